@@ -1,0 +1,31 @@
+"""Settings that are valid, but may not do what the operator hopes."""
+
+from collections.abc import Iterator
+
+from llmflow.config.problems import Problem
+from llmflow.config.schema import Config, Model
+
+
+def warnings(config: Config) -> Iterator[Problem]:
+    if config.store.kind == "memory":
+        yield config.store.source.problem("kind", "warning: keys and usage are lost when the process ends")
+    for model in config.models.values():
+        yield from _model_warnings(model, config)
+
+
+def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
+    if model.engine == "llamacpp":
+        if config.cache_isolation != "none":
+            yield model.source.problem(
+                "engine",
+                f'warning: llama.cpp ignores cache_salt, so "{model.name}" is isolated by switching its '
+                'prompt cache off; with a single tenant, set cache_isolation = "none"',
+            )
+        return
+    for upstream in model.upstreams.values():
+        if config.max_active(upstream.base_url) is None:
+            yield upstream.source.problem(
+                "max_active",
+                f'warning: upstream "{upstream.name}" has no max_active; set it to vLLM\'s --max-num-seqs '
+                "so that requests wait in the fair queue and not inside vLLM",
+            )

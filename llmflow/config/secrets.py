@@ -1,0 +1,82 @@
+"""Reads the secrets that a configuration refers to, and writes new ones."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+
+from llmflow.config.problems import Problem
+from llmflow.config.references import FileReference, SecretReference
+from llmflow.config.schema import Config, Scim
+from llmflow.config.sections import Section
+
+MAX_SECRET_BYTES = 64 * 1024
+MIN_KEY_BYTES = 32
+
+
+class SecretError(Exception):
+    """A secret that cannot be read. The message names the reference, never the content."""
+
+
+def read_secret(reference: SecretReference, config: Config) -> str:
+    """A secret that is text: a token, a password or a URL."""
+    try:
+        secret = read_secret_bytes(reference, config).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SecretError(f"{reference} is not UTF-8 text") from None
+    if not secret or not secret.isprintable():
+        raise SecretError(f"{reference} must hold one line of text")
+    return secret
+
+
+def read_secret_bytes(reference: SecretReference, config: Config) -> bytes:
+    """A secret that may be binary, less the white space that editors put around it."""
+    if not isinstance(reference, FileReference):
+        raise SecretError(f"{reference} is not a file")
+    try:
+        with reference.path.open("rb") as file:
+            content = file.read(MAX_SECRET_BYTES + 1)
+    except OSError as error:
+        raise SecretError(f"cannot read {reference}: {error.strerror}") from None
+    if len(content) > MAX_SECRET_BYTES:
+        raise SecretError(f"{reference} is larger than {MAX_SECRET_BYTES} bytes")
+    if not content.strip():
+        raise SecretError(f"{reference} is empty")
+    return content.strip()
+
+
+def secret_problems(config: Config) -> Iterator[Problem]:
+    """Tries every secret that the configuration names."""
+    for section in config.walk():
+        for declared in fields(section):
+            if isinstance(reference := getattr(section, declared.name), SecretReference):
+                try:
+                    _try_secret(section, declared.name, reference, config)
+                except SecretError as error:
+                    yield section.source.problem(declared.name, f"{declared.name}: {error}")
+
+
+def _try_secret(section: Section, name: str, reference: SecretReference, config: Config) -> None:
+    is_salt = name == "cache_salt_key_file"
+    secret = read_secret_bytes(reference, config) if is_salt else read_secret(reference, config).encode()
+    must_be_long = is_salt or name == "secret_key_file" or isinstance(section, Scim)
+    if must_be_long and len(secret) < MIN_KEY_BYTES:
+        raise SecretError(f"{reference} must hold at least {MIN_KEY_BYTES} bytes")
+
+
+def create_secret_file(path: Path) -> bool:
+    """Writes a new random secret with mode 0600, unless the file exists. Says whether it did."""
+    if path.exists():
+        return False
+    # Linking a finished file into place means that processes starting together agree on one secret.
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        draft.write(secrets.token_urlsafe(48) + "\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        try:
+            os.link(draft.name, path)
+        except FileExistsError:
+            return False
+    return True
