@@ -1,0 +1,1 @@
+"""The admin API for accounts, and what every admin route shares."""

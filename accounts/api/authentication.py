@@ -1,0 +1,39 @@
+from typing import Any, cast
+
+from rest_framework import exceptions
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.permissions import BasePermission
+from rest_framework.request import Request
+
+from accounts import credentials, failures
+from accounts.actor import Actor
+from accounts.middleware import GatewayRequest
+from accounts.models import User
+from llmflow import config
+from llmflow.config.secrets import read_secret
+
+
+class BearerAuthentication(BaseAuthentication):
+    """Accepts the master key, and leaves the `Actor` in `request.auth`."""
+
+    def authenticate(self, request: Request) -> tuple[User | None, Actor] | None:
+        if not (token := credentials.bearer_token(request.headers.get("authorization", ""))):
+            return None
+        origin = cast(GatewayRequest, request)
+        if wait := failures.limit.retry_after(origin.client_address):
+            raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
+        active = config.current()
+        if active.master_key_file and credentials.matches(token, read_secret(active.master_key_file, active)):
+            return None, Actor.operator("master key", "api", origin.request_id)
+        failures.limit.count(origin.client_address)
+        raise exceptions.AuthenticationFailed("The token is not valid.")
+
+    def authenticate_header(self, request: Request) -> str:
+        return "Bearer"
+
+
+class HasActor(BasePermission):
+    """What the actor may do is for the services and `visible_to` to decide."""
+
+    def has_permission(self, request: Request, view: Any) -> bool:
+        return isinstance(request.auth, Actor)

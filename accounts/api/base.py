@@ -1,0 +1,52 @@
+"""What admin views are built from."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from django.db.models import QuerySet
+from rest_framework import generics, serializers
+from rest_framework.response import Response
+
+from accounts.actor import Actor
+
+MAX_INTEGER = 2**31 - 1
+
+
+class Input(serializers.Serializer[Any]):
+    """A request body. An unknown field is refused, since it is usually a misspelt limit."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if isinstance(data, Mapping) and (unknown := sorted(set(data) - set(self.fields))):
+            raise serializers.ValidationError({unknown[0]: f"Unknown field. Use: {', '.join(self.fields)}."})
+        return super().to_internal_value(data)
+
+
+class Text(serializers.CharField):
+    def to_internal_value(self, data: Any) -> str:
+        if not isinstance(data, str):
+            self.fail("invalid")
+        return super().to_internal_value(data)
+
+
+class Count(serializers.IntegerField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(min_value=0, max_value=MAX_INTEGER, **options)
+
+    def to_internal_value(self, data: Any) -> int:
+        if type(data) is not int:
+            self.fail("invalid")
+        return super().to_internal_value(data)
+
+
+class AdminView(generics.GenericAPIView[Any]):
+    @property
+    def actor(self) -> Actor:
+        return cast(Actor, self.request.auth)
+
+    def read(self, body: type[Input]) -> dict[str, Any]:
+        serializer = body(data=self.request.data)
+        serializer.is_valid(raise_exception=True)
+        return dict(serializer.validated_data)
+
+    def listing(self, rows: QuerySet[Any], output: type[serializers.BaseSerializer[Any]]) -> Response:
+        return self.get_paginated_response(output(self.paginate_queryset(rows), many=True).data)

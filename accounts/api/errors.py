@@ -1,0 +1,76 @@
+"""Errors in the same envelope as the inference API's."""
+
+import math
+from typing import Any
+
+from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied, ValidationError
+from django.db import InterfaceError, OperationalError
+from django.http import Http404, HttpRequest, JsonResponse
+from rest_framework import exceptions
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+
+
+def error_type(status: int) -> str:
+    return _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+
+
+def error_response(status: int, message: str, *, code: str, param: str | None = None) -> JsonResponse:
+    error = {"message": message, "type": error_type(status), "param": param, "code": code}
+    return JsonResponse({"error": error}, status=status)
+
+
+def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse | None:
+    match error:
+        case ValidationError():
+            return _from_service(error)
+        case exceptions.ValidationError():
+            return _invalid(400, "invalid", *_first_problem(error.detail))
+        case PermissionDenied():
+            return error_response(403, str(error), code="permission_denied")
+        case Http404():
+            return error_response(404, str(error) or "Not found.", code="not_found")
+        case exceptions.APIException():
+            return _from_framework(error)
+        case OperationalError() | InterfaceError():
+            return error_response(503, "The database is unavailable. Try again.", code="database_unavailable")
+    return None
+
+
+def not_found(request: HttpRequest, exception: Exception) -> JsonResponse:
+    return error_response(404, "There is no such route.", code="not_found")
+
+
+def server_error(request: HttpRequest) -> JsonResponse:
+    return error_response(500, "The gateway failed. Give its operator the request ID.", code="internal_error")
+
+
+def _from_service(error: ValidationError) -> JsonResponse:
+    field, (first, *_) = next(iter(error.update_error_dict({}).items()))
+    status, code = (409, "conflict") if first.code == "conflict" else (400, "invalid")
+    return _invalid(status, code, None if field == NON_FIELD_ERRORS else field, first.messages[0])
+
+
+def _from_framework(error: exceptions.APIException) -> JsonResponse:
+    response = error_response(error.status_code, str(error.detail), code=error.default_code)
+    if error.status_code == 401:
+        response["WWW-Authenticate"] = "Bearer"
+    if wait := getattr(error, "wait", None):
+        response["Retry-After"] = math.ceil(wait)
+    return response
+
+
+def _first_problem(detail: Any) -> tuple[str | None, str]:
+    if isinstance(detail, dict):
+        field, problems = next(iter(detail.items()))
+        return None if field == "non_field_errors" else str(field), _first_problem(problems)[1]
+    return _first_problem(detail[0]) if isinstance(detail, list) else (None, str(detail))
+
+
+def _invalid(status: int, code: str, field: str | None, message: str) -> JsonResponse:
+    return error_response(status, f"{field}: {message}" if field else message, code=code, param=field)

@@ -1,0 +1,57 @@
+"""How bodies are read and listings written. The settings name these classes."""
+
+from typing import IO, Any
+
+import orjson
+from rest_framework import exceptions, pagination, parsers
+from rest_framework.negotiation import BaseContentNegotiation
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from llmflow import config
+
+MAX_BODY_BYTES = 64 * 1024
+
+
+class BodyTooLarge(exceptions.APIException):
+    status_code = 413
+    default_code = "request_too_large"
+    default_detail = f"The body is limited to {MAX_BODY_BYTES} bytes."
+
+
+class BoundedJSONParser(parsers.BaseParser):
+    media_type = "application/json"
+
+    def parse(self, stream: IO[Any], media_type: str | None = None, parser_context: Any = None) -> Any:
+        if len(body := stream.read(MAX_BODY_BYTES + 1)) > MAX_BODY_BYTES:
+            raise BodyTooLarge
+        try:
+            return orjson.loads(body)
+        except orjson.JSONDecodeError as error:
+            raise exceptions.ParseError(f"The body is not valid JSON: {error}") from None
+
+
+class AlwaysJSON(BaseContentNegotiation):
+    """`curl -d` calls its body a form, and `?format=` belongs to the reports, so nothing is negotiated."""
+
+    def select_parser(self, request: Any, parsers: Any) -> Any:
+        return parsers[0]
+
+    def select_renderer(self, request: Any, renderers: Any, format_suffix: str | None = None) -> Any:
+        return renderers[0], renderers[0].media_type
+
+
+class Listing(pagination.CursorPagination):
+    request: Request
+    page_size = 200
+    page_size_query_param = "limit"
+    max_page_size = 1000
+
+    def get_ordering(self, request: Any, queryset: Any, view: Any) -> tuple[str, ...]:
+        return tuple(queryset.query.order_by) or ("pk",)
+
+    def get_paginated_response(self, data: Any) -> Response:
+        # Behind a reverse proxy, the request's own scheme and host are not the client's.
+        if public_url := config.current().public_url:
+            self.base_url = public_url + self.request.get_full_path()
+        return Response({"data": data, "next": self.get_next_link()})

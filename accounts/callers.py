@@ -1,0 +1,74 @@
+"""All that the inference path needs to know about a key, read in one query."""
+
+import hmac
+import ipaddress
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from accounts.addresses import IPAddress, is_within
+from accounts.changes import Change
+from accounts.models import Key
+from llmflow.config.values import Network
+
+
+class RateLimits(NamedTuple):
+    rpm: int | None = None
+    tpm: int | None = None
+    max_inflight: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Caller:
+    key_id: str
+    org: str
+    team: str
+    project: str = ""
+    user_id: int | None = None
+    limits: RateLimits = RateLimits()  # noqa: RUF009 - a named tuple is immutable.
+    tags: tuple[str, ...] = ()
+    allowed_models: frozenset[str] = frozenset()
+    allowlists: tuple[tuple[Network, ...], ...] = ()
+    valid_until: float = math.inf
+
+    @property
+    def person(self) -> str:
+        """Who takes turns inside a team: the key's owner, or else the key."""
+        return self.key_id if self.user_id is None else f"user-{self.user_id}"
+
+    def may_use(self, model: str) -> bool:
+        return not self.allowed_models or model in self.allowed_models
+
+    def may_call_from(self, address: IPAddress | None) -> bool:
+        return all(is_within(address, networks) for networks in self.allowlists)
+
+    def is_affected_by(self, change: Change) -> bool:
+        names = {"org": self.org, "team": self.team, "user": str(self.user_id), "key": self.key_id}
+        return names.get(change.kind) == change.name
+
+
+def find_caller(secret_hash: str) -> Caller | None:
+    key = Key.objects.select_related("team__org", "project", "owner").filter(secret_hash=secret_hash).first()
+    if key is None or not hmac.compare_digest(key.secret_hash, secret_hash):
+        return None
+    return caller_of(key)
+
+
+def caller_of(key: Key) -> Caller | None:
+    """None for a key that is revoked, or that belongs to anything disabled."""
+    team = key.team
+    if key.revoked_at or any(node and node.disabled for node in (team.org, team, key.project, key.owner)):
+        return None
+    allowlists = (team.org.allowlist, team.allowlist, key.allowlist)
+    return Caller(
+        key_id=key.id,
+        org=team.org.name,
+        team=team.name,
+        project=key.project.name if key.project else "",
+        user_id=key.owner_id,
+        limits=RateLimits(key.rpm, key.tpm, key.max_inflight),
+        tags=tuple(key.tags),
+        allowed_models=frozenset(team.allowed_models),
+        allowlists=tuple(tuple(map(ipaddress.ip_network, cidrs)) for cidrs in allowlists if cidrs),
+        valid_until=key.expires_at.timestamp() if key.expires_at else math.inf,
+    )

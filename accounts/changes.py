@@ -1,0 +1,21 @@
+"""Tells the caches on the inference path that something they hold has changed."""
+
+from typing import Literal, NamedTuple
+
+from django.db import transaction
+from django.dispatch import Signal
+
+
+class Change(NamedTuple):
+    kind: Literal["org", "team", "user", "key", "budget"]
+    # An organisation's or team's name, a user's primary key, or a key's or budget's ID.
+    name: str
+
+
+# Sent with `change=`, on the thread that made the change.
+changed = Signal()
+
+
+def announce(change: Change) -> None:
+    """Waits for the commit, or a cache could read the old state again and keep it."""
+    transaction.on_commit(lambda: changed.send(sender=None, change=change))

@@ -1,0 +1,25 @@
+"""Bearer secrets: 256 random bits, shown once and kept as a SHA-256."""
+
+import hashlib
+import hmac
+import secrets
+
+KEY_PREFIX = "llmf-"
+
+
+def new_secret(prefix: str) -> str:
+    return prefix + secrets.token_urlsafe(32)
+
+
+def digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def matches(offered: str, expected: str) -> bool:
+    """Hashing first keeps the comparison from giving away even the length."""
+    return hmac.compare_digest(digest(offered), digest(expected))
+
+
+def bearer_token(authorization: str) -> str:
+    scheme, _, token = authorization.strip().partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""

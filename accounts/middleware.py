@@ -1,0 +1,66 @@
+"""Gives each Django request an ID and a client address, and keeps out networks that may not call."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.http import HttpRequest, HttpResponseBase
+
+from accounts.addresses import IPAddress, client_address, is_within
+from accounts.api.errors import error_response
+from llmflow import config
+
+# These have networks of their own in `routes`, which their views apply.
+MONITORING_PATHS = {"/healthz", "/metrics"}
+
+
+class GatewayRequest(HttpRequest):
+    """A request as views see it, after `RequestOriginMiddleware`."""
+
+    request_id: str
+    client_address: IPAddress | None
+
+
+def new_request_id() -> str:
+    # The time comes first so that records arrive at the end of their index.
+    return f"req_{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
+
+
+def network_refusal() -> HttpResponseBase:
+    return error_response(403, "Requests from your network are not allowed.", code="network_not_allowed")
+
+
+class RequestOriginMiddleware:
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response = get_response
+        self.is_async = iscoroutinefunction(get_response)
+        if self.is_async:
+            markcoroutinefunction(self)
+
+    def __call__(self, request: HttpRequest) -> HttpResponseBase | Awaitable[HttpResponseBase]:
+        request = cast(GatewayRequest, request)
+        if self.is_async:
+            return self._call_async(request)
+        return _stamp(request, _screen(request) or self.get_response(request))
+
+    async def _call_async(self, request: GatewayRequest) -> HttpResponseBase:
+        return _stamp(request, _screen(request) or await self.get_response(request))
+
+
+def _screen(request: GatewayRequest) -> HttpResponseBase | None:
+    active = config.current()
+    peer, forwarded_for = request.META.get("REMOTE_ADDR", ""), request.headers.get("x-forwarded-for", "")
+    request.request_id = new_request_id()
+    request.client_address = client_address(peer, forwarded_for, active.trusted_proxies)
+    if request.path in MONITORING_PATHS or is_within(request.client_address, active.routes.admin.allow):
+        return None
+    return network_refusal()
+
+
+def _stamp(request: GatewayRequest, response: HttpResponseBase) -> HttpResponseBase:
+    response["X-Request-Id"] = request.request_id
+    return response

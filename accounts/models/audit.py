@@ -1,0 +1,58 @@
+from typing import Self
+
+import orjson
+from django.db import models
+from django.db.models import Q
+from django.utils.crypto import salted_hmac
+
+from accounts.actor import Actor
+
+
+class AuditEntryQuerySet(models.QuerySet["AuditEntry"]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        readable = Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
+        return self.filter(readable | Q(actor_id=actor.user.pk) if actor.user else readable)
+
+
+class AuditEntry(models.Model):
+    """One change or login. It holds names rather than foreign keys, so that it never has to change."""
+
+    number = models.BigIntegerField(primary_key=True)
+    at = models.DateTimeField()
+    actor = models.CharField(max_length=128)
+    actor_id = models.BigIntegerField(null=True, db_index=True)
+    surface = models.CharField(max_length=16)
+    request_id = models.CharField(max_length=64, blank=True)
+    action = models.CharField(max_length=64)
+    target = models.CharField(max_length=512, db_index=True)
+    org = models.CharField(max_length=64, blank=True, db_index=True)
+    team = models.CharField(max_length=64, blank=True, db_index=True)
+    before = models.JSONField(null=True)
+    after = models.JSONField(null=True)
+    digest = models.CharField(max_length=64)
+
+    objects = AuditEntryQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return f"{self.number}: {self.actor} {self.action} {self.target}"
+
+    def compute_digest(self, previous_digest: str) -> str:
+        """Keyed, so that someone who can write to the database cannot mend the chain after an edit."""
+        who = [self.actor, self.actor_id, self.surface, self.request_id]
+        what = [self.action, self.target, self.org, self.team, self.before, self.after]
+        content = orjson.dumps(
+            [previous_digest, self.number, self.at, who, what], option=orjson.OPT_SORT_KEYS
+        )
+        return salted_hmac("llmflow.audit", content, algorithm="sha256").hexdigest()
+
+
+class AuditHead(models.Model):
+    """The end of the chain. Writers lock its one row, which puts their entries in one order."""
+
+    number = models.BigIntegerField(default=0)
+    digest = models.CharField(max_length=64, blank=True)
+
+    def __str__(self) -> str:
+        return f"{self.number}:{self.digest}"

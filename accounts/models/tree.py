@@ -1,0 +1,79 @@
+"""The account tree. Its nodes are disabled and never deleted or renamed, so a name is an identity."""
+
+from typing import Self
+
+from django.core.validators import RegexValidator
+from django.db import models
+from django.db.models import Q
+
+from accounts.actor import Actor, Role
+from llmflow.config.values import NAME_PATTERN, NAME_RULE
+
+validate_name = RegexValidator(rf"\A{NAME_PATTERN.pattern}\Z", f"Use {NAME_RULE}.")
+
+
+class Node(models.Model):
+    created_at = models.DateTimeField(auto_now_add=True)
+    disabled_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        abstract = True
+
+    @property
+    def disabled(self) -> bool:
+        return self.disabled_at is not None
+
+
+class OrganisationQuerySet(models.QuerySet["Organisation"]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        through_teams = Team.objects.filter(name__in=actor.teams_as(*Role)).values("org")
+        return self.filter(Q(name__in=actor.readable_orgs) | Q(pk__in=through_teams))
+
+
+class Organisation(Node):
+    name = models.CharField(max_length=64, unique=True, validators=[validate_name])
+    allowlist = models.JSONField(default=list, blank=True)
+
+    objects = OrganisationQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class TeamQuerySet(models.QuerySet["Team"]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        return self.filter(Q(org__name__in=actor.readable_orgs) | Q(name__in=actor.teams_as(*Role)))
+
+
+class Team(Node):
+    name = models.CharField(max_length=64, unique=True, validators=[validate_name])
+    org = models.ForeignKey(Organisation, models.PROTECT, related_name="teams")
+    allowed_models = models.JSONField(default=list, blank=True, help_text="Empty means every model.")
+    allowlist = models.JSONField(default=list, blank=True)
+
+    objects = TeamQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class ProjectQuerySet(models.QuerySet["Project"]):
+    def visible_to(self, actor: Actor) -> Self:
+        return self.filter(team__in=Team.objects.visible_to(actor))
+
+
+class Project(Node):
+    name = models.CharField(max_length=64, validators=[validate_name])
+    team = models.ForeignKey(Team, models.PROTECT, related_name="projects")
+
+    objects = ProjectQuerySet.as_manager()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["team", "name"], name="project_name_in_team")]
+
+    def __str__(self) -> str:
+        return f"{self.team}/{self.name}"

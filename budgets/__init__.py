@@ -1,0 +1,1 @@
+"""The usage ledger, and the budgets and reports that stand on it."""

@@ -1,0 +1,6 @@
+"""A record's way from a finished request, through the spool, into the database."""
+
+from budgets.ledger.record import Record
+from budgets.ledger.writer import Ledger
+
+__all__ = ["Ledger", "Record"]

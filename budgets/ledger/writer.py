@@ -1,0 +1,123 @@
+"""Takes records from the inference path, and moves them to the database in the background."""
+
+import asyncio
+import contextlib
+import logging
+from pathlib import Path
+
+import orjson
+
+from accounts.database import DatabaseUnavailable, run_query
+from budgets.ledger.record import Record
+from budgets.ledger.segments import Segment
+from budgets.ledger.spool import Spool
+from budgets.ledger.store import store
+from llmflow.config.schema import Store
+
+logger = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 0.25
+SYNC_SECONDS = 0.5
+ADOPT_SECONDS = 5
+
+
+class Ledger:
+    def __init__(self, folder: Path, settings: Store) -> None:
+        self.spool = Spool(folder, settings.queue_size)
+        self.written = self.failed_writes = self.dropped = 0
+        self._batch_size = settings.batch_size
+        self._flushing = asyncio.Lock()
+        self._failing = False
+
+    def reserve(self) -> bool:
+        """Makes sure of room for one record. Each success must be followed by one `append`."""
+        return self.spool.reserve()
+
+    def append(self, record: Record) -> bool:
+        try:
+            self.spool.append(record)
+        except OSError as error:
+            self.dropped += 1
+            logger.error(
+                "the spool refused a record (%s): %s", error, record, extra={"request_id": record.id}
+            )
+            return False
+        return True
+
+    def append_if_room(self, record: Record) -> None:
+        """For a refusal, which costs nothing and must not crowd out records that do."""
+        if not self.spool.is_crowded and self.reserve():
+            self.append(record)
+
+    async def run(self) -> None:
+        # Syncing has a loop of its own, so that a hanging database cannot delay it.
+        async with asyncio.TaskGroup() as loops:
+            for loop in (self._keep_flushing, self._keep_syncing, self._keep_adopting):
+                loops.create_task(loop())
+
+    async def flush(self) -> bool:
+        """Stores all that is in the spool now. Says whether the database took it."""
+        async with self._flushing:
+            self.spool.rotate()
+            try:
+                for segment in self.spool.segments():
+                    await self._flush_segment(segment)
+            except (DatabaseUnavailable, OSError) as error:
+                self.failed_writes += 1
+                if not self._failing:
+                    logger.error("records wait in the spool, as the database did not take them: %s", error)
+                self._failing = True
+            else:
+                self._failing = False
+            self.spool.remove_stored()
+            return not self._failing
+
+    async def close(self) -> None:
+        await self._sync()
+        await self.flush()
+        self.spool.close()
+
+    async def _flush_segment(self, segment: Segment) -> None:
+        end = segment.size
+        while segment.stored < end:
+            offset, lines, new = await run_query(_store_next, segment, self._batch_size)
+            self.spool.mark_stored(segment, offset, lines)
+            self.written += new
+
+    async def _keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(FLUSH_SECONDS)
+            await self.flush()
+
+    async def _keep_syncing(self) -> None:
+        while True:
+            await asyncio.sleep(SYNC_SECONDS)
+            await self._sync()
+
+    async def _keep_adopting(self) -> None:
+        while True:
+            await asyncio.sleep(ADOPT_SECONDS)
+            self.spool.adopt_orphans()
+
+    async def _sync(self) -> None:
+        for segment in self.spool.segments():
+            if segment.needs_sync:
+                # It may have been stored and closed meanwhile.
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread(segment.sync)
+
+
+def _store_next(segment: Segment, batch_size: int) -> tuple[int, int, int]:
+    """Stores one batch. Returns the offset after it, its lines, and how many of them were new."""
+    lines, offset = segment.unstored_lines(batch_size)
+    records = []
+    for line in lines:
+        try:
+            # A power cut can leave zero bytes where earlier records were to be.
+            records.append(Record(**orjson.loads(line.rpartition(b"\0")[2])))
+        except (orjson.JSONDecodeError, TypeError):
+            segment.damaged = True
+            logger.error(
+                "skipped an unreadable line of %s, which will be kept as .damaged", segment.path.name
+            )
+    return offset, len(lines), store(records)

@@ -1,0 +1,3 @@
+from budgets.models.usage import Outcome, PoolUsage, Rollup, UsageRecord
+
+__all__ = ["Outcome", "PoolUsage", "Rollup", "UsageRecord"]

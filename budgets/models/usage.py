@@ -1,0 +1,118 @@
+"""The ledger's tables. They hold names, not foreign keys: history must not change when accounts do."""
+
+from typing import Self, TypeVar
+
+from django.db import models
+from django.db.models import Q
+
+from accounts.actor import Actor
+
+M = TypeVar("M", bound="Attributed")
+
+
+class Outcome(models.TextChoices):
+    COMPLETED = "completed", "Completed"
+    ABORTED = "aborted", "The client left"
+    PARTIAL = "partial", "Broke off in mid-answer"
+    FAILED = "failed", "Failed before any output"
+    REFUSED = "refused", "Refused"
+
+
+class AttributedQuerySet(models.QuerySet[M]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        readable = Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
+        return self.filter(readable | Q(user_id=actor.user.pk) if actor.user else readable)
+
+
+class Attributed(models.Model):
+    """Whose usage, and of what. Nothing is null, so that these columns can identify a rollup."""
+
+    org = models.CharField(max_length=64)
+    team = models.CharField(max_length=64)
+    project = models.CharField(max_length=64, blank=True)
+    key = models.CharField(max_length=64)
+    user_id = models.BigIntegerField(default=0, help_text="0 for a key without an owner.")
+    model = models.CharField(max_length=200, blank=True)
+    pool = models.CharField(max_length=64, blank=True)
+    tags = models.TextField(blank=True, help_text="Sorted, and joined by commas.")
+
+    objects = AttributedQuerySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+
+DIMENSIONS = ("org", "team", "project", "key", "user_id", "model", "pool", "tags")
+
+
+class UsageRecord(Attributed):
+    """One request. It never holds a prompt or an answer."""
+
+    id = models.CharField(primary_key=True, max_length=64)
+    finished_at = models.DateTimeField(db_index=True)
+    endpoint = models.CharField(max_length=64)
+    streamed = models.BooleanField()
+    sequences = models.IntegerField()
+    outcome = models.CharField(max_length=16, choices=Outcome)
+    status = models.SmallIntegerField()
+    error_code = models.CharField(max_length=64, blank=True)
+    error_message = models.CharField(max_length=300, blank=True, help_text="The gateway's own words only.")
+    upstream = models.CharField(max_length=64, blank=True)
+    attempts = models.SmallIntegerField()
+    priority = models.SmallIntegerField(null=True)
+    borrowed = models.BooleanField()
+    reclaims = models.SmallIntegerField()
+    reclaimed_slot_ms = models.BigIntegerField()
+    queue_ms = models.BigIntegerField()
+    first_token_ms = models.BigIntegerField(null=True)
+    total_ms = models.BigIntegerField()
+    prompt_tokens = models.BigIntegerField(null=True)
+    completion_tokens = models.BigIntegerField(null=True)
+    cached_tokens = models.BigIntegerField(null=True)
+    cost = models.BigIntegerField(help_text="Nano-GPU-hours.")
+    estimated = models.BooleanField()
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class Rollup(Attributed):
+    """The sums over one UTC hour or day, written in the same transaction as the records."""
+
+    class Span(models.IntegerChoices):
+        HOUR = 3600
+        DAY = 86400
+
+    span = models.IntegerField(choices=Span)
+    start = models.DateTimeField()
+    requests = models.BigIntegerField(help_text="All but the refused.")
+    refused_requests = models.BigIntegerField()
+    failed_requests = models.BigIntegerField()
+    estimated_requests = models.BigIntegerField()
+    prompt_tokens = models.BigIntegerField()
+    completion_tokens = models.BigIntegerField()
+    cached_tokens = models.BigIntegerField()
+    cost = models.BigIntegerField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["span", "start", *DIMENSIONS], name="one_rollup")]
+
+    def __str__(self) -> str:
+        return f"{self.key} from {self.start}"
+
+
+class PoolUsage(models.Model):
+    """An organisation's fair-share usage of a pool in one hour, from which a restart rebuilds the ranks."""
+
+    start = models.DateTimeField()
+    pool = models.CharField(max_length=64)
+    org = models.CharField(max_length=64)
+    usage = models.BigIntegerField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["start", "pool", "org"], name="one_pool_usage")]
+
+    def __str__(self) -> str:
+        return f"{self.org} in {self.pool} from {self.start}"

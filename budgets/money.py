@@ -1,0 +1,38 @@
+"""Costs, in whole nano-GPU-hours so that sums are exact."""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+from llmflow.config.schema import Cost
+
+NANO = 10**9
+# Prices are per million tokens, so one GPU-hour per million is this many nano-GPU-hours a token.
+NANO_PER_TOKEN = NANO // 10**6
+
+
+class Tokens(NamedTuple):
+    prompt: int = 0
+    completion: int = 0
+    # The part of `prompt` that the engine had cached.
+    cached: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.prompt + self.completion
+
+
+def cost_of(tokens: Tokens, prices: Cost) -> int:
+    fresh = (tokens.prompt - tokens.cached) * prices.input_per_mtok
+    exact = fresh + tokens.cached * prices.cached_per_mtok + tokens.completion * prices.output_per_mtok
+    return round(exact * NANO_PER_TOKEN)
+
+
+def usage_of(tokens: Tokens, prices: Cost) -> int:
+    """What counts towards fair share: the cost, or a GPU-hour a million tokens for a model with no price."""
+    if prices.input_per_mtok or prices.output_per_mtok or prices.cached_per_mtok:
+        return cost_of(tokens, prices)
+    return tokens.total * NANO_PER_TOKEN
+
+
+def gpu_hours(cost: int) -> Decimal:
+    return Decimal(cost).scaleb(-9)

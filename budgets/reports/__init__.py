@@ -1,0 +1,1 @@
+"""Spend reports: the range, the query and the formats."""
