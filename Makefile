@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: run test lint format bench pins
+
+run: $(INSTALLED)
+	$(BIN)/python manage.py quickstart -c .run/gateway.hcl $(if $(UPSTREAM),--upstream $(UPSTREAM)) $(if $(KEY_FILE),--key-file $(KEY_FILE))
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(INSTALLED)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+bench: bench-overhead
+
+# `make bench-NAME` runs tests/benchmarks/NAME.py.
+bench-%: $(INSTALLED)
+	$(BIN)/python -m tests.benchmarks.$(subst -,_,$*) $(ARGS)
+
+# Rewrites requirements.txt after a change to pyproject.toml. Needs uv.
+pins:
+	uv pip compile -q pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate -o requirements.txt
+
+$(INSTALLED): requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements.txt
+	touch $@

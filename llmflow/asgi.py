@@ -1,0 +1,50 @@
+"""The ASGI application: inference goes straight to the proxy view, and everything else to Django."""
+
+import contextlib
+import os
+from typing import Any
+
+from channels.routing import ProtocolTypeRouter
+from django.core.asgi import get_asgi_application
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "llmflow.settings")
+django_application: Any = get_asgi_application()
+
+# Models cannot be imported before Django is set up.
+from accounts.database import DatabaseUnavailable  # noqa: E402
+from proxy import runtime, view  # noqa: E402
+from proxy.errors import unavailable  # noqa: E402
+from proxy.exchange import Receive, Scope, Send  # noqa: E402
+
+
+async def http(scope: Scope, receive: Receive, send: Send) -> None:
+    try:
+        # Not every server sends lifespan events, so the first request may be what starts the gateway.
+        gateway = runtime.running or await runtime.start()
+    except (runtime.NotReady, DatabaseUnavailable) as error:
+        await view.refuse(
+            scope, receive, send, unavailable("not_ready", f"The gateway is not ready: {error}.")
+        )
+        return
+    if view.handles(scope["path"]):
+        await view.serve(gateway, scope, receive, send)
+    else:
+        await django_application(scope, receive, send)
+
+
+async def lifespan(scope: Scope, receive: Receive, send: Send) -> None:
+    await receive()
+    # If it is not ready, requests will try again, and say why.
+    with contextlib.suppress(runtime.NotReady, DatabaseUnavailable):
+        await runtime.start()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await runtime.stop()
+    await send({"type": "lifespan.shutdown.complete"})
+
+
+async def websocket(scope: Scope, receive: Receive, send: Send) -> None:
+    await send({"type": "websocket.close"})
+
+
+application = ProtocolTypeRouter({"http": http, "websocket": websocket, "lifespan": lifespan})

@@ -1,0 +1,204 @@
+"""One HTTP connection, with a bound on every size and a deadline on every wait."""
+
+import asyncio
+import contextlib
+import math
+import time
+from http import HTTPStatus
+from io import BytesIO
+from typing import Any
+
+from daphne.http_protocol import WebRequest
+from twisted.web.http import HTTPChannel
+
+from accounts.middleware import new_request_id
+from llmflow import config
+from proxy.endpoints import dialect_for
+from proxy.errors import ApiError, body_too_large
+
+# Bodies are held in memory, since a prompt must not reach the disk. Together, those still
+# arriving may take this many times `max_body_bytes`; small ones are always let in.
+UPLOADS_AT_ONCE = 32
+SMALL_BODY_BYTES = 64 * 1024
+# A refused client may still be sending. Closing at once would reset it before it read why.
+LINGER_SECONDS = 5
+
+
+class Connections:
+    """All open HTTP connections."""
+
+    def __init__(self) -> None:
+        self.members: set[Connection] = set()
+        self.upload_bytes = 0
+
+    def enforce_deadlines(self) -> None:
+        now = time.monotonic()
+        for connection in [member for member in self.members if member.is_overdue(now)]:
+            connection.expire()
+
+    def close_idle(self) -> int:
+        """Closes the connections that are between requests, and counts all that are still open."""
+        for connection in [member for member in self.members if not member.requests]:
+            connection.loseConnection()
+        return len(self.members)
+
+
+class Request(WebRequest):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args, parsePOSTFormSubmission=False)
+
+    def gotLength(self, length: int | None) -> None:
+        self.content = BytesIO()
+        if not self.channel.expect_body(length or 0):
+            self.requestHeaders.removeHeader(b"Expect")
+
+    def handleContentChunk(self, data: bytes) -> None:
+        if self.channel.accept_body(len(data)):
+            self.content.write(data)
+
+    def process(self) -> None:
+        connection = self.channel
+        # Daphne would take `root_path` from this header, whoever sent it.
+        self.requestHeaders.removeHeader(b"Daphne-Root-Path")
+        super().process()
+        if self.transport is None:  # Daphne has handed the socket to a WebSocket.
+            connection.forget()
+
+    def handle_exception(self, exception: BaseException) -> None:
+        # Daphne would start a second response, and the error from that ends its cleanup loop for good.
+        if self._response_started:
+            self.transport.abortConnection()
+        else:
+            super().handle_exception(exception)
+
+
+class Connection(HTTPChannel):
+    requestFactory: Any = Request
+    transport: Any
+
+    def __init__(self, factory: Any, connections: Connections) -> None:
+        super().__init__()
+        self.factory = factory
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self._connections = connections
+        self._limits = config.current().limits
+        self.totalHeadersSize = self.MAX_LENGTH = self._limits.max_header_bytes
+        self._read_deadline = time.monotonic() + self._limits.read_header_timeout
+        self._write_deadline = math.inf
+        self._idle = self._refused = False
+        self._body_bytes = 0
+
+    def connectionMade(self) -> None:
+        super().connectionMade()
+        self._connections.members.add(self)
+
+    def connectionLost(self, reason: Any = None) -> None:
+        self.forget()
+        super().connectionLost(reason)
+
+    def forget(self) -> None:
+        self._connections.members.discard(self)
+        self._release_upload()
+        self.writable.set()
+
+    # Reading: idle, then headers, then the body, each against its own deadline.
+
+    def dataReceived(self, data: bytes) -> None:
+        if self._idle:
+            self._idle = False
+            self._read_deadline = time.monotonic() + self._limits.read_header_timeout
+        if not self._refused:
+            super().dataReceived(data)
+
+    def lineReceived(self, line: bytes) -> None:
+        if self._receivedHeaderSize + len(line) > self.totalHeadersSize:
+            self.lineLengthExceeded(line)
+        elif not self._refused:
+            super().lineReceived(line)
+
+    def lineLengthExceeded(self, line: bytes) -> None:
+        self._refuse(
+            ApiError(431, "headers_too_large", f"Headers are limited to {self.totalHeadersSize} bytes.")
+        )
+
+    def expect_body(self, declared_bytes: int) -> bool:
+        self._idle = False
+        self._read_deadline = time.monotonic() + self._limits.read_timeout
+        if declared_bytes > self._limits.max_body_bytes:
+            self._refuse(body_too_large(self._limits.max_body_bytes))
+        return not self._refused
+
+    def accept_body(self, size: int) -> bool:
+        self._body_bytes += size
+        self._connections.upload_bytes += size
+        limit = self._limits.max_body_bytes
+        if self._body_bytes > limit:
+            self._refuse(body_too_large(limit))
+        elif self._body_bytes > SMALL_BODY_BYTES and self._connections.upload_bytes > UPLOADS_AT_ONCE * limit:
+            self._refuse(ApiError(503, "overloaded", "Too many large requests are arriving. Try again."))
+        return not self._refused
+
+    def allContentReceived(self) -> None:
+        if not self._refused:
+            self._release_upload()
+            self._read_deadline = math.inf
+            super().allContentReceived()
+
+    def requestDone(self, request: Any) -> None:
+        self._idle = True
+        self._read_deadline = time.monotonic() + self._limits.idle_timeout
+        super().requestDone(request)
+
+    def _release_upload(self) -> None:
+        self._connections.upload_bytes -= self._body_bytes
+        self._body_bytes = 0
+
+    # Writing: the transport calls these as its buffer fills and empties.
+
+    def pauseProducing(self) -> None:
+        super().pauseProducing()
+        if self.writable.is_set():
+            self.writable.clear()
+            self._write_deadline = time.monotonic() + self._limits.write_timeout
+
+    def resumeProducing(self) -> None:
+        super().resumeProducing()
+        self.writable.set()
+        self._write_deadline = math.inf
+
+    # Giving up.
+
+    def is_overdue(self, now: float) -> bool:
+        return now > self._read_deadline or now > self._write_deadline
+
+    def expire(self) -> None:
+        if not self.writable.is_set() or self.transport.disconnecting or self._refused:
+            self.transport.abortConnection()
+        elif self.requests:
+            self._refuse(ApiError(408, "request_timeout", "The request did not arrive in time."))
+        else:
+            self.loseConnection()
+
+    def _refuse(self, error: ApiError) -> None:
+        """Answers a request that will never reach the application, and ignores the rest of it."""
+        if self._refused:
+            return
+        self._refused = True
+        self._read_deadline = time.monotonic() + LINGER_SECONDS
+        path = getattr(self, "_path", b"").partition(b"?")[0].decode("latin-1")
+        body = dialect_for(path).error_body(error)
+        headers = [
+            (b"Content-Type", b"application/json"),
+            (b"Content-Length", b"%d" % len(body)),
+            (b"Connection", b"close"),
+            (b"X-Request-Id", new_request_id().encode()),
+        ]
+        self.writeHeaders(
+            b"HTTP/1.1", b"%d" % error.status, HTTPStatus(error.status).phrase.encode(), headers
+        )
+        self.write(body)
+        with contextlib.suppress(AttributeError):
+            self.requests[-1].content.truncate(0)
+        self._release_upload()
+        self.transport.loseWriteConnection()

@@ -1,0 +1,72 @@
+"""Django's settings, derived from the configuration file."""
+
+from pathlib import Path
+
+import environ
+
+from llmflow import config, storage
+
+_config = config.current()
+
+BASE_DIR = Path(__file__).resolve().parent.parent
+DATA_DIR = storage.prepare_data_dir(_config)
+SECRET_KEY = storage.secret_key(_config, DATA_DIR)
+DEBUG = environ.Env().bool("LLMFLOW_DEBUG", default=False)
+
+# No link or redirect is built from the Host header, so any name may reach the gateway.
+ALLOWED_HOSTS = ["*"]
+APPEND_SLASH = False
+ROOT_URLCONF = "llmflow.urls"
+ASGI_APPLICATION = "llmflow.asgi.application"
+
+INSTALLED_APPS = [
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django_prometheus",
+    "rest_framework",
+    "accounts",
+    "budgets",
+    "proxy",
+    "llmflow",
+]
+
+MIDDLEWARE = [
+    "django_prometheus.middleware.PrometheusBeforeMiddleware",
+    "accounts.middleware.RequestOriginMiddleware",
+    "django.middleware.security.SecurityMiddleware",
+    "django_prometheus.middleware.PrometheusAfterMiddleware",
+]
+
+DATABASES = {"default": storage.database(_config, DATA_DIR)}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+AUTH_USER_MODEL = "accounts.User"
+
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["accounts.api.authentication.BearerAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": ["accounts.api.authentication.HasActor"],
+    "DEFAULT_PARSER_CLASSES": ["accounts.api.wire.BoundedJSONParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "accounts.api.wire.AlwaysJSON",
+    "DEFAULT_PAGINATION_CLASS": "accounts.api.wire.Listing",
+    "EXCEPTION_HANDLER": "accounts.api.errors.handle_exception",
+    "UNAUTHENTICATED_USER": None,
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {
+        "text": {"()": "llmflow.logs.TextFormatter"},
+        "json": {"()": "llmflow.logs.JsonFormatter"},
+    },
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": _config.log_format}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        **{name: {"level": "INFO"} for name in ("llmflow", "accounts", "budgets", "proxy")},
+        # A client's 4xx is not an event for the operator.
+        "django": {"handlers": [], "level": "ERROR"},
+    },
+}

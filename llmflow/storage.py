@@ -1,0 +1,74 @@
+"""Where state lives: the data folder, the database and Django's secret key."""
+
+import atexit
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import environ
+from django.core.exceptions import ImproperlyConfigured
+
+from llmflow.config import Config
+from llmflow.config.references import FileReference
+from llmflow.config.secrets import create_secret_file, read_secret
+
+DATABASE_POOL_SIZE = 16
+DATABASE_WAIT_SECONDS = 10
+
+
+def prepare_data_dir(config: Config) -> Path:
+    if config.store.kind == "memory":
+        folder = Path(tempfile.mkdtemp(prefix="llmflow-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+    try:
+        config.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ImproperlyConfigured(f"cannot create data_dir {config.data_dir}: {error.strerror}") from None
+    return config.data_dir
+
+
+def secret_key(config: Config, data_dir: Path) -> str:
+    if config.secret_key_file:
+        return read_secret(config.secret_key_file, config)
+    path = data_dir / "secret.key"
+    try:
+        create_secret_file(path)
+    except OSError as error:
+        raise ImproperlyConfigured(f"cannot write {path}: {error.strerror}") from None
+    return read_secret(FileReference(path), config)
+
+
+def database(config: Config, data_dir: Path) -> dict[str, Any]:
+    if config.store.kind == "postgres" and config.store.dsn_file:
+        return postgres(read_secret(config.store.dsn_file, config))
+    return sqlite(data_dir / "llmflow.sqlite3")
+
+
+def sqlite(path: Path) -> dict[str, Any]:
+    return {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": path,
+        "OPTIONS": {
+            "init_command": "PRAGMA journal_mode=WAL",
+            # A deferred transaction that starts to write fails at once if another is writing.
+            "transaction_mode": "IMMEDIATE",
+            "timeout": DATABASE_WAIT_SECONDS,
+        },
+    }
+
+
+def postgres(url: str) -> dict[str, Any]:
+    try:
+        # django-environ quotes a URL that it dislikes, password included.
+        with warnings.catch_warnings(action="error"):
+            parsed = environ.Env.db_url_config(url)
+    except (ValueError, Warning):
+        parsed = {}
+    if parsed.get("ENGINE") != "django.db.backends.postgresql" or not parsed.get("NAME"):
+        raise ImproperlyConfigured("store.dsn_file must hold a URL: postgres://user:password@host/database")
+    pool = {"min_size": 1, "max_size": DATABASE_POOL_SIZE, "timeout": DATABASE_WAIT_SECONDS}
+    options = {"connect_timeout": DATABASE_WAIT_SECONDS, **parsed.get("OPTIONS", {}), "pool": pool}
+    return {**parsed, "CONN_MAX_AGE": 0, "CONN_HEALTH_CHECKS": True, "OPTIONS": options}

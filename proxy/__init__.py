@@ -1,0 +1,1 @@
+"""The inference path: admit, rewrite, route, relay, meter. Start reading at `view.py`."""

@@ -1,0 +1,159 @@
+"""One inference request's claim on the gateway: all that it takes, and the record that it leaves."""
+
+import asyncio
+import contextlib
+import time
+from types import TracebackType
+from typing import Self
+
+from accounts.callers import Caller
+from budgets.ledger import Record
+from budgets.models import Outcome
+from budgets.money import Tokens, cost_of, usage_of
+from proxy.endpoints import Endpoint
+from proxy.errors import ApiError, ClientGone, internal_error, shutting_down, unavailable
+from proxy.exchange import Exchange
+from proxy.gateway import Gateway
+from proxy.metering import Meter
+from proxy.request import Request
+from proxy.scheduling import Grant
+from proxy.tags import tags_of
+
+# nginx's status for a request whose client left.
+CLIENT_LEFT = 499
+MAX_MESSAGE_LENGTH = 300
+
+
+class Call:
+    """However the block ends, leaving it writes one record and gives everything back once."""
+
+    request: Request
+
+    def __init__(self, gateway: Gateway, exchange: Exchange, caller: Caller, endpoint: Endpoint) -> None:
+        self.gateway, self.exchange, self.caller = gateway, exchange, caller
+        self.record = Record(
+            id=exchange.request_id,
+            org=caller.org,
+            team=caller.team,
+            project=caller.project,
+            key=caller.key_id,
+            user_id=caller.user_id or 0,
+            endpoint=endpoint.name,
+        )
+        # The meter of the attempt that is running or has ended the call; None while it waits.
+        self.meter: Meter | None = None
+        self._taken = contextlib.AsyncExitStack()
+        self._billed = Tokens()
+        self._has_room = False
+        self._dispatched_at = self._queue_seconds = self._upstream_seconds = 0.0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def admit(self, request: Request) -> None:
+        """Takes room in the spool and the key's limits, or raises the refusal."""
+        self.request = request
+        record, work = self.record, request.work
+        record.model, record.pool = request.model.name, request.model.pool
+        record.streamed, record.sequences = work.stream, work.sequences
+        record.tags = ",".join(tags_of(self.exchange, self.caller))
+        if not self.gateway.accounting.ledger.reserve():
+            raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
+        self._has_room = True
+        if any(self.caller.limits):
+            await self._take_rate_limits()
+
+    async def _take_rate_limits(self) -> None:
+        rates, tokens = self.gateway.rates, self.request.expected_tokens
+        allowance = await rates.take(self.caller.key_id, self.caller.limits, tokens)
+        self.exchange.response_headers |= allowance.headers()
+        if allowance.refusal:
+            raise allowance.refusal
+        self._taken.push_async_callback(lambda: rates.settle(allowance, self._billed.total))
+
+    def note_wait(self, seconds: float) -> None:
+        self._queue_seconds += seconds
+
+    async def begin_attempt(self, grant: Grant) -> Meter:
+        record = self.record
+        record.attempts += 1
+        record.upstream, record.priority, record.borrowed = grant.target.name, grant.priority, grant.borrowed
+        self._dispatched_at = self.gateway.clock()
+        self._expose_overhead()
+        self.meter = self.request.endpoint.meter(self.request)
+        return self.meter
+
+    def note_first_token(self) -> None:
+        self.record.first_token_ms = _milliseconds(self.gateway.clock() - self.exchange.arrived_at)
+
+    def end_attempt(self) -> None:
+        self._upstream_seconds += self.gateway.clock() - self._dispatched_at
+
+    def discard_attempt(self) -> None:
+        """Nobody pays for an attempt that is to be made again."""
+        self.meter = None
+
+    async def __aexit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        async with self._taken:
+            self._note_outcome(error)
+            if self.meter and self.record.outcome not in (Outcome.FAILED, Outcome.REFUSED):
+                self._bill(self.meter)
+            recorded = self._write_record()
+        if not recorded and error is None:
+            raise unavailable("accounting_unavailable", "The gateway could not record this answer.")
+
+    def _note_outcome(self, ending: BaseException | None) -> None:
+        record = self.record
+        if isinstance(ending, ClientGone):
+            record.outcome, record.status = Outcome.ABORTED, CLIENT_LEFT
+        elif ending:
+            error = _as_api_error(ending)
+            record.status, record.error_code = error.status, error.code
+            record.error_message = "" if error.quotes_request else error.message[:MAX_MESSAGE_LENGTH]
+            if self.exchange.answered:
+                record.outcome = Outcome.PARTIAL
+            else:
+                record.outcome = (
+                    Outcome.FAILED if record.attempts and error.status >= 500 else Outcome.REFUSED
+                )
+
+    def _bill(self, meter: Meter) -> None:
+        record, prices = self.record, self.request.model.cost
+        run_seconds = self.gateway.clock() - self._dispatched_at
+        counted, self._billed = self.gateway.accounting.estimator.bill(self.request, meter, run_seconds)
+        if counted:
+            record.prompt_tokens, record.completion_tokens, record.cached_tokens = counted
+        record.estimated = counted != self._billed
+        record.cost, record.usage = cost_of(self._billed, prices), usage_of(self._billed, prices)
+        self.gateway.dispatcher.charge(record.pool, record.org, record.usage)
+
+    def _write_record(self) -> bool:
+        record, ledger = self.record, self.gateway.accounting.ledger
+        record.finished_at = time.time()
+        record.queue_ms = _milliseconds(self._queue_seconds)
+        record.total_ms = _milliseconds(self.gateway.clock() - self.exchange.arrived_at)
+        self.gateway.metrics.count_request(record, self._expose_overhead(), self._upstream_seconds)
+        if self._has_room:
+            return ledger.append(record)
+        ledger.append_if_room(record)
+        return True
+
+    def _expose_overhead(self) -> float:
+        """The time so far that was spent neither in the queue nor at an engine."""
+        elapsed = self.gateway.clock() - self.exchange.arrived_at
+        overhead = elapsed - self._queue_seconds - self._upstream_seconds
+        if self.exchange.config.expose_overhead_header:
+            self.exchange.response_headers[b"x-llmflow-overhead-ms"] = b"%.3f" % (overhead * 1000)
+        return overhead
+
+
+def _as_api_error(ending: BaseException) -> ApiError:
+    if isinstance(ending, ApiError):
+        return ending
+    return shutting_down() if isinstance(ending, asyncio.CancelledError) else internal_error()
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -1,0 +1,24 @@
+from abc import ABC, abstractmethod
+
+from llmflow.config.schema import Model
+from proxy.engines import Engine
+from proxy.errors import OPENAI, Dialect
+from proxy.metering import Meter
+from proxy.request import Body, Work
+
+
+class Endpoint(ABC):
+    """All that the relay needs to be told about one API."""
+
+    # As it appears in records and metrics.
+    name: str
+    # The same on the gateway and on the engine.
+    path: str
+    # The fields in which media can appear.
+    content_fields: tuple[str, ...] = ()
+    dialect: Dialect = OPENAI
+    meter: type[Meter] = Meter
+
+    @abstractmethod
+    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+        """Checks the fields that decide the work, and rewrites them so that they can mean nothing else."""

@@ -1,0 +1,147 @@
+"""Meters chat and text completions.
+
+An ordinary chunk is never decoded: its running counts are cut out as bytes, and read only if the
+stream ends early. Patterns are safe on JSON here, since a quote inside a string is always escaped.
+"""
+
+import re
+from typing import Any
+
+import orjson
+
+from budgets.money import Tokens
+from proxy.metering import Meter, count, decode, openai_tokens
+from proxy.request import Request
+from proxy.upstream.failures import from_error_event
+from proxy.upstream.sse import data_of
+
+DONE = b"data: [DONE]"
+
+_UNFINISHED = re.compile(rb'"finish_reason": ?null')
+_INDEX = re.compile(rb'"index": ?([0-9]{1,9})')
+_RUNNING_COUNTS = {
+    field: re.compile(rb'"%b": ?(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})' % field.encode())
+    for field in ("usage", "timings")
+}
+
+
+class CompletionMeter(Meter):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._work = request.work
+        self._field = request.engine.running_counts_field
+        self._pattern = _RUNNING_COUNTS[self._field]
+        # The latest counts of each choice, and newer ones that have not been decoded.
+        self._choices: dict[int, Tokens] = {}
+        self._unread: dict[int, bytes] = {}
+        self._finished: set[int] = set()
+        self._last_choice = 0
+        self._counted_first_choice_only = False
+
+    def read_usage(self, answer: dict[str, Any]) -> None:
+        super().read_usage(answer)
+        if self.total and self._work.sequences > 1 and self.request.engine.usage_is_per_choice:
+            self._counted_first_choice_only = self.total.completion == count(answer, "timings", "predicted_n")
+
+    def extrapolate(self, counted: Tokens) -> Tokens:
+        work = self._work
+        if work.stream or not self.request.engine.usage_is_per_choice:
+            return counted
+        # A plain answer from llama.cpp counts the first prompt, and in some versions the first choice.
+        # The others may be much longer, so they are billed by what was asked and not by the first.
+        prompt = max(counted.prompt * work.prompts, self.request.prompt_estimate if work.prompts > 1 else 0)
+        choices = work.sequences if self._counted_first_choice_only else 1
+        return Tokens(prompt, counted.completion * choices, counted.cached)
+
+    def read_event(self, event: bytes) -> bytes | None:
+        # The first chunk is decoded, because only there does vLLM say how much was cached.
+        if not self.events or not _UNFINISHED.search(event):
+            return self._read_decoded(event)
+        if match := self._pattern.search(event):
+            before = event[: match.start()].rstrip()
+            if not before.endswith(b","):
+                return self._read_decoded(event)
+            self._unread[self._choice_of(event)] = match[1]
+            if not self._work.wants_running_counts:
+                event = before[:-1] + event[match.end() :]
+        self.events += 1
+        return self.rename_model(event)
+
+    def end_of_stream(self) -> bytes:
+        if len(self._finished) < self._work.sequences:
+            return super().end_of_stream()
+        self.done = True
+        return DONE
+
+    def counted(self) -> Tokens | None:
+        if self.total:
+            return self.total
+        for choice in list(self._unread):
+            self._read_unread(choice)
+        if not self._choices:
+            return None
+        # The choices of one prompt are numbered together, and the prompt is counted once.
+        prompts: dict[int, Tokens] = {}
+        for choice in sorted(self._choices):
+            prompts.setdefault(choice // (self._work.sequences // self._work.prompts), self._choices[choice])
+        return Tokens(
+            prompt=sum(tokens.prompt for tokens in prompts.values()),
+            completion=sum(tokens.completion for tokens in self._choices.values()),
+            cached=sum(tokens.cached for tokens in prompts.values()),
+        )
+
+    def _choice_of(self, event: bytes) -> int:
+        match = _INDEX.search(event) if self._work.sequences > 1 else None
+        return int(match[1]) % self._work.sequences if match else 0
+
+    def _read_unread(self, choice: int) -> None:
+        try:
+            self._note(choice, self._running_tokens(orjson.loads(self._unread[choice])))
+        except orjson.JSONDecodeError:
+            del self._unread[choice]
+
+    def _read_decoded(self, event: bytes) -> bytes | None:
+        if (data := data_of(event)) is None:
+            return None
+        if data == b"[DONE]":
+            self.done = True
+            return DONE
+        if (chunk := decode(data)).get("error"):
+            raise from_error_event(chunk)
+        has_output = self._read_chunk(chunk)
+        if not has_output and "usage" in chunk and not self._work.wants_usage:
+            return None
+        hidden = set() if self._work.wants_usage else {"usage"}
+        if has_output and not self._work.wants_running_counts:
+            hidden.add(self._field)
+        if "model" in chunk:
+            chunk["model"] = self.request.asked_model
+        return b"data: " + orjson.dumps({name: value for name, value in chunk.items() if name not in hidden})
+
+    def _read_chunk(self, chunk: dict[str, Any]) -> bool:
+        """Notes the chunk's counts and finished choices, and says whether it has any choice."""
+        choices = chunk["choices"] if isinstance(chunk.get("choices"), list) else []
+        for choice in choices:
+            self._last_choice = count(choice, "index") % self._work.sequences
+            if isinstance(choice, dict) and choice.get("finish_reason"):
+                self._finished.add(self._last_choice)
+        self.events += bool(choices)
+        usage = openai_tokens(chunk.get("usage"))
+        if choices or self.request.engine.usage_is_per_choice:
+            # llama.cpp sends a choice's usage straight after the chunk that finishes it.
+            self._note(self._last_choice, usage or self._running_tokens(chunk.get(self._field)))
+        elif usage:
+            self.total = usage
+        return bool(choices)
+
+    def _running_tokens(self, counts: object) -> Tokens | None:
+        if self._field == "usage" or not isinstance(counts, dict):
+            return openai_tokens(counts)
+        cached = count(counts, "cache_n")
+        return Tokens(cached + count(counts, "prompt_n"), count(counts, "predicted_n"), cached)
+
+    def _note(self, choice: int, tokens: Tokens | None) -> None:
+        if tokens:
+            cached = max(tokens.cached, self._choices.get(choice, tokens).cached)
+            self._choices[choice] = tokens._replace(cached=min(cached, tokens.prompt))
+            self._unread.pop(choice, None)

@@ -1,0 +1,70 @@
+"""Reads the fields that the gateway counts by.
+
+Engines take "8" for 8 and "true" for true. Each reader here writes the plain form back, so that
+what was counted is what the engine sees.
+"""
+
+import re
+
+from llmflow.config.schema import Model
+from proxy.errors import invalid
+from proxy.request import Body
+
+MAX_INTEGER = 2**31 - 1
+
+_WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,18})(?:\.0*)?\s*")
+_FLAGS = {True: True, False: False, "true": True, "false": False}
+
+
+def integer(body: Body, field: str, minimum: int = 1) -> int | None:
+    if (value := body.pop(field, None)) is None:
+        return None
+    if isinstance(value, str | float) and (match := _WHOLE_NUMBER.fullmatch(str(value))):
+        value = int(match[1])
+    if type(value) is not int or not minimum <= value <= MAX_INTEGER:
+        raise invalid(field, f'"{field}" must be a whole number from {minimum} to {MAX_INTEGER}.')
+    body[field] = value
+    return value
+
+
+def flag(body: Body, field: str) -> bool:
+    if (value := body.pop(field, None)) is None:
+        return False
+    if (
+        not isinstance(value, int | str)
+        or (value := value.lower() if isinstance(value, str) else value) not in _FLAGS
+    ):
+        raise invalid(field, f'"{field}" must be true or false.')
+    body[field] = _FLAGS[value]
+    return _FLAGS[value]
+
+
+def options(body: Body, field: str) -> Body:
+    if (value := body.get(field)) is not None and not isinstance(value, dict):
+        raise invalid(field, f'"{field}" must be an object.')
+    return value or {}
+
+
+def messages(body: Body) -> None:
+    value = body.get("messages")
+    if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
+        raise invalid("messages", '"messages" is required, as a list of one or more objects.')
+
+
+def count_inputs(body: Body, field: str) -> int:
+    """A string or a list of token IDs is one input; any other list is one for each item."""
+    value = body.get(field)
+    if isinstance(value, str):
+        return 1
+    if isinstance(value, list) and value:
+        kinds = set(map(type, value))
+        if kinds == {int}:
+            return 1
+        if kinds <= {str, list}:
+            return len(value)
+    raise invalid(field, f'"{field}" is required: a string, a list of token IDs, or a list of either.')
+
+
+def capped(max_tokens: int | None, model: Model) -> int | None:
+    cap = model.max_output_tokens
+    return cap if cap and (max_tokens is None or max_tokens > cap) else max_tokens

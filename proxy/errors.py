@@ -1,0 +1,78 @@
+"""What a client is told when its request ends badly."""
+
+import math
+
+import orjson
+
+from accounts.api.errors import error_type
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_after: float | None = None,
+        should_retry: bool | None = None,
+        type: str | None = None,
+        quotes_request: bool = False,
+    ) -> None:
+        super().__init__(code)
+        self.status, self.code, self.message, self.param = status, code, message, param
+        self.retry_after, self.should_retry = retry_after, should_retry
+        self.type = type or error_type(status)
+        # A message that may repeat part of the request goes to the client, and into no log or record.
+        self.quotes_request = quotes_request
+
+    def headers(self) -> dict[bytes, bytes]:
+        headers = {}
+        if self.retry_after is not None:
+            headers[b"retry-after"] = b"%d" % max(1, math.ceil(self.retry_after))
+        if self.should_retry is not None:
+            headers[b"x-should-retry"] = b"true" if self.should_retry else b"false"
+        if self.status == 401:
+            headers[b"www-authenticate"] = b"Bearer"
+        return headers
+
+
+class ClientGone(Exception):
+    """The client closed its connection, so there is nobody to tell."""
+
+
+class Dialect:
+    """How an API spells its errors. This one is OpenAI's."""
+
+    def error_body(self, error: ApiError) -> bytes:
+        fields = {"message": error.message, "type": error.type, "param": error.param, "code": error.code}
+        return orjson.dumps({"error": fields})
+
+    def error_event(self, error: ApiError) -> bytes:
+        return b"data: %s\n\n" % self.error_body(error)
+
+
+OPENAI = Dialect()
+
+
+def invalid(param: str | None, message: str) -> ApiError:
+    return ApiError(400, "invalid_request", message, param=param)
+
+
+def body_too_large(limit: int) -> ApiError:
+    return ApiError(
+        413, "request_too_large", f"The request body is limited to {limit} bytes. Send less at once."
+    )
+
+
+def unavailable(code: str, reason: str) -> ApiError:
+    return ApiError(503, code, f"{reason} Try again shortly.", retry_after=5)
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "The gateway failed. Give its operator the request ID.")
+
+
+def shutting_down() -> ApiError:
+    return unavailable("shutting_down", "The gateway is shutting down.")

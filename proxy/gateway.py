@@ -1,0 +1,68 @@
+"""The long-lived parts that all requests share."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry
+
+from accounts.actor import Actor
+from accounts.database import run_query
+from accounts.services.tree import adopt_declared
+from llmflow.config import Config
+from proxy.accounting import Accounting
+from proxy.auth import Authenticator
+from proxy.live import LocalRates
+from proxy.metrics import Metrics
+from proxy.rewrite.isolation import Isolation
+from proxy.scheduling import Dispatcher
+
+logger = logging.getLogger(__name__)
+
+RESTART_SECONDS = 1
+
+
+class Gateway:
+    """Lives on one event loop. Each part has `start`, a background `run`, and `close`."""
+
+    def __init__(self, config: Config, data_dir: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self.config = config
+        self.clock = clock
+        self.registry = CollectorRegistry()
+        self.metrics = Metrics(self.registry)
+        self.isolation = Isolation(config)
+        self.rates = LocalRates(clock)
+        self.authenticator = Authenticator(config, clock)
+        self.accounting = Accounting(config, data_dir, clock, self.registry)
+        self.dispatcher = Dispatcher(config, clock, self.registry)
+        # Accounting comes first, so that the dispatcher's history includes what the spool held.
+        self._parts = (self.accounting, self.authenticator, self.dispatcher)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await run_query(adopt_declared, Actor.operator("configuration", "system"), self.config, deadline=120)
+        for part in self._parts:
+            await part.start()
+        self._tasks = [asyncio.create_task(_keep_running(part.run)) for part in self._parts]
+
+    def problem(self) -> str | None:
+        """Why a load balancer should send nothing here, if there is a reason."""
+        return self.accounting.problem()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for part in reversed(self._parts):
+            await part.close()
+
+
+async def _keep_running(run: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            return await run()
+        except Exception:
+            logger.exception("background work failed, and will start again")
+            await asyncio.sleep(RESTART_SECONDS)

@@ -1,0 +1,43 @@
+"""/healthz and /metrics. They are async so that they read the gateway's state on its own event loop."""
+
+from asgiref.sync import sync_to_async
+from django.http import HttpResponse, HttpResponseBase, JsonResponse
+from django.views.decorators.http import require_safe
+from prometheus_client import REGISTRY, generate_latest
+
+from accounts import credentials, failures
+from accounts.addresses import is_within
+from accounts.middleware import GatewayRequest, network_refusal
+from llmflow import config
+from llmflow.config.secrets import read_secret
+from proxy import runtime
+
+METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@require_safe
+async def healthz(request: GatewayRequest) -> HttpResponseBase:
+    if not is_within(request.client_address, config.current().routes.healthz.allow):
+        return network_refusal()
+    if problem := runtime.gateway().problem():
+        return JsonResponse({"status": "unavailable", "reason": problem}, status=503)
+    return JsonResponse({"status": "ok"})
+
+
+@require_safe
+async def metrics(request: GatewayRequest) -> HttpResponseBase:
+    allowed = is_within(request.client_address, config.current().routes.metrics.allow)
+    if not allowed and not await sync_to_async(_has_metrics_token)(request):
+        return network_refusal()
+    page = generate_latest(runtime.gateway().registry) + generate_latest(REGISTRY)
+    return HttpResponse(page, content_type=METRICS_CONTENT_TYPE)
+
+
+def _has_metrics_token(request: GatewayRequest) -> bool:
+    active = config.current()
+    token = credentials.bearer_token(request.headers.get("authorization", ""))
+    if not token or not active.metrics_token_file or failures.limit.retry_after(request.client_address):
+        return False
+    if not (valid := credentials.matches(token, read_secret(active.metrics_token_file, active))):
+        failures.limit.count(request.client_address)
+    return valid

@@ -1,0 +1,54 @@
+"""A body is parsed and written anew, so the engine cannot read it differently from the gateway."""
+
+import json
+import re
+from typing import Any, NoReturn
+
+import orjson
+
+from proxy.errors import invalid
+from proxy.request import Body
+
+# No JSON writer escapes a plain letter; in a key it is there to slip past a filter.
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:[46][1-9a-fA-F]|[57][0-9aA]|5[fF])")
+_ESCAPED_KEY = re.compile(rb'[{,]\s*+"\w*+(?:%b\w*+)++"\s*+:' % _ESCAPED_LETTER.pattern)
+_TOO_DEEP = "The body is nested too deeply."
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Body:
+    if len(fields := dict(pairs)) != len(pairs):
+        raise invalid(None, "The body has a duplicate key. Send each key once.")
+    return fields
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise invalid(None, f"The body holds {name}, which is not JSON.")
+
+
+# orjson is faster, but lets the last of two equal keys win without a word.
+_decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
+
+
+def parse(raw: bytes) -> Body:
+    try:
+        body = _decoder.decode(raw.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        raise invalid(None, f"The body is not valid JSON: {error}.") from None
+    except ValueError:
+        raise invalid(None, "The body is not UTF-8, or holds an absurdly long number.") from None
+    except RecursionError:
+        raise invalid(None, _TOO_DEEP) from None
+    if not isinstance(body, dict):
+        raise invalid(None, "The body must be a JSON object.")
+    if b"\\" in raw and _ESCAPED_LETTER.search(raw) and _ESCAPED_KEY.search(raw):
+        raise invalid(None, "The body has a key spelt with \\u escapes. Write its letters plainly.")
+    return body
+
+
+def encode(body: Body) -> bytes:
+    try:
+        return orjson.dumps(body)
+    except orjson.JSONEncodeError as error:
+        # Half a surrogate pair, an integer beyond 64 bits, or more than 255 levels.
+        message = _TOO_DEEP if "Recursion" in str(error) else f"The body cannot be passed on: {error}."
+        raise invalid(None, message) from None

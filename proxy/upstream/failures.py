@@ -1,0 +1,91 @@
+"""Whose fault an engine's error is. Only the engine's own faults are worth another try."""
+
+import enum
+import re
+from typing import Any
+
+import orjson
+
+from proxy.errors import ApiError
+
+MAX_MESSAGE_LENGTH = 2000
+
+# Mistakes of the caller that an engine may report with a 500.
+_CONTEXT_OVERFLOW = re.compile(r"maximum context length|context.length|exceeds? the available context", re.I)
+_CALLER_MISTAKE = re.compile(
+    r"json\.exception|unsupported param|is too large to process|not supported|failed to parse"
+    r"|jinja exception|invalid (?:role|content|tool|grammar|url)|is required",
+    re.I,
+)
+
+
+class Fault(enum.Enum):
+    UNREACHABLE = "unreachable"
+    TIMEOUT = "timeout"
+    # Not ready, overloaded, or refusing the gateway's key.
+    UNAVAILABLE = "unavailable"
+    BROKEN_ANSWER = "broken_answer"
+    # A 500, which may yet be down to the request.
+    ERROR = "error"
+
+
+class UpstreamFailure(ApiError):
+    """The engine failed, as far as can be told through no fault of the caller."""
+
+    def __init__(self, fault: Fault, message: str, status: int = 502) -> None:
+        super().__init__(status, f"upstream_{fault.value}", message, retry_after=5 if status == 503 else None)
+        self.fault = fault
+
+
+def unreachable() -> UpstreamFailure:
+    return UpstreamFailure(Fault.UNREACHABLE, "The connection to the engine failed. Try again.")
+
+
+def timed_out(seconds: float) -> UpstreamFailure:
+    return UpstreamFailure(Fault.TIMEOUT, f"The engine was silent for {seconds:g} s. Try again.", 504)
+
+
+def broken_answer(message: str) -> UpstreamFailure:
+    return UpstreamFailure(Fault.BROKEN_ANSWER, message)
+
+
+def from_response(status: int, body: bytes) -> ApiError:
+    try:
+        answer = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        answer = None
+    return _classify(status, _error_fields(answer))
+
+
+def from_error_event(event: dict[str, Any]) -> ApiError:
+    fields = _error_fields(event)
+    return _classify(fields["code"] if isinstance(fields.get("code"), int) else 500, fields)
+
+
+def _error_fields(answer: object) -> dict[str, Any]:
+    error = answer.get("error", answer) if isinstance(answer, dict) else None
+    return error if isinstance(error, dict) else {"message": error}
+
+
+def _classify(status: int, fields: dict[str, Any]) -> ApiError:
+    message = str(fields.get("message") or "")[:MAX_MESSAGE_LENGTH]
+    if status in (401, 403):
+        return UpstreamFailure(Fault.UNAVAILABLE, "The engine refused the gateway's key. Tell the operator.")
+    if status in (408, 429, 502, 503, 504):
+        return UpstreamFailure(Fault.UNAVAILABLE, "The engine is busy or not ready. Try again shortly.", 503)
+    if status in (400, 500) and _CONTEXT_OVERFLOW.search(message):
+        return _refusal(400, "context_length_exceeded", message, fields)
+    if status in (404, 405, 501):
+        return _refusal(
+            400, "unsupported_endpoint", f"This model does not serve this endpoint. {message}", fields
+        )
+    if 400 <= status < 500 or (status == 500 and _CALLER_MISTAKE.search(message)):
+        return _refusal(400 if status == 500 else status, "invalid_request", message, fields)
+    return UpstreamFailure(Fault.ERROR, f"The engine failed with status {status}. Try again.")
+
+
+def _refusal(status: int, code: str, message: str, fields: dict[str, Any]) -> ApiError:
+    param = fields["param"] if isinstance(fields.get("param"), str) else None
+    return ApiError(
+        status, code, message.strip() or "The engine refused the request.", param=param, quotes_request=True
+    )

@@ -1,0 +1,79 @@
+"""The inference API. It speaks ASGI directly: no middleware, no thread and, for a known key, no query."""
+
+import asyncio
+import logging
+
+from accounts.addresses import is_within
+from llmflow import config
+from proxy.call import Call
+from proxy.endpoints import ENDPOINTS, Endpoint, dialect_for
+from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
+from proxy.exchange import Exchange, Receive, Scope, Send
+from proxy.forward import forward
+from proxy.gateway import Gateway
+from proxy.lookups import LOOKUPS, lookup_for
+from proxy.rewrite import prepare
+
+logger = logging.getLogger(__name__)
+
+
+def handles(path: str) -> bool:
+    return path.startswith("/v1/") or path in ENDPOINTS
+
+
+async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+    exchange = Exchange(scope, receive, send, gateway.config, gateway.clock())
+    exchange.dialect = dialect_for(exchange.path)
+    try:
+        await _route(gateway, exchange)
+    except ClientGone:
+        pass
+    except ApiError as error:
+        gateway.metrics.count_error(error)
+        await exchange.fail(error)
+    except asyncio.CancelledError:
+        await exchange.fail(shutting_down())
+        raise
+    except Exception:
+        logger.exception("the inference path failed", extra={"request_id": exchange.request_id})
+        await exchange.fail(internal_error())
+
+
+async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) -> None:
+    """Answers when there is no gateway to serve the request."""
+    await Exchange(scope, receive, send, config.current(), 0).fail(error)
+
+
+async def infer(gateway: Gateway, exchange: Exchange, endpoint: Endpoint) -> None:
+    caller = await gateway.authenticator.authenticate(exchange)
+    async with Call(gateway, exchange, caller, endpoint) as call:
+        request = prepare(await exchange.read_body(), endpoint, caller, exchange.config, gateway.isolation)
+        await call.admit(request)
+        with exchange.while_connected():
+            last_bytes = await forward(call)
+    # Leaving the call has written its record. Only now may the client have the whole answer.
+    if request.work.stream:
+        await exchange.end_stream(last_bytes)
+    else:
+        await exchange.respond(200, last_bytes)
+
+
+async def _route(gateway: Gateway, exchange: Exchange) -> None:
+    if not is_within(exchange.client, exchange.config.routes.inference.allow):
+        raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
+    if endpoint := ENDPOINTS.get(exchange.path):
+        _require_method(exchange, "POST")
+        await infer(gateway, exchange, endpoint)
+    elif lookup := lookup_for(exchange.path):
+        _require_method(exchange, "GET")
+        caller = await gateway.authenticator.authenticate(exchange)
+        await exchange.respond(200, await lookup(gateway, exchange, caller))
+    else:
+        served = ", ".join([*ENDPOINTS, *LOOKUPS])
+        raise ApiError(404, "unknown_endpoint", f"There is no such endpoint. The gateway serves {served}.")
+
+
+def _require_method(exchange: Exchange, method: str) -> None:
+    if exchange.method != method:
+        exchange.response_headers[b"allow"] = method.encode()
+        raise ApiError(405, "method_not_allowed", f"Use {method} on this endpoint.")

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest_plugins = [
+    "tests.support.configuration",
+    "tests.support.accounts",
+    "tests.support.engine",
+    "tests.support.gateway",
+    "tests.support.real",
+    "tests.support.serve",
+]
+
+# The same examples on every run, and no verdict that depends on the machine's speed.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=["too_slow"]
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs every server and browser, so there a skipped test is a failed one."""
+    report = yield
+    if report.skipped and os.environ.get("LLMFLOW_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"may not be skipped here: {report.longrepr[2]}"
+    return report

@@ -1,0 +1,93 @@
+"""The official SDK, through `serve`, to a real llama-server."""
+
+import openai
+import pytest
+
+from tests.support.configuration import model, pool
+
+HELLO = [{"role": "user", "content": "Count from one to fifty."}]
+
+
+def tokens(row):
+    return int(row["prompt_tokens"]), int(row["completion_tokens"]), int(row["estimated_requests"])
+
+
+@pytest.fixture
+def served(serve, llama_server):
+    return serve(pool(capacity=2), model(llama_server, engine="llamacpp"))
+
+
+def client_for(served, name):
+    created = served.admin("POST", "keys", {"team": "nlp", "name": name}).json()
+    return created["id"], openai.OpenAI(base_url=f"{served.url}/v1", api_key=created["key"], max_retries=0)
+
+
+def test_the_ledger_holds_exactly_what_the_engine_reported(served):
+    expected = {}
+
+    key, client = client_for(served, "plain")
+    assert [listed.id for listed in client.models.list()] == ["chat"]
+    answer = client.chat.completions.create(model="chat", messages=HELLO, max_tokens=6)
+    assert answer.model == "chat"
+    assert answer.choices[0].message.content
+    expected[key] = (answer.usage.prompt_tokens, answer.usage.completion_tokens, 0)
+
+    key, client = client_for(served, "streamed")
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *deltas, last = client.chat.completions.create(model="chat", messages=HELLO, max_tokens=6, **options)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in deltas)
+    assert not any(chunk.usage or "timings" in chunk.model_extra for chunk in deltas)
+    expected[key] = (last.usage.prompt_tokens, last.usage.completion_tokens, 0)
+
+    key, client = client_for(served, "text")
+    text = client.completions.create(
+        model="chat", prompt="The capital of France is", max_tokens=4, temperature=0
+    )
+    assert "Paris" in text.choices[0].text
+    expected[key] = (text.usage.prompt_tokens, text.usage.completion_tokens, 0)
+
+    key, client = client_for(served, "embeddings")
+    vectors = client.embeddings.create(model="chat", input=["hello", "world"])
+    assert [len(item.embedding) for item in vectors.data] == [576, 576]
+    expected[key] = (vectors.usage.prompt_tokens, 0, 0)
+
+    assert served.stop() == 0
+    assert {row["key"]: tokens(row) for row in served.export("key")} == expected
+
+
+def test_an_aborted_stream_is_billed_by_the_engines_running_count(served):
+    _, client = client_for(served, "aborted")
+    asked = {"timings_per_token": True, "ignore_eos": True}
+    with client.chat.completions.create(
+        model="chat", messages=HELLO, max_tokens=500, stream=True, extra_body=asked
+    ) as stream:
+        counts = (chunk.model_extra["timings"] for chunk in stream if "timings" in chunk.model_extra)
+        seen = next(timings for timings in counts if timings["predicted_n"] >= 5)
+
+    assert served.stop() == 0
+    ((prompt, completion, estimated),) = map(tokens, served.export())
+    assert (prompt, estimated) == (seen["prompt_n"] + seen["cache_n"], 0)
+    # The engine may have sent a few more before the gateway saw the client leave.
+    assert seen["predicted_n"] <= completion < 100
+
+
+def test_every_choice_of_a_stream_is_counted_and_its_prompt_once(served):
+    _, client = client_for(served, "wide")
+    options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    chunks = client.chat.completions.create(model="chat", messages=HELLO, max_tokens=3, n=2, **options)
+    first, second = [chunk.usage for chunk in chunks if chunk.usage]
+
+    assert served.stop() == 0
+    assert [tokens(row) for row in served.export()] == [
+        (first.prompt_tokens, 3 + second.completion_tokens, 0)
+    ]
+
+
+def test_a_prompt_beyond_the_context_is_the_callers_error(served):
+    _, client = client_for(served, "long")
+    with pytest.raises(openai.BadRequestError) as raised:
+        client.chat.completions.create(
+            model="chat", messages=[{"role": "user", "content": "word " * 3000}], stream=True
+        )
+    assert raised.value.code == "context_length_exceeded"
+    assert raised.value.request_id

@@ -1,0 +1,162 @@
+"""A recording engine on loopback, for the timing and faults that a real one cannot be made to produce.
+
+Set `engine.reply` to any aiohttp handler; the functions here make the usual ones.
+"""
+
+import asyncio
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+CAPTURES = Path(__file__).parent.parent / "captures"
+DONE = b"data: [DONE]\n\n"
+
+
+@dataclass
+class Received:
+    path: str
+    headers: dict
+    body: dict
+
+
+class FakeEngine:
+    def __init__(self):
+        self.reply = answer()
+        self.received = []
+        self.health_status = 200
+        self.running = self.most_running = self.cancelled = 0
+
+    async def start(self, port=0):
+        app = web.Application(client_max_size=64 << 20)
+        app.router.add_get("/health", self._health)
+        app.router.add_post("/{path:.*}", self._post)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", port).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    async def stop(self):
+        if self._runner.server:
+            await self._runner.cleanup()
+
+    async def _health(self, request):
+        return web.Response(status=self.health_status)
+
+    async def _post(self, request):
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        self.received.append(Received(request.path, headers, await request.json()))
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            return await self.reply(request)
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+        finally:
+            self.running -= 1
+
+
+def usage(prompt=10, completion=3, cached=None):
+    details = None if cached is None else {"cached_tokens": cached}
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "prompt_tokens_details": details}
+
+
+def event(payload):
+    return b"data: " + json.dumps(payload).encode() + b"\n\n"
+
+
+def delta(text, *, counts=None, finish=None, index=0):
+    choice = {"index": index, "delta": {"content": text}, "finish_reason": finish}
+    return event({"model": "smollm2", "choices": [choice], **({"usage": counts} if counts else {})})
+
+
+def answer(prompt=10, completion=3, cached=None):
+    """Answers as vLLM would, plain or streamed as asked."""
+
+    async def reply(request):
+        total = usage(prompt, completion, cached)
+        if not (await request.json()).get("stream"):
+            choice = {
+                "index": 0,
+                "message": {"role": "assistant", "content": "Hello"},
+                "finish_reason": "stop",
+            }
+            return web.json_response({"model": "smollm2", "choices": [choice], "usage": total})
+        deltas = [delta("word ", counts=usage(prompt, number)) for number in range(1, completion)]
+        last = delta("end", counts=usage(prompt, completion), finish="stop")
+        return await stream(*deltas, last, event({"model": "smollm2", "choices": [], "usage": total}), DONE)(
+            request
+        )
+
+    return reply
+
+
+def stream(*steps):
+    """Sends each step that is bytes, and waits at each that is an `asyncio.Event`."""
+
+    async def reply(request):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for step in steps:
+            await (step.wait() if isinstance(step, asyncio.Event) else response.write(step))
+        return response
+
+    return reply
+
+
+def after(gate, then=None):
+    """Sends nothing, not even headers, until `gate` is set."""
+
+    async def reply(request):
+        await gate.wait()
+        return await (then or answer())(request)
+
+    return reply
+
+
+def never():
+    return after(asyncio.Event())
+
+
+def error(status, message="It broke."):
+    async def reply(request):
+        return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+    return reply
+
+
+def capture(name):
+    """A recorded answer's status and body."""
+    head, _, body = (CAPTURES / f"{name}.txt").read_bytes().partition(b"\r\n\r\n")
+    return int(head.split()[1]), body
+
+
+def replay(name):
+    async def reply(request):
+        status, body = capture(name)
+        return web.Response(status=status, body=body)
+
+    return reply
+
+
+@pytest.fixture
+async def start_engine():
+    started = []
+
+    async def start():
+        started.append(await FakeEngine().start())
+        return started[-1]
+
+    yield start
+    for engine in started:
+        await engine.stop()
+
+
+@pytest.fixture
+async def engine(start_engine):
+    return await start_engine()

@@ -1,0 +1,84 @@
+"""Real servers. A test that needs one which is not installed skips, and says how to get it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from tests.support.processes import answers, free_port, running, wait_until
+
+SCRIPTS = Path(__file__).parent.parent / "real"
+INSTALLED = Path(os.environ.get("DIR", Path.home() / ".cache" / "llmflow-real"))
+
+
+@contextlib.contextmanager
+def engine_server(script, log, *arguments, timeout=90):
+    """Runs tests/real/llama-server or vllm-server on a free port, and gives its URL."""
+    port = free_port()
+    with running([SCRIPTS / script, "--port", port, *arguments], log) as process:
+        url = f"http://127.0.0.1:{port}"
+        wait_until(lambda: answers(f"{url}/health"), process, log, timeout)
+        yield url
+
+
+@pytest.fixture(scope="session")
+def llama_server(tmp_path_factory):
+    """llama.cpp serving "smollm2" with two slots."""
+    if not (INSTALLED / "smollm2.gguf").exists():
+        pytest.skip("llama-server is not installed: run tests/real/llama-server --version")
+    with engine_server("llama-server", tmp_path_factory.mktemp("llama") / "log") as url:
+        yield url
+
+
+class Postgres:
+    def __init__(self, programs, folder):
+        self.port, self.folder, self._programs = free_port(), folder, programs
+        self.url = f"postgres://postgres@127.0.0.1:{self.port}"
+
+    def run(self, program, *arguments):
+        # PostgreSQL refuses to run as root.
+        user = {"user": "postgres", "group": "postgres"} if os.geteuid() == 0 else {}
+        command = [self._programs / program, *arguments]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=self.folder, timeout=120, **user)
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -F"
+        self.run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
+
+    def stop(self):
+        self.run("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+
+    def new_database(self):
+        name = f"llmflow_{uuid.uuid4().hex}"
+        with psycopg.connect(f"{self.url}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{self.url}/{name}"
+
+
+@contextlib.contextmanager
+def postgres_server():
+    initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    if not initdb:
+        pytest.skip("PostgreSQL is not installed")
+    with tempfile.TemporaryDirectory() as folder:
+        if os.geteuid() == 0:
+            shutil.chown(folder, "postgres")
+        server = Postgres(Path(initdb).resolve().parent, Path(folder))
+        server.run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-sync", "-D", "data")
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        yield server
