@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 import httpx
 
+from llmflow.config.schema import Limits
 from proxy.call import Call
 from proxy.errors import ApiError
 from proxy.exchange import Exchange
@@ -22,9 +23,9 @@ TRAILER_SECONDS = 0.02
 
 async def relay(call: Call, grant: Grant, meter: Meter, attempt: Interruptible) -> bytes:
     """Returns what the client may not have before the call is recorded: a plain answer, or a stream's end."""
-    request, limits = call.request, call.exchange.config.limits
+    request, seconds = call.request, call.exchange.config.limits.upstream_header_timeout
     try:
-        with _deadline(limits.upstream_header_timeout, attempt):
+        with Silence(seconds, lambda: attempt.interrupt(failures.timed_out(seconds))):
             body = request.body_with(grant.priority)
             response = await grant.target.post(request.endpoint.path, body, grant.priority, call.record.id)
         try:
@@ -35,15 +36,9 @@ async def relay(call: Call, grant: Grant, meter: Meter, attempt: Interruptible) 
         raise failures.unreachable() from None
 
 
-def _deadline(seconds: float, attempt: Interruptible) -> Silence:
-    return Silence(seconds, lambda: attempt.interrupt(failures.timed_out(seconds)))
-
-
 async def _read_response(call: Call, response: httpx.Response, meter: Meter, attempt: Interruptible) -> bytes:
-    limits = call.exchange.config.limits
-    with _deadline(limits.upstream_idle_timeout, attempt) as idle:
-        async with contextlib.aclosing(chunks_of(response)) as source:
-            body = _Body(source, idle, limits.max_response_bytes)
+    async with contextlib.aclosing(chunks_of(response)) as source:
+        with _Body(source, call.exchange.config.limits, attempt) as body:
             if response.status_code != 200:
                 raise failures.from_response(response.status_code, await body.read_all())
             if call.request.work.stream:
@@ -88,16 +83,25 @@ async def _send(call: Call, events: list[bytes], heartbeat: Silence) -> None:
         await call.exchange.stream(b"\n\n".join(events) + b"\n\n")
 
 
-class _Body:
+class _Body(Silence):
     """The engine's response body, within the bounds on its size and its silences."""
 
-    def __init__(self, source: AsyncIterator[bytes], idle: Silence, max_bytes: int) -> None:
-        self._source, self._idle, self._max_bytes = source, idle, max_bytes
+    def __init__(self, source: AsyncIterator[bytes], limits: Limits, attempt: Interruptible) -> None:
+        super().__init__(limits.upstream_idle_timeout, self._give_up)
+        self._source, self._max_bytes, self._attempt = source, limits.max_response_bytes, attempt
         self._size = 0
+        self._reading = False
+
+    def _give_up(self) -> None:
+        # Between reads the wait is for a slow client, which `write_timeout` bounds.
+        if self._reading:
+            self._attempt.interrupt(failures.timed_out(self._seconds))
 
     async def read(self) -> bytes:
+        self.touch()
+        self._reading = True
         chunk = await anext(self._source, b"")
-        self._idle.touch()
+        self._reading = False
         self._size += len(chunk)
         if self._size > self._max_bytes:
             message = (

@@ -27,11 +27,13 @@ class FakeEngine:
         self.reply = answer()
         self.received = []
         self.health_status = 200
+        self.props = {}
         self.running = self.most_running = self.cancelled = 0
 
     async def start(self, port=0):
         app = web.Application(client_max_size=64 << 20)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/props", self._props)
         app.router.add_post("/{path:.*}", self._post)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
@@ -46,6 +48,9 @@ class FakeEngine:
 
     async def _health(self, request):
         return web.Response(status=self.health_status)
+
+    async def _props(self, request):
+        return web.json_response(self.props)
 
     async def _post(self, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
@@ -107,6 +112,23 @@ def stream(*steps):
         return response
 
     return reply
+
+
+def hang_up(*steps):
+    """Like `stream`, but then drops the connection, as an engine that is killed does."""
+
+    async def reply(request):
+        response = await stream(*steps)(request) if steps else web.Response()
+        request.transport.abort()
+        return response
+
+    return reply
+
+
+def in_turn(*replies):
+    """Each request gets the next reply, and the last one is repeated."""
+    left = list(replies)
+    return lambda request: (left.pop(0) if len(left) > 1 else left[0])(request)
 
 
 def after(gate, then=None):

@@ -26,6 +26,9 @@ class Reply:
     def __init__(self, scope, body):
         self.status, self.headers, self.body = None, {}, b""
         self.on_last_byte = lambda: None
+        # Clear it to be a client that has stopped reading.
+        self.reading = asyncio.Event()
+        self.reading.set()
         self._inbox = asyncio.Queue()
         self._inbox.put_nowait({"type": "http.request", "body": body})
         self.task = asyncio.create_task(application(scope, self._inbox.get, self._send))
@@ -38,6 +41,7 @@ class Reply:
         if not message.get("more_body"):
             self.on_last_byte()
         self.body += message.get("body", b"")
+        await self.reading.wait()
 
     def __await__(self):
         yield from self.task.__await__()
