@@ -17,7 +17,9 @@ async def second(start_engine):
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize(
-    "failing", [error(500), error(503), error(401), hang_up(), stream()], ids=["500", "503", "401", "cut", "empty"]
+    "failing",
+    [error(500), error(503), error(401), hang_up(), stream()],
+    ids=["500", "503", "401", "cut", "empty"],
 )
 async def test_a_failure_before_the_answer_is_retried_elsewhere_and_charged_once(
     start_gateway, engine, second, failing, streamed
