@@ -5,7 +5,8 @@ INSTALLED := .venv/installed
 .PHONY: run test lint format bench pins
 
 run: $(INSTALLED)
-	$(BIN)/python manage.py quickstart -c .run/gateway.hcl $(if $(UPSTREAM),--upstream $(UPSTREAM)) $(if $(KEY_FILE),--key-file $(KEY_FILE))
+	$(BIN)/python manage.py quickstart $(if $(UPSTREAM),--upstream $(UPSTREAM)) \
+		$(if $(KEY_FILE),--key-file $(KEY_FILE)) $(if $(LISTEN),--listen $(LISTEN))
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)

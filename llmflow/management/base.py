@@ -1,3 +1,5 @@
+from argparse import ArgumentTypeError
+from collections.abc import Callable
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
@@ -23,3 +25,15 @@ class Command(BaseCommand):
     def require_database(self) -> None:
         if migration := missing_migration():
             raise CommandError(f"the database lacks migration {migration}; run `migrate` or `serve` first")
+
+
+def option(read: Callable[[object], Any]) -> Callable[[str], Any]:
+    """Lets a reader of configuration values check an option, in its own words."""
+
+    def convert(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return convert

@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Any
+
+from django.core.management import CommandError, CommandParser
+
+from llmflow import config
+from llmflow.config import values
+from llmflow.config.references import FileReference
+from llmflow.config.secrets import read_secret
+from llmflow.management import base
+from llmflow.setup import scaffold
+from llmflow.setup.probe import EngineFacts, ProbeError, probe
+
+
+class Command(base.Command):
+    help = "Write a working configuration and its secrets. Nothing that exists is overwritten."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "--upstream", type=base.option(values.engine_url), metavar="URL", help="an engine to front"
+        )
+        parser.add_argument(
+            "--key-file", "--upstream-key-file", type=Path, metavar="FILE", help="its API key"
+        )
+        parser.add_argument(
+            "--listen", type=base.option(values.address), default=scaffold.DEFAULT_LISTEN, metavar="HOST:PORT"
+        )
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        self.initialise(config.config_path(), options)
+        self.tell("Next: read it through, then run `serve`.")
+
+    def initialise(self, path: Path, options: dict[str, Any]) -> None:
+        if path.exists():
+            raise CommandError(f"{path} exists already; edit it, or name another file with -c")
+        key_file = options["key_file"] and options["key_file"].absolute()
+        if key_file and not options["upstream"]:
+            raise CommandError("--key-file needs --upstream")
+        facts = self._probe(options["upstream"], key_file) if options["upstream"] else None
+        try:
+            scaffold.write_installation(path, options["listen"], facts, key_file)
+        except OSError as error:
+            raise CommandError(f"cannot write {error.filename or path}: {error.strerror}") from None
+        self.tell(f"Wrote {path}. The master key is in {path.parent / scaffold.SECRETS[0]}.")
+
+    def _probe(self, url: str, key_file: Path | None) -> EngineFacts:
+        try:
+            facts = probe(url, read_secret(FileReference(key_file), config.current()) if key_file else None)
+        except ProbeError as error:
+            raise CommandError(f"{error} (see --upstream and --key-file)") from None
+        self.tell(f"Found {', '.join(facts.models)} at {url} ({facts.engine}).")
+        if facts.slots is None:
+            self.tell("It does not publish its slots: check max_active and capacity against --max-num-seqs.")
+        return facts

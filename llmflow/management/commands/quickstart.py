@@ -1,0 +1,113 @@
+import asyncio
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import httpx
+import orjson
+from django.conf import settings
+from django.core.management import CommandError
+
+from llmflow import config
+from llmflow.config import Config
+from llmflow.config.secrets import read_secret
+from llmflow.config.values import Address
+from llmflow.management.commands import init
+from llmflow.setup import scaffold, simulated
+from llmflow.setup.probe import EngineFacts
+
+# The simulated installation is kept apart, so that it is never in the way of a real one.
+SIMULATED_CONFIG = Path(".run", "gateway.hcl")
+
+
+class Command(init.Command):
+    help = "Run `init` if needed, serve, and print a key to try. With no engine, simulate one."
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        asyncio.run(self._run(config.config_path(), options))
+
+    async def _run(self, path: Path, options: dict[str, Any]) -> None:
+        if path.exists() or options["upstream"]:
+            await self._serve(self._real_installation(path, options))
+            return
+        path = path.parent / SIMULATED_CONFIG
+        engine = await self._simulate(path, options["listen"])
+        self.tell("No engine was named, so a SIMULATED one is answering. It runs no model.")
+        try:
+            await self._serve(config.load(path))
+        finally:
+            await engine.cleanup()
+
+    def _real_installation(self, path: Path, options: dict[str, Any]) -> Config:
+        if not path.exists():
+            self.initialise(path, options)
+        loaded = config.load(path)
+        if options["upstream"] and options["upstream"] not in loaded.servers:
+            raise CommandError(
+                f"{path} does not name {options['upstream']}; add it there, or remove the file"
+            )
+        return loaded
+
+    async def _simulate(self, path: Path, listen: Address) -> Any:
+        port = httpx.URL(next(iter(config.load(path).servers))).port if path.exists() else 0
+        try:
+            engine = await simulated.start(port or 0)
+        except OSError as error:
+            raise CommandError(f"{error.strerror}; is another quickstart running?") from None
+        if not path.exists():
+            url = f"http://127.0.0.1:{engine.addresses[0][1]}"
+            facts = EngineFacts(url, "vllm", {simulated.MODEL: simulated.CONTEXT_LENGTH}, slots=4)
+            scaffold.write_installation(path, listen, facts, None)
+        return engine
+
+    async def _serve(self, loaded: Config) -> None:
+        # In a session of its own, the gateway gets a Ctrl-C once, from here, and not twice.
+        server = await self._spawn("serve", loaded, stderr=asyncio.subprocess.PIPE, start_new_session=True)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, server.terminate)
+        try:
+            async for line in server.stderr:
+                self.tell(line.decode().rstrip())
+                if url := line.decode().partition("listening on ")[2].strip(' \n"}'):
+                    await self._welcome(loaded, url.replace("0.0.0.0", "127.0.0.1"))
+        except BaseException:
+            server.terminate()
+            raise
+        finally:
+            await server.wait()
+        if server.returncode:
+            raise CommandError("the gateway stopped with an error")
+
+    async def _spawn(self, command: str, loaded: Config, **options: Any) -> Any:
+        arguments = ["-m", "llmflow", command, "-c", str(loaded.path.absolute())]
+        return await asyncio.create_subprocess_exec(
+            sys.executable, *arguments, cwd=settings.BASE_DIR, **options
+        )
+
+    async def _welcome(self, loaded: Config, url: str) -> None:
+        team = next((team for org in loaded.orgs.values() for team in org.teams), None)
+        if not (team and loaded.models and loaded.master_key_file):
+            self.tell(f"To get a key here, {loaded.path} needs a team, a model and master_key_file.")
+            return
+        key = await _create_key(url, read_secret(loaded.master_key_file, loaded), team)
+        body = {
+            "model": next(iter(loaded.models)),
+            "messages": [{"role": "user", "content": "Hello"}],
+            "max_tokens": 50,
+        }
+        curl = ["curl", f"{url}/v1/chat/completions", "-H", f"Authorization: Bearer {key}"]
+        curl += ["-H", "Content-Type: application/json", "-d", orjson.dumps(body).decode()]
+        self.stdout.write(f"\nBase URL: {url}/v1\nAPI key:  {key}\n\n{shlex.join(curl)}\n\n")
+        self.stdout.flush()
+
+
+async def _create_key(url: str, master_key: str, team: str) -> str:
+    async with httpx.AsyncClient(
+        trust_env=False, headers={"authorization": f"Bearer {master_key}"}
+    ) as client:
+        response = await client.post(f"{url}/admin/keys", json={"team": team, "name": "quickstart"})
+    if response.is_error:
+        raise CommandError(f"cannot create a key: {response.json()['error']['message']}")
+    return str(response.json()["key"])

@@ -1,0 +1,1 @@
+"""A first configuration, and an engine to try it on."""

@@ -1,0 +1,137 @@
+"""Clients that misbehave, over real sockets."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+
+import httpx
+import pytest
+
+from tests.support.configuration import write_config
+from tests.support.processes import answers, free_port, running, wait_until
+
+LIMITS = """
+limits {
+  max_body_bytes      = 200000
+  max_header_bytes    = 32768
+  read_header_timeout = "1s"
+  read_timeout        = "1s"
+  idle_timeout        = "1s"
+  write_timeout       = "1s"
+}
+"""
+POST = b"POST /v1/chat/completions HTTP/1.1\r\nHost: gateway\r\n"
+
+
+class Toy:
+    def __init__(self, port, process, log):
+        self.port, self.process, self.log = port, process, log
+
+    def get(self, path="/state", **options):
+        return httpx.get(f"http://127.0.0.1:{self.port}{path}", trust_env=False, timeout=30, **options)
+
+    def connect(self, data=b""):
+        client = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        client.sendall(data)
+        return client
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("toy"), free_port()
+    environment = os.environ | {"LLMFLOW_CONFIG": str(write_config(folder, LIMITS))}
+    with running(
+        [sys.executable, "-m", "tests.llmflow.server.toy", port], folder / "log", env=environment
+    ) as process:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/state"), process, folder / "log")
+        yield Toy(port, process, folder / "log")
+
+
+def read_to_end(client):
+    with client:
+        return b"".join(iter(lambda: client.recv(65536), b""))
+
+
+def refusal(client):
+    head, _, body = read_to_end(client).partition(b"\r\n\r\n")
+    return int(head.split()[1]), json.loads(body)["error"]["code"]
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (POST + b"Content-Length: 900000000\r\nExpect: 100-continue\r\n\r\n", (413, "request_too_large")),
+        (POST + b"Content-Length: 3000000\r\n\r\n" + bytes(3_000_000), (413, "request_too_large")),
+        (
+            POST
+            + b"Transfer-Encoding: chunked\r\n\r\n"
+            + (b"10000\r\n" + bytes(65536) + b"\r\n") * 4
+            + b"0\r\n\r\n",
+            (413, "request_too_large"),
+        ),
+        (POST + b"X-Long: " + b"a" * 40_000 + b"\r\n\r\n", (431, "headers_too_large")),
+        (POST + (b"X-Many: " + b"a" * 1000 + b"\r\n") * 40 + b"\r\n", (431, "headers_too_large")),
+        (POST, (408, "request_timeout")),
+        (POST + b"Content-Length: 100\r\n\r\n{", (408, "request_timeout")),
+    ],
+    ids=["declared", "sent", "chunked", "long-header", "many-headers", "slow-headers", "slow-body"],
+)
+def test_a_request_out_of_bounds_is_refused_and_never_reaches_the_application(toy, data, expected):
+    calls = toy.get().json()["calls"]
+    assert refusal(toy.connect(data)) == expected
+    assert toy.get().json()["calls"] == calls
+
+
+def test_trickling_bytes_does_not_extend_the_header_deadline(toy):
+    with toy.connect(POST + b"X-Slow: ") as client:
+        client.settimeout(0.1)
+        for _ in range(300):
+            client.sendall(b"a")
+            with contextlib.suppress(TimeoutError):
+                assert client.recv(100).startswith(b"HTTP/1.1 408")
+                return
+    pytest.fail("the connection outlived its deadline")
+
+
+def test_headers_beyond_twisteds_own_limit_are_accepted(toy):
+    assert toy.get(headers={"x-token": "a" * 20_000}).status_code == 200
+
+
+def test_silent_and_idle_connections_are_closed(toy):
+    silent, idle = toy.connect(), toy.connect(b"GET /state HTTP/1.1\r\n\r\n" * 2)
+    assert read_to_end(silent) == b""
+    assert read_to_end(idle).count(b"HTTP/1.1 200") == 2
+
+
+def test_a_client_that_never_reads_holds_the_application_back_and_is_dropped(toy):
+    with toy.connect(b"GET /flood HTTP/1.1\r\n\r\n"):
+        wait_until(lambda: toy.get().json()["ended"], toy.process, toy.log)
+    # What the kernel's socket buffers hold, and not the 200 MiB that were on offer.
+    assert toy.get().json()["flooded"] < 32 << 20
+
+
+def test_a_crash_in_mid_response_breaks_that_connection_and_no_later_one(toy):
+    for _ in range(2):
+        with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+            toy.get("/crash")
+    assert toy.log.read_text().count("RuntimeError: planted") == 2
+
+
+def test_a_client_cannot_set_the_root_path(toy):
+    assert toy.get(headers={"daphne-root-path": "/elsewhere"}).json()["root_path"] == ""
+
+
+def test_a_broken_form_body_is_left_to_the_application(toy):
+    form = b"Content-Type: multipart/form-data\r\nConnection: close\r\nContent-Length: 2\r\n\r\n{}"
+    assert read_to_end(toy.connect(POST + form)).startswith(b"HTTP/1.1 200")
+
+
+def test_bodies_still_arriving_are_bounded_together(toy):
+    with contextlib.ExitStack() as stack:
+        upload = POST + b"Content-Length: 200000\r\n\r\n" + bytes(190_000)
+        clients = [stack.enter_context(toy.connect(upload)) for _ in range(60)]
+        assert {refusal(client) for client in clients} == {(503, "overloaded"), (408, "request_timeout")}
+    whole = POST + b"Connection: close\r\nContent-Length: 200000\r\n\r\n" + bytes(200_000)
+    assert read_to_end(toy.connect(whole)).startswith(b"HTTP/1.1 200")

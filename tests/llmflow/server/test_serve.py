@@ -1,0 +1,84 @@
+"""`serve` as a whole: starting, draining, and what it leaves in the database."""
+
+import asyncio
+import json
+import socket
+
+import httpx
+import pytest
+
+from tests.support.clock import eventually
+from tests.support.configuration import model, pool
+from tests.support.engine import DONE, delta, stream, usage
+from tests.support.gateway import CHAT
+from tests.support.serve import manage
+
+
+def open_stream(client, served, key):
+    headers = {"authorization": f"Bearer {key}"}
+    request = client.build_request(
+        "POST", f"{served.url}/v1/chat/completions", json=CHAT | {"stream": True}, headers=headers
+    )
+    return client.send(request, stream=True)
+
+
+def gated_stream(gate):
+    return stream(delta("a", counts=usage(10, 1)), gate, delta("b", counts=usage(10, 2), finish="stop"), DONE)
+
+
+@pytest.fixture
+async def client():
+    async with httpx.AsyncClient(
+        trust_env=False, timeout=60, limits=httpx.Limits(max_connections=None)
+    ) as client:
+        yield client
+
+
+async def test_sigterm_lets_a_running_stream_finish_and_records_it(serve, engine, client):
+    engine.reply = gated_stream(gate := asyncio.Event())
+    served = serve(pool(), model(engine.url))
+    response = await open_stream(client, served, served.new_key())
+    with socket.create_connection(("127.0.0.1", served.port)) as half_sent:
+        half_sent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\n")
+        served.process.terminate()
+        await eventually(lambda: "stopping" in served.log.read_text())
+        gate.set()
+        assert (await response.aread()).endswith(DONE)
+    assert served.process.wait(60) == 0
+    assert [row["completion_tokens"] for row in served.export()] == ["2"]
+    assert "ERROR" not in served.log.read_text()
+
+
+async def test_a_stream_that_outlasts_the_grace_period_ends_in_an_error_and_is_billed(serve, engine, client):
+    engine.reply = gated_stream(asyncio.Event())
+    served = serve('shutdown_grace = "100ms"', pool(), model(engine.url))
+    response = await open_stream(client, served, served.new_key())
+    served.process.terminate()
+    last_event = (await response.aread()).strip().rpartition(b"data: ")[2]
+    assert json.loads(last_event)["error"]["code"] == "shutting_down"
+    assert served.process.wait(60) == 0
+    assert [row["completion_tokens"] for row in served.export()] == ["1"]
+
+
+async def test_on_postgres_open_streams_hold_no_connection(serve, engine, client, postgres, tmp_path):
+    (tmp_path / "dsn").write_text(postgres.new_database() + "?sslmode=disable")
+    engine.reply = gated_stream(gate := asyncio.Event())
+    served = serve('store {\nkind = "postgres"\ndsn_file = "dsn"\n}', pool(capacity=50), model(engine.url))
+    # Far more streams than the pool has connections, each with a key that must be looked up.
+    keys = [served.new_key() for _ in range(50)]
+    responses = await asyncio.gather(*(open_stream(client, served, key) for key in keys))
+    assert len(served.admin("GET", "keys").json()["data"]) == 50
+    gate.set()
+    assert all([(await response.aread()).endswith(DONE) for response in responses])
+    assert served.stop() == 0
+    assert [(row["requests"], row["completion_tokens"]) for row in served.export()] == [("50", "100")]
+
+
+def test_a_port_in_use_gets_one_line(serve, tmp_path):
+    served = serve()
+    assert httpx.get(f"{served.url}/healthz", trust_env=False).json() == {"status": "ok"}
+    assert "django_http_requests" in httpx.get(f"{served.url}/metrics", trust_env=False).text
+    served.config_path.write_text(served.config_path.read_text().replace(":0", f":{served.port}"))
+    done = manage("serve", "-c", served.config_path)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "cannot listen" in done.stderr
