@@ -3,6 +3,8 @@
 from decimal import Decimal
 from typing import NamedTuple
 
+import orjson
+
 from llmflow.config.schema import Cost
 
 NANO = 10**9
@@ -34,5 +36,14 @@ def usage_of(tokens: Tokens, prices: Cost) -> int:
     return tokens.total * NANO_PER_TOKEN
 
 
+def nano(hours: Decimal | int) -> int:
+    return round(hours * NANO)
+
+
 def gpu_hours(cost: int) -> Decimal:
     return Decimal(cost).scaleb(-9)
+
+
+def as_json_number(amount: Decimal) -> orjson.Fragment:
+    """For orjson's `default`. A fragment keeps every digit, which a float would not."""
+    return orjson.Fragment(f"{amount:f}")

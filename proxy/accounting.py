@@ -1,14 +1,18 @@
-"""The inference path's side of the ledger."""
+"""The inference path's side of the ledger and the budgets."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from budgets.ledger import Ledger
+from budgets import alerts
+from budgets.ledger import Ledger, retention
 from llmflow.config import Config
+from proxy.enforcement import Budgets
 from proxy.estimates import Estimator
+from proxy.live import Live, LocalLive
 
 
 class Accounting:
@@ -17,23 +21,28 @@ class Accounting:
     ) -> None:
         self.ledger = Ledger(data_dir / "spool", config.store)
         self.estimator = Estimator()
+        self.live: Live = LocalLive(clock)
+        self.budgets = Budgets(config, clock, self.ledger, self.live)
         registry.register(self)
 
     async def start(self) -> None:
         self.ledger.spool.adopt_orphans()
-        await self.ledger.flush()
+        await self.budgets.start()
 
     async def run(self) -> None:
-        await self.ledger.run()
+        async with asyncio.TaskGroup() as loops:
+            for loop in (self.ledger.run, self.budgets.run, alerts.run, retention.run):
+                loops.create_task(loop())
 
     async def close(self) -> None:
+        self.budgets.close()
         await self.ledger.close()
 
     def problem(self) -> str | None:
         """Why new requests are being refused, if they are."""
         if not self.ledger.spool.has_room():
             return "the spool has no room for another record"
-        return None
+        return "the budgets cannot be read from the database" if self.budgets.are_stale else None
 
     def collect(self) -> Iterator[Metric]:
         ledger = self.ledger

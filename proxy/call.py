@@ -1,19 +1,21 @@
 """One inference request's claim on the gateway: all that it takes, and the record that it leaves."""
 
 import asyncio
-import contextlib
 import time
 from types import TracebackType
 from typing import Self
 
 from accounts.callers import Caller
 from budgets.ledger import Record
+from budgets.ledger.scopes import scopes_of
 from budgets.models import Outcome
 from budgets.money import Tokens, cost_of, usage_of
 from proxy.endpoints import Endpoint
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down, unavailable
+from proxy.estimates import hold_for
 from proxy.exchange import Exchange
 from proxy.gateway import Gateway
+from proxy.live import Cap, Claim
 from proxy.metering import Meter
 from proxy.request import Request
 from proxy.scheduling import Grant
@@ -31,18 +33,12 @@ class Call:
 
     def __init__(self, gateway: Gateway, exchange: Exchange, caller: Caller, endpoint: Endpoint) -> None:
         self.gateway, self.exchange, self.caller = gateway, exchange, caller
-        self.record = Record(
-            id=exchange.request_id,
-            org=caller.org,
-            team=caller.team,
-            project=caller.project,
-            key=caller.key_id,
-            user_id=caller.user_id or 0,
-            endpoint=endpoint.name,
-        )
+        self.record = new_record(exchange, caller, endpoint.name)
         # The meter of the attempt that is running or has ended the call; None while it waits.
         self.meter: Meter | None = None
-        self._taken = contextlib.AsyncExitStack()
+        self._scopes: list[str] = []
+        # Set once the live state has been asked for anything.
+        self._claim: Claim | None = None
         self._billed = Tokens()
         self._has_room = False
         self._dispatched_at = self._queue_seconds = self._upstream_seconds = 0.0
@@ -51,31 +47,51 @@ class Call:
         return self
 
     async def admit(self, request: Request) -> None:
-        """Takes room in the spool and the key's limits, or raises the refusal."""
+        """Takes room in the spool, checks the budgets and takes the key's limits, or raises the refusal."""
         self.request = request
         record, work = self.record, request.work
         record.model, record.pool = request.model.name, request.model.pool
         record.streamed, record.sequences = work.stream, work.sequences
         record.tags = ",".join(tags_of(self.exchange, self.caller))
-        if not self.gateway.accounting.ledger.reserve():
+        self._scopes = scopes_of(record)
+        accounting = self.gateway.accounting
+        await accounting.budgets.require_current(self._scopes)
+        if not accounting.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
         self._has_room = True
-        if any(self.caller.limits):
-            await self._take_rate_limits()
+        caps = self._caps(time.time())
+        if caps or any(self.caller.limits):
+            allowance, shortfall = await accounting.live.admit(self._open_claim(), caps)
+            self.exchange.response_headers |= allowance.headers()
+            if refusal := shortfall.refusal if shortfall else allowance.refusal:
+                raise refusal
 
-    async def _take_rate_limits(self) -> None:
-        rates, tokens = self.gateway.rates, self.request.expected_tokens
-        allowance = await rates.take(self.caller.key_id, self.caller.limits, tokens)
-        self.exchange.response_headers |= allowance.headers()
-        if allowance.refusal:
-            raise allowance.refusal
-        self._taken.push_async_callback(lambda: rates.settle(allowance, self._billed.total))
+    def _caps(self, now: float) -> list[Cap]:
+        """Asked anew at each step, since a period may end or a budget change while the request runs."""
+        return self.gateway.accounting.budgets.caps(self._scopes, self.record.model, now)
+
+    def _open_claim(self) -> Claim:
+        caller = self.caller
+        self._claim = self._claim or Claim(
+            self.record.id, caller.key_id, caller.limits, self.request.expected_tokens
+        )
+        return self._claim
+
+    async def _hold(self) -> None:
+        live = self.gateway.accounting.live
+        if (caps := self._caps(time.time())) and (
+            shortfall := await live.hold(self._open_claim(), caps, hold_for(self.request))
+        ):
+            raise shortfall.refusal
 
     def note_wait(self, seconds: float) -> None:
         self._queue_seconds += seconds
 
     async def begin_attempt(self, grant: Grant) -> Meter:
+        """The first attempt places the hold, or raises the refusal. Later ones keep it."""
         record = self.record
+        if not record.attempts:
+            await self._hold()
         record.attempts += 1
         record.upstream, record.priority, record.borrowed = grant.target.name, grant.priority, grant.borrowed
         self._dispatched_at = self.gateway.clock()
@@ -96,11 +112,13 @@ class Call:
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        async with self._taken:
+        self.record.finished_at = time.time()
+        try:
             self._note_outcome(error)
             if self.meter and self.record.outcome not in (Outcome.FAILED, Outcome.REFUSED):
                 self._bill(self.meter)
-            recorded = self._write_record()
+        finally:
+            recorded = await self._settle_and_record()
         if not recorded and error is None:
             raise unavailable("accounting_unavailable", "The gateway could not record this answer.")
 
@@ -129,9 +147,21 @@ class Call:
         record.cost, record.usage = cost_of(self._billed, prices), usage_of(self._billed, prices)
         self.gateway.dispatcher.charge(record.pool, record.org, record.usage)
 
+    async def _settle_and_record(self) -> bool:
+        """In this order: a cost that `Live.catch_up` had brought from the ledger first would count twice."""
+        record = self.record
+        try:
+            caps = self._caps(record.finished_at) if record.cost else []
+            if caps or self._claim:
+                await self.gateway.accounting.live.settle(
+                    self._open_claim(), self._billed.total, caps, record.cost
+                )
+        finally:
+            recorded = self._write_record()
+        return recorded
+
     def _write_record(self) -> bool:
         record, ledger = self.record, self.gateway.accounting.ledger
-        record.finished_at = time.time()
         record.queue_ms = _milliseconds(self._queue_seconds)
         record.total_ms = _milliseconds(self.gateway.clock() - self.exchange.arrived_at)
         self.gateway.metrics.count_request(record, self._expose_overhead(), self._upstream_seconds)
@@ -147,6 +177,18 @@ class Call:
         if self.exchange.config.expose_overhead_header:
             self.exchange.response_headers[b"x-llmflow-overhead-ms"] = b"%.3f" % (overhead * 1000)
         return overhead
+
+
+def new_record(exchange: Exchange, caller: Caller, endpoint: str) -> Record:
+    return Record(
+        id=exchange.request_id,
+        org=caller.org,
+        team=caller.team,
+        project=caller.project,
+        key=caller.key_id,
+        user_id=caller.user_id or 0,
+        endpoint=endpoint,
+    )
 
 
 def _as_api_error(ending: BaseException) -> ApiError:

@@ -1,13 +1,29 @@
-"""What to bill when the engine's count is missing or covers only part of the work."""
+"""What to hold before a request runs, and what to bill when the engine did not count all of it."""
 
-from budgets.money import Tokens
+from budgets.money import Tokens, cost_of
 from proxy.metering import Meter
-from proxy.request import Request
+from proxy.request import TOKENS_PER_MEDIA, Request
 
 # Tokens a second for one sequence, until the model has finished a request to learn from.
 DEFAULT_TOKEN_RATE = 20.0
 # How far each finished request moves the model's rate.
 SMOOTHING = 0.1
+# Held for each sequence when no limit is stated. The engines' own defaults are no guide: vLLM stops a
+# text completion at 16 tokens, but its chat and all of llama.cpp may run to the end of the context.
+DEFAULT_HELD_TOKENS = 4096
+# What a chat template may add to each prompt.
+TEMPLATE_TOKENS = 128
+
+
+def hold_for(request: Request) -> int:
+    """An upper estimate of the cost. No token of text is shorter than a byte."""
+    work, prices = request.work, request.model.cost
+    prompt = request.text_bytes + request.media_items * TOKENS_PER_MEDIA + work.prompts * TEMPLATE_TOKENS
+    each = DEFAULT_HELD_TOKENS if work.max_tokens is None else work.max_tokens
+    if context := request.model.context_length:
+        prompt, each = min(prompt, work.prompts * context), min(each, context)
+    cached = prompt if prices.cached_per_mtok > prices.input_per_mtok else 0
+    return cost_of(Tokens(prompt, work.sequences * each if work.generates else 0, cached), prices)
 
 
 class Estimator:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from accounts.callers import Caller
-from proxy import catalogue
+from proxy import catalogue, standing
 from proxy.exchange import Exchange
 from proxy.gateway import Gateway
 
@@ -14,7 +14,7 @@ async def _models(gateway: Gateway, exchange: Exchange, caller: Caller) -> bytes
     return catalogue.describe(exchange.path, caller, exchange.config)
 
 
-LOOKUPS: dict[str, Lookup] = {catalogue.PATH: _models}
+LOOKUPS: dict[str, Lookup] = {catalogue.PATH: _models, standing.PATH: standing.describe}
 
 
 def lookup_for(path: str) -> Lookup | None:

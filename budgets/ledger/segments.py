@@ -60,9 +60,9 @@ class Segment:
         self.size += len(line)
         self._allocated = max(self._allocated, self.size)
 
-    def unstored_lines(self, limit: int) -> tuple[list[bytes], int]:
-        """Up to `limit` lines that are not in the database yet, and the offset after them."""
-        data = os.pread(self._descriptor, min(READ_BYTES, self.size - self.stored), self.stored)
+    def unstored_lines(self, limit: int, end: int) -> tuple[list[bytes], int]:
+        """Up to `limit` lines before `end` that are not in the database yet, and the offset after them."""
+        data = os.pread(self._descriptor, min(READ_BYTES, end - self.stored), self.stored)
         *lines, rest = data.split(b"\n", limit)
         # With no line end, what is left is unused space, or a record that a crash cut short.
         consumed = len(data) - len(rest) if lines else len(data)

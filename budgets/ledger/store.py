@@ -2,18 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from itertools import chain
 from operator import add, attrgetter
 from typing import Any
 
 from django.db import connection, models, transaction
 
 from budgets.ledger.record import Record
-from budgets.models import Outcome, PoolUsage, Rollup, UsageRecord
-from budgets.models.usage import DIMENSIONS
+from budgets.ledger.scopes import scopes_of
+from budgets.models import Outcome, PoolUsage, Rollup, ScopeSpend, TeamRollup, UsageRecord
+from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS
+from budgets.periods import DAY, HOUR, as_datetime, window_of
 
-COUNTS = ("requests", "refused_requests", "failed_requests", "estimated_requests")
-SUMS = (*COUNTS, "prompt_tokens", "completion_tokens", "cached_tokens", "cost")
+# Preparing a statement holds the GIL, so this bounds how long the event loop can be kept waiting.
+ROWS_PER_STATEMENT = 50
+
+Totals = dict[tuple[Any, ...], Sequence[int]]
 
 _COLUMNS = [field.name for field in UsageRecord._meta.fields if field.name != "finished_at"]
 _values_of = attrgetter(*_COLUMNS)
@@ -27,9 +31,13 @@ def store(records: Iterable[Record]) -> int:
     known = set(UsageRecord.objects.filter(pk__in=by_id).values_list("pk", flat=True))
     new = [record for record in by_id.values() if record.id not in known]
     if new:
-        rows = [(_moment(record.finished_at), *_values_of(record)) for record in new]
+        adapt = connection.ops.adapt_datetimefield_value
+        rows = [(adapt(as_datetime(record.finished_at)), *_values_of(record)) for record in new]
         _insert(UsageRecord, ("finished_at", *_COLUMNS), rows)
-        add_to(Rollup, ("start", "span", *DIMENSIONS), SUMS, _rollups(new))
+        hours = _by_hour(new)
+        for table, dimensions in ((Rollup, DIMENSIONS), (TeamRollup, TEAM_DIMENSIONS)):
+            add_to(table, ("start", "span", *dimensions), SUMS, _rollups(hours, table.SPANS, len(dimensions)))
+        add_to(ScopeSpend, ("start", "scope", "model"), ("cost",), _scope_spend(new))
         add_to(PoolUsage, ("start", "pool", "org"), ("usage",), _pool_usage(new))
     return len(new)
 
@@ -49,8 +57,10 @@ def add_to(
     updates = ", ".join(
         f"{quote(column)} = {name}.{quote(column)} + excluded.{quote(column)}" for column in sums
     )
+    adapt = connection.ops.adapt_datetimefield_value
+    moments = {start: adapt(as_datetime(start)) for start in {key[0] for key in amounts}}
     # One order for every writer, so that two replicas cannot deadlock.
-    rows = [(_moment(key[0]), *key[1:], *amounts[key]) for key in sorted(amounts)]
+    rows = [(moments[key[0]], *key[1:], *amounts[key]) for key in sorted(amounts)]
     _insert(
         table,
         (*identity, *sums),
@@ -63,37 +73,54 @@ def _insert(table: type[models.Model], columns: Sequence[str], rows: list[Any], 
     # `bulk_create` would cost more for each record than relaying its request did.
     quote = connection.ops.quote_name
     names, places = ", ".join(map(quote, columns)), ", ".join(["%s"] * len(columns))
+    head = f"INSERT INTO {quote(table._meta.db_table)} ({names}) VALUES"
     with connection.cursor() as cursor:
-        cursor.executemany(
-            f"INSERT INTO {quote(table._meta.db_table)} ({names}) VALUES ({places}) {suffix}", rows
-        )
+        for first in range(0, len(rows), ROWS_PER_STATEMENT):
+            some = rows[first : first + ROWS_PER_STATEMENT]
+            values = ", ".join([f"({places})"] * len(some))
+            cursor.execute(f"{head} {values} {suffix}", list(chain.from_iterable(some)))
 
 
-def _moment(timestamp: float) -> Any:
-    return connection.ops.adapt_datetimefield_value(datetime.fromtimestamp(timestamp, UTC))
-
-
-def _rollups(records: list[Record]) -> dict[tuple[Any, ...], Sequence[int]]:
-    totals: dict[tuple[Any, ...], Sequence[int]] = defaultdict(lambda: (0,) * len(SUMS))
-    spans = Rollup.Span.values
+def _by_hour(records: list[Record]) -> Totals:
+    totals: Totals = {}
     for record in records:
-        amounts, dimensions = _amounts(record), _dimensions_of(record)
-        for span in spans:
-            key = (record.finished_at // span * span, span, *dimensions)
-            totals[key] = tuple(map(add, totals[key], amounts))
+        _add(totals, (record.finished_at // HOUR * HOUR, *_dimensions_of(record)), _amounts(record))
     return totals
+
+
+def _rollups(hours: Totals, spans: Sequence[str], dimensions: int) -> Totals:
+    """Keeps only the first so many dimensions."""
+    totals: Totals = {}
+    for span in map(str, spans):
+        for key, amounts in hours.items():
+            _add(totals, (window_of(span, key[0]).start, span, *key[1 : 1 + dimensions]), amounts)
+    return totals
+
+
+def _add(totals: Totals, key: tuple[Any, ...], amounts: Sequence[int]) -> None:
+    totals[key] = tuple(map(add, totals[key], amounts)) if key in totals else amounts
 
 
 def _amounts(record: Record) -> tuple[int, ...]:
     refused = record.outcome == Outcome.REFUSED
     failed = record.outcome in (Outcome.FAILED, Outcome.PARTIAL)
     tokens = (record.prompt_tokens or 0, record.completion_tokens or 0, record.cached_tokens or 0)
-    return (not refused, refused, failed, record.estimated, *tokens, record.cost)
+    return (int(not refused), int(refused), int(failed), int(record.estimated), *tokens, record.cost)
+
+
+def _scope_spend(records: list[Record]) -> dict[tuple[Any, ...], list[int]]:
+    totals: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0])
+    for record in records:
+        if record.cost:
+            day = record.finished_at // DAY * DAY
+            for scope in scopes_of(record):
+                totals[day, scope, record.model][0] += record.cost
+    return totals
 
 
 def _pool_usage(records: list[Record]) -> dict[tuple[Any, ...], list[int]]:
     totals: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0])
     for record in records:
         if record.usage:
-            totals[record.finished_at // 3600 * 3600, record.pool, record.org][0] += record.usage
+            totals[record.finished_at // HOUR * HOUR, record.pool, record.org][0] += record.usage
     return totals

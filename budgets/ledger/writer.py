@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import orjson
 
@@ -15,6 +17,8 @@ from budgets.ledger.store import store
 from llmflow.config.schema import Store
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FLUSH_SECONDS = 0.25
 SYNC_SECONDS = 0.5
@@ -28,6 +32,7 @@ class Ledger:
         self._batch_size = settings.batch_size
         self._flushing = asyncio.Lock()
         self._failing = False
+        self._since_snapshot: list[Record] | None = None
 
     def reserve(self) -> bool:
         """Makes sure of room for one record. Each success must be followed by one `append`."""
@@ -42,6 +47,8 @@ class Ledger:
                 "the spool refused a record (%s): %s", error, record, extra={"request_id": record.id}
             )
             return False
+        if self._since_snapshot is not None:
+            self._since_snapshot.append(record)
         return True
 
     def append_if_room(self, record: Record) -> None:
@@ -58,29 +65,43 @@ class Ledger:
     async def flush(self) -> bool:
         """Stores all that is in the spool now. Says whether the database took it."""
         async with self._flushing:
-            self.spool.rotate()
+            return await self._flush()
+
+    async def snapshot(self, query: Callable[..., T], *args: Any) -> tuple[T, list[Record]]:
+        """Runs a query that sees every record appended so far, but for exactly those returned with it."""
+        async with self._flushing:
+            later = self._since_snapshot = []
             try:
-                for segment in self.spool.segments():
-                    await self._flush_segment(segment)
-            except (DatabaseUnavailable, OSError) as error:
-                self.failed_writes += 1
-                if not self._failing:
-                    logger.error("records wait in the spool, as the database did not take them: %s", error)
-                self._failing = True
-            else:
-                self._failing = False
-            self.spool.remove_stored()
-            return not self._failing
+                if not await self._flush():
+                    raise DatabaseUnavailable("it does not take the spool's records")
+                return await run_query(query, *args), later
+            finally:
+                self._since_snapshot = None
 
     async def close(self) -> None:
         await self._sync()
         await self.flush()
         self.spool.close()
 
-    async def _flush_segment(self, segment: Segment) -> None:
-        end = segment.size
+    async def _flush(self) -> bool:
+        self.spool.rotate()
+        try:
+            # The ends are noted before the first wait, so that what arrives meanwhile stays out.
+            for segment, end in [(segment, segment.size) for segment in self.spool.segments()]:
+                await self._flush_segment(segment, end)
+        except (DatabaseUnavailable, OSError) as error:
+            self.failed_writes += 1
+            if not self._failing:
+                logger.error("records wait in the spool, as the database did not take them: %s", error)
+            self._failing = True
+        else:
+            self._failing = False
+        self.spool.remove_stored()
+        return not self._failing
+
+    async def _flush_segment(self, segment: Segment, end: int) -> None:
         while segment.stored < end:
-            offset, lines, new = await run_query(_store_next, segment, self._batch_size)
+            offset, lines, new = await run_query(_store_next, segment, self._batch_size, end)
             self.spool.mark_stored(segment, offset, lines)
             self.written += new
 
@@ -107,9 +128,9 @@ class Ledger:
                     await asyncio.to_thread(segment.sync)
 
 
-def _store_next(segment: Segment, batch_size: int) -> tuple[int, int, int]:
+def _store_next(segment: Segment, batch_size: int, end: int) -> tuple[int, int, int]:
     """Stores one batch. Returns the offset after it, its lines, and how many of them were new."""
-    lines, offset = segment.unstored_lines(batch_size)
+    lines, offset = segment.unstored_lines(batch_size, end)
     records = []
     for line in lines:
         try:

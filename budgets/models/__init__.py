@@ -1,3 +1,26 @@
-from budgets.models.usage import Outcome, PoolUsage, Rollup, UsageRecord
+from budgets.models.budgets import Alert, Budget, Kind, Period
+from budgets.models.usage import (
+    Horizon,
+    Outcome,
+    PoolUsage,
+    Rollup,
+    ScopeSpend,
+    Span,
+    TeamRollup,
+    UsageRecord,
+)
 
-__all__ = ["Outcome", "PoolUsage", "Rollup", "UsageRecord"]
+__all__ = [
+    "Alert",
+    "Budget",
+    "Horizon",
+    "Kind",
+    "Outcome",
+    "Period",
+    "PoolUsage",
+    "Rollup",
+    "ScopeSpend",
+    "Span",
+    "TeamRollup",
+    "UsageRecord",
+]

@@ -18,25 +18,37 @@ class Outcome(models.TextChoices):
     REFUSED = "refused", "Refused"
 
 
+def readable_by(actor: Actor) -> Q:
+    """Usage in the organisations and teams that the actor may read whole, short of `sees_everything`."""
+    return Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
+
+
 class AttributedQuerySet(models.QuerySet[M]):
     def visible_to(self, actor: Actor) -> Self:
         if actor.sees_everything:
             return self
-        readable = Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
-        return self.filter(readable | Q(user_id=actor.user.pk) if actor.user else readable)
+        return self.filter(
+            readable_by(actor) | Q(user_id=actor.user.pk) if actor.user else readable_by(actor)
+        )
 
 
-class Attributed(models.Model):
+class TeamAttributed(models.Model):
     """Whose usage, and of what. Nothing is null, so that these columns can identify a rollup."""
 
     org = models.CharField(max_length=64)
     team = models.CharField(max_length=64)
     project = models.CharField(max_length=64, blank=True)
-    key = models.CharField(max_length=64)
-    user_id = models.BigIntegerField(default=0, help_text="0 for a key without an owner.")
     model = models.CharField(max_length=200, blank=True)
     pool = models.CharField(max_length=64, blank=True)
     tags = models.TextField(blank=True, help_text="Sorted, and joined by commas.")
+
+    class Meta:
+        abstract = True
+
+
+class Attributed(TeamAttributed):
+    key = models.CharField(max_length=64)
+    user_id = models.BigIntegerField(default=0, help_text="0 for a key without an owner.")
 
     objects = AttributedQuerySet.as_manager()
 
@@ -44,7 +56,10 @@ class Attributed(models.Model):
         abstract = True
 
 
-DIMENSIONS = ("org", "team", "project", "key", "user_id", "model", "pool", "tags")
+TEAM_DIMENSIONS = ("org", "team", "project", "model", "pool", "tags")
+DIMENSIONS = (*TEAM_DIMENSIONS, "key", "user_id")
+COUNTS = ("requests", "refused_requests", "failed_requests", "estimated_requests")
+SUMS = (*COUNTS, "prompt_tokens", "completion_tokens", "cached_tokens", "cost")
 
 
 class UsageRecord(Attributed):
@@ -78,14 +93,16 @@ class UsageRecord(Attributed):
         return self.id
 
 
-class Rollup(Attributed):
-    """The sums over one UTC hour or day, written in the same transaction as the records."""
+class Span(models.TextChoices):
+    MONTH = "month"
+    DAY = "day"
+    HOUR = "hour"
 
-    class Span(models.IntegerChoices):
-        HOUR = 3600
-        DAY = 86400
 
-    span = models.IntegerField(choices=Span)
+class Sums(models.Model):
+    """The sums over one UTC hour, day or month, written in the same transaction as the records."""
+
+    span = models.CharField(max_length=8, choices=Span)
     start = models.DateTimeField()
     requests = models.BigIntegerField(help_text="All but the refused.")
     refused_requests = models.BigIntegerField()
@@ -97,10 +114,56 @@ class Rollup(Attributed):
     cost = models.BigIntegerField()
 
     class Meta:
+        abstract = True
+
+
+class Rollup(Attributed, Sums):
+    SPANS = (Span.MONTH, Span.DAY, Span.HOUR)
+
+    class Meta:
         constraints = [models.UniqueConstraint(fields=["span", "start", *DIMENSIONS], name="one_rollup")]
+        indexes = [models.Index(fields=["user_id", "span", "start"], name="rollups_of_user")]
 
     def __str__(self) -> str:
         return f"{self.key} from {self.start}"
+
+
+class TeamRollup(TeamAttributed, Sums):
+    """The same without keys and people, which multiply the rows and which most reports do not ask for."""
+
+    SPANS = (Span.DAY, Span.HOUR)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["span", "start", *TEAM_DIMENSIONS], name="one_team_rollup")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.team} from {self.start}"
+
+
+class ScopeSpend(models.Model):
+    """One scope's cost on one UTC day. It is kept for every scope, so a new budget knows its past."""
+
+    scope = models.CharField(max_length=200)
+    start = models.DateTimeField()
+    model = models.CharField(max_length=200)
+    cost = models.BigIntegerField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["scope", "start", "model"], name="one_scope_spend")]
+
+    def __str__(self) -> str:
+        return f"{self.scope} from {self.start}"
+
+
+class Horizon(models.Model):
+    """One row: records from before this time may be gone, whatever the retention setting is now."""
+
+    at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return str(self.at)
 
 
 class PoolUsage(models.Model):

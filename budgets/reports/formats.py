@@ -4,10 +4,15 @@ import csv
 import io
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from itertools import chain
 
 import orjson
 
+from budgets.money import as_json_number
 from budgets.reports.spend import Report
+
+# Ends a report that failed part-way. It is neither valid JSON nor a full row.
+BROKEN_OFF = "\nERROR: the report failed here and is incomplete\n"
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _PIPE_ESCAPES = str.maketrans({"%": "%25", "|": "%7C", "\n": "%0A", "\r": "%0D"})
@@ -16,23 +21,23 @@ _PIPE_ESCAPES = str.maketrans({"%": "%25", "|": "%7C", "\n": "%0A", "\r": "%0D"}
 def as_json(report: Report) -> Iterator[str]:
     yield '{"data":['
     for place, row in enumerate(report.rows):
-        # A fragment keeps every digit of an amount, which a float would not.
-        fields = orjson.dumps(
-            dict(zip(report.columns, row, strict=True)), default=lambda n: orjson.Fragment(f"{n:f}")
-        )
+        fields = orjson.dumps(dict(zip(report.columns, row, strict=True)), default=as_json_number)
         yield f"{',' if place else ''}{fields.decode()}"
     yield "]}\n"
 
 
 def as_csv(report: Report) -> Iterator[str]:
-    for row in (report.columns, *report.rows):
-        line = io.StringIO()
-        csv.writer(line, lineterminator="\n").writerow(map(_cell, row))
+    line = io.StringIO()
+    writer = csv.writer(line, lineterminator="\n")
+    for row in chain([report.columns], report.rows):
+        writer.writerow(map(_cell, row))
         yield line.getvalue()
+        line.seek(0)
+        line.truncate()
 
 
 def as_parsable2(report: Report) -> Iterator[str]:
-    for row in (report.columns, *report.rows):
+    for row in chain([report.columns], report.rows):
         yield "|".join(_cell(value).translate(_PIPE_ESCAPES) for value in row) + "\n"
 
 

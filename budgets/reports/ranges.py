@@ -1,10 +1,15 @@
-"""Half-open UTC ranges."""
+"""Half-open ranges of time."""
 
 import re
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
+
+from budgets.periods import as_datetime, window_of
+
+YEARS = range(1970, 9000)
 
 # An unescaped + in a query string arrives as a space.
 _MOMENT = re.compile(
@@ -16,14 +21,20 @@ class Range(NamedTuple):
     start: datetime
     end: datetime
 
-    def whole(self, span: int) -> "Range | None":
-        """The part that is made of whole hours or days."""
-        first, last = -(-self.start.timestamp() // span) * span, self.end.timestamp() // span * span
-        return (
-            Range(datetime.fromtimestamp(first, UTC), datetime.fromtimestamp(last, UTC))
-            if first < last
-            else None
-        )
+    def whole(self, unit: str) -> "Range | None":
+        """The part that is made of whole UTC hours, days or months."""
+        opening = window_of(unit, self.start.timestamp())
+        first = opening.start if opening.start == self.start.timestamp() else opening.end
+        last = window_of(unit, self.end.timestamp()).start
+        return Range(as_datetime(first), as_datetime(last)) if first < last else None
+
+    def days(self) -> Iterator["Range"]:
+        """Cut at each midnight, in the offset that the start was given in."""
+        start = self.start
+        while start < self.end:
+            midnight = start.replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1)
+            yield Range(start, min(midnight, self.end))
+            start = midnight
 
 
 def parse_range(start: str, end: str) -> Range:
@@ -39,7 +50,9 @@ def parse_moment(text: str, field: str) -> datetime:
         if not (match := _MOMENT.fullmatch(text)):
             raise ValueError
         moment = datetime.fromisoformat(f"{text[:-6]}+{text[-5:]}" if match["sign"] == " " else text)
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        if moment.year not in YEARS:
+            raise ValueError
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         forms = "2026-10-01 (UTC) or 2026-10-01T08:00:00+02:00"
         raise ValidationError({field: f'Write "{field}" as {forms}.'}) from None

@@ -1,41 +1,33 @@
-"""Sums usage over a range: from the coarsest rollups that fit, and from records for the ragged ends."""
+"""Sums usage over a range, by any grouping."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from operator import add
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import Count, Q, QuerySet, Sum
 
 from accounts.actor import Actor
-from budgets.models import Outcome, Rollup, UsageRecord
+from accounts.models import User
 from budgets.money import gpu_hours
+from budgets.reports import sources
 from budgets.reports.ranges import Range
 
-# What a report can be grouped by, and the column that holds it.
-GROUPS = {name: name for name in ("org", "team", "project", "key", "model", "pool")} | {"tag": "tags"}
-MEASURES = (
-    "requests",
-    "prompt_tokens",
-    "completion_tokens",
-    "cached_tokens",
-    "gpu_hours",
-    "estimated_requests",
-)
-
-_TOKENS_AND_COST = [
-    Sum(name, default=0) for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "cost")
-]
-_FROM_ROLLUPS = [Sum("requests"), *_TOKENS_AND_COST, Sum("estimated_requests")]
-_FROM_RECORDS = [Count("pk"), *_TOKENS_AND_COST, Count("pk", filter=Q(estimated=True))]
+# What a report can be grouped by, and the column that holds it. A day is a range of its own.
+_COLUMNS = {name: name for name in ("org", "team", "project", "key", "model", "pool")}
+_COLUMNS |= {"tag": "tags", "user": "user_id"}
+GROUPS = (*_COLUMNS, "day")
+_SUMS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "cost", "estimated_requests")
+MEASURES = tuple("gpu_hours" if name == "cost" else name for name in _SUMS)
+MAX_DAYS = 3660
 
 
 @dataclass(frozen=True)
 class Report:
     columns: Sequence[str]
-    rows: Sequence[Sequence[Any]]
+    # To be read once. Queries run as it is read, for one day at a time if it is grouped by day.
+    rows: Iterable[Sequence[Any]]
 
 
 def parse_groups(text: str) -> list[str]:
@@ -45,40 +37,44 @@ def parse_groups(text: str) -> list[str]:
     return groups
 
 
-def report(actor: Actor, period: Range, groups: Sequence[str]) -> Report:
-    totals: dict[tuple[str, ...], Sequence[int]] = defaultdict(lambda: (0,) * len(MEASURES))
-    for source, sums in _sources(actor, period, [Rollup.Span.DAY, Rollup.Span.HOUR]):
-        aliased = {f"sum_{place}": expression for place, expression in enumerate(sums)}
-        for row in source.values_list(*(GROUPS[name] for name in groups)).annotate(**aliased).order_by():
-            for key in _keys(groups, row[: len(groups)]):
-                totals[key] = tuple(map(add, totals[key], map(int, row[len(groups) :])))
-    rows = [
-        (*key, *counts, gpu_hours(cost), estimated)
-        for key, (*counts, cost, estimated) in sorted(totals.items())
-    ]
-    return Report([*groups, *MEASURES], rows)
+def report(actor: Actor, period: Range, groups: Sequence[str], **where: Any) -> Report:
+    """`where` narrows it to values of the ledger's columns, such as `team="nlp"` or `user_id=7`."""
+    if "day" in groups and (period.end - period.start).days > MAX_DAYS:
+        raise ValidationError({"to": f"A report by day covers {MAX_DAYS} days at most."})
+    parts = list(period.days()) if "day" in groups else [period]
+    sources.require_records(parts)
+    return Report([*groups, *MEASURES], _rows(actor, parts, groups, where))
 
 
-def _sources(
-    actor: Actor, period: Range, spans: list[Rollup.Span]
-) -> Iterator[tuple[QuerySet[Any], Sequence[Any]]]:
-    if period.start >= period.end:
-        return
-    if not spans:
-        records = UsageRecord.objects.visible_to(actor).exclude(outcome=Outcome.REFUSED)
-        yield records.filter(finished_at__gte=period.start, finished_at__lt=period.end), _FROM_RECORDS
-    elif whole := period.whole(spans[0]):
-        rollups = Rollup.objects.visible_to(actor).filter(span=spans[0], requests__gt=0)
-        yield rollups.filter(start__gte=whole.start, start__lt=whole.end), _FROM_ROLLUPS
-        yield from _sources(actor, Range(period.start, whole.start), spans[1:])
-        yield from _sources(actor, Range(whole.end, period.end), spans[1:])
-    else:
-        yield from _sources(actor, period, spans[1:])
+def _rows(
+    actor: Actor, parts: list[Range], groups: Sequence[str], where: Mapping[str, Any]
+) -> Iterator[Sequence[Any]]:
+    names = dict(User.objects.values_list("pk", "name")) if "user" in groups else {}
+    stored = [name for name in groups if name != "day"]
+    # A sum needs some column to be grouped by.
+    columns = [_COLUMNS[name] for name in stored] or ["pool"]
+    for part in parts:
+        totals: dict[tuple[str, ...], Sequence[int]] = {}
+        day = part.start.date().isoformat()
+        for row in sources.sums(actor, part, columns, _SUMS, where):
+            amounts = tuple(map(int, row[len(columns) :]))
+            for key in _keys(groups, iter(row), day, names):
+                totals[key] = tuple(map(add, totals[key], amounts)) if key in totals else amounts
+        for key in sorted(totals):
+            requests, *tokens, cost, estimated = totals[key]
+            # Refusals alone make no row.
+            if requests:
+                yield (*key, requests, *tokens, gpu_hours(cost), estimated)
 
 
-def _keys(groups: Sequence[str], values: tuple[str, ...]) -> list[tuple[str, ...]]:
+def _keys(
+    groups: Sequence[str], values: Iterator[Any], day: str, names: Mapping[int, str]
+) -> Iterator[tuple[str, ...]]:
     """A request with several tags counts once under each."""
-    if "tag" not in groups:
-        return [values]
-    place = groups.index("tag")
-    return [(*values[:place], tag, *values[place + 1 :]) for tag in values[place].split(",")]
+    choices = []
+    for group in groups:
+        value: Any = day if group == "day" else next(values)
+        choices.append(
+            value.split(",") if group == "tag" else [names.get(value, "") if group == "user" else value]
+        )
+    return product(*choices)

@@ -24,6 +24,9 @@ class _Spent:
         self.requests = max(0.0, self.requests - minutes * limits.rpm) if limits.rpm else 0.0
         self.tokens = max(0.0, self.tokens - minutes * limits.tpm) if limits.tpm else 0.0
 
+    def left(self, limits: RateLimits) -> tuple[float, float]:
+        return (limits.rpm or 0) - self.requests, (limits.tpm or 0) - self.tokens
+
     def obstacle(self, limits: RateLimits, tokens: int) -> Limit | None:
         if limits.rpm and self.requests + 1 > limits.rpm:
             return "rpm"
@@ -40,17 +43,20 @@ class LocalRates:
         self._clock = clock
         self._keys: OrderedDict[str, _Spent] = OrderedDict()
 
-    async def take(self, key_id: str, limits: RateLimits, tokens: int) -> Allowance:
+    def take(self, key_id: str, limits: RateLimits, tokens: int) -> Allowance:
         """Takes from all three limits, or from none. Settle each allowance that was not refused."""
         spent = self._spent(key_id, limits)
         if (refused_by := spent.obstacle(limits, tokens)) is None:
             spent.requests += 1
             spent.tokens += tokens
             spent.in_flight += 1
-        requests_left, tokens_left = (limits.rpm or 0) - spent.requests, (limits.tpm or 0) - spent.tokens
-        return Allowance(key_id, limits, tokens, requests_left, tokens_left, refused_by)
+        return Allowance(key_id, limits, tokens, *spent.left(limits), refused_by)
 
-    async def settle(self, allowance: Allowance, used_tokens: int) -> None:
+    def look(self, key_id: str, limits: RateLimits) -> Allowance:
+        """Takes nothing, for the headers of a request that is refused for another reason."""
+        return Allowance(key_id, limits, 0, *self._spent(key_id, limits).left(limits), None)
+
+    def settle(self, allowance: Allowance, used_tokens: int) -> None:
         """Ends the request, and replaces its expected tokens with those that it used."""
         spent = self._spent(allowance.key_id, allowance.limits)
         spent.in_flight = max(0, spent.in_flight - 1)

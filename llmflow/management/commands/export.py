@@ -1,7 +1,10 @@
+import os
+import sys
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.core.management import CommandError, CommandParser
+from django.db import Error
 
 from accounts.actor import Actor
 from budgets.reports import formats, spend
@@ -28,5 +31,13 @@ class Command(base.Command):
             report = spend.report(Actor.operator(), period, groups)
         except ValidationError as error:
             raise CommandError(" ".join(error.messages)) from None
-        for piece in formats.FORMATS[options["format"]](report):
-            self.stdout.write(piece, ending="")
+        try:
+            for piece in formats.FORMATS[options["format"]](report):
+                self.stdout.write(piece, ending="")
+        except Error as error:
+            self.stdout.write(formats.BROKEN_OFF, ending="")
+            raise CommandError(f"the report is incomplete: {str(error).splitlines()[0]}") from None
+        except BrokenPipeError:
+            # The reader has had enough, as `head` does. Python's last flush must not complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)

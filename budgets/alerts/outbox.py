@@ -1,0 +1,88 @@
+"""The database decides which replica raises an alert and which sends it."""
+
+import uuid
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from django.utils import timezone
+
+from budgets.models import Alert, Budget
+from budgets.money import gpu_hours
+from budgets.periods import as_text
+from budgets.selectors import all_standings
+
+FIRST_RETRY = timedelta(seconds=30)
+LONGEST_RETRY = timedelta(hours=1)
+# About three days of trying.
+MAX_ATTEMPTS = 80
+# Longer than a delivery can take. After it, the sender is taken to have died.
+LEASE = timedelta(minutes=5)
+
+
+def raise_alerts(channels: Sequence[str]) -> None:
+    crossed = [(budget, event) for budget in all_standings() for event in _events(budget)]
+    if not crossed:
+        return
+    recent = Alert.objects.filter(period_start__gte=min(budget.period_start for budget, _ in crossed))
+    raised = set(recent.values_list("budget", "event", "period", "period_start", "channel"))
+    new = [
+        Alert(
+            budget=budget,
+            event=event,
+            period=budget.period,
+            period_start=budget.period_start,
+            channel=channel,
+            content=_content(budget, event),
+            due_at=budget.as_of,
+        )
+        for budget, event in crossed
+        for channel in channels
+        if (budget.pk, event, budget.period, budget.period_start, channel) not in raised
+    ]
+    Alert.objects.bulk_create(new, ignore_conflicts=True)
+
+
+def claim(channel: str) -> Alert | None:
+    """The alert that has been due longest, unless another replica takes it first."""
+    now = timezone.now()
+    due = Alert.objects.filter(channel=channel, due_at__lte=now)
+    if (alert := due.order_by("due_at", "pk").first()) is None:
+        return None
+    alert.attempts += 1
+    return alert if due.filter(pk=alert.pk).update(due_at=now + LEASE, attempts=alert.attempts) else None
+
+
+def mark_sent(alert: Alert) -> None:
+    Alert.objects.filter(pk=alert.pk).update(due_at=None, sent_at=timezone.now(), last_error="")
+
+
+def mark_failed(alert: Alert, reason: str) -> None:
+    wait = min(FIRST_RETRY * 2 ** min(alert.attempts - 1, 10), LONGEST_RETRY)
+    due_at = timezone.now() + wait if alert.attempts < MAX_ATTEMPTS else None
+    Alert.objects.filter(pk=alert.pk).update(due_at=due_at, last_error=reason[:200])
+
+
+def _events(budget: Budget) -> list[str]:
+    thresholds = {Alert.Event.SOFT_LIMIT: budget.soft_limit, Alert.Event.EXHAUSTED: budget.effective_limit}
+    # A limit of 0 is a bar that someone set on purpose, and no news in each new period.
+    return [event.value for event, threshold in thresholds.items() if threshold and budget.spent >= threshold]
+
+
+def _content(budget: Budget, event: str) -> dict[str, Any]:
+    amounts = {name: getattr(budget, name) for name in ("spent", "soft_limit", "max_cost", "effective_limit")}
+    return {
+        "id": f"alert-{uuid.uuid4().hex}",
+        "event": event,
+        **{name: getattr(budget, name) for name in ("kind", "name", "model", "period")},
+        **{name: cost and float(gpu_hours(cost)) for name, cost in amounts.items()},
+        "period_start": as_text(budget.period_start.timestamp()),
+        "resets_at": as_text(budget.resets_at.timestamp()),
+        "text": _summary(budget, event),
+    }
+
+
+def _summary(budget: Budget, event: str) -> str:
+    state = "is spent" if event == Alert.Event.EXHAUSTED else "has reached its soft limit"
+    spent, limit = (f"{gpu_hours(cost).normalize():f}" for cost in (budget.spent, budget.effective_limit))
+    return f"The budget of {budget} {state}: {spent} of {limit} GPU-hours this {budget.period}."

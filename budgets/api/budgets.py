@@ -1,0 +1,76 @@
+from typing import Any
+
+from django.http import Http404
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from accounts.api.base import AdminView, Input, Text
+from budgets import services
+from budgets.api.fields import GpuHours, Moment
+from budgets.models import Budget, Kind, Period
+from budgets.selectors import standings
+
+
+class BudgetName(Input):
+    kind = serializers.ChoiceField(Kind.values)
+    name = Text(max_length=200)
+    model = Text(max_length=200, required=False, allow_blank=True)
+
+
+class BudgetTerms(BudgetName):
+    period = serializers.ChoiceField(Period.values)
+    max_cost = GpuHours()
+    soft_limit = GpuHours(required=False, allow_null=True)
+
+
+class BudgetIncrease(BudgetName):
+    amount = GpuHours()
+    expires_at = Moment()
+
+
+class BudgetOutput(serializers.Serializer[Budget]):
+    kind = serializers.ChoiceField(Kind.values)
+    name = serializers.CharField()
+    model = serializers.CharField(allow_blank=True)
+    period = serializers.ChoiceField(Period.values)
+    max_cost = GpuHours()
+    soft_limit = GpuHours(allow_null=True)
+    increase = GpuHours()
+    increase_expires_at = serializers.DateTimeField(allow_null=True)
+    effective_limit = GpuHours()
+    spent = GpuHours()
+    resets_at = serializers.DateTimeField()
+
+
+class BudgetView(AdminView):
+    def standing(self, budget: Budget) -> Response:
+        return Response(BudgetOutput(standings(self.actor).get(pk=budget.pk)).data)
+
+    def handle_exception(self, exc: Exception) -> Any:
+        missing = isinstance(exc, Budget.DoesNotExist)
+        return super().handle_exception(Http404("There is no such budget.") if missing else exc)
+
+
+class BudgetList(BudgetView):
+    @extend_schema(summary="List budgets with their spend", responses=BudgetOutput(many=True))
+    def get(self, request: Request) -> Response:
+        return self.listing(standings(self.actor).order_by("pk"), BudgetOutput)
+
+    @extend_schema(summary="Set a budget", request=BudgetTerms, responses=BudgetOutput)
+    def put(self, request: Request) -> Response:
+        return self.standing(services.set_budget(self.actor, **self.read(BudgetTerms)))
+
+    @extend_schema(summary="Remove a budget", parameters=[BudgetName], responses={204: None})
+    def delete(self, request: Request) -> Response:
+        query = BudgetName(data=request.query_params.dict())
+        query.is_valid(raise_exception=True)
+        services.remove_budget(self.actor, **query.validated_data)
+        return Response(status=204)
+
+
+class Increase(BudgetView):
+    @extend_schema(summary="Raise a budget for a while", request=BudgetIncrease, responses=BudgetOutput)
+    def post(self, request: Request) -> Response:
+        return self.standing(services.increase_budget(self.actor, **self.read(BudgetIncrease)))

@@ -1,0 +1,85 @@
+from django.http import Http404, StreamingHttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from accounts.api.base import AdminView
+from accounts.models import User
+from budgets.api.fields import GpuHours
+from budgets.models import UsageRecord
+from budgets.reports import spend
+from budgets.reports.download import download
+from budgets.reports.formats import FORMATS
+from budgets.reports.ranges import parse_range
+
+RANGE = [
+    OpenApiParameter("from", required=True, description="Included: 2026-10-01 (UTC) or RFC 3339."),
+    OpenApiParameter("to", required=True, description="Excluded."),
+]
+
+
+class RequestOutput(serializers.ModelSerializer[UsageRecord]):
+    user = serializers.SerializerMethodField()
+    tags = serializers.SerializerMethodField()
+    gpu_hours = GpuHours(source="cost")
+
+    class Meta:
+        model = UsageRecord
+        exclude = ["user_id", "cost"]
+
+    def get_user(self, record: UsageRecord) -> str | None:
+        return User.objects.filter(pk=record.user_id).values_list("name", flat=True).first()
+
+    def get_tags(self, record: UsageRecord) -> list[str]:
+        return record.tags.split(",") if record.tags else []
+
+
+class ReportView(AdminView):
+    def report(self, group_by: str, format: str) -> StreamingHttpResponse:
+        query = self.request.query_params
+        if format not in FORMATS:
+            raise serializers.ValidationError({"format": f"Use one of {', '.join(FORMATS)}."})
+        period = parse_range(query.get("from", ""), query.get("to", ""))
+        report = spend.report(self.actor, period, spend.parse_groups(group_by))
+        return download(self.request._request, report, format)
+
+
+class Spend(ReportView):
+    @extend_schema(
+        summary="Report spend",
+        parameters=[
+            *RANGE,
+            OpenApiParameter(
+                "group_by", default="org,team", description=f"Any of {', '.join(spend.GROUPS)}."
+            ),
+            OpenApiParameter("format", default="json", enum=list(FORMATS)),
+        ],
+        responses={
+            (200, "application/json"): OpenApiTypes.OBJECT,
+            (200, "text/csv"): OpenApiTypes.STR,
+            (200, "text/plain"): OpenApiTypes.STR,
+        },
+    )
+    def get(self, request: Request) -> StreamingHttpResponse:
+        query = request.query_params
+        return self.report(query.get("group_by") or "org,team", query.get("format") or "json")
+
+
+class UsageCsv(ReportView):
+    @extend_schema(
+        summary="Report spend by team and pool",
+        parameters=RANGE,
+        responses={(200, "text/csv"): OpenApiTypes.STR},
+    )
+    def get(self, request: Request) -> StreamingHttpResponse:
+        return self.report("team,pool", "csv")
+
+
+class RequestDetail(AdminView):
+    @extend_schema(summary="What happened to one request", responses=RequestOutput)
+    def get(self, request: Request, request_id: str) -> Response:
+        if not (record := UsageRecord.objects.visible_to(self.actor).filter(pk=request_id).first()):
+            raise Http404("There is no such request. A record appears just after its request ends.")
+        return Response(RequestOutput(record).data)

@@ -1,0 +1,143 @@
+from datetime import datetime
+from typing import Self
+
+from django.db import models
+from django.db.models import Case, OuterRef, Q, Subquery, Sum, Value, When
+from django.db.models.functions import Coalesce
+
+from accounts.actor import Actor
+from accounts.models import Key, Organisation, Team, User
+from budgets.models.usage import ScopeSpend
+from budgets.periods import as_datetime, window_of
+
+
+class Kind(models.TextChoices):
+    ORG = "org", "Organisation"
+    TEAM = "team", "Team"
+    PROJECT = "project", "Project"
+    USER = "user", "Person"
+    KEY = "key", "Key"
+    TAG = "tag", "Tag"
+
+
+class Period(models.TextChoices):
+    DAY = "day"
+    WEEK = "week"
+    MONTH = "month"
+
+
+class BudgetQuerySet(models.QuerySet["Budget"]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        orgs = actor.readable_orgs
+        readable = (
+            Q(org__name__in=orgs) | Q(team__org__name__in=orgs) | Q(team__name__in=actor.readable_teams)
+        )
+        if actor.user:
+            readable |= Q(user=actor.user) | Q(key__owner=actor.user)
+        return self.filter(readable)
+
+    def with_spend(self, now: datetime) -> Self:
+        """Fills in `spent` and `as_of` within the same query, however many budgets there are."""
+        windows = {period: window_of(period, now.timestamp()) for period in Period.values}
+        since, until = (
+            Case(*(When(period=name, then=Value(as_datetime(ends[side]))) for name, ends in windows.items()))
+            for side in (0, 1)
+        )
+        days = ScopeSpend.objects.filter(
+            scope=OuterRef("scope"), start__gte=OuterRef("since"), start__lt=OuterRef("until")
+        )
+        spent = Case(When(model="", then=_total(days)), default=_total(days.filter(model=OuterRef("model"))))
+        dated = self.select_related("user").alias(since=since, until=until)
+        return dated.annotate(
+            spent=Coalesce(spent, 0, output_field=models.BigIntegerField()), as_of=Value(now)
+        )
+
+
+def _total(days: models.QuerySet[ScopeSpend]) -> Subquery:
+    return Subquery(days.values("scope").annotate(total=Sum("cost")).values("total"))
+
+
+class Budget(models.Model):
+    """A cap on one scope's spend in each period. Amounts are nano-GPU-hours."""
+
+    kind = models.CharField(max_length=16, choices=Kind)
+    scope = models.CharField(max_length=200)
+    model = models.CharField(max_length=200, blank=True, help_text="Empty means all models together.")
+    period = models.CharField(max_length=8, choices=Period)
+    max_cost = models.BigIntegerField()
+    soft_limit = models.BigIntegerField(null=True, blank=True)
+    increase = models.BigIntegerField(default=0)
+    increase_expires_at = models.DateTimeField(null=True, blank=True)
+    # These decide who may see and set it. Every kind from a team down has `team`.
+    org = models.ForeignKey(Organisation, models.PROTECT, null=True, blank=True, related_name="budgets")
+    team = models.ForeignKey(Team, models.PROTECT, null=True, blank=True, related_name="budgets")
+    user = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="budgets")
+    key = models.ForeignKey(Key, models.PROTECT, null=True, blank=True, related_name="budgets")
+
+    objects = BudgetQuerySet.as_manager()
+
+    # From `with_spend`.
+    spent: int
+    as_of: datetime
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["scope", "model"], name="one_budget")]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}" + (f" on {self.model}" if self.model else "")
+
+    @property
+    def name(self) -> str:
+        name = self.scope.partition(":")[2]
+        return f"{name.partition('/')[0]}/{self.user.name}" if self.user else name
+
+    def limit_at(self, moment: float) -> int:
+        raised = self.increase_expires_at and moment < self.increase_expires_at.timestamp()
+        return self.max_cost + self.increase if raised else self.max_cost
+
+    @property
+    def effective_limit(self) -> int:
+        return self.limit_at(self.as_of.timestamp())
+
+    @property
+    def period_start(self) -> datetime:
+        return as_datetime(window_of(self.period, self.as_of.timestamp()).start)
+
+    @property
+    def resets_at(self) -> datetime:
+        return as_datetime(window_of(self.period, self.as_of.timestamp()).end)
+
+
+class Alert(models.Model):
+    """The outbox. A row stays after it is sent, and so keeps the same alert from being raised again."""
+
+    class Event(models.TextChoices):
+        SOFT_LIMIT = "budget.soft_limit"
+        EXHAUSTED = "budget.exhausted"
+
+    class Channel(models.TextChoices):
+        WEBHOOK = "webhook"
+        SMTP = "smtp"
+
+    budget = models.ForeignKey(Budget, models.CASCADE, related_name="alerts")
+    event = models.CharField(max_length=32, choices=Event)
+    period = models.CharField(max_length=8, choices=Period)
+    period_start = models.DateTimeField()
+    channel = models.CharField(max_length=16, choices=Channel)
+    content = models.JSONField()
+    attempts = models.IntegerField(default=0)
+    due_at = models.DateTimeField(null=True, db_index=True, help_text="Null once sent or given up.")
+    sent_at = models.DateTimeField(null=True)
+    last_error = models.CharField(max_length=200, blank=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["budget", "event", "period", "period_start", "channel"], name="one_alert"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.event} by {self.channel}"

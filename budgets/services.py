@@ -1,0 +1,161 @@
+"""Every write to a budget. Amounts are GPU-hours, and errors are as in `accounts.services`."""
+
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any, TypeVar
+
+from django.core.exceptions import ValidationError
+from django.db import models, transaction
+from django.utils import timezone
+
+from accounts import audit
+from accounts.actor import Actor, require
+from accounts.changes import Change, announce
+from accounts.models import Key, Organisation, Team, User
+from budgets.models import Budget, Kind, Period
+from budgets.money import gpu_hours, nano
+from llmflow import config
+from llmflow.config.values import NAME_PATTERN, NAME_RULE
+
+M = TypeVar("M", bound=models.Model)
+
+# A limit and its increase together must fit a 64-bit count of nano-GPU-hours.
+MAX_GPU_HOURS = 10**9
+LONGEST_INCREASE = timedelta(days=366)
+
+
+def may_set(actor: Actor, budget: Budget) -> bool:
+    """A budget is set from the level above, so that nobody can lift their own."""
+    if budget.team is None:
+        return actor.is_proxy_admin
+    if budget.kind == Kind.TEAM:
+        return actor.administers_org(budget.team.org)
+    return actor.administers_team(budget.team)
+
+
+@transaction.atomic
+def set_budget(
+    actor: Actor,
+    *,
+    kind: str,
+    name: str,
+    model: str = "",
+    period: str,
+    max_cost: Decimal | int,
+    soft_limit: Decimal | int | None = None,
+) -> Budget:
+    """Creates or replaces it, keeping any increase. A soft limit of 0 means none."""
+    draft = _draft(actor, kind, name, model)
+    if draft.model and draft.model not in config.current().models:
+        raise ValidationError({"model": "There is no such model."})
+    if period not in Period.values:
+        raise ValidationError({"period": f"Use one of {', '.join(Period.values)}."})
+    limit, soft = _amount(max_cost, "max_cost"), _amount(soft_limit or 0, "soft_limit")
+    if soft > limit:
+        raise ValidationError({"soft_limit": "It may not be above max_cost."})
+    terms: dict[str, Any] = {"period": period, "max_cost": limit, "soft_limit": soft or None}
+    owners = {field: getattr(draft, field) for field in ("kind", "org", "team", "user", "key")}
+    budget, created = Budget.objects.select_for_update().get_or_create(
+        scope=draft.scope, model=draft.model, defaults=owners | terms
+    )
+    before = None if created else _describe(budget)
+    budget.period, budget.max_cost, budget.soft_limit = terms.values()
+    budget.save()
+    _publish(actor, "budget.set", budget, before, _describe(budget))
+    return budget
+
+
+@transaction.atomic
+def increase_budget(
+    actor: Actor, *, kind: str, name: str, model: str = "", amount: Decimal | int, expires_at: datetime
+) -> Budget:
+    """It replaces an earlier increase, so that a repeated call adds nothing and 0 takes it back."""
+    budget = _existing(actor, kind, name, model)
+    if not timedelta(0) < expires_at - timezone.now() <= LONGEST_INCREASE:
+        raise ValidationError({"expires_at": "It must be in the future, and within a year."})
+    before = _describe(budget)
+    budget.increase = _amount(amount, "amount")
+    budget.increase_expires_at = expires_at if budget.increase else None
+    budget.save()
+    _publish(actor, "budget.increased", budget, before, _describe(budget))
+    return budget
+
+
+@transaction.atomic
+def remove_budget(actor: Actor, *, kind: str, name: str, model: str = "") -> None:
+    budget = _existing(actor, kind, name, model)
+    budget.delete()
+    _publish(actor, "budget.removed", budget, _describe(budget), None)
+
+
+def _existing(actor: Actor, kind: str, name: str, model: str) -> Budget:
+    """Raises `Budget.DoesNotExist`."""
+    draft = _draft(actor, kind, name, model)
+    return Budget.objects.select_for_update().get(scope=draft.scope, model=draft.model)
+
+
+def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
+    """An unsaved budget on what the names stand for, if the actor may set one there."""
+    known = config.current().models_by_name.get(model)
+    draft = Budget(kind=kind, scope=f"{kind}:{name}", model=known.name if known else model)
+    _find_owners(draft, name)
+    # The right comes first, so that the answer does not tell an outsider which names exist.
+    require(may_set(actor, draft), f"set this {kind} budget")
+    team, _, part = name.partition("/")
+    if kind != Kind.TAG:
+        _found(draft.org or draft.team, kind)
+    if draft.team and kind == Kind.PROJECT:
+        _found(draft.team.projects.filter(name=part).first(), kind)
+    if kind == Kind.USER:
+        draft.user = _found(User.objects.filter(name__iexact=part).first(), kind)
+        draft.scope = f"user:{team}/{draft.user.pk}"
+    return draft
+
+
+def _find_owners(draft: Budget, name: str) -> None:
+    team, _, part = name.partition("/")
+    match draft.kind:
+        case Kind.ORG:
+            draft.org = Organisation.objects.filter(name=name).first()
+        case Kind.TEAM:
+            draft.team = Team.objects.filter(name=name).first()
+        case Kind.PROJECT | Kind.USER:
+            if not part:
+                raise ValidationError({"name": f"Write it as team/{draft.kind}."})
+            draft.team = Team.objects.filter(name=team).first()
+        case Kind.KEY:
+            draft.key = Key.objects.filter(pk=name).first()
+            draft.team = draft.key.team if draft.key else None
+        case Kind.TAG:
+            if not NAME_PATTERN.fullmatch(name):
+                raise ValidationError({"name": f"Use {NAME_RULE}."})
+        case _:
+            raise ValidationError({"kind": f"Use one of {', '.join(Kind.values)}."})
+
+
+def _found(target: M | None, kind: str) -> M:
+    if target is None:
+        raise ValidationError({"name": f"There is no such {kind}."})
+    return target
+
+
+def _amount(hours: Decimal | int, field: str) -> int:
+    if not Decimal(hours).is_finite() or not 0 <= hours <= MAX_GPU_HOURS:
+        raise ValidationError({field: f"Give GPU-hours from 0 to {MAX_GPU_HOURS}."})
+    return nano(hours)
+
+
+def _publish(
+    actor: Actor, action: str, budget: Budget, before: dict[str, Any] | None, after: dict[str, Any] | None
+) -> None:
+    audit.record(actor, action, budget, within=budget.team or budget.org, before=before, after=after)
+    announce(Change("budget", budget.scope))
+
+
+def _describe(budget: Budget) -> dict[str, Any]:
+    amounts = {name: getattr(budget, name) for name in ("max_cost", "soft_limit", "increase")}
+    return {
+        "period": budget.period,
+        **{name: cost and f"{gpu_hours(cost).normalize():f}" for name, cost in amounts.items()},
+        "increase_expires_at": budget.increase_expires_at,
+    }

@@ -1,0 +1,123 @@
+"""Keeps the budgets where the inference path can find them without a query."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from accounts.changes import Change, changed
+from accounts.database import DEADLINE_SECONDS, DatabaseUnavailable
+from budgets.ledger import Ledger, Record
+from budgets.ledger.scopes import scopes_of
+from budgets.models import Budget
+from budgets.selectors import all_standings
+from llmflow.config import Config
+from proxy.errors import unavailable
+from proxy.live import Cap, Live
+
+logger = logging.getLogger(__name__)
+
+# Refresh periods for which the database may be unreadable before the gateway fails closed.
+STALE_PERIODS = 3
+
+
+class Budgets:
+    def __init__(self, config: Config, clock: Callable[[], float], ledger: Ledger, live: Live) -> None:
+        self._config, self._clock, self._ledger, self._live = config, clock, ledger, live
+        self._by_scope: dict[str, list[Budget]] = {}
+        # When the first refresh began that has not succeeded.
+        self._unread_since: float | None = None
+        # Scopes with a change that has not been read yet. Only their requests wait for it.
+        self._changed: dict[str, asyncio.Event] = {}
+        self._reading: dict[str, asyncio.Event] = {}
+        self._wake = asyncio.Event()
+        self._refreshing = asyncio.Lock()
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        changed.connect(self._on_change)
+        await self.refresh()
+
+    async def run(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._config.budget_refresh):
+                    await self._wake.wait()
+            try:
+                await self.refresh()
+            except DatabaseUnavailable as error:
+                logger.error("cannot read the budgets: %s", error)
+
+    def close(self) -> None:
+        changed.disconnect(self._on_change)
+
+    def caps(self, scopes: Sequence[str], model: str | None, now: float) -> list[Cap]:
+        """The budgets on these scopes that cover the model or, with None, any model."""
+        return [
+            Cap.of(budget, now)
+            for scope in scopes
+            for budget in self._by_scope.get(scope, ())
+            if model is None or budget.model in ("", model)
+        ]
+
+    @property
+    def are_stale(self) -> bool:
+        if self._unread_since is None or not self._config.store.fail_closed:
+            return False
+        return self._clock() - self._unread_since >= STALE_PERIODS * self._config.budget_refresh
+
+    async def require_current(self, scopes: Sequence[str]) -> None:
+        """Waits for any change to these scopes' budgets to be read, so that it acts on this request."""
+        if self.are_stale or ((self._changed or self._reading) and not await self._await_changes(scopes)):
+            raise unavailable("budgets_unavailable", "The gateway cannot read the budgets.")
+
+    async def _await_changes(self, scopes: Sequence[str]) -> bool:
+        """Says whether the request may go on."""
+        pending = self._reading | self._changed
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                for read in [pending[scope] for scope in scopes if scope in pending]:
+                    await read.wait()
+        except TimeoutError:
+            return not self._config.store.fail_closed
+        return True
+
+    async def refresh(self) -> None:
+        """Raises `DatabaseUnavailable`. A change that then goes unread is left to the next refresh."""
+        async with self._refreshing:
+            self._wake.clear()
+            self._reading, self._changed = self._changed, {}
+            if self._unread_since is None:
+                self._unread_since = self._clock()
+            try:
+                await self._adopt(*await self._ledger.snapshot(all_standings))
+                self._unread_since = None
+            finally:
+                for read in self._reading.values():
+                    read.set()
+                self._reading = {}
+
+    async def _adopt(self, budgets: list[Budget], unstored: list[Record]) -> None:
+        self._by_scope = {}
+        for budget in budgets:
+            self._by_scope.setdefault(budget.scope, []).append(budget)
+        extra: Counter[tuple[Any, ...]] = Counter()
+        for record in unstored:
+            for cap in self.caps(scopes_of(record), record.model, record.finished_at):
+                extra[cap.budget.id, cap.window] += record.cost
+        now = budgets[0].as_of.timestamp() if budgets else 0
+        caps = [Cap.of(budget, now) for budget in budgets]
+        await self._live.catch_up(
+            [(cap, cap.budget.spent + extra[cap.budget.id, cap.window]) for cap in caps]
+        )
+
+    def _on_change(self, change: Change, **signal: Any) -> None:
+        if change.kind == "budget":
+            # This is queued before the admin's response is, so it comes before their next request.
+            self._loop.call_soon_threadsafe(self._note_change, change.name)
+
+    def _note_change(self, scope: str) -> None:
+        self._changed.setdefault(scope, asyncio.Event())
+        self._wake.set()

@@ -1,0 +1,61 @@
+"""Live state within one process. No method waits, which makes each atomic."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from budgets.periods import Window
+from proxy.live.allowance import Allowance
+from proxy.live.caps import Balance, Cap, Shortfall, shortfall_of
+from proxy.live.interface import Claim
+from proxy.live.rates import LocalRates
+
+
+class LocalLive:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._rates = LocalRates(clock)
+        self._spent: dict[tuple[int, Window], int] = {}
+        self._held: dict[int, int] = {}
+        self._allowances: dict[str, Allowance] = {}
+        self._holds: dict[str, tuple[Sequence[Cap], int]] = {}
+
+    async def admit(self, claim: Claim, caps: Sequence[Cap]) -> tuple[Allowance, Shortfall | None]:
+        if shortfall := shortfall_of(caps, map(self._balance, caps)):
+            return self._rates.look(claim.key_id, claim.limits), shortfall
+        allowance = self._rates.take(claim.key_id, claim.limits, claim.tokens)
+        if not allowance.refused_by:
+            self._allowances[claim.id] = allowance
+        return allowance, None
+
+    async def hold(self, claim: Claim, caps: Sequence[Cap], amount: int) -> Shortfall | None:
+        if shortfall := shortfall_of(caps, map(self._balance, caps)):
+            return shortfall
+        self._holds[claim.id] = (caps, amount)
+        self._add_held(caps, amount)
+        return None
+
+    async def settle(self, claim: Claim, used_tokens: int, caps: Sequence[Cap], cost: int) -> None:
+        if allowance := self._allowances.pop(claim.id, None):
+            self._rates.settle(allowance, used_tokens)
+        held_on, amount = self._holds.pop(claim.id, ((), 0))
+        self._add_held(held_on, -amount)
+        for cap in caps:
+            tally = (cap.budget.id, cap.window)
+            self._spent[tally] = self._spent.get(tally, 0) + cost
+
+    async def catch_up(self, spends: Sequence[tuple[Cap, int]]) -> None:
+        now = time.time()
+        self._spent = {tally: spent for tally, spent in self._spent.items() if tally[1].end > now}
+        for cap, spent in spends:
+            tally = (cap.budget.id, cap.window)
+            self._spent[tally] = max(self._spent.get(tally, 0), spent)
+
+    async def balances(self, caps: Sequence[Cap]) -> list[Balance]:
+        return list(map(self._balance, caps))
+
+    def _balance(self, cap: Cap) -> Balance:
+        return Balance(self._spent.get((cap.budget.id, cap.window), 0), self._held.get(cap.budget.id, 0))
+
+    def _add_held(self, caps: Sequence[Cap], amount: int) -> None:
+        for cap in caps:
+            if held := self._held.pop(cap.budget.id, 0) + amount:
+                self._held[cap.budget.id] = held
