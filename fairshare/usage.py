@@ -15,6 +15,10 @@ class DecayedUsage:
         # Name -> (amount, the time at which it was that much).
         self._amounts: dict[str, tuple[float, float]] = {}
 
+    def set_half_life(self, half_life: float, now: float) -> None:
+        self._amounts = {name: (amount, now) for name, amount in self.totals(now).items()}
+        self._half_life = half_life
+
     def charge(self, name: str, amount: float, now: float) -> None:
         self._amounts[name] = (self.of(name, now) + amount, now)
 

@@ -1,0 +1,95 @@
+"""A pool's servers: which are in service, how much room each has, and the capacity that follows."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from fractions import Fraction
+
+from fairshare.holdings import Holdings
+from fairshare.settings import Settings
+from fairshare.tickets import Need, Ticket
+
+# After this many, a request waits for a slot that cannot be taken from it.
+MAX_RECLAIMS = 2
+
+
+class ServerState(StrEnum):
+    UP = "up"
+    # One request at a time, as a half-open breaker allows.
+    TRIAL = "trial"
+    # Failing or draining: it gets nothing new, and what runs on it goes on.
+    DOWN = "down"
+
+
+@dataclass(slots=True)
+class Server:
+    max_active: int | None = None
+    state: ServerState = ServerState.UP
+    trial: Ticket | None = None
+    weight: float = 1.0
+
+
+class Servers:
+    def __init__(self, holdings: Holdings) -> None:
+        self._held = holdings.on_server
+        self.by_name: dict[str, Server] = {}
+        self._serving: dict[str, Server] = {}
+        self.capacity = self.borrowing_limit = 0
+
+    def configure(self, settings: Settings) -> None:
+        self.by_name = {name: self.by_name.get(name) or Server() for name in settings.servers}
+        limits = [limit for limit in settings.servers.values() if limit]
+        for name, server in self.by_name.items():
+            server.max_active = settings.servers[name]
+            # A server with no limit is taken to be as large as the others are on average.
+            server.weight = server.max_active or (sum(limits) / len(limits) if limits else 1.0)
+        self._serving = {
+            name: server for name, server in self.by_name.items() if server.state is not ServerState.DOWN
+        }
+        self.capacity = self._healthy_part(settings.capacity)
+        ceiling = sum(server.max_active or math.inf for server in self._serving.values())
+        limit = math.ceil(min(round(self.capacity * settings.overcommit, 6), ceiling))
+        self.borrowing_limit = limit - settings.headroom
+
+    def _healthy_part(self, capacity: int) -> int:
+        if not self._serving:
+            return 0
+        serving = sum(Fraction(server.weight) for server in self._serving.values())
+        return max(1, capacity * serving // sum(Fraction(server.weight) for server in self.by_name.values()))
+
+    def need(self, ticket: Ticket) -> Need:
+        """With no server in service, the need names none."""
+        names = [name for name in ticket.servers if name in self._serving]
+        if ticket.avoid:
+            # It waits for another server rather than take this one: a dead server always has room.
+            names = [name for name in names if name not in ticket.avoid] or names
+        slots = ticket.slots
+        if slots > 1 and names:
+            sizes = {name: self._serving[name].max_active or slots for name in names}
+            slots = min(slots, max(sizes.values()))
+            names = [name for name in names if sizes[name] >= slots]
+        return Need(tuple(sorted(names)), slots, ticket.reclaims < MAX_RECLAIMS)
+
+    def free(self, name: str) -> float:
+        server = self._serving[name]
+        if server.trial is not None:
+            return 0
+        return server.max_active - self._held[name] if server.max_active else math.inf
+
+    def any_free(self) -> bool:
+        return any(self.free(name) > 0 for name in self._serving)
+
+    def load(self, name: str) -> float:
+        return self._held[name] / self._serving[name].weight
+
+    def is_up(self, name: str) -> bool:
+        return name in self._serving and self._serving[name].state is ServerState.UP
+
+    def is_unlimited(self, name: str) -> bool:
+        return name in self._serving and self._serving[name].max_active is None
+
+    def may_lend(self, slots: int) -> bool:
+        # What still runs on a draining server takes nothing from the others.
+        held = sum(self._held[name] for name in self._serving)
+        # An empty pool takes anyone, or a request wider than the limit could never run.
+        return held + slots <= self.borrowing_limit or not held

@@ -1,0 +1,28 @@
+"""What a pool's scheduler is told. The names are those of the configuration file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fairshare.apportion import Share
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    capacity: int
+    shares: Mapping[str, Share]
+    # Name -> max_active, or None for no limit.
+    servers: Mapping[str, int | None]
+    # By team, whose names are global. A team that is not here weighs 1.
+    weights: Mapping[str, float] = field(default_factory=dict)
+    overcommit: float = 2.5
+    headroom: int = 0
+    queue_size: int = 4096
+    queue_bytes: int = 256 << 20
+    queue_timeout: float = 120.0
+    batch_queue_timeout: float = 480.0
+    reclaim_after: float = 2.0
+    reclaim_streams: bool = False
+    half_life: float = 168 * 3600.0
+
+    def weight(self, team: str) -> float:
+        return self.weights.get(team, 1.0)

@@ -1,0 +1,107 @@
+"""A pool's state at one moment, for people and for metrics. `waiting` counts requests; the rest, slots."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fairshare.holdings import Holdings
+from fairshare.servers import Servers, ServerState
+from fairshare.settings import Settings
+from fairshare.shares import Shares
+from fairshare.tickets import Dispatch, Member, Ticket
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamSnapshot:
+    weight: float
+    held: int
+    borrowed: int
+    waiting: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrgSnapshot:
+    share: float
+    reserved: int
+    held: int
+    # The held slots that run at a borrower's priority.
+    borrowed: int
+    waiting: int
+    usage: float
+    # Infinite with a share and no usage.
+    level: float
+    rank: int
+    # Those that hold or wait.
+    teams: dict[str, TeamSnapshot]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSnapshot:
+    state: ServerState
+    max_active: int | None
+    held: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    # What is left of the configured capacity with the servers that are in service.
+    capacity: int
+    borrowing_limit: int
+    held: int
+    waiting: int
+    waiting_bytes: int
+    orgs: dict[str, OrgSnapshot]
+    servers: dict[str, ServerSnapshot]
+
+
+def take_snapshot(
+    settings: Settings,
+    servers: Servers,
+    shares: Shares,
+    holdings: Holdings,
+    running: Collection[Dispatch],
+    waiters: Collection[Ticket],
+    now: float,
+) -> Snapshot:
+    waiting = Counter(ticket.lineage[1] for ticket in waiters)
+    borrowed: Counter[Member] = Counter()
+    for dispatch in running:
+        borrowed[dispatch.ticket.lineage[1]] += dispatch.slots if dispatch.borrowed else 0
+    teams: defaultdict[str, dict[str, TeamSnapshot]] = defaultdict(dict)
+    for member in sorted({*waiting, *borrowed}):
+        org, team = member
+        teams[org][team] = TeamSnapshot(
+            weight=settings.weight(team),
+            held=holdings.by_member[member],
+            borrowed=borrowed[member],
+            waiting=waiting[member],
+        )
+    levels = dict.fromkeys(teams, 0.0) | shares.levels(now)
+    orgs = {
+        org: OrgSnapshot(
+            share=float(settings.shares.get(org, 0)),
+            reserved=shares.reserved.get(org, 0),
+            held=holdings.of(org),
+            borrowed=holdings.of(org) - holdings.within_share[org],
+            waiting=sum(team.waiting for team in teams[org].values()),
+            usage=shares.usage.of(org, now),
+            level=level,
+            rank=shares.rank(org, now),
+            teams=teams[org],
+        )
+        for org, level in sorted(levels.items())
+    }
+    return Snapshot(
+        capacity=servers.capacity,
+        borrowing_limit=max(0, servers.borrowing_limit),
+        held=sum(holdings.on_server.values()),
+        waiting=len(waiters),
+        waiting_bytes=sum(ticket.size for ticket in waiters),
+        orgs=orgs,
+        servers={
+            name: ServerSnapshot(
+                state=server.state, max_active=server.max_active, held=holdings.on_server[name]
+            )
+            for name, server in servers.by_name.items()
+        },
+    )
