@@ -1,18 +1,16 @@
 """One HTTP connection, with a bound on every size and a deadline on every wait."""
 
 import asyncio
-import contextlib
 import math
 import time
 from http import HTTPStatus
-from io import BytesIO
 from typing import Any
 
-from daphne.http_protocol import WebRequest
 from twisted.web.http import HTTPChannel
 
 from accounts.middleware import new_request_id
 from llmflow import config
+from llmflow.server.request import Request
 from proxy.endpoints import dialect_for
 from proxy.errors import ApiError, body_too_large
 
@@ -41,35 +39,6 @@ class Connections:
         for connection in [member for member in self.members if not member.requests]:
             connection.loseConnection()
         return len(self.members)
-
-
-class Request(WebRequest):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args, parsePOSTFormSubmission=False)
-
-    def gotLength(self, length: int | None) -> None:
-        self.content = BytesIO()
-        if not self.channel.expect_body(length or 0):
-            self.requestHeaders.removeHeader(b"Expect")
-
-    def handleContentChunk(self, data: bytes) -> None:
-        if self.channel.accept_body(len(data)):
-            self.content.write(data)
-
-    def process(self) -> None:
-        connection = self.channel
-        # Daphne would take `root_path` from this header, whoever sent it.
-        self.requestHeaders.removeHeader(b"Daphne-Root-Path")
-        super().process()
-        if self.transport is None:  # Daphne has handed the socket to a WebSocket.
-            connection.forget()
-
-    def handle_exception(self, exception: BaseException) -> None:
-        # Daphne would start a second response, and the error from that ends its cleanup loop for good.
-        if self._response_started:
-            self.transport.abortConnection()
-        else:
-            super().handle_exception(exception)
 
 
 class Connection(HTTPChannel):
@@ -198,7 +167,7 @@ class Connection(HTTPChannel):
             b"HTTP/1.1", b"%d" % error.status, HTTPStatus(error.status).phrase.encode(), headers
         )
         self.write(body)
-        with contextlib.suppress(AttributeError):
-            self.requests[-1].content.truncate(0)
+        if self.requests and self.requests[-1].content:
+            self.requests[-1].content.close()
         self._release_upload()
         self.transport.loseWriteConnection()

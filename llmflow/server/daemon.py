@@ -1,6 +1,7 @@
 """The server's life: start, serve, drain, stop."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -14,6 +15,8 @@ from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 from llmflow import config
 from llmflow.config.values import Address
 from llmflow.server.connection import Connection, Connections
+from llmflow.server.request import Request
+from llmflow.server.transport import EagerTransport
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +41,6 @@ class GatewayServer(Server):
             endpoints=["unused"],
             signal_handlers=False,
             ready_callable=self._begin,
-            request_buffer_size=1 << 20,
             server_name="llmflow",
         )
         # Daphne insists on an endpoint, but would listen on it before the gateway is ready.
@@ -59,6 +61,7 @@ class GatewayServer(Server):
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signalled.set)
         await self._on_start()
+        _quieten_collector()
         sweeper = asyncio.create_task(self._sweep())
         port = self._listen()
         await self._signalled.wait()
@@ -73,6 +76,7 @@ class GatewayServer(Server):
         with self._listener as listener:
             listener.setblocking(False)
             port = reactor.adoptStreamPort(listener.fileno(), listener.family, self.http_factory)
+        port.transport = EagerTransport
         logger.info("listening on http://%s", address)
         return port
 
@@ -107,10 +111,20 @@ class GatewayServer(Server):
         """`_drain` has done this, and more gently."""
 
     async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
-        await super().handle_reply(protocol, message)
+        if not isinstance(protocol, Request):
+            await super().handle_reply(protocol, message)
+            return
+        protocol.handle_reply(message)
         # Back-pressure: the application waits here for as long as the client is not reading.
         if message.get("more_body") and (connection := getattr(protocol, "channel", None)):
             await connection.writable.wait()
+
+
+def _quieten_collector() -> None:
+    """A full collection stops every stream. Make it rare, and spare it all that start-up loaded."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000, 20, 50)
 
 
 def _log_twisted_error(event: dict[str, Any]) -> None:

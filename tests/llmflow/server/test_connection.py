@@ -135,3 +135,32 @@ def test_bodies_still_arriving_are_bounded_together(toy):
         assert {refusal(client) for client in clients} == {(503, "overloaded"), (408, "request_timeout")}
     whole = POST + b"Connection: close\r\nContent-Length: 200000\r\n\r\n" + bytes(200_000)
     assert read_to_end(toy.connect(whole)).startswith(b"HTTP/1.1 200")
+
+
+def test_a_head_request_gets_no_body_and_the_connection_goes_on(toy):
+    client = toy.connect(b"HEAD /state HTTP/1.1\r\n\r\nGET /state HTTP/1.1\r\nConnection: close\r\n\r\n")
+    first, second = read_to_end(client).split(b"HTTP/1.1 200")[1:]
+    assert first.endswith(b"\r\n\r\n")
+    assert b"calls" not in first
+    assert second.endswith(b"}\r\n0\r\n\r\n")
+
+
+def test_an_http_1_0_client_gets_no_chunks(toy):
+    assert json.loads(read_to_end(toy.connect(b"GET /state HTTP/1.0\r\n\r\n")).partition(b"\r\n\r\n")[2])
+
+
+def test_a_header_with_an_underscore_is_dropped(toy):
+    assert (
+        "x_forwarded_for"
+        not in toy.get(headers={"x_forwarded_for": "192.0.2.1", "x-kept": "1"}).json()["headers"]
+    )
+    assert "x-kept" in toy.get(headers={"x-kept": "1"}).json()["headers"]
+
+
+def test_a_line_break_in_a_response_header_is_an_error_and_not_a_second_header(toy):
+    response = toy.get("/split")
+    assert (response.status_code, "forged" in response.headers) == (500, False)
+
+
+def test_an_answer_larger_than_the_sockets_buffer_arrives_whole_and_in_order(toy):
+    assert toy.get("/large").content == b"".join(bytes([number]) * 300_000 for number in range(50))

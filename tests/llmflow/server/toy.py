@@ -19,13 +19,21 @@ state = {"flooded": 0, "ended": 0, "calls": 0}
 
 async def application(scope, receive, send):
     state["calls"] += scope["path"] != "/state"
-    await send({"type": "http.response.start", "status": 200})
+    headers = [(b"x-name", b"a\r\nforged: yes")] if scope["path"] == "/split" else []
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    if scope["path"] == "/large":
+        for number in range(50):
+            await send(
+                {"type": "http.response.body", "body": bytes([number]) * 300_000, "more_body": number < 49}
+            )
+        return
     if scope["path"] == "/crash":
         await send({"type": "http.response.body", "body": b"half", "more_body": True})
         raise RuntimeError("planted")
     if scope["path"] == "/flood":
         await flood(receive, send)
-    body = json.dumps({**state, "root_path": scope["root_path"]}).encode()
+    names = [name.decode() for name, _ in scope["headers"]]
+    body = json.dumps({**state, "root_path": scope["root_path"], "headers": names}).encode()
     await send({"type": "http.response.body", "body": body})
 
 

@@ -1,0 +1,29 @@
+"""A socket that is written to at once."""
+
+import contextlib
+from collections.abc import Iterable
+
+from twisted.internet import tcp
+
+
+class EagerTransport(tcp.Server):
+    """Twisted buffers each write, asks to be told when the socket is writable, sends, and unregisters.
+
+    That is two system calls and a turn of the loop for every token, to learn what is nearly always
+    true. This tries the socket first, and leaves to Twisted only what did not fit.
+    """
+
+    def write(self, data: bytes) -> None:
+        if self._is_drained():
+            # After an error, Twisted will meet the same one, and knows what to do about it.
+            with contextlib.suppress(OSError):
+                data = data[self.socket.send(data) :]
+        if data:
+            super().write(data)
+
+    def writeSequence(self, iovec: Iterable[bytes]) -> None:
+        self.write(b"".join(iovec))
+
+    def _is_drained(self) -> bool:
+        is_open = self.connected and not self._writeDisconnected
+        return bool(is_open) and not self.dataBuffer and not self._tempDataBuffer
