@@ -8,20 +8,22 @@ import httpx
 
 from llmflow.config.schema import Limits
 from proxy.call import Call
+from proxy.downstream import Downstream
 from proxy.errors import ApiError
-from proxy.exchange import Exchange
 from proxy.interrupts import Interruptible, Silence
 from proxy.metering import Meter
 from proxy.scheduling import Grant
 from proxy.upstream import failures
-from proxy.upstream.client import TRANSPORT_ERRORS, chunks_of
+from proxy.upstream.client import TRANSPORT_ERRORS, chunks_of, has_connected
 from proxy.upstream.sse import EventReader
 
 # How long to wait, after the closing event, for the end of the body that frees the connection for reuse.
 TRAILER_SECONDS = 0.02
 
 
-async def relay(call: Call, grant: Grant, meter: Meter, attempt: Interruptible) -> bytes:
+async def relay(
+    call: Call, grant: Grant, meter: Meter, attempt: Interruptible, downstream: Downstream
+) -> bytes:
     """Returns what the client may not have before the call is recorded: a plain answer, or a stream's end."""
     request, seconds = call.request, call.exchange.config.limits.upstream_header_timeout
     try:
@@ -29,38 +31,40 @@ async def relay(call: Call, grant: Grant, meter: Meter, attempt: Interruptible) 
             body = request.body_with(grant.priority)
             response = await grant.target.post(request.endpoint.path, body, grant.priority, call.record.id)
         try:
-            return await _read_response(call, response, meter, attempt)
+            return await _read_response(call, response, meter, attempt, downstream)
         finally:
             await response.aclose()
-    except TRANSPORT_ERRORS:
-        raise failures.unreachable() from None
+    except TRANSPORT_ERRORS as error:
+        raise failures.unreachable(connected=has_connected(error)) from None
 
 
-async def _read_response(call: Call, response: httpx.Response, meter: Meter, attempt: Interruptible) -> bytes:
+async def _read_response(
+    call: Call, response: httpx.Response, meter: Meter, attempt: Interruptible, downstream: Downstream
+) -> bytes:
     async with contextlib.aclosing(chunks_of(response)) as source:
         with _Body(source, call.exchange.config.limits, attempt) as body:
             if response.status_code != 200:
                 raise failures.from_response(response.status_code, await body.read_all())
             if call.request.work.stream:
-                return await _relay_stream(call, body, meter)
+                return await _relay_stream(body, meter, downstream)
             return meter.read_answer(await body.read_all())
 
 
-async def _relay_stream(call: Call, body: "_Body", meter: Meter) -> bytes:
-    exchange, reader = call.exchange, EventReader()
-    with _Heartbeat(exchange) as heartbeat:
-        while chunk := await body.read():
-            ready: list[bytes] = []
-            try:
-                closing = _read_events(reader.feed(chunk), meter, ready)
-            except ApiError:
-                # What the engine produced before it failed has been counted, so the client gets it.
-                await _send(call, ready, heartbeat)
-                raise
-            await _send(call, ready, heartbeat)
-            if closing:
-                await body.skip_trailer()
-                return closing + b"\n\n"
+async def _relay_stream(body: "_Body", meter: Meter, downstream: Downstream) -> bytes:
+    reader = EventReader()
+    downstream.keep_alive()
+    while chunk := await body.read():
+        ready: list[bytes] = []
+        try:
+            closing = _read_events(reader.feed(chunk), meter, ready)
+        except ApiError:
+            # What the engine produced before it failed has been counted, so the client gets it.
+            await downstream.send(ready)
+            raise
+        await downstream.send(ready)
+        if closing:
+            await body.skip_trailer()
+            return closing + b"\n\n"
     return meter.end_of_stream() + b"\n\n"
 
 
@@ -73,14 +77,6 @@ def _read_events(events: list[bytes], meter: Meter, ready: list[bytes]) -> bytes
         if outgoing:
             ready.append(outgoing)
     return None
-
-
-async def _send(call: Call, events: list[bytes], heartbeat: Silence) -> None:
-    if events:
-        if not call.exchange.answered:
-            call.note_first_token()
-        heartbeat.touch()
-        await call.exchange.stream(b"\n\n".join(events) + b"\n\n")
 
 
 class _Body(Silence):
@@ -120,21 +116,3 @@ class _Body(Silence):
         with contextlib.suppress(*TRANSPORT_ERRORS):
             async with asyncio.timeout(TRAILER_SECONDS):
                 await anext(self._source, b"")
-
-
-class _Heartbeat(Silence):
-    """Keeps the proxies between the client and the gateway from closing a silent stream."""
-
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange.config.limits.heartbeat, self._beat)
-        self._exchange = exchange
-        self._sending: asyncio.Task[None] | None = None
-
-    def _beat(self) -> None:
-        if self._sending is None or self._sending.done():
-            self._sending = asyncio.create_task(self._exchange.heartbeat())
-
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__()
-        if self._sending:
-            self._sending.cancel()

@@ -1,58 +1,113 @@
-"""The dispatcher's state, read when Prometheus asks."""
+"""The queues for Prometheus: what happened in them, and their state when it asks."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
 
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from budgets.ledger import Record
 from budgets.money import NANO
+from fairshare.scheduler import Reason, Snapshot
+from fairshare.snapshot import OrgSnapshot
+from proxy.scheduling.breaker import State
+from proxy.scheduling.pools import PoolQueue
 
-if TYPE_CHECKING:
-    from proxy.scheduling.dispatcher import Dispatcher
+WAIT_BUCKETS = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
-_ORG_GAUGES = {
-    "inflight": "Slots held",
-    "inflight_borrowing": "Slots held beyond the reservation",
-    "borrowed_fraction": "The part of the held slots that is borrowed",
-    "reserved": "Slots reserved",
-    "inflight_tokens": "Expected tokens of the running requests",
-    "fairshare_usage": "Decayed usage, in GPU-hours",
-    "fairshare_level": "Level fairshare; above 1 is under-served",
+_ORG_GAUGES: dict[str, tuple[str, Callable[[OrgSnapshot], float]]] = {
+    "inflight": ("Slots held", lambda org: org.held),
+    "inflight_borrowing": ("Slots held at a borrower's priority", lambda org: org.borrowed),
+    "borrowed_fraction": ("The borrowed part of the held slots", lambda org: org.borrowed / (org.held or 1)),
+    "reserved": ("Slots reserved", lambda org: org.reserved),
+    "queue_depth": ("Requests waiting", lambda org: org.waiting),
+    "fairshare_usage": ("Decayed usage, in GPU-hours", lambda org: org.usage / NANO),
+    "fairshare_level": ("Level fairshare; above 1 is under-served", lambda org: org.level),
 }
+
+Pools = list[tuple[PoolQueue, Snapshot]]
+
+
+class QueueMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"llmflow_{name}", description, labels, registry=registry)
+
+        def histogram(name: str, description: str, *labels: str) -> Histogram:
+            return Histogram(f"llmflow_{name}", description, labels, buckets=WAIT_BUCKETS, registry=registry)
+
+        whose = ("pool", "org")
+        self._waits = histogram("queue_wait_seconds", "Each stay in the queue, however it ended", *whose)
+        self._first_tokens = histogram(
+            "time_to_first_token_seconds", "From a stream's arrival to its first event", "model", "org"
+        )
+        self._reclaims = counter("reclaims", "Borrowers stopped for an owner", *whose)
+        self._lost = counter("reclaimed_slot_seconds", "Slot time thrown away by reclaims", *whose)
+        self._shed = counter("shed", "Requests turned away by a full queue", *whose)
+        self._timeouts = counter("queue_timeouts", "Requests that waited too long", *whose)
+
+    def count_wait(self, record: Record, seconds: float) -> None:
+        self._waits.labels(record.pool, record.org).observe(seconds)
+
+    def count_first_token(self, record: Record) -> None:
+        self._first_tokens.labels(record.model, record.org).observe((record.first_token_ms or 0) / 1000)
+
+    def count_reclaim(self, record: Record, lost_slot_seconds: float) -> None:
+        self._reclaims.labels(record.pool, record.org).inc()
+        self._lost.labels(record.pool, record.org).inc(lost_slot_seconds)
+
+    def count_refusal(self, pool: str, org: str, reason: Reason) -> None:
+        if reason is not Reason.NO_SERVER:
+            (self._shed if reason is Reason.SHED else self._timeouts).labels(pool, org).inc()
 
 
 class SchedulingCollector:
-    def __init__(self, dispatcher: "Dispatcher") -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, pools: Mapping[str, PoolQueue]) -> None:
+        self._pools = pools
 
     def collect(self) -> Iterator[Metric]:
-        rows = list(self._org_rows())
-        for name, description in _ORG_GAUGES.items():
-            gauge = GaugeMetricFamily(f"llmflow_{name}", description, labels=["pool", "org"])
-            for labels, values in rows:
-                gauge.add_metric(labels, values[name])
-            yield gauge
-        healthy = GaugeMetricFamily("llmflow_upstream_healthy", "1 if it is in service", labels=["upstream"])
-        active = GaugeMetricFamily("llmflow_upstream_inflight", "Slots in use", labels=["upstream"])
-        for server in self._dispatcher.servers.values():
-            healthy.add_metric([server.name], server.healthy)
-            active.add_metric([server.name], server.active)
-        yield from (healthy, active)
+        pools = [(queue, queue.snapshot()) for queue in self._pools.values()]
+        yield from _pool_gauges(pools)
+        yield from _org_gauges(pools)
+        yield from _server_gauges(pools)
 
-    def _org_rows(self) -> Iterator[tuple[list[str], dict[str, float]]]:
-        now = self._dispatcher.clock()
-        for name, pool in self._dispatcher.pools.items():
-            for org, level in (dict.fromkeys(pool.borrowed, 0.0) | pool.levels(now)).items():
-                held = pool.within[org] + pool.borrowed[org]
-                yield (
-                    [name, org],
-                    {
-                        "inflight": held,
-                        "inflight_borrowing": pool.borrowed[org],
-                        "borrowed_fraction": pool.borrowed[org] / held if held else 0,
-                        "reserved": pool.reserved.get(org, 0),
-                        "inflight_tokens": self._dispatcher.tokens_in_flight[name, org],
-                        "fairshare_usage": pool.usage.of(org, now) / NANO,
-                        "fairshare_level": level,
-                    },
-                )
+
+def _gauge(name: str, description: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"llmflow_{name}", description, labels=labels)
+
+
+def _pool_gauges(pools: Pools) -> Iterator[Metric]:
+    capacity = _gauge("pool_capacity", "Slots, with the servers that are in service", "pool")
+    size = _gauge("queue_bytes", "The size of the waiting requests", "pool")
+    for queue, snapshot in pools:
+        capacity.add_metric([queue.name], snapshot.capacity)
+        size.add_metric([queue.name], snapshot.waiting_bytes)
+    yield from (capacity, size)
+
+
+def _org_gauges(pools: Pools) -> Iterator[Metric]:
+    orgs = [(queue, name, org) for queue, snapshot in pools for name, org in snapshot.orgs.items()]
+    for series, (description, value_of) in _ORG_GAUGES.items():
+        gauge = _gauge(series, description, "pool", "org")
+        for queue, name, org in orgs:
+            gauge.add_metric([queue.name, name], value_of(org))
+        yield gauge
+    tokens = _gauge("inflight_tokens", "Expected tokens of the running requests", "pool", "org")
+    for queue, name, _ in orgs:
+        tokens.add_metric([queue.name, name], queue.tokens_in_flight[name])
+    yield tokens
+
+
+def _server_gauges(pools: Pools) -> Iterator[Metric]:
+    # Two models may each have an upstream of the same name, so the address tells them apart.
+    labels = ("pool", "upstream", "base_url")
+    healthy = _gauge("upstream_healthy", "1 unless its breaker is open", *labels)
+    active = _gauge("upstream_inflight", "Slots in use", *labels)
+    breaker = _gauge("upstream_breaker_state", "1 for the state that its breaker is in", *labels, "state")
+    for queue, snapshot in pools:
+        for name, server in queue.servers.items():
+            which = [queue.name, server.upstream, server.client.base_url]
+            healthy.add_metric(which, server.breaker.state is not State.OPEN)
+            active.add_metric(which, snapshot.servers[name].held)
+            for state in State:
+                breaker.add_metric([*which, state], server.breaker.state is state)
+    yield from (healthy, active, breaker)

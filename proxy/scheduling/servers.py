@@ -1,40 +1,89 @@
-"""An engine's server: what runs on it, and whether it is well."""
+"""An engine's server: whether it is well, and how much it can run."""
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Callable
 
+import orjson
+
+from fairshare.scheduler import ServerState
 from llmflow.config import Config
-from llmflow.config.schema import Health
-from proxy.upstream.client import TRANSPORT_ERRORS, EngineClient
+from llmflow.config.schema.cluster import MAX_SLOTS
+from proxy.scheduling.breaker import Breaker, State
+from proxy.upstream.client import TRANSPORT_ERRORS, EngineClient, Target
 
 logger = logging.getLogger(__name__)
 
+_STATES = {State.CLOSED: ServerState.UP, State.TRIAL: ServerState.TRIAL, State.OPEN: ServerState.DOWN}
+
 
 class Server:
-    def __init__(self, base_url: str, config: Config) -> None:
+    def __init__(self, base_url: str, config: Config, clock: Callable[[], float]) -> None:
         uses = config.servers[base_url]
-        self.name = uses[0][1].name
+        model, upstream = uses[0]
+        # An upstream's name is unique only within its model.
+        self.name, self.upstream, self.pool = f"{model.name}/{upstream.name}", upstream.name, model.pool
         self.draining = any(upstream.drain for _, upstream in uses)
+        self.max_active = config.max_active(base_url)
         self.client = EngineClient(base_url, config.limits)
-        self.healthy = True
-        self.active = 0
+        self.breaker = Breaker(config.health)
+        # The way to ask the server for its number of slots, if it can tell and the file does not.
+        self.asks_through: Target | None = None
+        self.on_change: Callable[[Server], None] = lambda server: None
+        self._health, self._clock = config.health, clock
+        self._reported = self.breaker.state
 
-    async def watch(self, health: Health) -> None:
-        failures = 0
+    @property
+    def state(self) -> ServerState:
+        return ServerState.DOWN if self.draining else _STATES[self.breaker.state]
+
+    def request_succeeded(self, *, was_trial: bool) -> None:
+        self.breaker.request_succeeded(was_trial=was_trial)
+        self._report()
+
+    def request_failed(self) -> None:
+        self.breaker.request_failed(self._clock())
+        self._report()
+
+    async def watch(self) -> None:
         while True:
-            failures = 0 if await self._probe(health) else failures + 1
-            if self.healthy != (healthy := failures < health.failure_threshold):
-                logger.warning(
-                    "%s is %s", self.name, "healthy again" if healthy else "failing its health check"
-                )
-                self.healthy = healthy
-            await asyncio.sleep(health.interval)
+            await self.check()
+            await asyncio.sleep(self._health.interval)
 
-    async def _probe(self, health: Health) -> bool:
+    async def check(self) -> None:
+        if await self._probe():
+            # Every time, since it may have restarted with another number between two checks.
+            await self.count_slots()
+            self.breaker.check_passed(self._clock())
+        else:
+            self.breaker.check_failed()
+        self._report()
+
+    async def count_slots(self) -> None:
+        if not self.asks_through:
+            return
+        with contextlib.suppress(*TRANSPORT_ERRORS, orjson.JSONDecodeError):
+            async with asyncio.timeout(self._health.timeout):
+                props = orjson.loads(await self.asks_through.get("/props"))
+            slots = props.get("total_slots") if isinstance(props, dict) else None
+            if type(slots) is int and 0 < slots <= MAX_SLOTS and slots != self.max_active:
+                self.max_active = slots
+                self.on_change(self)
+
+    async def _probe(self) -> bool:
         try:
-            async with asyncio.timeout(health.timeout):
-                response = await self.client.send("GET", health.path, {})
+            async with asyncio.timeout(self._health.timeout):
+                response = await self.client.send("GET", self._health.path, {})
                 await response.aclose()
         except TRANSPORT_ERRORS:
             return False
         return response.is_success
+
+    def _report(self) -> None:
+        if self.breaker.state is not self._reported:
+            logger.warning(
+                "the breaker of %s went from %s to %s", self.name, self._reported, self.breaker.state
+            )
+            self._reported = self.breaker.state
+            self.on_change(self)

@@ -4,6 +4,7 @@ The transport is called directly. An `httpx.AsyncClient` would add what is unwan
 redirects, proxies from the environment, decompression), and much of a request's cost.
 """
 
+import contextlib
 import ssl
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from llmflow.config.schema import Limits
 
 # Both engines close a connection that has been idle for 5 s.
 KEEPALIVE_SECONDS = 4
+# Of a page that the gateway reads for itself. llama.cpp's /props holds a whole chat template.
+MAX_PAGE_BYTES = 1 << 20
 TRANSPORT_ERRORS = (httpx.TransportError, aiohttp.ClientError, OSError)
 
 
@@ -69,6 +72,20 @@ class Target:
             "x-request-id": request_id,
         }
         return await self.client.send("POST", path, headers | self.credentials, body)
+
+    async def get(self, path: str) -> bytes:
+        """The page's body, cut short if it is too long."""
+        page = b""
+        response = await self.client.send("GET", path, self.credentials)
+        async with contextlib.aclosing(response), contextlib.aclosing(chunks_of(response)) as chunks:
+            while len(page) < MAX_PAGE_BYTES and (chunk := await anext(chunks, b"")):
+                page += chunk
+        return page
+
+
+def has_connected(error: Exception) -> bool:
+    """Whether the request may have reached the server before this error. httpx's own classes do not say."""
+    return not isinstance(error.__cause__, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
 
 
 def chunks_of(response: httpx.Response) -> AsyncGenerator[bytes, None]:

@@ -32,13 +32,16 @@ class Fault(enum.Enum):
 class UpstreamFailure(ApiError):
     """The engine failed, as far as can be told through no fault of the caller."""
 
-    def __init__(self, fault: Fault, message: str, status: int = 502) -> None:
+    def __init__(self, fault: Fault, message: str, status: int = 502, *, conclusive: bool = False) -> None:
         super().__init__(status, f"upstream_{fault.value}", message, retry_after=5 if status == 503 else None)
         self.fault = fault
+        # Whether it says something of the server that nothing in the request could have caused.
+        self.conclusive = conclusive or fault is Fault.UNAVAILABLE
 
 
-def unreachable() -> UpstreamFailure:
-    return UpstreamFailure(Fault.UNREACHABLE, "The connection to the engine failed. Try again.")
+def unreachable(*, connected: bool) -> UpstreamFailure:
+    message = "The connection to the engine failed. Try again."
+    return UpstreamFailure(Fault.UNREACHABLE, message, conclusive=not connected)
 
 
 def timed_out(seconds: float) -> UpstreamFailure:

@@ -1,0 +1,48 @@
+"""How each organisation's share was honoured. Like the ledger, it holds names and not foreign keys."""
+
+from datetime import datetime
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import Sum
+
+from accounts.actor import Actor
+from accounts.models import Organisation
+
+SLOT_SECONDS = ("entitled", "received", "lent", "borrowed")
+
+
+class ShareHourQuerySet(models.QuerySet["ShareHour"]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        return self.filter(org__in=Organisation.objects.visible_to(actor).values("name"))
+
+    def during(self, start: datetime, end: datetime) -> Self:
+        """The hours that begin at or after `start`, and before `end`."""
+        return self.filter(start__gte=start, start__lt=end)
+
+    def totals(self, *group_by: str) -> list[dict[str, Any]]:
+        """The slot-seconds summed for each value of the given fields: any of start, pool and org."""
+        sums = self.values_list(*group_by).annotate(*[Sum(name) for name in SLOT_SECONDS]).order_by(*group_by)
+        return [dict(zip((*group_by, *SLOT_SECONDS), row, strict=True)) for row in sums]
+
+
+class ShareHour(models.Model):
+    """An organisation's slot-seconds in one pool and one UTC hour."""
+
+    start = models.DateTimeField()
+    pool = models.CharField(max_length=64)
+    org = models.CharField(max_length=64)
+    entitled = models.FloatField(help_text="Its reservation, as far as it had demand for it.")
+    received = models.FloatField(help_text="All that it held, the borrowed included.")
+    lent = models.FloatField(help_text="What others held of its reservation.")
+    borrowed = models.FloatField(help_text="What it held beyond its reservation.")
+
+    objects = ShareHourQuerySet.as_manager()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["start", "pool", "org"], name="one_share_hour")]
+
+    def __str__(self) -> str:
+        return f"{self.org} in {self.pool} from {self.start}"

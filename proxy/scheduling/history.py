@@ -1,0 +1,61 @@
+"""Adds the pools' slot-seconds to the database once a minute, so a killed process loses a minute at most."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from operator import add
+
+from django.db import transaction
+
+from accounts.database import DatabaseUnavailable, run_query
+from budgets.ledger.store import add_to
+from proxy.models import SLOT_SECONDS, ShareHour
+
+logger = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 60
+# What is kept for a database that is down. Beyond it, the oldest hours are dropped.
+MAX_UNSTORED_ROWS = 10_000
+
+# Hour, pool and organisation -> slot-seconds, in the order of SLOT_SECONDS.
+Rows = dict[tuple[float, str, str], Sequence[float]]
+
+
+class ShareHistory:
+    def __init__(self, collect: Callable[[], Iterable[tuple[str, str, Sequence[float]]]]) -> None:
+        """`collect` gives each pool's and organisation's slot-seconds since it was last called."""
+        self._collect = collect
+        self._since = time.time()
+        self._unstored: Rows = {}
+
+    async def run(self) -> None:
+        while True:
+            # On the minute, so that no interval spans two hours.
+            await asyncio.sleep(INTERVAL_SECONDS - time.time() % INTERVAL_SECONDS)
+            await self.flush()
+
+    async def flush(self) -> None:
+        now = time.time()
+        hour, self._since = (self._since + now) / 2 // 3600 * 3600, now
+        self._keep({(hour, pool, org): seconds for pool, org, seconds in self._collect() if any(seconds)})
+        rows, self._unstored = self._unstored, {}
+        try:
+            if rows:
+                await run_query(_store, rows)
+        except DatabaseUnavailable as error:
+            logger.warning("the share history could not be stored: %s", error)
+            # A write that only timed out may yet succeed, and must not be added twice.
+            if error.__cause__:
+                self._keep(rows)
+
+    def _keep(self, rows: Rows) -> None:
+        for key, seconds in rows.items():
+            self._unstored[key] = tuple(map(add, self._unstored.get(key, (0,) * len(seconds)), seconds))
+        for key in sorted(self._unstored)[:-MAX_UNSTORED_ROWS]:
+            del self._unstored[key]
+
+
+@transaction.atomic
+def _store(rows: Rows) -> None:
+    add_to(ShareHour, ("start", "pool", "org"), SLOT_SECONDS, rows)

@@ -1,0 +1,77 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import time_machine
+from django.db import OperationalError
+
+from accounts.actor import Actor
+from accounts.database import run_query
+from proxy.models import ShareHour
+from proxy.scheduling import history
+from proxy.scheduling.history import ShareHistory
+from tests.support.accounts import OPERATOR
+from tests.support.configuration import model, pool
+
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+
+
+async def stored(*group_by):
+    rows = await run_query(lambda: ShareHour.objects.totals(*group_by))
+    return [tuple(row.values()) for row in rows]
+
+
+async def test_slot_seconds_are_stored_as_entitled_received_lent_and_borrowed(start_cluster):
+    cluster = await start_cluster(4)
+    await cluster.run("chem", n=3)
+    await cluster.run("nlp")
+    cluster.advance(10)
+    await cluster.gateway.gateway.dispatcher.history.flush()
+    cluster.advance(5)
+    await cluster.gateway.stop()
+    assert await stored("org") == [("north", 15, 15, 30, 0), ("south", 15, 45, 0, 30)]
+
+
+async def test_each_minute_is_added_to_its_own_hour(transactional_db):
+    with time_machine.travel(NOON - timedelta(minutes=2), tick=False) as wall:
+        minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
+        for _ in range(3):
+            wall.shift(60.01)
+            await minutes.flush()
+    assert await stored("start") == [(NOON - timedelta(hours=1), 2, 4, 6, 8), (NOON, 1, 2, 3, 4)]
+
+
+async def test_what_the_database_refused_is_stored_with_the_next_minute(transactional_db, monkeypatch):
+    def refuse(*arguments):
+        raise OperationalError("down")
+
+    minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
+    with monkeypatch.context() as patch:
+        patch.setattr(history, "add_to", refuse)
+        await minutes.flush()
+    await minutes.flush()
+    assert await stored("org") == [("north", 2, 4, 6, 8)]
+
+
+def test_a_period_is_half_open_and_holds_only_the_actors_organisations(cast):
+    for hour in range(3):
+        for org in ("north", "south"):
+            seconds = {"entitled": 0, "received": 10**hour, "lent": 0, "borrowed": 0}
+            ShareHour.objects.create(start=NOON + timedelta(hours=hour), pool="main", org=org, **seconds)
+
+    def received(actor):
+        hours = ShareHour.objects.visible_to(actor).during(NOON, NOON + timedelta(hours=2))
+        return {row["org"]: row["received"] for row in hours.totals("org")}
+
+    assert received(OPERATOR) == {"north": 11, "south": 11}
+    assert received(Actor.for_user(cast.other_org_admin)) == {"south": 11}
+    assert received(Actor.for_user(cast.member)) == {"north": 11}
+
+
+async def test_decayed_usage_and_the_ranks_that_follow_survive_a_restart(start_gateway, engine):
+    parts = pool(), model(engine.url)
+    gateway = await start_gateway(*parts)
+    await gateway.chat()
+    gateway = await start_gateway(*parts)
+    assert gateway.metric("llmflow_fairshare_usage", org="north") == pytest.approx(40_000e-9, rel=0.01)
+    (main,) = (await gateway.admin("GET", "fairshare")).json()["data"]
+    assert {org["org"]: org["rank"] for org in main["orgs"]} == {"north": 1, "south": 0}
