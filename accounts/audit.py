@@ -26,7 +26,7 @@ def record(
     An action reads `key.created`; its first word and the target together name the object.
     """
     org, team = (within.org, within) if isinstance(within, Team) else (within, None)
-    head, _ = AuditHead.objects.select_for_update().get_or_create(pk=1)
+    head = lock_head()
     entry = AuditEntry(
         number=head.number + 1,
         at=timezone.now(),
@@ -45,6 +45,11 @@ def record(
     entry.save(force_insert=True)
     AuditHead.objects.filter(pk=1).update(number=entry.number, digest=entry.digest)
     return entry
+
+
+def lock_head() -> AuditHead:
+    """Holds back every other audited change until this transaction ends."""
+    return AuditHead.objects.select_for_update().get_or_create(pk=1)[0]
 
 
 def _as_stored(state: Mapping[str, Any] | None) -> Any:

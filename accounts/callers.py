@@ -1,10 +1,11 @@
 """All that the inference path needs to know about a key, read in one query."""
 
-import hmac
 import ipaddress
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from django.db.models import Q
 
 from accounts.addresses import IPAddress, is_within
 from accounts.changes import Change
@@ -48,10 +49,14 @@ class Caller:
 
 
 def find_caller(secret_hash: str) -> Caller | None:
-    key = Key.objects.select_related("team__org", "project", "owner").filter(secret_hash=secret_hash).first()
-    if key is None or not hmac.compare_digest(key.secret_hash, secret_hash):
+    """The comparison's timing can give away a hash at most, which leads to no secret."""
+    held = Q(secret_hash=secret_hash) | Q(previous_secret_hash=secret_hash) | Q(next_secret_hash=secret_hash)
+    key = Key.objects.select_related("team__org", "project", "owner").filter(held).first()
+    if key is None or (caller := caller_of(key)) is None:
         return None
-    return caller_of(key)
+    if key.previous_expires_at and secret_hash == key.previous_secret_hash:
+        return replace(caller, valid_until=min(caller.valid_until, key.previous_expires_at.timestamp()))
+    return caller
 
 
 def caller_of(key: Key) -> Caller | None:

@@ -5,6 +5,7 @@ import hmac
 import secrets
 
 KEY_PREFIX = "llmf-"
+TOKEN_PREFIX = "llma-"
 
 
 def new_secret(prefix: str) -> str:

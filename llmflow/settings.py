@@ -24,6 +24,7 @@ INSTALLED_APPS = [
     "django.contrib.contenttypes",
     "django_prometheus",
     "rest_framework",
+    "drf_spectacular",
     "accounts",
     "budgets",
     "proxy",
@@ -51,8 +52,19 @@ REST_FRAMEWORK = {
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "accounts.api.wire.AlwaysJSON",
     "DEFAULT_PAGINATION_CLASS": "accounts.api.wire.Listing",
+    "DEFAULT_SCHEMA_CLASS": "accounts.api.schema.AdminSchema",
     "EXCEPTION_HANDLER": "accounts.api.errors.handle_exception",
     "UNAUTHENTICATED_USER": None,
+}
+
+SPECTACULAR_SETTINGS = {
+    "TITLE": "llmflow admin API",
+    "VERSION": "1",
+    "PREPROCESSING_HOOKS": ["accounts.api.schema.only_admin_routes"],
+    # Naming each set of choices after its field would collide: several are called "kind".
+    "POSTPROCESSING_HOOKS": [],
+    "COMPONENT_SPLIT_PATCH": False,
+    "APPEND_COMPONENTS": {"securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}}},
 }
 
 LOGGING = {

@@ -9,12 +9,13 @@ from accounts import credentials, failures
 from accounts.actor import Actor
 from accounts.middleware import GatewayRequest
 from accounts.models import User
+from accounts.services.tokens import holder_of
 from llmflow import config
 from llmflow.config.secrets import read_secret
 
 
 class BearerAuthentication(BaseAuthentication):
-    """Accepts the master key, and leaves the `Actor` in `request.auth`."""
+    """Accepts an admin token or the master key, and leaves the `Actor` in `request.auth`."""
 
     def authenticate(self, request: Request) -> tuple[User | None, Actor] | None:
         if not (token := credentials.bearer_token(request.headers.get("authorization", ""))):
@@ -22,6 +23,8 @@ class BearerAuthentication(BaseAuthentication):
         origin = cast(GatewayRequest, request)
         if wait := failures.limit.retry_after(origin.client_address):
             raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
+        if token.startswith(credentials.TOKEN_PREFIX) and (user := holder_of(token)):
+            return user, Actor.for_user(user, "api", origin.request_id)
         active = config.current()
         if active.master_key_file and credentials.matches(token, read_secret(active.master_key_file, active)):
             return None, Actor.operator("master key", "api", origin.request_id)

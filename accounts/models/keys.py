@@ -1,16 +1,34 @@
 import secrets
-from typing import Self
+from typing import Final, Self
 
+from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models import Q
+from django.utils import timezone
 
 from accounts.actor import Actor
 from accounts.models.people import User
-from accounts.models.tree import Project, Team
+from accounts.models.tree import Project, Team, validate_name
+
+LIMITS = ("rpm", "tpm", "max_inflight")
+MAX_TAGS = 16
+SYNTHETIC_PREFIX = "jwt-"
 
 
 def new_key_id() -> str:
     return f"key-{secrets.token_hex(8)}"
+
+
+def validate_tags(tags: list[str]) -> None:
+    if len(tags) > MAX_TAGS:
+        raise ValidationError(f"A key has {MAX_TAGS} tags at most.")
+    for tag in tags:
+        validate_name(tag)
+
+
+def _secret_hash() -> "models.CharField[str | None, str | None]":
+    # Null rather than empty, or two keys without one would not be unique.
+    return models.CharField(max_length=64, unique=True, null=True, blank=True, editable=False)
 
 
 class KeyQuerySet(models.QuerySet["Key"]):
@@ -20,26 +38,65 @@ class KeyQuerySet(models.QuerySet["Key"]):
         readable = Q(team__org__name__in=actor.readable_orgs) | Q(team__name__in=actor.readable_teams)
         return self.filter(readable | Q(owner=actor.user) if actor.user else readable)
 
+    def live(self) -> Self:
+        return self.filter(revoked_at=None).exclude(expires_at__lte=timezone.now())
+
 
 class Key(models.Model):
-    """What a client calls the inference API with. A limit that is null does not apply."""
+    """What a client calls the inference API with. A limit that is null does not apply.
+
+    A synthetic key stands for one person's access tokens. Its ID starts with "jwt-", and it has no secret.
+    """
+
+    kind: Final = "key"
 
     id = models.CharField(primary_key=True, max_length=64, default=new_key_id, editable=False)
     name = models.CharField(max_length=128, blank=True)
-    secret_hash = models.CharField(max_length=64, unique=True, editable=False)
+    secret_hash = _secret_hash()
+    # The secret that a rotation replaced, and the one that a scheduled rotation is writing to Vault.
+    previous_secret_hash = _secret_hash()
+    next_secret_hash = _secret_hash()
     team = models.ForeignKey(Team, models.PROTECT, related_name="keys")
     project = models.ForeignKey(Project, models.PROTECT, null=True, blank=True, related_name="keys")
     owner = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="keys")
     rpm = models.PositiveIntegerField("requests a minute", null=True, blank=True)
     tpm = models.PositiveIntegerField("tokens a minute", null=True, blank=True)
     max_inflight = models.PositiveIntegerField("requests at once", null=True, blank=True)
-    tags = models.JSONField(default=list, blank=True)
+    # The limits that an admin chose for this key. Its owner may go up to these instead of the team's.
+    granted_limits = models.JSONField(default=dict, blank=True)
+    tags = models.JSONField(default=list, blank=True, validators=[validate_tags])
     allowlist = models.JSONField(default=list, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
+    last_used_at = models.DateTimeField(null=True, blank=True)
+    rotated_at = models.DateTimeField(null=True, blank=True)
+    previous_expires_at = models.DateTimeField(null=True, blank=True)
     revoked_at = models.DateTimeField(null=True, blank=True)
 
     objects = KeyQuerySet.as_manager()
 
     def __str__(self) -> str:
         return self.id
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.id.startswith(SYNTHETIC_PREFIX)
+
+    def ceiling(self, limit: str) -> int | None:
+        """The most that its owner may set one of `LIMITS` to."""
+        return self.granted_limits.get(limit, self.team.member_limits.get(limit)) if self.owner_id else None
+
+    def exceeds_ceiling(self, limit: str, value: int | None) -> bool:
+        ceiling = self.ceiling(limit)
+        return ceiling is not None and (not value or value > ceiling)
+
+
+class RotationSchedule(models.Model):
+    key = models.OneToOneField(Key, models.CASCADE, primary_key=True, related_name="rotation")
+    every = models.DurationField()
+    grace_period = models.DurationField()
+    target = models.CharField(max_length=512, help_text="The Vault field that each new secret is written to.")
+    due_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"{self.key_id} into {self.target}"

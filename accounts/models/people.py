@@ -1,12 +1,44 @@
+import secrets
+from typing import Self
+
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
 from django.core.validators import RegexValidator
 from django.db import models
+from django.db.models import Q, Value
 from django.db.models.functions import Coalesce, Lower
+from django.utils import timezone
 
-from accounts.actor import Role
+from accounts.actor import Actor, Role
 from accounts.models.tree import Node, Organisation, Team
 
-validate_user_name = RegexValidator(r"\A[A-Za-z0-9_.@+-]+\Z", "Use letters, digits and _ . - @ + only.")
+# A name of dots alone could not stand in a URL's path.
+validate_user_name = RegexValidator(
+    r"\A(?!\.+\Z)[A-Za-z0-9_.@+-]+\Z", "Use letters, digits and _ . - @ + only."
+)
+
+
+def new_token_id() -> str:
+    return f"tok-{secrets.token_hex(8)}"
+
+
+class UserQuerySet(models.QuerySet["User"]):
+    def visible_to(self, actor: Actor) -> Self:
+        """Oneself, whoever has a role where one may read, and those one created, who start with none."""
+        if actor.sees_everything:
+            return self
+        readable = Q(pk__in=RoleBinding.objects.visible_to(actor).values("user"))
+        if actor.user:
+            readable |= Q(pk=actor.user.pk)
+            if actor.orgs_as(Role.ORG_ADMIN):
+                readable |= Q(created_by=actor.user)
+        return self.filter(readable)
+
+    def named(self, name: str) -> Self:
+        """Without regard to case, and in the form that the unique index serves."""
+        return self.alias(folded=Lower("name")).filter(folded=Lower(Value(name)))
+
+
+UserManager = BaseUserManager.from_queryset(UserQuerySet)
 
 
 class User(Node, AbstractBaseUser):
@@ -14,8 +46,11 @@ class User(Node, AbstractBaseUser):
 
     name = models.CharField(max_length=128, unique=True, validators=[validate_user_name])
     password = models.CharField(max_length=128, default="!", editable=False)
+    created_by = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="+")
+    # The identity provider sets and clears this one, and admins `disabled_at`. Neither undoes the other.
+    deactivated_at = models.DateTimeField(null=True, blank=True)
 
-    objects = BaseUserManager()
+    objects = UserManager()
 
     USERNAME_FIELD = "name"
 
@@ -23,8 +58,20 @@ class User(Node, AbstractBaseUser):
         constraints = [models.UniqueConstraint(Lower("name"), name="user_name_any_case")]
 
     @property
+    def disabled(self) -> bool:
+        return self.disabled_at is not None or self.deactivated_at is not None
+
+    @property
     def is_active(self) -> bool:  # type: ignore[override]
         return not self.disabled
+
+
+class RoleBindingQuerySet(models.QuerySet["RoleBinding"]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        readable = Q(org__name__in=actor.readable_orgs) | Q(team__in=Team.objects.readable_by(actor))
+        return self.filter(readable | Q(user=actor.user) if actor.user else readable)
 
 
 class RoleBinding(models.Model):
@@ -39,6 +86,8 @@ class RoleBinding(models.Model):
     team = models.ForeignKey(Team, models.CASCADE, null=True, blank=True, related_name="bindings")
     source = models.CharField(max_length=16, choices=Source, default=Source.MANUAL)
 
+    objects = RoleBindingQuerySet.as_manager()
+
     class Meta:
         constraints = [
             models.UniqueConstraint(
@@ -47,4 +96,36 @@ class RoleBinding(models.Model):
         ]
 
     def __str__(self) -> str:
-        return f"{self.role} on {self.team or self.org or 'the gateway'}"
+        return f"{self.role} on {self.scope or 'the gateway'}"
+
+    @property
+    def scope(self) -> Organisation | Team | None:
+        return self.team or self.org
+
+
+class AdminTokenQuerySet(models.QuerySet["AdminToken"]):
+    def visible_to(self, actor: Actor) -> Self:
+        if actor.sees_everything:
+            return self
+        return self.filter(user=actor.user) if actor.user else self.none()
+
+    def live(self) -> Self:
+        return self.filter(revoked_at=None).exclude(expires_at__lte=timezone.now())
+
+
+class AdminToken(models.Model):
+    """What a person calls the admin API with. It has whatever roles they hold at the time."""
+
+    id = models.CharField(primary_key=True, max_length=64, default=new_token_id, editable=False)
+    name = models.CharField(max_length=128, blank=True)
+    secret_hash = models.CharField(max_length=64, unique=True, editable=False)
+    user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+    created_at = models.DateTimeField(auto_now_add=True)
+    expires_at = models.DateTimeField(null=True, blank=True)
+    last_used_at = models.DateTimeField(null=True, blank=True)
+    revoked_at = models.DateTimeField(null=True, blank=True)
+
+    objects = AdminTokenQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.id

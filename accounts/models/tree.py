@@ -1,6 +1,6 @@
 """The account tree. Its nodes are disabled and never deleted or renamed, so a name is an identity."""
 
-from typing import Self
+from typing import Final, Self
 
 from django.core.validators import RegexValidator
 from django.db import models
@@ -31,8 +31,14 @@ class OrganisationQuerySet(models.QuerySet["Organisation"]):
         through_teams = Team.objects.filter(name__in=actor.teams_as(*Role)).values("org")
         return self.filter(Q(name__in=actor.readable_orgs) | Q(pk__in=through_teams))
 
+    def readable_by(self, actor: Actor) -> Self:
+        """Those in which the actor may read everything, and not just the name."""
+        return self if actor.sees_everything else self.filter(name__in=actor.readable_orgs)
+
 
 class Organisation(Node):
+    kind: Final = "org"
+
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
     allowlist = models.JSONField(default=list, blank=True)
 
@@ -48,11 +54,21 @@ class TeamQuerySet(models.QuerySet["Team"]):
             return self
         return self.filter(Q(org__name__in=actor.readable_orgs) | Q(name__in=actor.teams_as(*Role)))
 
+    def readable_by(self, actor: Actor) -> Self:
+        """Those in which the actor may read everything, which a member may not."""
+        if actor.sees_everything:
+            return self
+        return self.filter(Q(org__name__in=actor.readable_orgs) | Q(name__in=actor.readable_teams))
+
 
 class Team(Node):
+    kind: Final = "team"
+
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
     org = models.ForeignKey(Organisation, models.PROTECT, related_name="teams")
     allowed_models = models.JSONField(default=list, blank=True, help_text="Empty means every model.")
+    # The most that a member may give a key (`rpm`, `tpm`, `max_inflight`), and `max_keys`. Absent: no limit.
+    member_limits = models.JSONField(default=dict, blank=True)
     allowlist = models.JSONField(default=list, blank=True)
 
     objects = TeamQuerySet.as_manager()

@@ -1,16 +1,20 @@
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db import transaction
-from django.utils import timezone
 
-from accounts import audit, credentials
+from accounts import audit, credentials, rights
 from accounts.actor import Actor, require
 from accounts.changes import Change, announce
 from accounts.models import Key, Project, Team, User
+from accounts.models.keys import LIMITS
+from accounts.services import cascade
+from accounts.services.base import check_active, check_expiry, conflict, exclusively
+
+EDITABLE = ("name", "tags", "expires_at", *LIMITS)
 
 
-@transaction.atomic
 def create_key(
     actor: Actor,
     *,
@@ -21,29 +25,102 @@ def create_key(
     rpm: int | None = None,
     tpm: int | None = None,
     max_inflight: int | None = None,
+    tags: Sequence[str] = (),
+    expires_at: datetime | None = None,
 ) -> tuple[Key, str]:
-    """Returns the key and its secret, which is kept nowhere. A limit of 0 means none."""
-    require(actor.administers_team(team), f"create keys for {team}")
-    if team.disabled or team.org.disabled:
-        raise ValidationError({"team": f"{team} is disabled."})
-    if project and (project.team != team or project.disabled):
-        raise ValidationError({"project": f"{team} has no active project of that name."})
-    secret = credentials.new_secret(credentials.KEY_PREFIX)
-    key = Key(team=team, project=project, owner=owner, name=name, secret_hash=credentials.digest(secret))
-    key.rpm, key.tpm, key.max_inflight = rpm or None, tpm or None, max_inflight or None
-    key.full_clean()
-    key.save(force_insert=True)
-    audit.record(actor, "key.created", key, within=team, after=_describe(key))
+    """Returns the key and its secret, which is kept nowhere. A member's key is their own.
+
+    A limit of 0 means none. One that is left out is the members' limit if the key has an owner.
+    """
+    with exclusively(team, project, owner):
+        require(rights.may_create_key(actor, team), f"create keys for {team}")
+        check_active(team)
+        if project and (project.team != team or project.disabled):
+            raise ValidationError({"project": f"{team} has no active project of that name."})
+        check_expiry(expires_at)
+        key = Key(team=team, project=project, name=name, tags=sorted(set(tags)), expires_at=expires_at)
+        key.owner = _owner(actor, team, owner)
+        limits = dict(zip(LIMITS, (rpm, tpm, max_inflight), strict=True))
+        for field in LIMITS:
+            setattr(key, field, key.ceiling(field))
+        _set_limits(actor, key, {field: limit for field, limit in limits.items() if limit is not None})
+        secret = credentials.new_secret(credentials.KEY_PREFIX)
+        key.secret_hash = credentials.digest(secret)
+        key.clean_fields()
+        key.save(force_insert=True)
+        after = _describe(key, ("project", "owner", *EDITABLE))
+        audit.record(actor, "key.created", key, within=team, after=after)
     return key, secret
 
 
-@transaction.atomic
+def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
+    """Takes any of `EDITABLE`. None, or a limit of 0, lifts a limit or the expiry."""
+    if unknown := set(changes) - set(EDITABLE):
+        raise ValidationError({min(unknown): "This cannot be changed."})
+    if "tags" in changes:
+        changes["tags"] = sorted(set(changes["tags"]))
+    with exclusively(key):
+        require_usable(key, rights.may_edit_key(actor, key), "edit this key")
+        changes = {field: value for field, value in changes.items() if value != getattr(key, field)}
+        before = _describe(key, list(changes))
+        check_expiry(changes.get("expires_at"))
+        if not rights.may_administer_keys(actor, key.team):
+            _check_owner_may(key, changes)
+        _set_limits(actor, key, {field: changes.pop(field) for field in LIMITS if field in changes})
+        for field, value in changes.items():
+            setattr(key, field, value)
+        key.clean_fields()
+        if (after := _describe(key, list(before))) != before:
+            key.save(update_fields=[*EDITABLE, "granted_limits"])
+            audit.record(actor, "key.edited", key, within=key.team, before=before, after=after)
+            announce(Change("key", key.id))
+
+
 def revoke_key(actor: Actor, key: Key) -> None:
-    require(actor.administers_team(key.team), "revoke this key")
-    if Key.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()):
-        audit.record(actor, "key.revoked", key, within=key.team, before=_describe(key))
-        announce(Change("key", key.id))
+    with exclusively(key):
+        require(rights.may_revoke_key(actor, key), "revoke this key")
+        if not key.revoked_at:
+            cascade.revoke(actor, key)
+            announce(Change("key", key.id))
 
 
-def _describe(key: Key) -> dict[str, Any]:
-    return {name: getattr(key, name) for name in ("name", "project", "owner", "rpm", "tpm", "max_inflight")}
+def require_usable(key: Key, allowed: bool, action: str) -> None:
+    """The checks before any change to a key that is not its end."""
+    require(allowed, f"{action}, which stands for a person's access tokens" if key.is_synthetic else action)
+    if key.revoked_at:
+        raise conflict("id", "This key is revoked.")
+
+
+def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
+    if rights.may_administer_keys(actor, team):
+        if chosen and (chosen.disabled or not User.objects.visible_to(actor).contains(chosen)):
+            raise ValidationError({"owner": "There is no such active person. Give them a role first."})
+        return chosen
+    require(chosen in (None, actor.user), "create keys for someone else")
+    # They may have been disabled since their request began.
+    require(User.objects.filter(name=actor.name, disabled_at=None).exists(), "create keys")
+    most = team.member_limits.get("max_keys")
+    if most and team.keys.live().filter(owner=actor.user).exclude(secret_hash=None).count() >= most:
+        raise ValidationError(f"A member of {team} may have {most} live key(s). Revoke one first.")
+    return actor.user
+
+
+def _set_limits(actor: Actor, key: Key, limits: Mapping[str, int | None]) -> None:
+    for field, limit in limits.items():
+        if rights.may_administer_keys(actor, key.team):
+            key.granted_limits[field] = limit or None
+        elif key.exceeds_ceiling(field, limit):
+            raise ValidationError({field: f"The team's admins allow at most {key.ceiling(field)}."})
+        setattr(key, field, limit or None)
+
+
+def _check_owner_may(key: Key, changes: Mapping[str, Any]) -> None:
+    # Dropping a tag would slip out from under its budget.
+    require("tags" not in changes, "change a key's tags; ask the team's admins")
+    if key.expires_at and "expires_at" in changes:
+        sooner = changes["expires_at"] is not None and changes["expires_at"] < key.expires_at
+        require(sooner, "extend a key's life; ask the team's admins")
+
+
+def _describe(key: Key, fields: Sequence[str]) -> dict[str, Any]:
+    return {field: getattr(key, field) for field in fields}

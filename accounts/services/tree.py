@@ -1,15 +1,105 @@
 """Organisations, teams and projects."""
 
-from django.db import transaction
+from typing import TypeVar
 
-from accounts import audit
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from accounts import audit, rights
 from accounts.actor import Actor, require
 from accounts.changes import Change, announce
-from accounts.models import Organisation, Team
+from accounts.models import Organisation, Project, Team
+from accounts.services import cascade
+from accounts.services.base import check_active, conflict, exclusively
 from llmflow.config import Config
 
+N = TypeVar("N", Organisation, Team, Project)
 
-@transaction.atomic
+
+def create_org(actor: Actor, name: str) -> Organisation:
+    """It has no share unless the configuration gives it one, so it only borrows."""
+    require(rights.may_manage_orgs(actor), "create organisations")
+    with exclusively():
+        org = _create(Organisation(name=name), Organisation.objects.all())
+        audit.record(actor, "org.created", org, within=org, after={"name": name})
+        announce(Change("org", name))
+    return org
+
+
+def create_team(actor: Actor, org: Organisation, name: str) -> Team:
+    require(rights.may_manage_teams(actor, org), f"create teams in {org}")
+    with exclusively(org):
+        check_active(org)
+        # Even a disabled team keeps its name, or its history would pass to another organisation.
+        if Team.objects.filter(name=name).exclude(org=org).exists():
+            raise conflict("name", "This name is in use. Team names are global.")
+        team = _create(Team(name=name, org=org), org.teams.all())
+        audit.record(actor, "team.created", team, within=team, after={"name": name, "org": org})
+        announce(Change("team", name))
+    return team
+
+
+def create_project(actor: Actor, team: Team, name: str) -> Project:
+    with exclusively(team):
+        require(rights.may_configure_team(actor, team), f"create projects in {team}")
+        check_active(team)
+        project = _create(Project(name=name, team=team), team.projects.all())
+        audit.record(actor, "project.created", project, within=team, after={"name": name})
+        announce(Change("team", team.name))
+    return project
+
+
+def disable_org(actor: Actor, org: Organisation) -> None:
+    require(rights.may_manage_orgs(actor), "disable organisations")
+    with exclusively(org):
+        if _disable(actor, org, "org.disabled", within=org):
+            for team in org.teams.filter(disabled_at=None):
+                disable_team(actor, team)
+            cascade.remove_roles(actor, org.bindings.all())
+            announce(Change("org", org.name))
+
+
+def disable_team(actor: Actor, team: Team) -> None:
+    with exclusively(team):
+        require(rights.may_manage_teams(actor, team.org), f"disable {team}")
+        if _disable(actor, team, "team.disabled", within=team):
+            for project in team.projects.filter(disabled_at=None):
+                _disable(actor, project, "project.disabled", within=team)
+            cascade.revoke_keys(actor, team.keys.all())
+            cascade.remove_roles(actor, team.bindings.all())
+            announce(Change("team", team.name))
+
+
+def disable_project(actor: Actor, project: Project) -> None:
+    with exclusively(project):
+        require(rights.may_configure_team(actor, project.team), f"disable {project}")
+        if _disable(actor, project, "project.disabled", within=project.team):
+            cascade.revoke_keys(actor, project.keys.all())
+            announce(Change("team", project.team.name))
+
+
+def _create(draft: N, siblings: QuerySet[N]) -> N:
+    """A disabled node of that name comes back with its history and restrictions, and nothing inside."""
+    draft.clean_fields()
+    node = siblings.filter(name=draft.name).first() or draft
+    if node.pk and not node.disabled:
+        raise conflict("name", "This name is in use.")
+    node.disabled_at = None
+    node.save()
+    return node
+
+
+def _disable(actor: Actor, node: N, action: str, *, within: Organisation | Team) -> bool:
+    """Says whether it was active."""
+    if node.disabled:
+        return False
+    node.disabled_at = timezone.now()
+    node.save(update_fields=["disabled_at"])
+    audit.record(actor, action, node, within=within)
+    return True
+
+
+@exclusively()
 def adopt_declared(actor: Actor, config: Config) -> None:
     """Creates the organisations and teams that the file declares. One that an admin disabled stays so."""
     require(actor.is_proxy_admin, "declare organisations")

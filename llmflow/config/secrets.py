@@ -7,13 +7,18 @@ from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
+from llmflow.config import vault
 from llmflow.config.problems import Problem
-from llmflow.config.references import FileReference, SecretReference
+from llmflow.config.references import FileReference, SecretReference, VaultReference
 from llmflow.config.schema import Config, Scim
+from llmflow.config.schema.services import Vault
 from llmflow.config.sections import Section
+from llmflow.config.vault_cache import VaultCache
 
 MAX_SECRET_BYTES = 64 * 1024
 MIN_KEY_BYTES = 32
+
+vault_cache = VaultCache()
 
 
 class SecretError(Exception):
@@ -33,18 +38,58 @@ def read_secret(reference: SecretReference, config: Config) -> str:
 
 def read_secret_bytes(reference: SecretReference, config: Config) -> bytes:
     """A secret that may be binary, less the white space that editors put around it."""
-    if not isinstance(reference, FileReference):
-        raise SecretError(f"{reference} is not a file")
-    try:
-        with reference.path.open("rb") as file:
-            content = file.read(MAX_SECRET_BYTES + 1)
-    except OSError as error:
-        raise SecretError(f"cannot read {reference}: {error.strerror}") from None
+    content = (
+        _read_file(reference) if isinstance(reference, FileReference) else _read_vault(reference, config)
+    )
     if len(content) > MAX_SECRET_BYTES:
         raise SecretError(f"{reference} is larger than {MAX_SECRET_BYTES} bytes")
     if not content.strip():
         raise SecretError(f"{reference} is empty")
     return content.strip()
+
+
+def write_secret(reference: VaultReference, secret: str, config: Config) -> None:
+    """Waits for Vault, so call it from a worker thread."""
+    settings = _vault_of(reference, config)
+    try:
+        vault.write_field(settings, _vault_token(settings, config), reference, secret)
+    except vault.VaultError as error:
+        raise SecretError(f"cannot write {reference}: {error}") from None
+
+
+def _read_file(reference: FileReference) -> bytes:
+    try:
+        with reference.path.open("rb") as file:
+            return file.read(MAX_SECRET_BYTES + 1)
+    except OSError as error:
+        raise SecretError(f"cannot read {reference}: {error.strerror}") from None
+
+
+def _read_vault(reference: VaultReference, config: Config) -> bytes:
+    settings = _vault_of(reference, config)
+
+    def fetch() -> str:
+        return vault.read_field(settings, _vault_token(settings, config), reference)
+
+    name = (settings.address, settings.namespace, settings.token_file, reference)
+    try:
+        return vault_cache.get(name, fetch, settings.cache_ttl).encode()
+    except vault.VaultError as error:
+        raise SecretError(f"cannot read {reference}: {error}") from None
+
+
+def _vault_of(reference: VaultReference, config: Config) -> Vault:
+    if not config.vault:
+        raise SecretError(f"{reference} needs a vault block")
+    return config.vault
+
+
+def _vault_token(settings: Vault, config: Config) -> str:
+    """Read for each call, since an agent may renew the file."""
+    try:
+        return read_secret(settings.token_file, config)
+    except SecretError as error:
+        raise vault.VaultError(str(error)) from None
 
 
 def secret_problems(config: Config) -> Iterator[Problem]:

@@ -11,6 +11,8 @@ from accounts.changes import Change, changed
 from accounts.database import DatabaseUnavailable, run_query
 from llmflow.config import Config
 from proxy.auth.cache import KeyCache
+from proxy.auth.last_use import LastUse
+from proxy.auth.rotation import keep_rotating
 from proxy.errors import ApiError, unavailable
 from proxy.exchange import Exchange
 
@@ -23,7 +25,8 @@ MAX_LOOKUPS = 1024
 class Authenticator:
     def __init__(self, config: Config, clock: Callable[[], float]) -> None:
         self.cache = KeyCache(config.key_cache_ttl, clock)
-        self._clock = clock
+        self.last_use = LastUse()
+        self._config, self._clock = config, clock
         self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
 
     async def start(self) -> None:
@@ -31,10 +34,13 @@ class Authenticator:
         changed.connect(self._on_change)
 
     async def run(self) -> None:
-        """Keys need no background work."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.last_use.run())
+            tasks.create_task(keep_rotating(self._config))
 
     async def close(self) -> None:
         changed.disconnect(self._on_change)
+        await self.last_use.flush()
 
     def _on_change(self, change: Change, **signal: Any) -> None:
         # This is queued before the admin's response is, so it comes before their next request.
@@ -51,6 +57,7 @@ class Authenticator:
             raise ApiError(401, "invalid_api_key", message)
         if caller.allowlists and not caller.may_call_from(exchange.client):
             raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
+        self.last_use.note(caller.key_id)
         return caller
 
     async def _identify(self, secret: str, client: IPAddress | None) -> Caller | None:

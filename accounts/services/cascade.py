@@ -1,0 +1,39 @@
+"""What ends with an organisation, a team, a project or a person. The caller has checked the right.
+
+Keys and roles are ended one by one, not merely hidden, so re-creating the name brings none of them back.
+"""
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from accounts import audit
+from accounts.actor import Actor
+from accounts.changes import Change, announce
+from accounts.models import AdminToken, Key, RoleBinding
+
+
+def revoke_keys(actor: Actor, keys: QuerySet[Key]) -> None:
+    """Synthetic keys are left: they stop while their team or owner is disabled, and cannot be reissued."""
+    for key in keys.filter(revoked_at=None).exclude(secret_hash=None).select_related("team__org"):
+        revoke(actor, key)
+
+
+def revoke(actor: Actor, key: Key) -> None:
+    key.revoked_at = timezone.now()
+    key.save(update_fields=["revoked_at"])
+    audit.record(actor, "key.revoked", key, within=key.team, before={"name": key.name})
+
+
+def revoke_tokens(actor: Actor, tokens: QuerySet[AdminToken]) -> None:
+    for token in tokens.filter(revoked_at=None).select_related("user"):
+        token.revoked_at = timezone.now()
+        token.save(update_fields=["revoked_at"])
+        audit.record(actor, "token.revoked", token, before={"name": token.name, "user": token.user})
+
+
+def remove_roles(actor: Actor, bindings: QuerySet[RoleBinding]) -> None:
+    for binding in bindings.select_related("user", "org", "team__org"):
+        before = {"role": binding.role, "source": binding.source}
+        audit.record(actor, "user.role_removed", binding.user, within=binding.scope, before=before)
+        binding.delete()
+        announce(Change("user", str(binding.user_id)))

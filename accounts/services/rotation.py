@@ -1,0 +1,156 @@
+"""Gives a key a new secret, by hand or on a schedule. It keeps its ID, and so its limits and history."""
+
+import logging
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+
+from accounts import audit, credentials, rights
+from accounts.actor import Actor, require
+from accounts.changes import Change, announce
+from accounts.models import Key, RotationSchedule
+from accounts.services.base import conflict, exclusively
+from accounts.services.keys import require_usable
+from llmflow import config
+from llmflow.config.references import VaultReference, vault_reference
+from llmflow.config.secrets import SecretError, write_secret
+
+logger = logging.getLogger(__name__)
+
+MAX_GRACE = timedelta(hours=720)
+MIN_EVERY, MAX_EVERY = timedelta(hours=1), timedelta(hours=8784)
+# How long other replicas leave a key to the one that claimed it. Writing to Vault takes far less.
+LEASE = timedelta(minutes=5)
+
+
+def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) -> str:
+    """Returns the new secret. The one it replaces works until `key.previous_expires_at`."""
+    with exclusively(key):
+        require_usable(key, rights.may_rotate_key(actor, key), "rotate this key")
+        if not timedelta() <= grace_period <= MAX_GRACE:
+            raise ValidationError({"grace_period": "Use at most 720h."})
+        secret = credentials.new_secret(credentials.KEY_PREFIX)
+        _replace_secret(actor, key, credentials.digest(secret), grace_period)
+        # Vault now holds a secret that is on its way out, so the next check must write another.
+        RotationSchedule.objects.filter(key=key).update(due_at=timezone.now())
+    return secret
+
+
+def schedule_rotation(
+    actor: Actor, key: Key, *, every: timedelta, grace_period: timedelta, target: str
+) -> RotationSchedule:
+    with exclusively(key):
+        require_usable(key, rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
+        _check_periods(every, grace_period)
+        _target_of(key, target)
+        if RotationSchedule.objects.filter(target=target, key__revoked_at=None).exclude(key=key).exists():
+            raise conflict("target", "Another key is rotated into this field.")
+        before = _describe(RotationSchedule.objects.filter(key=key).first())
+        due_at = (key.rotated_at or key.created_at) + every
+        schedule = RotationSchedule(key=key, every=every, grace_period=grace_period, due_at=due_at)
+        schedule.target = target
+        schedule.clean_fields()
+        schedule.save()
+        after = _describe(schedule)
+        audit.record(actor, "key.rotation_scheduled", key, within=key.team, before=before, after=after)
+    return schedule
+
+
+def clear_schedule(actor: Actor, key: Key) -> None:
+    with exclusively(key):
+        require(rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
+        if schedule := RotationSchedule.objects.filter(key=key).first():
+            audit.record(actor, "key.rotation_scheduled", key, within=key.team, before=_describe(schedule))
+            schedule.delete()
+
+
+def due_keys(most: int) -> list[Key]:
+    return list(Key.objects.live().filter(rotation__due_at__lte=timezone.now()).order_by("?")[:most])
+
+
+def rotate_if_due(actor: Actor, key: Key) -> bool:
+    """Claims the key, writes to Vault with no lock held, and only then starts the grace period.
+
+    Both secrets work in between, so neither a failed write nor a crash leaves a client without one.
+    """
+    require(actor.is_proxy_admin, "run scheduled rotations")
+    secret = credentials.new_secret(credentials.KEY_PREFIX)
+    digest = credentials.digest(secret)
+    if not (schedule := _claim(key, digest)):
+        return False
+    try:
+        write_secret(_target_of(key, schedule.target), secret, config.current())
+    except (SecretError, ValidationError) as error:
+        _give_up(actor, key, error.messages[0] if isinstance(error, ValidationError) else str(error))
+        return False
+    with exclusively(key):
+        # It may have been revoked, or rotated by hand, meanwhile.
+        if key.revoked_at or key.next_secret_hash != digest:
+            return False
+        _replace_secret(actor, key, digest, schedule.grace_period)
+        _set_due(key, timezone.now() + schedule.every)
+    return True
+
+
+def _claim(key: Key, digest: str) -> RotationSchedule | None:
+    with exclusively(key):
+        now = timezone.now()
+        due = RotationSchedule.objects.filter(key=key, key__revoked_at=None, due_at__lte=now)
+        if schedule := due.first():
+            _set_due(key, now + LEASE)
+            key.next_secret_hash = digest
+            key.save(update_fields=["next_secret_hash"])
+        return schedule
+
+
+def _give_up(actor: Actor, key: Key, reason: str) -> None:
+    """The new secret stays valid until the next try: a write that timed out may still have landed."""
+    logger.error("cannot rotate %s: %s", key, reason)
+    with exclusively():
+        _set_due(key, timezone.now())
+        audit.record(actor, "key.rotation_failed", key, within=key.team, after={"reason": reason})
+
+
+def _set_due(key: Key, due_at: datetime) -> None:
+    RotationSchedule.objects.filter(key=key).update(due_at=due_at)
+
+
+def _replace_secret(actor: Actor, key: Key, digest: str, grace_period: timedelta) -> None:
+    key.rotated_at = timezone.now()
+    key.previous_secret_hash = key.secret_hash if grace_period else None
+    key.previous_expires_at = key.rotated_at + grace_period
+    key.secret_hash, key.next_secret_hash = digest, None
+    hashes = ["secret_hash", "previous_secret_hash", "next_secret_hash"]
+    key.save(update_fields=[*hashes, "previous_expires_at", "rotated_at"])
+    after = {"previous_expires_at": key.previous_expires_at}
+    audit.record(actor, "key.rotated", key, within=key.team, after=after)
+    announce(Change("key", key.id))
+
+
+def _check_periods(every: timedelta, grace_period: timedelta) -> None:
+    if not MIN_EVERY <= every <= MAX_EVERY:
+        raise ValidationError({"every": "Use from 1h to 8784h, or 0s to clear the schedule."})
+    if not timedelta() < grace_period < every:
+        raise ValidationError({"grace_period": "Use more than 0s, and less than every."})
+
+
+def _target_of(key: Key, target: str) -> VaultReference:
+    """A team's admins write only where that team's secrets live."""
+    if not (settings := config.current().key_rotation):
+        raise ValidationError("Scheduled rotation needs a key_rotation block in the configuration.")
+    try:
+        reference = vault_reference(target)
+    except ValueError as error:
+        raise ValidationError({"target": f"It {error}"}) from None
+    folder = f"vault:{settings.vault_prefix}/{key.team}/"
+    if reference.version or not target.startswith(folder):
+        raise ValidationError({"target": f"Use {folder}<name>#<field>, without a version."})
+    return reference
+
+
+def _describe(schedule: RotationSchedule | None) -> dict[str, Any] | None:
+    if schedule is None:
+        return None
+    return {"every": schedule.every, "grace_period": schedule.grace_period, "target": schedule.target}

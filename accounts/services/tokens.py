@@ -1,0 +1,55 @@
+"""Admin tokens."""
+
+from datetime import datetime, timedelta
+
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+
+from accounts import audit, credentials, rights
+from accounts.actor import Actor, require
+from accounts.models import AdminToken, User
+from accounts.services import cascade
+from accounts.services.base import check_expiry, exclusively
+
+MAX_LIVE_TOKENS = 100
+# A token's use is noted this often at most, so that reading through the API seldom writes.
+USE_PRECISION = timedelta(minutes=1)
+
+
+def create_token(
+    actor: Actor, user: User, *, name: str = "", expires_at: datetime | None = None
+) -> tuple[AdminToken, str]:
+    """Returns the token and its secret, which is kept nowhere."""
+    require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
+    check_expiry(expires_at)
+    with exclusively(user):
+        if user.disabled:
+            raise ValidationError({"user": f"{user} is disabled."})
+        if user.tokens.live().count() >= MAX_LIVE_TOKENS:
+            raise ValidationError(f"{user} has {MAX_LIVE_TOKENS} tokens already. Revoke one first.")
+        secret = credentials.new_secret(credentials.TOKEN_PREFIX)
+        token = AdminToken(user=user, name=name, expires_at=expires_at)
+        token.secret_hash = credentials.digest(secret)
+        token.full_clean()
+        token.save(force_insert=True)
+        after = {"name": name, "user": user, "expires_at": expires_at}
+        audit.record(actor, "token.created", token, after=after)
+    return token, secret
+
+
+def revoke_token(actor: Actor, token: AdminToken) -> None:
+    require(rights.may_manage_tokens(actor, token.user), "revoke someone else's tokens")
+    with exclusively():
+        cascade.revoke_tokens(actor, AdminToken.objects.filter(pk=token.pk))
+
+
+def holder_of(secret: str) -> User | None:
+    """The active person whose live token this is. Notes the use."""
+    live = AdminToken.objects.live().select_related("user")
+    token = live.filter(secret_hash=credentials.digest(secret)).first()
+    if token is None or token.user.disabled:
+        return None
+    now = timezone.now()
+    if not token.last_used_at or now - token.last_used_at >= USE_PRECISION:
+        AdminToken.objects.filter(pk=token.pk).update(last_used_at=now)
+    return token.user

@@ -1,0 +1,100 @@
+"""The KV v2 API of Vault and OpenBao: one field read, or one field written."""
+
+import ssl
+import time
+from typing import Any
+
+import httpx
+import orjson
+
+from llmflow.config.references import VaultReference
+from llmflow.config.schema.services import Vault
+
+TIMEOUT_SECONDS = 5
+MAX_ANSWER_BYTES = 1024 * 1024
+
+_REFUSALS = {
+    403: "Vault refused the token; check its policy and its expiry",
+    503: "Vault is sealed or unavailable",
+}
+
+
+class VaultError(Exception):
+    """The message never quotes Vault's answer, which could hold a secret."""
+
+
+class NotInVault(VaultError):
+    """Vault answered, and has no such secret."""
+
+
+def read_field(vault: Vault, token: str, reference: VaultReference) -> str:
+    version = {"version": reference.version} if reference.version else {}
+    status, answer = _call(vault, token, "GET", reference, params=version)
+    if status == 404:
+        raise NotInVault("there is no such secret or version in a KV v2 mount")
+    _check(status)
+    if not isinstance(value := _dig(answer, "data", "data", reference.field), str):
+        raise NotInVault(f'the secret has no text field "{reference.field}"')
+    return value
+
+
+def write_field(vault: Vault, token: str, reference: VaultReference, value: str) -> None:
+    """Leaves the secret's other fields as they are."""
+    body = {"data": {reference.field: value}}
+    status, answer = _call(vault, token, "PATCH", reference, json=body)
+    if status == 404:
+        # It is new, or its latest version is deleted. Naming that version keeps another writer's work.
+        options = {"cas": _dig(answer, "data", "version") or 0}
+        status, _ = _call(vault, token, "POST", reference, json={**body, "options": options})
+    _check(status)
+
+
+def _call(vault: Vault, token: str, method: str, secret: VaultReference, **request: Any) -> tuple[int, Any]:
+    url = f"{vault.address.rstrip('/')}/v1/{secret.mount}/data/{secret.path}"
+    headers = {b"X-Vault-Token": token.encode(), b"Accept-Encoding": b"identity"}
+    if vault.namespace:
+        headers[b"X-Vault-Namespace"] = vault.namespace.encode()
+    if method == "PATCH":
+        headers[b"Content-Type"] = b"application/merge-patch+json"
+    try:
+        with (
+            httpx.Client(verify=_trust(vault), trust_env=False, timeout=TIMEOUT_SECONDS) as client,
+            client.stream(method, url, headers=headers, follow_redirects=False, **request) as response,
+        ):
+            return response.status_code, _read(response)
+    except httpx.ConnectError as error:
+        raise VaultError(f"cannot reach {vault.address}: {error}") from None
+    except httpx.HTTPError as error:
+        raise VaultError(f"no answer from {vault.address}: {type(error).__name__}") from None
+
+
+def _trust(vault: Vault) -> ssl.SSLContext | bool:
+    try:
+        return ssl.create_default_context(cafile=vault.ca_file) if vault.ca_file else True
+    except OSError as error:
+        raise VaultError(f"cannot use ca_file {vault.ca_file}: {error.strerror}") from None
+
+
+def _read(response: httpx.Response) -> Any:
+    body, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) > MAX_ANSWER_BYTES or time.monotonic() > deadline:
+            raise VaultError(f"the answer is over {MAX_ANSWER_BYTES} bytes or {TIMEOUT_SECONDS} s")
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return None
+
+
+def _check(status: int) -> None:
+    if 300 <= status < 400:
+        raise VaultError("Vault redirects, which is never followed; give the active node's address")
+    if status not in (200, 204):
+        raise VaultError(_REFUSALS.get(status, f"Vault answered {status}"))
+
+
+def _dig(answer: Any, *names: str) -> Any:
+    for name in names:
+        answer = answer.get(name) if isinstance(answer, dict) else None
+    return answer
