@@ -3,7 +3,10 @@ from django.urls import include, path
 urlpatterns = [
     path("admin/", include("accounts.api.urls")),
     path("admin/", include("budgets.api.urls")),
+    path("admin/", include("accounts.identity.urls")),
+    path("scim/v2/", include("accounts.scim.urls")),
     path("", include("proxy.urls")),
+    path("", include("llmflow.console.urls")),
 ]
 
 handler404 = "accounts.api.errors.not_found"

@@ -5,10 +5,14 @@ from pathlib import Path
 import environ
 
 from llmflow import config, storage
+from llmflow.settings import console, identity
+from llmflow.settings.console import *  # noqa: F403
+from llmflow.settings.identity import *  # noqa: F403
+from llmflow.settings.scim import *  # noqa: F403
 
 _config = config.current()
 
-BASE_DIR = Path(__file__).resolve().parent.parent
+BASE_DIR = Path(__file__).resolve().parents[2]
 DATA_DIR = storage.prepare_data_dir(_config)
 SECRET_KEY = storage.secret_key(_config, DATA_DIR)
 DEBUG = environ.Env().bool("LLMFLOW_DEBUG", default=False)
@@ -26,15 +30,20 @@ INSTALLED_APPS = [
     "rest_framework",
     "drf_spectacular",
     "accounts",
+    "accounts.identity",
+    "accounts.scim",
     "budgets",
     "proxy",
     "llmflow",
+    *console.CONSOLE_APPS,
 ]
 
 MIDDLEWARE = [
     "django_prometheus.middleware.PrometheusBeforeMiddleware",
     "accounts.middleware.RequestOriginMiddleware",
     "django.middleware.security.SecurityMiddleware",
+    *identity.IDENTITY_MIDDLEWARE,
+    *console.CONSOLE_MIDDLEWARE,
     "django_prometheus.middleware.PrometheusAfterMiddleware",
 ]
 
@@ -46,7 +55,10 @@ TIME_ZONE = "UTC"
 USE_I18N = False
 
 REST_FRAMEWORK = {
-    "DEFAULT_AUTHENTICATION_CLASSES": ["accounts.api.authentication.BearerAuthentication"],
+    "DEFAULT_AUTHENTICATION_CLASSES": [
+        "accounts.api.authentication.BearerAuthentication",
+        *identity.IDENTITY_AUTHENTICATION,
+    ],
     "DEFAULT_PERMISSION_CLASSES": ["accounts.api.authentication.HasActor"],
     "DEFAULT_PARSER_CLASSES": ["accounts.api.wire.BoundedJSONParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],

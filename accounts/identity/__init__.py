@@ -1,0 +1,1 @@
+"""Recognising people: sessions, single sign-on and access tokens."""

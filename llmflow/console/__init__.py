@@ -1,0 +1,1 @@
+"""The HTML pages, over the same services as the admin API."""

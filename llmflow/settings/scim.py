@@ -1,0 +1,1 @@
+"""Settings for django-scim2."""
