@@ -7,12 +7,18 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from accounts.database import DatabaseUnavailable, run_query
 from budgets import alerts
 from budgets.ledger import Ledger, retention
+from budgets.selectors import spend_by_period
 from llmflow.config import Config
 from proxy.enforcement import Budgets
+from proxy.errors import unavailable
 from proxy.estimates import Estimator
 from proxy.live import Live, LocalLive
+
+# Any key may ask for its spend, on the same threads that store records and look up keys.
+MAX_SPEND_QUERIES = 64
 
 
 class Accounting:
@@ -23,6 +29,7 @@ class Accounting:
         self.estimator = Estimator()
         self.live: Live = LocalLive(clock)
         self.budgets = Budgets(config, clock, self.ledger, self.live)
+        self._spend_queries = asyncio.Semaphore(MAX_SPEND_QUERIES)
         registry.register(self)
 
     async def start(self) -> None:
@@ -37,6 +44,15 @@ class Accounting:
     async def close(self) -> None:
         self.budgets.close()
         await self.ledger.close()
+
+    async def spend_of(self, scope: str, now: float) -> dict[str, int]:
+        if self._spend_queries.locked():
+            raise unavailable("overloaded", "Too many clients are asking for their spend.")
+        try:
+            async with self._spend_queries:
+                return await run_query(spend_by_period, scope, now)
+        except DatabaseUnavailable:
+            raise unavailable("database_unavailable", "The gateway cannot read this key's spend.") from None
 
     def problem(self) -> str | None:
         """Why new requests are being refused, if they are."""

@@ -6,14 +6,11 @@ from typing import Any
 import orjson
 
 from accounts.callers import Caller
-from accounts.database import DatabaseUnavailable, run_query
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Kind
 from budgets.money import as_json_number, gpu_hours
 from budgets.periods import as_text
-from budgets.selectors import spend_by_period
 from proxy.call import new_record
-from proxy.errors import unavailable
 from proxy.exchange import Exchange
 from proxy.gateway import Gateway
 from proxy.live import Balance, Cap
@@ -30,10 +27,7 @@ async def describe(gateway: Gateway, exchange: Exchange, caller: Caller) -> byte
     scopes = scopes_of(record)
     await accounting.budgets.require_current(scopes)
     now = time.time()
-    try:
-        spend = await run_query(spend_by_period, scopes[0], now)
-    except DatabaseUnavailable:
-        raise unavailable("database_unavailable", "The gateway cannot read this key's spend.") from None
+    spend = await accounting.spend_of(scopes[0], now)
     caps = accounting.budgets.caps(scopes, None, now)
     caps = [cap for cap in caps if not cap.budget.model or caller.may_use(cap.budget.model)]
     standing = {

@@ -11,7 +11,7 @@ from accounts.models import Project, Team, User
 from budgets.ledger.store import store
 from budgets.models import Budget
 from budgets.selectors import all_standings
-from proxy import enforcement
+from proxy import accounting, enforcement
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import after, answer, error, never
@@ -243,3 +243,11 @@ async def test_a_key_sees_its_own_standing_but_not_its_organisations_amounts(tra
         ("nlp", 2, 2 * COST, "2027-03-15T00:00:00Z"),
         ("north", None, None, "2027-04-01T00:00:00Z"),
     ]
+
+
+async def test_only_so_many_may_ask_for_their_spend_at_once(start_gateway, monkeypatch):
+    monkeypatch.setattr(accounting, "MAX_SPEND_QUERIES", 2)
+    gateway = await start_gateway()
+    assert (await gateway.get("/v1/usage")).status == 200
+    replies = await asyncio.gather(*(gateway.get("/v1/usage") for _ in range(3)))
+    assert [reply.status for reply in replies] == [200, 200, 503]

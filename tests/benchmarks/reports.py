@@ -1,0 +1,198 @@
+"""Reports, a budget refresh and the storing of records, on SQLite, at two sizes of one month's history.
+
+Requests are spread evenly over the keys and the month, which is the worst case for rollups. The rollups are
+summed from the records by SQL, and each report's total is checked against the records'.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import tempfile
+import time
+import uuid
+from datetime import UTC, datetime
+from pathlib import Path
+
+import django
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+os.environ.pop("LLMFLOW_TEST_DATABASE", None)
+django.setup()
+
+from django.core.management import call_command  # noqa: E402
+from django.db import connection, transaction  # noqa: E402
+
+from accounts.actor import Actor  # noqa: E402
+from budgets.ledger import Record  # noqa: E402
+from budgets.ledger.store import store  # noqa: E402
+from budgets.models import Budget, Period, Rollup, UsageRecord  # noqa: E402
+from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS  # noqa: E402
+from budgets.money import nano  # noqa: E402
+from budgets.reports import formats, spend  # noqa: E402
+from budgets.reports.ranges import parse_range  # noqa: E402
+
+KEYS, TEAMS, BUDGETS = 10_000, 500, 1000
+START, NOW = datetime(2026, 10, 1, tzinfo=UTC), datetime(2026, 10, 31, 23, tzinfo=UTC)
+MONTH = ("2026-10-01", "2026-11-01")
+LOCAL_MONTH = ("2026-10-01T00:00:00-05:30", "2026-11-01T00:00:00-05:30")
+REPORTS = [
+    (MONTH, "org,team"),
+    (MONTH, "org,team,project,model"),
+    (MONTH, "key"),
+    (MONTH, "user"),
+    (MONTH, "day,org"),
+    (LOCAL_MONTH, "org,team"),
+    (LOCAL_MONTH, "key"),
+]
+
+# For request i, made by key k. A team has two projects, a person two keys, and a key uses two of six models.
+COLUMNS = {
+    "id": "printf('req_%032d', i)",
+    "finished_at": "datetime({start} + i * 2678400 / {count}, 'unixepoch')",
+    "org": "'org-' || (k % 500 % 5)",
+    "team": "'team-' || (k % 500)",
+    "project": "'project-' || (k / 500 % 2)",
+    "key": "'key-' || k",
+    "user_id": "1 + k % 5000",
+    "model": "'model-' || ((k + h / 10000 % 2) % 6)",
+    "pool": "'main'",
+    "tags": "''",
+    "outcome": "'completed'",
+    "prompt_tokens": "h % 2000",
+    "completion_tokens": "h % 499",
+    "cost": "h % 2000 * 20 + h % 499 * 200",
+}
+SCOPES = [
+    "'org:' || org",
+    "'team:' || team",
+    "'project:' || team || '/' || project",
+    "'user:' || team || '/' || user_id",
+    "'key:' || key",
+]
+
+
+def seed(count):
+    call_command("migrate", verbosity=0)
+    with connection.cursor() as cursor:
+        for setting in ("journal_mode=OFF", "cache_size=-400000"):
+            cursor.execute(f"PRAGMA {setting}")
+        for statement in statements(count):
+            cursor.execute(statement)
+    scopes = [f"org:org-{n}" for n in range(5)] + [f"team:team-{n}" for n in range(TEAMS)]
+    scopes += [f"key:key-{n}" for n in range(BUDGETS - len(scopes))]
+    Budget.objects.bulk_create(
+        Budget(kind=scope.partition(":")[0], scope=scope, period=Period.values[n % 3], max_cost=10**12)
+        for n, scope in enumerate(scopes)
+    )
+
+
+def statements(count):
+    columns = {field.column: "0" for field in UsageRecord._meta.fields} | COLUMNS
+    values = ", ".join(columns.values()).format(start=int(START.timestamp()), count=count)
+    yield f"""
+        WITH RECURSIVE n(i, h) AS (
+            SELECT 0, 1 UNION ALL SELECT i + 1, h * 48271 % 2147483647 FROM n WHERE i + 1 < {count}
+        )
+        INSERT INTO budgets_usagerecord ({", ".join(columns)})
+        SELECT {values} FROM (SELECT i, h, h % {KEYS} AS k FROM n)"""
+    from_records = "count(*), 0, 0, 0, sum(prompt_tokens), sum(completion_tokens), 0, sum(cost)"
+    hour, day = "substr(finished_at, 1, 13) || ':00:00'", "substr(start, 1, 10) || ' 00:00:00'"
+    yield roll_up("rollup", DIMENSIONS, "hour", hour, "usagerecord", from_records)
+    yield roll_up("rollup", DIMENSIONS, "day", day, "rollup WHERE span = 'hour'")
+    yield roll_up("rollup", DIMENSIONS, "month", f"'{START:%F %T}' || ''", "rollup WHERE span = 'day'")
+    for span in ("hour", "day"):
+        yield roll_up("teamrollup", TEAM_DIMENSIONS, span, "start", f"rollup WHERE span = '{span}'")
+    for scope in SCOPES:
+        yield f"""INSERT INTO budgets_scopespend (scope, start, model, cost)
+            SELECT {scope}, start, model, sum(cost) FROM budgets_rollup WHERE span = 'day' GROUP BY 1, 2, 3"""
+
+
+def roll_up(table, dimensions, span, start, source, sums=None):
+    names, sums = ", ".join(dimensions), sums or ", ".join(f"sum({name})" for name in SUMS)
+    return f"""INSERT INTO budgets_{table} (start, span, {names}, {", ".join(SUMS)})
+        SELECT {start}, '{span}', {names}, {sums} FROM budgets_{source} GROUP BY 1, {names}"""
+
+
+def median_ms(work, runs=3):
+    times = []
+    for _ in range(runs):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1000
+
+
+def report(dates, groups):
+    return spend.report(Actor.operator(), parse_range(*dates), spend.parse_groups(groups))
+
+
+def recorded_cost(dates):
+    start, end = (f"{moment.astimezone(UTC):%F %T}" for moment in parse_range(*dates))
+    with connection.cursor() as cursor:
+        query = "SELECT sum(cost) FROM budgets_usagerecord WHERE +finished_at >= %s AND +finished_at < %s"
+        return cursor.execute(query, [start, end]).fetchone()[0]
+
+
+def storing_us(keys):
+    """For each record, in batches of 500, up to the commit."""
+    choose = random.Random(1).randrange
+
+    def batch():
+        for k in (choose(keys) for _ in range(500)):
+            who = {
+                "org": f"org-{k % 5}",
+                "team": f"team-{k % TEAMS}",
+                "key": f"key-{k}",
+                "user_id": 1 + k % 5000,
+            }
+            what = {"endpoint": "chat", "model": f"model-{k % 6}", "pool": "main", "cost": 1000}
+            yield Record(id=f"req_f{uuid.uuid4().hex}", finished_at=NOW.timestamp(), **who, **what)
+
+    batches = iter([list(batch()) for _ in range(5)])
+    with transaction.atomic():
+        taken = median_ms(lambda: store(next(batches)), runs=5)
+        transaction.set_rollback(True)
+    return taken * 1000 / 500
+
+
+def measure(count):
+    print(f"{count:,} records, {Rollup.objects.filter(span='day').count():,} daily rollups by key")
+    expected = {dates: recorded_cost(dates) for dates in (MONTH, LOCAL_MONTH)}
+    for dates, groups in REPORTS:
+        assert sum(nano(row[-2]) for row in report(dates, groups).rows) == expected[dates]
+        taken = median_ms(lambda: "".join(formats.as_csv(report(dates, groups))))  # noqa: B023
+        print(f"  report from {dates[0]} by {groups}: {taken:.0f} ms", flush=True)
+    print(
+        f"  refresh of {BUDGETS} budgets: {median_ms(lambda: list(Budget.objects.with_spend(NOW)), 9):.0f} ms"
+    )
+    for keys in (10, KEYS):
+        print(f"  storing, {keys} keys active: {storing_us(keys):.0f} µs a record", flush=True)
+
+
+def use(path):
+    connection.close()
+    connection.settings_dict["NAME"] = path
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=5_000_000)
+    parser.add_argument("--folder", type=Path, help="keep the databases here, and use them again")
+    parser.add_argument("--seed-only", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in (options.records // 10, options.records):
+            path = (options.folder or Path(scratch)) / f"{count}.sqlite3"
+            if not path.exists():
+                use(draft := path.with_suffix(".new"))
+                seed(count)
+                connection.close()
+                draft.rename(path)
+            use(path)
+            if not options.seed_only:
+                measure(count)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+import io
+import json
+import random
+from datetime import UTC, datetime
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.db import OperationalError
+
+from accounts.actor import Actor
+from accounts.database import run_query
+from budgets.ledger import retention
+from budgets.ledger.store import store
+from budgets.money import nano
+from budgets.periods import DAY, HOUR, as_datetime
+from budgets.reports import download, formats, sources
+from budgets.reports.ranges import Range, parse_range
+from budgets.reports.spend import Report, report
+from budgets.reports.timeline import timeline
+from tests.support.accounts import OPERATOR
+from tests.support.usage import at, record
+
+OCTOBER = "from=2026-10-01&to=2026-11-01"
+
+
+def costs(groups, period=("2026-10-01", "2026-11-01"), actor=OPERATOR):
+    return {
+        "/".join(row[: len(groups)]): nano(row[-2])
+        for row in report(actor, parse_range(*period), groups).rows
+    }
+
+
+def export(*arguments):
+    call_command(
+        "export", "--from", "2026-10-01", "--to", "2026-11-01", *arguments, stdout=(out := io.StringIO())
+    )
+    return out.getvalue()
+
+
+def test_any_range_sums_to_its_records(db):
+    chance, origin = random.Random(4), at("2026-09-25T00:00")
+
+    def moment():
+        step = chance.choice([1, HOUR, DAY])
+        return origin + chance.randrange(45 * DAY) // step * step
+
+    records = [
+        record(finished_at=moment(), cost=chance.randrange(10**9), key=f"key-{n % 3}") for n in range(400)
+    ]
+    store(records)
+    for start, end in [(origin + 1, origin + 44 * DAY), *(sorted([moment(), moment()]) for _ in range(15))]:
+        expected = sum(row.cost for row in records if start <= row.finished_at < end)
+        for group in ("team", "key"):
+            rows = report(OPERATOR, Range(as_datetime(start), as_datetime(end)), [group]).rows
+            assert sum(nano(row[-2]) for row in rows) == expected
+
+
+def test_local_days_are_half_open_and_sum_to_the_range(db):
+    store(record(finished_at=at("2026-09-30T18:30") + hour * HOUR, cost=1) for hour in range(-1, 121))
+    period = ("2026-10-01T00:00:00+05:30", "2026-10-06T00:00:00+05:30")
+    assert costs(["day"], period) == {f"2026-10-0{day}": 24 for day in range(1, 6)}
+    assert costs(["org"], period) == {"north": 120}
+
+
+def test_a_request_counts_once_under_each_tag_and_a_refusal_not_at_all(db):
+    when = "2026-10-02T10:00"
+    store(
+        [
+            record(when, tags="a,b", cost=1),
+            record(when, tags="b", cost=2),
+            record(when, tags="c", outcome="refused"),
+        ]
+    )
+    assert costs(["tag"]) == {"a": 1, "b": 3}
+
+
+@pytest.mark.parametrize(
+    "period", [("2026-10-01", "2026-11-01"), ("2026-10-02T10:01:00Z", "2026-10-02T10:09:00Z")]
+)
+def test_each_person_sees_only_their_part(cast, period):
+    when, chem = "2026-10-02T10:05", {"org": "south", "team": "chem"}
+    store([record(when, cost=1, user_id=cast.member.pk), record(when, cost=2, user_id=cast.team_admin.pk)])
+    store([record(when, cost=4, team="vision"), record(when, cost=8, **chem)])
+    store([record(when, cost=16, user_id=cast.team_admin.pk, **chem)])
+    seen = {"member": 1, "team_admin": 19, "org_viewer": 7, "other_org_admin": 24, "other_member": 0}
+    for person, cost in seen.items():
+        actor = Actor.for_user(getattr(cast, person))
+        assert [sum(costs([group], period, actor).values()) for group in ("team", "key")] == [cost, cost]
+        assert sum(point.cost for point in timeline(actor, parse_range(*period), "day")) == cost
+    assert costs(["user"], period) == {"": 12, "member": 1, "team_admin": 18}
+
+
+def test_the_api_and_the_command_write_the_same_in_every_format(master):
+    store([record("2026-10-02T10:00", prompt_tokens=7, cost=10**17 + 1, estimated=True)])
+    for format in formats.FORMATS:
+        text = master.get(f"/admin/spend?{OCTOBER}&format={format}").getvalue().decode()
+        assert text == export("--format", format)
+        assert "100000000.000000001" in text
+    assert json.loads(export("--format", "json"))["data"][0]["prompt_tokens"] == 7
+    assert master.get(f"/admin/usage.csv?{OCTOBER}").getvalue().decode().splitlines() == [
+        "team,pool,requests,prompt_tokens,completion_tokens,cached_tokens,gpu_hours,estimated_requests",
+        "nlp,main,1,7,0,0,100000000.000000001,1",
+    ]
+
+
+def test_names_stay_text_and_only_a_spreadsheet_gets_a_byte_order_mark(rf):
+    names = Report(["team"], [["=1+1"], ["a|b\n"], ["Équipe Génie"]])
+    plain = download.download(rf.get("/"), names, "parsable2").getvalue()
+    assert plain.decode() == "team\n'=1+1\na%7Cb%0A\nÉquipe Génie\n"
+    assert (
+        download.download(rf.get("/"), names, "csv", for_spreadsheet=True).getvalue()[:4] == b"\xef\xbb\xbft"
+    )
+
+
+def test_a_bad_query_is_refused_with_the_form_to_use(master):
+    for query, advice in {
+        "from=01/10/2026": "2026-10-01",
+        "from=2026-10-01T08:00:00": "+02:00",
+        "to=9999-12-31": "2026-10-01",
+        "to=2026-09-01": "after the start",
+        "group_by=colour": "org, team",
+        "group_by=day&to=2100-01-01": "3660 days",
+        "format=xml": "parsable2",
+    }.items():
+        reply = master.get(f"/admin/spend?{OCTOBER}&{query}")
+        assert (reply.status_code, advice in reply.json()["error"]["message"]) == (400, True), query
+
+
+async def test_a_report_streams_and_one_that_fails_part_way_says_so(gateway, monkeypatch):
+    await run_query(store, [record("2026-10-01T10:00", cost=1)])
+    real_sums = sources.sums
+
+    def failing_on_the_second_day(actor, period, *rest):
+        if period.start.day == 2:
+            raise OperationalError("the database is down")
+        return real_sums(actor, period, *rest)
+
+    monkeypatch.setattr(sources, "sums", failing_on_the_second_day)
+    monkeypatch.setattr(download, "ROWS_PER_PIECE", 2)
+    reply = gateway.admin("GET", f"spend?{OCTOBER}&group_by=day&format=csv")
+    with pytest.raises(OperationalError):
+        await reply
+    assert reply.body.decode().endswith(f"2026-10-01,1,0,0,0,0.000000001,0\n{formats.BROKEN_OFF}")
+    assert (await gateway.admin("GET", "spend?from=2026-10-02&to=2026-10-03")).status == 503
+    with pytest.raises(CommandError, match="incomplete"):
+        await run_query(export, "--group-by", "day")
+
+
+async def test_retention_leaves_the_rollups_whole_and_refuses_to_cut_an_old_hour(
+    gateway, time_machine, monkeypatch
+):
+    time_machine.move_to(datetime(2026, 10, 20, tzinfo=UTC))
+    monkeypatch.setattr(retention, "BATCH_SIZE", 2)
+    await run_query(store, [record(f"2026-10-{day:02}T10:10", cost=1) for day in (1, 2, 3, 15)])
+    await retention.prune(10 * DAY)
+    assert (await gateway.record()).finished_at.day == 15
+    assert await run_query(costs, ["org"], ("2026-10-01T10:00:00Z", "2026-10-15T10:30:00Z")) == {"north": 4}
+    refused = await gateway.admin("GET", "spend?from=2026-10-01T10:05:00Z&to=2026-11-01")
+    assert (refused.status, "2026-10-10T00:00:00Z" in refused.error["message"]) == (400, True)
+
+
+def test_a_timeline_has_a_point_for_each_hour_with_its_errors_and_refusals(db):
+    store(
+        record("2026-10-01T01:30", outcome=outcome)
+        for outcome in ("completed", "failed", "partial", "refused")
+    )
+    period = parse_range("2026-10-01", "2026-10-01T02:30:00Z")
+    assert [point[1:4] for point in timeline(OPERATOR, period, "hour")] == [(0, 0, 0), (3, 1, 2), (0, 0, 0)]
+    assert not any(point.requests for point in timeline(OPERATOR, period, "hour", key="key-2"))
