@@ -1,4 +1,4 @@
-"""Writes the audit log."""
+"""Writes the audit log, and checks it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,10 @@ from django.utils import timezone
 
 from accounts.actor import Actor
 from accounts.models import AuditEntry, AuditHead, Organisation, Team
+
+
+class BrokenChain(Exception):
+    pass
 
 
 @transaction.atomic(savepoint=False)
@@ -50,6 +54,27 @@ def record(
 def lock_head() -> AuditHead:
     """Holds back every other audited change until this transaction ends."""
     return AuditHead.objects.select_for_update().get_or_create(pk=1)[0]
+
+
+def verify(kept: AuditHead | None = None) -> AuditHead:
+    """Returns the head, or names the first entry that is wrong.
+
+    Whoever cuts off the log's end can move the stored head back too. Only one `kept` elsewhere shows that.
+    """
+    # Read first, so that entries written during the check only make the log longer than it says.
+    heads = [head for head in (AuditHead.objects.first(), kept) if head]
+    last = AuditHead()
+    for entry in AuditEntry.objects.order_by("number").iterator():
+        if entry.number != last.number + 1:
+            raise BrokenChain(f"entry {last.number + 1} is missing")
+        expected = {head.digest for head in heads if head.number == entry.number}
+        if expected | {entry.compute_digest(last.digest)} != {entry.digest}:
+            hint = ", or the secret key is not the one that it was written with" if entry.number == 1 else ""
+            raise BrokenChain(f"entry {entry.number} was altered{hint}")
+        last.number, last.digest = entry.number, entry.digest
+    if any(head.number > last.number for head in heads):
+        raise BrokenChain(f"entry {last.number + 1} is missing")
+    return last
 
 
 def _as_stored(state: Mapping[str, Any] | None) -> Any:

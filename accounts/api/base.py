@@ -48,5 +48,12 @@ class AdminView(generics.GenericAPIView[Any]):
         serializer.is_valid(raise_exception=True)
         return dict(serializer.validated_data)
 
+    def query(self, parameters: type[Input]) -> dict[str, Any]:
+        """The query parameters that are declared and not empty. The rest may be for paging."""
+        given = {name: value for name in parameters().get_fields() if (value := self.request.GET.get(name))}
+        serializer = parameters(data=given)
+        serializer.is_valid(raise_exception=True)
+        return dict(serializer.validated_data)
+
     def listing(self, rows: QuerySet[Any], output: type[serializers.BaseSerializer[Any]]) -> Response:
         return self.get_paginated_response(output(self.paginate_queryset(rows), many=True).data)

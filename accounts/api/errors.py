@@ -1,5 +1,6 @@
 """Errors in the same envelope as the inference API's."""
 
+import logging
 import math
 from typing import Any
 
@@ -7,6 +8,10 @@ from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied, Validatio
 from django.db import InterfaceError, OperationalError
 from django.http import Http404, HttpRequest, JsonResponse
 from rest_framework import exceptions
+
+from llmflow.config.secrets import SecretError
+
+logger = logging.getLogger(__name__)
 
 _TYPES = {
     401: "authentication_error",
@@ -39,6 +44,11 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse 
             return _from_framework(error)
         case OperationalError() | InterfaceError():
             return error_response(503, "The database is unavailable. Try again.", code="database_unavailable")
+        case SecretError():
+            logger.error("%s", error)
+            return error_response(
+                503, "The gateway cannot read one of its secrets.", code="secret_unavailable"
+            )
     return None
 
 

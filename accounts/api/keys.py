@@ -1,20 +1,60 @@
+from datetime import timedelta
+
 from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from accounts import rights
+from accounts.actor import require
 from accounts.api.base import AdminView, Count, Input, Text
-from accounts.models import Key, Team
-from accounts.services import keys
+from accounts.api.fields import Duration, Moment, referred_to, shown_once
+from accounts.models import Key, Team, User
+from accounts.services import keys, rotation
+
+KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation")
 
 
-class NewKey(Input):
-    team = Text()
-    project = Text(required=False, allow_blank=True, allow_null=True)
+class KeyFilter(Input):
+    org = Text(required=False, allow_blank=True, source="team__org__name")
+    team = Text(required=False, allow_blank=True, source="team__name")
+    owner = Text(required=False, allow_blank=True, source="owner__name__iexact")
+
+
+class KeyChanges(Input):
     name = Text(required=False, allow_blank=True)
     rpm = Count(required=False, allow_null=True)
     tpm = Count(required=False, allow_null=True)
     max_inflight = Count(required=False, allow_null=True)
+    tags = serializers.ListField(child=Text(), required=False)
+    expires_at = Moment(required=False, allow_null=True)
+
+
+class NewKey(KeyChanges):
+    team = Text()
+    project = Text(required=False, allow_blank=True, allow_null=True)
+    owner = Text(required=False, allow_blank=True, allow_null=True)
+
+
+class Rotation(Input):
+    grace_period = Duration(required=False)
+
+
+class RotatedKey(serializers.Serializer[Key]):
+    id = serializers.CharField()
+    key = serializers.CharField(required=False)
+    previous_expires_at = serializers.DateTimeField()
+
+
+class Schedule(Input):
+    every = Duration()
+    grace_period = Duration(required=False)
+    target = Text(required=False, allow_blank=True)
+
+
+class ScheduleOutput(Schedule):
+    due_at = serializers.DateTimeField()
 
 
 class KeyOutput(serializers.ModelSerializer[Key]):
@@ -22,31 +62,70 @@ class KeyOutput(serializers.ModelSerializer[Key]):
     team = serializers.CharField(source="team.name")
     project = serializers.CharField(source="project.name", allow_null=True)
     owner = serializers.CharField(source="owner.name", allow_null=True)
+    rotation = ScheduleOutput(allow_null=True)
 
     class Meta:
         model = Key
-        fields = "id name org team project owner rpm tpm max_inflight created_at revoked_at".split()  # noqa: SIM905
+        exclude = ["secret_hash", "previous_secret_hash", "next_secret_hash", "granted_limits", "allowlist"]
+
+
+class CreatedKey(KeyOutput):
+    key = serializers.CharField(required=False)
 
 
 class KeyList(AdminView):
+    @extend_schema(parameters=[KeyFilter], responses=KeyOutput(many=True))
     def get(self, request: Request) -> Response:
-        visible = Key.objects.visible_to(self.actor).select_related("team__org", "project", "owner")
-        if team := request.query_params.get("team"):
-            visible = visible.filter(team__name=team)
+        visible = KEYS.visible_to(self.actor).filter(**self.query(KeyFilter))
         return self.listing(visible.order_by("created_at"), KeyOutput)
 
+    @extend_schema(request=NewKey, responses={201: CreatedKey})
     def post(self, request: Request) -> Response:
         fields = self.read(NewKey)
-        if not (team := Team.objects.filter(name=fields.pop("team")).first()):
-            raise serializers.ValidationError({"team": "There is no such team."})
-        project = None
-        if (name := fields.pop("project", None)) and not (project := team.projects.filter(name=name).first()):
-            raise serializers.ValidationError({"project": f"{team} has no such project."})
-        key, secret = keys.create_key(self.actor, team=team, project=project, **fields)
-        return Response({**KeyOutput(key).data, "key": secret}, 201, headers={"Cache-Control": "no-store"})
+        team = referred_to(Team.objects.filter(name=fields.pop("team")), "team", "team")
+        # Before looking further, or an outsider could learn the team's projects.
+        require(rights.may_create_key(self.actor, team), f"create keys for {team}")
+        project = owner = None
+        if name := fields.pop("project", None):
+            project = referred_to(team.projects.filter(name=name), "project", f"project in {team}")
+        if name := fields.pop("owner", None):
+            owner = referred_to(User.objects.named(name), "owner", "person")
+        key, secret = keys.create_key(self.actor, team=team, project=project, owner=owner, **fields)
+        return shown_once({**KeyOutput(key).data, "key": secret})
 
 
 class KeyDetail(AdminView):
+    @extend_schema(responses=KeyOutput)
+    def get(self, request: Request, key_id: str) -> Response:
+        return Response(KeyOutput(get_object_or_404(KEYS.visible_to(self.actor), pk=key_id)).data)
+
+    @extend_schema(request=KeyChanges, responses=KeyOutput)
+    def patch(self, request: Request, key_id: str) -> Response:
+        key = get_object_or_404(Key, pk=key_id)
+        keys.edit_key(self.actor, key, **self.read(KeyChanges))
+        return Response(KeyOutput(key).data)
+
+    @extend_schema(responses={204: None})
     def delete(self, request: Request, key_id: str) -> Response:
-        keys.revoke_key(self.actor, get_object_or_404(Key.objects.visible_to(self.actor), pk=key_id))
+        keys.revoke_key(self.actor, get_object_or_404(Key, pk=key_id))
         return Response(status=204)
+
+
+class KeyRotate(AdminView):
+    @extend_schema(request=Rotation, responses=RotatedKey)
+    def post(self, request: Request, key_id: str) -> Response:
+        key = get_object_or_404(Key, pk=key_id)
+        secret = rotation.rotate_key(self.actor, key, **self.read(Rotation))
+        return shown_once({**RotatedKey(key).data, "key": secret}, 200)
+
+
+class KeySchedule(AdminView):
+    @extend_schema(request=Schedule, responses=KeyOutput)
+    def put(self, request: Request, key_id: str) -> Response:
+        key = get_object_or_404(Key, pk=key_id)
+        fields = {"grace_period": timedelta(), "target": "", **self.read(Schedule)}
+        if fields["every"]:
+            rotation.schedule_rotation(self.actor, key, **fields)
+        else:
+            rotation.clear_schedule(self.actor, key)
+        return Response(KeyOutput(KEYS.get(pk=key_id)).data)

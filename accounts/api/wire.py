@@ -3,6 +3,7 @@
 from typing import IO, Any
 
 import orjson
+from django.core.exceptions import ValidationError
 from rest_framework import exceptions, pagination, parsers
 from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.request import Request
@@ -49,6 +50,18 @@ class Listing(pagination.CursorPagination):
 
     def get_ordering(self, request: Any, queryset: Any, view: Any) -> tuple[str, ...]:
         return tuple(queryset.query.order_by) or ("pk",)
+
+    def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any] | None:
+        try:
+            return super().paginate_queryset(queryset, request, view)
+        except (ValueError, ValidationError):
+            raise exceptions.ValidationError({"cursor": "Use the `next` of the page before."}) from None
+
+    def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
+        return {
+            "type": "object",
+            "properties": {"data": schema, "next": {"type": "string", "nullable": True}},
+        }
 
     def get_paginated_response(self, data: Any) -> Response:
         # Behind a reverse proxy, the request's own scheme and host are not the client's.

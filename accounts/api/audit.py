@@ -1,0 +1,28 @@
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from accounts.api.base import AdminView, Input, Text
+from accounts.models import AuditEntry
+
+
+class AuditFilter(Input):
+    actor = Text(required=False, allow_blank=True)
+    action = Text(required=False, allow_blank=True)
+    target = Text(required=False, allow_blank=True)
+    org = Text(required=False, allow_blank=True)
+    team = Text(required=False, allow_blank=True)
+
+
+class AuditOutput(serializers.ModelSerializer[AuditEntry]):
+    class Meta:
+        model = AuditEntry
+        exclude = ["actor_id"]
+
+
+class AuditList(AdminView):
+    @extend_schema(parameters=[AuditFilter], responses=AuditOutput(many=True))
+    def get(self, request: Request) -> Response:
+        visible = AuditEntry.objects.visible_to(self.actor).filter(**self.query(AuditFilter))
+        return self.listing(visible.order_by("-number"), AuditOutput)

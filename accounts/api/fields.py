@@ -1,0 +1,54 @@
+"""Values that the accounts routes read and write."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
+
+from django.db.models import Model, QuerySet
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+from rest_framework.response import Response
+
+from accounts.api.base import Input, Text
+from llmflow.config.values import parse_duration
+
+M = TypeVar("M", bound=Model)
+
+
+class Named(Input):
+    name = Text()
+
+
+@extend_schema_field({"type": "string", "example": "24h"})
+class Duration(serializers.Field[timedelta, Any, str, Any]):
+    """Written as in the configuration."""
+
+    def to_internal_value(self, data: Any) -> timedelta:
+        try:
+            return timedelta(seconds=parse_duration(data))
+        except ValueError as error:
+            raise serializers.ValidationError(f"It {error}.") from None
+
+    def to_representation(self, value: timedelta) -> str:
+        seconds = value.total_seconds()
+        return f"{seconds:f}".rstrip("0").rstrip(".") + "s" if seconds % 3600 else f"{seconds / 3600:.0f}h"
+
+
+class Moment(serializers.DateTimeField):
+    def to_internal_value(self, value: Any) -> datetime:
+        try:
+            if (moment := datetime.fromisoformat(value)).tzinfo:
+                return moment.astimezone(UTC)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise serializers.ValidationError("Use RFC 3339 with an offset, like 2030-10-01T00:00:00Z.")
+
+
+def referred_to(rows: QuerySet[M], field: str, what: str) -> M:
+    """The row that a field of the request names."""
+    if (row := rows.first()) is None:
+        raise serializers.ValidationError({field: f"There is no such {what}."})
+    return row
+
+
+def shown_once(body: dict[str, Any], status: int = 201) -> Response:
+    return Response(body, status, headers={"Cache-Control": "no-store"})

@@ -1,0 +1,140 @@
+"""Users, their admin tokens and their roles."""
+
+from typing import Any
+
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from accounts import rights
+from accounts.actor import Role, require
+from accounts.api.base import AdminView, Input, Text
+from accounts.api.fields import Moment, Named, referred_to, shown_once
+from accounts.models import AdminToken, Organisation, RoleBinding, Team, User
+from accounts.services import people, roles, tokens
+
+
+class UserOutput(serializers.ModelSerializer[User]):
+    disabled = serializers.BooleanField()
+
+    class Meta:
+        model = User
+        fields = ["name", "disabled", "created_at", "disabled_at", "deactivated_at"]
+
+
+class NewToken(Input):
+    name = Text(required=False, allow_blank=True)
+    expires_at = Moment(required=False, allow_null=True)
+
+
+class TokenOutput(serializers.ModelSerializer[AdminToken]):
+    class Meta:
+        model = AdminToken
+        exclude = ["secret_hash", "user"]
+
+
+class CreatedToken(TokenOutput):
+    token = serializers.CharField(required=False)
+
+
+class RoleOnScope(Input):
+    role = serializers.ChoiceField(Role.values)
+    org = Text(required=False, allow_blank=True, allow_null=True)
+    team = Text(required=False, allow_blank=True, allow_null=True)
+
+
+class RoleOutput(serializers.ModelSerializer[RoleBinding]):
+    org = serializers.CharField(source="org.name", allow_null=True)
+    team = serializers.CharField(source="team.name", allow_null=True)
+
+    class Meta:
+        model = RoleBinding
+        fields = ["role", "org", "team", "source"]
+
+
+class Identity(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    roles = RoleOnScope(many=True)
+
+
+class WhoAmI(AdminView):
+    @extend_schema(responses=Identity)
+    def get(self, request: Request) -> Response:
+        grants = sorted(self.actor.grants)
+        held = [{"role": role, "org": org or None, "team": team or None} for role, org, team in grants]
+        return Response({"name": self.actor.name, "roles": held})
+
+
+class UserList(AdminView):
+    @extend_schema(responses=UserOutput(many=True))
+    def get(self, request: Request) -> Response:
+        return self.listing(User.objects.visible_to(self.actor).order_by("name"), UserOutput)
+
+    @extend_schema(request=Named, responses={201: UserOutput})
+    def post(self, request: Request) -> Response:
+        return Response(UserOutput(people.create_user(self.actor, **self.read(Named))).data, 201)
+
+
+class UserDetail(AdminView):
+    @extend_schema(responses={204: None})
+    def delete(self, request: Request, name: str) -> Response:
+        people.disable_user(self.actor, _user(name))
+        return Response(status=204)
+
+
+class TokenList(AdminView):
+    @extend_schema(responses=TokenOutput(many=True))
+    def get(self, request: Request, name: str) -> Response:
+        user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
+        require(self.actor.sees_everything or self.actor.user == user, "list someone else's tokens")
+        return self.listing(user.tokens.order_by("created_at"), TokenOutput)
+
+    @extend_schema(request=NewToken, responses={201: CreatedToken})
+    def post(self, request: Request, name: str) -> Response:
+        token, secret = tokens.create_token(self.actor, _user(name), **self.read(NewToken))
+        return shown_once({**TokenOutput(token).data, "token": secret})
+
+
+class TokenDetail(AdminView):
+    @extend_schema(responses={204: None})
+    def delete(self, request: Request, name: str, token_id: str) -> Response:
+        user = _user(name)
+        require(rights.may_manage_tokens(self.actor, user), "revoke someone else's tokens")
+        tokens.revoke_token(self.actor, get_object_or_404(user.tokens, pk=token_id))
+        return Response(status=204)
+
+
+class RoleList(AdminView):
+    @extend_schema(responses=RoleOutput(many=True))
+    def get(self, request: Request, name: str) -> Response:
+        user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
+        visible = RoleBinding.objects.visible_to(self.actor).filter(user=user)
+        return self.listing(visible.select_related("org", "team"), RoleOutput)
+
+    @extend_schema(request=RoleOnScope, responses=RoleOutput)
+    def put(self, request: Request, name: str) -> Response:
+        fields = self.read(RoleOnScope)
+        binding = roles.grant_role(self.actor, _user(name), fields["role"], _scope(fields))
+        return Response(RoleOutput(binding).data)
+
+    @extend_schema(parameters=[RoleOnScope], responses={204: None})
+    def delete(self, request: Request, name: str) -> Response:
+        fields = self.query(RoleOnScope)
+        roles.remove_role(self.actor, _user(name), fields["role"], _scope(fields))
+        return Response(status=204)
+
+
+def _user(name: str) -> User:
+    return get_object_or_404(User.objects.named(name))
+
+
+def _scope(fields: dict[str, Any]) -> Organisation | Team | None:
+    org = None
+    if name := fields.get("org"):
+        org = referred_to(Organisation.objects.filter(name=name), "org", "organisation")
+    if name := fields.get("team"):
+        teams = org.teams.all() if org else Team.objects.all()
+        return referred_to(teams.filter(name=name), "team", f"team in {org}" if org else "team")
+    return org

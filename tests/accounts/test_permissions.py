@@ -1,0 +1,177 @@
+"""Every admin route, called by every role on things that belong to north's team nlp."""
+
+import json
+import re
+from datetime import timedelta
+from typing import NamedTuple
+
+import pytest
+from django.db import transaction
+from django.urls import resolve
+from django.utils import timezone
+from drf_spectacular.generators import EndpointEnumerator
+
+from accounts.models import AuditEntry
+from accounts.services import people, restrictions, roles, tokens, tree
+from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
+from tests.support.configuration import MASTER_KEY
+
+EVERYONE = {"master", *PEOPLE}
+OUTSIDERS = {name for name in PEOPLE if name.startswith("other")}
+INSIDERS = EVERYONE - OUTSIDERS
+PROXY = {"master", "proxy_admin"}
+ORG = PROXY | {"org_admin"}
+TEAM = ORG | {"team_admin"}
+OWNER = TEAM | {"member"}
+
+TOMORROW = (timezone.now() + timedelta(days=1)).isoformat()
+BUDGET = {"period": "month", "max_cost": 5}
+SCHEDULE = {"every": "2h", "grace_period": "1h", "target": "vault:secret/keys/nlp/app#key"}
+MONTH = "from=2026-10-01&to=2026-11-01"
+ROTATION = """
+vault {
+  address    = "https://vault.example"
+  token_file = "engine.key"
+}
+key_rotation { vault_prefix = "secret/keys" }
+"""
+
+
+class Row(NamedTuple):
+    """`{key}` is the member's key, `{team_key}` the team's own, and `{token}` the member's token."""
+
+    call: str
+    allowed: set
+    body: dict | None = None
+    # For a row about something that does not exist, the status that those who are allowed get.
+    status: int | None = None
+
+
+ROWS = [
+    Row("GET whoami", EVERYONE),
+    Row("GET openapi.json", EVERYONE),
+    Row("GET audit", EVERYONE),
+    Row("GET users", EVERYONE),
+    Row("POST users", ORG | {"other_org_admin"}, {"name": "new"}),
+    Row("DELETE users/colleague", PROXY),
+    Row("GET users/member/tokens", PROXY | {"proxy_viewer", "member"}),
+    Row("POST users/member/tokens", PROXY | {"member"}),
+    Row("DELETE users/member/tokens/{token}", PROXY | {"member"}),
+    Row("GET users/colleague/roles", INSIDERS - {"member"}),
+    Row("PUT users/colleague/roles", PROXY, {"role": "proxy_admin"}),
+    Row("PUT users/colleague/roles", PROXY, {"role": "proxy_viewer"}),
+    Row("PUT users/colleague/roles", ORG, {"role": "org_admin", "org": "north"}),
+    Row("PUT users/colleague/roles", ORG, {"role": "viewer", "org": "north"}),
+    Row("PUT users/colleague/roles", ORG, {"role": "team_admin", "team": "nlp"}),
+    Row("PUT users/colleague/roles", TEAM, {"role": "viewer", "team": "nlp"}),
+    Row("PUT users/colleague/roles", ORG, {"role": "member", "team": "vision"}),
+    Row("DELETE users/colleague/roles?role=member&team=nlp", TEAM),
+    Row("DELETE users/org_admin/roles?role=org_admin&org=north", ORG),
+    Row("GET orgs", EVERYONE),
+    Row("POST orgs", PROXY, {"name": "new"}),
+    Row("DELETE orgs/north", PROXY),
+    Row("GET teams", EVERYONE),
+    Row("POST teams", ORG, {"name": "new", "org": "north"}),
+    Row("DELETE teams/nlp", ORG),
+    Row("GET teams/nlp/projects", INSIDERS),
+    Row("POST teams/nlp/projects", TEAM, {"name": "new"}),
+    Row("DELETE teams/nlp/projects/parser", TEAM),
+    Row("GET teams/nlp/models", INSIDERS),
+    Row("PUT teams/nlp/models", TEAM, {"models": []}),
+    Row("GET teams/nlp/member-limits", INSIDERS),
+    Row("PUT teams/nlp/member-limits", TEAM, {"rpm": 5}),
+    Row("GET allowlists", EVERYONE),
+    Row("PUT allowlists", ORG, {"kind": "org", "name": "north", "cidrs": []}),
+    Row("PUT allowlists", TEAM, {"kind": "team", "name": "nlp", "cidrs": []}),
+    Row("PUT allowlists", TEAM, {"kind": "key", "name": "{key}", "cidrs": []}),
+    Row("GET keys", EVERYONE),
+    Row("POST keys", OWNER, {"team": "nlp", "project": "parser"}),
+    Row("POST keys", TEAM, {"team": "nlp", "owner": "colleague"}),
+    Row("GET keys/{key}", INSIDERS),
+    Row("GET keys/{team_key}", INSIDERS - {"member"}),
+    Row("PATCH keys/{key}", OWNER, {"name": "new"}),
+    Row("PATCH keys/{key}", TEAM, {"tags": ["new"]}),
+    Row("PATCH keys/{team_key}", TEAM, {"name": "new"}),
+    Row("DELETE keys/{key}", OWNER),
+    Row("DELETE keys/{team_key}", TEAM),
+    Row("POST keys/{key}/rotate", OWNER),
+    Row("POST keys/{team_key}/rotate", TEAM),
+    Row("PUT keys/{key}/rotation", TEAM, SCHEDULE),
+    Row("GET budgets", EVERYONE),
+    Row("PUT budgets", PROXY, {"kind": "org", "name": "north", **BUDGET}),
+    Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}),
+    Row("PUT budgets", TEAM, {"kind": "project", "name": "nlp/parser", **BUDGET}),
+    Row("PUT budgets", TEAM, {"kind": "key", "name": "{key}", **BUDGET}),
+    Row("DELETE budgets?kind=team&name=nlp", ORG),
+    Row("POST budgets/increase", ORG, {"kind": "team", "name": "nlp", "amount": 1, "expires_at": TOMORROW}),
+    Row(f"GET spend?{MONTH}", EVERYONE),
+    Row(f"GET usage.csv?{MONTH}", EVERYONE),
+    Row("GET requests/req_absent", EVERYONE, status=404),
+    Row("GET fairshare", EVERYONE),
+]
+
+
+class World:
+    def __init__(self, cast):
+        issued = {name: tokens.create_token(OPERATOR, getattr(cast, name)) for name in PEOPLE}
+        self.secrets = {"master": MASTER_KEY, "stranger": "llma-wrong"}
+        self.secrets |= {name: secret for name, (_, secret) in issued.items()}
+        roles.grant_role(OPERATOR, people.create_user(OPERATOR, "colleague"), "member", cast.nlp)
+        tree.create_project(OPERATOR, cast.nlp, "parser")
+        key, team_key = make_key(owner=cast.member)[0], make_key()[0]
+        for holder in (cast.north, cast.nlp, key):
+            restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
+        self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}
+        self.call("master", Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}))
+
+    def call(self, who, row):
+        method, path = self._fill(row.call).split()
+        body = self._fill(json.dumps(row.body)) if row.body else ""
+        return api_client(self.secrets[who]).generic(method, f"/admin/{path}", body, "application/json")
+
+    def _fill(self, text):
+        return re.sub(r"\{(\w+)\}", lambda match: self.ids[match[1]], text)
+
+
+@pytest.fixture
+def world(cast, configure):
+    configure(ROTATION)
+    return World(cast)
+
+
+def test_every_route_has_a_row():
+    def route_of(row):
+        method, path = re.sub("[{}]", "", row.call).partition("?")[0].split()
+        return method, resolve(f"/admin/{path}").func.cls
+
+    endpoints = EndpointEnumerator().get_api_endpoints()
+    covered = set(map(route_of, ROWS))
+    assert len(endpoints) > 30
+    assert [(method, path) for path, _, method, view in endpoints if (method, view.cls) not in covered] == []
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.call)
+def test_a_route_serves_exactly_the_roles_in_its_row(world, row, request):
+    if row.call == "GET fairshare":
+        request.getfixturevalue("idle_gateway")
+    entries = AuditEntry.objects.count()
+    assert world.call("stranger", row).status_code == 401
+    for who in sorted(EVERYONE):
+        with transaction.atomic():
+            status = world.call(who, row).status_code
+            if who in row.allowed:
+                assert status in ([row.status] if row.status else [200, 201, 204]), who
+            else:
+                assert status in ([403, 404] if row.call.startswith("GET") else [403]), who
+                assert AuditEntry.objects.count() == entries
+            transaction.set_rollback(True)
+
+
+@pytest.mark.parametrize("listing", ["users", "orgs", "teams", "keys", "allowlists", "audit", "budgets"])
+def test_listings_show_outsiders_nothing_of_another_organisation(world, listing):
+    ours = re.compile(rf"north|nlp|colleague|{world.ids['key']}")
+    row = Row(f"GET {listing}", EVERYONE)
+    assert ours.search(world.call("org_viewer", row).text)
+    for who in OUTSIDERS:
+        assert not ours.search(world.call(who, row).text), who
+    assert not re.search("llm[af]-|secret_hash", world.call("master", row).text)
