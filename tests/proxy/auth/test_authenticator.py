@@ -1,0 +1,95 @@
+from datetime import timedelta
+
+import pytest
+import time_machine
+from django.db.backends.utils import CursorWrapper
+from django.utils import timezone
+
+from accounts.database import run_query
+from accounts.models import Key
+from tests.support.clock import Clock
+
+OUTSIDE = "198.51.100.7"
+
+
+async def status(gateway, path="/v1/models", **options):
+    return (await gateway.get(path, **options)).status
+
+
+async def only_key(gateway):
+    (key,) = (await gateway.admin("GET", "keys")).json()["data"]
+    return key
+
+
+async def test_a_cached_key_needs_no_query_and_its_use_is_noted_later(start_gateway, monkeypatch):
+    gateway = await start_gateway()
+    await status(gateway)
+    with monkeypatch.context() as patch:
+        patch.setattr(CursorWrapper, "execute", lambda *arguments: 1 / 0)
+        assert await status(gateway) == 200
+    await gateway.gateway.authenticator.last_use.flush()
+    assert (await only_key(gateway))["last_used_at"]
+
+
+@pytest.mark.parametrize("path", ["keys/{id}", "teams/nlp", "orgs/north"])
+async def test_a_revocation_acts_on_the_next_request(start_gateway, path):
+    gateway = await start_gateway()
+    assert await status(gateway) == 200
+    await gateway.admin("DELETE", path.format(**await only_key(gateway)))
+    assert await status(gateway) == 401
+
+
+async def test_hits_never_extend_the_life_of_a_key_revoked_elsewhere(start_gateway):
+    gateway = await start_gateway(clock=(clock := Clock()))
+    await status(gateway)
+    await run_query(lambda: Key.objects.update(revoked_at=timezone.now()))
+    seen = []
+    for _ in range(3):
+        clock.advance(11)
+        seen.append(await status(gateway))
+    assert seen == [200, 200, 401]
+
+
+async def test_a_replaced_secret_lasts_its_grace_period_and_a_key_until_its_expiry(start_gateway):
+    gateway, now = await start_gateway(), timezone.now()
+    path = f"keys/{(await only_key(gateway))['id']}"
+    await gateway.admin("PATCH", path, {"expires_at": (now + timedelta(hours=3)).isoformat()})
+    new = (await gateway.admin("POST", f"{path}/rotate", {"grace_period": "1h"})).json()["key"]
+    for hours, expected in [(0, [200, 200]), (2, [401, 200]), (4, [401, 401])]:
+        with time_machine.travel(now + timedelta(hours=hours)):
+            assert [await status(gateway, key=key) for key in (gateway.key, new)] == expected
+    await gateway.admin("POST", f"{path}/rotate")
+    assert await status(gateway, key=new) == 401
+
+
+async def test_failures_block_a_network_but_never_a_known_key_even_a_stale_one(start_gateway):
+    gateway = await start_gateway("auth_failures_per_minute = 2", clock=(clock := Clock()))
+    await status(gateway)
+    guesses = [await status(gateway, key=f"llmf-{n}", client=f"2001:db8::{n}") for n in range(3)]
+    assert guesses == [401, 401, 429]
+    clock.advance(60)
+    assert await status(gateway, client="2001:db8::9") == 200
+    assert await status(gateway, "/admin/whoami", key="llma-guess", client="2001:db8::9") == 429
+    assert await status(gateway, key="llmf-guess", client="2001:db8:1::1") == 401
+
+
+async def test_an_allowlist_believes_forwarded_for_from_trusted_proxies_only(start_gateway):
+    gateway = await start_gateway('trusted_proxies = ["127.0.0.1"]')
+    await gateway.admin("PUT", "allowlists", {"kind": "org", "name": "north", "cidrs": ["192.0.2.0/24"]})
+    headers = {"x-forwarded-for": "192.0.2.5"}
+    assert await status(gateway, headers=headers) == 200
+    assert await status(gateway, headers=headers, client=OUTSIDE) == 403
+    assert await status(gateway, headers={"x-forwarded-for": f"192.0.2.5, {OUTSIDE}"}) == 403
+
+
+async def test_each_class_of_route_has_its_own_networks(start_gateway):
+    routes = 'routes {\ninference { allow = ["192.0.2.0/24"] }\nadmin { allow = ["203.0.113.0/24"] }\n}'
+    gateway = await start_gateway(routes, 'metrics_token_file = "engine.key"')
+    paths = ["/v1/models", "/admin/whoami", "/metrics", "/healthz"]
+    for client, expected in [
+        ("192.0.2.1", [200, 403, 403, 403]),
+        ("203.0.113.1", [403, 401, 403, 403]),
+        ("127.0.0.1", [403, 403, 200, 200]),
+    ]:
+        assert [await status(gateway, path, client=client) for path in paths] == expected
+    assert await status(gateway, "/metrics", key="test-key", client=OUTSIDE) == 200
