@@ -1,0 +1,69 @@
+from django.db import models
+
+from accounts.models import AdminToken, User
+
+
+class Session(models.Model):
+    """One browser's sign-in. Without a user, it is the operator's."""
+
+    class Method(models.TextChoices):
+        SSO = "sso", "Single sign-on"
+        TOKEN = "token", "Admin token"
+        MASTER_KEY = "master_key", "Master key"
+        LINK = "link", "One-time link"
+
+    secret_hash = models.CharField(primary_key=True, max_length=64, editable=False)
+    method = models.CharField(max_length=16, choices=Method)
+    user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="sessions")
+    token = models.ForeignKey(AdminToken, models.CASCADE, null=True, blank=True, related_name="+")
+    # A keyed hash of what the sign-in rested on. The session ends when that changes.
+    fingerprint = models.CharField(max_length=64)
+    # The claims that matched a role block. Their roles are not kept, so the blocks stay in charge.
+    claims = models.JSONField(default=dict, blank=True)
+    # Providers ask for it at logout. It is encrypted with the cookie, which only the browser has.
+    sealed_id_token = models.TextField(blank=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+    expires_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"{self.user or 'the operator'} by {self.method}"
+
+
+class LoginLink(models.Model):
+    """Signs its holder in once. Without a user, as the operator."""
+
+    secret_hash = models.CharField(primary_key=True, max_length=64, editable=False)
+    user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="+")
+    fingerprint = models.CharField(max_length=64)
+    expires_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"for {self.user or 'the operator'}"
+
+
+class SpentState(models.Model):
+    """The state of a login that has come back from the provider, until it would be too old anyway."""
+
+    state_hash = models.CharField(primary_key=True, max_length=64, editable=False)
+    expires_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return self.state_hash
+
+
+class Identity(models.Model):
+    """Who a person is to one provider. Names are changed and reused there; subjects are not."""
+
+    issuer = models.CharField(max_length=512)
+    subject = models.CharField(max_length=255)
+    user = models.ForeignKey(User, models.CASCADE, related_name="identities")
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["issuer", "subject"], name="one_person_for_a_subject"),
+            models.UniqueConstraint(fields=["issuer", "user"], name="one_subject_for_a_person"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.subject} at {self.issuer}"

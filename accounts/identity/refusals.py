@@ -1,0 +1,33 @@
+"""A sign-in that is turned down, and the limit on how many one network may fail."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import cast
+
+from django.http import HttpRequest
+
+from accounts import failures
+from accounts.middleware import GatewayRequest
+
+
+class SignInRefused(Exception):
+    """Its text is for the person. `status` is for the page that shows it."""
+
+    def __init__(self, message: str, status: int = 403) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@contextlib.contextmanager
+def counting_failures(request: HttpRequest) -> Iterator[None]:
+    address = cast(GatewayRequest, request).client_address
+    if wait := failures.limit.retry_after(address):
+        message = f"Too many failed sign-ins from your network. Try again in {math.ceil(wait)} seconds."
+        raise SignInRefused(message, 429)
+    try:
+        yield
+    except SignInRefused as refusal:
+        if refusal.status < 500:
+            failures.limit.count(address)
+        raise

@@ -1,0 +1,29 @@
+"""The roles that the `role` blocks of `sso` give for as long as a session lasts."""
+
+from accounts.actor import Grant
+from accounts.identity.claims import Claims, holds
+from accounts.models import Organisation, Team
+from llmflow.config.schema.identity import Sso
+
+
+def matched_claims(sso: Sso, claims: Claims) -> dict[str, list[str]]:
+    """The part of the claims that the blocks ask about, which is all that a session keeps."""
+    matched: dict[str, list[str]] = {}
+    for block in sso.roles:
+        if holds(claims, block.claim, block.value):
+            matched.setdefault(block.claim, []).append(block.value)
+    return matched
+
+
+def grants_for(sso: Sso, claims: Claims) -> frozenset[Grant]:
+    """Like a stored role, one of these ends with its organisation or team."""
+    blocks = [block for block in sso.roles if holds(claims, block.claim, block.value)]
+    orgs = Organisation.objects.filter(name__in=[block.org for block in blocks], disabled_at=None)
+    teams = Team.objects.filter(name__in=[block.team for block in blocks], disabled_at=None)
+    active_orgs = {None, *orgs.values_list("name", flat=True)}
+    active_teams = {None, *teams.values_list("name", flat=True)}
+    return frozenset(
+        Grant(block.role, block.org or "", block.team or "")
+        for block in blocks
+        if block.org in active_orgs and block.team in active_teams
+    )

@@ -1,0 +1,55 @@
+"""Where browsers reach the gateway, and what follows from that for cookies and origins."""
+
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from django.http import HttpRequest, HttpResponseBase
+
+from llmflow import config
+
+SESSION_COOKIE = "llmflow-session"
+LOGIN_COOKIE = "llmflow-login"
+# Browsers let only this very host, over TLS, set a cookie whose name starts so.
+HOST_PREFIX = "__Host-"
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def base_url() -> str:
+    active = config.current()
+    listen = active.listen._replace(host=_LOOPBACK_FOR.get(active.listen.host, active.listen.host))
+    return active.public_url or next(iter(_origins()), f"http://{listen}")
+
+
+def origin_of(url: str) -> str:
+    """As a browser would write it."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.lower().removesuffix(_DEFAULT_PORTS[parts.scheme])}"
+
+
+def is_own_origin(origin: str, host: str) -> bool:
+    """Where the configuration names no address, the gateway is wherever the request was sent."""
+    return origin in (_origins() or (f"http://{host}", f"https://{host}"))
+
+
+def read_cookie(cookies: Mapping[str, str], name: str) -> str:
+    return cookies.get(HOST_PREFIX + name) or ("" if _is_https() else cookies.get(name, ""))
+
+
+def set_cookie(request: HttpRequest, response: HttpResponseBase, name: str, value: str, seconds: int) -> None:
+    """Over plain http it cannot be Secure, so has no prefix: Safari drops such a cookie even on loopback."""
+    # A client that lies about the protocol only loses its own cookie.
+    secure = _is_https() or request.is_secure() or request.headers.get("x-forwarded-proto") == "https"
+    name = HOST_PREFIX + name if secure else name
+    response.set_cookie(name, value, max_age=seconds, secure=secure, httponly=True, samesite="Lax")
+    response["Cache-Control"] = "no-store"
+
+
+def _origins() -> list[str]:
+    active = config.current()
+    return [origin_of(url) for url in (active.public_url, active.sso and active.sso.redirect_url) if url]
+
+
+def _is_https() -> bool:
+    return any(origin.startswith("https:") for origin in _origins())

@@ -1,0 +1,151 @@
+"""Sessions and one-time links in the database. Only a hash of each secret is kept."""
+
+import base64
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from cryptography.fernet import Fernet
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
+
+from accounts import audit, credentials
+from accounts.actor import Actor, require
+from accounts.identity import roles
+from accounts.identity.models import LoginLink, Session, SpentState
+from accounts.models import AdminToken, User
+from accounts.services.base import exclusively
+from llmflow import config
+from llmflow.config.secrets import read_secret
+
+# Where there is no `sso` block to say.
+DEFAULT_SESSION_SECONDS = 8 * 3600
+LINK_LIFETIME = timedelta(minutes=10)
+# For one person. A further sign-in ends their oldest session.
+MAX_SESSIONS = 50
+
+
+def session_seconds() -> int:
+    sso = config.current().sso
+    return int(sso.session_ttl) if sso else DEFAULT_SESSION_SECONDS
+
+
+def start_session(
+    method: str, user: User | None, request_id: str, *, id_token: str = "", **fields: Any
+) -> tuple[Session, str]:
+    """Returns the session and its secret. The caller has made sure of who this is."""
+    secret = credentials.new_secret("")
+    with exclusively():
+        _purge()
+        surplus = Session.objects.filter(user=user).order_by("-created_at")[MAX_SESSIONS - 1 :]
+        Session.objects.filter(pk__in=list(surplus.values_list("pk", flat=True))).delete()
+        session = Session.objects.create(
+            secret_hash=credentials.digest(secret),
+            method=method,
+            user=user,
+            fingerprint=_fingerprint(method, user),
+            sealed_id_token=_cipher(secret).encrypt(id_token.encode()).decode() if id_token else "",
+            expires_at=timezone.now() + timedelta(seconds=session_seconds()),
+            **fields,
+        )
+        after = {"method": method, "token": session.token, "claims": session.claims}
+        _record(session, "signed_in", request_id, {name: value for name, value in after.items() if value})
+    return session, secret
+
+
+def find_session(secret: str) -> Session | None:
+    live = Session.objects.select_related("user").filter(expires_at__gt=timezone.now())
+    session = live.filter(pk=credentials.digest(secret)).first() if secret else None
+    if session is None or not _still_holds(session.method, session.user, session.fingerprint):
+        return None
+    if session.token_id and not AdminToken.objects.live().filter(pk=session.token_id).exists():
+        return None
+    return session
+
+
+def end_session(session: Session, request_id: str) -> None:
+    with exclusively():
+        if Session.objects.filter(pk=session.pk).delete()[0]:
+            _record(session, "signed_out", request_id)
+
+
+def actor_of(session: Session, surface: str, request_id: str) -> Actor:
+    if session.user is None:
+        name = "master key" if session.method == Session.Method.MASTER_KEY else "operator"
+        return Actor.operator(name, surface, request_id)
+    actor = Actor.for_user(session.user, surface, request_id)
+    if session.claims and (sso := config.current().sso):
+        return replace(actor, grants=actor.grants | roles.grants_for(sso, session.claims))
+    return actor
+
+
+def id_token_of(session: Session, secret: str) -> str:
+    return _cipher(secret).decrypt(session.sealed_id_token).decode() if session.sealed_id_token else ""
+
+
+def create_link(actor: Actor, user: User | None = None) -> str:
+    """Returns the link's secret."""
+    require(actor.is_proxy_admin, "create login links")
+    secret = credentials.new_secret("")
+    with exclusively(user):
+        if user and user.disabled:
+            raise ValidationError({"user": f"{user} is disabled."})
+        _purge()
+        link = LoginLink.objects.create(
+            secret_hash=credentials.digest(secret),
+            user=user,
+            fingerprint=_fingerprint(Session.Method.LINK, user),
+            expires_at=timezone.now() + LINK_LIFETIME,
+        )
+        action = "user.link_created" if user else "operator.link_created"
+        audit.record(actor, action, user or "operator", after={"expires_at": link.expires_at})
+    return secret
+
+
+def spend_link(secret: str) -> LoginLink | None:
+    live = LoginLink.objects.filter(pk=credentials.digest(secret), expires_at__gt=timezone.now())
+    link = live.select_related("user").first()
+    # Of two requests that bring it at once, only one deletes a row.
+    if link and live.delete()[0] and _still_holds(Session.Method.LINK, link.user, link.fingerprint):
+        return link
+    return None
+
+
+def spend_state(state: str, lifetime: timedelta) -> bool:
+    """Says whether this was its first use."""
+    SpentState.objects.filter(expires_at__lte=timezone.now()).delete()
+    expiry = {"expires_at": timezone.now() + lifetime}
+    return SpentState.objects.get_or_create(pk=credentials.digest(state), defaults=expiry)[1]
+
+
+def _purge() -> None:
+    """Whatever adds a row removes the expired ones, so the tables need no background job."""
+    for model in (Session, LoginLink):
+        model.objects.filter(expires_at__lte=timezone.now()).delete()
+
+
+def _fingerprint(method: str, user: User | None) -> str:
+    """Disabling a person changes their password field, so bringing them back revives no session."""
+    active = config.current()
+    if user is None:
+        basis = read_secret(active.master_key_file, active) if active.master_key_file else ""
+    elif method == Session.Method.SSO and active.sso:
+        basis = f"{user.password} {active.sso.issuer}"
+    else:
+        basis = user.password
+    return salted_hmac("llmflow.session", basis, algorithm="sha256").hexdigest()
+
+
+def _still_holds(method: str, user: User | None, fingerprint: str) -> bool:
+    return not (user and user.disabled) and credentials.matches(fingerprint, _fingerprint(method, user))
+
+
+def _cipher(secret: str) -> Fernet:
+    key = salted_hmac("llmflow.id_token", "", secret, algorithm="sha256").digest()
+    return Fernet(base64.urlsafe_b64encode(key))
+
+
+def _record(session: Session, event: str, request_id: str, after: dict[str, Any] | None = None) -> None:
+    actor = actor_of(session, "console", request_id)
+    audit.record(actor, f"{'user' if session.user else 'operator'}.{event}", actor.name, after=after)
