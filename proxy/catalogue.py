@@ -33,4 +33,14 @@ def describe(path: str, caller: Caller, config: Config) -> bytes:
 
 
 def _entry(model: Model) -> dict[str, Any]:
-    return {"id": model.name, "object": "model", "created": _CREATED, "owned_by": "llmflow"}
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": _CREATED,
+        "owned_by": "llmflow",
+        "aliases": model.aliases,
+        "context_length": model.context_length,
+        # vLLM's name for the same, which clients written for it read.
+        "max_model_len": model.context_length,
+        "max_output_tokens": model.max_output_tokens,
+    }

@@ -12,13 +12,29 @@ class Engine:
     running_counts_field: str
     # Whether `usage` covers one choice, rather than the whole request.
     usage_is_per_choice: bool
+    # How /tokenize spells its text and its flag, and whether it takes a conversation instead.
+    text_field: str
+    special_tokens_field: str
+    tokenizes_messages: bool
 
 
 VLLM = Engine(
-    honours_priority=True, honours_cache_salt=True, running_counts_field="usage", usage_is_per_choice=False
+    honours_priority=True,
+    honours_cache_salt=True,
+    running_counts_field="usage",
+    usage_is_per_choice=False,
+    text_field="prompt",
+    special_tokens_field="add_special_tokens",
+    tokenizes_messages=True,
 )
 LLAMACPP = Engine(
-    honours_priority=False, honours_cache_salt=False, running_counts_field="timings", usage_is_per_choice=True
+    honours_priority=False,
+    honours_cache_salt=False,
+    running_counts_field="timings",
+    usage_is_per_choice=True,
+    text_field="content",
+    special_tokens_field="add_special",
+    tokenizes_messages=False,
 )
 
 ENGINES = {"vllm": VLLM, "llamacpp": LLAMACPP}

@@ -45,9 +45,14 @@ class ClientGone(Exception):
 class Dialect:
     """How an API spells its errors. This one is OpenAI's."""
 
+    # Where this API's clients look for the request's ID.
+    request_id_header = b"x-request-id"
+
+    def describe(self, error: ApiError) -> dict[str, str | None]:
+        return {"message": error.message, "type": error.type, "param": error.param, "code": error.code}
+
     def error_body(self, error: ApiError) -> bytes:
-        fields = {"message": error.message, "type": error.type, "param": error.param, "code": error.code}
-        return orjson.dumps({"error": fields})
+        return orjson.dumps({"error": self.describe(error)})
 
     def error_event(self, error: ApiError) -> bytes:
         return b"data: %s\n\n" % self.error_body(error)

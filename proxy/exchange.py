@@ -42,6 +42,10 @@ class Exchange:
         forwarded_for = self.header(b"x-forwarded-for") if config.trusted_proxies else ""
         self.client = client_address((scope.get("client") or [""])[0], forwarded_for, config.trusted_proxies)
 
+    def speak(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.response_headers[dialect.request_id_header] = self.request_id.encode()
+
     def header(self, name: bytes) -> str:
         return b",".join([value for key, value in self._headers if key == name]).decode("latin-1")
 
@@ -108,6 +112,10 @@ class Exchange:
             await self._send(
                 {"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)}
             )
+
+    async def respond_empty(self) -> None:
+        await self._start(204, {})
+        await self._send({"type": "http.response.body"})
 
     async def fail(self, error: ApiError) -> None:
         if self.streaming:

@@ -64,6 +64,13 @@ class Meter:
         return event.replace(self._their_model, self._our_model, 1)
 
 
+class FreeMeter(Meter):
+    """For a call that runs no model, and so costs nothing however it ends."""
+
+    def counted(self) -> Tokens:
+        return Tokens()
+
+
 def decode(data: bytes) -> dict[str, Any]:
     try:
         if isinstance(value := orjson.loads(data), dict):

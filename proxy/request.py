@@ -24,6 +24,8 @@ class Work:
     sequences: int = 1
     prompts: int = 1
     generates: bool = False
+    # It uses only the tokenizer, so no tokens are limited, held or billed.
+    free: bool = False
     # For each sequence; None when neither the client nor the model sets one.
     max_tokens: int | None = None
     stream: bool = False
@@ -44,6 +46,8 @@ class Request:
     body: bytes
     text_bytes: int
     media_items: int
+    # Whether the engine was told not to use its prompt cache, for want of a salt.
+    cache_off: bool = False
 
     @property
     def prompt_estimate(self) -> int:

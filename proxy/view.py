@@ -5,6 +5,7 @@ import logging
 
 from accounts.addresses import is_within
 from llmflow import config
+from proxy import cors
 from proxy.call import Call
 from proxy.endpoints import ENDPOINTS, Endpoint, dialect_for
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
@@ -18,12 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def handles(path: str) -> bool:
-    return path.startswith("/v1/") or path in ENDPOINTS
+    return path.startswith(("/v1/", "/v2/")) or path in ENDPOINTS
 
 
 async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
     exchange = Exchange(scope, receive, send, gateway.config, gateway.clock())
-    exchange.dialect = dialect_for(exchange.path)
+    _set_conventions(exchange)
     try:
         await _route(gateway, exchange)
     except ClientGone:
@@ -41,7 +42,9 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
 
 async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) -> None:
     """Answers when there is no gateway to serve the request."""
-    await Exchange(scope, receive, send, config.current(), 0).fail(error)
+    exchange = Exchange(scope, receive, send, config.current(), 0)
+    _set_conventions(exchange)
+    await exchange.fail(error)
 
 
 async def infer(gateway: Gateway, exchange: Exchange, endpoint: Endpoint) -> None:
@@ -58,10 +61,18 @@ async def infer(gateway: Gateway, exchange: Exchange, endpoint: Endpoint) -> Non
         await exchange.respond(200, last_bytes)
 
 
+def _set_conventions(exchange: Exchange) -> None:
+    """Comes before all else, so that the client can read even the earliest refusal."""
+    exchange.speak(dialect_for(exchange.path))
+    cors.allow_origin(exchange)
+
+
 async def _route(gateway: Gateway, exchange: Exchange) -> None:
     if not is_within(exchange.client, exchange.config.routes.inference.allow):
         raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
-    if endpoint := ENDPOINTS.get(exchange.path):
+    if cors.is_preflight(exchange):
+        await cors.answer_preflight(exchange)
+    elif endpoint := ENDPOINTS.get(exchange.path):
         _require_method(exchange, "POST")
         await infer(gateway, exchange, endpoint)
     elif lookup := lookup_for(exchange.path):

@@ -1,7 +1,7 @@
 from abc import ABC, abstractmethod
 
 from llmflow.config.schema import Model
-from proxy.engines import Engine
+from proxy.engines import ENGINES, Engine
 from proxy.errors import OPENAI, Dialect
 from proxy.metering import Meter
 from proxy.request import Body, Work
@@ -14,11 +14,19 @@ class Endpoint(ABC):
     name: str
     # The same on the gateway and on the engine.
     path: str
+    # Other paths that lead to it on the gateway.
+    aliases: tuple[str, ...] = ()
+    engines: tuple[str, ...] = tuple(ENGINES)
     # The fields in which media can appear.
     content_fields: tuple[str, ...] = ()
+    # Removed here, besides those that are removed everywhere.
+    removed_fields: tuple[str, ...] = ()
     dialect: Dialect = OPENAI
     meter: type[Meter] = Meter
 
     @abstractmethod
     def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
         """Checks the fields that decide the work, and rewrites them so that they can mean nothing else."""
+
+    def switch_cache_off(self, body: Body) -> None:
+        body["cache_prompt"] = False

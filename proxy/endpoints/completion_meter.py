@@ -11,7 +11,7 @@ import orjson
 
 from budgets.money import Tokens
 from proxy.metering import Meter, count, decode, openai_tokens
-from proxy.request import Request
+from proxy.request import BYTES_PER_TOKEN, Request
 from proxy.upstream.failures import from_error_event
 from proxy.upstream.sse import data_of
 
@@ -23,6 +23,10 @@ _RUNNING_COUNTS = {
     field: re.compile(rb'"%b": ?(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})' % field.encode())
     for field in ("usage", "timings")
 }
+# The way from a choice to all that was generated for it.
+_OUTPUT_FIELDS = frozenset(
+    {"text", "message", "content", "reasoning_content", "tool_calls", "function", "arguments"}
+)
 
 
 class CompletionMeter(Meter):
@@ -36,22 +40,29 @@ class CompletionMeter(Meter):
         self._unread: dict[int, bytes] = {}
         self._finished: set[int] = set()
         self._last_choice = 0
-        self._counted_first_choice_only = False
+        # For a plain answer that counted only its first choice: what all the choices' text suggests.
+        self._output_estimate: int | None = None
 
     def read_usage(self, answer: dict[str, Any]) -> None:
         super().read_usage(answer)
-        if self.total and self._work.sequences > 1 and self.request.engine.usage_is_per_choice:
-            self._counted_first_choice_only = self.total.completion == count(answer, "timings", "predicted_n")
+        if not self.total or self._work.sequences == 1 or not self.request.engine.usage_is_per_choice:
+            return
+        if self.total.completion == count(answer, "timings", "predicted_n"):
+            self._output_estimate = _output_bytes(answer.get("choices")) // BYTES_PER_TOKEN
 
     def extrapolate(self, counted: Tokens) -> Tokens:
         work = self._work
         if work.stream or not self.request.engine.usage_is_per_choice:
             return counted
         # A plain answer from llama.cpp counts the first prompt, and in some versions the first choice.
-        # The others may be much longer, so they are billed by what was asked and not by the first.
+        # The others may be much longer, so they are billed by their length if that is more.
         prompt = max(counted.prompt * work.prompts, self.request.prompt_estimate if work.prompts > 1 else 0)
-        choices = work.sequences if self._counted_first_choice_only else 1
-        return Tokens(prompt, counted.completion * choices, counted.cached)
+        if self._output_estimate is None:
+            return counted._replace(prompt=prompt)
+        completion = max(counted.completion * work.sequences, self._output_estimate)
+        return Tokens(
+            prompt, min(completion, (work.max_tokens or completion) * work.sequences), counted.cached
+        )
 
     def read_event(self, event: bytes) -> bytes | None:
         # The first chunk is decoded, because only there does vLLM say how much was cached.
@@ -145,3 +156,11 @@ class CompletionMeter(Meter):
             cached = max(tokens.cached, self._choices.get(choice, tokens).cached)
             self._choices[choice] = tokens._replace(cached=min(cached, tokens.prompt))
             self._unread.pop(choice, None)
+
+
+def _output_bytes(node: object) -> int:
+    if isinstance(node, list):
+        return sum(map(_output_bytes, node))
+    if isinstance(node, dict):
+        return sum(_output_bytes(node[field]) for field in _OUTPUT_FIELDS.intersection(node))
+    return len(node.encode()) if isinstance(node, str) else 0

@@ -27,6 +27,9 @@ class Completions(Endpoint):
             stream=fields.flag(body, "stream"),
         )
         if work.stream:
+            # A beam search sends nothing until it ends, so one that was cut short would go uncounted.
+            if fields.flag(body, "use_beam_search"):
+                raise invalid("use_beam_search", "A beam search cannot be streamed.")
             _ask_for_counts(body, work, engine)
         return work
 

@@ -11,6 +11,8 @@ from proxy.errors import invalid
 from proxy.request import Body
 
 MAX_INTEGER = 2**31 - 1
+# llama.cpp obeys these even in an API that has no such fields.
+LLAMACPP_SIZES = ("n", "n_cmpl", "n_predict", "max_completion_tokens")
 
 _WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,18})(?:\.0*)?\s*")
 _FLAGS = {True: True, False: False, "true": True, "false": False}
@@ -39,6 +41,11 @@ def flag(body: Body, field: str) -> bool:
     return _FLAGS[value]
 
 
+def no_stream(body: Body) -> None:
+    if flag(body, "stream"):
+        raise invalid("stream", "This endpoint's answer cannot be streamed.")
+
+
 def options(body: Body, field: str) -> Body:
     if (value := body.get(field)) is not None and not isinstance(value, dict):
         raise invalid(field, f'"{field}" must be an object.')
@@ -63,6 +70,12 @@ def count_inputs(body: Body, field: str) -> int:
         if kinds <= {str, list}:
             return len(value)
     raise invalid(field, f'"{field}" is required: a string, a list of token IDs, or a list of either.')
+
+
+def output_limit(body: Body, field: str, model: Model) -> int | None:
+    if (limit := capped(integer(body, field), model)) is not None:
+        body[field] = limit
+    return limit
 
 
 def capped(max_tokens: int | None, model: Model) -> int | None:

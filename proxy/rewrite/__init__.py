@@ -2,10 +2,11 @@
 
 from accounts.callers import Caller
 from llmflow.config import Config
+from llmflow.config.schema import Model
 from proxy.catalogue import find_model
 from proxy.endpoints import Endpoint
 from proxy.engines import ENGINES
-from proxy.errors import invalid
+from proxy.errors import ApiError, invalid
 from proxy.request import Request
 from proxy.rewrite.isolation import Isolation
 from proxy.rewrite.media import screen_media
@@ -26,16 +27,13 @@ REMOVED_FIELDS = frozenset({
 
 def prepare(raw: bytes, endpoint: Endpoint, caller: Caller, config: Config, isolation: Isolation) -> Request:
     body = parse(raw)
-    if not isinstance(asked_model := body.get("model"), str):
-        raise invalid(
-            "model", '"model" is required, as a string. GET /v1/models lists those that you may use.'
-        )
-    model = find_model(asked_model, caller, config)
+    asked_model = body.get("model", "")
+    model = _model_for(endpoint, asked_model, caller, config)
     engine = ENGINES[model.engine]
     batch = model.service_class == "batch" or body.get("service_tier") == "flex"
 
-    for field in REMOVED_FIELDS.intersection(body):
-        del body[field]
+    for field in (*REMOVED_FIELDS.intersection(body), *endpoint.removed_fields):
+        body.pop(field, None)
     body["model"] = model.served_name
     work = endpoint.normalise(body, model, engine)
     if work.sequences > (limit := config.limits.max_sequences):
@@ -45,8 +43,10 @@ def prepare(raw: bytes, endpoint: Endpoint, caller: Caller, config: Config, isol
 
     tenant = isolation.tenant_of(caller)
     media = screen_media([body.get(field) for field in endpoint.content_fields], model, tenant)
-    if tenant:
-        body |= {"cache_salt": tenant.salt} if engine.honours_cache_salt else {"cache_prompt": False}
+    if cache_off := bool(tenant) and not engine.honours_cache_salt:
+        endpoint.switch_cache_off(body)
+    elif tenant:
+        body["cache_salt"] = tenant.salt
 
     return Request(
         endpoint=endpoint,
@@ -56,6 +56,19 @@ def prepare(raw: bytes, endpoint: Endpoint, caller: Caller, config: Config, isol
         work=work,
         batch=batch,
         body=encode(body),
-        text_bytes=max(0, len(raw) - media.inline_bytes),
-        media_items=media.items,
+        text_bytes=0 if work.free else max(0, len(raw) - media.inline_bytes),
+        media_items=0 if work.free else media.items,
+        cache_off=cache_off,
     )
+
+
+def _model_for(endpoint: Endpoint, name: object, caller: Caller, config: Config) -> Model:
+    if not name or not isinstance(name, str):
+        raise invalid(
+            "model", '"model" is required, as a string. GET /v1/models lists those that you may use.'
+        )
+    model = find_model(name, caller, config)
+    if model.engine not in endpoint.engines:
+        message = f'"{model.name}" runs on {model.engine}, which has no {endpoint.path}. Use another model.'
+        raise ApiError(400, "unsupported_endpoint", message, param="model")
+    return model

@@ -24,7 +24,8 @@ class EventReader:
             self._pieces, self._size = [], 0
         events = chunk.split(b"\n\n")
         self._keep(events.pop())
-        return events
+        # After a spare blank line, the next event would begin with a line feed.
+        return [event.lstrip(b"\n") for event in events]
 
     def _plain_line_ends(self, chunk: bytes) -> bytes:
         rest = chunk.removeprefix(b"\n") if self._after_cr else chunk

@@ -56,3 +56,12 @@ async def test_no_other_path_reaches_an_engine(gateway, engine, path):
 async def test_a_wrong_method_is_told_the_right_one(gateway):
     reply = await gateway.get("/v1/chat/completions")
     assert (reply.status, reply.headers["allow"]) == (405, "POST")
+
+
+async def test_a_model_shows_its_context_length_and_aliases(start_gateway, engine):
+    gateway = await start_gateway(
+        pool(), model(engine.url, extra='aliases = ["default"]\ncontext_length = 512')
+    )
+    (entry,) = (await gateway.get("/v1/models")).json()["data"]
+    assert (entry["context_length"], entry["max_model_len"], entry["aliases"]) == (512, 512, ["default"])
+    assert (await gateway.get("/v1/models/default")).json() == entry | {"id": "default"}

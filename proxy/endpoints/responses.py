@@ -1,0 +1,96 @@
+"""OpenAI's Responses API, without its stored state."""
+
+import re
+from typing import Any
+
+from budgets.money import Tokens
+from llmflow.config.schema import Model
+from proxy.endpoints import fields
+from proxy.endpoints.base import Endpoint
+from proxy.endpoints.event_meter import EventMeter, named_event
+from proxy.engines import Engine
+from proxy.errors import ApiError, Dialect, invalid
+from proxy.metering import count
+from proxy.request import Body, Request, Work
+from proxy.upstream.failures import from_error_event
+
+# Given a tool server, vLLM runs these itself, and each turn that follows goes ahead in its queue.
+HOSTED_TOOLS = ("web_search", "code_interpreter", "container", "mcp")
+
+_STATELESS = "The gateway stores no responses, since an engine would let any tenant read them."
+
+
+class ResponsesDialect(Dialect):
+    def error_event(self, error: ApiError) -> bytes:
+        # The API's own event is flat, but only a nested error makes OpenAI's SDK raise.
+        described = self.describe(error)
+        return named_event("error", described | {"type": "error", "error": described}) + b"\n\n"
+
+
+class ResponsesMeter(EventMeter):
+    delta = re.compile(rb"event: response\.[a-z_.]+\.delta\n")
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._opening: dict[str, bytes] = {}
+
+    def read_usage(self, answer: dict[str, Any]) -> None:
+        if isinstance(usage := answer.get("usage"), dict) and "input_tokens" in usage:
+            prompt = count(usage, "input_tokens")
+            cached = count(usage, "input_tokens_details", "cached_tokens")
+            self.total = Tokens(prompt, count(usage, "output_tokens"), min(cached, prompt))
+
+    def read_event(self, event: bytes) -> bytes | None:
+        if (outgoing := super().read_event(event)) and self._opening:
+            outgoing = b"\n\n".join([*self._opening.values(), outgoing])
+            self._opening.clear()
+        return outgoing
+
+    def read_payload(self, kind: str, payload: dict[str, Any], event: bytes) -> bytes | None:
+        if kind == "error":
+            raise from_error_event(payload)
+        if not isinstance(response := payload.get("response"), dict):
+            return event
+        if "model" in response:
+            response["model"] = self.request.asked_model
+        if kind in ("response.created", "response.in_progress") and not self.events:
+            # vLLM sends these before it has begun. Until they go out, the request can still be moved.
+            self._opening[kind] = named_event(kind, payload)
+            return None
+        self.read_usage(response)
+        if kind == "response.failed":
+            raise from_error_event(response)
+        self.done = kind in ("response.completed", "response.incomplete")
+        return named_event(kind, payload)
+
+
+class Responses(Endpoint):
+    name = "responses"
+    path = "/v1/responses"
+    content_fields = ("input", "previous_input_messages")
+    # Hidden reasoning sends no events, so a stream that was cut short would seem to have cost nothing.
+    removed_fields = (*fields.LLAMACPP_SIZES, "max_tokens", "include_reasoning")
+    dialect = ResponsesDialect()
+    meter = ResponsesMeter
+
+    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+        _require_stateless(body)
+        if not isinstance(body.get("input"), str | list):
+            raise invalid("input", '"input" is required, as a string or a list of items.')
+        if isinstance(tools := body.get("tools"), list):
+            body["tools"] = [tool for tool in tools if not _is_hosted(tool)]
+        max_tokens = fields.output_limit(body, "max_output_tokens", model)
+        return Work(generates=True, max_tokens=max_tokens, stream=fields.flag(body, "stream"))
+
+
+def _require_stateless(body: Body) -> None:
+    for field in ("previous_response_id", "conversation"):
+        if body.pop(field, None) is not None:
+            raise invalid(field, f'{_STATELESS} Leave out "{field}", and send the whole history as "input".')
+    if fields.flag(body, "background"):
+        raise invalid("background", f'{_STATELESS} Leave out "background", and wait or stream.')
+    body["store"] = False
+
+
+def _is_hosted(tool: object) -> bool:
+    return isinstance(tool, dict) and str(tool.get("type")).startswith(HOSTED_TOOLS)

@@ -1,0 +1,75 @@
+"""Tokenize and detokenize.
+
+vLLM calls the text "prompt" and llama.cpp calls it "content". A client need not know which of them
+serves a model: it may send either, and is answered with both.
+"""
+
+import orjson
+
+from llmflow.config.schema import Model
+from proxy.endpoints import fields
+from proxy.endpoints.base import Endpoint
+from proxy.engines import Engine
+from proxy.errors import invalid
+from proxy.metering import FreeMeter, decode
+from proxy.request import Body, Work
+
+
+class TokensMeter(FreeMeter):
+    def read_answer(self, body: bytes) -> bytes:
+        answer = decode(body)
+        if isinstance(tokens := answer.get("tokens"), list):
+            answer["count"] = len(tokens)
+        if (text := answer.get("prompt", answer.get("content"))) is not None:
+            answer["prompt"] = answer["content"] = text
+        self.done = True
+        return orjson.dumps(answer)
+
+
+class Tokenize(Endpoint):
+    name = "tokenize"
+    path = "/tokenize"
+    content_fields = ("messages",)
+    meter = TokensMeter
+
+    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+        fields.no_stream(body)
+        if sum(field in body for field in ("prompt", "content", "messages")) != 1:
+            raise invalid("prompt", 'Send exactly one of "prompt", "content" and "messages".')
+        if "messages" not in body:
+            _respell_text(body, engine)
+        elif engine.tokenizes_messages:
+            fields.messages(body)
+        else:
+            raise invalid("messages", 'This model tokenizes only text. Send "prompt" instead.')
+        return Work(free=True)
+
+
+class Detokenize(Endpoint):
+    name = "detokenize"
+    path = "/detokenize"
+    meter = TokensMeter
+
+    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+        fields.no_stream(body)
+        tokens = body.get("tokens")
+        if not isinstance(tokens, list) or not all(map(_is_token, tokens)):
+            raise invalid("tokens", '"tokens" is required, as a list of token IDs.')
+        return Work(free=True)
+
+
+def _respell_text(body: Body, engine: Engine) -> None:
+    field = "prompt" if "prompt" in body else "content"
+    if not isinstance(text := body.pop(field), str):
+        raise invalid(field, f'"{field}" must be a string.')
+    # Each spelling keeps the default of the engine that it comes from.
+    special = field == "prompt"
+    for flag in ("add_special", "add_special_tokens"):
+        if body.get(flag) is not None:
+            special = fields.flag(body, flag)
+        body.pop(flag, None)
+    body |= {engine.text_field: text, engine.special_tokens_field: special}
+
+
+def _is_token(value: object) -> bool:
+    return type(value) is int and 0 <= value <= fields.MAX_INTEGER

@@ -1,0 +1,84 @@
+"""A request for every endpoint, and the way to rewrite and meter one without a gateway."""
+
+import json
+from types import SimpleNamespace
+
+from aiohttp import web
+
+from llmflow import config
+from proxy.endpoints import ENDPOINTS
+from proxy.rewrite import prepare
+from proxy.rewrite.isolation import Isolation
+from proxy.upstream.sse import EventReader
+from tests.support.configuration import model, pool
+
+
+def _user(part):
+    return [{"role": "user", "content": [part]}]
+
+
+# Each row puts a content part wherever its endpoint can take one. A new endpoint needs a row.
+ROWS = {
+    "/v1/chat/completions": lambda part: {"messages": _user(part)},
+    "/v1/completions": lambda part: {"prompt": "Hello"},
+    "/v1/responses": lambda part: {"input": _user(part), "previous_input_messages": _user(dict(part))},
+    "/v1/messages": lambda part: {"messages": _user(part), "system": [dict(part)], "max_tokens": 9},
+    "/v1/messages/count_tokens": lambda part: {"messages": _user(part)},
+    "/v1/embeddings": lambda part: {"input": [_user(part)]},
+    "/v1/rerank": lambda part: {"query": {"content": [part]}, "documents": [{"content": [dict(part)]}]},
+    "/v2/rerank": lambda part: {"query": "Hello", "documents": {"content": [part]}},
+    "/v1/score": lambda part: {"data_1": {"content": [part]}, "data_2": [{"content": [dict(part)]}]},
+    "/tokenize": lambda part: {"messages": _user(part)},
+    "/detokenize": lambda part: {"tokens": [1, 2]},
+}
+WITHOUT_MEDIA = {"/v1/completions", "/detokenize"}
+
+CALLER = SimpleNamespace(org="north", team="nlp", key_id="key-1", may_use=lambda name: True)
+_LIMITS = 'max_output_tokens = 100\nmedia_hosts = ["img.example"]'
+CONFIG = config.loads(
+    'cache_isolation = "none"\n'
+    + pool()
+    + model("http://a.example")
+    + model("http://a.example", name="limited", extra=_LIMITS)
+    + model("http://b.example", name="small", engine="llamacpp")
+)
+MODELS = {"vllm": "chat", "llamacpp": "small"}
+
+
+def body_for(path, part=None, **fields):
+    return {"model": "chat", **ROWS[path](part or {"type": "text", "text": "Hello"}), **fields}
+
+
+def rewrite(path, body):
+    raw = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return prepare(raw, ENDPOINTS[path], CALLER, CONFIG, Isolation(CONFIG))
+
+
+def sent(path, **fields):
+    return json.loads(rewrite(path, body_for(path, **fields)).body)
+
+
+def meter_for(path, engine="vllm", **fields):
+    request = rewrite(path, body_for(path, model=MODELS[engine], **fields))
+    return request.endpoint.meter(request)
+
+
+def relayed(meter, *chunks):
+    reader = EventReader()
+    events = [meter.read_event(event) for chunk in chunks for event in reader.feed(chunk)]
+    return b"".join(event + b"\n\n" for event in events if event)
+
+
+def payloads(stream):
+    return [json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: {")]
+
+
+def named(kind, **fields):
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
+
+
+def plain(answer):
+    async def reply(request):
+        return web.json_response(answer)
+
+    return reply

@@ -1,0 +1,86 @@
+"""Every recorded answer of the real engines, through its endpoint's meter."""
+
+import re
+from unittest import mock
+
+import orjson
+import pytest
+
+from tests.proxy.endpoints.samples import MODELS, meter_for, payloads, relayed
+from tests.support.engine import CAPTURES, capture
+
+PATHS = {"chat": "/v1/chat/completions"}
+# Prompt, completion and cached tokens, as each capture states them.
+STREAMS = {
+    "llamacpp-chat-stream-continuous-usage": (33, 12, 32),
+    "llamacpp-chat-stream-no-usage": (33, 12, 32),
+    "llamacpp-chat-stream-usage": (33, 12, 32),
+    "llamacpp-completions-stream-usage": (5, 6, 4),
+    "llamacpp-messages-stream": (33, 12, 32),
+    "llamacpp-responses-stream": (33, 16, 32),
+    "vllm-chat-stream-continuous-usage": (33, 8, 32),
+    "vllm-chat-stream-no-usage": None,
+    "vllm-chat-stream-usage": (33, 8, 32),
+    "vllm-completions-stream-usage": (5, 6, 0),
+    "vllm-messages-stream": (33, 8, 32),
+    "vllm-responses-stream": (33, 8, 32),
+}
+ANSWERS = {
+    "llamacpp-messages": (33, 12, 32),
+    "llamacpp-responses": (33, 16, 0),
+    "vllm-messages": (33, 8, 32),
+    "vllm-responses": (33, 8, 32),
+}
+
+
+def meter_of(name, **fields):
+    engine, endpoint, *_ = name.split("-")
+    return meter_for(PATHS.get(endpoint, f"/v1/{endpoint}"), engine, **fields)
+
+
+def test_every_captured_stream_is_listed():
+    assert {path.stem for path in CAPTURES.glob("*-stream*") if "error" not in path.stem} == set(STREAMS)
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_split_at_any_byte_gives_the_same_output_and_usage(name):
+    stream, whole = capture(name)[1], meter_of(name, stream=True)
+    expected = relayed(whole, stream)
+    assert (whole.done, whole.counted()) == (True, STREAMS[name])
+    for offset in range(len(stream)):
+        meter = type(whole)(whole.request)
+        assert relayed(meter, stream[:offset], stream[offset:]) == expected, offset
+        assert (meter.done, meter.counted()) == (True, STREAMS[name]), offset
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_changes_only_in_its_models_name_and_its_counts(name):
+    stream = capture(name)[1]
+    meter = meter_of(name, stream=True, stream_options={"include_usage": True})
+    renamed = stream.replace(b'"smollm2"', f'"{MODELS[name.split("-")[0]]}"'.encode())
+    got, expected = payloads(relayed(meter, stream)), payloads(renamed)
+    for chunk in [*got, *expected]:
+        if chunk.get("choices"):
+            chunk.update(usage=None, timings=None)
+    assert got == expected
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_an_ordinary_token_is_not_decoded(name):
+    def decodes(stream):
+        meter = meter_of(name, stream=True)
+        with mock.patch("orjson.loads", wraps=orjson.loads) as loads:
+            relayed(meter, stream)
+        return loads.call_count
+
+    events = capture(name)[1].split(b"\n\n")
+    token = [event for event in events if re.search(rb'"finish_reason":null|event: \S+delta\n', event)][1]
+    longer = [copy for event in events for copy in [event] * (100 if event == token else 1)]
+    assert 0 < decodes(b"\n\n".join(events)) == decodes(b"\n\n".join(longer))
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_plain_answer_changes_only_in_its_models_name(name):
+    meter, body = meter_of(name), capture(name)[1]
+    assert orjson.loads(meter.read_answer(body)) == orjson.loads(body) | {"model": meter.request.asked_model}
+    assert meter.counted() == meter.extrapolate(meter.counted()) == ANSWERS[name]
