@@ -10,7 +10,7 @@ from django.db import connection, models, transaction
 
 from budgets.ledger.record import Record
 from budgets.ledger.scopes import scopes_of
-from budgets.models import Outcome, PoolUsage, Rollup, ScopeSpend, TeamRollup, UsageRecord
+from budgets.models import Outcome, PoolUsage, Rollup, ScopeSpend, Span, TeamRollup, UsageRecord
 from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS
 from budgets.periods import DAY, HOUR, as_datetime, window_of
 
@@ -36,7 +36,7 @@ def store(records: Iterable[Record]) -> int:
         _insert(UsageRecord, ("finished_at", *_COLUMNS), rows)
         hours = _by_hour(new)
         for table, dimensions in ((Rollup, DIMENSIONS), (TeamRollup, TEAM_DIMENSIONS)):
-            add_to(table, ("start", "span", *dimensions), SUMS, _rollups(hours, table.SPANS, len(dimensions)))
+            add_to(table, ("start", "span", *dimensions), SUMS, _rollups(hours, len(dimensions)))
         add_to(ScopeSpend, ("start", "scope", "model"), ("cost",), _scope_spend(new))
         add_to(PoolUsage, ("start", "pool", "org"), ("usage",), _pool_usage(new))
     return len(new)
@@ -88,10 +88,10 @@ def _by_hour(records: list[Record]) -> Totals:
     return totals
 
 
-def _rollups(hours: Totals, spans: Sequence[str], dimensions: int) -> Totals:
+def _rollups(hours: Totals, dimensions: int) -> Totals:
     """Keeps only the first so many dimensions."""
     totals: Totals = {}
-    for span in map(str, spans):
+    for span in Span.values:
         for key, amounts in hours.items():
             _add(totals, (window_of(span, key[0]).start, span, *key[1 : 1 + dimensions]), amounts)
     return totals

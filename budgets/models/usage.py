@@ -94,6 +94,8 @@ class UsageRecord(Attributed):
 
 
 class Span(models.TextChoices):
+    """Coarsest first."""
+
     MONTH = "month"
     DAY = "day"
     HOUR = "hour"
@@ -118,8 +120,6 @@ class Sums(models.Model):
 
 
 class Rollup(Attributed, Sums):
-    SPANS = (Span.MONTH, Span.DAY, Span.HOUR)
-
     class Meta:
         constraints = [models.UniqueConstraint(fields=["span", "start", *DIMENSIONS], name="one_rollup")]
         indexes = [models.Index(fields=["user_id", "span", "start"], name="rollups_of_user")]
@@ -130,8 +130,6 @@ class Rollup(Attributed, Sums):
 
 class TeamRollup(TeamAttributed, Sums):
     """The same without keys and people, which multiply the rows and which most reports do not ask for."""
-
-    SPANS = (Span.DAY, Span.HOUR)
 
     class Meta:
         constraints = [

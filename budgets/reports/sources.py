@@ -25,8 +25,8 @@ def sums(
     actor: Actor, period: Range, columns: Sequence[str], measures: Sequence[str], where: Mapping[str, Any]
 ) -> Iterator[tuple[Any, ...]]:
     """Rows of the columns and then the measures. One group may come in several rows, to be added up."""
-    for rollups, spans, records in _tables(actor, {*columns, *where}):
-        for span, part in _parts(period, spans):
+    for rollups, records in _tables(actor, {*columns, *where}):
+        for span, part in _parts(period, list(Span)):
             if span:
                 rows = rollups.filter(span=span, start__gte=part.start, start__lt=part.end)
             else:
@@ -37,7 +37,7 @@ def sums(
 
 def rollups_for(actor: Actor, columns: Collection[str]) -> list[QuerySet[Any]]:
     """Rollups that have these columns, and between them hold what the actor may see, once."""
-    return [rollups for rollups, _, _ in _tables(actor, columns)]
+    return [rollups for rollups, _ in _tables(actor, columns)]
 
 
 def require_records(parts: Sequence[Range]) -> None:
@@ -54,20 +54,19 @@ def require_records(parts: Sequence[Range]) -> None:
                 raise ValidationError({"to" if edge == parts[-1].end else "from": message})
 
 
-def _tables(
-    actor: Actor, columns: Collection[str]
-) -> Iterator[tuple[QuerySet[Any], Sequence[Span], QuerySet[Any]]]:
+def _tables(actor: Actor, columns: Collection[str]) -> Iterator[tuple[QuerySet[Any], QuerySet[Any]]]:
+    """Rollups, each with the records that stand behind it."""
     records = UsageRecord.objects.all()
     if not set(columns).issubset(TEAM_DIMENSIONS):
-        yield Rollup.objects.visible_to(actor), Rollup.SPANS, records.visible_to(actor)
+        yield Rollup.objects.visible_to(actor), records.visible_to(actor)
     elif actor.sees_everything:
-        yield TeamRollup.objects.all(), TeamRollup.SPANS, records
+        yield TeamRollup.objects.all(), records
     else:
         readable = readable_by(actor)
-        yield TeamRollup.objects.filter(readable), TeamRollup.SPANS, records.filter(readable)
+        yield TeamRollup.objects.filter(readable), records.filter(readable)
         if actor.user:
             own = Q(user_id=actor.user.pk) & ~readable
-            yield Rollup.objects.filter(own), Rollup.SPANS, records.filter(own)
+            yield Rollup.objects.filter(own), records.filter(own)
 
 
 def _parts(period: Range, spans: Sequence[Span]) -> Iterator[tuple[Span | None, Range]]:

@@ -24,6 +24,7 @@ from django.core.management import call_command  # noqa: E402
 from django.db import connection, transaction  # noqa: E402
 
 from accounts.actor import Actor  # noqa: E402
+from accounts.models import User  # noqa: E402
 from budgets.ledger import Record  # noqa: E402
 from budgets.ledger.store import store  # noqa: E402
 from budgets.models import Budget, Period, Rollup, UsageRecord  # noqa: E402
@@ -79,6 +80,7 @@ def seed(count):
             cursor.execute(f"PRAGMA {setting}")
         for statement in statements(count):
             cursor.execute(statement)
+    User.objects.bulk_create(User(pk=n + 1, name=f"person-{n}") for n in range(KEYS // 2))
     scopes = [f"org:org-{n}" for n in range(5)] + [f"team:team-{n}" for n in range(TEAMS)]
     scopes += [f"key:key-{n}" for n in range(BUDGETS - len(scopes))]
     Budget.objects.bulk_create(
@@ -101,7 +103,7 @@ def statements(count):
     yield roll_up("rollup", DIMENSIONS, "hour", hour, "usagerecord", from_records)
     yield roll_up("rollup", DIMENSIONS, "day", day, "rollup WHERE span = 'hour'")
     yield roll_up("rollup", DIMENSIONS, "month", f"'{START:%F %T}' || ''", "rollup WHERE span = 'day'")
-    for span in ("hour", "day"):
+    for span in ("hour", "day", "month"):
         yield roll_up("teamrollup", TEAM_DIMENSIONS, span, "start", f"rollup WHERE span = '{span}'")
     for scope in SCOPES:
         yield f"""INSERT INTO budgets_scopespend (scope, start, model, cost)

@@ -11,7 +11,7 @@ from django.db.models import Sum
 
 from accounts.database import run_query
 from budgets.ledger import Ledger, segments, spool, writer
-from budgets.models import Rollup, ScopeSpend, TeamRollup, UsageRecord
+from budgets.models import Rollup, ScopeSpend, Span, TeamRollup, UsageRecord
 from llmflow.config.schema import Store
 from tests.support.configuration import model, pool
 from tests.support.usage import record
@@ -42,7 +42,7 @@ async def stored_cost():
     tables = [
         UsageRecord.objects,
         ScopeSpend.objects.filter(scope="team:nlp"),
-        *(table.objects.filter(span=span) for table in (Rollup, TeamRollup) for span in table.SPANS),
+        *(table.objects.filter(span=span) for table in (Rollup, TeamRollup) for span in Span),
     ]
     (cost,) = await run_query(lambda: {rows.aggregate(n=Sum("cost", default=0))["n"] for rows in tables})
     return cost

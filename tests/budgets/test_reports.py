@@ -1,8 +1,10 @@
+import csv
 import io
 import json
 import random
 from datetime import UTC, datetime
 
+import orjson
 import pytest
 from django.core.management import CommandError, call_command
 from django.db import OperationalError
@@ -167,3 +169,14 @@ def test_a_timeline_has_a_point_for_each_hour_with_its_errors_and_refusals(db):
     period = parse_range("2026-10-01", "2026-10-01T02:30:00Z")
     assert [point[1:4] for point in timeline(OPERATOR, period, "hour")] == [(0, 0, 0), (3, 1, 2), (0, 0, 0)]
     assert not any(point.requests for point in timeline(OPERATOR, period, "hour", key="key-2"))
+
+
+def test_the_real_server_streams_what_the_command_exports(serve, tmp_path):
+    lines = [orjson.dumps(record("2026-10-02T10:00", key=f"key-{n}", cost=n)) + b"\n" for n in range(1200)]
+    (spool := tmp_path / "data/spool").mkdir(parents=True)
+    (spool / "old.v1.spool").write_bytes(b"".join(lines))
+    served = serve()
+    reply = served.admin("GET", f"spend?{OCTOBER}&group_by=key&format=csv")
+    assert reply.headers["transfer-encoding"] == "chunked"
+    rows = list(csv.DictReader(io.StringIO(reply.text)))
+    assert (len(rows), rows) == (1200, served.export("key"))

@@ -251,3 +251,18 @@ async def test_only_so_many_may_ask_for_their_spend_at_once(start_gateway, monke
     assert (await gateway.get("/v1/usage")).status == 200
     replies = await asyncio.gather(*(gateway.get("/v1/usage") for _ in range(3)))
     assert [reply.status for reply in replies] == [200, 200, 503]
+
+
+async def test_a_queued_request_holds_nothing_and_is_checked_again_at_dispatch(start_gateway, engine):
+    gateway = await start_gateway(pool(capacity=1), model(engine.url, upstream="max_active = 1"))
+    engine.reply = after(gate := asyncio.Event(), answer(completion=2000))
+    await put_budget(gateway, 0.02)
+    first = gateway.chat(max_tokens=1000)
+    await eventually(lambda: engine.running)
+    alone = await balance(gateway)
+    queued = gateway.chat(max_tokens=1000)
+    await eventually(lambda: gateway.gateway.accounting.ledger.spool.reserved == 2)
+    assert await balance(gateway) == alone
+    gate.set()
+    assert ((await first).status, (await queued).error["code"]) == (200, "insufficient_quota")
+    assert len(engine.received) == 1
