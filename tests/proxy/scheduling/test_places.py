@@ -1,12 +1,14 @@
 """North (nlp and vision) owns three quarters and south (chem) one. A pool of one or two is all north's."""
 
 import asyncio
+import random
 
 import pytest
 
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import answer, delta, error, in_turn, never, stream, usage
+from tests.support.slots import Slots
 
 
 def told(reply):
@@ -172,3 +174,43 @@ async def test_reclaim_streams_ends_a_borrowers_stream_with_an_error_event(again
         1,
         0,
     )
+
+
+async def test_without_max_active_an_owners_silent_stream_reclaims_a_borrower(start_gateway, engine):
+    gateway = await start_gateway(pool(capacity=1, extra='reclaim_after = "20ms"'), model(engine.url))
+    engine.reply = slots = Slots(1)
+    borrower = gateway.chat(key=await gateway.new_key("chem"), user="borrower")
+    await eventually(lambda: slots.running)
+    owner = gateway.chat(stream=True, user="owner")
+    await eventually(lambda: "owner" in slots.started)
+    slots.finish_all()
+    assert [(await owner).status, (await borrower).status] == [200, 200]
+
+
+@pytest.mark.parametrize("streams", ["false", "true"])
+async def test_reclaims_failures_and_leaving_clients_together_leak_nothing(start_gateway, engine, streams):
+    settings = pool(extra=f'reclaim_after = "1ms"\nreclaim_streams = {streams}')
+    gateway = await start_gateway(settings, model(engine.url, upstream="max_active = 4"))
+    chance = random.Random(7)
+
+    async def reply(request):
+        await asyncio.sleep(chance.random() / 50)
+        return await (error(500) if chance.random() < 0.1 else answer(completion=20))(request)
+
+    async def client(key, pause):
+        for _ in range(20):
+            await asyncio.sleep(chance.random() * pause)
+            sent = gateway.chat(key=key, stream=chance.random() < 0.5, n=chance.choice([1, 1, 2]))
+            await asyncio.wait([sent.task], timeout=chance.choice([0.005, None, None]))
+            await sent.disconnect()
+
+    engine.reply = reply
+    owner, borrower = await gateway.new_key("nlp"), await gateway.new_key("chem")
+    await asyncio.gather(client(owner, 0.04), client(owner, 0.04), *(client(borrower, 0) for _ in range(6)))
+
+    records = await gateway.records()
+    assert len(records) == 160
+    assert {record.error_code for record in records} <= {"", "reclaimed", "upstream_error"}
+    assert any(record.reclaims for record in records)
+    gauges = ("inflight", "inflight_tokens", "upstream_inflight", "queue_depth")
+    assert [gateway.metric(f"llmflow_{name}") for name in gauges] == [0] * len(gauges)
