@@ -83,6 +83,17 @@ def test_every_choice_of_a_stream_is_counted_and_its_prompt_once(served):
     ]
 
 
+def test_a_plain_answer_that_counts_one_choice_is_billed_for_both_as_an_estimate(served):
+    _, client = client_for(served, "wide")
+    asked = {"max_tokens": 3, "n": 2, "extra_body": {"ignore_eos": True}}
+    usage = client.chat.completions.create(model="chat", messages=HELLO, **asked).usage
+
+    assert served.stop() == 0
+    (row,) = served.export()
+    assert tokens(row) == (usage.prompt_tokens, 3, 1)
+    assert round(float(row["gpu_hours"]) * 10**9) == usage.prompt_tokens * 1000 + 6 * 10_000
+
+
 def test_a_prompt_beyond_the_context_is_the_callers_error(served):
     _, client = client_for(served, "long")
     with pytest.raises(openai.BadRequestError) as raised:
