@@ -1,0 +1,15 @@
+"""Tries all that a configuration depends on. It changes nothing, and prints no secret."""
+
+from collections.abc import Iterator
+
+from llmflow.config import Config
+from llmflow.doctor.engines import check_engines
+from llmflow.doctor.findings import Finding, Verdict
+from llmflow.doctor.services import check_database, check_identity, check_redis, check_secrets
+
+__all__ = ["Verdict", "examine"]
+
+
+def examine(config: Config) -> Iterator[Finding]:
+    for check in (check_secrets, check_database, check_redis, check_identity, check_engines):
+        yield from check(config)

@@ -1,0 +1,107 @@
+"""The secrets, the stores and the identity provider."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+import redis
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error
+from django.db.migrations.executor import MigrationExecutor
+from django.db.utils import ConnectionHandler
+
+from llmflow import storage
+from llmflow.config import Config
+from llmflow.config.secrets import SecretError, read_secret, secret_problems
+from llmflow.doctor.findings import TIMEOUT_SECONDS, Finding, Verdict
+
+
+def check_secrets(config: Config) -> Iterator[Finding]:
+    problems = list(secret_problems(config))
+    for problem in problems:
+        yield Finding(Verdict.FAILED, "secrets", f"{problem.describe(config.path)}; correct it or its path")
+    if not problems:
+        yield Finding(Verdict.OK, "secrets", "all can be read")
+
+
+def check_database(config: Config) -> Iterator[Finding]:
+    if config.store.kind == "memory":
+        yield Finding(Verdict.WARNING, "database", 'it is lost at each stop; set store.kind to "sqlite"')
+        return
+    folder = next(path for path in (config.data_dir, *config.data_dir.parents) if os.access(path, os.F_OK))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        yield Finding(Verdict.FAILED, "data_dir", f"cannot write in {folder}; name a folder of this user's")
+        return
+    try:
+        yield _try_database(storage.database(config, config.data_dir))
+    except (SecretError, ImproperlyConfigured) as error:
+        yield Finding(Verdict.FAILED, "database", str(error))
+    except Error as error:
+        cause = str(error).partition("\n")[0]
+        fix = "start it, or correct store.dsn_file" if config.store.dsn_file else "restore it from a backup"
+        yield Finding(Verdict.FAILED, "database", f"{cause}; {fix}")
+
+
+def _try_database(settings: dict[str, Any]) -> Finding:
+    if settings["ENGINE"].endswith("sqlite3") and not settings["NAME"].exists():
+        return Finding(Verdict.OK, "database", f"`serve` will create {settings['NAME']}")
+    # A pool would hide why it cannot connect.
+    settings["OPTIONS"].pop("pool", None)
+    connection = ConnectionHandler({"default": settings})["default"]
+    try:
+        executor = MigrationExecutor(connection)
+        pending = executor.migration_plan(executor.loader.graph.leaf_nodes())
+    finally:
+        connection.close()
+    state = f"`serve` will apply {len(pending)} migrations" if pending else "up to date"
+    return Finding(Verdict.OK, "database", f"{connection.display_name} answers; {state}")
+
+
+def check_redis(config: Config) -> Iterator[Finding]:
+    if not config.redis:
+        return
+    timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+    try:
+        with redis.Redis.from_url(read_secret(config.redis.url_file, config), **timeouts) as client:
+            client.eval("return 1", 0)
+    except SecretError as error:
+        yield Finding(Verdict.FAILED, "redis", str(error))
+    except ValueError:
+        yield Finding(Verdict.FAILED, "redis", "url_file must hold a URL: redis://:password@host:port/0")
+    except redis.RedisError as error:
+        yield Finding(Verdict.FAILED, "redis", f"{error} Start it, or correct redis.url_file")
+    else:
+        yield Finding(Verdict.OK, "redis", "it answers, and runs scripts")
+
+
+def check_identity(config: Config) -> Iterator[Finding]:
+    if config.jwt:
+        yield _try_provider("jwt", config.jwt.issuer, config.jwt.jwks_url)
+    if config.sso:
+        yield _try_provider("sso", config.sso.issuer, None)
+        yield Finding(Verdict.UNCHECKED, "sso", "the client's secret and redirect URL; sign in to try them")
+
+
+def _try_provider(subject: str, issuer: str, keys_url: str | None) -> Finding:
+    url = keys_url or f"{issuer.rstrip('/')}/.well-known/openid-configuration"
+    try:
+        if not keys_url:
+            if (stated := (discovered := _get_json(url)).get("issuer")) != issuer:
+                message = f"the provider calls itself {stated!r}; set issuer to exactly that"
+                return Finding(Verdict.FAILED, subject, message)
+            url = str(discovered.get("jwks_uri"))
+        keys = _get_json(url).get("keys")
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        return Finding(Verdict.FAILED, subject, f"cannot read {url} ({cause}); check issuer and the network")
+    if not keys:
+        return Finding(Verdict.FAILED, subject, f"{url} lists no keys; give the provider a signing key")
+    return Finding(Verdict.OK, subject, f"{issuer} answers, and publishes its keys")
+
+
+def _get_json(url: str) -> dict[str, Any]:
+    document = httpx.get(url, timeout=TIMEOUT_SECONDS, trust_env=False).raise_for_status().json()
+    if not isinstance(document, dict):
+        raise ValueError("not a JSON object")
+    return document
