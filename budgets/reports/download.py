@@ -5,6 +5,7 @@ from itertools import islice
 
 from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIRequest
+from django.db import connection
 from django.http import HttpRequest, StreamingHttpResponse
 
 from budgets.reports.formats import BROKEN_OFF, FORMATS
@@ -47,5 +48,13 @@ def _pieces(piece: str, lines: Iterator[str]) -> Iterator[str]:
 
 
 async def _off_the_loop(pieces: Iterator[str]) -> AsyncIterator[str]:
-    while piece := await sync_to_async(lambda: next(pieces, ""))():
+    while piece := await sync_to_async(_advance)(pieces):
         yield piece
+
+
+def _advance(pieces: Iterator[str]) -> str:
+    try:
+        return next(pieces, "")
+    finally:
+        # A slow reader would keep the connection from the pool, and after a failure Django never returns it.
+        connection.close()
