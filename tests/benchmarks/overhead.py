@@ -1,0 +1,159 @@
+"""What llmflow adds to a request and to a token, beside LiteLLM, nginx and a bare pass-through, in one run.
+
+docs/performance.md explains the method. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import itertools
+import operator
+import sys
+import tempfile
+
+import uvloop
+
+from llmflow.server.preparation import allow_many_sockets
+from tests.benchmarks.rig import contenders, measures
+from tests.benchmarks.rig.seed import MONTH
+
+PLANTED_DELAY = 0.002
+LARGE_PROMPT = "All work and no play.\n" * 9100
+LARGE, SHARED, UVICORN = "llmflow, 10,000 keys", "llmflow, Redis and PostgreSQL", "llmflow, uvicorn"
+
+# Figure -> (heading, the factor that gives the heading's unit).
+FIGURES = {
+    "p50": ("Added p50, ms", 1e3),
+    "p99": ("Added p99, ms", 1e3),
+    "first_token": ("Added first token, ms", 1e3),
+    "large_prompt": ("Added at 200 KB, ms", 1e3),
+    "token": ("CPU a token, µs", 1e6),
+    "throughput": ("Requests a second", 1),
+    "idle": ("Idle, MB", 1e-6),
+    "start": ("Start-up, s", 1),
+    "stream": ("Each open stream, KB", 1e-3),
+    "report_stall": ("Stall during reports, ms", 1e3),
+    "scim_stall": ("Stall during SCIM, ms", 1e3),
+}
+
+# (figure, whose, divided by whose if anyone's, how it must compare, with what).
+TARGETS = [
+    ("p50", "llmflow", "bare", operator.le, 1.4),
+    ("token", "llmflow", "bare", operator.le, 1.4),
+    ("p50", "llmflow", "LiteLLM", operator.le, 1 / 10),
+    ("p99", "llmflow", "LiteLLM", operator.le, 1 / 10),
+    ("first_token", "llmflow", "LiteLLM", operator.le, 1 / 10),
+    ("token", "llmflow", "LiteLLM", operator.le, 1 / 10),
+    ("throughput", "llmflow", "LiteLLM", operator.ge, 10),
+    ("large_prompt", "llmflow", "LiteLLM", operator.le, 1 / 8),
+    ("idle", "llmflow", "LiteLLM", operator.le, 1 / 3),
+    ("start", "llmflow", "LiteLLM", operator.le, 1 / 3),
+    ("p50", SHARED, "LiteLLM", operator.le, 1 / 6),
+    ("p50", LARGE, "llmflow", operator.le, 1.1),
+    ("stream", "llmflow", None, operator.le, 100),
+    ("report_stall", LARGE, None, operator.le, 100),
+    ("scim_stall", LARGE, None, operator.le, 100),
+]
+
+
+class Results(dict):
+    def note(self, figure, name, value):
+        self.setdefault(name, {})[figure] = value * FIGURES[figure][1]
+
+    def print_figures(self):
+        print("| |", " | ".join(self), "|\n" + "|---" * (len(self) + 1) + "|")
+        for figure, (heading, _) in FIGURES.items():
+            cells = [_rounded(figures[figure]) if figure in figures else "" for figures in self.values()]
+            if any(cells):
+                print(f"| {heading} |", " | ".join(cells), "|")
+
+    def check_targets(self):
+        print("\n| Target | Measured | Bound | |\n|---|---|---|---|")
+        verdicts = []
+        for figure, name, other, holds, bound in TARGETS:
+            if all(figure in self.get(each, {}) for each in filter(None, (name, other))):
+                value = self[name][figure] / (self[other][figure] if other else 1)
+                verdicts.append(holds(value, bound))
+                what = f"{FIGURES[figure][0]}: {name}{f' / {other}' if other else ''}"
+                print(f"| {what} | {value:.3g} | {bound:.3g} | {'met' if verdicts[-1] else 'MISSED'} |")
+        return all(verdicts)
+
+
+def _rounded(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+async def measure_latency(results, rig, everyone, rounds):
+    control = rig.bare("control", PLANTED_DELAY)
+    added = await measures.added_latency(rig.direct, [*everyone, control], rounds)
+    detected = added.pop("control")[0] - added["bare"][0]
+    print(f"Control: a planted {PLANTED_DELAY * 1e3:g} ms was measured as {detected * 1e3:.2f} ms.\n")
+    if not 0.8 < detected / PLANTED_DELAY < 1.4:
+        sys.exit("The control failed, so this run cannot be trusted. Is something else running?")
+    first = await measures.added_latency(rig.direct, everyone, rounds // 4, timing="first_token", stream=True)
+    large = await measures.added_latency(rig.direct, everyone, rounds // 8, prompt=LARGE_PROMPT)
+    for name, (p50, p99) in added.items():
+        for figure, value in {
+            "p50": p50,
+            "p99": p99,
+            "first_token": first[name][0],
+            "large_prompt": large[name][0],
+        }.items():
+            results.note(figure, name, value)
+
+
+async def measure_stalls(results, large):
+    report = f"/admin/spend?from={MONTH[0]}&to={MONTH[1]}&group_by=key&format=csv"
+    results.note(
+        "report_stall", LARGE, await measures.longest_stall(large, lambda: large.admin("GET", report))
+    )
+    numbers = itertools.count()
+
+    def push_user():
+        user = {
+            "schemas": ["urn:ietf:params:scim:schemas:core:2.0:User"],
+            "userName": f"member-{next(numbers)}",
+        }
+        large.admin("POST", "/scim/v2/Users", user)
+
+    results.note("scim_stall", LARGE, await measures.longest_stall(large, push_user))
+
+
+def start(rig, names):
+    starters = {
+        "uvicorn": lambda: rig.llmflow(UVICORN, uvicorn=True),
+        "large": rig.large_llmflow,
+        "shared": rig.shared_llmflow,
+        "litellm": rig.litellm,
+        "nginx": rig.nginx,
+    }
+    everyone = [rig.llmflow(), rig.bare(), *(starters[name]() for name in names)]
+    return {contender.name: contender for contender in everyone}
+
+
+async def main(options):
+    results = Results()
+    with tempfile.TemporaryDirectory() as folder, contenders.Rig(folder) as rig:
+        running = start(rig, options.beside)
+        await measure_latency(results, rig, list(running.values()), options.rounds)
+        for name, contender in running.items():
+            results.note("start", name, contender.start_seconds)
+            results.note("idle", name, contender.resident_bytes())
+        results.note("stream", "llmflow", await measures.memory_per_stream(running["llmflow"]))
+        for name, contender in running.items():
+            results.note("token", name, await measures.cpu_per_token(contender))
+            results.note("throughput", name, await measures.requests_per_second(contender))
+        if LARGE in running:
+            await measure_stalls(results, running[LARGE])
+    results.print_figures()
+    return results.check_targets()
+
+
+if __name__ == "__main__":
+    everything = ["uvicorn", "large", "shared", "litellm", "nginx"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beside", nargs="*", choices=everything, default=everything, help="default: all")
+    parser.add_argument("--rounds", type=int, default=1000)
+    chosen = parser.parse_args()
+    if "litellm" in chosen.beside:
+        contenders.install_litellm()
+    allow_many_sockets()
+    sys.exit(0 if uvloop.run(main(chosen)) else 1)

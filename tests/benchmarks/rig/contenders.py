@@ -1,0 +1,207 @@
+"""Starts each proxy in front of the one upstream, all on the same Python."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.configuration import MASTER_KEY, model, pool, write_config
+from tests.support.processes import free_port, running, wait_until
+from tests.support.real import INSTALLED, postgres_server
+from tests.support.serve import MANAGE
+
+SLOTS = 4096
+# High enough never to refuse, so that every check runs and passes.
+KEY_LIMITS = {"rpm": 10**8, "tpm": 2 * 10**9, "max_inflight": 10_000}
+ACTIVE_KEYS = 20
+
+LITELLM_VERSION = "1.108.22"
+LITELLM = INSTALLED / "litellm"
+# With these LiteLLM uses the copies that it ships, and fetches nothing.
+LITELLM_LOCAL = [
+    "MODEL_COST_MAP",
+    "ANTHROPIC_BETA_HEADERS",
+    "AUTOROUTER_PRESETS",
+    "BLOG_POSTS",
+    "POLICY_TEMPLATES",
+]
+
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {{ worker_connections 8192; }}
+http {{
+  access_log off; client_max_body_size 8m; client_body_buffer_size 1m; keepalive_requests 1000000;
+  client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+  upstream engine {{ server {upstream}; keepalive 512; keepalive_requests 1000000; }}
+  server {{
+    listen 127.0.0.1:{port};
+    location / {{
+      proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+    }}
+  }}
+}}
+"""
+
+
+@dataclass(eq=False)
+class Contender:
+    name: str
+    port: int
+    pid: int
+    start_seconds: float
+    keys: list = field(default_factory=lambda: ["none"])
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def some_keys(self, count):
+        return list(itertools.islice(itertools.cycle(self.keys), count))
+
+    def admin(self, method, path, body=None, token=MASTER_KEY):
+        headers = {"authorization": f"Bearer {token}"}
+        return _http.request(method, self.url + path, json=body, headers=headers).raise_for_status()
+
+    def cpu_seconds(self):
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+    def resident_bytes(self):
+        return sum(process.memory_info().rss for process in self._processes())
+
+    def _processes(self):
+        process = psutil.Process(self.pid)
+        return [process, *process.children(recursive=True)]
+
+
+_http = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+def _answers(port):
+    """Any answer will do, but it must come from the application and not only from a listening socket."""
+    with contextlib.suppress(httpx.TransportError):
+        return _http.get(f"http://127.0.0.1:{port}/v1/models")
+    return None
+
+
+class Rig:
+    """Everything that it starts is stopped when its `with` block ends."""
+
+    def __init__(self, folder):
+        self._folder, self._stack = Path(folder), contextlib.ExitStack()
+        # Without compiled bytecode, LiteLLM spends a third of each request on an import that fails.
+        self._environment = {
+            key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"
+        }
+
+    def __enter__(self):
+        port = free_port()
+        self.direct = self._start(
+            "direct", port, [sys.executable, "-m", "tests.benchmarks.rig.upstream", port]
+        )
+        return self
+
+    def __exit__(self, *exception):
+        self._stack.close()
+
+    def _start(self, name, port, command, **environment):
+        log, started = self._folder / f"{name}.log", time.perf_counter()
+        process = self._stack.enter_context(running(command, log, env=self._environment | environment))
+        wait_until(lambda: _answers(port), process, log, timeout=180)
+        return Contender(name, port, process.pid, time.perf_counter() - started)
+
+    def bare(self, name="bare", delay=0.0):
+        port = free_port()
+        return self._start(
+            name, port, [sys.executable, "-m", "tests.benchmarks.rig.bare", port, self.direct.url, delay]
+        )
+
+    def nginx(self):
+        port, path = free_port(), self._folder / "nginx.conf"
+        path.write_text(NGINX.format(port=port, upstream=f"127.0.0.1:{self.direct.port}"))
+        return self._start("nginx", port, [nginx_program(), "-p", self._folder, "-c", path, "-e", "stderr"])
+
+    def litellm(self):
+        """With a master key only, and no database: the least that it can be asked to do."""
+        port, path = free_port(), self._folder / "litellm.yaml"
+        target = {"model": "hosted_vllm/smollm2", "api_base": f"{self.direct.url}/v1", "api_key": "none"}
+        models = [{"model_name": "chat", "litellm_params": target}]
+        path.write_text(
+            json.dumps({"model_list": models, "general_settings": {"master_key": f"sk-{MASTER_KEY}"}})
+        )
+        command = [LITELLM / "bin/litellm", "--config", path, "--host", "127.0.0.1", "--port", port]
+        started = self._start(
+            "LiteLLM", port, command, **{f"LITELLM_LOCAL_{name}": "True" for name in LITELLM_LOCAL}
+        )
+        started.keys = [f"sk-{MASTER_KEY}"]
+        return started
+
+    def llmflow(self, name="llmflow", *parts, uvicorn=False):
+        """With everything on: key limits, budgets on three scopes, the queue, the spool and metrics."""
+        port, path = self._install(name, *parts)
+        subprocess.run([*MANAGE, "migrate", "-c", path, "-v0"], check=True, env=self._environment)
+        other_server = [
+            sys.executable,
+            "-m",
+            "uvicorn",
+            "llmflow.asgi:application",
+            "--no-access-log",
+            "--port",
+            port,
+        ]
+        started = self._start(
+            name, port, other_server if uvicorn else [*MANAGE, "serve"], LLMFLOW_CONFIG=str(path)
+        )
+        keys = [
+            started.admin("POST", "/admin/keys", {"team": "nlp", **KEY_LIMITS}).json()
+            for _ in range(ACTIVE_KEYS)
+        ]
+        for kind, holder in [("org", "north"), ("team", "nlp"), *(("key", key["id"]) for key in keys)]:
+            budget = {"kind": kind, "name": holder, "period": "month", "max_cost": 10**6}
+            started.admin("PUT", "/admin/budgets", budget)
+        started.keys = [key["key"] for key in keys]
+        return started
+
+    def large_llmflow(self):
+        scim = 'scim {\ntoken_file = "master.key"\ngroup "all" { team = "nlp" }\n}'
+        port, path = self._install("large", scim)
+        environment = self._environment | {"LLMFLOW_CONFIG": str(path)}
+        subprocess.run([sys.executable, "-m", "tests.benchmarks.rig.seed"], check=True, env=environment)
+        started = self._start("llmflow, 10,000 keys", port, [*MANAGE, "serve", "-c", path])
+        started.keys = [f"llmf-{number}" for number in range(ACTIVE_KEYS)]
+        return started
+
+    def shared_llmflow(self):
+        port, dsn, url = free_port(), self._folder / "dsn", self._folder / "redis"
+        dsn.write_text(self._stack.enter_context(postgres_server()).new_database())
+        url.write_text(f"redis://127.0.0.1:{port}")
+        redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+        self._stack.enter_context(running(redis, self._folder / "redis.log"))
+        store = f'store {{\nkind = "postgres"\ndsn_file = "{dsn}"\n}}\nredis {{ url_file = "{url}" }}'
+        return self.llmflow("llmflow, Redis and PostgreSQL", store)
+
+    def _install(self, name, *parts):
+        port = free_port()
+        cluster = [pool(capacity=SLOTS), model(self.direct.url, upstream=f"max_active = {SLOTS}")]
+        return port, write_config(self._folder / name, f'listen = "127.0.0.1:{port}"', *cluster, *parts)
+
+
+def nginx_program():
+    return shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
+
+
+def install_litellm():
+    if not (LITELLM / "bin/litellm").exists():
+        print(f"Installing LiteLLM {LITELLM_VERSION} into {LITELLM}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", LITELLM], check=True)
+        subprocess.run(
+            [LITELLM / "bin/pip", "install", "-q", f"litellm[proxy]=={LITELLM_VERSION}"], check=True
+        )

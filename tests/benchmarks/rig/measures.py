@@ -1,0 +1,98 @@
+"""The measurements. Each takes running contenders, and gives figures in seconds and bytes."""
+
+import asyncio
+import contextlib
+import random
+import statistics
+import time
+from itertools import cycle
+
+from tests.benchmarks.rig.load import Client, chat_request
+from tests.benchmarks.rig.upstream import TOKENS_PER_SECOND
+
+WARM_UP_ROUNDS = 30
+
+
+@contextlib.asynccontextmanager
+async def connections(contender, count):
+    clients = [await Client.connect(contender.port) for _ in range(count)]
+    try:
+        yield clients
+    finally:
+        for client in clients:
+            client.close()
+
+
+def percentile(samples, rank):
+    return statistics.quantiles(samples, n=100, method="inclusive")[rank - 1]
+
+
+async def added_latency(direct, contenders, rounds, *, timing="total", **fields):
+    """Each contender's p50 and p99, less the direct call's. A round calls all of them, in a new order."""
+    everyone, order = [direct, *contenders], random.Random(0)
+    samples = {contender: [] for contender in everyone}
+    async with contextlib.AsyncExitStack() as stack:
+        clients = {each: (await stack.enter_async_context(connections(each, 1)))[0] for each in everyone}
+        requests = {each: cycle([chat_request(key, **fields) for key in each.keys]) for each in everyone}
+        for number in range(-WARM_UP_ROUNDS, rounds):
+            for contender in order.sample(everyone, len(everyone)):
+                answer = await clients[contender].call(next(requests[contender]))
+                if number >= 0:
+                    samples[contender].append(getattr(answer, timing))
+    return {
+        contender.name: [
+            percentile(samples[contender], rank) - percentile(samples[direct], rank) for rank in (50, 99)
+        ]
+        for contender in contenders
+    }
+
+
+async def cpu_per_token(contender, streams=256, seconds=4):
+    """Everything that the process spends on the streams, their start and their accounting included."""
+    tokens = seconds * TOKENS_PER_SECOND
+    async with connections(contender, streams) as clients:
+        requests = [chat_request(key, tokens=tokens, stream=True) for key in contender.some_keys(streams)]
+        before = contender.cpu_seconds()
+        await asyncio.gather(
+            *(client.call(request, tokens) for client, request in zip(clients, requests, strict=True))
+        )
+        await asyncio.sleep(0.6)
+        return (contender.cpu_seconds() - before) / (streams * tokens)
+
+
+async def requests_per_second(contender, seconds=3, concurrency=32):
+    async def keep_calling(client, key):
+        request, calls = chat_request(key), 0
+        while time.perf_counter() < started + seconds:
+            await client.call(request)
+            calls += 1
+        return calls
+
+    async with connections(contender, concurrency) as clients:
+        started = time.perf_counter()
+        calls = await asyncio.gather(*map(keep_calling, clients, contender.some_keys(concurrency)))
+        return sum(calls) / (time.perf_counter() - started)
+
+
+async def memory_per_stream(contender, streams=2000, at_once=100):
+    before = contender.resident_bytes()
+    request = chat_request(contender.keys[0], tokens=2, stream=True, user="hold")
+    async with connections(contender, streams) as clients, asyncio.timeout(60):
+        for start in range(0, streams, at_once):
+            batch = clients[start : start + at_once]
+            for client in batch:
+                client.send(request)
+            while not all(client.answer.first_token for client in batch):
+                await asyncio.sleep(0.01)
+        return (contender.resident_bytes() - before) / streams
+
+
+async def longest_stall(contender, disturb, streams=32, seconds=4):
+    """The longest that any stream's next token was late, while `disturb` is called over and over."""
+    tokens = seconds * TOKENS_PER_SECOND
+    request = chat_request(contender.keys[0], tokens=tokens, stream=True)
+    async with connections(contender, streams) as clients:
+        answers = asyncio.gather(*(client.call(request, tokens) for client in clients))
+        while not answers.done():
+            await asyncio.to_thread(disturb)
+        return max(answer.longest_gap for answer in await answers) - 1 / TOKENS_PER_SECOND
