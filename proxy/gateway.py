@@ -11,13 +11,14 @@ from prometheus_client import CollectorRegistry
 from accounts.actor import Actor
 from accounts.database import run_query
 from accounts.services.tree import adopt_declared
-from llmflow.config import Config
+from llmflow.config import Config, activate
 from proxy.accounting import Accounting
 from proxy.auth import Authenticator
 from proxy.live import LocalRates
 from proxy.metrics import Metrics
 from proxy.rewrite.isolation import Isolation
 from proxy.scheduling import Dispatcher
+from proxy.scheduling.dispatcher import engine_keys
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,17 @@ class Gateway:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        await run_query(adopt_declared, Actor.operator("configuration", "system"), self.config, deadline=120)
+        await _create_declared(self.config)
         for part in self._parts:
             await part.start()
         self._tasks = [asyncio.create_task(_keep_running(part.run)) for part in self._parts]
+
+    async def reload(self, config: Config) -> None:
+        """All that can fail or block comes first, so that the change itself is one step."""
+        isolation, keys = await asyncio.to_thread(lambda: (Isolation(config), engine_keys(config)))
+        await _create_declared(config)
+        self.config, self.isolation = activate(config), isolation
+        self.dispatcher.reload(config, keys)
 
     def problem(self) -> str | None:
         """Why a load balancer should send nothing here, if there is a reason."""
@@ -57,6 +65,10 @@ class Gateway:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for part in reversed(self._parts):
             await part.close()
+
+
+async def _create_declared(config: Config) -> None:
+    await run_query(adopt_declared, Actor.operator("configuration", "system"), config, deadline=120)
 
 
 async def _keep_running(run: Callable[[], Awaitable[None]]) -> None:

@@ -1,16 +1,24 @@
 """/healthz and /metrics. They are async so that they read the gateway's state on its own event loop."""
 
+import logging
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from asgiref.sync import sync_to_async
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from django.views.decorators.http import require_safe
-from prometheus_client import REGISTRY, generate_latest
+from prometheus_client import REGISTRY, Metric, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from accounts import credentials, failures
 from accounts.addresses import is_within
 from accounts.middleware import GatewayRequest, network_refusal
 from llmflow import config
-from llmflow.config.secrets import read_secret
+from llmflow.config.secrets import SecretError, read_secret
 from proxy import runtime
+
+logger = logging.getLogger(__name__)
 
 METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -29,8 +37,23 @@ async def metrics(request: GatewayRequest) -> HttpResponseBase:
     allowed = is_within(request.client_address, config.current().routes.metrics.allow)
     if not allowed and not await sync_to_async(_has_metrics_token)(request):
         return network_refusal()
-    page = generate_latest(runtime.gateway().registry) + generate_latest(REGISTRY)
-    return HttpResponse(page, content_type=METRICS_CONTENT_TYPE)
+    own = list(runtime.gateway().registry.collect())
+    return HttpResponse(await sync_to_async(_page)(own), content_type=METRICS_CONTENT_TYPE)
+
+
+def _page(own: list[Metric]) -> bytes:
+    """With several workers, counts are summed over all of them from the files that they share."""
+    several = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+    others = (MultiProcessCollector(None) if several else REGISTRY).collect()
+    families = {family.name: family for family in [*own, *others]}
+    return generate_latest(_Collected(families.values()))
+
+
+class _Collected(NamedTuple):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
 
 
 def _has_metrics_token(request: GatewayRequest) -> bool:
@@ -38,6 +61,11 @@ def _has_metrics_token(request: GatewayRequest) -> bool:
     token = credentials.bearer_token(request.headers.get("authorization", ""))
     if not token or not active.metrics_token_file or failures.limit.retry_after(request.client_address):
         return False
-    if not (valid := credentials.matches(token, read_secret(active.metrics_token_file, active))):
+    try:
+        valid = credentials.matches(token, read_secret(active.metrics_token_file, active))
+    except SecretError as error:
+        logger.error("cannot check the metrics token: %s", error)
+        return False
+    if not valid:
         failures.limit.count(request.client_address)
     return valid

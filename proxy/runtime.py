@@ -1,12 +1,17 @@
 """This process's gateway."""
 
 import asyncio
+import logging
 
 from django.conf import settings
 
-from accounts.database import missing_migration, run_query
+from accounts.database import DatabaseUnavailable, missing_migration, run_query
 from llmflow import config
+from llmflow.config.reloading import reread
+from llmflow.config.secrets import SecretError
 from proxy.gateway import Gateway
+
+logger = logging.getLogger(__name__)
 
 running: Gateway | None = None
 _starting = asyncio.Lock()
@@ -26,6 +31,20 @@ async def start() -> Gateway:
             await gateway.start()
             running = gateway
         return running
+
+
+async def reload() -> None:
+    """Takes up the file and its secrets again. If anything is wrong with them, nothing changes."""
+    try:
+        fresh, postponed = await asyncio.to_thread(reread, config.current())
+        await gateway().reload(fresh)
+    except (config.ConfigError, SecretError, DatabaseUnavailable) as error:
+        for problem in str(error).splitlines():
+            logger.error("not reloaded: %s", problem)
+        return
+    if postponed:
+        logger.warning("changes to these need a restart: %s", ", ".join(postponed))
+    logger.info("reloaded %s", fresh.path)
 
 
 async def stop() -> None:

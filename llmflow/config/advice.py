@@ -19,7 +19,8 @@ def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
             yield model.source.problem(
                 "engine",
                 f'warning: llama.cpp ignores cache_salt, so "{model.name}" is isolated by switching its '
-                'prompt cache off; with a single tenant, set cache_isolation = "none"',
+                "prompt cache off, which for /v1/messages needs --no-cache-prompt on the server; "
+                'with a single tenant, set cache_isolation = "none"',
             )
         return
     for upstream in model.upstreams.values():

@@ -12,7 +12,7 @@ from accounts.middleware import new_request_id
 from llmflow import config
 from llmflow.server.request import Request
 from proxy.endpoints import dialect_for
-from proxy.errors import ApiError, body_too_large
+from proxy.errors import ApiError, body_too_large, shutting_down
 
 # Bodies are held in memory, since a prompt must not reach the disk. Together, those still
 # arriving may take this many times `max_body_bytes`; small ones are always let in.
@@ -28,17 +28,16 @@ class Connections:
     def __init__(self) -> None:
         self.members: set[Connection] = set()
         self.upload_bytes = 0
+        self.draining = False
 
     def enforce_deadlines(self) -> None:
         now = time.monotonic()
         for connection in [member for member in self.members if member.is_overdue(now)]:
             connection.expire()
 
-    def close_idle(self) -> int:
-        """Closes the connections that are between requests, and counts all that are still open."""
-        for connection in [member for member in self.members if not member.requests]:
-            connection.loseConnection()
-        return len(self.members)
+    @property
+    def are_busy(self) -> bool:
+        return any(member.is_answering for member in self.members)
 
 
 class Connection(HTTPChannel):
@@ -109,6 +108,8 @@ class Connection(HTTPChannel):
         return not self._refused
 
     def allContentReceived(self) -> None:
+        if self._connections.draining:
+            self._refuse(shutting_down())
         if not self._refused:
             self._release_upload()
             self._read_deadline = math.inf
@@ -136,6 +137,10 @@ class Connection(HTTPChannel):
         self.writable.set()
         self._write_deadline = math.inf
 
+    @property
+    def is_answering(self) -> bool:
+        return self._handlingRequest or self.transport.has_unsent_data
+
     # Giving up.
 
     def is_overdue(self, now: float) -> bool:
@@ -162,6 +167,7 @@ class Connection(HTTPChannel):
             (b"Content-Length", b"%d" % len(body)),
             (b"Connection", b"close"),
             (b"X-Request-Id", new_request_id().encode()),
+            *error.headers().items(),
         ]
         self.writeHeaders(
             b"HTTP/1.1", b"%d" % error.status, HTTPStatus(error.status).phrase.encode(), headers

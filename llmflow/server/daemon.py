@@ -1,4 +1,4 @@
-"""The server's life: start, serve, drain, stop."""
+"""One process's life: start, serve, reload, drain, stop."""
 
 import asyncio
 import gc
@@ -6,48 +6,49 @@ import logging
 import signal
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from daphne.server import Server  # isort: skip - it must install the reactor before Twisted does.
-from twisted.internet import reactor
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
 from llmflow import config
-from llmflow.config.values import Address
 from llmflow.server.connection import Connection, Connections
+from llmflow.server.loop import Server, reactor
 from llmflow.server.request import Request
 from llmflow.server.transport import EagerTransport
 
 logger = logging.getLogger(__name__)
-
-Hook = Callable[[], Awaitable[object]]
 
 SWEEP_SECONDS = 0.25
 # After the grace period: how long cancelled requests get to write their records and last words.
 CLOSING_SECONDS = 5
 
 
-def run(application: Any, listener: socket.socket, *, on_start: Hook, on_stop: Hook) -> None:
+class Hooks(NamedTuple):
+    """Daphne sends no lifespan events, so the application is started and stopped through these."""
+
+    start: Callable[[], Awaitable[object]]
+    ready: Callable[[], object]
+    reload: Callable[[], Awaitable[object]]
+    stop: Callable[[], Awaitable[object]]
+
+
+def run(application: Any, listener: socket.socket, hooks: Hooks) -> None:
     """Serves on `listener` until SIGTERM or SIGINT. A second signal cuts the grace period short."""
-    server = GatewayServer(application, listener, on_start, on_stop)
+    server = GatewayServer(application, listener, hooks)
     server.run()
     server.life.result()
 
 
 class GatewayServer(Server):
-    def __init__(self, application: Any, listener: socket.socket, on_start: Hook, on_stop: Hook) -> None:
+    def __init__(self, application: Any, listener: socket.socket, hooks: Hooks) -> None:
         super().__init__(
-            application,
-            endpoints=["unused"],
-            signal_handlers=False,
-            ready_callable=self._begin,
-            server_name="llmflow",
+            application, ["unused"], signal_handlers=False, ready_callable=self._begin, server_name="llmflow"
         )
         # Daphne insists on an endpoint, but would listen on it before the gateway is ready.
         self.endpoints: list[str] = []
         self.open_connections = Connections()
-        self._listener, self._on_start, self._on_stop = listener, on_start, on_stop
-        self._signalled = asyncio.Event()
+        self._listener, self._hooks = listener, hooks
+        self._told_to_stop, self._told_to_reload = asyncio.Event(), asyncio.Event()
 
     def _begin(self) -> None:
         self.http_factory.buildProtocol = lambda address: Connection(self.http_factory, self.open_connections)
@@ -58,26 +59,27 @@ class GatewayServer(Server):
         self.life.add_done_callback(lambda task: self.stop())
 
     async def _live(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, self._told_to_reload.set)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._signalled.set)
-        await self._on_start()
+            loop.add_signal_handler(number, self._told_to_stop.set)
+        await self._hooks.start()
         _quieten_collector()
-        sweeper = asyncio.create_task(self._sweep())
+        chores = [loop.create_task(self._sweep()), loop.create_task(self._reload_when_told())]
         port = self._listen()
-        await self._signalled.wait()
-        self._signalled.clear()
-        port.stopListening()
+        self._hooks.ready()
+        await self._told_to_stop.wait()
         await self._drain()
-        sweeper.cancel()
-        await self._on_stop()
+        port.stopListening()
+        for chore in chores:
+            chore.cancel()
+        await self._hooks.stop()
 
     def _listen(self) -> Any:
-        address = Address(*self._listener.getsockname()[:2])
         with self._listener as listener:
             listener.setblocking(False)
             port = reactor.adoptStreamPort(listener.fileno(), listener.family, self.http_factory)
         port.transport = EagerTransport
-        logger.info("listening on http://%s", address)
         return port
 
     async def _sweep(self) -> None:
@@ -86,21 +88,31 @@ class GatewayServer(Server):
             await asyncio.sleep(SWEEP_SECONDS)
             self.open_connections.enforce_deadlines()
 
+    async def _reload_when_told(self) -> None:
+        while await self._told_to_reload.wait():
+            self._told_to_reload.clear()
+            try:
+                await self._hooks.reload()
+            except Exception:
+                logger.exception("the reload failed")
+
     async def _drain(self) -> None:
+        """The port stays open meanwhile, so that /healthz and new requests are told 503."""
         grace = config.current().shutdown_grace
         logger.info("stopping; running requests have %g s to finish", grace)
-        await self._wait_for_connections(grace)
-        self._signalled.clear()
+        self.open_connections.draining = True
+        await self._wait_for_answers(grace)
         if tasks := self._running_tasks():
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
-            await self._wait_for_connections(1)
+            await self._wait_for_answers(1)
 
-    async def _wait_for_connections(self, seconds: float) -> None:
+    async def _wait_for_answers(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
-        while self.open_connections.close_idle() and loop.time() < deadline and not self._signalled.is_set():
+        self._told_to_stop.clear()
+        while self.open_connections.are_busy and loop.time() < deadline and not self._told_to_stop.is_set():
             await asyncio.sleep(0.02)
 
     def _running_tasks(self) -> list[asyncio.Task[None]]:

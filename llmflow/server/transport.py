@@ -14,7 +14,7 @@ class EagerTransport(tcp.Server):
     """
 
     def write(self, data: bytes) -> None:
-        if self._is_drained():
+        if self.connected and not self._writeDisconnected and not self.has_unsent_data:
             # After an error, Twisted will meet the same one, and knows what to do about it.
             with contextlib.suppress(OSError):
                 data = data[self.socket.send(data) :]
@@ -24,6 +24,6 @@ class EagerTransport(tcp.Server):
     def writeSequence(self, iovec: Iterable[bytes]) -> None:
         self.write(b"".join(iovec))
 
-    def _is_drained(self) -> bool:
-        is_open = self.connected and not self._writeDisconnected
-        return bool(is_open) and not self.dataBuffer and not self._tempDataBuffer
+    @property
+    def has_unsent_data(self) -> bool:
+        return bool(self.dataBuffer or self._tempDataBuffer)

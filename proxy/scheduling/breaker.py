@@ -17,9 +17,12 @@ class Breaker:
 
     def __init__(self, health: Health) -> None:
         self.state = State.CLOSED
-        self._threshold, self._cooldown = health.failure_threshold, health.cooldown
         self._failed_checks = self._failed_requests = 0
         self._open_until = 0.0
+        self.configure(health)
+
+    def configure(self, health: Health) -> None:
+        self._threshold, self._cooldown = health.failure_threshold, health.cooldown
 
     def check_failed(self) -> None:
         self._failed_checks += 1

@@ -11,6 +11,7 @@ from budgets.ledger.history import decayed_usage
 from llmflow.config import Config
 from llmflow.config.schema import Model
 from llmflow.config.secrets import read_secret
+from proxy.errors import unavailable
 from proxy.models import SLOT_SECONDS
 from proxy.request import Request
 from proxy.scheduling.history import ShareHistory
@@ -18,60 +19,109 @@ from proxy.scheduling.metrics import QueueMetrics, SchedulingCollector
 from proxy.scheduling.places import Place
 from proxy.scheduling.pools import PoolQueue
 from proxy.scheduling.servers import Server
-from proxy.upstream.client import Target
+from proxy.upstream.client import EngineClient, Target
+
+# By the names of the model and the upstream.
+EngineKeys = dict[tuple[str, str], str | None]
+
+
+def engine_keys(config: Config) -> EngineKeys:
+    return {
+        (model.name, upstream.name): read_secret(file, config)
+        if (file := upstream.key_file or model.key_file)
+        else None
+        for model in config.models.values()
+        for upstream in model.upstreams.values()
+    }
 
 
 class Dispatcher:
     def __init__(self, config: Config, clock: Callable[[], float], registry: CollectorRegistry) -> None:
-        self._config = config
-        self.servers = {base_url: Server(base_url, config, clock) for base_url in config.servers}
-        self.pools = {
-            pool.name: PoolQueue(pool, self._servers_of(pool.name), config, clock)
-            for pool in config.pools.values()
-        }
-        self._targets = {model.name: dict(self._targets_of(model)) for model in config.models.values()}
+        self._config, self._clock = config, clock
+        self.servers: dict[str, Server] = {}
+        self.pools: dict[str, PoolQueue] = {}
+        # By pool and model. Waiting requests share these, so a reload changes them in place.
+        self._targets: dict[tuple[str, str], dict[str, Target]] = {}
+        # Kept after a reload drops their server, since a stream may still be running on one.
+        self._clients: dict[str, EngineClient] = {}
+        self._watchers: list[asyncio.Task[None]] = []
+        self._lay_out(config, engine_keys(config))
         self.history = ShareHistory(self._slot_seconds)
         self.metrics = QueueMetrics(registry)
         registry.register(SchedulingCollector(self.pools))
 
     async def start(self) -> None:
         for (pool, org), usage in (await run_query(decayed_usage, self._config.fairshare.half_life)).items():
-            if pool in self.pools:
-                self.charge(pool, org, usage)
+            self.charge(pool, org, usage)
         # Before the first request, which would otherwise queue inside the engine.
         await asyncio.gather(*(server.count_slots() for server in self.servers.values()))
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.history.run())
-            for server in self.servers.values():
-                tasks.create_task(server.watch())
+        self._watch_servers()
+        await self.history.run()
 
     async def close(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
         for queue in self.pools.values():
             queue.stop_timer()
-        for server in self.servers.values():
-            await server.client.close()
+        for client in self._clients.values():
+            await client.close()
         await self.history.flush()
+
+    def reload(self, config: Config, keys: EngineKeys) -> None:
+        """What runs goes on. What waits may use the new servers, and is refused if it has none left."""
+        self._config = config
+        self._lay_out(config, keys)
+        self._watch_servers()
 
     def place(self, caller: Caller, request: Request) -> Place:
         model = request.model
-        return Place(self.pools[model.pool], self._targets[model.name], caller, request, self.metrics)
+        if model.pool not in self.pools or not (targets := self._targets.get((model.pool, model.name))):
+            raise unavailable("no_healthy_upstream", "This model has just been moved or withdrawn.")
+        return Place(self.pools[model.pool], targets, caller, request, self.metrics)
 
     def charge(self, pool: str, org: str, usage: float) -> None:
-        self.pools[pool].charge(org, usage)
+        if queue := self.pools.get(pool):
+            queue.charge(org, usage)
 
-    def _servers_of(self, pool: str) -> list[Server]:
-        return [server for server in self.servers.values() if server.pool == pool]
+    def _lay_out(self, config: Config, keys: EngineKeys) -> None:
+        self.servers = {base_url: self._server(base_url, config) for base_url in config.servers}
+        for targets in self._targets.values():
+            targets.clear()
+        for model in config.models.values():
+            self._targets.setdefault((model.pool, model.name), {}).update(self._targets_of(model, keys))
+        for name in self.pools.keys() - config.pools.keys():
+            self.pools.pop(name).withdraw()
+        for pool in config.pools.values():
+            servers = [server for server in self.servers.values() if server.pool == pool.name]
+            if pool.name in self.pools:
+                self.pools[pool.name].configure(pool, servers, config)
+            else:
+                self.pools[pool.name] = PoolQueue(pool, servers, config, self._clock)
 
-    def _targets_of(self, model: Model) -> Iterator[tuple[str, Target]]:
+    def _server(self, base_url: str, config: Config) -> Server:
+        if base_url not in self._clients:
+            self._clients[base_url] = EngineClient(base_url, config.limits)
+        self._clients[base_url].set_limits(config.limits)
+        fresh, known = Server(self._clients[base_url], config, self._clock), self.servers.get(base_url)
+        if known is None or (known.name, known.pool) != (fresh.name, fresh.pool):
+            return fresh
+        known.configure(config)
+        return known
+
+    def _targets_of(self, model: Model, keys: EngineKeys) -> Iterator[tuple[str, Target]]:
         for upstream in model.upstreams.values():
-            server, key_file = self.servers[upstream.base_url], upstream.key_file or model.key_file
-            key = read_secret(key_file, self._config) if key_file else None
-            target = Target(upstream.name, server.client, key)
-            if model.engine == "llamacpp" and server.max_active is None:
+            server = self.servers[upstream.base_url]
+            target = Target(upstream.name, server.client, keys[model.name, upstream.name])
+            if server.tells_its_slots:
                 server.asks_through = target
             yield server.name, target
+
+    def _watch_servers(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        self._watchers = [asyncio.create_task(server.watch()) for server in self.servers.values()]
 
     def _slot_seconds(self) -> Iterator[tuple[str, str, Sequence[float]]]:
         for pool, queue in self.pools.items():

@@ -91,6 +91,8 @@ class Place:
         if isinstance(decision, Refusal):
             self._metrics.count_refusal(self._queue.name, self._ticket.org, decision.reason)
             raise _refusal(decision.reason)
+        if decision.server not in self._targets:  # A reload took it away while this task was waking.
+            raise _refusal(Reason.NO_SERVER)
         self._count_tokens(self._expected_tokens)
         target, server = self._targets[decision.server], self._queue.servers[decision.server]
         return Grant(target, decision.priority, decision.borrowed, server, decision.slots, decision.trial)

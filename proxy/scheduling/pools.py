@@ -1,11 +1,12 @@
 """One pool's scheduler on the event loop: its clock, its one timer, and the delivery of its decisions."""
 
 import asyncio
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from fairshare.scheduler import Decision, Scheduler, Settings, SlotSeconds, Snapshot, Ticket
+from fairshare.scheduler import Decision, Scheduler, ServerState, Settings, SlotSeconds, Snapshot, Ticket
 from llmflow.config import Config
 from llmflow.config.schema import Pool
 from proxy.scheduling.servers import Server
@@ -21,14 +22,28 @@ class PoolQueue:
         self, pool: Pool, servers: Collection[Server], config: Config, clock: Callable[[], float]
     ) -> None:
         self.name = pool.name
-        self.servers = {server.name: server for server in servers}
+        self.servers: dict[str, Server] = {}
         self.tokens_in_flight: Counter[str] = Counter()
         self._clock = clock
         self._scheduler = Scheduler(_settings(pool, servers, config), clock())
         self._listeners: dict[Ticket, Listener] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        for server in servers:
+        self.configure(pool, servers, config)
+
+    def configure(self, pool: Pool, servers: Collection[Server], config: Config) -> None:
+        self._adopt(_settings(pool, servers, config), servers)
+
+    def withdraw(self) -> None:
+        self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
+
+    def _adopt(self, settings: Settings, servers: Collection[Server]) -> None:
+        for former in self.servers.values():
+            former.on_change = lambda server: None
+        self.servers = {server.name: server for server in servers}
+        self._carry_out(self._scheduler.reconfigure(settings, self._clock()))
+        # Those in service first, so that no waiter is refused for a moment without any.
+        for server in sorted(servers, key=lambda server: server.state is ServerState.DOWN):
             server.on_change = self._follow
             self._follow(server)
 

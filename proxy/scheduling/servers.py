@@ -19,20 +19,27 @@ _STATES = {State.CLOSED: ServerState.UP, State.TRIAL: ServerState.TRIAL, State.O
 
 
 class Server:
-    def __init__(self, base_url: str, config: Config, clock: Callable[[], float]) -> None:
-        uses = config.servers[base_url]
-        model, upstream = uses[0]
+    def __init__(self, client: EngineClient, config: Config, clock: Callable[[], float]) -> None:
+        model, upstream = config.servers[client.base_url][0]
         # An upstream's name is unique only within its model.
         self.name, self.upstream, self.pool = f"{model.name}/{upstream.name}", upstream.name, model.pool
-        self.draining = any(upstream.drain for _, upstream in uses)
-        self.max_active = config.max_active(base_url)
-        self.client = EngineClient(base_url, config.limits)
+        self.client, self._clock = client, clock
         self.breaker = Breaker(config.health)
-        # The way to ask the server for its number of slots, if it can tell and the file does not.
-        self.asks_through: Target | None = None
-        self.on_change: Callable[[Server], None] = lambda server: None
-        self._health, self._clock = config.health, clock
         self._reported = self.breaker.state
+        self.max_active: int | None = None
+        self.on_change: Callable[[Server], None] = lambda server: None
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        uses, stated = config.servers[self.client.base_url], config.max_active(self.client.base_url)
+        self.draining = any(upstream.drain for _, upstream in uses)
+        self.tells_its_slots = stated is None and uses[0][0].engine == "llamacpp"
+        if not self.tells_its_slots:
+            self.max_active = stated
+        # The way to ask for the number of slots, which takes a key.
+        self.asks_through: Target | None = None
+        self._health = config.health
+        self.breaker.configure(config.health)
 
     @property
     def state(self) -> ServerState:

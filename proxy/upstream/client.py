@@ -35,10 +35,13 @@ class EngineClient:
     def __init__(self, base_url: str, limits: Limits) -> None:
         self.base_url = base_url
         self._urls: dict[str, httpx.URL] = {}
-        self._extensions = {"timeout": {"connect": limits.upstream_connect_timeout}}
+        self.set_limits(limits)
         # The dispatcher bounds the connections, by bounding the requests.
         pool = httpx.Limits(max_connections=None, keepalive_expiry=KEEPALIVE_SECONDS)
         self._transport = AiohttpTransport(verify=_system_trust(), limits=pool)
+
+    def set_limits(self, limits: Limits) -> None:
+        self._extensions = {"timeout": {"connect": limits.upstream_connect_timeout}}
 
     async def send(
         self, method: str, path: str, headers: dict[str, str], body: bytes = b""

@@ -13,7 +13,7 @@ MAX_MESSAGE_LENGTH = 2000
 # Mistakes of the caller that an engine may report with a 500.
 _CONTEXT_OVERFLOW = re.compile(r"maximum context length|context.length|exceeds? the available context", re.I)
 _CALLER_MISTAKE = re.compile(
-    r"json\.exception|unsupported param|is too large to process|not supported|failed to parse"
+    r"json\.exception|_M_range_check|unsupported param|is too large to process|not supported|failed to parse"
     r"|jinja exception|invalid (?:role|content|tool|grammar|url)|is required",
     re.I,
 )

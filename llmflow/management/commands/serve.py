@@ -1,34 +1,47 @@
+import argparse
+import logging
 import socket
+from collections.abc import Callable
 from typing import Any
 
-from django.core.management import CommandError, call_command
-from django.db import connections
+from django.core.management import CommandError, CommandParser
 
+from accounts.database import DatabaseUnavailable
 from llmflow import config
 from llmflow.config.problems import ConfigError
 from llmflow.config.secrets import secret_problems
 from llmflow.config.values import Address
 from llmflow.management import base
+from llmflow.server import supervisor
+from llmflow.server.preparation import allow_many_sockets, migrate_once
+
+logger = logging.getLogger("llmflow.server")
 
 BACKLOG = 2048
 
 
 class Command(base.Command):
-    help = "Apply migrations, then run the gateway until SIGTERM or Ctrl-C."
+    help = "Apply migrations, then run the gateway. SIGHUP reloads the file; SIGTERM drains and stops."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        # How the supervisor hands a worker the listening socket.
+        parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        # Importing Daphne installs its event loop, which no other command should pay for.
-        from llmflow import server
-        from llmflow.asgi import application
-        from proxy import runtime
-
+        if options["worker"] is not None:
+            self._serve(socket.socket(fileno=options["worker"]), supervisor.report_to_supervisor)
+            return
         active = config.current()
         if problems := list(secret_problems(active)):
             raise ConfigError(active.path, problems)
+        allow_many_sockets()
         listener = self._listen(active.listen)
-        call_command("migrate", verbosity=0, skip_checks=True)
-        connections.close_all()
-        server.run(application, listener, on_start=runtime.start, on_stop=runtime.stop)
+        migrate_once()
+        if active.workers > 1:
+            supervisor.supervise(listener, active.workers)
+        else:
+            address = Address(*listener.getsockname()[:2])
+            self._serve(listener, lambda: logger.info("listening on http://%s", address))
 
     def _listen(self, address: Address) -> socket.socket:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -36,3 +49,16 @@ class Command(base.Command):
             return socket.create_server(address, family=family, backlog=BACKLOG)
         except OSError as error:
             raise CommandError(f"cannot listen on {address}: {error.strerror}") from None
+
+    def _serve(self, listener: socket.socket, ready: Callable[[], object]) -> None:
+        # Importing Daphne installs its event loop, which no other command should pay for.
+        from llmflow.asgi import application
+        from llmflow.server import daemon
+        from proxy import runtime
+
+        try:
+            daemon.run(
+                application, listener, daemon.Hooks(runtime.start, ready, runtime.reload, runtime.stop)
+            )
+        except (DatabaseUnavailable, runtime.NotReady) as error:
+            raise CommandError(f"cannot start: {error}") from None

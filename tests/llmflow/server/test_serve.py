@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import socket
 
 import httpx
@@ -42,6 +43,9 @@ async def test_sigterm_lets_a_running_stream_finish_and_records_it(serve, engine
         half_sent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\n")
         served.process.terminate()
         await eventually(lambda: "stopping" in served.log.read_text())
+        assert (await client.get(f"{served.url}/healthz")).status_code == 503
+        late = await client.post(f"{served.url}/v1/chat/completions", json=CHAT)
+        assert (late.json()["error"]["code"], late.headers["retry-after"]) == ("shutting_down", "5")
         gate.set()
         assert (await response.aread()).endswith(DONE)
     assert served.process.wait(60) == 0
@@ -58,6 +62,19 @@ async def test_a_stream_that_outlasts_the_grace_period_ends_in_an_error_and_is_b
     assert json.loads(last_event)["error"]["code"] == "shutting_down"
     assert served.process.wait(60) == 0
     assert [row["completion_tokens"] for row in served.export()] == ["1"]
+
+
+async def test_sighup_reloads_without_dropping_a_stream(serve, engine, client):
+    engine.reply = gated_stream(gate := asyncio.Event())
+    served = serve(pool(), model(engine.url))
+    key = served.new_key()
+    response = await open_stream(client, served, key)
+    served.config_path.write_text(served.config_path.read_text() + model(engine.url, name="added"))
+    served.process.send_signal(signal.SIGHUP)
+    await eventually(lambda: "reloaded" in served.log.read_text())
+    listed = await client.get(f"{served.url}/v1/models/added", headers={"authorization": f"Bearer {key}"})
+    gate.set()
+    assert (listed.status_code, (await response.aread()).endswith(DONE)) == (200, True)
 
 
 async def test_on_postgres_open_streams_hold_no_connection(serve, engine, client, postgres, tmp_path):

@@ -12,7 +12,7 @@ import django
 
 django.setup()
 
-from llmflow import server  # noqa: E402
+from llmflow.server import daemon  # noqa: E402
 
 state = {"flooded": 0, "ended": 0, "calls": 0}
 
@@ -54,4 +54,4 @@ async def nothing():
 
 if __name__ == "__main__":
     listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
-    server.run(application, listener, on_start=nothing, on_stop=nothing)
+    daemon.run(application, listener, daemon.Hooks(nothing, lambda: None, nothing, nothing))
