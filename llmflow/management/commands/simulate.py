@@ -1,0 +1,109 @@
+from argparse import ArgumentTypeError
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from django.core.management import CommandError, CommandParser
+
+from fairshare.scheduler import Settings
+from fairshare.simulation.chart import chart
+from fairshare.simulation.run import simulate
+from fairshare.simulation.scenario import Load, Policy, Scenario
+from fairshare.simulation.table import table
+from llmflow import config
+from llmflow.config.schema import Config, Pool
+from llmflow.management import base
+
+MAX_SECONDS = 86_400
+MAX_CLIENTS = 100_000
+CLIENTS_PER_SLOT = 4
+LOAD_OPTIONS = {"start": "start", "stop": "stop", "n": "slots"}
+
+
+class Command(base.Command):
+    help = "Try a pool's shares and settings on simulated engines, beside two controls. Contacts nothing."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--pool", help="default: the first in the file")
+        parser.add_argument(
+            "--load",
+            action="append",
+            type=_load,
+            metavar="ORG=CLIENTS[,start=S][,stop=S][,n=N]",
+            help="may be repeated; default: the largest owner floods, the others join it, then it leaves",
+        )
+        parser.add_argument("--streams", action="store_true", help="the clients stream their answers")
+        parser.add_argument("--seconds", type=int, default=600, help="simulated time; default: 600")
+        parser.add_argument("--seed", type=int, default=1)
+        parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the shares over time")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        scenario = _scenario(config.load(config.config_path()), options)
+        outcomes = [simulate(scenario, policy) for policy in Policy]
+        self.stdout.write(table(scenario, outcomes))
+        if path := options["svg"]:
+            try:
+                path.write_text(chart(scenario, outcomes), encoding="utf-8")
+            except OSError as error:
+                raise CommandError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _load(text: str) -> Load:
+    (org, clients), *extras = (part.partition("=")[::2] for part in text.split(","))
+    try:
+        numbers: dict[str, Any] = {LOAD_OPTIONS[name]: int(value) for name, value in extras}
+        load = Load(org, int(clients), **numbers)
+    except (KeyError, ValueError):
+        raise ArgumentTypeError(f'"{text}" is not like north=64,start=60,stop=300,n=8') from None
+    if min(load.clients, load.slots) < 1 or load.clients * load.slots > MAX_CLIENTS:
+        raise ArgumentTypeError(f"clients and n must be at least 1, and their product at most {MAX_CLIENTS}")
+    if not 0 <= load.start < load.stop:
+        raise ArgumentTypeError("start must be 0 or more, and before stop")
+    return load
+
+
+def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
+    name, seconds = options["pool"] or next(iter(file.pools), ""), options["seconds"]
+    if name not in file.pools:
+        raise CommandError(f'no pool "{name}"; the file has: {", ".join(file.pools) or "none"}')
+    if not 3 <= seconds <= MAX_SECONDS:
+        raise CommandError(f"--seconds must be from 3 to {MAX_SECONDS}")
+    engines = {url: uses[0][0].engine for url, uses in file.servers.items() if uses[0][0].pool == name}
+    if not engines:
+        raise CommandError(f'no model uses pool "{name}", so it has no servers')
+    loads = options["load"] or _default_loads(file, file.pools[name], seconds)
+    for load in loads:
+        if load.org not in file.orgs:
+            message = f'org "{load.org}" is not in the file; to try a guest, add it with share = 0'
+            raise CommandError(message)
+    return Scenario(
+        settings=_settings(file, file.pools[name], list(engines)),
+        loads=[replace(load, streams=options["streams"]) for load in loads],
+        llamacpp=[url for url, engine in engines.items() if engine == "llamacpp"],
+        seconds=seconds,
+        seed=options["seed"],
+    )
+
+
+def _default_loads(file: Config, pool: Pool, seconds: int) -> list[Load]:
+    if not file.orgs:
+        raise CommandError("the file has no org block, so there are no shares to simulate")
+    largest, *others = sorted(file.orgs, key=lambda org: -file.orgs[org].share)
+    clients = min(CLIENTS_PER_SLOT * pool.capacity, MAX_CLIENTS // len(file.orgs))
+    first = Load(largest, clients, stop=seconds * 5 // 6 if others else seconds)
+    return [first, *(Load(org, clients, start=seconds // 6) for org in others)]
+
+
+def _settings(file: Config, pool: Pool, servers: list[str]) -> Settings:
+    return Settings(
+        capacity=pool.capacity,
+        shares={org.name: org.share for org in file.orgs.values()},
+        servers={url: file.max_active(url) for url in servers},
+        overcommit=pool.overcommit,
+        headroom=pool.headroom,
+        queue_size=pool.queue_size,
+        queue_timeout=pool.queue_timeout,
+        reclaim_after=pool.reclaim_after,
+        reclaim_streams=pool.reclaim_streams,
+        half_life=file.fairshare.half_life,
+    )

@@ -1,0 +1,196 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from fairshare.scheduler import Reason, ServerState, SlotSeconds
+from tests.fairshare.driver import Driver
+
+TWO = {"one": 2, "two": 2}
+
+
+def test_borrowers_stop_at_the_overcommit_and_an_owner_does_not():
+    pool = Driver(servers={"gpu": None})
+    pool.flood(20, "a")
+    assert [dispatch.priority for dispatch in pool.running.values()] == [0] * 3 + [10] * 7
+    assert pool.running[pool.send("b", batch=True)].priority == 1
+
+
+def test_headroom_is_left_for_owners():
+    pool = Driver(headroom=1)
+    pool.flood(9, "a")
+    assert len(pool.running) == 3
+    assert pool.send("b") in pool.running
+
+
+def test_the_owner_furthest_below_goes_first():
+    pool = Driver(shares={"a": 0.5, "b": 0.5})
+    pool.send("a")
+    guests = pool.flood(4, "guest")
+    a, b = pool.send("a"), pool.send("b")
+    assert pool.finish(guests[0]) + pool.finish(guests[1]) == [b, a]
+
+
+def test_borrowers_go_by_fair_tree_rank_and_guests_last():
+    pool = Driver(shares={"a": 0.1, "b": 0.1})
+    pool.flood(4, "guest")
+    pool.call("charge", "a", 9)
+    pool.call("charge", "b", 1)
+    guest, a, b = pool.send("guest"), pool.send("a"), pool.send("b")
+    assert [*pool.turn_over(), *pool.turn_over(), *pool.turn_over()] == [b, a, guest]
+    assert [pool.running[ticket].priority for ticket in (b, a, guest)] == [10, 20, 30]
+
+
+def test_teams_share_by_weight_even_when_it_changes():
+    pool = Driver(weights={"big": 3})
+    pool.flood(50, "a", team="small")
+    pool.flood(50, "a", team="big")
+    for weights, expected in [({"big": 3}, {"big": 3, "small": 1}), ({}, {"big": 2, "small": 2})]:
+        pool.call("reconfigure", replace(pool.scheduler.settings, weights=weights))
+        for _ in range(8):
+            pool.turn_over()
+        assert Counter(ticket.team for ticket in pool.running) == expected
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize("other", [{"person": "two"}, {"team": "other"}])
+def test_a_flood_delays_a_colleague_by_one_turnover(slots, other):
+    pool = Driver(servers={"gpu": slots})
+    pool.flood(500, "a")
+    single = pool.send("a", **other)
+    assert pool.turn_over() == [single]
+
+
+def test_interactive_goes_before_batch_and_then_by_arrival():
+    pool = Driver(servers={"gpu": 1})
+    pool.send("a")
+    batch, first, second = pool.send("a", batch=True), pool.send("a"), pool.send("a")
+    assert [*pool.turn_over(), *pool.turn_over(), *pool.turn_over()] == [first, second, batch]
+
+
+def test_a_waiter_for_a_full_server_blocks_nobody():
+    pool = Driver(servers=TWO)
+    pool.flood(5, "a", servers=["one"])
+    assert pool.send("a", servers=["two"]) in pool.running
+
+
+def test_a_request_takes_at_most_one_whole_server():
+    pool = Driver(servers={"one": 2, "two": 3})
+    dispatch = pool.running[pool.send("a", slots=9)]
+    assert (dispatch.server, dispatch.slots) == ("two", 3)
+
+
+def test_freed_slots_are_kept_for_a_wide_owner():
+    pool = Driver()
+    pool.flood(9, "a")
+    wide = pool.send("b", slots=3)
+    assert [pool.turn_over() for _ in range(3)] == [[], [], [wide]]
+    assert not pool.running[wide].borrowed
+
+
+def test_kept_slots_are_given_out_when_the_wide_owner_leaves():
+    pool = Driver()
+    pool.flood(9, "a")
+    wide = pool.send("b", slots=3)
+    assert pool.turn_over() + pool.turn_over() == []
+    assert len(pool.finish(wide)) == 2
+
+
+def test_a_wide_request_crosses_again_only_once_the_average_has_fallen():
+    pool = Driver(queue_timeout=999)
+    first, second = pool.flood(2, "b", slots=3)
+    pool.flood(20, "a")
+    pool.wait(60)
+    assert [ticket.org for ticket in pool.finish(first)] == ["a"] * 3
+    pool.wait(30)
+    assert len(pool.turn_over()) == 1
+    pool.wait(15)
+    assert [pool.turn_over() for _ in range(3)] == [[], [], [second]]
+
+
+def test_a_retry_leads_and_waits_for_a_server_that_it_has_not_failed_on():
+    pool = Driver(servers={"one": 1, "two": 1})
+    failed, other, _ = pool.send("a"), pool.send("a"), pool.send("a", servers=["two"])
+    failed.avoid = ["one"]
+    assert pool.requeue(failed) == []
+    assert pool.finish(other) == [failed]
+
+
+def test_a_full_queue_sheds_the_newest_of_whoever_queued_most_for_their_share():
+    pool = Driver(queue_size=6)
+    pool.flood(4, "a")
+    pool.flood(3, "a")
+    flood = pool.flood(2, "b")
+    pool.send("b", person="two")
+    pool.send("a")
+    assert pool.refused == {flood[-1]: Reason.SHED}
+
+
+def test_the_queue_is_bounded_in_bytes():
+    pool = Driver(queue_bytes=100)
+    pool.flood(4, "a", size=500)
+    large = pool.send("a", person="two", size=90)
+    pool.flood(3, "a", size=5)
+    assert pool.refused == {large: Reason.SHED}
+
+
+def test_each_class_has_its_own_timeout():
+    pool = Driver(queue_timeout=10, batch_queue_timeout=30)
+    pool.flood(4, "a")
+    batch, interactive = pool.send("a", batch=True), pool.send("a")
+    pool.wait(29)
+    assert pool.refused == {interactive: Reason.TIMEOUT}
+    pool.wait(1)
+    assert pool.refused[batch] is Reason.TIMEOUT
+
+
+def test_capacity_follows_health_by_the_size_of_the_servers():
+    pool = Driver(capacity=16, servers={"large": 12, "small": 4})
+    pool.call("set_server_state", "large", ServerState.DOWN)
+    snapshot = pool.snapshot()
+    assert (snapshot.capacity, snapshot.orgs["a"].reserved, snapshot.orgs["b"].reserved) == (4, 3, 1)
+
+
+def test_waiters_are_refused_when_their_last_server_goes():
+    pool = Driver(servers=TWO)
+    pool.flood(4, "a")
+    bound, _ = pool.send("a", servers=["one"]), pool.send("a")
+    pool.call("set_server_state", "one", ServerState.DOWN)
+    assert pool.refused == {bound: Reason.NO_SERVER}
+
+
+def test_a_server_on_trial_gets_one_request():
+    pool = Driver()
+    pool.call("set_server_state", "gpu", ServerState.TRIAL)
+    trial, *rest = pool.flood(3, "a")
+    assert list(pool.running) == [trial] and pool.running[trial].trial
+    assert pool.call("set_server_state", "gpu", ServerState.UP) == rest
+
+
+def test_a_raised_limit_lets_waiters_in():
+    pool = Driver()
+    tickets = pool.flood(6, "a")
+    assert pool.call("set_max_active", "gpu", 5) == [tickets[4]]
+
+
+def test_an_undone_dispatch_keeps_its_turn():
+    pool = Driver(servers={"gpu": 1})
+    pool.send("a")
+    second, _ = pool.send("a", person="two"), pool.send("a", person="three")
+    assert pool.turn_over() == [second]
+    pool.call("undo", second)
+    assert pool.snapshot().held == 0
+    assert pool.call("tick") == [second]
+
+
+def test_slot_seconds_say_who_was_due_what_and_who_lent():
+    pool = Driver(reclaim_after=99)
+    pool.flood(4, "a")
+    pool.wait(10)
+    pool.send("b")
+    pool.wait(5)
+    assert pool.scheduler.drain_slot_seconds(pool.now) == {
+        "a": SlotSeconds(entitled=45, received=60, borrowed=15),
+        "b": SlotSeconds(entitled=5, lent=15),
+    }
+    assert pool.scheduler.drain_slot_seconds(pool.now) == {}
