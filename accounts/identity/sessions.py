@@ -31,7 +31,7 @@ from django.utils.crypto import salted_hmac
 
 from accounts import credentials
 from accounts.actor import Actor
-from accounts.identity import site, store
+from accounts.identity import site, sso, store
 from accounts.identity.models import Session
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.middleware import GatewayRequest, new_request_id
@@ -116,9 +116,12 @@ def begin(
 
 def sign_out(request: HttpRequest, response: HttpResponseBase) -> str | None:
     site.set_cookie(request, response, site.SESSION_COOKIE, "", 0)
-    if session := store.find_session(_secret_of(request)):
-        store.end_session(session, _id_of(request))
-    return None
+    if not (session := store.find_session(secret := _secret_of(request))):
+        return None
+    store.end_session(session, _id_of(request))
+    return (
+        sso.logout_url(store.id_token_of(session, secret)) if session.method == Session.Method.SSO else None
+    )
 
 
 def _signed_in(secret: str, surface: str, request_id: str) -> SignedIn | None:

@@ -1,3 +1,10 @@
-from django.urls import URLPattern
+from django.urls import path
 
-urlpatterns: list[URLPattern] = []
+from accounts.identity import api, views
+
+urlpatterns = [
+    path("login", views.login, name="sso-login"),
+    path("callback", views.callback, name="sso-callback"),
+    path("session", api.CurrentSession.as_view(), name="session"),
+    path("logout", api.Logout.as_view(), name="session-logout"),
+]

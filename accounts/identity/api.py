@@ -1,0 +1,62 @@
+"""A browser's own session, and each person's links to identity providers."""
+
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import extend_schema
+from rest_framework import exceptions, serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from accounts.actor import require
+from accounts.api.base import AdminView
+from accounts.identity import linking, sessions
+from accounts.identity.authentication import SessionAuthentication
+from accounts.identity.models import Identity
+from accounts.models import User
+
+
+class BrowserView(AdminView):
+    """Of no use to a program, so left out of the OpenAPI schema."""
+
+    authentication_classes = [SessionAuthentication]
+    schema = None
+
+
+class CurrentSession(BrowserView):
+    def get(self, request: Request) -> Response:
+        if not (who := sessions.current(request._request)):
+            raise exceptions.NotAuthenticated
+        grants = sorted(who.actor.grants)
+        session = {
+            "user": who.actor.name,
+            "roles": [{"role": role, "org": org or None, "team": team or None} for role, org, team in grants],
+            "method": who.method,
+            "expires_at": who.expires_at,
+            "csrf_token": who.csrf_token,
+        }
+        return Response(session, headers={"Cache-Control": "no-store"})
+
+
+class Logout(BrowserView):
+    def post(self, request: Request) -> Response:
+        response = Response()
+        response.data = {"end_session_url": sessions.sign_out(request._request, response)}
+        return response
+
+
+class LinkOutput(serializers.ModelSerializer[Identity]):
+    class Meta:
+        model = Identity
+        fields = ["issuer", "subject", "created_at"]
+
+
+class IdentityList(AdminView):
+    @extend_schema(responses=LinkOutput(many=True))
+    def get(self, request: Request, name: str) -> Response:
+        user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
+        require(self.actor.sees_everything or self.actor.user == user, "list someone else's identities")
+        return self.listing(user.identities.order_by("created_at"), LinkOutput)
+
+    @extend_schema(responses={204: None})
+    def delete(self, request: Request, name: str) -> Response:
+        linking.unlink(self.actor, get_object_or_404(User.objects.named(name)))
+        return Response(status=204)

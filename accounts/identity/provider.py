@@ -1,0 +1,170 @@
+"""An OpenID provider: its discovery document and its keys, each fetched seldom and kept through outages."""
+
+import logging
+import math
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import httpx
+import orjson
+
+from accounts.identity.verification import SigningKey, signing_keys
+from llmflow.config import values
+
+logger = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 5
+MAX_ANSWER_BYTES = 1024 * 1024
+DISCOVERY_RETRY_SECONDS = 5
+# How long a key that the provider has withdrawn can go on being trusted, while the provider answers.
+FRESH_SECONDS = 15 * 60
+# And while it does not.
+MAX_KEY_AGE_SECONDS = 24 * 3600
+
+
+class ProviderError(Exception):
+    """The message quotes nothing of the provider's answer but an error's code, since it may hold a token."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """An endpoint that the provider lacks is empty."""
+
+    jwks_uri: str
+    authorization_endpoint: str
+    token_endpoint: str
+    userinfo_endpoint: str
+    end_session_endpoint: str
+    takes_basic_auth: bool
+
+
+class Provider:
+    """`metadata` and `refresh_keys` wait for the network, so call them from a worker thread."""
+
+    def __init__(
+        self,
+        issuer: str,
+        min_refresh: float,
+        jwks_url: str | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._issuer, self._min_refresh, self._jwks_url, self._clock = issuer, min_refresh, jwks_url, clock
+        self._metadata: Metadata | None = None
+        self._keys: tuple[SigningKey, ...] = ()
+        self._discover_at = self._may_refresh_at = self._keys_fetched_at = -math.inf
+        self._lock = threading.RLock()
+
+    def metadata(self) -> Metadata:
+        with self._lock:
+            if self._discover_at <= self._clock():
+                try:
+                    self._metadata, wait = _discover(self._issuer), FRESH_SECONDS
+                except ProviderError as error:
+                    logger.error("cannot discover %s: %s", self._issuer, error)
+                    wait = DISCOVERY_RETRY_SECONDS
+                self._discover_at = self._clock() + wait
+        if self._metadata is None:
+            raise ProviderError("discovery has not succeeded")
+        return self._metadata
+
+    def keys(self) -> tuple[SigningKey, ...]:
+        return self._keys if self._clock() - self._keys_fetched_at < MAX_KEY_AGE_SECONDS else ()
+
+    def keys_are_stale(self) -> bool:
+        return self._clock() - self._keys_fetched_at >= FRESH_SECONDS
+
+    def may_refresh_keys(self) -> bool:
+        return self._may_refresh_at <= self._clock()
+
+    def refresh_keys(self) -> None:
+        """Fetches once in `min_refresh` at most, whether or not that succeeds."""
+        with self._lock:
+            if not self.may_refresh_keys():
+                return
+            try:
+                url = self._jwks_url or self.metadata().jwks_uri
+            except ProviderError:
+                self._may_refresh_at = self._discover_at
+                return
+            try:
+                self._keys = signing_keys(call("GET", url))
+                self._keys_fetched_at = self._clock()
+                if not self._keys:
+                    logger.error("%s holds no RSA, EC or EdDSA key that is fit for signatures", url)
+            except ProviderError as error:
+                logger.error("cannot fetch the keys of %s: %s", self._issuer, error)
+            self._may_refresh_at = self._clock() + self._min_refresh
+
+
+def call(method: str, url: str, *, authorization: str = "", form: Any = None) -> dict[str, Any]:
+    """Returns the JSON object that a success holds. Follows no redirect and uses no proxy."""
+    headers = {"Accept": "application/json", "Accept-Encoding": "identity"}
+    if authorization:
+        headers["Authorization"] = authorization
+    try:
+        with (
+            httpx.Client(verify=_trust(), trust_env=False, timeout=TIMEOUT_SECONDS) as client,
+            client.stream(method, url, headers=headers, data=form, follow_redirects=False) as response,
+        ):
+            answer = _read(response)
+    except httpx.ConnectError as error:
+        raise ProviderError(f"cannot reach {url}: {error}") from None
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise ProviderError(f"no answer from {url}: {type(error).__name__}") from None
+    if response.status_code != 200:
+        code = answer.get("error", "") if isinstance(answer, dict) else ""
+        raise ProviderError(f"{url} answered {response.status_code} {code!s:.64}".rstrip())
+    if not isinstance(answer, dict):
+        raise ProviderError(f"{url} did not answer with a JSON object")
+    return answer
+
+
+def _discover(issuer: str) -> Metadata:
+    # A closing slash is part of the issuer's name, and is dropped for this URL alone.
+    document = call("GET", f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+    if document.get("issuer") != issuer:
+        raise ProviderError(f"it calls itself {document.get('issuer')!r:.200}; `issuer` must be exactly that")
+
+    def endpoint(name: str) -> str:
+        url = document.get(name) or ""
+        try:
+            if url and not values.secure_url(url).startswith(("https:", issuer.partition("//")[0])):
+                raise ValueError("must be an https:// URL")
+        except ValueError as error:
+            raise ProviderError(f"its {name} {error}") from None
+        return str(url)
+
+    if not endpoint("jwks_uri"):
+        raise ProviderError("it names no jwks_uri")
+    methods = document.get("token_endpoint_auth_methods_supported")
+    return Metadata(
+        jwks_uri=endpoint("jwks_uri"),
+        authorization_endpoint=endpoint("authorization_endpoint"),
+        token_endpoint=endpoint("token_endpoint"),
+        userinfo_endpoint=endpoint("userinfo_endpoint"),
+        end_session_endpoint=endpoint("end_session_endpoint"),
+        takes_basic_auth=not isinstance(methods, list) or "client_secret_basic" in methods,
+    )
+
+
+@cache
+def _trust() -> ssl.SSLContext:
+    """The machine's own authorities, among which an institution puts its private one."""
+    return ssl.create_default_context()
+
+
+def _read(response: httpx.Response) -> Any:
+    body, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) > MAX_ANSWER_BYTES or time.monotonic() > deadline:
+            raise ProviderError(f"the answer is over {MAX_ANSWER_BYTES} bytes or {TIMEOUT_SECONDS} s")
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return None

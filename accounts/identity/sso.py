@@ -1,0 +1,155 @@
+"""mozilla-django-oidc's code flow, with the checks that it leaves out put in through its hooks.
+
+Its settings come from the `sso` block and from discovery, and its HTTP goes through `provider.call`.
+"""
+
+import base64
+import logging
+from functools import lru_cache
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+
+from django.http import HttpRequest
+from mozilla_django_oidc.auth import OIDCAuthenticationBackend
+from mozilla_django_oidc.views import OIDCAuthenticationRequestView
+
+from accounts.actor import Actor
+from accounts.identity import linking, roles
+from accounts.identity.claims import Claims, is_withheld
+from accounts.identity.provider import Provider, ProviderError, call
+from accounts.identity.refusals import SignInRefused
+from accounts.identity.verification import InvalidToken, UnknownKey, verify_id_token
+from accounts.models import User
+from accounts.services.base import exclusively
+from llmflow import config
+from llmflow.config.schema.identity import Sso
+from llmflow.config.secrets import read_secret
+
+logger = logging.getLogger(__name__)
+
+# An ID token comes from the provider itself, so an unknown key is far likelier new than forged.
+MIN_REFRESH_SECONDS = 5
+
+
+def settings() -> Sso:
+    if not (sso := config.current().sso):
+        raise SignInRefused("Single sign-on is not set up on this gateway.", 404)
+    return sso
+
+
+@lru_cache(maxsize=1)
+def provider_of(issuer: str) -> Provider:
+    return Provider(issuer, MIN_REFRESH_SECONDS)
+
+
+def logout_url(id_token: str) -> str | None:
+    """Where the browser ends its session at the provider too, if the provider has such a place."""
+    sso = settings()
+    try:
+        endpoint = provider_of(sso.issuer).metadata().end_session_endpoint
+    except ProviderError:
+        return None
+    query = urlencode({"client_id": sso.client_id, "id_token_hint": id_token})
+    return f"{endpoint}{'&' if '?' in endpoint else '?'}{query}" if endpoint else None
+
+
+class Configured:
+    def __init__(self, **options: Any) -> None:
+        self.sso = settings()
+        self.provider = provider_of(self.sso.issuer)
+        self.metadata = self.provider.metadata()
+        if not (self.metadata.authorization_endpoint and self.metadata.token_endpoint):
+            raise ProviderError("it names no authorization_endpoint or no token_endpoint")
+        super().__init__(**options)
+
+    def get_settings(self, name: str, *default: Any) -> Any:
+        known = {
+            "OIDC_OP_AUTHORIZATION_ENDPOINT": self.metadata.authorization_endpoint.partition("?")[0],
+            "OIDC_OP_TOKEN_ENDPOINT": self.metadata.token_endpoint,
+            "OIDC_OP_USER_ENDPOINT": self.metadata.userinfo_endpoint,
+            "OIDC_RP_CLIENT_ID": self.sso.client_id,
+            # `get_token` reads it, at the moment of use.
+            "OIDC_RP_CLIENT_SECRET": None,
+            "OIDC_RP_SCOPES": " ".join(self.sso.scopes),
+            "OIDC_AUTHENTICATION_CALLBACK_URL": "sso-callback",
+            "OIDC_USE_PKCE": True,
+        }
+        return known[name] if name in known else default[0]
+
+
+class AuthorizationRequest(Configured, OIDCAuthenticationRequestView):
+    def get_extra_params(self, request: HttpRequest) -> dict[str, str]:
+        """The library would build `redirect_uri` from the Host header."""
+        own = dict(parse_qsl(urlsplit(self.metadata.authorization_endpoint).query))
+        return own | {"redirect_uri": self.sso.redirect_url}
+
+
+class Backend(Configured, OIDCAuthenticationBackend):
+    """Serves one login. `authenticate` returns the person or raises, and leaves `id_token` and `claims`."""
+
+    id_token = ""
+    claims: Claims = {}
+
+    def get_token(self, payload: dict[str, Any]) -> dict[str, Any]:
+        form = payload | {"redirect_uri": self.sso.redirect_url}
+        del form["client_secret"]
+        authorization = ""
+        if self.sso.client_secret_file:
+            secret = read_secret(self.sso.client_secret_file, config.current())
+            if self.metadata.takes_basic_auth:
+                pair = f"{quote(form.pop('client_id'), safe='')}:{quote(secret, safe='')}"
+                authorization = f"Basic {base64.b64encode(pair.encode()).decode()}"
+            else:
+                form["client_secret"] = secret
+        return call("POST", self.metadata.token_endpoint, authorization=authorization, form=form)
+
+    def verify_token(self, token: Any, **kwargs: Any) -> Claims:
+        if self.provider.keys_are_stale():
+            self.provider.refresh_keys()
+        try:
+            return verify_id_token(token, self.provider.keys(), self.sso, kwargs["nonce"])
+        except UnknownKey:
+            self.provider.refresh_keys()
+        if not (keys := self.provider.keys()):
+            raise ProviderError("it has given no keys")
+        return verify_id_token(token, keys, self.sso, kwargs["nonce"])
+
+    def store_tokens(self, access_token: Any, id_token: str) -> None:
+        self.id_token = id_token
+
+    def get_userinfo(self, access_token: Any, id_token: str, payload: Claims) -> Claims:
+        """Providers differ in which of the two places they put a claim. The signed one wins."""
+        if not (self.metadata.userinfo_endpoint and access_token):
+            return payload
+        try:
+            more = call("GET", self.metadata.userinfo_endpoint, authorization=f"Bearer {access_token}")
+        except ProviderError as error:
+            # Going on without their name would link them, for good, to a new person named otherwise.
+            if "preferred_username" not in payload:
+                raise
+            logger.warning("signing in on the ID token's claims alone: %s", error)
+            return payload
+        if more.get("sub") != payload["sub"]:
+            raise InvalidToken("userinfo describes another subject")
+        if "email" in payload and more.get("email") != payload["email"]:
+            more.pop("email_verified", None)
+        return {**more, **payload}
+
+    def get_or_create_user(self, access_token: Any, id_token: str, payload: Claims) -> User:
+        self.claims = self.get_userinfo(access_token, id_token, payload)
+        actor = Actor.operator("single sign-on", "system", self.request.request_id)
+        # A refusal rolls back the link and the new person, so nobody appears just by trying.
+        with exclusively():
+            user = linking.person_for(actor, linking.subject_of(self.claims))
+            if not (user.bindings.exists() or roles.grants_for(self.sso, self.claims)):
+                raise SignInRefused(self._why_no_role(user))
+        return user
+
+    def _why_no_role(self, user: User) -> str:
+        known = f"The identity provider knows you as {user}, but"
+        if any(is_withheld(self.claims, block.claim) for block in self.sso.roles):
+            return (
+                f"{known} left out your groups, as it does for someone who has very many. "
+                "Ask an admin to give you a role by name, or to provision your groups with SCIM."
+            )
+        return f"{known} you have no role on this gateway. Ask your team's admin to add you by that name."

@@ -1,0 +1,104 @@
+"""The one key that stands for all of a person's access tokens."""
+
+from typing import Any
+
+from accounts import audit
+from accounts.actor import Actor, Role
+from accounts.callers import Caller, caller_of
+from accounts.identity import linking
+from accounts.identity.claims import Claims, holds, is_withheld
+from accounts.identity.linking import Subject
+from accounts.identity.refusals import SignInRefused
+from accounts.models import Key, Project, RoleBinding, Team, User
+from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
+from accounts.services.base import exclusively
+from accounts.services.tree import create_project
+from llmflow.config.schema.identity import Jwt, TeamMapping
+
+NAME = "access tokens"
+
+_ACTOR = Actor.operator("access token", "system")
+
+
+def caller_for(settings: Jwt, claims: Claims) -> Caller:
+    """For verified claims. It writes only when the person is new, or their team or limits have changed."""
+    subject = linking.subject_of(claims, settings.username_claim)
+    linked = Key.objects.filter(
+        owner__identities__issuer=subject.issuer, owner__identities__subject=subject.id
+    )
+    key = linked.select_related("team__org", "project", "owner").filter(pk=_key_id(subject)).first()
+    if key is None or _differs(key, settings, claims):
+        key = _bring_up_to_date(settings, claims, subject)
+    if not (caller := caller_of(key)):
+        raise SignInRefused(f"{key} of {key.owner} is revoked, or its person, project or team is disabled")
+    return caller
+
+
+def _key_id(subject: Subject) -> str:
+    return SYNTHETIC_PREFIX + subject.digest
+
+
+def _mapping(settings: Jwt, claims: Claims, user: User | None) -> TeamMapping:
+    withheld = False
+    for mapping in settings.maps:
+        claim = mapping.claim or settings.groups_claim
+        if holds(claims, claim, mapping.value):
+            return mapping
+        if is_withheld(claims, claim):
+            withheld = True
+            provisioned = RoleBinding.objects.filter(user=user, source=RoleBinding.Source.SCIM)
+            if provisioned.filter(team__name=mapping.team).exclude(role=Role.VIEWER).exists():
+                return mapping
+    if withheld:
+        raise SignInRefused(f"the provider withheld the groups of {user}, and SCIM gives them no mapped team")
+    raise SignInRefused(f"no map block matches {user}, whose claims are {sorted(claims)!s:.500}")
+
+
+def _limits(settings: Jwt) -> dict[str, int | None]:
+    return {limit: getattr(settings, limit) or None for limit in LIMITS}
+
+
+def _describe(key: Key) -> dict[str, Any]:
+    where = {"team": key.team.name, "project": key.project.name if key.project else None}
+    return where | {limit: getattr(key, limit) for limit in LIMITS}
+
+
+def _differs(key: Key, settings: Jwt, claims: Claims) -> bool:
+    mapping = _mapping(settings, claims, key.owner)
+    return _describe(key) != {"team": mapping.team, "project": mapping.project, **_limits(settings)}
+
+
+def _bring_up_to_date(settings: Jwt, claims: Claims, subject: Subject) -> Key:
+    """A refusal rolls it all back, so a token that is not let in leaves no person behind."""
+    with exclusively():
+        owner = linking.person_for(_ACTOR, subject)
+        key = Key.objects.filter(pk=_key_id(subject)).first()
+        if key and key.revoked_at:
+            return key
+        before = _describe(key) | {"owner": key.owner} if key else None
+        mapping = _mapping(settings, claims, owner)
+        key = key or Key(id=_key_id(subject), name=NAME)
+        key.owner, (key.team, key.project) = owner, _place(mapping)
+        for limit, value in _limits(settings).items():
+            setattr(key, limit, value)
+        # Nothing is announced: a cached token keeps the team that its own claims map to.
+        if (after := _describe(key) | {"owner": owner}) != before:
+            key.save()
+            action = "key.edited" if before else "key.created"
+            audit.record(_ACTOR, action, key, within=key.team, before=before, after=after)
+    return key
+
+
+def _place(mapping: TeamMapping) -> tuple[Team, Project | None]:
+    """A project can be declared nowhere else in the configuration, so is created on first use."""
+    team = Team.objects.select_related("org").filter(name=mapping.team).first()
+    if team is None or team.disabled or team.org.disabled:
+        raise SignInRefused(f"it maps to the team {mapping.team}, which does not exist or is disabled")
+    if not mapping.project:
+        return team, None
+    project = team.projects.filter(name=mapping.project).first() or create_project(
+        _ACTOR, team, mapping.project
+    )
+    if project.disabled:
+        raise SignInRefused(f"it maps to the project {project}, which is disabled")
+    return team, project

@@ -1,0 +1,126 @@
+"""Checks signed tokens against keys that are at hand. No I/O."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jwt
+
+from accounts import credentials
+from accounts.identity.claims import Claims
+from llmflow.config.schema.identity import Jwt, Sso
+
+MAX_TOKEN_LENGTH = 32 * 1024
+MAX_KEYS = 100
+MIN_RSA_BITS = 2048
+ID_TOKEN_SKEW_SECONDS = 60
+# The year 10000.
+MAX_TIME = 253_402_300_800
+
+# Each algorithm's type of key, or curve. HMAC is absent, or a public key could serve as its secret.
+KEY_TYPES = {
+    **dict.fromkeys(("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"), "RSA"),
+    "ES256": "P-256",
+    "ES384": "P-384",
+    "ES512": "P-521",
+    "EdDSA": "OKP",
+}
+
+# On odd input, PyJWT lets through more than its own errors.
+_MALFORMED = (jwt.PyJWTError, ValueError, TypeError, LookupError, OverflowError, RecursionError)
+
+
+class InvalidToken(Exception):
+    """The message is for the log, and never holds the token."""
+
+
+class UnknownKey(InvalidToken):
+    """The provider may have begun to sign with a new key."""
+
+
+class SigningKey(NamedTuple):
+    id: str | None
+    type: str
+    algorithm: str | None
+    public_key: Any
+
+    def suits(self, algorithm: str, key_id: str | None) -> bool:
+        fits = self.type == KEY_TYPES[algorithm] and self.algorithm in (None, algorithm)
+        return fits and key_id in (None, self.id)
+
+
+def signing_keys(key_set: Mapping[str, Any]) -> tuple[SigningKey, ...]:
+    """Passes over keys that are for encryption, symmetric, weak or malformed."""
+    listed = key_set.get("keys")
+    return tuple(filter(None, map(_signing_key, listed[:MAX_KEYS]))) if isinstance(listed, list) else ()
+
+
+def verify_id_token(token: Any, keys: Sequence[SigningKey], sso: Sso, nonce: str) -> Claims:
+    """OpenID Connect Core, 3.1.3.7."""
+    _, claims = _verify(token, keys, sso.issuer, sso.client_id, ID_TOKEN_SKEW_SECONDS)
+    if "iat" not in claims:
+        raise InvalidToken("it has no iat")
+    shared = isinstance(claims["aud"], list) and len(claims["aud"]) > 1
+    if claims.get("azp", None if shared else sso.client_id) != sso.client_id:
+        raise InvalidToken("its azp is not this client")
+    if not isinstance(claims.get("nonce"), str) or not credentials.matches(claims["nonce"], nonce):
+        raise InvalidToken("its nonce is not this login's")
+    return claims
+
+
+def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -> Claims:
+    header, claims = _verify(token, keys, settings.issuer, settings.audience, settings.clock_skew)
+    if settings.type and _media_type(header.get("typ")) != _media_type(settings.type):
+        raise InvalidToken(f"its typ is not {settings.type}")
+    # Keycloak gives both kinds the same header, and tells them apart here.
+    if claims.get("typ") == "ID":
+        raise InvalidToken("it is an ID token")
+    return claims
+
+
+def _verify(
+    token: Any, keys: Sequence[SigningKey], issuer: str, audience: str, skew: float
+) -> tuple[Mapping[str, Any], Claims]:
+    if not isinstance(token, str) or len(token) > MAX_TOKEN_LENGTH:
+        raise InvalidToken(f"it is missing, or longer than {MAX_TOKEN_LENGTH} characters")
+    try:
+        header = jwt.get_unverified_header(token)
+        claims = _decode(token, header, keys, issuer=issuer, audience=audience, leeway=skew)
+    except _MALFORMED as error:
+        raise InvalidToken(f"{error!s:.200}") from None
+    for name in ("exp", "nbf", "iat"):
+        if type(moment := claims.get(name, 0)) not in (int, float) or not 0 <= moment < MAX_TIME:
+            raise InvalidToken(f"its {name} is not a time")
+    if not claims["sub"]:
+        raise InvalidToken("its sub is empty")
+    return header, claims
+
+
+def _decode(token: str, header: Mapping[str, Any], keys: Sequence[SigningKey], **expected: Any) -> Claims:
+    if (algorithm := header.get("alg")) not in KEY_TYPES:
+        raise InvalidToken(f"the algorithm {algorithm!r:.20} is not accepted")
+    if not (candidates := [key for key in keys if key.suits(algorithm, header.get("kid"))]):
+        raise UnknownKey(f"the provider has no {algorithm} key {header.get('kid')!r:.80}")
+    for key in candidates:
+        try:
+            return jwt.decode(token, key.public_key, [algorithm], {"require": ["exp", "sub"]}, **expected)
+        except jwt.InvalidSignatureError:
+            continue
+    # Without a kid, a new key looks just like a forgery.
+    raise (InvalidToken if "kid" in header else UnknownKey)("its signature is wrong")
+
+
+def _signing_key(jwk: Any) -> SigningKey | None:
+    try:
+        kind = jwk["crv"] if jwk["kty"] == "EC" else jwk["kty"]
+        if kind not in KEY_TYPES.values() or jwk.get("use", "sig") != "sig" or "d" in jwk:
+            return None
+        public_key = jwt.PyJWK(jwk).key
+    except _MALFORMED:
+        return None
+    if kind == "RSA" and public_key.key_size < MIN_RSA_BITS:
+        return None
+    return SigningKey(jwk.get("kid"), kind, jwk.get("alg"), public_key)
+
+
+def _media_type(name: object) -> str:
+    return str(name).lower().removeprefix("application/")

@@ -1,0 +1,1 @@
+from tests.support.oidc import provider  # noqa: F401
