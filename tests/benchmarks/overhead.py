@@ -10,8 +10,8 @@ import sys
 import tempfile
 
 import uvloop
-from llmflow.server.preparation import allow_many_sockets
 
+from llmflow.server.preparation import allow_many_sockets
 from tests.benchmarks.rig import contenders, measures
 from tests.benchmarks.rig.seed import MONTH
 

@@ -99,7 +99,11 @@ class Command(init.Command):
         }
         curl = ["curl", f"{url}/v1/chat/completions", "-H", f"Authorization: Bearer {key}"]
         curl += ["-H", "Content-Type: application/json", "-d", orjson.dumps(body).decode()]
-        self.stdout.write(f"\nBase URL: {url}/v1\nAPI key:  {key}\n\n{shlex.join(curl)}\n\n")
+        linker = await self._spawn("login-link", loaded, stdout=asyncio.subprocess.PIPE)
+        link = (await linker.communicate())[0].decode().strip() or f"{url}/console/"
+        self.stdout.write(
+            f"\nConsole:  {link}\nBase URL: {url}/v1\nAPI key:  {key}\n\n{shlex.join(curl)}\n\n"
+        )
         self.stdout.flush()
 
 

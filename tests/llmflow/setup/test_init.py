@@ -59,5 +59,6 @@ def test_quickstart_prints_a_curl_line_that_gets_a_simulated_answer(tmp_path):
             [*shlex.split(curl), "--noproxy", "*"], capture_output=True, timeout=30
         ).stdout
     assert "is simulated" in json.loads(answer)["choices"][0]["message"]["content"]
+    assert re.search(r"Console: +http://127.0.0.1:\d+/console/link/\S+", log.read_text())
     assert "SIMULATED" in log.read_text()
     assert process.returncode == 0
