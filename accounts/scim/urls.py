@@ -1,3 +1,18 @@
-from django.urls import URLPattern
+from django.http import HttpRequest, HttpResponseBase
+from django.urls import re_path, resolve
+from django.views.decorators.csrf import csrf_exempt
 
-urlpatterns: list[URLPattern] = []
+from accounts.scim.errors import error_response
+from llmflow import config
+
+
+@csrf_exempt
+def enter(request: HttpRequest, rest: str) -> HttpResponseBase:
+    """The routes are a URLconf of their own, so that only a gateway that is sent SCIM imports pydantic."""
+    if config.current().scim is None:
+        return error_response(404, "This gateway has no scim block.")
+    route = resolve(f"/{rest.removesuffix('/')}", urlconf="accounts.scim.routes")
+    return route.func(request, **route.kwargs)
+
+
+urlpatterns = [re_path(r"^(?P<rest>[\s\S]*)$", enter, name="scim")]

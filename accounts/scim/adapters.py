@@ -1,0 +1,140 @@
+"""Between django-scim2's views and what is stored."""
+
+from functools import cached_property
+
+from django_scim.adapters import SCIMMixin
+from django_scim.constants import SchemaURI
+from django_scim.utils import get_base_scim_location_getter
+
+from accounts.actor import Actor
+from accounts.middleware import GatewayRequest
+from accounts.scim import documents, operations
+from accounts.scim.access import provider
+from accounts.scim.models import Kind, Resource
+from accounts.scim.query import Query
+from accounts.scim.schemas import CORE, ENTERPRISE, Document
+from accounts.scim.services import groups, users
+
+
+class ScimRequest(GatewayRequest):
+    """A request as adapters see it, after `Boundary`."""
+
+    query: Query
+
+
+class Adapter(SCIMMixin):
+    kind: str
+    # The attribute that is made of memberships, and so is read only when it is asked for.
+    relation: str
+    extensions: tuple[str, ...] = ()
+    obj: Resource
+    request: ScimRequest
+    document: Document
+    member_changes: list[groups.MemberChange]
+
+    @classmethod
+    def resource_type_dict(cls, request: ScimRequest) -> Document:
+        location = f"{get_base_scim_location_getter()(request)}/ResourceTypes/{cls.kind}"
+        return {
+            "schemas": [SchemaURI.RESOURCE_TYPE],
+            "id": cls.kind,
+            "name": cls.kind,
+            "endpoint": f"/{cls.kind}s",
+            "schema": CORE[cls.kind],
+            "schemaExtensions": [{"schema": schema, "required": False} for schema in cls.extensions],
+            "meta": {"resourceType": "ResourceType", "location": location},
+        }
+
+    @property
+    def actor(self) -> Actor:
+        return provider(self.request.request_id)
+
+    @cached_property
+    def base_url(self) -> str:
+        return get_base_scim_location_getter()(self.request)
+
+    @property
+    def location(self) -> str:
+        return self.location_of(self.kind, self.id)
+
+    def location_of(self, kind: str, scim_id: str) -> str:
+        return f"{self.base_url}/{kind}s/{scim_id}"
+
+    def related(self) -> list[Document]:
+        raise NotImplementedError
+
+    def to_dict(self) -> Document:
+        stored, query = self.obj, self.request.query
+        related = self.related() if query.wants(self.relation) else []
+        meta = {
+            "resourceType": self.kind,
+            "created": stored.created_at.isoformat(),
+            "lastModified": stored.modified_at.isoformat(),
+            "version": stored.etag,
+            "location": self.location,
+        }
+        whole = {"schemas": [], "id": self.id, **stored.document, "meta": meta}
+        shown = query.project(whole | {self.relation: related} if related else whole)
+        return shown | {"schemas": [CORE[self.kind], *(name for name in self.extensions if name in shown)]}
+
+    def validate_dict(self, body: Document) -> None:
+        self.document = documents.validated(self.kind, body)
+
+    def handle_operations(self, listed: object) -> None:
+        on_attributes, self.member_changes = operations.split(self.kind, listed)
+        self.document = documents.patched(self.kind, self.obj.document, on_attributes)
+        self.save()
+
+
+class UserAdapter(Adapter):
+    kind = Kind.USER.value
+    relation = "groups"
+    extensions = (ENTERPRISE,)
+
+    def related(self) -> list[Document]:
+        rows = self.obj.memberships.order_by("pk").values_list("group__scim_id", "group__document")
+        return [
+            {
+                "value": scim_id,
+                "$ref": self.location_of(Kind.GROUP, scim_id),
+                "display": document["displayName"],
+                "type": "direct",
+            }
+            for scim_id, document in rows
+        ]
+
+    def from_dict(self, body: Document) -> None:
+        if "active" in self.obj.document:
+            self.document.setdefault("active", self.obj.document["active"])
+
+    def save(self) -> None:
+        write = users.update_user if self.obj.pk else users.create_user
+        write(self.actor, self.obj, self.document)
+
+    def delete(self) -> None:
+        users.delete_user(self.actor, self.obj)
+
+
+class GroupAdapter(Adapter):
+    kind = Kind.GROUP.value
+    relation = "members"
+
+    def related(self) -> list[Document]:
+        members = self.obj.members.order_by("pk").values_list("member__scim_id", "member__kind")
+        return [
+            {"value": scim_id, "$ref": self.location_of(kind, scim_id), "type": kind}
+            for scim_id, kind in members
+        ]
+
+    def from_dict(self, body: Document) -> None:
+        ids = operations.member_ids(documents.lowered(body).get("members"))
+        self.member_changes = [groups.MemberChange("replace", ids)]
+
+    def save(self) -> None:
+        groups.save_group(self.actor, self.obj, self.document, self.member_changes)
+
+    def delete(self) -> None:
+        groups.delete_group(self.actor, self.obj)
+
+
+ADAPTERS: dict[str, type[Adapter]] = {Kind.USER: UserAdapter, Kind.GROUP: GroupAdapter}

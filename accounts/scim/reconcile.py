@@ -1,0 +1,126 @@
+"""Gives provisioned people the roles that their groups map to, and takes away those that they no longer do.
+
+A change marks the people whom it may affect, in its own transaction. Their roles are then adjusted a batch
+at a time, each from what the database holds under the accounts' lock. So replicas can do this at once, and
+whatever a crash leaves marked is finished after the next change or at the next start.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from django.db.models import QuerySet
+
+from accounts.actor import Actor
+from accounts.models import RoleBinding, Team
+from accounts.scim import nesting
+from accounts.scim.access import provider
+from accounts.scim.models import Kind, Resource, chunks, fold
+from accounts.services import roles
+from accounts.services.base import exclusively
+from llmflow.config import Config
+
+logger = logging.getLogger(__name__)
+
+SCIM = RoleBinding.Source.SCIM
+BATCH_SIZE = 25
+# After a batch, the share of its duration for which other writers and the streams are left alone.
+REST = 0.25
+
+
+class TeamRole(NamedTuple):
+    role: str
+    team: Team
+
+
+def reconcile_all(config: Config) -> None:
+    """For start-up and reload. It writes nothing when every role is as it should be."""
+    rules = _rules(config, warn=True)
+    wanted = {
+        (user, role, team.pk)
+        for name, granted in rules.items()
+        for user in _active_users_in(name)
+        for role, team in granted
+    }
+    bindings = RoleBinding.objects.filter(source=SCIM, user__provisioned__isnull=False)
+    held = set(bindings.values_list("user__provisioned", "role", "team"))
+    for chunk in chunks({user for user, _, _ in wanted ^ held}):
+        mark(Resource.objects.filter(pk__in=chunk))
+    catch_up(provider(), config)
+
+
+def mark(resources: QuerySet[Resource]) -> None:
+    resources.filter(kind=Kind.USER).update(roles_due=True)
+
+
+def mark_members(groups: Iterable[int]) -> None:
+    for chunk in chunks(nesting.groups_within(groups)):
+        mark(Resource.objects.members_of(chunk))
+
+
+def catch_up(actor: Actor, config: Config) -> None:
+    """Call it outside any transaction, so that the lock is given up between batches."""
+    while Resource.objects.filter(roles_due=True).exists():
+        started = time.monotonic()
+        if adjust_batch(actor, config):
+            time.sleep((time.monotonic() - started) * REST)
+
+
+def adjust_batch(actor: Actor, config: Config) -> bool:
+    """Returns whether more people may be marked."""
+    with exclusively():
+        due = list(
+            Resource.objects.filter(roles_due=True).order_by("pk").values_list("pk", flat=True)[:BATCH_SIZE]
+        )
+        if due:
+            _adjust(actor, due, _rules(config))
+            Resource.objects.filter(pk__in=due).update(roles_due=False)
+    return len(due) == BATCH_SIZE
+
+
+def _adjust(actor: Actor, users: list[int], rules: dict[str, set[TeamRole]]) -> None:
+    groups = nesting.names_around(users)
+    people = {
+        user.pk: user.person
+        for user in Resource.objects.filter(pk__in=users).select_related("person")
+        if user.person
+    }
+    held = defaultdict(set)
+    for binding in RoleBinding.objects.filter(source=SCIM, user__in=people.values()).select_related("team"):
+        if binding.team:
+            held[binding.user_id].add(TeamRole(binding.role, binding.team))
+    for user, person in people.items():
+        names = set() if person.disabled else groups[user]
+        wanted = {granted for name in names for granted in rules.get(name.removeprefix("/"), ())}
+        for role, team in held[person.pk] - wanted:
+            roles.remove_role(actor, person, role, team, source=SCIM)
+        for role, team in wanted - held[person.pk]:
+            roles.grant_role(actor, person, role, team, source=SCIM)
+
+
+def _rules(config: Config, *, warn: bool = False) -> dict[str, set[TeamRole]]:
+    """What each group's name gives. Keycloak writes a group as a path, so a leading slash is left out."""
+    mappings = list(config.scim.groups.values()) if config.scim else []
+    usable = Team.objects.filter(disabled_at=None, org__disabled_at=None)
+    teams = usable.in_bulk({mapping.team for mapping in mappings}, field_name="name")
+    rules = defaultdict(set)
+    for mapping in mappings:
+        if team := teams.get(mapping.team):
+            rules[fold(mapping.name).removeprefix("/")].add(TeamRole(mapping.role, team))
+        elif warn:
+            logger.warning(
+                "SCIM group %r gives no role: team %s is missing or disabled", mapping.name, mapping.team
+            )
+    return rules
+
+
+def _active_users_in(name: str) -> set[int]:
+    named = Resource.objects.filter(kind=Kind.GROUP, folded_name__in=[name, f"/{name}"])
+    active = Resource.objects.filter(kind=Kind.USER, person__disabled_at=None, person__deactivated_at=None)
+    return {
+        user
+        for chunk in chunks(nesting.groups_within(named.values_list("pk", flat=True)))
+        for user in active.members_of(chunk).values_list("pk", flat=True)
+    }

@@ -1,0 +1,81 @@
+"""RFC 7643's resources, loosened where the providers depart from it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeAlias
+
+import pydantic
+import scim2_models as scim
+from django_scim.constants import SchemaURI
+from django_scim.exceptions import SCIMException
+from scim2_models import ScimPolicy
+
+from accounts.scim.errors import invalid
+from accounts.scim.models import Kind
+
+Document: TypeAlias = dict[str, Any]
+
+ENTERPRISE = SchemaURI.ENTERPRISE_USER
+CORE = {Kind.USER.value: SchemaURI.USER, Kind.GROUP.value: SchemaURI.GROUP}
+
+POLICY = ScimPolicy(
+    unknown=ScimPolicy.Unknown.ignore,
+    remove_value_as_filter=ScimPolicy.RemoveValue.apply,
+    unmatched_path_filter=ScimPolicy.UnmatchedPathFilter.create,
+)
+
+
+class Email(scim.Email):
+    # The library refuses addresses that directories do hold, such as those under .local.
+    value: str | None = None
+
+
+class Manager(scim.ComplexAttribute):
+    # The library requires both, and neither Entra ID nor Okta sends `$ref`.
+    value: Annotated[str | None, scim.CaseExact.true] = None
+    display_name: str | None = None
+
+
+class EnterpriseUser(scim.EnterpriseUser):
+    """A person's place in their institution."""
+
+    manager: Manager | None = None  # type: ignore[assignment]
+
+
+class User(scim.User[scim.AnyExtension]):
+    """A person who may use the gateway."""
+
+    emails: list[Email] | None = None  # type: ignore[assignment]
+
+
+MODELS: dict[str, Any] = {Kind.USER: User[EnterpriseUser], Kind.GROUP: scim.Group}
+
+
+def short_path(urn: str) -> str:
+    """An attribute's path in lower case, with the schema's URN only if it is an extension's."""
+    path = urn.lower()
+    for schema in CORE.values():
+        path = path.removeprefix(f"{schema.lower()}:")
+    return path
+
+
+@contextlib.contextmanager
+def parsing(scim_type: str | None = None) -> Iterator[None]:
+    """Applies the policy to scim2-models, and turns its refusals into django-scim2's."""
+    try:
+        with POLICY:
+            yield
+    except scim.SCIMException as error:
+        # A wrapped error of pydantic's would quote the value, which may be a password.
+        cause = error.__cause__
+        detail = _from_pydantic(cause).detail if isinstance(cause, pydantic.ValidationError) else error.detail
+        raise invalid(detail, scim_type or error.scim_type or "invalidValue") from None
+    except pydantic.ValidationError as error:
+        raise _from_pydantic(error) from None
+
+
+def _from_pydantic(error: pydantic.ValidationError) -> SCIMException:
+    first = error.errors(include_input=False)[0]
+    where = ".".join(map(str, first["loc"]))
+    scim_type = first.get("ctx", {}).get("scim_type") or "invalidValue"
+    return invalid(f"{where}: {first['msg']}" if where else first["msg"], scim_type)

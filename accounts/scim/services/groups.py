@@ -1,0 +1,122 @@
+"""Groups and their members. A change reads only the members that it names, unless it replaces them all."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.core.exceptions import ValidationError
+from django.db.models import Q, QuerySet
+
+from accounts import audit
+from accounts.actor import Actor
+from accounts.scim import reconcile
+from accounts.scim.models import Kind, Membership, Resource, chunks
+from accounts.scim.schemas import Document
+from accounts.scim.services.base import changed_attributes, erase, store
+
+MAX_AUDITED_NAMES = 100
+
+
+class MemberChange(NamedTuple):
+    op: str
+    ids: Sequence[str] = ()
+    # For a removal by filter, instead of `ids`: a condition on `Membership`.
+    matching: Q | None = None
+
+
+class Member(NamedTuple):
+    pk: int
+    scim_id: str
+    kind: str
+    folded_name: str
+
+
+def save_group(actor: Actor, group: Resource, document: Document, changes: Sequence[MemberChange]) -> None:
+    if group.pk is None:
+        store(group, Kind.GROUP, document, "displayName")
+        audit.record(actor, "group.created", group, after={"scim_id": group.scim_id})
+    elif changed := changed_attributes(group.document, document):
+        before = {"name": str(group)}
+        store(group, Kind.GROUP, document, "displayName")
+        audit.record(
+            actor, "group.changed", group, before=before, after={"name": group, "attributes": changed}
+        )
+        if "displayName" in changed:
+            _note_all_members(group)
+    for change in changes:
+        _apply(actor, group, change)
+    group.refresh_from_db(fields=["version", "modified_at"])
+
+
+def delete_group(actor: Actor, group: Resource) -> None:
+    _note_all_members(group)
+    audit.record(actor, "group.deleted", group, before={"scim_id": group.scim_id})
+    erase(group)
+
+
+def _apply(actor: Actor, group: Resource, change: MemberChange) -> None:
+    if change.matching is not None:
+        _remove(actor, group, _members(group.members.filter(change.matching)))
+    elif change.op == "add":
+        _add(actor, group, change.ids)
+    elif change.op == "remove":
+        _remove(actor, group, _already_in(group, _known(change.ids)))
+    else:
+        present = {member.scim_id: member for member in _members(group.members.all())}
+        _add(actor, group, [scim_id for scim_id in change.ids if scim_id not in present])
+        _remove(actor, group, [present[scim_id] for scim_id in sorted(present.keys() - set(change.ids))])
+
+
+def _add(actor: Actor, group: Resource, ids: Sequence[str]) -> None:
+    named = _known(ids)
+    if unknown := set(ids) - {member.scim_id for member in named}:
+        raise ValidationError({"members": f"No user or group has the id {min(unknown)}."})
+    present = set(_already_in(group, named))
+    joining = [member for member in named if member not in present]
+    for chunk in chunks(joining):
+        Membership.objects.bulk_create(
+            Membership(group=group, member_id=member.pk, is_nested=member.kind == Kind.GROUP)
+            for member in chunk
+        )
+    _note(actor, "group.members_added", group, joining)
+
+
+def _remove(actor: Actor, group: Resource, leaving: list[Member]) -> None:
+    for chunk in chunks(member.pk for member in leaving):
+        group.members.filter(member__in=chunk).delete()
+    _note(actor, "group.members_removed", group, leaving)
+
+
+def _note(actor: Actor, action: str, group: Resource, members: list[Member]) -> None:
+    if not members:
+        return
+    Resource.objects.filter(pk=group.pk).touch()
+    for chunk in chunks(member.pk for member in members if member.kind == Kind.USER):
+        # A user shows its groups, so it has a new version too.
+        Resource.objects.filter(pk__in=chunk).touch()
+        reconcile.mark(Resource.objects.filter(pk__in=chunk))
+    reconcile.mark_members(member.pk for member in members if member.kind == Kind.GROUP)
+    names = [member.folded_name for member in members[:MAX_AUDITED_NAMES]]
+    audit.record(actor, action, group, after={"count": len(members), "members": names})
+
+
+def _note_all_members(group: Resource) -> None:
+    Resource.objects.members_of([group.pk]).filter(kind=Kind.USER).touch()
+    reconcile.mark_members([group.pk])
+
+
+def _known(ids: Sequence[str]) -> list[Member]:
+    rows = Resource.objects.values_list(*Member._fields)
+    found = {row[1]: Member(*row) for chunk in chunks(ids) for row in rows.filter(scim_id__in=chunk)}
+    return [found[scim_id] for scim_id in ids if scim_id in found]
+
+
+def _already_in(group: Resource, members: list[Member]) -> list[Member]:
+    rows = group.members.values_list("member", flat=True)
+    present = {
+        pk for chunk in chunks(member.pk for member in members) for pk in rows.filter(member__in=chunk)
+    }
+    return [member for member in members if member.pk in present]
+
+
+def _members(memberships: QuerySet[Membership]) -> list[Member]:
+    return [Member(*row) for row in memberships.values_list(*(f"member__{name}" for name in Member._fields))]

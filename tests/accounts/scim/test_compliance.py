@@ -1,0 +1,35 @@
+import subprocess
+import sys
+from collections import Counter
+
+import httpx2
+from scim2_client.engines.httpx2 import SyncSCIMClient
+from scim2_tester import Status, check_server
+
+from tests.accounts.scim.provider import BASE_URL
+
+
+def test_scim2_tester_finds_nothing_wrong(idp):
+    def forward(request):
+        path = request.url.raw_path.decode().removeprefix("/scim/v2/")
+        answer = idp.send(request.method, path, request.content)
+        return httpx2.Response(answer.status_code, headers=dict(answer.headers), content=answer.content)
+
+    with httpx2.Client(base_url=BASE_URL, transport=httpx2.MockTransport(forward)) as client:
+        results = check_server(SyncSCIMClient(client), seed=1)
+
+    print(Counter(result.status.name for result in results))
+    fine = (Status.SUCCESS, Status.COMPLIANT, Status.ACCEPTABLE)
+    assert [
+        (result.status, result.title, result.reason) for result in results if result.status not in fine
+    ] == []
+    assert len(results) > 100
+
+
+def test_the_gateway_starts_and_reconciles_without_importing_pydantic():
+    program = (
+        "import sys, django; django.setup(); import llmflow.asgi, llmflow.urls, accounts.scim.reconcile;"
+        "print([name for name in ('pydantic', 'scim2_models', 'django_scim.views') if name in sys.modules])"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert done.stdout.strip() == "[]", done.stderr
