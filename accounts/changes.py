@@ -7,12 +7,15 @@ from django.dispatch import Signal
 
 
 class Change(NamedTuple):
-    kind: Literal["org", "team", "user", "key", "budget"]
+    kind: Literal["org", "team", "user", "key", "budget", "everything"]
     # An organisation's or team's name, a user's primary key, or a key's or budget's ID.
-    name: str
+    name: str | None
 
 
-# Sent with `change=`, on the thread that made the change.
+# For a replica that may have missed changes. Having no name, it concerns every caller and every budget.
+EVERYTHING = Change("everything", None)
+
+# Sent with `change=`, on the thread that made the change or heard of it from another replica.
 changed = Signal()
 
 

@@ -5,11 +5,16 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 
+from django.dispatch import Signal
+
 from accounts.addresses import IPAddress
 from llmflow import config
 
 WINDOW_SECONDS = 60
 MAX_NETWORKS = 65_536
+
+# Sent with `network=`, so that the other replicas can count it too.
+failed = Signal()
 
 
 class FailureLimit:
@@ -26,7 +31,12 @@ class FailureLimit:
         return max(0.0, ends - self._clock()) if 0 < limit <= failures else 0.0
 
     def count(self, address: IPAddress | None) -> None:
-        network, now = _network_of(address), self._clock()
+        network = _network_of(address)
+        self.count_network(network)
+        failed.send(sender=None, network=network)
+
+    def count_network(self, network: bytes) -> None:
+        now = self._clock()
         with self._lock:
             ends, failures = self._windows.get(network, (0.0, 0))
             if ends <= now:

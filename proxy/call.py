@@ -19,6 +19,7 @@ from proxy.live import Cap, Claim
 from proxy.metering import Meter
 from proxy.request import Request
 from proxy.scheduling import Grant
+from proxy.shared import cut_off
 from proxy.tags import tags_of
 
 # nginx's status for a request whose client left.
@@ -54,7 +55,9 @@ class Call:
         record.streamed, record.sequences = work.stream, work.sequences
         record.tags = ",".join(tags_of(self.exchange, self.caller))
         self._scopes = scopes_of(record)
-        accounting = self.gateway.accounting
+        accounting, link = self.gateway.accounting, self.gateway.link
+        if link and not link.is_open:
+            raise cut_off()
         await accounting.budgets.require_current(self._scopes)
         if not accounting.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from accounts.changes import Change, changed
+from accounts.changes import EVERYTHING, Change, changed
 from accounts.database import DEADLINE_SECONDS, DatabaseUnavailable
 from budgets.ledger import Ledger, Record
 from budgets.ledger.scopes import scopes_of
@@ -29,9 +29,9 @@ class Budgets:
         self._by_scope: dict[str, list[Budget]] = {}
         # When the first refresh began that has not succeeded.
         self._unread_since: float | None = None
-        # Scopes with a change that has not been read yet. Only their requests wait for it.
-        self._changed: dict[str, asyncio.Event] = {}
-        self._reading: dict[str, asyncio.Event] = {}
+        # Scopes with a change that has not been read yet. Only their requests wait for it; all, for None.
+        self._changed: dict[str | None, asyncio.Event] = {}
+        self._reading: dict[str | None, asyncio.Event] = {}
         self._wake = asyncio.Event()
         self._refreshing = asyncio.Lock()
 
@@ -78,7 +78,7 @@ class Budgets:
         pending = self._reading | self._changed
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
-                for read in [pending[scope] for scope in scopes if scope in pending]:
+                for read in [pending[scope] for scope in (None, *scopes) if scope in pending]:
                     await read.wait()
         except TimeoutError:
             return not self._config.store.fail_closed
@@ -114,10 +114,10 @@ class Budgets:
         )
 
     def _on_change(self, change: Change, **signal: Any) -> None:
-        if change.kind == "budget":
+        if change.kind == "budget" or change == EVERYTHING:
             # This is queued before the admin's response is, so it comes before their next request.
             self._loop.call_soon_threadsafe(self._note_change, change.name)
 
-    def _note_change(self, scope: str) -> None:
+    def _note_change(self, scope: str | None) -> None:
         self._changed.setdefault(scope, asyncio.Event())
         self._wake.set()

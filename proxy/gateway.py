@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry
 
@@ -14,19 +15,26 @@ from accounts.services.tree import adopt_declared
 from llmflow.config import Config, activate
 from proxy.accounting import Accounting
 from proxy.auth import Authenticator
-from proxy.live import LocalRates
+from proxy.live import LocalLive, SharedLive
 from proxy.metrics import Metrics
 from proxy.rewrite.isolation import Isolation
 from proxy.scheduling import Dispatcher
 from proxy.scheduling.dispatcher import engine_keys
+from proxy.shared import Link, Notices
 
 logger = logging.getLogger(__name__)
 
 RESTART_SECONDS = 1
 
 
+class Part(Protocol):
+    async def start(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
 class Gateway:
-    """Lives on one event loop. Each part has `start`, a background `run`, and `close`."""
+    """Lives on one event loop."""
 
     def __init__(self, config: Config, data_dir: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
@@ -34,19 +42,24 @@ class Gateway:
         self.registry = CollectorRegistry()
         self.metrics = Metrics(self.registry)
         self.isolation = Isolation(config)
-        self.rates = LocalRates(clock)
+        self.link = Link(config) if config.redis else None
+        live = SharedLive(self.link) if self.link else LocalLive(clock)
         self.authenticator = Authenticator(config, clock)
-        self.accounting = Accounting(config, data_dir, clock, self.registry)
+        self.accounting = Accounting(config, data_dir, live, clock, self.registry)
         self.dispatcher = Dispatcher(config, clock, self.registry)
         # Accounting comes first, so that the dispatcher's history includes what the spool held.
-        self._parts = (self.accounting, self.authenticator, self.dispatcher)
+        self._parts: list[Part] = [self.accounting, self.authenticator, self.dispatcher]
+        if self.link:
+            # Last, so that the replica joins the others with what it has read from the ledger.
+            self._parts += [Notices(self.link), self.link]
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         await _create_declared(self.config)
         for part in self._parts:
             await part.start()
-        self._tasks = [asyncio.create_task(_keep_running(part.run)) for part in self._parts]
+        runs = (self.accounting.run, self.authenticator.run, self.dispatcher.run)
+        self._tasks = [asyncio.create_task(_keep_running(run)) for run in runs]
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""
@@ -57,7 +70,7 @@ class Gateway:
 
     def problem(self) -> str | None:
         """Why a load balancer should send nothing here, if there is a reason."""
-        return self.accounting.problem()
+        return self.accounting.problem() or (self.link.problem() if self.link else None)
 
     async def stop(self) -> None:
         for task in self._tasks:

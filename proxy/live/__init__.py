@@ -2,8 +2,8 @@
 
 from proxy.live.allowance import Allowance
 from proxy.live.caps import Balance, Cap, Shortfall
-from proxy.live.interface import Claim, Live
+from proxy.live.interface import Claim, Hold, Live
 from proxy.live.local import LocalLive
-from proxy.live.rates import LocalRates
+from proxy.live.shared import SharedLive
 
-__all__ = ["Allowance", "Balance", "Cap", "Claim", "Live", "LocalLive", "LocalRates", "Shortfall"]
+__all__ = ["Allowance", "Balance", "Cap", "Claim", "Hold", "Live", "LocalLive", "SharedLive", "Shortfall"]

@@ -15,8 +15,17 @@ class Claim(NamedTuple):
     tokens: int
 
 
+class Hold(NamedTuple):
+    claim: Claim
+    caps: Sequence[Cap]
+    amount: int
+
+
 class Live(Protocol):
-    """Each method is one atomic step, and is given all that it needs, so it can be one round trip."""
+    """Each method is one atomic step, and is given all that it needs, so it can be one round trip.
+
+    When the state cannot be reached, `admit`, `hold` and `balances` raise a 503. The others never fail.
+    """
 
     async def admit(self, claim: Claim, caps: Sequence[Cap]) -> tuple[Allowance, Shortfall | None]:
         """On arrival. Takes from the key's three limits, or from none if a limit or a budget refuses."""

@@ -9,18 +9,15 @@ import pytest
 from accounts.callers import RateLimits
 from budgets.models import Budget
 from budgets.periods import DAY
-from proxy.live import Cap, Claim, LocalLive
-from tests.support.clock import Clock
+from proxy.live import Cap, Claim, LocalLive, SharedLive
+from tests.support.redis import clock, join, redis_server  # noqa: F401
+
+# ruff: noqa: F811
 
 
-@pytest.fixture
-def clock():
-    return Clock()
-
-
-@pytest.fixture(params=["local"])
-def live(clock):
-    return LocalLive(clock)
+@pytest.fixture(params=["local", "shared"])
+async def live(request, clock, join):
+    return LocalLive(clock) if request.param == "local" else await join(SharedLive)
 
 
 def claim(tokens=0, key="key-1", **limits):

@@ -1,0 +1,15 @@
+from django.apps import AppConfig
+
+from llmflow import config
+
+
+class ProxyConfig(AppConfig):
+    name = "proxy"
+
+    def ready(self) -> None:
+        if config.current().redis:
+            # Here, so that a gateway without Redis does not load its client for every command.
+            from accounts.changes import changed
+            from proxy.shared.notices import publish
+
+            changed.connect(publish)

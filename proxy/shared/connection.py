@@ -1,0 +1,106 @@
+"""One connection to Redis, which carries all of a replica's steps and all the news for it.
+
+So steps run in the order in which they were posted, and an answer comes after the news of everything that
+happened before it. What is posted in one turn of the event loop travels as one call of the script.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import orjson
+from redis.asyncio.connection import Connection as RedisConnection
+from redis.asyncio.connection import parse_url
+
+DEADLINE_SECONDS = 2.0
+DEADLINE_CHECKS = 8
+
+SCRIPT = "\n".join(
+    (Path(__file__).parent / "lua" / f"{name}.lua").read_text()
+    for name in ("prelude", "leases", "budgets", "rates", "main")
+)
+
+# Is given the step's result, or None if the connection ended first.
+OnAnswer = Callable[[Any], None]
+
+
+def channel_of(url: str) -> str:
+    """Channels are common to all of a server's databases, and each database may serve another gateway."""
+    return f"llmflow:{parse_url(url).get('db', 0)}"
+
+
+class Connection:
+    def __init__(self, url: str, replica: str, session: int, on_news: Callable[[str, Any], None]) -> None:
+        options: dict[str, Any] = {**parse_url(url), "protocol": 3, "socket_timeout": None}
+        self._redis = options.pop("connection_class", RedisConnection)(**options)
+        self._channel, self._replica, self._session = channel_of(url), replica, session
+        self._on_news = on_news
+        self._steps: list[bytes] = []
+        self._unsent: list[OnAnswer | None] = []
+        self._unanswered: deque[list[OnAnswer | None]] = deque()
+        self._posted = asyncio.Event()
+        self._silent_checks = 0
+
+    async def open(self) -> None:
+        async with asyncio.timeout(DEADLINE_SECONDS):
+            await self._redis.send_command("SCRIPT", "LOAD", SCRIPT)
+            self._digest = await self._redis.read_response()
+            await self._redis.send_command("SUBSCRIBE", self._channel)
+            await self._redis.read_response(push_request=True)
+
+    def post(self, step: tuple[Any, ...], on_answer: OnAnswer | None) -> None:
+        self._steps.append(orjson.dumps(step))
+        self._unsent.append(on_answer)
+        self._posted.set()
+
+    async def run(self) -> None:
+        """Ends only by raising why the connection is of no more use."""
+        loops = [asyncio.create_task(loop()) for loop in (self._write, self._read, self._watch)]
+        try:
+            await next(asyncio.as_completed(loops))
+        finally:
+            for loop in loops:
+                loop.cancel()
+            await asyncio.gather(*loops, return_exceptions=True)
+
+    async def close(self) -> None:
+        for call in (*self._unanswered, self._unsent):
+            for on_answer in filter(None, call):
+                on_answer(None)
+        await self._redis.disconnect(nowait=True)
+
+    async def _write(self) -> None:
+        head = ("EVALSHA", self._digest, 0, self._channel, self._replica, self._session)
+        while await self._posted.wait():
+            self._posted.clear()
+            self._unanswered.append(self._unsent)
+            steps, self._steps, self._unsent = self._steps, [], []
+            await self._redis.send_packed_command(self._redis.pack_command(*head, *steps), check_health=False)
+
+    async def _read(self) -> None:
+        while True:
+            received = await self._redis.read_response(push_request=True)
+            if isinstance(received, list):
+                for topic, news in orjson.loads(received[2]):
+                    self._on_news(topic, news)
+            else:
+                self._answer(orjson.loads(received))
+
+    def _answer(self, results: list[Any]) -> None:
+        self._silent_checks = 0
+        call = self._unanswered[0]
+        for place, result in enumerate(results):
+            # One at a time, so that `close` finds the rest if this one raises.
+            on_answer, call[place] = call[place], None
+            if on_answer:
+                on_answer(result)
+        self._unanswered.popleft()
+
+    async def _watch(self) -> None:
+        """Counts checks and not seconds, so that a pause of this process is not blamed on Redis."""
+        while self._silent_checks < DEADLINE_CHECKS:
+            await asyncio.sleep(DEADLINE_SECONDS / DEADLINE_CHECKS)
+            self._silent_checks += bool(self._unanswered)
+        raise TimeoutError

@@ -1,0 +1,1 @@
+from tests.support.redis import clock, join, redis_server  # noqa: F401

@@ -1,0 +1,121 @@
+"""A real Redis that a test can stop, freeze and empty. LLMFLOW_TEST_REDIS may name Valkey's server."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+
+import pytest
+import redis
+
+from proxy.shared import Link, connection
+from tests.support.clock import Clock, eventually
+from tests.support.processes import free_port, running, wait_until
+
+PROGRAM = os.environ.get("LLMFLOW_TEST_REDIS", "redis-server")
+PASSWORD = "test-redis-password"
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url, decode_responses=True, socket_timeout=20)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "url").write_text(self.url + "\n")
+        self.hcl = f'redis {{ url_file = "{folder / "url"}" }}'
+        self._stack = contextlib.ExitStack()
+
+    def start(self):
+        """It comes back empty, unless the test has made it SAVE."""
+        options = ["--bind", "127.0.0.1", "--port", self.port, "--requirepass", PASSWORD, "--save", ""]
+        log = self.folder / "redis.log"
+        self.process = self._stack.enter_context(running([PROGRAM, *options, "--dir", self.folder], log))
+        wait_until(self._answers, self.process, log)
+
+    def stop(self):
+        self.client.close()
+        self.process.kill()
+        self._stack.close()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def empty(self):
+        self.client.flushdb()
+
+    def held(self):
+        """Every count of what requests hold or wait for. It is empty when the cluster is idle."""
+        kinds = ("in_flight", "held", "claims", "holds", "tickets", "slots", "demand")
+        names = [name for name in self.client.keys("llmflow:*") if name.split(":")[1] in kinds]
+        return {name: self.client.hgetall(name) for name in names}
+
+    def _answers(self):
+        with contextlib.suppress(redis.ConnectionError):
+            return self.client.ping()
+
+
+@contextlib.contextmanager
+def running_redis(folder):
+    if not shutil.which(PROGRAM):
+        pytest.skip("Redis is not installed")
+    server = RedisServer(folder)
+    server.start()
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    with running_redis(tmp_path / "redis") as server:
+        yield server
+
+
+class RedisClock(Clock):
+    """Stands in for the clock that the script reads."""
+
+    def __init__(self, server):
+        super().__init__()
+        self._server = server
+        self.advance(0)
+
+    def advance(self, seconds):
+        super().advance(seconds)
+        # In another database, which emptying the gateway's leaves alone.
+        with redis.Redis.from_url(self._server.url[:-1] + "1") as client:
+            client.set("now", int(self.now))
+
+
+@pytest.fixture
+def clock(redis_server, monkeypatch):
+    read = "redis.call('SELECT', 1) and { redis.call('GET', 'now'), 0, redis.call('SELECT', 0) }"
+    monkeypatch.setattr(connection, "SCRIPT", connection.SCRIPT.replace("redis.call('TIME')", read))
+    return RedisClock(redis_server)
+
+
+@pytest.fixture
+async def join(redis_server, clock, configure):
+    """Gives `part(link)` for a new replica's link, once Redis grants. The links are in `join.links`."""
+
+    async def join(part):
+        link = Link(configure(redis_server.hcl))
+        made, starting = part(link), asyncio.create_task(link.start())
+        await eventually(lambda: link.problem() != "Redis cannot be reached")
+        await link.ask("tell", "hello", None)
+        if not link.is_open:
+            clock.advance(1)
+            link.renew()
+        await starting
+        join.links.append(link)
+        return made
+
+    join.links = []
+    yield join
+    for link in join.links:
+        await link.close()
