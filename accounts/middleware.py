@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.db import InterfaceError, OperationalError
 from django.http import HttpRequest, HttpResponseBase
 
 from accounts.addresses import IPAddress, client_address, is_within
-from accounts.api.errors import error_response
+from accounts.api.errors import database_unavailable, error_response
 from llmflow import config
 
 # These have networks of their own in `routes`, which their views apply.
@@ -49,6 +50,9 @@ class RequestOriginMiddleware:
 
     async def _call_async(self, request: GatewayRequest) -> HttpResponseBase:
         return _stamp(request, _screen(request) or await self.get_response(request))
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
+        return database_unavailable() if isinstance(error, OperationalError | InterfaceError) else None
 
 
 def _screen(request: GatewayRequest) -> HttpResponseBase | None:

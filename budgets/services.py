@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 from django.core.exceptions import ValidationError
 from django.db import models, transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from accounts import audit
 from accounts.actor import Actor, require
 from accounts.changes import Change, announce
 from accounts.models import Key, Organisation, Team, User
+from accounts.models.people import UserQuerySet
 from budgets.models import Budget, Kind, Period
 from budgets.money import gpu_hours, nano
 from llmflow import config
@@ -106,10 +108,16 @@ def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
         _found(draft.org or draft.team, kind)
     if draft.team and kind == Kind.PROJECT:
         _found(draft.team.projects.filter(name=part).first(), kind)
-    if kind == Kind.USER:
-        draft.user = _found(User.objects.filter(name__iexact=part).first(), kind)
+    if draft.team and kind == Kind.USER:
+        draft.user = _found(_people_for(actor, draft.team).named(part).first(), kind)
         draft.scope = f"user:{team}/{draft.user.pk}"
     return draft
+
+
+def _people_for(actor: Actor, team: Team) -> UserQuerySet:
+    """Someone who has left may still have keys or a budget here. A stranger must not be shown one."""
+    tied = Q(pk__in=team.keys.values("owner")) | Q(pk__in=team.budgets.values("user"))
+    return User.objects.filter(tied | Q(pk__in=User.objects.visible_to(actor).values("pk")))
 
 
 def _find_owners(draft: Budget, name: str) -> None:

@@ -8,8 +8,10 @@ from rest_framework import generics, serializers
 from rest_framework.response import Response
 
 from accounts.actor import Actor
+from accounts.api.wire import body_of
 
 MAX_INTEGER = 2**31 - 1
+PAGING = ("cursor", "limit")
 
 
 class Input(serializers.Serializer[Any]):
@@ -39,21 +41,33 @@ class Count(serializers.IntegerField):
 
 
 class AdminView(generics.GenericAPIView[Any]):
+    # DRF would answer OPTIONS from a `serializer_class`, which these views do not have.
+    metadata_class = None
+
     @property
     def actor(self) -> Actor:
         return cast(Actor, self.request.auth)
 
     def read(self, body: type[Input]) -> dict[str, Any]:
-        serializer = body(data=self.request.data)
+        serializer = body(data=body_of(self.request))
         serializer.is_valid(raise_exception=True)
         return dict(serializer.validated_data)
 
     def query(self, parameters: type[Input]) -> dict[str, Any]:
-        """The query parameters that are declared and not empty. The rest may be for paging."""
-        given = {name: value for name in parameters().get_fields() if (value := self.request.GET.get(name))}
+        """The query parameters that are not empty, and not for paging."""
+        declared = parameters().get_fields()
+        self.refuse_parameters_but({*declared, *PAGING})
+        given = {name: value for name in declared if (value := self.request.GET.get(name))}
         serializer = parameters(data=given)
         serializer.is_valid(raise_exception=True)
         return dict(serializer.validated_data)
+
+    def refuse_parameters_but(self, known: set[str]) -> None:
+        """A misspelt filter would otherwise select everything."""
+        if unknown := sorted(set(self.request.GET) - known):
+            raise serializers.ValidationError(
+                {unknown[0]: f"Unknown parameter. Use: {', '.join(sorted(known))}."}
+            )
 
     def listing(self, rows: QuerySet[Any], output: type[serializers.BaseSerializer[Any]]) -> Response:
         return self.get_paginated_response(output(self.paginate_queryset(rows), many=True).data)

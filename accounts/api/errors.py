@@ -43,13 +43,19 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse 
         case exceptions.APIException():
             return _from_framework(error)
         case OperationalError() | InterfaceError():
-            return error_response(503, "The database is unavailable. Try again.", code="database_unavailable")
+            return database_unavailable()
         case SecretError():
             logger.error("%s", error)
             return error_response(
                 503, "The gateway cannot read one of its secrets.", code="secret_unavailable"
             )
     return None
+
+
+def database_unavailable() -> JsonResponse:
+    response = error_response(503, "The database is unavailable. Try again.", code="database_unavailable")
+    response["Retry-After"] = 5
+    return response
 
 
 def not_found(request: HttpRequest, exception: Exception) -> JsonResponse:

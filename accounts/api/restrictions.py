@@ -1,5 +1,7 @@
 """Allowlists, and a team's models and members' limits."""
 
+from collections.abc import Iterator
+from itertools import dropwhile, islice
 from typing import Any
 
 from django.db.models import QuerySet
@@ -8,9 +10,11 @@ from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.utils.urls import replace_query_param
 
 from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import referred_to
+from accounts.api.wire import BAD_CURSOR, Listing, url_of
 from accounts.models import Key, Organisation, Team
 from accounts.services import restrictions
 
@@ -28,6 +32,12 @@ class Allowlist(Input):
     cidrs = serializers.ListField(child=Text())
 
 
+class Place(Input):
+    cursor = serializers.RegexField(
+        f"^({'|'.join(HOLDERS)}):", required=False, error_messages={"invalid": BAD_CURSOR}
+    )
+
+
 class Models(Input):
     models = serializers.ListField(child=Text())
 
@@ -42,21 +52,28 @@ class MemberLimits(Input):
 class AllowlistList(AdminView):
     @extend_schema(responses=Allowlist(many=True))
     def get(self, request: Request) -> Response:
-        """Always one page."""
+        size = Listing().get_page_size(request) or Listing.page_size
+        rows = list(islice(self._after(self.query(Place).get("cursor", "org:"), size + 1), size + 1))
+        page, link = rows[:size], None
+        if len(rows) > size:
+            link = replace_query_param(url_of(request), "cursor", "{kind}:{name}".format(**page[-1]))
+        return Response({"data": page, "next": link})
+
+    def _after(self, cursor: str, most: int) -> Iterator[dict[str, Any]]:
+        """The lists are in three tables, so DRF cannot page them."""
         readable: dict[str, QuerySet[Any]] = {
             "org": Organisation.objects.readable_by(self.actor),
             "team": Team.objects.readable_by(self.actor),
             "key": Key.objects.visible_to(self.actor).filter(revoked_at=None),
         }
-        rows = [
-            {"kind": kind, "name": name, "cidrs": cidrs}
-            for kind, (_, column) in HOLDERS.items()
-            for name, cidrs in readable[kind]
-            .exclude(allowlist=[])
-            .order_by(column)
-            .values_list(column, "allowlist")
-        ]
-        return Response({"data": rows, "next": None})
+        first, _, last_name = cursor.partition(":")
+        for kind in dropwhile(first.__ne__, HOLDERS):
+            column = HOLDERS[kind][1]
+            later = readable[kind].filter(**{f"{column}__gt": last_name if kind == first else ""})
+            for name, cidrs in (
+                later.exclude(allowlist=[]).order_by(column).values_list(column, "allowlist")[:most]
+            ):
+                yield {"kind": kind, "name": name, "cidrs": cidrs}
 
     @extend_schema(request=Allowlist, responses=Allowlist)
     def put(self, request: Request) -> Response:

@@ -4,6 +4,7 @@ from typing import IO, Any
 
 import orjson
 from django.core.exceptions import ValidationError
+from django.db import DataError
 from rest_framework import exceptions, pagination, parsers
 from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.request import Request
@@ -12,6 +13,7 @@ from rest_framework.response import Response
 from llmflow import config
 
 MAX_BODY_BYTES = 64 * 1024
+BAD_CURSOR = "Use the `next` of the page before."
 
 
 class BodyTooLarge(exceptions.APIException):
@@ -24,12 +26,21 @@ class BoundedJSONParser(parsers.BaseParser):
     media_type = "application/json"
 
     def parse(self, stream: IO[Any], media_type: str | None = None, parser_context: Any = None) -> Any:
-        if len(body := stream.read(MAX_BODY_BYTES + 1)) > MAX_BODY_BYTES:
-            raise BodyTooLarge
-        try:
-            return orjson.loads(body)
-        except orjson.JSONDecodeError as error:
-            raise exceptions.ParseError(f"The body is not valid JSON: {error}") from None
+        return _parse(stream.read(MAX_BODY_BYTES + 1))
+
+
+def body_of(request: Request) -> Any:
+    """DRF takes a body without a Content-Length, as a chunked one is, for no body at all."""
+    return request.data if request.stream else _parse(request._request.read(MAX_BODY_BYTES + 1) or b"{}")
+
+
+def _parse(body: bytes) -> Any:
+    if len(body) > MAX_BODY_BYTES:
+        raise BodyTooLarge
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise exceptions.ParseError(f"The body is not valid JSON: {error}") from None
 
 
 class AlwaysJSON(BaseContentNegotiation):
@@ -54,8 +65,8 @@ class Listing(pagination.CursorPagination):
     def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any] | None:
         try:
             return super().paginate_queryset(queryset, request, view)
-        except (ValueError, ValidationError):
-            raise exceptions.ValidationError({"cursor": "Use the `next` of the page before."}) from None
+        except (ValueError, OverflowError, ValidationError, DataError):
+            raise exceptions.ValidationError({"cursor": BAD_CURSOR}) from None
 
     def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
         return {
@@ -64,7 +75,11 @@ class Listing(pagination.CursorPagination):
         }
 
     def get_paginated_response(self, data: Any) -> Response:
-        # Behind a reverse proxy, the request's own scheme and host are not the client's.
-        if public_url := config.current().public_url:
-            self.base_url = public_url + self.request.get_full_path()
+        self.base_url = url_of(self.request)
         return Response({"data": data, "next": self.get_next_link()})
+
+
+def url_of(request: Request) -> str:
+    # Behind a reverse proxy, the request's own scheme and host are not the client's.
+    public_url = config.current().public_url
+    return public_url + request.get_full_path() if public_url else request.build_absolute_uri()

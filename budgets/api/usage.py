@@ -63,6 +63,7 @@ class Spend(ReportView):
         },
     )
     def get(self, request: Request) -> StreamingHttpResponse:
+        self.refuse_parameters_but({"from", "to", "group_by", "format"})
         query = request.query_params
         return self.report(query.get("group_by") or "org,team", query.get("format") or "json")
 

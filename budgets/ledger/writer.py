@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
+from django.db import DataError
 
 from accounts.database import DatabaseUnavailable, run_query
 from budgets.ledger.record import Record
@@ -137,8 +138,21 @@ def _store_next(segment: Segment, batch_size: int, end: int) -> tuple[int, int, 
             # A power cut can leave zero bytes where earlier records were to be.
             records.append(Record(**orjson.loads(line.rpartition(b"\0")[2])))
         except (orjson.JSONDecodeError, TypeError):
-            segment.damaged = True
-            logger.error(
-                "skipped an unreadable line of %s, which will be kept as .damaged", segment.path.name
-            )
-    return offset, len(lines), store(records)
+            _skip(segment, "an unreadable line")
+    return offset, len(lines), _store_what_fits(records, segment)
+
+
+def _store_what_fits(records: list[Record], segment: Segment) -> int:
+    """One record that no column can hold must not keep back all that follow, and so close the gateway."""
+    try:
+        return store(records)
+    except (DataError, OverflowError, TypeError, ValueError):
+        if half := len(records) // 2:
+            return sum(_store_what_fits(part, segment) for part in (records[:half], records[half:]))
+        _skip(segment, f"the record {records[0].id}, as the database cannot hold it,")
+        return 0
+
+
+def _skip(segment: Segment, what: str) -> None:
+    segment.damaged = True
+    logger.error("skipped %s in %s, which will be kept as .damaged", what, segment.path.name)

@@ -11,9 +11,9 @@ from budgets.periods import as_datetime, window_of
 
 YEARS = range(1970, 9000)
 
-# An unescaped + in a query string arrives as a space.
+# An unescaped + in a query string arrives as a space. PostgreSQL refuses offsets that no place has.
 _MOMENT = re.compile(
-    r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|(?P<sign>[-+ ])\d\d:\d\d))?", re.ASCII
+    r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|(?P<sign>[-+ ])(?:0\d|1[0-4]):[0-5]\d))?", re.ASCII
 )
 
 

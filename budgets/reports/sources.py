@@ -1,6 +1,7 @@
 """Where a range's usage is read from: the coarsest rollups that fit, and records for the ragged ends."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -12,6 +13,8 @@ from budgets.models import Outcome, Rollup, Span, TeamRollup, UsageRecord
 from budgets.models.usage import TEAM_DIMENSIONS, readable_by
 from budgets.periods import HOUR, as_text
 from budgets.reports.ranges import Range
+
+NEARLY = timedelta(hours=14)
 
 _COUNTED = {
     "requests": ~Q(outcome=Outcome.REFUSED),
@@ -26,13 +29,17 @@ def sums(
 ) -> Iterator[tuple[Any, ...]]:
     """Rows of the columns and then the measures. One group may come in several rows, to be added up."""
     for rollups, records in _tables(actor, {*columns, *where}):
-        for span, part in _parts(period, list(Span)):
+        queries = []
+        for sign, span, part in _signed_parts(period):
             if span:
                 rows = rollups.filter(span=span, start__gte=part.start, start__lt=part.end)
             else:
                 rows = records.filter(finished_at__gte=part.start, finished_at__lt=part.end)
-            totals = {f"sum_{name}": _total(name, of_records=not span) for name in measures}
-            yield from rows.filter(**where).values_list(*columns).annotate(**totals).order_by().iterator()
+            totals = {f"sum_{name}": _total(name, of_records=not span) * sign for name in measures}
+            queries.append(rows.filter(**where).values_list(*columns).annotate(**totals).order_by())
+        # One statement, so that what is taken off a month is from the same instant as the month.
+        if queries:
+            yield from queries[0].union(*queries[1:], all=True).iterator()
 
 
 def rollups_for(actor: Actor, columns: Collection[str]) -> list[QuerySet[Any]]:
@@ -67,6 +74,20 @@ def _tables(actor: Actor, columns: Collection[str]) -> Iterator[tuple[QuerySet[A
         if actor.user:
             own = Q(user_id=actor.user.pk) & ~readable
             yield Rollup.objects.filter(own), records.filter(own)
+
+
+def _signed_parts(period: Range) -> Iterator[tuple[int, Span | None, Range]]:
+    """A month that lacks only some hours, as a local one does, is far fewer rows whole than by the day."""
+    start, end = period
+    if months := Range(start - NEARLY, end + NEARLY).whole(Span.MONTH):
+        start, end = min(start, months.start), max(end, months.end)
+    for sign, part in (
+        (1, Range(start, end)),
+        (-1, Range(start, period.start)),
+        (-1, Range(period.end, end)),
+    ):
+        for span, piece in _parts(part, list(Span)):
+            yield sign, span, piece
 
 
 def _parts(period: Range, spans: Sequence[Span]) -> Iterator[tuple[Span | None, Range]]:

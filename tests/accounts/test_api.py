@@ -1,11 +1,16 @@
+import base64
+
 import pytest
 from django.core.exceptions import PermissionDenied
 
 from accounts import credentials
 from accounts.callers import caller_of, find_caller
 from accounts.models import AuditEntry, Key
-from accounts.services import people, roles, rotation, tokens
-from tests.support.accounts import OPERATOR, api_client, make_key
+from accounts.services import people, restrictions, roles, rotation, tokens
+from budgets.ledger.store import store
+from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
+from tests.support.configuration import MASTER_KEY
+from tests.support.usage import record
 
 
 def client_of(user):
@@ -33,6 +38,10 @@ def works(secret):
         ("put", "teams/nlp/models", {"models": ["absent"]}, "models"),
         ("put", "allowlists", {"kind": "team", "name": "nlp", "cidrs": ["192.0.2.0/33"]}, "cidrs"),
         ("get", "keys?cursor=cD14", None, "cursor"),
+        ("get", "allowlists?cursor=cD14", None, "cursor"),
+        ("get", "keys?taem=nlp", None, "taem"),
+        ("get", "spend?from=2026-10-01&to=2026-11-01&team=nlp", None, "team"),
+        ("get", "spend?from=2026-10-01T00:00:00-23:00&to=2026-11-01", None, "from"),
     ],
 )
 def test_bad_input_names_the_field_and_changes_nothing(master, method, path, body, field):
@@ -105,3 +114,63 @@ def test_a_synthetic_key_calls_but_cannot_be_rotated(cast):
     assert caller_of(key).user_id == cast.member.pk
     with pytest.raises(PermissionDenied, match="access tokens"):
         rotation.rotate_key(OPERATOR, key)
+
+
+@pytest.mark.parametrize(("path", "place"), [("users", b"a%00b"), ("keys", b"0001-01-01T00:00:00%2B23:00")])
+def test_a_cursor_that_the_database_cannot_hold_is_no_server_error(master, path, place):
+    assert master.get(f"/admin/{path}", {"cursor": base64.b64encode(b"p=" + place)}).status_code in (200, 400)
+
+
+def test_options_names_the_methods_that_a_route_has(master):
+    reply = master.options("/admin/keys")
+    assert (reply.status_code, reply["allow"]) == (405, "GET, POST, HEAD, OPTIONS")
+
+
+async def test_a_chunked_body_is_read_so_a_rotation_keeps_its_grace_period(start_gateway):
+    gateway = await start_gateway()
+    path = f"/admin/keys/{(await gateway.admin('GET', 'keys')).json()['data'][0]['id']}/rotate"
+    chunked = {"content-length": "", "transfer-encoding": "chunked", "authorization": f"Bearer {MASTER_KEY}"}
+    assert (await gateway.post(path, {"grace_period": "1h"}, headers=chunked)).status == 200
+    assert (await gateway.get("/v1/models")).status == 200
+
+
+@pytest.mark.parametrize("limit", [1, 2, 4, 5])
+def test_allowlists_come_in_pages_across_their_kinds(cast, master, limit):
+    holders = [cast.north, cast.south, cast.chem, cast.nlp, make_key()[0]]
+    for holder in holders:
+        restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
+    names, link = [], f"/admin/allowlists?limit={limit}"
+    while link:
+        page = master.get(link).json()
+        assert 0 < len(page["data"]) <= limit
+        names, link = names + [row["name"] for row in page["data"]], page["next"]
+    assert names == list(map(str, holders))
+
+
+def test_a_request_is_shown_only_to_those_who_may_see_its_keys_spend(cast):
+    own, teams = record(user_id=cast.member.pk), record()
+    store([own, teams])
+    clients = {name: client_of(getattr(cast, name)) for name in PEOPLE}
+
+    def readers(request):
+        return {
+            name
+            for name, client in clients.items()
+            if client.get(f"/admin/requests/{request.id}").status_code != 404
+        }
+
+    insiders = {name for name in PEOPLE if not name.startswith("other")}
+    assert (readers(own), readers(teams)) == (insiders, insiders - {"member"})
+
+
+def test_a_teams_admin_can_cap_a_person_who_left_but_no_stranger(cast):
+    admin = client_of(cast.team_admin)
+    make_key(owner=cast.member)
+    roles.remove_role(OPERATOR, cast.member, "member", cast.nlp)
+    terms = {"kind": "user", "period": "month", "max_cost": 1}
+    names = ["nlp/member", "nlp/team_viewer", "nlp/other_member"]
+    assert [admin.put("/admin/budgets", terms | {"name": name}).status_code for name in names] == [
+        200,
+        200,
+        400,
+    ]

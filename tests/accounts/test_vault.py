@@ -3,16 +3,18 @@ import threading
 from datetime import timedelta
 
 import pytest
+from aiohttp import web
 from django.utils import timezone
 
 from accounts.database import run_query
 from accounts.models import AuditEntry, RotationSchedule
 from llmflow.config.references import vault_reference
 from llmflow.config.secrets import SecretError, read_secret, write_secret
-from llmflow.config.vault import NotInVault, VaultError
+from llmflow.config.vault import MAX_ANSWER_BYTES, NotInVault, VaultError
 from llmflow.config.vault_cache import VaultCache
 from proxy.auth.rotation import rotate_due_keys
 from tests.support.clock import Clock, eventually
+from tests.support.vault import Vault, development_server
 
 
 def test_a_reference_reads_a_field_at_a_version_and_says_what_is_missing(vault, configure):
@@ -38,6 +40,52 @@ def test_a_write_creates_the_secret_even_after_its_deletion(vault, configure):
         write_secret(vault_reference(vault.reference("app#key")), value, active)
         assert vault.get("app") == {"key": value}
         vault.call("DELETE", "app")
+
+
+def test_a_private_authority_is_trusted_only_through_ca_file(configure, tmp_path):
+    with development_server(tmp_path, tls=True) as url:
+        vault = Vault(url, tmp_path / "vault.token")
+        vault.put("app", first="one", second="two", third="three")
+
+        def read(field, extra=""):
+            return read_secret(
+                vault_reference(vault.reference(f"app#{field}")), configure(vault.block(extra=extra))
+            )
+
+        assert read("first", 'ca_file = "vault-ca.pem"') == "one"
+        with pytest.raises(SecretError, match="CERTIFICATE_VERIFY_FAILED"):
+            read("second")
+        with pytest.raises(SecretError, match="cannot use ca_file"):
+            read("third", 'ca_file = "master.key"')
+
+
+def test_a_secret_or_an_answer_that_is_too_large_is_refused(vault, configure):
+    vault.put("long", token="x" * 70_000)
+    vault.put("crowded", token="x", other="x" * MAX_ANSWER_BYTES)
+    for path, problem in (("long", "larger than 65536"), ("crowded", "the answer is over")):
+        with pytest.raises(SecretError, match=problem):
+            read_secret(vault_reference(vault.reference(f"{path}#token")), configure(vault.block()))
+
+
+async def test_the_namespace_is_sent_and_a_redirect_is_not_followed(configure, tmp_path):
+    """A stand-in, since namespaces are a paid feature and only a standby node redirects."""
+    seen = []
+
+    async def standby(request):
+        seen.append((request.path, request.headers["x-vault-namespace"]))
+        raise web.HTTPTemporaryRedirect("/active")
+
+    server = web.ServerRunner(web.Server(standby))
+    await server.setup()
+    await web.TCPSite(server, "127.0.0.1", 0).start()
+    vault = Vault(f"http://127.0.0.1:{server.addresses[0][1]}", tmp_path / "vault.token")
+    active = configure(vault.block(extra='namespace = "lab"'))
+    try:
+        with pytest.raises(SecretError, match="never followed"):
+            await asyncio.to_thread(read_secret, vault_reference("vault:secret/app#token"), active)
+    finally:
+        await server.cleanup()
+    assert seen == [("/v1/secret/data/app", "lab")]
 
 
 def test_the_last_value_outlasts_an_outage_but_not_a_deletion():

@@ -72,6 +72,13 @@ async def test_a_torn_line_loses_no_other_and_an_unreadable_one_is_kept(tmp_path
     assert (await stored_cost(), [path.suffix for path in tmp_path.iterdir()]) == (3, [".damaged"])
 
 
+async def test_a_record_that_the_database_cannot_hold_keeps_back_no_other(tmp_path):
+    lines = [line(cost=1), line(cost=8, prompt_tokens=2**63), line(cost=2)]
+    (tmp_path / "old.v1.spool").write_bytes(b"".join(lines))
+    await replay(tmp_path)
+    assert (await stored_cost(), [path.suffix for path in tmp_path.iterdir()]) == (3, [".damaged"])
+
+
 async def test_a_living_writer_keeps_its_spool_and_deletes_what_is_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "SEGMENT_BYTES", 1000)
     ledger = Ledger(tmp_path, Store())

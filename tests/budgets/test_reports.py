@@ -57,6 +57,18 @@ def test_any_range_sums_to_its_records(db):
             assert sum(nano(row[-2]) for row in rows) == expected
 
 
+@pytest.mark.parametrize("offset", ["-05:30", "+05:30", "+14:00", "-12:00"])
+def test_a_local_month_leaves_out_the_hours_of_the_utc_month_that_it_lacks(db, offset):
+    edges = [
+        at(day) + step * 1800 for day in ("2026-10-01T00:00", "2026-11-01T00:00") for step in range(-30, 30)
+    ]
+    store(record(finished_at=edge, cost=1 + n, key=f"key-{n}") for n, edge in enumerate(edges))
+    period = (f"2026-10-01T00:00:00{offset}", f"2026-11-01T00:00:00{offset}")
+    start, end = (moment.timestamp() for moment in parse_range(*period))
+    expected = {f"key-{n}": 1 + n for n, edge in enumerate(edges) if start <= edge < end}
+    assert (costs(["key"], period), costs(["org"], period)) == (expected, {"north": sum(expected.values())})
+
+
 def test_local_days_are_half_open_and_sum_to_the_range(db):
     store(record(finished_at=at("2026-09-30T18:30") + hour * HOUR, cost=1) for hour in range(-1, 121))
     period = ("2026-10-01T00:00:00+05:30", "2026-10-06T00:00:00+05:30")

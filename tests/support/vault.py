@@ -1,5 +1,6 @@
 """A real Vault in development mode, with KV v2 at secret/."""
 
+import contextlib
 import os
 import shutil
 import uuid
@@ -20,10 +21,9 @@ class Vault:
         self.url, self.token_file, self.folder = url, token_file, uuid.uuid4().hex
         token_file.write_text(ROOT_TOKEN)
 
-    def block(self, ttl="5m"):
-        return (
-            f'vault {{\naddress = "{self.url}"\ntoken_file = "{self.token_file}"\ncache_ttl = "{ttl}"\n}}\n'
-        )
+    def block(self, ttl="5m", extra=""):
+        where = f'address = "{self.url}"\ntoken_file = "{self.token_file}"'
+        return f'vault {{\n{where}\ncache_ttl = "{ttl}"\n{extra}\n}}\n'
 
     def reference(self, path):
         return f"vault:secret/{self.folder}/{path}"
@@ -40,16 +40,24 @@ class Vault:
         return self.call("GET", path).json()["data"]["data"]
 
 
-@pytest.fixture(scope="session")
-def vault_server(tmp_path_factory):
+@contextlib.contextmanager
+def development_server(folder, tls=False):
+    """With TLS, it leaves the certificate of an authority of its own in `folder`, as vault-ca.pem."""
     if not (program := shutil.which(INSTALLED / "vault/bin/vault") or shutil.which("vault")):
         pytest.skip(f"Vault is not installed: put conda-forge's vault in {INSTALLED / 'vault'}")
-    address, log = f"127.0.0.1:{free_port()}", tmp_path_factory.mktemp("vault") / "log"
+    address, log = f"127.0.0.1:{free_port()}", folder / "log"
     options = [f"-dev-listen-address={address}", f"-dev-root-token-id={ROOT_TOKEN}", "-dev-no-store-token"]
+    options += ["-dev-tls", f"-dev-tls-cert-dir={folder}"] if tls else []
     environment = {**os.environ, "CHECKPOINT_DISABLE": "1"}
     with running([program, "server", "-dev", *options], log, env=environment) as process:
-        url = f"http://{address}"
+        url = f"{'https' if tls else 'http'}://{address}"
         wait_until(lambda: "Root Token" in log.read_text() and answers(f"{url}/v1/sys/health"), process, log)
+        yield url
+
+
+@pytest.fixture(scope="session")
+def vault_server(tmp_path_factory):
+    with development_server(tmp_path_factory.mktemp("vault")) as url:
         yield url
 
 
