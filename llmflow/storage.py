@@ -14,7 +14,6 @@ from llmflow.config import Config
 from llmflow.config.references import FileReference
 from llmflow.config.secrets import create_secret_file, read_secret
 
-DATABASE_POOL_SIZE = 16
 DATABASE_WAIT_SECONDS = 10
 
 
@@ -52,7 +51,8 @@ def sqlite(path: Path) -> dict[str, Any]:
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": path,
         "OPTIONS": {
-            "init_command": "PRAGMA journal_mode=WAL",
+            # A batch of records from many keys changes more pages than the default cache of 2 MB holds.
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA cache_size=-32000",
             # A deferred transaction that starts to write fails at once if another is writing.
             "transaction_mode": "IMMEDIATE",
             "timeout": DATABASE_WAIT_SECONDS,
@@ -60,7 +60,10 @@ def sqlite(path: Path) -> dict[str, Any]:
     }
 
 
-def postgres(url: str) -> dict[str, Any]:
+def postgres(url: str, wait_seconds: int = DATABASE_WAIT_SECONDS) -> dict[str, Any]:
+    # An installation on SQLite should not pay for loading the driver.
+    from llmflow.postgres import pool_options
+
     try:
         # django-environ quotes a URL that it dislikes, password included.
         with warnings.catch_warnings(action="error"):
@@ -69,6 +72,9 @@ def postgres(url: str) -> dict[str, Any]:
         parsed = {}
     if parsed.get("ENGINE") != "django.db.backends.postgresql" or not parsed.get("NAME"):
         raise ImproperlyConfigured("store.dsn_file must hold a URL: postgres://user:password@host/database")
-    pool = {"min_size": 1, "max_size": DATABASE_POOL_SIZE, "timeout": DATABASE_WAIT_SECONDS}
-    options = {"connect_timeout": DATABASE_WAIT_SECONDS, **parsed.get("OPTIONS", {}), "pool": pool}
+    options = {
+        "connect_timeout": wait_seconds,
+        **parsed.get("OPTIONS", {}),
+        "pool": pool_options(wait_seconds),
+    }
     return {**parsed, "CONN_MAX_AGE": 0, "CONN_HEALTH_CHECKS": True, "OPTIONS": options}

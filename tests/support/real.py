@@ -8,6 +8,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 
@@ -40,6 +41,10 @@ class Postgres:
     def __init__(self, programs, folder):
         self.port, self.folder, self._programs = free_port(), folder, programs
         self.url = f"postgres://postgres@127.0.0.1:{self.port}"
+        self._frozen = []
+
+    def program(self, name):
+        return self._programs / name
 
     def run(self, program, *arguments):
         # PostgreSQL refuses to run as root.
@@ -53,6 +58,20 @@ class Postgres:
 
     def stop(self):
         self.run("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+
+    def freeze(self):
+        """Its sockets stay open and nothing answers, as when its machine hangs."""
+        postmaster = psutil.Process(int((self.folder / "data/postmaster.pid").read_text().split()[0]))
+        postmaster.suspend()
+        self._frozen = [postmaster, *postmaster.children()]
+        for process in self._frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+
+    def thaw(self):
+        while self._frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._frozen.pop().resume()
 
     def new_database(self):
         name = f"llmflow_{uuid.uuid4().hex}"
