@@ -7,4 +7,5 @@ urlpatterns = [
     path("callback", views.callback, name="sso-callback"),
     path("session", api.CurrentSession.as_view(), name="session"),
     path("logout", api.Logout.as_view(), name="session-logout"),
+    path("users/<name:name>/identities", api.IdentityList.as_view(), name="identities"),
 ]

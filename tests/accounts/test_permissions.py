@@ -57,6 +57,8 @@ ROWS = [
     Row("GET users/member/tokens", PROXY | {"proxy_viewer", "member"}),
     Row("POST users/member/tokens", PROXY | {"member"}),
     Row("DELETE users/member/tokens/{token}", PROXY | {"member"}),
+    Row("GET users/member/identities", PROXY | {"proxy_viewer", "member"}),
+    Row("DELETE users/member/identities", PROXY),
     Row("GET users/colleague/roles", INSIDERS - {"member"}),
     Row("PUT users/colleague/roles", PROXY, {"role": "proxy_admin"}),
     Row("PUT users/colleague/roles", PROXY, {"role": "proxy_viewer"}),

@@ -233,6 +233,15 @@ def test_a_person_is_matched_by_name_once_and_then_by_subject(browser, cast):
     assert "another account" in reason(browser.sign_in(preferred_username="user@example.org", sub="s-2"))
 
 
+def test_unlinking_ends_the_sessions_and_lets_a_new_subject_be_that_person(browser, master):
+    browser.sign_in()
+    assert [link["subject"] for link in master.get("/admin/users/ada/identities").json()["data"]] == ["s-1"]
+    assert master.delete("/admin/users/ada/identities").status_code == 204
+    assert browser.who is None
+    browser.sign_in(sub="s-2")
+    assert browser.who["user"] == "ada"
+
+
 @pytest.mark.parametrize(
     ("claims", "name"),
     [
