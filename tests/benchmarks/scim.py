@@ -75,7 +75,8 @@ def user(number):
 
 @contextlib.contextmanager
 def directory(folder, users, members, postgres):
-    parts = [scim_block(folder)]
+    # The requests that time the event loop have no key, and must not lock the provider out.
+    parts = ["auth_failures_per_minute = 0", scim_block(folder)]
     if postgres:
         (folder / "dsn").write_text(postgres.new_database())
         parts.append('store {\nkind = "postgres"\ndsn_file = "dsn"\n}')

@@ -5,8 +5,6 @@ from urllib.parse import urlencode
 
 from django.test import Client
 
-from accounts.models import RoleBinding
-
 TOKEN = "test-scim-token-0123456789abcdefghijk"
 BASE_URL = "https://llm.example/scim/v2"
 USER = "urn:ietf:params:scim:schemas:core:2.0:User"
@@ -36,11 +34,6 @@ def op(verb, path=None, value=...):
 
 def listed(*ids):
     return [{"value": scim_id} for scim_id in ids]
-
-
-def roles_of(name):
-    bindings = RoleBinding.objects.filter(user__name=name)
-    return set(bindings.values_list("role", "team__name", "source"))
 
 
 def refusal(response):

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from collections import Counter
 
 import httpx2
 from scim2_client.engines.httpx2 import SyncSCIMClient
@@ -18,7 +17,6 @@ def test_scim2_tester_finds_nothing_wrong(idp):
     with httpx2.Client(base_url=BASE_URL, transport=httpx2.MockTransport(forward)) as client:
         results = check_server(SyncSCIMClient(client), seed=1)
 
-    print(Counter(result.status.name for result in results))
     fine = (Status.SUCCESS, Status.COMPLIANT, Status.ACCEPTABLE)
     assert [
         (result.status, result.title, result.reason) for result in results if result.status not in fine

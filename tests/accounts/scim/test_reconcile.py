@@ -7,7 +7,8 @@ from django.db import OperationalError, connection
 from accounts.models import AuditEntry, Organisation, RoleBinding, Team, User
 from accounts.scim import reconcile
 from accounts.services.roles import grant_role
-from tests.accounts.scim.provider import listed, op, refusal, roles_of, scim_block
+from tests.accounts.scim.people import roles_of
+from tests.accounts.scim.provider import listed, op, refusal, scim_block
 from tests.support.accounts import OPERATOR
 
 MEMBER, LEAD = ("member", "nlp", "scim"), ("team_admin", "nlp", "scim")

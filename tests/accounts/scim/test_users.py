@@ -7,12 +7,9 @@ from accounts.models import AuditEntry, Team, User
 from accounts.services import people
 from accounts.services.roles import grant_role
 from accounts.services.tokens import create_token, holder_of
-from tests.accounts.scim.provider import ENTERPRISE, USER, op, refusal, roles_of
+from tests.accounts.scim.people import person, roles_of
+from tests.accounts.scim.provider import ENTERPRISE, USER, op, refusal
 from tests.support.accounts import OPERATOR, make_key
-
-
-def person(name):
-    return User.objects.named(name).get()
 
 
 def key_of(name):
