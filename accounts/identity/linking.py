@@ -28,11 +28,11 @@ class Subject(NamedTuple):
         return credentials.digest(f"{self.issuer}\n{self.id}")[:32]
 
 
-def subject_of(claims: Claims, username_claim: str = "preferred_username") -> Subject:
+def subject_of(claims: Claims, subject_claim: str, username_claim: str = "preferred_username") -> Subject:
     """The name is the first of the user name, a verified address and the subject that can be one."""
-    found = claims["sub"]
+    found = lookup(claims, subject_claim)
     if not (isinstance(found, str) and found.isprintable() and 0 < len(found) <= MAX_SUBJECT_LENGTH):
-        raise SignInRefused('The identity provider sent no usable "sub" claim.')
+        raise SignInRefused(f'The identity provider sent no usable "{subject_claim}" claim.')
     subject = Subject(claims["iss"], found, "")
     email = claims.get("email") if claims.get("email_verified") in (True, "true") else None
     names = filter(_can_be_name, (lookup(claims, username_claim), email, found))

@@ -140,7 +140,7 @@ class Backend(Configured, OIDCAuthenticationBackend):
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
         # A refusal rolls back the link and the new person, so nobody appears just by trying.
         with exclusively():
-            user = linking.person_for(actor, linking.subject_of(self.claims))
+            user = linking.person_for(actor, linking.subject_of(self.claims, self.sso.subject_claim))
             if not (user.bindings.exists() or roles.grants_for(self.sso, self.claims)):
                 raise SignInRefused(self._why_no_role(user))
         return user

@@ -22,7 +22,7 @@ _ACTOR = Actor.operator("access token", "system")
 
 def caller_for(settings: Jwt, claims: Claims) -> Caller:
     """For verified claims. It writes only when the person is new, or their team or limits have changed."""
-    subject = linking.subject_of(claims, settings.username_claim)
+    subject = linking.subject_of(claims, settings.subject_claim, settings.username_claim)
     linked = Key.objects.filter(
         owner__identities__issuer=subject.issuer, owner__identities__subject=subject.id
     )

@@ -35,6 +35,7 @@ class Jwt(Section):
     audience: str = attribute(values.text)
     type: str | None = attribute(values.text, None)
     jwks_url: str | None = attribute(values.secure_url, None)
+    subject_claim: str = attribute(values.text, "sub")
     username_claim: str = attribute(values.text, "preferred_username")
     groups_claim: str = attribute(values.text, "groups")
     clock_skew: float = attribute(values.duration, "1m")
@@ -71,6 +72,7 @@ class Sso(Section):
     client_secret_file: SecretReference | None = attribute(secret, None)
     redirect_url: str = attribute(values.secure_url)
     scopes: tuple[str, ...] = attribute(values.list_of(values.text), ["openid", "profile", "email"])
+    subject_claim: str = attribute(values.text, "sub")
     session_ttl: float = attribute(values.duration, "8h")
     roles: tuple[RoleMapping, ...] = repeated_blocks("role", RoleMapping)
 

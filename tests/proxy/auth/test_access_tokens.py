@@ -158,9 +158,9 @@ async def test_a_teams_allowlist_and_its_end_apply_to_tokens(start, provider):
 
 
 async def test_claims_can_be_named_as_a_provider_names_them(start, provider):
-    gateway = await start('username_claim = "upn"\ngroups_claim = "roles"')
+    gateway = await start('subject_claim = "uid"\nusername_claim = "sub"\ngroups_claim = "roles"')
     for name in ("ada@example.org", "renamed@example.org"):
-        assert await status(gateway, provider.token(upn=name, roles=["lab"], groups=None)) == 200
+        assert await status(gateway, provider.token(sub=name, uid="00u1", roles=["lab"], groups=None)) == 200
     assert [key.owner.name for key in await synthetic_keys()] == ["ada@example.org"]
 
 
