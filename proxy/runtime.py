@@ -6,12 +6,15 @@ import logging
 from django.conf import settings
 
 from accounts.database import DatabaseUnavailable, missing_migration, run_query
+from accounts.scim.reconcile import reconcile_all
 from llmflow import config
 from llmflow.config.reloading import reread
 from llmflow.config.secrets import SecretError
 from proxy.gateway import Gateway
 
 logger = logging.getLogger(__name__)
+
+RECONCILE_SECONDS = 300
 
 running: Gateway | None = None
 _starting = asyncio.Lock()
@@ -29,6 +32,7 @@ async def start() -> Gateway:
                 raise NotReady(f"the database lacks migration {migration}; run `llmflow migrate`")
             gateway = Gateway(config.current(), settings.DATA_DIR)
             await gateway.start()
+            await _reconcile_roles()
             running = gateway
         return running
 
@@ -42,9 +46,18 @@ async def reload() -> None:
         for problem in str(error).splitlines():
             logger.error("not reloaded: %s", problem)
         return
+    await _reconcile_roles()
     if postponed:
         logger.warning("changes to these need a restart: %s", ", ".join(postponed))
     logger.info("reloaded %s", fresh.path)
+
+
+async def _reconcile_roles() -> None:
+    """Follows a change to the `scim` block, and repairs a push that was cut short."""
+    try:
+        await run_query(reconcile_all, config.current(), deadline=RECONCILE_SECONDS)
+    except DatabaseUnavailable as error:
+        logger.error("provisioned roles may be out of date until the next reload: %s", error)
 
 
 async def stop() -> None:

@@ -71,7 +71,7 @@ def reactivate_user(actor: Actor, user: User) -> None:
 
 
 def _shut_out(actor: Actor, user: User, action: str) -> None:
-    # Django ties a session to the password's hash, so a new unusable one ends their sessions for good.
+    # A session is tied to the password field, so a new unusable value ends their sessions for good.
     user.set_unusable_password()
     user.save()
     audit.record(actor, action, user)

@@ -4,9 +4,12 @@ import asyncio
 
 import pytest
 
+from accounts.database import run_query
+from accounts.models import RoleBinding
+from llmflow import config
 from proxy import runtime
 from tests.support.clock import eventually
-from tests.support.configuration import BASE, model, pool, write_config
+from tests.support.configuration import BASE, MASTER_KEY, model, pool, write_config
 from tests.support.engine import DONE, after, delta, stream
 
 
@@ -70,3 +73,26 @@ async def test_a_change_that_needs_a_restart_is_named_and_left(gateway, engine, 
     await reload('listen = "127.0.0.1:9"', "retries = 0", pool(), model(engine.url))
     assert "need a restart: listen" in caplog.text
     assert (gateway.gateway.config.listen.port, gateway.gateway.config.retries) == (8080, 0)
+
+
+async def test_provisioned_roles_follow_the_file_at_a_reload_and_at_start_up(start_gateway, reload):
+    def scim(team):
+        return f'scim {{\ntoken_file = "master.key"\ngroup "Lab" {{ team = "{team}" }}\n}}'
+
+    async def teams():
+        return await run_query(lambda: list(RoleBinding.objects.values_list("team__name", flat=True)))
+
+    gateway = await start_gateway(scim("nlp"))
+    core, options = "urn:ietf:params:scim:schemas:core:2.0", {"key": MASTER_KEY}
+    user = await gateway.post(
+        "/scim/v2/Users", {"schemas": [f"{core}:User"], "userName": "member"}, **options
+    )
+    group = {"schemas": [f"{core}:Group"], "displayName": "Lab", "members": [{"value": user.json()["id"]}]}
+    await gateway.post("/scim/v2/Groups", group, **options)
+    await reload(scim("vision"))
+    assert await teams() == ["vision"]
+
+    await runtime.stop()
+    config.activate(config.loads(BASE + scim("chem"), config.current().path))
+    await runtime.start()
+    assert await teams() == ["chem"]
