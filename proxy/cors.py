@@ -1,13 +1,16 @@
 """Lets pages on the configured origins call the inference API, with a key and never with cookies."""
 
 import re
+from collections.abc import Sequence
 
 from proxy.errors import ApiError
 from proxy.exchange import Exchange
 
 PREFLIGHT_SECONDS = 600
+ALLOW_ORIGIN = b"access-control-allow-origin"
 EXPOSED_HEADERS = b", ".join(
-    [b"x-request-id", b"request-id", b"retry-after", b"x-should-retry", b"x-llmflow-overhead-ms"]
+    [b"x-request-id", b"request-id", b"retry-after", b"x-should-retry"]
+    + [b"x-llmflow-overhead-ms", b"x-llmflow-queue-ms", b"x-llmflow-borrowed"]
     + [
         b"x-ratelimit-%b-%b" % (figure, unit)
         for figure in (b"limit", b"remaining", b"reset")
@@ -18,18 +21,19 @@ EXPOSED_HEADERS = b", ".join(
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]{1,4096}")
 
 
+def headers_for(origin: str, origins: Sequence[str]) -> dict[bytes, bytes]:
+    """The headers that let a page on this origin read the response, if it may."""
+    headers = {b"vary": b"origin"} if origins else {}
+    if origin and ("*" in origins or origin in map(str.lower, origins)):
+        headers[ALLOW_ORIGIN] = b"*" if "*" in origins else origin.encode("latin-1")
+        headers[b"access-control-expose-headers"] = EXPOSED_HEADERS
+    return headers
+
+
 def allow_origin(exchange: Exchange) -> bool:
-    """Adds the headers that let the calling page read the response, if it may."""
-    if not (origins := exchange.config.cors.origins):
-        return False
-    headers = exchange.response_headers
-    headers[b"vary"] = b"origin"
-    origin = exchange.header(b"origin")
-    if not origin or not ("*" in origins or origin in map(str.lower, origins)):
-        return False
-    headers[b"access-control-allow-origin"] = b"*" if "*" in origins else origin.encode("latin-1")
-    headers[b"access-control-expose-headers"] = EXPOSED_HEADERS
-    return True
+    if origins := exchange.config.cors.origins:
+        exchange.response_headers |= headers_for(exchange.header(b"origin"), origins)
+    return ALLOW_ORIGIN in exchange.response_headers
 
 
 def is_preflight(exchange: Exchange) -> bool:

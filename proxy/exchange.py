@@ -37,6 +37,7 @@ class Exchange:
         self.streaming = False
         # Whether any of the answer has gone to the client. A heartbeat is no part of the answer.
         self.answered = False
+        self._started = False
         self._receive, self._send = receive, send
         self._headers: list[tuple[bytes, bytes]] = scope["headers"]
         forwarded_for = self.header(b"x-forwarded-for") if config.trusted_proxies else ""
@@ -118,12 +119,14 @@ class Exchange:
         await self._send({"type": "http.response.body"})
 
     async def fail(self, error: ApiError) -> None:
+        """Says nothing in the middle of a plain answer, whose length will show that it broke off."""
         if self.streaming:
             await self.end_stream(self.dialect.error_event(error))
-        else:
+        elif not self._started:
             self.response_headers |= error.headers()
             await self.respond(error.status, self.dialect.error_body(error))
 
     async def _start(self, status: int, content_headers: dict[bytes, bytes]) -> None:
+        self._started = True
         headers = [*content_headers.items(), *self.response_headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -11,8 +11,10 @@ from twisted.web.http import HTTPChannel
 from accounts.middleware import new_request_id
 from llmflow import config
 from llmflow.server.request import Request
+from llmflow.server.websocket import WebSocket
+from proxy import cors, view
 from proxy.endpoints import dialect_for
-from proxy.errors import ApiError, body_too_large, shutting_down
+from proxy.errors import ApiError, body_too_large, invalid, shutting_down
 
 # Bodies are held in memory, since a prompt must not reach the disk. Together, those still
 # arriving may take this many times `max_body_bytes`; small ones are always let in.
@@ -23,7 +25,7 @@ LINGER_SECONDS = 5
 
 
 class Connections:
-    """All open HTTP connections."""
+    """All open connections."""
 
     def __init__(self) -> None:
         self.members: set[Connection] = set()
@@ -34,6 +36,12 @@ class Connections:
         now = time.monotonic()
         for connection in [member for member in self.members if member.is_overdue(now)]:
             connection.expire()
+
+    def drain(self) -> None:
+        """A WebSocket has no end to wait for. Its page will connect again, to a process that stays."""
+        self.draining = True
+        for websocket in [member.websocket for member in self.members if member.websocket]:
+            websocket.go_away()
 
     @property
     def are_busy(self) -> bool:
@@ -49,6 +57,7 @@ class Connection(HTTPChannel):
         self.factory = factory
         self.writable = asyncio.Event()
         self.writable.set()
+        self.websocket: WebSocket | None = None
         self._connections = connections
         self._limits = config.current().limits
         self.totalHeadersSize = self.MAX_LENGTH = self._limits.max_header_bytes
@@ -62,13 +71,18 @@ class Connection(HTTPChannel):
         self._connections.members.add(self)
 
     def connectionLost(self, reason: Any = None) -> None:
-        self.forget()
-        super().connectionLost(reason)
-
-    def forget(self) -> None:
         self._connections.members.discard(self)
         self._release_upload()
         self.writable.set()
+        super().connectionLost(reason)
+        if self.websocket:
+            self.websocket.connectionLost(reason)
+
+    def carry_websocket(self) -> None:
+        """Takes the socket back from the WebSocket that Daphne has given it to, and passes its data on."""
+        self.websocket, self.transport.protocol = self.transport.protocol, self
+        self.requests.clear()
+        self._handlingRequest = False
 
     # Reading: idle, then headers, then the body, each against its own deadline.
 
@@ -76,7 +90,9 @@ class Connection(HTTPChannel):
         if self._idle:
             self._idle = False
             self._read_deadline = time.monotonic() + self._limits.read_header_timeout
-        if not self._refused:
+        if self.websocket:
+            self.websocket.receive(data)
+        elif not self._refused:
             super().dataReceived(data)
 
     def lineReceived(self, line: bytes) -> None:
@@ -89,6 +105,30 @@ class Connection(HTTPChannel):
         self._refuse(
             ApiError(431, "headers_too_large", f"Headers are limited to {self.totalHeadersSize} bytes.")
         )
+
+    def headerReceived(self, line: bytes) -> bool:
+        try:
+            return super().headerReceived(line)
+        except ValueError:  # A length with more digits than Python will read.
+            self._respondToBadRequestAndDisconnect()
+            return False
+
+    def _respondToBadRequestAndDisconnect(self) -> None:
+        self._refuse(invalid(None, "The request is not well-formed HTTP/1.1."))
+
+    def rawDataReceived(self, data: bytes) -> None:
+        if self.websocket:
+            self.websocket.receive(data)
+        elif self._handlingRequest:
+            self._keep_for_later(data)
+        else:
+            super().rawDataReceived(data)
+
+    def _keep_for_later(self, pipelined: bytes) -> None:
+        # Twisted would go on reading without limit from a client that is itself not reading.
+        self._dataBuffer = [b"".join([*self._dataBuffer, pipelined])]
+        if len(self._dataBuffer[0]) > self._optimisticEagerReadSize:
+            self.transport.pauseProducing()
 
     def expect_body(self, declared_bytes: int) -> bool:
         self._idle = False
@@ -160,20 +200,26 @@ class Connection(HTTPChannel):
             return
         self._refused = True
         self._read_deadline = time.monotonic() + LINGER_SECONDS
-        path = getattr(self, "_path", b"").partition(b"?")[0].decode("latin-1")
-        body = dialect_for(path).error_body(error)
-        headers = [
-            (b"Content-Type", b"application/json"),
-            (b"Content-Length", b"%d" % len(body)),
-            (b"Connection", b"close"),
-            (b"X-Request-Id", new_request_id().encode()),
-            *error.headers().items(),
-        ]
-        self.writeHeaders(
-            b"HTTP/1.1", b"%d" % error.status, HTTPStatus(error.status).phrase.encode(), headers
-        )
-        self.write(body)
+        self._write_refusal(error)
         if self.requests and self.requests[-1].content:
             self.requests[-1].content.close()
         self._release_upload()
         self.transport.loseWriteConnection()
+
+    def _write_refusal(self, error: ApiError) -> None:
+        path = getattr(self, "_path", b"").partition(b"?")[0].decode("latin-1")
+        dialect = dialect_for(path)
+        body = dialect.error_body(error)
+        headers = {
+            b"content-type": b"application/json",
+            b"content-length": b"%d" % len(body),
+            b"connection": b"close",
+            **dict.fromkeys([b"x-request-id", dialect.request_id_header], new_request_id().encode()),
+            **error.headers(),
+        }
+        if view.handles(path):
+            origin = (self.requests[-1].getHeader(b"origin") or b"").decode("latin-1")
+            headers |= cors.headers_for(origin, config.current().cors.origins)
+        phrase = HTTPStatus(error.status).phrase.encode()
+        self.writeHeaders(b"HTTP/1.1", b"%d" % error.status, phrase, list(headers.items()))
+        self.write(body)

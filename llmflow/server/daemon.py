@@ -15,6 +15,7 @@ from llmflow.server.connection import Connection, Connections
 from llmflow.server.loop import Server, reactor
 from llmflow.server.request import Request
 from llmflow.server.transport import EagerTransport
+from llmflow.server.websocket import MAX_MESSAGE_BYTES, WebSocket
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,10 @@ class GatewayServer(Server):
 
     def _begin(self) -> None:
         self.http_factory.buildProtocol = lambda address: Connection(self.http_factory, self.open_connections)
+        self.ws_factory.protocol = WebSocket
+        self.ws_factory.setProtocolOptions(
+            maxMessagePayloadSize=MAX_MESSAGE_BYTES, maxFramePayloadSize=MAX_MESSAGE_BYTES
+        )
         # Twisted formats an access line for every request even when its log goes nowhere.
         self.http_factory.log = lambda request: None
         globalLogPublisher.addObserver(_log_twisted_error)  # type: ignore[arg-type]
@@ -100,7 +105,7 @@ class GatewayServer(Server):
         """The port stays open meanwhile, so that /healthz and new requests are told 503."""
         grace = config.current().shutdown_grace
         logger.info("stopping; running requests have %g s to finish", grace)
-        self.open_connections.draining = True
+        self.open_connections.drain()
         await self._wait_for_answers(grace)
         if tasks := self._running_tasks():
             for task in tasks:
@@ -128,7 +133,8 @@ class GatewayServer(Server):
             return
         protocol.handle_reply(message)
         # Back-pressure: the application waits here for as long as the client is not reading.
-        if message.get("more_body") and (connection := getattr(protocol, "channel", None)):
+        # That includes the start of a response, or pipelined requests would pile their answers up.
+        if (connection := getattr(protocol, "channel", None)) and not connection.writable.is_set():
             await connection.writable.wait()
 
 
@@ -143,4 +149,6 @@ def _log_twisted_error(event: dict[str, Any]) -> None:
     """Daphne discards Twisted's log, errors and all."""
     if event["log_level"] in (LogLevel.error, LogLevel.critical):
         failure = event.get("log_failure")
-        logger.error("%s", formatEvent(event), exc_info=failure.value if failure else None)
+        logger.error(
+            "%s", formatEvent(event) or "the server failed", exc_info=failure.value if failure else None
+        )

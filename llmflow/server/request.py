@@ -47,7 +47,7 @@ class Request(WebRequest):
             for value in values
             if b"_" not in name
         ]
-        if any(name == b"upgrade" and value.lower() == b"websocket" for name, value in headers):
+        if command == b"GET" and _asks_for_websocket(headers):
             self._upgrade(command, path, version)
             return
         self.method, self.uri, self.clientproto = command, path, version
@@ -57,7 +57,7 @@ class Request(WebRequest):
         self.content.close()
 
     def _scope(self, query: bytes, headers: list[tuple[bytes, bytes]]) -> dict[str, Any]:
-        # Twisted has checked that the request line is ASCII.
+        # Twisted has checked that the method and the version are ASCII.
         return {
             "type": "http",
             "http_version": self.clientproto.decode().removeprefix("HTTP/"),
@@ -75,10 +75,12 @@ class Request(WebRequest):
 
     def _upgrade(self, command: bytes, path: bytes, version: bytes) -> None:
         connection = self.channel
-        self.requestHeaders.removeHeader(b"Daphne-Root-Path")
+        # We have no subprotocols, and Daphne fails on a name that is not ASCII.
+        for name in (b"Daphne-Root-Path", b"Sec-WebSocket-Protocol"):
+            self.requestHeaders.removeHeader(name)
         super().requestReceived(command, path, version)
         if self.transport is None:  # Daphne has handed the socket to a WebSocket.
-            connection.forget()
+            connection.carry_websocket()
 
     # To the client.
 
@@ -125,3 +127,8 @@ class Request(WebRequest):
             self.transport.abortConnection()
         else:
             super().handle_exception(exception)
+
+
+def _asks_for_websocket(headers: list[tuple[bytes, bytes]]) -> bool:
+    # Only the first counts, as it does for Daphne.
+    return next((value for name, value in headers if name == b"upgrade"), b"").lower() == b"websocket"

@@ -21,6 +21,7 @@ limits {
   idle_timeout        = "1s"
   write_timeout       = "1s"
 }
+cors { origins = ["https://chat.example"] }
 """
 POST = b"POST /v1/chat/completions HTTP/1.1\r\nHost: gateway\r\n"
 
@@ -38,15 +39,21 @@ class Toy:
         return client
 
 
-@pytest.fixture(scope="module")
-def toy(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("toy"), free_port()
+@contextlib.contextmanager
+def toy_in(folder):
+    port = free_port()
     environment = os.environ | {"LLMFLOW_CONFIG": str(write_config(folder, LIMITS))}
     with running(
         [sys.executable, "-m", "tests.llmflow.server.toy", port], folder / "log", env=environment
     ) as process:
         wait_until(lambda: answers(f"http://127.0.0.1:{port}/state"), process, folder / "log")
         yield Toy(port, process, folder / "log")
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    with toy_in(tmp_path_factory.mktemp("toy")) as started:
+        yield started
 
 
 def read_to_end(client):
@@ -84,6 +91,38 @@ def test_a_request_out_of_bounds_is_refused_and_never_reaches_the_application(to
     assert toy.get().json()["calls"] == calls
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+        POST + b"No colon\r\nContent-Length: 2\r\n\r\n{}",
+        POST + b"Content-Length: -1\r\n\r\n",
+        POST + b"Content-Length: " + b"9" * 5000 + b"\r\n\r\n",
+        POST + b"Content-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n{}",
+        POST + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
+    ],
+    ids=["http-2", "header", "negative-length", "endless-length", "two-lengths", "chunk"],
+)
+def test_a_malformed_request_is_told_so_and_nothing_after_it_is_served(toy, data):
+    calls = toy.get().json()["calls"]
+    assert refusal(toy.connect(data + b"GET /next HTTP/1.1\r\n\r\n")) == (400, "invalid_request")
+    assert toy.get().json()["calls"] == calls
+
+
+def test_a_page_on_a_listed_origin_can_read_the_servers_own_refusal(toy):
+    def refused(path, origin):
+        url, headers = f"http://127.0.0.1:{toy.port}{path}", {"origin": origin}
+        response = httpx.post(url, content=bytes(200_001), headers=headers, trust_env=False, timeout=30)
+        assert response.status_code == 413
+        return response.headers
+
+    headers = refused("/v1/messages", "https://chat.example")
+    assert headers["access-control-allow-origin"] == "https://chat.example"
+    assert headers["request-id"] == headers["x-request-id"]
+    assert "access-control-allow-origin" not in refused("/v1/messages", "https://other.example")
+    assert "access-control-allow-origin" not in refused("/admin/keys", "https://chat.example")
+
+
 def test_trickling_bytes_does_not_extend_the_header_deadline(toy):
     with toy.connect(POST + b"X-Slow: ") as client:
         client.settimeout(0.1)
@@ -110,6 +149,22 @@ def test_a_client_that_never_reads_holds_the_application_back_and_is_dropped(toy
         wait_until(lambda: toy.get().json()["ended"], toy.process, toy.log)
     # What the kernel's socket buffers hold, and not the 200 MiB that were on offer.
     assert toy.get().json()["flooded"] < 32 << 20
+
+
+def test_a_client_that_never_reads_cannot_fill_memory_with_what_it_sends(toy):
+    sent = 0
+    with toy.connect(b"GET /large HTTP/1.1\r\n\r\n") as client, contextlib.suppress(ConnectionError):
+        toy.get()
+        while sent < 64 << 20:
+            sent += client.send(bytes(1 << 20))
+    assert sent < 32 << 20
+
+
+def test_a_client_that_never_reads_cannot_fill_memory_with_pipelined_answers(toy):
+    with toy.connect(b"GET /page HTTP/1.1\r\n\r\n" * 500):
+        # By the time that this one is closed, the write deadline has passed too.
+        read_to_end(toy.connect())
+        assert 0 < toy.get().json()["pages"] < 128
 
 
 def test_a_crash_in_mid_response_breaks_that_connection_and_no_later_one(toy):

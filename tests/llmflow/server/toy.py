@@ -14,10 +14,13 @@ django.setup()
 
 from llmflow.server import daemon  # noqa: E402
 
-state = {"flooded": 0, "ended": 0, "calls": 0}
+state = {"flooded": 0, "ended": 0, "calls": 0, "pages": 0}
 
 
 async def application(scope, receive, send):
+    if scope["type"] == "websocket":
+        await websocket(scope, receive, send)
+        return
     state["calls"] += scope["path"] != "/state"
     headers = [(b"x-name", b"a\r\nforged: yes")] if scope["path"] == "/split" else []
     await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -26,6 +29,10 @@ async def application(scope, receive, send):
             await send(
                 {"type": "http.response.body", "body": bytes([number]) * 300_000, "more_body": number < 49}
             )
+        return
+    if scope["path"] == "/page":
+        state["pages"] += 1
+        await send({"type": "http.response.body", "body": bytes(250_000)})
         return
     if scope["path"] == "/crash":
         await send({"type": "http.response.body", "body": b"half", "more_body": True})
@@ -46,6 +53,19 @@ async def flood(receive, send):
         await asyncio.sleep(0)
     gone.cancel()
     state["ended"] += 1
+
+
+async def websocket(scope, receive, send):
+    await receive()
+    await send({"type": "websocket.accept"})
+    if scope["path"] == "/deaf":
+        await asyncio.sleep(60)
+    if scope["path"] == "/flood":
+        for _ in range(300):
+            await send({"type": "websocket.send", "bytes": bytes(60_000)})
+    while (message := await receive())["type"] == "websocket.receive":
+        await send({"type": "websocket.send", "text": message["text"]})
+    state["closed " + scope["path"]] = message["code"]
 
 
 async def nothing():
