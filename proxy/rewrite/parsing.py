@@ -12,6 +12,8 @@ from proxy.request import Body
 # No JSON writer escapes a plain letter; in a key it is there to slip past a filter.
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:[46][1-9a-fA-F]|[57][0-9aA]|5[fF])")
 _ESCAPED_KEY = re.compile(rb'[{,]\s*+"\w*+(?:%b\w*+)++"\s*+:' % _ESCAPED_LETTER.pattern)
+# No stream moves while a body is read, and it is objects and lists that take the time.
+MAX_CONTAINERS = 250_000
 _TOO_DEEP = "The body is nested too deeply."
 
 
@@ -29,7 +31,19 @@ def _no_constant(name: str) -> NoReturn:
 _decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
 
 
+def _is_crowded(raw: bytes) -> bool:
+    if len(raw) < MAX_CONTAINERS or raw.count(b"{") + raw.count(b"[") <= MAX_CONTAINERS:
+        return False
+    # Brackets in a prompt do not count. Without its escapes, every other quote opens a string.
+    structure = b"".join(raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    return structure.count(b"{") + structure.count(b"[") > MAX_CONTAINERS
+
+
 def parse(raw: bytes) -> Body:
+    if _is_crowded(raw):
+        raise invalid(
+            None, f"The body holds more than {MAX_CONTAINERS} objects and lists. Send less at once."
+        )
     try:
         body = _decoder.decode(raw.decode("utf-8-sig"))
     except json.JSONDecodeError as error:

@@ -1,11 +1,13 @@
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.endpoints import ENDPOINTS
 from proxy.errors import ApiError
 from proxy.rewrite import REMOVED_FIELDS
+from proxy.rewrite.parsing import MAX_CONTAINERS, parse
 from tests.proxy.endpoints.samples import body_for, rewrite
 from tests.support.configuration import model, pool
 
@@ -102,3 +104,11 @@ async def test_bad_input_is_refused_in_the_endpoints_dialect_and_takes_nothing(s
                 assert set(reply.error) == {"message", "type", "param", "code"}
     assert engine.received == []
     assert (await gateway.chat()).status == 200
+
+
+def test_objects_are_bounded_and_brackets_in_a_prompt_are_not():
+    body = {"path": "C:\\", "prompt": '"{[' * MAX_CONTAINERS}
+    assert parse(json.dumps(body).encode()) == body
+    with pytest.raises(ApiError) as raised:
+        parse(json.dumps(body | {"messages": [{}] * MAX_CONTAINERS}).encode())
+    assert "objects and lists" in raised.value.message
