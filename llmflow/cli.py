@@ -1,21 +1,31 @@
 """The command line: Django's own, with `-c FILE`, hyphens in names, and no traceback for a mistake."""
 
+import difflib
 import os
+import pkgutil
 import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
 
 from llmflow import config
 from llmflow.config.schema import Config, Store
 from llmflow.config.secrets import SecretError
+from llmflow.management import commands
 
 # These read the file themselves, if at all, and must work when it is missing or wrong.
-STANDALONE = {"init", "quickstart", "check_config", "doctor", "simulate", "makemigrations", "help", "version"}
+STANDALONE = {"init", "quickstart", "check_config", "doctor", "simulate", "makemigrations", "help"}
+COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 
 def main() -> None:
     arguments = _take_config_option(sys.argv[1:]) or ["help"]
+    if arguments[0] == "version" or "--version" in arguments:
+        sys.stdout.write(f"llmflow {_version()}\n")
+        return
     if not arguments[0].startswith("-"):
         arguments[0] = arguments[0].replace("-", "_")
-    if arguments[0] in STANDALONE or {"-h", "--help", "--version"} & set(arguments):
+    if arguments[0] in STANDALONE or {"-h", "--help"} & set(arguments):
         config.activate(Config(store=Store(kind="memory")))
     os.environ["DJANGO_SETTINGS_MODULE"] = "llmflow.settings"
     try:
@@ -32,13 +42,48 @@ def _run(arguments: list[str]) -> None:
     from django.core.management import execute_from_command_line
     from django.db import OperationalError
 
+    _refuse_misspelling(arguments[0])
     try:
         settings.INSTALLED_APPS  # noqa: B018 - Django would hide why its settings did not load.
-        execute_from_command_line([sys.argv[0], *arguments])
+        if arguments in (["help"], ["-h"], ["--help"]):
+            sys.stdout.write(_overview())
+        else:
+            execute_from_command_line([sys.argv[0], *arguments])
     except ImproperlyConfigured as error:
         sys.exit(str(error))
     except OperationalError as error:
         sys.exit(f"cannot use the database: {str(error).splitlines()[0]}")
+
+
+def _overview() -> str:
+    """Django's own would bury our few commands among its thirty."""
+    import django
+    from django.core.management import load_command_class
+
+    django.setup()
+    rows = [f"  {name.replace('_', '-'):14}{load_command_class('llmflow', name).help}\n" for name in COMMANDS]
+    return (
+        f"usage: {Path(sys.argv[0]).name} COMMAND [-c FILE] [options]\n\n{''.join(rows)}\n"
+        "`COMMAND --help` shows its options. `help --commands` also lists Django's, such as `migrate`.\n"
+    )
+
+
+def _refuse_misspelling(name: str) -> None:
+    """Django would do this only once the configuration had loaded."""
+    from django.core import management
+
+    if name in COMMANDS or name in management.find_commands(management.__path__[0]):
+        return
+    if nearest := difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0.7):
+        sys.exit(f"there is no such command; did you mean `{nearest[0].replace('_', '-')}`?")
+
+
+def _version() -> str:
+    try:
+        return metadata.version("llmflow")
+    except metadata.PackageNotFoundError:  # A checkout.
+        project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text("utf-8"))
+        return str(project["project"]["version"])
 
 
 def _take_config_option(arguments: list[str]) -> list[str]:
@@ -49,6 +94,8 @@ def _take_config_option(arguments: list[str]) -> list[str]:
     words = iter(arguments)
     for word in words:
         flag, _, attached = word.partition("=")
+        if word.startswith("-c") and flag != "-c":
+            flag, attached = "-c", word[2:]
         if flag not in flags:
             rest.append(word)
         elif path := attached or next(words, ""):

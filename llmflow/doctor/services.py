@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 import redis
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error
+from django.db import Error, connections
 from django.db.migrations.executor import MigrationExecutor
 from django.db.utils import ConnectionHandler
 
@@ -15,6 +15,8 @@ from llmflow import storage
 from llmflow.config import Config
 from llmflow.config.secrets import SecretError, read_secret, secret_problems
 from llmflow.doctor.findings import TIMEOUT_SECONDS, Finding, Verdict
+
+ALIAS = "doctor"
 
 
 def check_secrets(config: Config) -> Iterator[Finding]:
@@ -48,12 +50,14 @@ def _try_database(settings: dict[str, Any]) -> Finding:
         return Finding(Verdict.OK, "database", f"`serve` will create {settings['NAME']}")
     # A pool would hide why it cannot connect.
     settings["OPTIONS"].pop("pool", None)
-    connection = ConnectionHandler({"default": settings})["default"]
+    # Django reads the applied migrations through the alias, and "default" is a throwaway database here.
+    connection = connections[ALIAS] = ConnectionHandler({"default": {}, ALIAS: settings})[ALIAS]
     try:
         executor = MigrationExecutor(connection)
         pending = executor.migration_plan(executor.loader.graph.leaf_nodes())
     finally:
         connection.close()
+        del connections[ALIAS]
     state = f"`serve` will apply {len(pending)} migrations" if pending else "up to date"
     return Finding(Verdict.OK, "database", f"{connection.display_name} answers; {state}")
 

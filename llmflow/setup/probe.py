@@ -23,6 +23,10 @@ class EngineFacts:
 
 
 def probe(base_url: str, key: str | None) -> EngineFacts:
+    if key and not key.isascii():
+        raise ProbeError(
+            f"the key for {base_url} is not ASCII; its key file must hold the engine's --api-key"
+        )
     headers = {"authorization": f"Bearer {key}"} if key else {}
     with httpx.Client(base_url=base_url, headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False) as client:
         listed = _get(client, "/v1/models").get("data")

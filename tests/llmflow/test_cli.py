@@ -46,3 +46,20 @@ def test_a_command_names_the_migration_that_the_database_lacks(tmp_path):
 def test_the_models_have_no_change_without_a_migration():
     done = manage("makemigrations", "--check", "--dry-run")
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_file_may_follow_its_flag_without_a_space(tmp_path):
+    path = write_config(tmp_path)
+    assert manage("check-config", f"-c{path}").stdout.startswith(f"{path}: OK")
+
+
+def test_help_and_the_version_are_the_gateways_own_and_need_no_file(tmp_path):
+    overview = manage("--help", cwd=tmp_path).stdout
+    assert re.search(r"check-config +Check the configuration", overview)
+    assert "startproject" not in overview
+    assert re.fullmatch(r"llmflow \d+\.\d+\.\d+\n", manage("--version", cwd=tmp_path).stdout)
+
+
+def test_a_misspelt_command_is_told_the_nearest(tmp_path):
+    done = manage("chek-config", cwd=tmp_path)
+    assert (done.returncode, "did you mean `check-config`?" in done.stderr) == (1, True)

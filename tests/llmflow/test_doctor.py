@@ -83,6 +83,13 @@ def test_a_database_is_tried_without_showing_its_password(configure, tmp_path, p
     assert "hidden" not in failure
 
 
+def test_a_database_in_use_is_found_up_to_date(tmp_path):
+    path = write_config(tmp_path)
+    assert manage("migrate", "-c", path).returncode == 0
+    done = manage("doctor", "-c", path)
+    assert (done.returncode, "SQLite answers; up to date" in done.stdout) == (0, True), done.stdout
+
+
 @pytest.mark.skipif(not shutil.which("redis-server"), reason="Redis is not installed")
 def test_redis_is_tried(configure, tmp_path):
     config, port, log = configure('redis { url_file = "url" }'), free_port(), tmp_path / "log"

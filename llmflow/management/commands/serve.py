@@ -48,7 +48,8 @@ class Command(base.Command):
         try:
             return socket.create_server(address, family=family, backlog=BACKLOG)
         except OSError as error:
-            raise CommandError(f"cannot listen on {address}: {error.strerror}") from None
+            cause = str(error.strerror).partition(" (while")[0]
+            raise CommandError(f"cannot listen on {address}: {cause}; see `listen`") from None
 
     def _serve(self, listener: socket.socket, ready: Callable[[], object]) -> None:
         # Importing Daphne installs its event loop, which no other command should pay for.

@@ -62,3 +62,9 @@ def test_quickstart_prints_a_curl_line_that_gets_a_simulated_answer(tmp_path):
     assert re.search(r"Console: +http://127.0.0.1:\d+/console/link/\S+", log.read_text())
     assert "SIMULATED" in log.read_text()
     assert process.returncode == 0
+
+
+def test_a_key_that_no_header_could_carry_gets_one_line(tmp_path):
+    (tmp_path / "key").write_text("clé")
+    done = manage("init", "--upstream", f"http://127.0.0.1:{free_port()}", "--key-file", "key", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n"), "not ASCII" in done.stderr) == (1, 1, True)
