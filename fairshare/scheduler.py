@@ -240,13 +240,17 @@ class Scheduler:
             server.trial = ticket
         dispatch = Dispatch(ticket, move.server, ticket.need.slots, number, borrowed, trial)
         ticket.attempts += 1
+        self._run(dispatch, now)
+        return dispatch
+
+    def _run(self, dispatch: Dispatch, now: float) -> None:
+        ticket = dispatch.ticket
         self._running[ticket] = dispatch
         self._turns_before[ticket] = self._turns.take(ticket)
         self._holdings.take(dispatch)
         self._reclaimer.started(dispatch, now)
         self._queue.rerank(ticket)
         self._account(ticket.org, now)
-        return dispatch
 
     def _stop(self, ticket: Ticket, now: float) -> None:
         dispatch = self._running.pop(ticket)

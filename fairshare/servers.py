@@ -76,6 +76,9 @@ class Servers:
             return 0
         return server.max_active - self._held[name] if server.max_active else math.inf
 
+    def in_service(self) -> list[str]:
+        return list(self._serving)
+
     def any_free(self) -> bool:
         return any(self.free(name) > 0 for name in self._serving)
 

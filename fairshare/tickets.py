@@ -30,6 +30,8 @@ class Ticket:
     # The bytes that it occupies while it waits.
     size: int = 0
     streams: bool = False
+    # Those that it is expected to use. No rule depends on them.
+    tokens: int = 0
     # Used only when none of its other servers is in service. Change it between attempts.
     avoid: Collection[str] = ()
 
@@ -72,6 +74,8 @@ class Reason(StrEnum):
     SHED = "shed"
     TIMEOUT = "timeout"
     NO_SERVER = "no_server"
+    # Never the scheduler's own: the replica cannot reach the counts that it shares with the others.
+    CUT_OFF = "cut_off"
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from proxy.errors import ApiError, ClientGone, internal_error, shutting_down, un
 from proxy.estimates import hold_for
 from proxy.exchange import Exchange
 from proxy.gateway import Gateway
-from proxy.live import Cap, Claim
+from proxy.live import Cap, Claim, Hold
 from proxy.metering import Meter
 from proxy.request import Request
 from proxy.scheduling import Grant
@@ -80,12 +80,10 @@ class Call:
         )
         return self._claim
 
-    async def _hold(self) -> None:
-        live = self.gateway.accounting.live
-        if (caps := self._caps(time.time())) and (
-            shortfall := await live.hold(self._open_claim(), caps, hold_for(self.request))
-        ):
-            raise shortfall.refusal
+    def wanted_hold(self) -> Hold | None:
+        if self.record.attempts or not (caps := self._caps(time.time())):
+            return None
+        return Hold(self._open_claim(), caps, hold_for(self.request))
 
     def note_wait(self, seconds: float) -> None:
         self._queue_seconds += seconds
@@ -93,8 +91,8 @@ class Call:
     async def begin_attempt(self, grant: Grant) -> Meter:
         """The first attempt places the hold, or raises the refusal. Later ones keep it."""
         record = self.record
-        if not record.attempts:
-            await self._hold()
+        if (hold := self.wanted_hold()) and (shortfall := await self.gateway.accounting.live.hold(*hold)):
+            raise shortfall.refusal
         record.attempts += 1
         record.upstream, record.priority, record.borrowed = grant.target.name, grant.priority, grant.borrowed
         self._dispatched_at = self.gateway.clock()

@@ -45,7 +45,7 @@ class _Attempts:
                 call.discard_attempt()
 
     async def _take_turn(self) -> None:
-        waits, asked_at = self._place.ask(), self._clock()
+        waits, asked_at = self._place.ask(self._call.wanted_hold), self._clock()
         try:
             if waits:
                 await self._place.wait()

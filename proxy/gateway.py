@@ -46,7 +46,7 @@ class Gateway:
         live = SharedLive(self.link) if self.link else LocalLive(clock)
         self.authenticator = Authenticator(config, clock)
         self.accounting = Accounting(config, data_dir, live, clock, self.registry)
-        self.dispatcher = Dispatcher(config, clock, self.registry)
+        self.dispatcher = Dispatcher(config, live, clock, self.registry)
         # Accounting comes first, so that the dispatcher's history includes what the spool held.
         self._parts: list[Part] = [self.accounting, self.authenticator, self.dispatcher]
         if self.link:

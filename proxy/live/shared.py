@@ -17,14 +17,14 @@ MAX_AMOUNT = 10**18
 
 class SharedLive:
     def __init__(self, link: Link) -> None:
-        self._link = link
+        self.link = link
         self._admitted: dict[str, str] = {}
         self._holds: dict[str, Hold] = {}
         self._spends: list[Any] = []
         link.on_join.append(self._restate)
 
     async def admit(self, claim: Claim, caps: Sequence[Cap]) -> tuple[Allowance, Shortfall | None]:
-        answer = await self._link.ask("admit", _claim(claim), _caps(caps))
+        answer = await self.link.ask("admit", _claim(claim), _caps(caps))
         shortfall, refused_by = shortfall_of(caps, _balances(answer)), answer.get("refused_by")
         if not (shortfall or refused_by):
             self._admitted[claim.id] = claim.key_id
@@ -38,7 +38,7 @@ class SharedLive:
         if claim.id in self._holds:
             return None
         hold = Hold(claim, caps, amount)
-        answer = await self._link.ask("hold", *arguments_of(hold))
+        answer = await self.link.ask("hold", *arguments_of(hold))
         if answer["placed"]:
             self.note_placed(hold)
         return shortfall_of(caps, _balances(answer))
@@ -52,22 +52,22 @@ class SharedLive:
         self._holds.pop(claim.id, None)
         # Without Redis, the next join gives back what the claim took, and `catch_up` brings its cost.
         with contextlib.suppress(ApiError):
-            await self._link.ask("settle", _claim(claim), float(used_tokens), _caps(caps), _amount(cost))
+            await self.link.ask("settle", _claim(claim), float(used_tokens), _caps(caps), _amount(cost))
 
     async def catch_up(self, spends: Sequence[tuple[Cap, int]]) -> None:
         self._spends = [(_cap(cap), _amount(spent)) for cap, spent in spends if spent]
-        self._link.post("catch_up", self._spends)
+        self.link.post("catch_up", self._spends)
 
     async def balances(self, caps: Sequence[Cap]) -> list[Balance]:
-        return _balances(await self._link.ask("balances", _caps(caps)))
+        return _balances(await self.link.ask("balances", _caps(caps)))
 
     def _restate(self) -> None:
         # Newer figures follow from the ledger, unless the database is down too.
-        self._link.post("catch_up", self._spends)
+        self.link.post("catch_up", self._spends)
         for claim_id, key_id in self._admitted.items():
-            self._link.post("put_claim", claim_id, key_id)
+            self.link.post("put_claim", claim_id, key_id)
         for hold in self._holds.values():
-            self._link.post("put_hold", *arguments_of(hold))
+            self.link.post("put_hold", *arguments_of(hold))
 
 
 def arguments_of(hold: Hold) -> tuple[Any, ...]:

@@ -9,9 +9,10 @@ from accounts.callers import Caller
 from accounts.database import run_query
 from budgets.ledger.history import decayed_usage
 from llmflow.config import Config
-from llmflow.config.schema import Model
+from llmflow.config.schema import Model, Pool
 from llmflow.config.secrets import read_secret
 from proxy.errors import unavailable
+from proxy.live import Live, SharedLive
 from proxy.models import SLOT_SECONDS
 from proxy.request import Request
 from proxy.scheduling.history import ShareHistory
@@ -19,6 +20,7 @@ from proxy.scheduling.metrics import QueueMetrics, SchedulingCollector
 from proxy.scheduling.places import Place
 from proxy.scheduling.pools import PoolQueue
 from proxy.scheduling.servers import Server
+from proxy.scheduling.shared import SharedQueue
 from proxy.upstream.client import EngineClient, Target
 
 # By the names of the model and the upstream.
@@ -36,8 +38,10 @@ def engine_keys(config: Config) -> EngineKeys:
 
 
 class Dispatcher:
-    def __init__(self, config: Config, clock: Callable[[], float], registry: CollectorRegistry) -> None:
-        self._config, self._clock = config, clock
+    def __init__(
+        self, config: Config, live: Live, clock: Callable[[], float], registry: CollectorRegistry
+    ) -> None:
+        self._config, self._live, self._clock = config, live, clock
         self.servers: dict[str, Server] = {}
         self.pools: dict[str, PoolQueue] = {}
         # By pool and model. Waiting requests share these, so a reload changes them in place.
@@ -98,7 +102,12 @@ class Dispatcher:
             if pool.name in self.pools:
                 self.pools[pool.name].configure(pool, servers, config)
             else:
-                self.pools[pool.name] = PoolQueue(pool, servers, config, self._clock)
+                self.pools[pool.name] = self._new_queue(pool, servers, config)
+
+    def _new_queue(self, pool: Pool, servers: list[Server], config: Config) -> PoolQueue:
+        if isinstance(self._live, SharedLive):
+            return SharedQueue(pool, servers, config, self._clock, self._live)
+        return PoolQueue(pool, servers, config, self._clock)
 
     def _server(self, base_url: str, config: Config) -> Server:
         if base_url not in self._clients:

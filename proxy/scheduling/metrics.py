@@ -56,7 +56,7 @@ class QueueMetrics:
         self._lost.labels(record.pool, record.org).inc(lost_slot_seconds)
 
     def count_refusal(self, pool: str, org: str, reason: Reason) -> None:
-        if reason is not Reason.NO_SERVER:
+        if reason in (Reason.SHED, Reason.TIMEOUT):
             (self._shed if reason is Reason.SHED else self._timeouts).labels(pool, org).inc()
 
 

@@ -11,9 +11,13 @@ from proxy.errors import ApiError, unavailable
 from proxy.interrupts import Interruptible
 from proxy.request import Request
 from proxy.scheduling.metrics import QueueMetrics
-from proxy.scheduling.pools import PoolQueue
+from proxy.scheduling.pools import PoolQueue, WantedHold
 from proxy.scheduling.servers import Server
+from proxy.shared import cut_off
 from proxy.upstream.client import Target
+
+# A client may ask for any number, and the other replicas must be able to read it.
+MAX_TOKENS = 10**12
 
 
 @dataclass(slots=True)
@@ -59,8 +63,9 @@ class Place:
             batch=request.batch,
             size=len(request.body),
             streams=request.work.stream,
+            tokens=min(request.expected_tokens, MAX_TOKENS),
         )
-        self._expected_tokens, self._tokens_in_flight = request.expected_tokens, 0
+        self._tokens_in_flight = 0
         self._decision: Dispatch | Refusal | None = None
         self._decided: asyncio.Future[None] | None = None
         self._attempt: Interruptible | None = None
@@ -73,11 +78,11 @@ class Place:
         self._count_tokens(0)
         self._queue.finish(self._ticket)
 
-    def ask(self) -> bool:
+    def ask(self, wanted_hold: WantedHold) -> bool:
         """Asks for slots, giving up any that it holds. Says whether it has to `wait`."""
         self._count_tokens(0)
         self._decision, self._must_yield = None, False
-        self._queue.submit(self._ticket, self._hear)
+        self._queue.submit(self._ticket, self._hear, wanted_hold)
         return self._decision is None
 
     async def wait(self) -> None:
@@ -93,7 +98,7 @@ class Place:
             raise _refusal(decision.reason)
         if decision.server not in self._targets:  # A reload took it away while this task was waking.
             raise _refusal(Reason.NO_SERVER)
-        self._count_tokens(self._expected_tokens)
+        self._count_tokens(self._ticket.tokens)
         target, server = self._targets[decision.server], self._queue.servers[decision.server]
         return Grant(target, decision.priority, decision.borrowed, server, decision.slots, decision.trial)
 
@@ -141,6 +146,8 @@ def _refusal(reason: Reason) -> ApiError:
             "The queue is full, and you have the most in it for your share. Send fewer requests at once."
         )
         return ApiError(429, "queue_full", message, retry_after=5)
+    if reason is Reason.CUT_OFF:
+        return cut_off()
     if reason is Reason.TIMEOUT:
         return unavailable("queue_timeout", "No slot became free within the time that a request may wait.")
     return unavailable("no_healthy_upstream", "No engine for this model is available.")

@@ -9,15 +9,20 @@ from collections.abc import Callable, Collection
 from fairshare.scheduler import Decision, Scheduler, ServerState, Settings, SlotSeconds, Snapshot, Ticket
 from llmflow.config import Config
 from llmflow.config.schema import Pool
+from proxy.live import Hold
 from proxy.scheduling.servers import Server
 
 # uvloop's timers count in milliseconds, and a shorter one would spin.
 SHORTEST_DELAY = 0.001
 
 Listener = Callable[[Decision], None]
+# Asked at dispatch, by a queue that can place the hold in the same round trip.
+WantedHold = Callable[[], Hold | None]
 
 
 class PoolQueue:
+    scheduler_class = Scheduler
+
     def __init__(
         self, pool: Pool, servers: Collection[Server], config: Config, clock: Callable[[], float]
     ) -> None:
@@ -25,7 +30,7 @@ class PoolQueue:
         self.servers: dict[str, Server] = {}
         self.tokens_in_flight: Counter[str] = Counter()
         self._clock = clock
-        self._scheduler = Scheduler(_settings(pool, servers, config), clock())
+        self._scheduler = self.scheduler_class(_settings(pool, servers, config), clock())
         self._listeners: dict[Ticket, Listener] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -47,7 +52,7 @@ class PoolQueue:
             server.on_change = self._follow
             self._follow(server)
 
-    def submit(self, ticket: Ticket, listener: Listener) -> None:
+    def submit(self, ticket: Ticket, listener: Listener, wanted_hold: WantedHold) -> None:
         """Queues a ticket, or queues it again. The listener may hear of it before this returns."""
         enter = self._scheduler.requeue if ticket in self._listeners else self._scheduler.submit
         self._listeners[ticket] = listener
@@ -82,9 +87,12 @@ class PoolQueue:
         self._carry_out(self._scheduler.set_max_active(server.name, server.max_active, self._clock()))
         self._carry_out(self._scheduler.set_server_state(server.name, server.state, self._clock()))
 
+    def _deliver(self, decision: Decision) -> None:
+        self._listeners[decision.ticket](decision)
+
     def _carry_out(self, decisions: list[Decision]) -> None:
         for decision in decisions:
-            self._listeners[decision.ticket](decision)
+            self._deliver(decision)
         # A timer that has become too early is left to run: a needless tick costs less than moving it.
         if (due := self._scheduler.next_tick) is not None and due < self._timer_due:
             self.stop_timer()

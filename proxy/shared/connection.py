@@ -19,7 +19,7 @@ DEADLINE_CHECKS = 8
 
 SCRIPT = "\n".join(
     (Path(__file__).parent / "lua" / f"{name}.lua").read_text()
-    for name in ("prelude", "leases", "budgets", "rates", "main")
+    for name in ("prelude", "leases", "budgets", "rates", "slots", "main")
 )
 
 # Is given the step's result, or None if the connection ended first.

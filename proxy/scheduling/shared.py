@@ -1,0 +1,219 @@
+"""One pool's queue on a replica: Redis confirms each dispatch, and brings news of the other replicas'."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+from fairshare.replica import RemoteTicket, ReplicaScheduler
+from fairshare.scheduler import Decision, Dispatch, Reason, Reclaim, Refusal, SlotSeconds, Ticket
+from llmflow.config import Config
+from llmflow.config.schema import Pool
+from proxy.live import Hold, SharedLive
+from proxy.live.shared import arguments_of
+from proxy.scheduling.mirror import Entry, Mirror, entry_of
+from proxy.scheduling.pools import Listener, PoolQueue, WantedHold
+from proxy.scheduling.servers import Server
+
+# How soon to ask again after a refusal that no news explains.
+POLL_SECONDS = 0.1
+# How long another replica has to take its turn or to stop its borrower. It may be dead, or disagree.
+PATIENCE_SECONDS = 1.0
+
+_numbers = count(1)
+
+
+@dataclass(slots=True)
+class _Own:
+    """One of this replica's tickets."""
+
+    id: str
+    wanted_hold: WantedHold
+    # What Redis has been told, or has granted.
+    entry: Entry | None = None
+    # A dispatch that Redis has yet to answer, and any reclaim of it.
+    unconfirmed: list[Decision] = field(default_factory=list)
+
+
+class SharedQueue(PoolQueue):
+    scheduler_class = ReplicaScheduler
+    _scheduler: ReplicaScheduler
+
+    def __init__(
+        self,
+        pool: Pool,
+        servers: Collection[Server],
+        config: Config,
+        clock: Callable[[], float],
+        live: SharedLive,
+    ) -> None:
+        self._live, self._link = live, live.link
+        self._own: dict[Ticket, _Own] = {}
+        self._news = 0
+        self._tick_is_due = self._is_awaiting_turns = self._keeps_history = False
+        super().__init__(pool, servers, config, clock)
+        self._mirror = Mirror(self._link.replica, self._scheduler, self.tokens_in_flight, clock)
+        self._link.listeners[f"pool:{self.name}"] = self._hear
+        self._link.on_join.append(self._restate)
+        self._link.on_renewal.append(self._review)
+        self._restate()
+
+    def withdraw(self) -> None:
+        super().withdraw()
+        self._link.on_renewal.remove(self._review)
+
+    def submit(self, ticket: Ticket, listener: Listener, wanted_hold: WantedHold) -> None:
+        self._retract(ticket)
+        self._own[ticket] = _Own(f"{self._link.replica}/{next(_numbers)}", wanted_hold)
+        super().submit(ticket, listener, wanted_hold)
+        self._publish_demand(ticket)
+
+    def answer_began(self, ticket: Ticket) -> None:
+        if entry := self._own[ticket].entry:
+            entry["answered"] = True
+            # It matters to the others only for a borrower, or where a silent stream counts as waiting.
+            if entry["borrowed"] or not self._scheduler.settings.servers.get(entry["server"]):
+                self._link.post("answer_began", entry["id"])
+        super().answer_began(ticket)
+
+    def finish(self, ticket: Ticket) -> None:
+        self._retract(ticket)
+        super().finish(ticket)
+
+    def charge(self, org: str, usage: float) -> None:
+        if not self._link.post("charge", self.name, org, float(usage), self._scheduler.settings.half_life):
+            super().charge(org, usage)
+
+    def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
+        """Every replica counts the whole pool's, so only one may report them."""
+        drained = super().drain_slot_seconds()
+        return drained if self._keeps_history else {}
+
+    def tick(self) -> None:
+        self._tick_is_due = False
+        super().tick()
+
+    def _carry_out(self, decisions: list[Decision]) -> None:
+        super()._carry_out(decisions)
+        if self._scheduler.expected and not self._is_awaiting_turns:
+            self._is_awaiting_turns = True
+            _later(PATIENCE_SECONDS, self._stop_awaiting, set(self._scheduler.expected))
+
+    def _deliver(self, decision: Decision) -> None:
+        if isinstance(decision.ticket, RemoteTicket):
+            if isinstance(decision, Reclaim):
+                _later(PATIENCE_SECONDS, self._spare, decision.ticket)
+        elif isinstance(decision, Dispatch):
+            self._take(decision)
+        elif unconfirmed := self._own[decision.ticket].unconfirmed:
+            unconfirmed.append(decision)
+        else:
+            super()._deliver(decision)
+
+    def _take(self, dispatch: Dispatch) -> None:
+        """Asks for the slots, and in the same step for the hold."""
+        own = self._own[dispatch.ticket]
+        own.unconfirmed, hold = [dispatch], own.wanted_hold()
+        entry = entry_of(dispatch.ticket, id=own.id, pool=self.name)
+        entry |= {"server": dispatch.server, "priority": dispatch.priority, "borrowed": dispatch.borrowed}
+        on_answer = partial(self._hear_verdict, dispatch, entry, hold, self._news)
+        step = ("take", entry, [*self._scheduler.limits(dispatch)], hold and arguments_of(hold))
+        if not self._link.post(*step, on_answer=on_answer):
+            asyncio.get_running_loop().call_soon(on_answer, None)
+
+    def _hear_verdict(
+        self, dispatch: Dispatch, entry: Entry, hold: Hold | None, news: int, verdict: dict[str, bool] | None
+    ) -> None:
+        own = self._own.get(dispatch.ticket)
+        if own is None or own.id != entry["id"]:
+            return
+        decisions, own.unconfirmed = own.unconfirmed, []
+        if verdict and verdict["granted"]:
+            own.entry = entry
+            self._scheduler.confirm(dispatch)
+            if hold and verdict["held"]:
+                self._live.note_placed(hold)
+            for decision in decisions:
+                super()._deliver(decision)
+            return
+        # Nobody heard of a reclaim that followed the dispatch.
+        dispatch.ticket.reclaims -= len(decisions) - 1
+        self._put_back(dispatch.ticket, is_cut_off=not verdict)
+        if verdict and news == self._news:
+            _later(POLL_SECONDS, self._tick_soon)
+        elif verdict:
+            self._tick_soon()
+
+    def _put_back(self, ticket: Ticket, *, is_cut_off: bool) -> None:
+        """One that was queued already waits for Redis to return. A new one is told at once."""
+        self._scheduler.undo(ticket, self._clock())
+        is_new = not (ticket.attempts or self._own[ticket].entry)
+        if not ticket.need.servers or (is_cut_off and is_new):
+            refusal = Refusal(ticket, Reason.CUT_OFF if is_cut_off else Reason.NO_SERVER)
+            self._carry_out([refusal, *self._scheduler.finish(ticket, self._clock())])
+        else:
+            self._publish_demand(ticket)
+            self._carry_out([])
+
+    def _publish_demand(self, ticket: Ticket) -> None:
+        if not self._scheduler.is_waiting(ticket):
+            return
+        own, reserved = self._own[ticket], self._scheduler.reserved(ticket.org)
+        if not own.entry or (own.entry["servers"], own.entry["reserved"]) != (ticket.need.servers, reserved):
+            own.entry = entry_of(ticket, id=own.id, pool=self.name, reserved=reserved)
+            self._link.post("put_ticket", own.entry)
+
+    def _retract(self, ticket: Ticket) -> None:
+        if (own := self._own.pop(ticket, None)) and (own.entry or own.unconfirmed):
+            self._link.post("end_ticket", own.id)
+
+    def _hear(self, news: list[Any]) -> None:
+        if self._mirror.hear(*news):
+            self._news += 1
+            self._tick_soon()
+
+    def _tick_soon(self) -> None:
+        """Once for all the news that arrives together."""
+        if not self._tick_is_due:
+            self._tick_is_due = True
+            asyncio.get_running_loop().call_soon(self.tick)
+
+    def _stop_awaiting(self, expected: set[RemoteTicket]) -> None:
+        self._is_awaiting_turns = False
+        if late := {ticket.replica for ticket in expected.intersection(self._scheduler.expected)}:
+            self._mirror.pass_over(late)
+        self.tick()
+
+    def _spare(self, victim: RemoteTicket) -> None:
+        """If it is still running, its replica has not stopped it, and another victim is sought."""
+        self._scheduler.note_answer(victim)
+        self.tick()
+
+    def _restate(self) -> None:
+        for own in self._own.values():
+            if own.entry:
+                self._link.post("put_ticket", own.entry)
+        usage, half_life = self._scheduler.usage(self._clock()), self._scheduler.settings.half_life
+        self._link.post("read_pool", self.name, usage, half_life, on_answer=self._load)
+
+    def _load(self, pool: dict[str, Any] | None) -> None:
+        if pool:
+            self._mirror.load(pool)
+            self._tick_soon()
+
+    def _review(self) -> None:
+        """At each renewal. It is also the polling that makes up for any wake-up that was missed."""
+        if not self._keeps_history:
+            self.drain_slot_seconds()
+        self._keeps_history = self._link.is_eldest
+        # A server's health or a reload may have changed what they wait for.
+        for ticket in self._own:
+            self._publish_demand(ticket)
+        self._mirror.restore()
+        self._tick_soon()
+
+
+def _later(seconds: float, callback: Callable[..., None], *arguments: Any) -> None:
+    asyncio.get_running_loop().call_later(seconds, callback, *arguments)
