@@ -2,16 +2,18 @@
 
 import contextlib
 import os
-from typing import Any
+from typing import Any, cast
 
-from channels.routing import ProtocolTypeRouter
+from channels.routing import ProtocolTypeRouter, URLRouter
 from django.core.asgi import get_asgi_application
+from django.urls import re_path
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "llmflow.settings")
 django_application: Any = get_asgi_application()
 
 # Models cannot be imported before Django is set up.
 from accounts.database import DatabaseUnavailable  # noqa: E402
+from llmflow.console.urls import socket_patterns  # noqa: E402
 from proxy import runtime, view  # noqa: E402
 from proxy.errors import unavailable  # noqa: E402
 from proxy.exchange import Receive, Scope, Send  # noqa: E402
@@ -43,8 +45,9 @@ async def lifespan(scope: Scope, receive: Receive, send: Send) -> None:
     await send({"type": "lifespan.shutdown.complete"})
 
 
-async def websocket(scope: Scope, receive: Receive, send: Send) -> None:
+async def refuse_socket(scope: Scope, receive: Receive, send: Send) -> None:
     await send({"type": "websocket.close"})
 
 
+websocket = URLRouter([*socket_patterns, re_path("", cast(Any, refuse_socket))])
 application = ProtocolTypeRouter({"http": http, "websocket": websocket, "lifespan": lifespan})

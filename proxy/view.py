@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from accounts.addresses import is_within
+from accounts.callers import Caller
 from llmflow import config
 from proxy import cors
 from proxy.call import Call
@@ -22,11 +23,14 @@ def handles(path: str) -> bool:
     return path.startswith(("/v1/", "/v2/")) or path in ENDPOINTS
 
 
-async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+async def serve(
+    gateway: Gateway, scope: Scope, receive: Receive, send: Send, caller: Caller | None = None
+) -> None:
+    """The console gives a `caller`, since it knows whose key it is but not the key's secret."""
     exchange = Exchange(scope, receive, send, gateway.config, gateway.clock())
     _set_conventions(exchange)
     try:
-        await _route(gateway, exchange)
+        await _route(gateway, exchange, caller)
     except ClientGone:
         pass
     except ApiError as error:
@@ -47,8 +51,7 @@ async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) ->
     await exchange.fail(error)
 
 
-async def infer(gateway: Gateway, exchange: Exchange, endpoint: Endpoint) -> None:
-    caller = await gateway.authenticator.authenticate(exchange)
+async def infer(gateway: Gateway, exchange: Exchange, caller: Caller, endpoint: Endpoint) -> None:
     async with Call(gateway, exchange, caller, endpoint) as call:
         request = prepare(await exchange.read_body(), endpoint, caller, exchange.config, gateway.isolation)
         await call.admit(request)
@@ -67,21 +70,30 @@ def _set_conventions(exchange: Exchange) -> None:
     cors.allow_origin(exchange)
 
 
-async def _route(gateway: Gateway, exchange: Exchange) -> None:
+async def _route(gateway: Gateway, exchange: Exchange, known: Caller | None) -> None:
     if not is_within(exchange.client, exchange.config.routes.inference.allow):
         raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
     if cors.is_preflight(exchange):
         await cors.answer_preflight(exchange)
     elif endpoint := ENDPOINTS.get(exchange.path):
         _require_method(exchange, "POST")
-        await infer(gateway, exchange, endpoint)
+        await infer(gateway, exchange, await _authenticate(gateway, exchange, known), endpoint)
     elif lookup := lookup_for(exchange.path):
         _require_method(exchange, "GET")
-        caller = await gateway.authenticator.authenticate(exchange)
+        caller = await _authenticate(gateway, exchange, known)
         await exchange.respond(200, await lookup(gateway, exchange, caller))
     else:
         served = ", ".join([*ENDPOINTS, *LOOKUPS])
         raise ApiError(404, "unknown_endpoint", f"There is no such endpoint. The gateway serves {served}.")
+
+
+async def _authenticate(gateway: Gateway, exchange: Exchange, known: Caller | None) -> Caller:
+    if known is None:
+        return await gateway.authenticator.authenticate(exchange)
+    if not known.may_call_from(exchange.client):
+        raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
+    gateway.authenticator.last_use.note(known.key_id)
+    return known
 
 
 def _require_method(exchange: Exchange, method: str) -> None:

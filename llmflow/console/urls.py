@@ -1,3 +1,126 @@
-from django.urls import URLPattern
+from collections.abc import Callable
+from typing import Any
 
-urlpatterns: list[URLPattern] = []
+from django.urls import URLPattern, include, path
+
+from llmflow.console import assets, lookups
+from llmflow.console.live import FairShareSocket
+from llmflow.console.pages import View
+from llmflow.console.views import (
+    audit,
+    budgets,
+    entry,
+    fairshare,
+    keys,
+    models,
+    overview,
+    people,
+    requests,
+    restrictions,
+    roles,
+    rotation,
+    tokens,
+    tree,
+    usage,
+)
+
+app_name = "console"
+
+
+def _pages_of(
+    kind: str, stem: str, find: Callable[..., Any], summary: View, pages: dict[str, View]
+) -> list[URLPattern]:
+    """An object's pages, named as `links.url_of` expects. Views that several kinds share are given `find`."""
+    shared = (audit.history, restrictions.allowlist, roles.people_of, roles.add_people)
+    return [
+        path(stem, summary, name=kind),
+        *(
+            path(f"{stem}/{name}", view, {"find": find} if view in shared else {}, f"{kind}-{name}")
+            for name, view in (pages | {"history": audit.history}).items()
+        ),
+    ]
+
+
+_SCOPE_PAGES = {
+    "people": roles.people_of,
+    "add-people": roles.add_people,
+    "allowlist": restrictions.allowlist,
+}
+_ORG_PAGES = {**_SCOPE_PAGES, "disable": tree.disable_org}
+_TEAM_PAGES = {
+    **_SCOPE_PAGES,
+    "keys": keys.team_keys,
+    "new-project": tree.new_project,
+    "models": restrictions.team_models,
+    "member-limits": restrictions.member_limits,
+    "disable": tree.disable_team,
+}
+_PROJECT_PAGES = {"disable": tree.disable_project}
+_PERSON_PAGES = {
+    "rename": people.rename_person,
+    "grant": roles.grant_gateway_role,
+    "new-token": tokens.new_token,
+    "link": tokens.new_link,
+    "disable": people.disable_person,
+}
+_KEY_PAGES = {
+    "edit": keys.edit_key,
+    "allowlist": restrictions.allowlist,
+    "rotate": rotation.rotate,
+    "schedule": rotation.schedule,
+    "unschedule": rotation.unschedule,
+    "revoke": keys.revoke_key,
+}
+_BUDGET_PAGES = {
+    "edit": budgets.edit_budget,
+    "increase": budgets.increase_budget,
+    "remove": budgets.remove_budget,
+}
+
+# Forms for new things are under new/, since "new" is a name that a team or a person may have.
+pages = [
+    path("", overview.overview, name="overview"),
+    path("static/<path:name>", assets.asset, name="asset"),
+    path("sign-in", entry.sign_in, name="sign-in"),
+    path("sign-out", entry.sign_out, name="sign-out"),
+    path("link/<secret>", entry.link, name="link"),
+    path("fair-share", fairshare.fair_share, name="fair-share"),
+    path("fair-share.csv", fairshare.statement_download, name="statement-download"),
+    path("models", models.models, name="models"),
+    path("playground", models.playground, name="playground"),
+    path("playground/<name>", models.chat, name="chat"),
+    path("usage", usage.usage, name="usage"),
+    path("usage.csv", usage.usage_download, name="usage-download"),
+    path("requests", requests.requests, name="requests"),
+    path("requests/<name>", requests.request_detail, name="request"),
+    path("audit", audit.audit_log, name="audit"),
+    path("orgs", tree.orgs, name="orgs"),
+    path("new/org", tree.new_org, name="new-org"),
+    *_pages_of("org", "orgs/<name>", lookups.org, tree.org_detail, _ORG_PAGES),
+    path("teams", tree.teams, name="teams"),
+    path("new/team", tree.new_team, name="new-team"),
+    *_pages_of("team", "teams/<name>", lookups.team, tree.team_detail, _TEAM_PAGES),
+    *_pages_of(
+        "project", "teams/<team>/projects/<name>", lookups.project, tree.project_detail, _PROJECT_PAGES
+    ),
+    path("people", people.everyone, name="people"),
+    path("new/person", people.new_person, name="new-person"),
+    *_pages_of("person", "people/<name>", lookups.person, people.person_detail, _PERSON_PAGES),
+    path("roles/<int:number>/remove", roles.remove_role, name="role-remove"),
+    path("tokens/<name>/revoke", tokens.revoke_token, name="token-revoke"),
+    path("keys", keys.all_keys, name="keys"),
+    path("new/key", keys.new_key, name="new-key"),
+    *_pages_of("key", "keys/<name>", lookups.key, keys.key_detail, _KEY_PAGES),
+    path("budgets", budgets.budgets, name="budgets"),
+    path("new/budget", budgets.new_budget, name="new-budget"),
+    *_pages_of("budget", "budgets/<int:number>", lookups.budget, budgets.budget_detail, _BUDGET_PAGES),
+    path("<path:path>", entry.not_found, name="not-found"),
+]
+
+urlpatterns = [
+    path("", entry.home, name="root"),
+    path("console", entry.home, name="home"),
+    path("console/", include(pages)),
+]
+
+socket_patterns = [path("console/fair-share/live", FairShareSocket.as_asgi())]

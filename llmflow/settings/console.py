@@ -1,4 +1,26 @@
 """Settings for the console: its templates and static files."""
 
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has templates/ and static/ inside the package, and a checkout has them beside it.
+FRONT_END_DIR = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+
 CONSOLE_APPS = ["llmflow.console"]
-CONSOLE_MIDDLEWARE: list[str] = []
+CONSOLE_MIDDLEWARE = ["django.contrib.messages.middleware.MessageMiddleware"]
+
+MESSAGE_STORAGE = "django.contrib.messages.storage.cookie.CookieStorage"
+
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [FRONT_END_DIR / "templates"],
+        "OPTIONS": {
+            "builtins": ["llmflow.console.filters"],
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.messages.context_processors.messages",
+            ],
+        },
+    }
+]

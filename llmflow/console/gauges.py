@@ -1,0 +1,103 @@
+"""Budgets as people read them: spent, held, and when they will run out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from asgiref.sync import async_to_sync
+from django.db.models import BigIntegerField, Case, F, FloatField, When
+from django.db.models.functions import Cast
+from django.utils import timezone
+
+from accounts.actor import Actor
+from budgets.models import Budget, Period, ScopeSpend
+from budgets.models.budgets import BudgetQuerySet
+from budgets.periods import HOUR
+from budgets.services import may_set
+from proxy import runtime
+from proxy.live import Balance, Cap
+
+# The present rate is that of this many days, today included, so that a weekend does not hide it.
+RATE_DAYS = 7
+
+
+@dataclass(frozen=True)
+class Gauge:
+    budget: Budget
+    spent: int
+    held: int
+    # Nano-GPU-hours a second.
+    rate: float
+    may_change: bool = False
+
+    @property
+    def limit(self) -> int:
+        return self.budget.effective_limit
+
+    @property
+    def is_raised(self) -> bool:
+        return self.limit > self.budget.max_cost
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.spent >= self.limit
+
+    @property
+    def runs_out_at(self) -> datetime | None:
+        """None if it lasts until it resets. The end of an increase may be what exhausts it."""
+        budget = self.budget
+        seconds = self._seconds_until(budget.max_cost)
+        if self.is_raised and budget.increase_expires_at:
+            raised_for = (budget.increase_expires_at - budget.as_of).total_seconds()
+            seconds = max(seconds, min(raised_for, self._seconds_until(self.limit)))
+        left = (budget.resets_at - budget.as_of).total_seconds()
+        return budget.as_of + timedelta(seconds=seconds) if seconds < left else None
+
+    @property
+    def tone(self) -> str:
+        if self.is_exhausted:
+            return "bad"
+        past_soft_limit = self.budget.soft_limit and self.spent >= self.budget.soft_limit
+        return "warn" if past_soft_limit or self.runs_out_at else "good"
+
+    def _seconds_until(self, limit: int) -> float:
+        if self.spent >= limit:
+            return 0
+        return (limit - self.spent) / self.rate if self.rate else float("inf")
+
+
+def fullest_first(budgets: BudgetQuerySet) -> BudgetQuerySet:
+    raised = When(increase_expires_at__gt=timezone.now(), then=F("max_cost") + F("increase"))
+    limit = Case(raised, default=F("max_cost"), output_field=BigIntegerField())
+    # One more on both sides makes a limit of zero a full budget, rather than a division by zero.
+    used = (Cast("spent", FloatField()) + 1) / (Cast(limit, FloatField()) + 1)
+    return budgets.order_by(used.desc(), "pk")
+
+
+def gauges_of(actor: Actor, standings: Iterable[Budget]) -> list[Gauge]:
+    """One query, however many budgets there are."""
+    budgets = list(standings)
+    since = timezone.now() - timedelta(days=RATE_DAYS)
+    recent = ScopeSpend.objects.filter(scope__in={budget.scope for budget in budgets}, start__gt=since)
+    days = list(recent)
+    balances = async_to_sync(_balances)([Cap.of(budget, budget.as_of.timestamp()) for budget in budgets])
+    return [
+        # The gateway has counted what is still on its way to the database.
+        Gauge(budget, max(budget.spent, spent), held, _rate(budget, days), may_set(actor, budget))
+        for budget, (spent, held) in zip(budgets, balances, strict=True)
+    ]
+
+
+async def _balances(caps: Sequence[Cap]) -> list[Balance]:
+    return await runtime.gateway().accounting.live.balances(caps)
+
+
+def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:
+    """Counted from the first day with any spend. A daily budget goes by today alone."""
+    own = [day for day in days if day.scope == budget.scope and budget.model in ("", day.model)]
+    if budget.period == Period.DAY:
+        own = [day for day in own if day.start == budget.period_start]
+    if not own:
+        return 0
+    elapsed = (budget.as_of - min(day.start for day in own)).total_seconds()
+    return sum(day.cost for day in own) / max(elapsed, HOUR)

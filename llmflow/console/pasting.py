@@ -1,0 +1,65 @@
+"""Reads a list of people as it is pasted from a mail, a document or a spreadsheet."""
+
+import re
+import unicodedata
+
+from django.core.exceptions import ValidationError
+
+from accounts.models import User
+
+MAX_NAMES = 500
+HEADINGS = {"name", "names", "user", "users", "username", "login", "email", "e-mail", "mail", "email address"}
+
+_QUOTES = "\"'\u2018\u2019\u201c\u201d"
+_BULLET = re.compile(r"\A(?:[-*\u2022]|\d+[.)])\s+")
+
+
+def names_in(text: str) -> list[str]:
+    """In order, and each once whatever its case. Raises `ValidationError`, naming what is no name."""
+    # Copying from a page or a workbook brings byte-order marks and zero-width spaces along.
+    visible = "".join(letter for letter in text if unicodedata.category(letter) != "Cf")
+    entries = [entry for part in re.split(r"[;\t\r\n]", visible) for entry in _entries(part) if entry]
+    if len(entries) > 1 and entries[0].lower() in HEADINGS:
+        del entries[0]
+    names: dict[str, str] = {}
+    for entry in entries:
+        names.setdefault(entry.lower(), entry)
+    if not 0 < len(names) <= MAX_NAMES:
+        raise ValidationError(f"Give from 1 to {MAX_NAMES} names at a time.")
+    if wrong := [name for name in names.values() if not _is_name(name)]:
+        rule = "A name is a login or an address: up to 128 letters, digits and _ . - @ +"
+        raise ValidationError(f"{listed(wrong)} cannot be used. {rule}")
+    return list(names.values())
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    shown = ", ".join(f"\u201c{name[:60]}\u201d" for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _entries(part: str) -> list[str]:
+    if "<" not in part:
+        return [word for entry in part.split(",") for word in _words(entry)]
+    # As a mail program writes them: `Surname, Given <address>`. Only the addresses count.
+    pieces = re.split(r"<([^<>]*)>", part)
+    if len(pieces) == 1:
+        return [part.strip()]
+    entries = []
+    for before, address in zip(pieces[::2], pieces[1::2], strict=False):
+        bare = [entry for entry in before.split(",")[:-1] if "@" in entry]
+        entries += [word for entry in (*bare, address) for word in _words(entry)]
+    return entries + [word for entry in pieces[-1].split(",") for word in _words(entry)]
+
+
+def _words(entry: str) -> list[str]:
+    """A space parts addresses only. Anywhere else it marks a full name, which is not two people."""
+    entry = _BULLET.sub("", entry.strip()).strip(_QUOTES).strip().removeprefix("mailto:")
+    return entry.split() if all("@" in word for word in entry.split()) else [entry]
+
+
+def _is_name(name: str) -> bool:
+    try:
+        User._meta.get_field("name").run_validators(name)
+    except ValidationError:
+        return False
+    return True

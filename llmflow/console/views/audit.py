@@ -1,0 +1,65 @@
+from collections.abc import Callable
+from typing import Any
+
+from django import forms
+from django.db.models import Q
+from django.http import HttpResponse
+
+from accounts.models import AuditEntry, Organisation, Project, Team, User
+from budgets.models import Budget
+from llmflow.console.forms import Search
+from llmflow.console.headers import Header, header_of
+from llmflow.console.links import Subject
+from llmflow.console.pages import PageRequest, page, paged, show
+
+NEWEST = 10_000
+_KINDS = {
+    "": "Anything",
+    "org": "Organisations",
+    "team": "Teams",
+    "project": "Projects",
+    "user": "People and roles",
+    "key": "Keys",
+    "token": "Admin tokens",
+    "budget": "Budgets",
+}
+
+
+class AuditSearch(Search):
+    about = forms.ChoiceField(choices=_KINDS, required=False)
+
+    def condition(self) -> Q:
+        return Q(action__startswith=f"{about}.") if (about := self.cleaned_data["about"]) else Q()
+
+
+@page
+def audit_log(request: PageRequest) -> HttpResponse:
+    return _entries(request, Header("Audit log", "Who changed what, and when, in UTC"), Q())
+
+
+@page
+def history(request: PageRequest, find: Callable[..., Subject], **names: Any) -> HttpResponse:
+    subject = find(request.actor, **names)
+    return _entries(request, header_of(request.actor, subject), _concerning(subject))
+
+
+def _entries(request: PageRequest, header: Header, condition: Q) -> HttpResponse:
+    form = AuditSearch(request.GET)
+    visible = AuditEntry.objects.visible_to(request.actor).filter(condition).order_by("-number")
+    entries = form.narrow(visible, "actor", "action", "target", "team", "request_id")
+    return show(request, "audit", header, form=form, listing=paged(request, entries[:NEWEST]))
+
+
+def _concerning(subject: Subject) -> Q:
+    """An organisation's or a team's history includes all that is inside it, and a person's what they did."""
+    match subject:
+        case Organisation() | Team():
+            return Q((subject.kind, subject.name))
+        case User():
+            return Q(action__startswith="user.", target=subject.name) | Q(actor_id=subject.pk)
+        case Project():
+            return Q(action__startswith="project.", target=str(subject))
+        case _:
+            return Q(
+                action__startswith="budget." if isinstance(subject, Budget) else "key.", target=str(subject)
+            )

@@ -1,0 +1,160 @@
+from typing import Any
+
+from django import forms
+from django.db.models import Q
+from django.http import HttpResponse
+
+from accounts.actor import Actor, Role, require
+from accounts.models import Key, Organisation, Project, Team
+from budgets import services
+from budgets.models import Budget, Kind, Period
+from budgets.money import gpu_hours
+from llmflow import config
+from llmflow.console import lookups
+from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.forms import Form, GpuHours, Moment, Search
+from llmflow.console.gauges import fullest_first, gauges_of
+from llmflow.console.headers import Header, header_of
+from llmflow.console.links import Link, url
+from llmflow.console.pages import PageRequest, page, paged, show
+
+PER_PAGE = 24
+
+
+class BudgetSearch(Search):
+    kind = forms.ChoiceField(label="On", choices=[("", "Anything"), *Kind.choices], required=False)
+
+    def condition(self) -> Q:
+        return Q(kind=kind) if (kind := self.cleaned_data["kind"]) else Q()
+
+
+class TermsForm(Form):
+    max_cost = GpuHours("Limit", help_text="Calls are refused once this much is spent.")
+    period = forms.ChoiceField(
+        label="For each", choices=Period, initial=Period.MONTH, help_text="In UTC. A week starts on Monday."
+    )
+    soft_limit = GpuHours("Soft limit", required=False, help_text="Passing it sends an alert, and no more.")
+
+    def clean(self) -> None:
+        limit, soft = self.cleaned_data.get("max_cost"), self.cleaned_data.get("soft_limit")
+        if limit is not None and soft and soft > limit:
+            self.add_error("soft_limit", "It may not be above the limit.")
+
+
+class BudgetForm(TermsForm):
+    kind = forms.ChoiceField(label="Applies to")
+    name = forms.CharField(
+        max_length=200, help_text="Write a project as team/project, a person as team/person, a key as its ID."
+    )
+    model = forms.ChoiceField(required=False)
+
+    field_order = ["kind", "name", "model"]
+
+
+class IncreaseForm(Form):
+    amount = GpuHours("Extra", help_text="It replaces any earlier increase, and 0 takes that back.")
+    expires_at = Moment("Until", help_text="Within a year. It carries on into later periods until then.")
+
+
+def settable_kinds(actor: Actor) -> list[Kind]:
+    """Those for which `services.may_set` allows the actor somewhere."""
+    if actor.is_proxy_admin:
+        return [Kind.TEAM, Kind.ORG, Kind.PROJECT, Kind.USER, Kind.KEY, Kind.TAG]
+    inside_teams = [Kind.PROJECT, Kind.USER, Kind.KEY]
+    if actor.orgs_as(Role.ORG_ADMIN):
+        return [Kind.TEAM, *inside_teams]
+    return inside_teams if actor.teams_as(Role.TEAM_ADMIN) else []
+
+
+def budgets_on(actor: Actor, holder: Organisation | Team | Project | Key) -> dict[str, Any]:
+    """What the template console/parts/budgets.html needs."""
+    kind = Kind.PROJECT if isinstance(holder, Project) else Kind(holder.kind)
+    team = holder.team if isinstance(holder, Project | Key) else holder if isinstance(holder, Team) else None
+    ended = holder.revoked_at if isinstance(holder, Key) else holder.disabled
+    may_set = not ended and services.may_set(actor, Budget(kind=kind, team=team))
+    own = lookups.budgets(actor).filter(scope=f"{kind}:{holder}").order_by("model")
+    return {
+        "gauges": gauges_of(actor, own),
+        "set_budget": may_set and url("new-budget", kind=kind, name=holder),
+    }
+
+
+@page
+def budgets(request: PageRequest) -> HttpResponse:
+    actor, form = request.actor, BudgetSearch(request.GET)
+    found = form.narrow(fullest_first(lookups.budgets(actor)), "scope", "model", "user__name", "key__name")
+    listing = paged(request, found, PER_PAGE)
+    actions = [Link("Set a budget", url("new-budget"), "primary")] * bool(settable_kinds(actor))
+    header = Header("Budgets", "In GPU-hours, the fullest first", actions=actions)
+    return show(request, "budgets", header, form=form, listing=listing, gauges=gauges_of(actor, listing))
+
+
+@page
+def budget_detail(request: PageRequest, number: int) -> HttpResponse:
+    budget = lookups.budget(request.actor, number)
+    (gauge,) = gauges_of(request.actor, [budget])
+    return show(request, "budget", header_of(request.actor, budget), budget=budget, gauge=gauge)
+
+
+@page
+def new_budget(request: PageRequest) -> HttpResponse:
+    kinds = settable_kinds(request.actor)
+    require(bool(kinds), "set budgets")
+    form = bind(request, BudgetForm, kind=request.GET.get("kind"), name=request.GET.get("name"))
+    form.choose_from("kind", [(kind.value, kind.label) for kind in kinds])
+    form.choose_from(
+        "model", [("", "All models together"), *((name, name) for name in config.current().models)]
+    )
+    if form.is_valid():
+        with errors_on(form, denied="name"):
+            return done(
+                request, "The budget is set.", services.set_budget(request.actor, **form.cleaned_data)
+            )
+    note = "It replaces any budget on the same name and model. What this period has spent already counts."
+    return ask(request, form, "Set a budget", Link("Budgets", url("budgets")), "Set budget", note)
+
+
+@page
+def edit_budget(request: PageRequest, number: int) -> HttpResponse:
+    budget = _changeable(request, number)
+    limit, soft = (f"{gpu_hours(cost or 0).normalize():f}" for cost in (budget.max_cost, budget.soft_limit))
+    form = bind(
+        request, TermsForm, period=budget.period, max_cost=limit, soft_limit=budget.soft_limit and soft
+    )
+    if form.is_valid():
+        with errors_on(form):
+            services.set_budget(request.actor, **_names(budget), **form.cleaned_data)
+            return done(request, "The budget is changed.", budget)
+    return ask(request, form, "Edit the budget", budget, "Save")
+
+
+@page
+def increase_budget(request: PageRequest, number: int) -> HttpResponse:
+    budget = _changeable(request, number)
+    form = bind(request, IncreaseForm, expires_at=budget.resets_at)
+    if form.is_valid():
+        with errors_on(form):
+            raised = services.increase_budget(request.actor, **_names(budget), **form.cleaned_data).increase
+            return done(request, "The budget is raised." if raised else "The increase is taken back.", budget)
+    return ask(request, form, "Raise the budget for a while", budget, "Raise budget", "It applies at once.")
+
+
+@page
+def remove_budget(request: PageRequest, number: int) -> HttpResponse:
+    budget, form = _changeable(request, number), bind(request, Form)
+    if form.is_valid():
+        with errors_on(form):
+            services.remove_budget(request.actor, **_names(budget))
+            return done(request, "The budget is removed.", url("budgets"))
+    effects = [f"Spend of {budget} is capped only by other budgets.", "Its alerts and any increase end."]
+    return confirm(request, form, "Remove this budget?", budget, "Remove budget", effects)
+
+
+def _changeable(request: PageRequest, number: int) -> Budget:
+    budget = lookups.budget(request.actor, number)
+    require(services.may_set(request.actor, budget), "change this budget")
+    return budget
+
+
+def _names(budget: Budget) -> dict[str, Any]:
+    return {"kind": budget.kind, "name": budget.name, "model": budget.model}

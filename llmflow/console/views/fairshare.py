@@ -1,0 +1,78 @@
+"""Who holds what now, and how each share was honoured over a period."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+from django.http import HttpResponse, HttpResponseBase
+
+from accounts.actor import Actor
+from budgets.periods import HOUR
+from budgets.reports.spend import Report
+from llmflow.console.forms import Days, usual_periods
+from llmflow.console.headers import Header
+from llmflow.console.links import Link, url
+from llmflow.console.pages import PageRequest, page, show, spreadsheet
+from proxy.api import Row, pools_seen_by
+from proxy.models import SLOT_SECONDS, ShareHour
+
+COLUMNS = (
+    "pool",
+    "org",
+    "entitled_slot_hours",
+    "honoured_slot_hours",
+    "honoured_percent",
+    "borrowed_slot_hours",
+    "lent_slot_hours",
+    "received_slot_hours",
+)
+
+
+def pools_for_display(actor: Actor) -> list[Row]:
+    """With each bar's parts, and one scale for a pool, so that its bars can be compared."""
+    pools = pools_seen_by(actor)
+    for pool in pools:
+        for org in pool["orgs"]:
+            org["own"] = min(org["inflight"], org["reserved"])
+            org["beyond"] = org["inflight"] - org["own"]
+        pool["scale"] = max([1, pool["capacity"], *(org["inflight"] for org in pool["orgs"])])
+    return pools
+
+
+@page
+def fair_share(request: PageRequest) -> HttpResponse:
+    return _show(request, Days(request.GET))
+
+
+@page
+def statement_download(request: PageRequest) -> HttpResponseBase:
+    form = Days(request.GET)
+    if not form.is_valid():
+        return _show(request, form)
+    rows = [[line[column] for column in COLUMNS] for line in _statement(request.actor, form)]
+    name = "fair-share-{first}-to-{last}".format(**form.cleaned_data)
+    return spreadsheet(request, Report(COLUMNS, rows), name)
+
+
+def _show(request: PageRequest, form: Days) -> HttpResponse:
+    download = Link("Download statement", f"{url('statement-download')}?{request.GET.urlencode()}")
+    return show(
+        request,
+        "fair-share",
+        Header("Fair share", "Slots held against each reservation", actions=[download]),
+        status=200 if form.is_valid() else 400,
+        pools=pools_for_display(request.actor),
+        form=form,
+        periods=usual_periods(request.GET, form),
+        statement=list(_statement(request.actor, form)) if form.is_valid() else [],
+    )
+
+
+def _statement(actor: Actor, form: Days) -> Iterator[dict[str, Any]]:
+    """What was borrowed does not make up for a share that was withheld at another time."""
+    for line in ShareHour.objects.visible_to(actor).during(*form.period).totals("pool", "org"):
+        seconds = {name: line[name] for name in SLOT_SECONDS}
+        seconds["honoured"] = max(0.0, min(line["entitled"], line["received"] - line["borrowed"]))
+        percent = round(Decimal(100 * seconds["honoured"] / line["entitled"]), 2) if line["entitled"] else ""
+        hours = {f"{name}_slot_hours": round(Decimal(value / HOUR), 6) for name, value in seconds.items()}
+        yield {"pool": line["pool"], "org": line["org"], "honoured_percent": percent, **hours}

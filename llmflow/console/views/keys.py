@@ -1,0 +1,207 @@
+from datetime import timedelta
+from typing import Any
+
+from django import forms
+from django.db.models import Q
+from django.http import HttpResponse
+from django.utils import timezone
+
+from accounts import rights
+from accounts.actor import Actor, require
+from accounts.models import Key, RotationSchedule, Team, User
+from accounts.models.keys import LIMITS
+from accounts.services import keys
+from budgets.selectors import spend_by_period
+from llmflow import config
+from llmflow.console import lookups, snippets
+from llmflow.console.attention import EXPIRING_WITHIN
+from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.forms import Count, Form, Items, Moment, Search
+from llmflow.console.headers import Header, header_of, trail_to
+from llmflow.console.links import Link, name_of, url, url_of
+from llmflow.console.pages import PageRequest, page, paged, show
+from llmflow.console.views.budgets import budgets_on
+
+UNUSED_FOR = timedelta(days=30)
+
+
+class KeySearch(Search):
+    state = forms.ChoiceField(
+        choices={
+            "live": "Live",
+            "expiring": "Expiring soon",
+            "unused": "Unused for 30 days",
+            "ended": "Ended",
+        },
+        initial="live",
+    )
+
+    def condition(self) -> Q:
+        now = timezone.now()
+        live = Q(revoked_at=None) & ~Q(expires_at__lte=now)
+        return {
+            "live": live,
+            "expiring": live & Q(expires_at__lte=now + EXPIRING_WITHIN),
+            "unused": live & Q(created_at__lt=now - UNUSED_FOR) & ~Q(last_used_at__gte=now - UNUSED_FOR),
+            "ended": ~live,
+        }[self.cleaned_data["state"]]
+
+
+class TeamChoice(Form):
+    team = forms.ChoiceField()
+
+
+class KeyForm(Form):
+    name = forms.CharField(max_length=128, required=False, help_text="What it is for, such as a notebook.")
+    expires_at = Moment("Expires", required=False)
+    rpm = Count("Requests a minute")
+    tpm = Count("Tokens a minute")
+    max_inflight = Count("Requests at once")
+    tags = Items("Tags", help_text="With commas between them. A tag can have its own budget.")
+
+    def fit(self, actor: Actor, key: Key) -> None:
+        if rights.may_administer_keys(actor, key.team):
+            return
+        del self.fields["tags"]
+        for limit in LIMITS:
+            if ceiling := key.ceiling(limit):
+                self.fields[limit].help_text = f"At most {ceiling:,}."
+
+
+class NewKeyForm(KeyForm):
+    project = forms.ChoiceField(required=False)
+    owner = forms.CharField(
+        max_length=128, required=False, help_text="A person's name. Left empty, the key belongs to the team."
+    )
+
+    field_order = ["name", "project", "owner"]
+    advanced = ("expires_at", *LIMITS, "tags")
+
+
+def key_listing(request: PageRequest, within: Q) -> dict[str, Any]:
+    """What the template console/parts/keys.html needs."""
+    form = KeySearch(request.GET)
+    visible = lookups.keys(request.actor).filter(within).order_by("-created_at", "pk")
+    found = form.narrow(visible, "id", "name", "team__name", "project__name", "owner__name")
+    return {"form": form, "listing": paged(request, found)}
+
+
+def reveal(request: PageRequest, key: Key, secret: str, title: str) -> HttpResponse:
+    """The one page that ever holds the secret. It answers the POST, so that nothing has to keep it."""
+    examples = snippets.for_key(request, key.team, secret)
+    header = Header(title, trail=trail_to(key))
+    return show(request, "secret", header, secret=secret, snippets=examples, then=url_of(key))
+
+
+@page
+def all_keys(request: PageRequest) -> HttpResponse:
+    actions = [Link("New key", url("new-key"), "primary")] * lookups.teams_for_new_keys(
+        request.actor
+    ).exists()
+    header = Header("Keys", "What programs call the models with", actions=actions)
+    return show(request, "keys", header, **key_listing(request, Q()))
+
+
+@page
+def team_keys(request: PageRequest, name: str) -> HttpResponse:
+    team = lookups.team(request.actor, name)
+    return show(request, "keys", header_of(request.actor, team), **key_listing(request, Q(team=team)))
+
+
+@page
+def key_detail(request: PageRequest, name: str) -> HttpResponse:
+    actor, key = request.actor, lookups.key(request.actor, name)
+    return show(
+        request,
+        "key",
+        header_of(actor, key),
+        key=key,
+        spend=spend_by_period(f"key:{key}", timezone.now().timestamp()),
+        in_grace=key.previous_expires_at and key.previous_expires_at > timezone.now(),
+        schedule=RotationSchedule.objects.filter(key=key).first(),
+        can_schedule=bool(config.current().key_rotation),
+        may_schedule=not key.revoked_at and rights.may_schedule_rotation(actor, key),
+        may_configure=not key.revoked_at and rights.may_set_allowlist(actor, key),
+        **budgets_on(actor, key),
+    )
+
+
+@page
+def new_key(request: PageRequest) -> HttpResponse:
+    actor = request.actor
+    teams = {team.name: team for team in lookups.teams_for_new_keys(actor)}
+    require(bool(teams), "create keys")
+    chosen = request.GET.get("team") or (next(iter(teams)) if len(teams) == 1 else None)
+    if chosen is None:
+        return _choose_team(request, teams)
+    require(chosen in teams, "create keys for this team")
+    team = teams[chosen]
+    projects = {project.name: project for project in team.projects.filter(disabled_at=None).order_by("name")}
+    form = _new_key_form(request, team, list(projects))
+    if form.is_valid():
+        with errors_on(form):
+            given = form.cleaned_data
+            given |= {
+                "project": projects.get(given.get("project", "")),
+                "owner": _owner(actor, given.get("owner")),
+            }
+            return reveal(request, *keys.create_key(actor, team=team, **given), "Your key is ready")
+    return ask(request, form, "New key", team, "Create key", f"Its calls are charged to {team}.")
+
+
+@page
+def edit_key(request: PageRequest, name: str) -> HttpResponse:
+    key = lookups.key(request.actor, name)
+    require(rights.may_edit_key(request.actor, key), "edit this key")
+    current = {field: getattr(key, field) for field in keys.EDITABLE}
+    form = bind(request, KeyForm, **current | {"tags": ", ".join(key.tags)})
+    form.fit(request.actor, key)
+    if form.is_valid():
+        with errors_on(form, denied="expires_at"):
+            changes = {field: form.cleaned_data[field] for field in form.changed_data}
+            keys.edit_key(request.actor, key, **changes)
+            return done(request, "The key is saved.", key)
+    return ask(request, form, "Edit the key", key, "Save", "An empty limit is no limit.")
+
+
+@page
+def revoke_key(request: PageRequest, name: str) -> HttpResponse:
+    key, form = lookups.key(request.actor, name), bind(request, Form)
+    require(rights.may_revoke_key(request.actor, key), "revoke this key")
+    if form.is_valid():
+        keys.revoke_key(request.actor, key)
+        return done(request, "The key is revoked.", key)
+    used = f"It was last used on {key.last_used_at:%Y-%m-%d at %H:%M} UTC." if key.last_used_at else ""
+    effects = [
+        f"Every call with {'these access tokens' if key.is_synthetic else 'it'} is refused at once. {used}",
+        "Any scheduled rotation stops. Usage and history are kept.",
+        "This cannot be undone.",
+    ]
+    return confirm(request, form, f"Revoke {name_of(key)}?", key, "Revoke key", effects)
+
+
+def _choose_team(request: PageRequest, teams: dict[str, Team]) -> HttpResponse:
+    form = TeamChoice()
+    form.choose_from("team", zip(teams, teams, strict=True))
+    header = Header("New key", "Which team is it for?", trail=[Link("Keys", url("keys"))])
+    return show(request, "dialog", header, form=form, button="Continue", back=header.trail[0], method="get")
+
+
+def _new_key_form(request: PageRequest, team: Team, projects: list[str]) -> NewKeyForm:
+    actor = request.actor
+    form = bind(request, NewKeyForm, project=request.GET.get("project"))
+    form.fit(actor, Key(team=team, owner=actor.user))
+    form.choose_from("project", [("", "None"), *zip(projects, projects, strict=True)])
+    if not projects:
+        del form.fields["project"]
+    if not rights.may_administer_keys(actor, team):
+        del form.fields["owner"]
+    return form
+
+
+def _owner(actor: Actor, name: str | None) -> User | None:
+    if not name:
+        return None
+    if user := User.objects.visible_to(actor).named(name).first():
+        return user
+    raise forms.ValidationError({"owner": "There is no such person. Give them a role first."})

@@ -1,0 +1,53 @@
+from datetime import timedelta
+
+from django.http import HttpResponse
+from django.utils import timezone
+
+from accounts.models import Key, Team
+from budgets.reports import spend
+from budgets.reports.timeline import timeline
+from llmflow.console import charts, lookups
+from llmflow.console.attention import concerns
+from llmflow.console.forms import DEFAULT_DAYS, whole_days
+from llmflow.console.gauges import fullest_first, gauges_of
+from llmflow.console.headers import Header
+from llmflow.console.links import Link, url
+from llmflow.console.pages import PageRequest, page, show
+from llmflow.console.views.usage import totals_of
+
+# The fullest budgets are examined for what needs attention, and the first few of them shown.
+EXAMINED_BUDGETS, SHOWN_BUDGETS, SHOWN_CONCERNS = 25, 6, 5
+
+
+@page
+def overview(request: PageRequest) -> HttpResponse:
+    actor, today = request.actor, timezone.now().date()
+    period = whole_days(today - timedelta(days=DEFAULT_DAYS - 1), today)
+    points = timeline(actor, period, "day")
+    group = "org" if actor.sees_everything else "team" if actor.readable_orgs else "model"
+    rows = sorted(spend.report(actor, period, [group]).rows, key=lambda row: row[-2], reverse=True)
+    series = charts.split_by(actor, period, points, "cost", group, [row[0] for row in rows], {})
+    gauges = gauges_of(actor, fullest_first(lookups.budgets(actor))[:EXAMINED_BUDGETS])
+    may_create_key = lookups.teams_for_new_keys(actor).exists()
+    actions = [Link("Create a key", url("new-key"), "primary")] * may_create_key
+    return show(
+        request,
+        "overview",
+        Header("Overview", f"The last {DEFAULT_DAYS} days, in UTC", actions=actions),
+        totals=totals_of(points),
+        chart=charts.chart(period, points, "cost", series) if rows else None,
+        group=group,
+        gauges=gauges[:SHOWN_BUDGETS],
+        concerns=concerns(actor, gauges, points[-1])[:SHOWN_CONCERNS],
+        next_step=None if rows else _next_step(request, may_create_key),
+    )
+
+
+def _next_step(request: PageRequest, may_create_key: bool) -> Link | None:
+    actor = request.actor
+    if may_create_key:
+        has_key = Key.objects.visible_to(actor).live().exists()
+        return Link("Try a model", url("playground")) if has_key else Link("Get a first key", url("new-key"))
+    if not Team.objects.visible_to(actor).exists() and lookups.orgs_for_new_teams(actor).exists():
+        return Link("Create a team", url("new-team"))
+    return Link("Create an organisation", url("new-org")) if actor.is_proxy_admin else None

@@ -1,0 +1,93 @@
+from django import forms
+from django.db.models import Prefetch, Q
+from django.http import HttpResponse
+
+from accounts import rights
+from accounts.actor import require
+from accounts.models import AdminToken, RoleBinding, User
+from accounts.services import people
+from llmflow.console import lookups
+from llmflow.console.dialogs import ask, bind, confirm, counted, done, errors_on
+from llmflow.console.forms import Form, NodeSearch
+from llmflow.console.gauges import gauges_of
+from llmflow.console.headers import Header, header_of
+from llmflow.console.links import Link, url
+from llmflow.console.pages import PER_PAGE, PageRequest, page, paged, show
+from llmflow.console.views.keys import key_listing
+from llmflow.console.views.roles import with_rights
+
+
+class PersonForm(Form):
+    name = forms.CharField(max_length=128, help_text="Their login or address, as single sign-on gives it.")
+
+
+@page
+def everyone(request: PageRequest) -> HttpResponse:
+    actor, form = request.actor, NodeSearch(request.GET)
+    roles = RoleBinding.objects.visible_to(actor).select_related("org", "team").order_by("pk")
+    visible = User.objects.visible_to(actor).prefetch_related(Prefetch("bindings", roles, "roles"))
+    listing = paged(request, form.narrow(visible, "name").order_by("name"))
+    actions = [Link("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
+    header = Header("People", "To add several at once, open their team", actions=actions)
+    return show(request, "people", header, form=form, listing=listing)
+
+
+@page
+def person_detail(request: PageRequest, name: str) -> HttpResponse:
+    actor, user = request.actor, lookups.person(request.actor, name)
+    roles = RoleBinding.objects.visible_to(actor).filter(user=user).select_related("user", "org", "team__org")
+    return show(
+        request,
+        "person",
+        header_of(actor, user),
+        person=user,
+        roles=with_rights(actor, roles.order_by("pk")),
+        gauges=gauges_of(actor, lookups.budgets(actor).filter(user=user).order_by("pk")[:PER_PAGE]),
+        sees_tokens=actor.sees_everything or actor.user == user,
+        tokens=AdminToken.objects.visible_to(actor).live().filter(user=user).order_by("-created_at"),
+        may_manage_tokens=rights.may_manage_tokens(actor, user),
+        **key_listing(request, Q(owner=user)),
+    )
+
+
+@page
+def new_person(request: PageRequest) -> HttpResponse:
+    require(rights.may_create_users(request.actor), "create users")
+    form = bind(request, PersonForm)
+    if form.is_valid():
+        with errors_on(form):
+            user = people.create_user(request.actor, form.cleaned_data["name"])
+            return done(request, f"{user} is created. Next, add them to a team.", user)
+    return ask(request, form, "New person", Link("People", url("people")), "Create person")
+
+
+@page
+def rename_person(request: PageRequest, name: str) -> HttpResponse:
+    user = lookups.person(request.actor, name)
+    require(rights.may_manage_users(request.actor), "rename users")
+    form = bind(request, PersonForm, name=user.name)
+    if form.is_valid():
+        with errors_on(form):
+            people.rename_user(request.actor, user, form.cleaned_data["name"])
+            return done(request, f"{name} is now {user}.", user)
+    return ask(request, form, "Rename", user, "Rename", "They keep their roles, tokens, keys and usage.")
+
+
+@page
+def disable_person(request: PageRequest, name: str) -> HttpResponse:
+    user, form = lookups.person(request.actor, name), bind(request, Form)
+    require(rights.may_manage_users(request.actor), "disable users")
+    if form.is_valid():
+        people.disable_user(request.actor, user)
+        return done(request, f"{user} is disabled.", user)
+    keys, tokens = (
+        counted(user.keys.live().count(), "key"),
+        counted(user.tokens.live().count(), "admin token"),
+    )
+    effects = [
+        "It signs them out everywhere.",
+        f"It revokes {keys} and {tokens} at once.",
+        f"It removes {counted(user.bindings.count(), 'role')}.",
+        "Keys that belong to a team rather than to them keep working.",
+    ]
+    return confirm(request, form, f"Disable {user}?", user, "Disable person", effects)

@@ -1,0 +1,90 @@
+"""Allowlists, model lists and members' limits."""
+
+from collections.abc import Callable
+
+from django import forms
+from django.http import HttpResponse
+
+from accounts import rights
+from accounts.actor import Actor, require
+from accounts.models import Key, Organisation, Team
+from accounts.services import restrictions
+from llmflow import config
+from llmflow.console import lookups
+from llmflow.console.dialogs import ask, bind, done, errors_on
+from llmflow.console.forms import Count, Form, Items
+from llmflow.console.pages import PageRequest, page
+
+
+class AllowlistForm(Form):
+    cidrs = Items(
+        "Networks", lines=6, help_text="Addresses or prefixes, such as 192.0.2.0/24. Empty allows all."
+    )
+
+
+class ModelsForm(Form):
+    models = forms.MultipleChoiceField(
+        required=False,
+        widget=forms.CheckboxSelectMultiple,
+        help_text="With none ticked, the team may use every model, including those added later.",
+    )
+
+
+class MemberLimitsForm(Form):
+    rpm = Count("Requests a minute")
+    tpm = Count("Tokens a minute")
+    max_inflight = Count("Requests at once")
+    max_keys = Count("Keys for each member")
+
+
+@page
+def allowlist(
+    request: PageRequest, find: Callable[[Actor, str], Organisation | Team | Key], name: str
+) -> HttpResponse:
+    holder = find(request.actor, name)
+    require(rights.may_set_allowlist(request.actor, holder), f"set the allowlist of {holder}")
+    form = bind(request, AllowlistForm, cidrs="\n".join(holder.allowlist))
+    if form.is_valid():
+        with errors_on(form):
+            cidrs = [cidr for item in form.cleaned_data["cidrs"] for cidr in item.split()]
+            restrictions.set_allowlist(request.actor, holder, cidrs)
+            return done(request, "The allowlist is saved.", holder)
+    note = (
+        "A call must pass the lists of its organisation, its team and its key. "
+        f"Your own address is {request.client_address}."
+    )
+    return ask(request, form, "Allowed networks", holder, "Save", note)
+
+
+@page
+def team_models(request: PageRequest, name: str) -> HttpResponse:
+    team = _configurable(request, name)
+    form = bind(request, ModelsForm, models=team.allowed_models)
+    form.choose_from(
+        "models", {name: name for name in (*config.current().models, *team.allowed_models)}.items()
+    )
+    if form.is_valid():
+        with errors_on(form):
+            restrictions.set_models(request.actor, team, form.cleaned_data["models"])
+            return done(request, "The model list is saved.", team)
+    return ask(request, form, "Allowed models", team, "Save")
+
+
+@page
+def member_limits(request: PageRequest, name: str) -> HttpResponse:
+    team = _configurable(request, name)
+    form = bind(request, MemberLimitsForm, **team.member_limits)
+    if form.is_valid():
+        with errors_on(form):
+            restrictions.set_member_limits(request.actor, team, **form.cleaned_data)
+            return done(request, "The members' limits are saved.", team)
+    note = (
+        "The most that members may give their own keys; empty is no limit. Existing keys come down to these."
+    )
+    return ask(request, form, "Members' limits", team, "Save", note)
+
+
+def _configurable(request: PageRequest, name: str) -> Team:
+    team = lookups.team(request.actor, name)
+    require(rights.may_configure_team(request.actor, team), f"configure {team}")
+    return team

@@ -1,0 +1,137 @@
+from collections.abc import Callable, Iterable
+
+from django import forms
+from django.db.models import Q
+from django.http import HttpResponse
+
+from accounts import rights
+from accounts.actor import Actor, Role, require
+from accounts.models import Organisation, RoleBinding, Team, User
+from accounts.services import people, roles
+from accounts.services.base import exclusively
+from llmflow.console import lookups
+from llmflow.console.dialogs import ask, bind, confirm, counted, done, errors_on
+from llmflow.console.forms import Form, Search
+from llmflow.console.headers import header_of
+from llmflow.console.links import url, url_of
+from llmflow.console.pages import PageRequest, page, paged, show
+from llmflow.console.pasting import listed, names_in
+
+Find = Callable[[Actor, str], Organisation | Team]
+
+_MEANINGS = {
+    Role.MEMBER: "creates and uses their own keys",
+    Role.VIEWER: "reads everything here, and changes nothing",
+    Role.TEAM_ADMIN: "manages the team's people, projects and keys",
+    Role.ORG_ADMIN: "manages teams, their people and their budgets",
+    Role.PROXY_VIEWER: "reads everything in every organisation",
+    Role.PROXY_ADMIN: "may do all that the master key may",
+}
+
+
+class RoleForm(Form):
+    role = forms.ChoiceField()
+
+    def offer(self, grantable: Iterable[Role]) -> None:
+        self.choose_from("role", [(role.value, f"{role.label}: {_MEANINGS[role]}") for role in grantable])
+
+
+class AddPeopleForm(RoleForm):
+    names = forms.CharField(
+        max_length=100_000,
+        widget=forms.Textarea({"rows": 8}),
+        help_text="Logins or addresses: lines, commas, semicolons, a spreadsheet column or a mail's To line.",
+    )
+
+    field_order = ["names"]
+
+    def clean_names(self) -> list[str]:
+        return names_in(self.cleaned_data["names"])
+
+
+def with_rights(actor: Actor, bindings: Iterable[RoleBinding]) -> list[tuple[RoleBinding, bool]]:
+    """Each with whether the actor may remove it."""
+    return [
+        (held, held.source == roles.MANUAL and rights.may_grant(actor, held.role, held.scope))
+        for held in bindings
+    ]
+
+
+@page
+def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
+    actor, scope, form = request.actor, find(request.actor, name), Search(request.GET)
+    held = RoleBinding.objects.visible_to(actor).filter(Q((scope.kind, scope))).order_by("user__name", "role")
+    listing = paged(
+        request, form.narrow(held.select_related("user", "org", "team__org"), "user__name", "role")
+    )
+    return show(
+        request,
+        "roles",
+        header_of(actor, scope),
+        form=form,
+        listing=listing,
+        roles=with_rights(actor, listing),
+        add_people=not scope.disabled
+        and rights.grantable_roles(actor, scope)
+        and url_of(scope, "add-people"),
+        may_set_budgets=isinstance(scope, Team) and actor.administers_team(scope),
+    )
+
+
+@page
+def add_people(request: PageRequest, find: Find, name: str) -> HttpResponse:
+    actor, scope, form = request.actor, find(request.actor, name), bind(request, AddPeopleForm)
+    grantable = rights.grantable_roles(actor, scope)
+    require(bool(grantable), f"add people to {scope}")
+    form.offer(grantable)
+    if form.is_valid():
+        with errors_on(form, {"name": "names", "user": "names"}):
+            names, role = form.cleaned_data["names"], Role(form.cleaned_data["role"])
+            created = _grant_all(actor, names, role, scope)
+            added = f"Added {counted(len(names), 'person', 'people')} as {role.label.lower()}"
+            return done(request, f"{added}; {created} new to the gateway.", url_of(scope, "people"))
+    return ask(request, form, f"Add people to {scope}", scope, "Add people")
+
+
+@page
+def grant_gateway_role(request: PageRequest, name: str) -> HttpResponse:
+    user, form = lookups.person(request.actor, name), bind(request, RoleForm)
+    grantable = rights.grantable_roles(request.actor, None)
+    require(bool(grantable), "grant roles on the whole gateway")
+    form.offer(grantable)
+    if form.is_valid():
+        with errors_on(form):
+            roles.grant_role(request.actor, user, form.cleaned_data["role"])
+            return done(request, "The role is granted.", user)
+    return ask(request, form, "Grant a gateway role", user, "Grant role", "It covers every organisation.")
+
+
+@page
+def remove_role(request: PageRequest, number: int) -> HttpResponse:
+    actor, form = request.actor, bind(request, Form)
+    held = lookups.one_of(RoleBinding.objects.visible_to(actor), pk=number)
+    user, scope = held.user, held.scope
+    require(rights.may_grant(actor, held.role, scope), f"remove {held}")
+    if form.is_valid():
+        with errors_on(form):
+            roles.remove_role(actor, user, held.role, scope)
+            # Someone who gave up their own role may no longer see where it was.
+            then = url("overview") if user == actor.user else url_of(scope, "people") if scope else user
+            return done(request, "The role is removed.", then)
+    effects = [f"{user} is no longer {held.get_role_display().lower()} of {scope or 'the gateway'}."]
+    if held.team and (keys := user.keys.live().filter(team=held.team).count()):
+        effects.append(f"They have {counted(keys, 'key')} in {scope}, which will work until revoked.")
+    return confirm(request, form, "Remove this role?", scope or user, "Remove role", effects)
+
+
+def _grant_all(actor: Actor, names: list[str], role: Role, scope: Organisation | Team) -> int:
+    """To all of them or to none. Says how many people it had to create."""
+    with exclusively():
+        known = {name: User.objects.named(name).first() for name in names}
+        unknown = [name for name, user in known.items() if user is None]
+        if unknown and not rights.may_create_users(actor):
+            remedy = "Check the spelling, or ask an admin of your organisation to add them."
+            raise forms.ValidationError({"names": f"The gateway does not know {listed(unknown)}. {remedy}"})
+        for name, user in known.items():
+            roles.grant_role(actor, user or people.create_user(actor, name), role, scope)
+    return len(unknown)

@@ -1,0 +1,96 @@
+from datetime import timedelta
+
+from django import forms
+from django.http import HttpResponse
+
+from accounts import rights
+from accounts.actor import require
+from accounts.models import Key, RotationSchedule
+from accounts.services import rotation
+from llmflow import config
+from llmflow.console import lookups
+from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.forms import Form
+from llmflow.console.pages import PageRequest, page
+from llmflow.console.views.keys import reveal
+
+HOUR = timedelta(hours=1)
+
+
+class RotateForm(Form):
+    grace_period = forms.TypedChoiceField(
+        label="The old secret stops working",
+        coerce=lambda hours: int(hours) * HOUR,
+        choices={0: "At once", 1: "In an hour", 24: "In a day", 168: "In a week", 720: "In 30 days"},
+        initial=24,
+        help_text="If it has leaked, choose at once.",
+    )
+
+
+class Hours(forms.IntegerField):
+    def __init__(self, label: str, initial: int, help_text: str) -> None:
+        most = rotation.MAX_EVERY // HOUR
+        super().__init__(
+            label=f"{label}, in hours", initial=initial, help_text=help_text, min_value=1, max_value=most
+        )
+
+
+class ScheduleForm(Form):
+    every = Hours("Every", 720, "720 hours are 30 days.")
+    grace_period = Hours("Grace period", 24, "How long the old secret goes on working.")
+    target = forms.CharField(
+        label="Vault field", max_length=512, help_text="Where each new secret is written."
+    )
+
+
+@page
+def rotate(request: PageRequest, name: str) -> HttpResponse:
+    key, form = lookups.key(request.actor, name), bind(request, RotateForm)
+    require(rights.may_rotate_key(request.actor, key), "rotate this key")
+    if form.is_valid():
+        with errors_on(form):
+            secret = rotation.rotate_key(request.actor, key, form.cleaned_data["grace_period"])
+            return reveal(request, key, secret, "The new secret is ready")
+    note = "It gets a new secret, and keeps its limits, budgets and usage."
+    return ask(request, form, "Rotate the key", key, "Rotate key", note)
+
+
+@page
+def schedule(request: PageRequest, name: str) -> HttpResponse:
+    key = _schedulable(request, name)
+    form = bind(request, ScheduleForm, **_terms_of(key))
+    if form.is_valid():
+        with errors_on(form):
+            given = form.cleaned_data
+            periods = {field: given[field] * HOUR for field in ("every", "grace_period")}
+            rotation.schedule_rotation(request.actor, key, target=given["target"], **periods)
+            return done(request, "The rotation is scheduled.", key)
+    note = "The gateway writes each new secret to Vault, where your program reads it."
+    return ask(request, form, "Schedule rotation", key, "Save", note)
+
+
+@page
+def unschedule(request: PageRequest, name: str) -> HttpResponse:
+    key, form = _schedulable(request, name), bind(request, Form)
+    if form.is_valid():
+        rotation.clear_schedule(request.actor, key)
+        return done(request, "The schedule is cleared.", key)
+    effects = ["The key keeps its present secret, which stays in Vault."]
+    return confirm(request, form, "Stop rotating this key?", key, "Stop rotating", effects)
+
+
+def _schedulable(request: PageRequest, name: str) -> Key:
+    key = lookups.key(request.actor, name)
+    require(rights.may_schedule_rotation(request.actor, key), "schedule this key's rotation")
+    return key
+
+
+def _terms_of(key: Key) -> dict[str, object]:
+    if terms := RotationSchedule.objects.filter(key=key).first():
+        return {
+            "every": terms.every // HOUR,
+            "grace_period": terms.grace_period // HOUR,
+            "target": terms.target,
+        }
+    settings = config.current().key_rotation
+    return {"target": f"vault:{settings.vault_prefix}/{key.team}/{key}#key"} if settings else {}

@@ -1,0 +1,60 @@
+"""What a person signs in with: admin tokens and one-time links."""
+
+from django import forms
+from django.http import HttpResponse
+
+from accounts import rights
+from accounts.actor import require
+from accounts.identity import store
+from accounts.models import AdminToken
+from accounts.services import tokens
+from llmflow.console import lookups, snippets
+from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.forms import Form, Moment
+from llmflow.console.headers import Header, trail_to
+from llmflow.console.links import url, url_of
+from llmflow.console.pages import PageRequest, page, show
+
+
+class TokenForm(Form):
+    name = forms.CharField(max_length=128, required=False, help_text="What it is for.")
+    expires_at = Moment("Expires", required=False)
+
+
+@page
+def new_token(request: PageRequest, name: str) -> HttpResponse:
+    user, form = lookups.person(request.actor, name), bind(request, TokenForm)
+    require(rights.may_manage_tokens(request.actor, user), "create tokens for someone else")
+    if form.is_valid():
+        with errors_on(form):
+            _, secret = tokens.create_token(request.actor, user, **form.cleaned_data)
+            header = Header("The admin token is ready", trail=trail_to(user))
+            examples = snippets.for_token(request, secret)
+            return show(request, "secret", header, secret=secret, snippets=examples, then=url_of(user))
+    note = f"It signs in to the console and calls the admin API with the roles of {user}. It calls no model."
+    return ask(request, form, "New admin token", user, "Create token", note)
+
+
+@page
+def new_link(request: PageRequest, name: str) -> HttpResponse:
+    user, form = lookups.person(request.actor, name), bind(request, Form)
+    require(request.actor.is_proxy_admin, "create login links")
+    minutes = store.LINK_LIFETIME.seconds // 60
+    note = f"Whoever opens it is signed in as {user}. It works once, within {minutes} minutes."
+    if form.is_valid():
+        with errors_on(form):
+            link = snippets.base_url(request) + url("link", store.create_link(request.actor, user))
+            header = Header("The link is ready", note, trail=trail_to(user))
+            return show(request, "secret", header, secret=link, then=url_of(user))
+    return ask(request, form, "Sign-in link", user, "Create link", note)
+
+
+@page
+def revoke_token(request: PageRequest, name: str) -> HttpResponse:
+    token, form = lookups.one_of(AdminToken.objects.visible_to(request.actor), pk=name), bind(request, Form)
+    require(rights.may_manage_tokens(request.actor, token.user), "revoke someone else's tokens")
+    if form.is_valid():
+        tokens.revoke_token(request.actor, token)
+        return done(request, "The token is revoked.", token.user)
+    effects = ["Whatever uses it is refused at once.", "This cannot be undone."]
+    return confirm(request, form, f"Revoke {token.name or token}?", token.user, "Revoke token", effects)

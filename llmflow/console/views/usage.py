@@ -1,0 +1,161 @@
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from django import forms
+from django.http import HttpResponse, HttpResponseBase
+
+from accounts.actor import Actor
+from accounts.models import Key, User
+from budgets.models.usage import SUMS
+from budgets.reports import spend
+from budgets.reports.timeline import Point, timeline
+from llmflow.console import charts
+from llmflow.console.dialogs import errors_on
+from llmflow.console.forms import Days, usual_periods
+from llmflow.console.headers import Header
+from llmflow.console.links import Link, url
+from llmflow.console.pages import PageRequest, page, paged, show, spreadsheet
+
+GROUPS = {
+    "org": "Organisation",
+    "team": "Team",
+    "project": "Project",
+    "user": "Person",
+    "key": "Key",
+    "model": "Model",
+    "pool": "Pool",
+    "tag": "Tag",
+}
+NARROWED_BY = ("org", "team", "project", "user", "key", "model", "pool")
+# A table by day takes queries for each day, so longer ones are for the download.
+MAX_TABLE_DAYS = 62
+RANGE_FIELDS = {"from": "first", "to": "last"}
+
+
+class UsageFilters(Days):
+    group = forms.ChoiceField(label="Group by", choices=GROUPS, initial="team")
+    then = forms.ChoiceField(label="Then by", choices={"": "Nothing", **GROUPS, "day": "Day"}, required=False)
+    measure = forms.ChoiceField(label="Chart", choices=charts.MEASURES, initial="cost")
+
+    def __init__(self, query: Any) -> None:
+        super().__init__(query)
+        for name in NARROWED_BY:
+            self.fields[name] = forms.CharField(required=False, max_length=200, widget=forms.HiddenInput)
+
+    @property
+    def groups(self) -> list[str]:
+        return spend.parse_groups(f"{self.cleaned_data['group']},{self.cleaned_data['then']}")
+
+    @property
+    def narrowed(self) -> dict[str, str]:
+        return {name: self.cleaned_data[name] for name in NARROWED_BY if self.cleaned_data.get(name)}
+
+    def where(self) -> dict[str, Any]:
+        where: dict[str, Any] = self.narrowed
+        if name := where.pop("user", None):
+            # No usage has a negative ID, so an unknown name reads like someone whose usage is not visible.
+            where["user_id"] = User.objects.named(name).values_list("pk", flat=True).first() or -1
+        return where
+
+
+def totals_of(points: Sequence[Point]) -> dict[str, int]:
+    totals = {name: sum(getattr(point, name) for point in points) for name in SUMS}
+    return totals | {"tokens": totals["prompt_tokens"] + totals["completion_tokens"]}
+
+
+@page
+def usage(request: PageRequest) -> HttpResponse:
+    form, view = UsageFilters(request.GET), {}
+    if form.is_valid():
+        with errors_on(form, RANGE_FIELDS):
+            view = _view(request, form)
+    return _show(request, form, view)
+
+
+@page
+def usage_download(request: PageRequest) -> HttpResponseBase:
+    """The whole range, whichever page of it is on the screen."""
+    form = UsageFilters(request.GET)
+    if form.is_valid():
+        with errors_on(form, RANGE_FIELDS):
+            report = spend.report(request.actor, form.period, form.groups, **form.where())
+            return spreadsheet(request, report, "usage-{first}-to-{last}".format(**form.cleaned_data))
+    return _show(request, form, {})
+
+
+def _show(request: PageRequest, form: UsageFilters, view: dict[str, Any]) -> HttpResponse:
+    download = Link("Download CSV", f"{url('usage-download')}?{request.GET.urlencode()}")
+    return show(
+        request,
+        "usage",
+        Header("Usage", "Days begin at midnight UTC", actions=[download]),
+        status=400 if form.errors else 200,
+        form=form,
+        periods=usual_periods(request.GET, form),
+        narrowed=[_without(request, name, value) for name, value in form.narrowed.items()],
+        **view,
+    )
+
+
+def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
+    actor, period, groups, where = request.actor, form.period, form.groups, form.where()
+    if "day" in groups and (period.end - period.start).days > MAX_TABLE_DAYS:
+        raise forms.ValidationError({"then": f"Past {MAX_TABLE_DAYS} days, download the table by day."})
+    measure = form.cleaned_data["measure"]
+    points = timeline(actor, period, charts.span_of(period), **where)
+    report = spend.report(actor, period, groups, **where)
+    place = report.columns.index("gpu_hours" if measure == "cost" else measure)
+    rows = sorted(report.rows, key=lambda row: row[place], reverse=True)
+    series = charts.split_by(actor, period, points, measure, groups[0], _largest(rows, place), where)
+    listing = paged(request, rows)
+    labels = _key_labels(actor, groups, listing, series)
+    series = {labels.get(name, name): values for name, values in series.items()}
+    return {
+        "totals": totals_of(points),
+        "chart": charts.chart(period, points, measure, series) if rows else None,
+        "columns": [GROUPS.get(group, "Day") for group in groups],
+        "listing": listing,
+        "rows": [_row(request, groups, row, row[place], labels) for row in listing],
+        "largest": rows[0][place] if rows else 0,
+    }
+
+
+def _largest(rows: Sequence[Sequence[Any]], place: int) -> list[str]:
+    totals: dict[str, Any] = {}
+    for row in rows:
+        totals[row[0]] = totals.get(row[0], 0) + row[place]
+    return sorted(totals, key=totals.__getitem__, reverse=True)
+
+
+def _key_labels(
+    actor: Actor, groups: list[str], rows: Iterable[Sequence[Any]], charted: Iterable[str]
+) -> dict[str, str]:
+    """The ledger knows a key by its ID, and people by its name. Names repeat, so the ID's end is kept."""
+    if "key" not in groups:
+        return {}
+    shown = [*charted, *(row[groups.index("key")] for row in rows)]
+    named = Key.objects.visible_to(actor).filter(pk__in=shown).exclude(name="")
+    return {key.id: f"{key.name[:40]} (\u2026{key.id[-6:]})" for key in named}
+
+
+def _row(
+    request: PageRequest, groups: list[str], row: Sequence[Any], charted: Any, labels: dict[str, str]
+) -> dict[str, Any]:
+    links = [_narrowing(request, group, value) for group, value in zip(groups, row, strict=False)]
+    cells = [link._replace(label=labels.get(link.label, link.label)) for link in links]
+    return {"cells": cells, "charted": charted, **dict(zip(spend.MEASURES, row[len(groups) :], strict=True))}
+
+
+def _narrowing(request: PageRequest, group: str, value: str) -> Link:
+    if not value or group not in NARROWED_BY:
+        return Link(value or "(none)", "")
+    deeper = {"org": "team", "model": "team", "pool": "model", "team": "user"}.get(group, "model")
+    return Link(value, _changed(request, **{group: value, "group": deeper, "then": ""}))
+
+
+def _without(request: PageRequest, name: str, value: str) -> Link:
+    return Link(f"{GROUPS[name]}: {value}", _changed(request, **{name: ""}))
+
+
+def _changed(request: PageRequest, **changes: str) -> str:
+    return url("usage", **request.GET.dict() | changes | {"page": ""})

@@ -1,0 +1,141 @@
+"""Forms do what they say, and explain themselves when they cannot."""
+
+import html
+import re
+from datetime import timedelta
+
+import pytest
+
+from accounts.credentials import digest
+from accounts.models import Key, RoleBinding, User
+from accounts.services import keys, people, restrictions
+from tests.llmflow.console.conftest import errors_in, secret_in
+from tests.support.accounts import OPERATOR, make_key
+
+
+def members_of(team):
+    return set(RoleBinding.objects.filter(team=team, role="member").values_list("user__name", flat=True))
+
+
+def test_an_organisations_admin_adds_new_and_known_people_at_once(world):
+    world.visit("org_admin").post(
+        "teams/vision/add-people", names="member-1; COLLEAGUE\nmember-2", role="member"
+    )
+    assert members_of(world.vision) == {"member-1", "member-2", "colleague"}
+
+
+def test_a_list_that_fails_part_way_adds_nobody(world):
+    people.disable_user(OPERATOR, world.colleague)
+    response = world.visit("org_admin").post(
+        "teams/vision/add-people", names="member-1, colleague", role="member"
+    )
+    assert errors_in(response) == {"names": "colleague is disabled."}
+    assert "member-1, colleague</textarea>" in response.text
+    assert not User.objects.named("member-1")
+
+
+def test_a_teams_admin_is_told_whom_the_gateway_does_not_know(world):
+    response = world.visit("team_admin").post(
+        "teams/nlp/add-people", names="other_member, typo", role="member"
+    )
+    assert "typo" in errors_in(response)["names"]
+    assert members_of(world.nlp) == {"member", "colleague"}
+
+
+@pytest.mark.parametrize(
+    ("who", "path", "fields", "field", "words"),
+    [
+        ("org_admin", "new/team", {"org": "north", "name": "chem"}, "name", "in use"),
+        ("org_admin", "new/team", {"org": "north", "name": "a/b"}, "name", "Use "),
+        ("team_admin", "teams/nlp/allowlist", {"cidrs": "192.0.2.0/24 campus"}, "cidrs", "CIDR"),
+        ("team_admin", "new/key", {"owner": "other_member"}, "owner", "no such person"),
+        ("member", "new/key", {"expires_at": "2001-01-01T00:00"}, "expires_at", "passed"),
+        ("member", "new/key", {"rpm": "9" * 30}, "rpm", "less than"),
+        (
+            "org_admin",
+            "new/budget",
+            {"kind": "team", "name": "chem", "period": "day", "max_cost": "7"},
+            "name",
+            "may not",
+        ),
+    ],
+)
+def test_a_refusal_stands_beside_its_field_and_the_input_is_kept(world, who, path, fields, field, words):
+    response = world.visit(who).post(path, **fields)
+    assert words in errors_in(response)[field]
+    assert f'id="id_{field}_error"' in response.text
+    assert fields[field] in response.text
+
+
+def test_a_secret_is_shown_once_and_never_cached(world):
+    member = world.visit("member")
+    response = member.post("new/key", name="second", project="parser")
+    key = Key.objects.get(secret_hash=digest(secret := secret_in(response)))
+    assert (key.owner, key.project, response["Cache-Control"]) == (world.member, world.project, "no-store")
+    assert not any(secret in member.get(path).text for path in ("keys", f"keys/{key}", f"keys/{key}/history"))
+
+
+def test_the_snippets_name_a_model_that_the_team_may_use(world):
+    restrictions.set_models(OPERATOR, world.nlp, ["coder"])
+    member = world.visit("member")
+    assert all('"coder"' in code for code in member.post("new/key").context["snippets"].values())
+    assert [row["model"].name for row in member.get("models").context["rows"]] == ["coder"]
+
+
+def test_saving_a_key_changes_only_what_was_edited(world):
+    keys.edit_key(OPERATOR, world.key, tags=["grant"], rpm=5)
+    member, path, expires_at = world.visit("member"), f"keys/{world.key}/edit", world.key.expires_at
+    member.post(path, name="renamed", rpm=5, expires_at=f"{expires_at:%Y-%m-%dT%H:%M:%S}")
+    world.key.refresh_from_db()
+    assert (world.key.name, world.key.tags, world.key.expires_at) == ("renamed", ["grant"], expires_at)
+    assert "extend a key's life" in errors_in(member.post(path, rpm=5))["expires_at"]
+
+
+def test_rotating_keeps_the_old_secret_for_the_chosen_time(world):
+    secret = secret_in(world.visit("member").post(f"keys/{world.key}/rotate", grace_period=24))
+    key = Key.objects.get(secret_hash=digest(secret))
+    assert (key, key.previous_expires_at - key.rotated_at) == (world.key, timedelta(days=1))
+
+
+def test_a_confirmation_says_what_else_will_end(world):
+    make_key()
+    text = world.visit("org_admin").get("teams/nlp/disable").text
+    assert all(words in text for words in ("1 project.", "2 keys at once", "4 roles"))
+
+
+def test_a_name_is_only_ever_text(world):
+    keys.edit_key(OPERATOR, world.key, name="<i>'\"")
+    operator = world.visit()
+    operator.post("new/budget", kind="key", name=world.key.id, period="day", max_cost=0)
+    for path in (
+        "",
+        "keys",
+        f"keys/{world.key}",
+        f"keys/{world.key}/revoke",
+        "audit",
+        "budgets",
+        "people/member",
+    ):
+        text = operator.get(path).text
+        assert "&lt;i&gt;&#x27;&quot;" in text and "<i>" not in text, path
+
+
+def test_a_team_may_be_named_in_any_language(world):
+    admin, name = world.visit("org_admin"), "Équipe R+D"
+    address = admin.post("new/team", org="north", name=name)["Location"]
+    text = admin.client.get(address).text
+    assert f'href="{address}" aria-current="page"' in text
+    usage_address = html.unescape(re.search(r'href="([^"]+)">See usage', text)[1])
+    assert admin.client.get(usage_address).context["form"].narrowed == {"team": name}
+    admin.client.post(
+        re.search(r'href="([^"]+)">New key', text)[1], {"csrf_token": admin.csrf_token, "tags": "a b, c"}
+    )
+    assert Key.objects.get(team__name=name).tags == ["a b", "c"]
+
+
+def test_an_objects_history_shows_its_own_changes_alone(world):
+    other, _ = make_key()
+    keys.edit_key(OPERATOR, world.key, name="renamed")
+    text = world.visit("team_viewer").get(f"keys/{world.key}/history").text
+    assert "<del>notebook</del> <ins>renamed</ins>" in text
+    assert other.id not in text

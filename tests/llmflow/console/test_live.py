@@ -1,0 +1,75 @@
+import contextlib
+
+import pytest
+from channels.testing import WebsocketCommunicator
+
+from accounts.database import run_query
+from llmflow.asgi import application
+from llmflow.console import live
+from tests.llmflow.console.conftest import Visitor
+from tests.support.accounts import make_cast
+from tests.support.clock import eventually
+from tests.support.engine import never
+
+
+@contextlib.asynccontextmanager
+async def watching(cookie, origin="http://gateway.example", client="127.0.0.1"):
+    """Gives the socket, or None if it is refused."""
+    headers = [(b"host", b"gateway.example"), (b"origin", origin.encode()), (b"cookie", cookie.encode())]
+    socket = WebsocketCommunicator(application, "/console/fair-share/live", headers)
+    socket.scope["client"] = [client, 50000]
+    accepted, _ = await socket.connect(20)
+    yield socket if accepted else None
+    await socket.disconnect(timeout=20)
+
+
+async def picture_from(socket):
+    await socket.send_to("next")
+    return await socket.receive_from(20)
+
+
+@pytest.fixture
+async def member(gateway, monkeypatch):
+    monkeypatch.setattr(live, "INTERVAL_SECONDS", 0)
+    return await run_query(lambda: Visitor(make_cast().member))
+
+
+async def test_a_member_sees_their_own_organisation_move(gateway, engine, member):
+    engine.reply = never()
+    async with watching(member.cookie) as socket:
+        assert "0 held" in await picture_from(socket)
+        for _ in range(4):
+            gateway.chat()
+        await eventually(lambda: engine.running == 4)
+        picture = await picture_from(socket)
+    assert "4 held" in picture and "1 borrowed" in picture
+    assert "south" not in picture and "gpu1" not in picture
+
+
+async def test_a_socket_needs_a_session_our_own_origin_and_its_path(member):
+    for wrong in ({"cookie": ""}, {"origin": "http://elsewhere.example"}, {"origin": ""}):
+        async with watching(**{"cookie": member.cookie} | wrong) as socket:
+            assert socket is None, wrong
+    elsewhere = WebsocketCommunicator(application, "/console/other")
+    assert not (await elsewhere.connect(20))[0]
+
+
+async def test_a_socket_obeys_the_admin_networks(member, configure):
+    configure('routes {\nadmin {\nallow = ["127.0.0.0/8"]\n}\n}')
+    async with watching(member.cookie, client="192.0.2.1") as outside, watching(member.cookie) as inside:
+        assert inside and not outside
+
+
+async def test_signing_out_closes_the_socket(member):
+    async with watching(member.cookie) as socket:
+        await run_query(member.post, "sign-out")
+        await socket.send_to("next")
+        assert await socket.receive_output(20) == {"type": "websocket.close", "code": live.SIGNED_OUT}
+
+
+async def test_watchers_are_bounded(member, monkeypatch):
+    monkeypatch.setattr(live, "MAX_WATCHERS", 1)
+    async with watching(member.cookie) as first, watching(member.cookie) as second:
+        assert first and not second
+    async with watching(member.cookie) as third:
+        assert third

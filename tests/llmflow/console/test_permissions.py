@@ -1,0 +1,169 @@
+"""Every console URL against every role."""
+
+import html
+import re
+from datetime import timedelta
+from typing import NamedTuple
+
+import pytest
+from django.db import transaction
+from django.test import Client
+from django.urls import URLResolver, resolve
+from django.utils import timezone
+
+from accounts.models import AuditEntry
+from accounts.services import rotation
+from llmflow.console import urls
+from tests.support.accounts import OPERATOR, PEOPLE
+
+PROXY = {"proxy_admin"}
+ORG = PROXY | {"org_admin"}
+TEAM = ORG | {"team_admin"}
+OWNER = TEAM | {"member"}
+READERS = TEAM | {"proxy_viewer", "org_viewer", "team_viewer"}
+INSIDERS = READERS | {"member"}
+EVERYONE = set(PEOPLE)
+OUTSIDERS = EVERYONE - INSIDERS
+SCHEDULE = {"every": 48, "grace_period": 1, "target": "vault:secret/keys/nlp/notebook#key"}
+
+
+class Row(NamedTuple):
+    path: str
+    # Who may open it.
+    allowed: set
+    # A form that makes a change, and who may if not all who can open it.
+    fields: dict | None = None
+    writers: set | None = None
+
+
+PUBLIC = ["/", "/console", "/console/sign-in", "/console/link/secret", "/console/static/console.css"]
+# These have tests of their own for who may use them, in test_entry.py and test_playground.py.
+SIGNED_IN = ["sign-out", "playground/{key}", "nowhere"]
+LISTINGS = ["", "fair-share", "fair-share.csv", "usage", "usage.csv", "requests", "audit", "models"]
+LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets"]
+ROWS = [
+    *(Row(path, EVERYONE) for path in LISTINGS),
+    Row("requests/{request}", INSIDERS),
+    Row("new/org", PROXY, {"name": "new"}),
+    *(Row(f"orgs/north{tab}", INSIDERS) for tab in ("", "/people", "/history")),
+    Row("orgs/north/add-people", ORG, {"names": "newcomer", "role": "viewer"}),
+    Row("orgs/north/allowlist", ORG, {"cidrs": "192.0.2.0/24"}),
+    Row("orgs/north/disable", PROXY, {}),
+    Row("new/team", ORG | {"other_org_admin"}, {"name": "new", "org": "north"}, ORG),
+    *(Row(f"teams/nlp{tab}", INSIDERS) for tab in ("", "/people", "/keys", "/history")),
+    Row("teams/nlp/add-people", TEAM, {"names": "colleague", "role": "viewer"}),
+    Row("teams/nlp/add-people", TEAM, {"names": "colleague", "role": "team_admin"}, ORG),
+    Row("teams/nlp/allowlist", TEAM, {"cidrs": "192.0.2.0/24"}),
+    Row("teams/nlp/models", TEAM, {"models": ["chat"]}),
+    Row("teams/nlp/member-limits", TEAM, {"rpm": 5}),
+    Row("teams/nlp/new-project", TEAM, {"name": "new"}),
+    Row("teams/nlp/disable", ORG, {}),
+    *(Row(f"teams/nlp/projects/parser{tab}", INSIDERS) for tab in ("", "/history")),
+    Row("teams/nlp/projects/parser/disable", TEAM, {}),
+    Row("new/person", ORG | {"other_org_admin"}, {"name": "new"}),
+    *(Row(f"people/colleague{tab}", READERS) for tab in ("", "/history")),
+    Row("people/member/rename", PROXY, {"name": "new"}),
+    Row("people/member/grant", PROXY, {"role": "proxy_viewer"}),
+    Row("people/member/link", PROXY, {}),
+    Row("people/member/new-token", PROXY | {"member"}, {}),
+    Row("people/member/disable", PROXY, {}),
+    Row("tokens/{token}/revoke", PROXY | {"member"}, {}),
+    Row("roles/{role}/remove", TEAM, {}),
+    Row("new/key?team=nlp", OWNER, {}),
+    *(Row(f"keys/{{key}}{tab}", INSIDERS) for tab in ("", "/history")),
+    Row("keys/{key}/edit", OWNER, {"name": "new", "expires_at": "{tomorrow}"}),
+    Row("keys/{key}/allowlist", TEAM, {"cidrs": "192.0.2.0/24"}),
+    Row("keys/{key}/rotate", OWNER, {"grace_period": 0}),
+    Row("keys/{key}/schedule", TEAM, SCHEDULE),
+    Row("keys/{key}/unschedule", TEAM, {}),
+    Row("keys/{key}/revoke", OWNER, {}),
+    Row(
+        "new/budget",
+        TEAM | {"other_org_admin", "other_team_admin"},
+        {"kind": "project", "name": "nlp/parser", "period": "day", "max_cost": 1},
+        TEAM,
+    ),
+    *(Row(f"budgets/{{budget}}{tab}", READERS) for tab in ("", "/history")),
+    Row("budgets/{budget}/edit", ORG, {"period": "day", "max_cost": 1}),
+    Row("budgets/{budget}/increase", ORG, {"amount": 1, "expires_at": "{tomorrow}"}),
+    Row("budgets/{budget}/remove", ORG, {}),
+]
+
+
+def fill(text, world):
+    names = {name: getattr(world, name).id for name in ("key", "token", "role", "budget", "request")}
+    tomorrow = f"{timezone.now() + timedelta(days=1):%Y-%m-%dT%H:%M}"
+    return text.format(**names, tomorrow=tomorrow) if isinstance(text, str) else text
+
+
+def routes(patterns, prefix=""):
+    for entry in patterns:
+        route = prefix + str(entry.pattern)
+        yield from routes(entry.url_patterns, route) if isinstance(entry, URLResolver) else [route]
+
+
+@pytest.fixture
+def visitors(world):
+    terms = {"every": timedelta(days=9), "grace_period": timedelta(hours=1), "target": SCHEDULE["target"]}
+    rotation.schedule_rotation(OPERATOR, world.key, **terms)
+    return {who: world.visit(who) for who in sorted(EVERYONE)}
+
+
+def test_every_url_has_a_row():
+    paths = [*PUBLIC, *(f"/console/{path}" for path in [*SIGNED_IN, *(row.path for row in ROWS)])]
+    covered = {resolve(re.sub(r"\{\w+\}", "1", path).partition("?")[0]).route for path in paths}
+    assert set(routes(urls.urlpatterns)) == covered
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.path)
+def test_a_url_serves_exactly_the_roles_in_its_row(world, visitors, row):
+    path, entries = fill(row.path, world), AuditEntry.objects.count()
+    assert Client().get(f"/console/{path}")["Location"].startswith("/console/sign-in?next=")
+    for who, visitor in visitors.items():
+        response = visitor.get(path)
+        assert response.status_code in ([200] if who in row.allowed else [403, 404]), who
+        assert "default-src 'none'" in response["Content-Security-Policy"]
+        assert AuditEntry.objects.count() == entries, "a GET changed something"
+        if row.fields is not None:
+            with transaction.atomic():
+                fields = {name: fill(value, world) for name, value in row.fields.items()}
+                status, may = visitor.post(path, **fields).status_code, who in (row.writers or row.allowed)
+                assert status in ([200, 303] if may else [400, 403, 404]), who
+                assert (AuditEntry.objects.count() > entries) == may, who
+                transaction.set_rollback(True)
+
+
+def test_no_form_is_accepted_without_its_csrf_token(world):
+    operator, entries = world.visit(), AuditEntry.objects.count()
+    for path in [*SIGNED_IN, *(row.path for row in ROWS if row.fields is not None)]:
+        assert operator.post(fill(path, world), csrf_token="wrong").status_code == 403
+        assert Client().post(f"/console/{fill(path, world)}")["Location"].startswith("/console/sign-in")
+    assert AuditEntry.objects.count() == entries
+
+
+def test_outsiders_see_nothing_of_another_organisation(world, visitors):
+    def text(who, path):
+        response = visitors[who].get(path)
+        return response.getvalue().decode().replace(visitors[who].csrf_token, "")
+
+    ours = re.compile(f"north|nlp|colleague|notebook|{world.request.id}")
+    for path in set(LISTINGS) - {"models", "playground", "fair-share.csv"}:
+        assert ours.search(text("org_admin", path)), path
+    for path in LISTINGS:
+        assert [who for who in OUTSIDERS if ours.search(text(who, path))] == [], path
+
+
+@pytest.mark.parametrize("who", sorted(INSIDERS))
+def test_every_link_that_is_offered_can_be_opened(world, who):
+    visitor, seen, waiting = world.visit(who), set(), ["/console/"]
+    while waiting:
+        response = visitor.client.get(path := waiting.pop())
+        assert response.status_code == 200, path
+        for link in re.findall(r'<a [^>]*href="(/console/[^"]*)"', response.getvalue().decode()):
+            # One page of each kind is enough, but for the forms that a query directs.
+            link = html.unescape(link)
+            kind = link if "/new/" in link else resolve(link.partition("?")[0]).route
+            if kind not in seen:
+                seen.add(kind)
+                waiting.append(link)
+    assert len(seen) > 25

@@ -1,0 +1,132 @@
+"""Usage, single requests and the fair-share statement."""
+
+import csv
+import io
+from datetime import UTC, datetime
+
+import pytest
+
+from budgets.ledger.store import store
+from budgets.money import NANO
+from budgets.reports import download, formats, sources
+from llmflow.console.charts import MAX_SERIES
+from llmflow.console.pages import PER_PAGE
+from proxy.models import ShareHour
+from tests.support.usage import record
+
+MARCH = {"first": "2020-03-01", "last": "2020-03-31"}
+
+
+def table_in(response):
+    assert response["Content-Disposition"].startswith("attachment")
+    content = response.getvalue()
+    assert content.startswith(b"\xef\xbb\xbf")
+    return list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"))))
+
+
+def test_a_download_opens_correctly_in_a_spreadsheet(world):
+    store(record("2020-03-01T00:00", model=name, cost=1) for name in ("Équipe Génie", "=1+1"))
+    rows = table_in(world.visit().get("usage.csv", **MARCH, group="model"))
+    assert [(row["model"], row["gpu_hours"]) for row in rows] == [
+        ("'=1+1", "0.000000001"),
+        ("Équipe Génie", "0.000000001"),
+    ]
+
+
+def test_a_download_holds_the_whole_view_and_not_its_page(world):
+    store(record("2020-03-31T23:59", key=f"key-{number}") for number in range(6 * PER_PAGE))
+    store(
+        [record("2020-04-01T00:00", key="too-late"), record("2020-03-05T00:00", team="vision", key="other")]
+    )
+    operator = world.visit()
+    shown = operator.get("usage", **MARCH, group="key", team="nlp", page=2)
+    assert len(shown.context["rows"]) == PER_PAGE
+    assert len(table_in(operator.client.get(shown.context["header"].actions[0].url))) == 6 * PER_PAGE
+
+
+def test_a_download_that_fails_part_way_says_so(world, monkeypatch):
+    def sums(actor, period, *others):
+        if period.start.day == 20:
+            raise ConnectionError
+        return real_sums(actor, period, *others)
+
+    store(record(f"2020-03-{day:02}T00:00") for day in range(1, 32))
+    real_sums, pieces = sources.sums, []
+    monkeypatch.setattr(sources, "sums", sums)
+    monkeypatch.setattr(download, "ROWS_PER_PIECE", 5)
+    with pytest.raises(ConnectionError):
+        pieces.extend(world.visit().get("usage.csv", **MARCH, then="day"))
+    assert pieces[-1].decode() == formats.BROKEN_OFF
+
+
+@pytest.mark.parametrize("group", ["org", "team", "project", "user", "key", "model", "pool"])
+def test_the_chart_adds_up_to_the_usage_in_any_grouping(world, group):
+    for number in range(1, 10):
+        names = dict.fromkeys(("org", "team", "project", "key", "model", "pool"), f"name-{number}")
+        store(
+            [
+                record(
+                    f"2020-03-0{number}T08:00",
+                    **names,
+                    user_id=world.member.pk * (number % 2),
+                    cost=number * NANO,
+                )
+            ]
+        )
+    series = world.visit().get("usage", **MARCH, group=group).context["chart"]["series"]
+    assert len(series) == (2 if group == "user" else MAX_SERIES + 1)
+    assert list(map(sum, zip(*(one["values"] for one in series), strict=True))) == [*range(1, 10), *[0] * 22]
+
+
+def test_a_request_is_charted_under_each_of_its_tags_and_a_short_period_by_the_hour(world):
+    store([record("2020-03-01T02:30", tags="grant,pilot"), record("2020-03-01T02:40", tags="grant")])
+    view = {"first": "2020-03-01", "last": "2020-03-01", "group": "tag", "measure": "requests"}
+    series = world.visit().get("usage", **view).context["chart"]["series"]
+    assert {one["name"]: one["values"][2] for one in series} == {"grant": 2, "pilot": 1}
+
+
+def test_a_member_cannot_narrow_usage_to_someone_else(world):
+    store([record(user_id=world.colleague.pk, cost=NANO)])
+    assert world.visit("member").get("usage", user="colleague").context["totals"]["cost"] == 0
+    assert world.visit("team_admin").get("usage", user="colleague").context["totals"]["cost"] == NANO
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"total_ms": 300}, "Nothing held it up"),
+        (
+            {"queue_ms": 4200, "total_ms": 4500, "borrowed": True},
+            "waited 4.2 s for a slot, because north was beyond",
+        ),
+        ({"streamed": True, "first_token_ms": 9000, "total_ms": 9500}, "spent 9 s before the first token"),
+        ({"reclaims": 1, "attempts": 2}, "gave up a borrowed slot"),
+        ({"attempts": 3}, "took 3 attempts"),
+        ({"outcome": "refused", "status": 429, "error_code": "insufficient_quota"}, "A budget was used up"),
+        ({"outcome": "aborted", "total_ms": 60_000}, "closed the connection after 60 s"),
+    ],
+)
+def test_a_pasted_request_id_leads_to_an_explanation(world, fields, words):
+    store([made := record(**fields)])
+    page = world.visit("team_viewer").client.get(
+        f"/console/requests?id=X-Request-Id: {made.id} ", follow=True
+    )
+    assert words in page.text
+
+
+def test_borrowing_does_not_hide_a_withheld_share_in_the_statement(world):
+    hours = [("north", 1, 8, 4, 0), ("north", 2, 2, 9, 7), ("south", 1, 0, 3, 3)]
+    for org, day, *amounts in hours:
+        seconds = dict(zip(("entitled", "received", "borrowed"), (3600 * n for n in amounts), strict=True))
+        ShareHour.objects.create(
+            start=datetime(2020, 3, day, tzinfo=UTC), pool="main", org=org, lent=0, **seconds
+        )
+    north, south = table_in(world.visit().get("fair-share.csv", **MARCH))
+    assert [float(north[f"{name}_slot_hours"]) for name in ("entitled", "honoured", "received")] == [
+        10,
+        6,
+        13,
+    ]
+    assert (north["honoured_percent"], south["honoured_percent"]) == ("60.00", "")
+    assert table_in(world.visit("other_member").get("fair-share.csv", **MARCH)) == [south]
+    assert "60.00%" in world.visit("member").get("fair-share", **MARCH).text
