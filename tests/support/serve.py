@@ -49,12 +49,12 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(folder, *parts, **options):
+def serving(folder, *parts, command=MANAGE, **options):
     """Runs `serve` on a free port, with the base configuration plus the given HCL."""
     path = write_config(folder, 'listen = "127.0.0.1:0"', *parts, **options)
     log = folder / "serve.log"
     log.write_bytes(b"")
-    with running([*MANAGE, "serve", "-c", path], log) as process:
+    with running([*command, "serve", "-c", path], log) as process:
         listening = wait_until(
             lambda: re.search(r"listening on (http://[\d.:]+)", log.read_text()), process, log
         )
