@@ -17,6 +17,8 @@ _CALLER_MISTAKE = re.compile(
     r"|jinja exception|invalid (?:role|content|tool|grammar|url)|is required",
     re.I,
 )
+# llama.cpp quotes the output after this. A failed request is not billed, so none of it may be passed on.
+_UNREADABLE_OUTPUT = "Failed to parse input"
 
 
 class Fault(enum.Enum):
@@ -72,6 +74,10 @@ def _error_fields(answer: object) -> dict[str, Any]:
 
 def _classify(status: int, fields: dict[str, Any]) -> ApiError:
     message = str(fields.get("message") or "")[:MAX_MESSAGE_LENGTH]
+    if message.startswith(_UNREADABLE_OUTPUT):
+        # No sign of an ill server, and another try would only generate it all again.
+        message = "The engine could not parse the model's output. Change the prompt or the sampling."
+        return ApiError(502, "upstream_broken_answer", message, should_retry=False)
     if status in (401, 403):
         return UpstreamFailure(Fault.UNAVAILABLE, "The engine refused the gateway's key. Tell the operator.")
     if status in (408, 429, 502, 503, 504):

@@ -56,6 +56,15 @@ def test_each_sdk_raises_its_own_errors(isolated):
         isolated.anthropic.messages.create(model="chat", messages=long, max_tokens=1, stream=True)
 
 
+def test_output_that_the_engine_cannot_parse_does_not_arrive_unbilled_in_an_error(isolated):
+    # This token is the first byte of a character, so the output is not UTF-8.
+    failed = isolated.post(
+        "/v1/chat/completions", model="chat", messages=QUESTION, max_tokens=4, logit_bias=[[175, 100]]
+    )
+    assert (failed.status_code, failed.json()["error"]["code"]) == (502, "upstream_broken_answer")
+    assert failed.text.isascii()
+
+
 def test_a_model_that_cannot_rerank_says_so(isolated):
     refused = isolated.post("/v2/rerank", model="chat", query="a", documents=["b"])
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "unsupported_endpoint")
