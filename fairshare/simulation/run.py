@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fairshare.scheduler import Decision, Dispatch, Reclaim, Scheduler, Settings, Ticket
@@ -11,6 +12,9 @@ from fairshare.simulation.scenario import Load, Outcome, Policy, Scenario
 
 STEPS_PER_SECOND = 10
 UNBOUNDED = 1 << 30
+
+# Told of each simulated second as it begins.
+Progress = Callable[[int], None]
 
 
 @dataclass(slots=True)
@@ -23,8 +27,10 @@ class _Request:
     answering: bool = False
 
 
-def simulate(scenario: Scenario, policy: Policy = Policy.LLMFLOW) -> Outcome:
-    return _Run(scenario, policy).play()
+def simulate(
+    scenario: Scenario, policy: Policy = Policy.LLMFLOW, progress: Progress = lambda second: None
+) -> Outcome:
+    return _Run(scenario, policy).play(progress)
 
 
 def _engines(scenario: Scenario) -> dict[str, Engine]:
@@ -64,8 +70,9 @@ class _Run:
         self._random.shuffle(self._idle)
         self._kv_used = 0
 
-    def play(self) -> Outcome:
+    def play(self, progress: Progress) -> Outcome:
         for second in range(self._scenario.seconds):
+            progress(second)
             self._now = second
             self._outcome.running.append(defaultdict(float))
             self._come_and_go()

@@ -8,7 +8,7 @@ from django.core.management import CommandError, CommandParser
 from fairshare.scheduler import Settings
 from fairshare.simulation.chart import chart
 from fairshare.simulation.run import simulate
-from fairshare.simulation.scenario import Load, Policy, Scenario
+from fairshare.simulation.scenario import Load, Outcome, Policy, Scenario
 from fairshare.simulation.table import table
 from llmflow import config
 from llmflow.config.schema import Config, Pool
@@ -39,13 +39,21 @@ class Command(base.Command):
 
     def handle(self, *args: Any, **options: Any) -> None:
         scenario = _scenario(config.load(config.config_path()), options)
-        outcomes = [simulate(scenario, policy) for policy in Policy]
+        outcomes = [self._simulate(scenario, policy) for policy in Policy]
         self.stdout.write(table(scenario, outcomes))
         if path := options["svg"]:
             try:
                 path.write_text(chart(scenario, outcomes), encoding="utf-8")
             except OSError as error:
                 raise CommandError(f"cannot write {path}: {error.strerror}") from None
+
+    def _simulate(self, scenario: Scenario, policy: Policy) -> Outcome:
+        def progress(second: int) -> None:
+            if self.stderr.isatty():
+                self.stderr.write(f"{second / scenario.seconds:.0%}\r", style_func=str, ending="")
+
+        self.tell(f"Simulating {scenario.seconds} s with {policy}.")
+        return simulate(scenario, policy, progress)
 
 
 def _load(text: str) -> Load:
@@ -76,6 +84,8 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
         if load.org not in file.orgs:
             message = f'org "{load.org}" is not in the file; to try a guest, add it with share = 0'
             raise CommandError(message)
+        if load.start >= seconds:
+            raise CommandError(f'the load of "{load.org}" starts after the run ends; raise --seconds')
     return Scenario(
         settings=_settings(file, file.pools[name], list(engines)),
         loads=[replace(load, streams=options["streams"]) for load in loads],
