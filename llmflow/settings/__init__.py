@@ -1,5 +1,6 @@
 """Django's settings, derived from the configuration file."""
 
+import logging
 from pathlib import Path
 
 import environ
@@ -47,6 +48,16 @@ MIDDLEWARE = [
     "django_prometheus.middleware.PrometheusAfterMiddleware",
 ]
 
+SILENCED_SYSTEM_CHECKS = [
+    # Every page forbids framing in its Content-Security-Policy.
+    "security.W002",
+    # Sessions have a CSRF token of their own, which accounts.identity.sessions checks on every write.
+    "security.W003",
+    # TLS ends at the reverse proxy, so HSTS and the redirect to https are in deploy/nginx.conf.
+    "security.W004",
+    "security.W008",
+]
+
 DATABASES = {"default": storage.database(_config, DATA_DIR)}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 AUTH_USER_MODEL = "accounts.User"
@@ -78,6 +89,9 @@ SPECTACULAR_SETTINGS = {
     "COMPONENT_SPLIT_PATCH": False,
     "APPEND_COMPONENTS": {"securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}}},
 }
+
+# A library's warning would otherwise be two lines of plain text, whatever the format.
+logging.captureWarnings(True)
 
 LOGGING = {
     "version": 1,
