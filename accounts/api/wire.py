@@ -1,5 +1,6 @@
 """How bodies are read and listings written. The settings name these classes."""
 
+import re
 from typing import IO, Any
 
 import orjson
@@ -14,6 +15,8 @@ from llmflow import config
 
 MAX_BODY_BYTES = 64 * 1024
 BAD_CURSOR = "Use the `next` of the page before."
+
+_FIELD_BEFORE = re.compile(r'"(\w+)"\s*:\s*-?\Z')
 
 
 class BodyTooLarge(exceptions.APIException):
@@ -40,6 +43,11 @@ def _parse(body: bytes) -> Any:
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
+        # This is how NaN and Infinity end, which Python's own encoder writes without complaint.
+        if field := _FIELD_BEFORE.search(error.doc[: error.pos][-100:]):
+            raise exceptions.ValidationError(
+                {field[1]: "Give valid JSON, and numbers that are finite."}
+            ) from None
         raise exceptions.ParseError(f"The body is not valid JSON: {error}") from None
 
 

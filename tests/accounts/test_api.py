@@ -2,8 +2,11 @@ import base64
 
 import pytest
 from django.core.exceptions import PermissionDenied
+from django.db import OperationalError
+from django.db.backends.utils import CursorWrapper
 
 from accounts import credentials
+from accounts.api.base import AdminView
 from accounts.callers import caller_of, find_caller
 from accounts.models import AuditEntry, Key
 from accounts.services import people, restrictions, roles, rotation, tokens
@@ -174,3 +177,22 @@ def test_a_teams_admin_can_cap_a_person_who_left_but_no_stranger(cast):
         200,
         400,
     ]
+
+
+def test_a_database_that_is_down_gives_503_from_any_view(master, monkeypatch):
+    def down(*arguments):
+        raise OperationalError("the database is down")
+
+    # The second is past the reach of DRF's handler, as a page of the console is.
+    for place in ((CursorWrapper, "execute"), (AdminView, "dispatch")):
+        with monkeypatch.context() as patch:
+            patch.setattr(*place, down)
+            reply = master.get("/admin/keys")
+        assert (reply.status_code, reply["retry-after"]) == (503, "5")
+
+
+@pytest.mark.parametrize("amount", ["NaN", "-Infinity", "1e400"])
+def test_an_amount_that_is_not_finite_is_refused_by_name(master, amount):
+    body = f'{{"kind": "team", "name": "nlp", "period": "day", "max_cost": {amount}}}'
+    reply = master.put("/admin/budgets", body, content_type="application/json")
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "max_cost")
