@@ -11,10 +11,14 @@ from django.http import HttpRequest, HttpResponseBase
 
 from accounts.addresses import IPAddress, client_address, is_within
 from accounts.api.errors import database_unavailable, error_response
+from accounts.scim import errors as scim_errors
 from llmflow import config
 
 # These have networks of their own in `routes`, which their views apply.
 MONITORING_PATHS = {"/healthz", "/metrics"}
+SCIM_PREFIX = "/scim/v2/"
+
+_WRONG_NETWORK = "Requests from your network are not allowed."
 
 
 class GatewayRequest(HttpRequest):
@@ -30,7 +34,7 @@ def new_request_id() -> str:
 
 
 def network_refusal() -> HttpResponseBase:
-    return error_response(403, "Requests from your network are not allowed.", code="network_not_allowed")
+    return error_response(403, _WRONG_NETWORK, code="network_not_allowed")
 
 
 class RequestOriginMiddleware:
@@ -62,6 +66,8 @@ def _screen(request: GatewayRequest) -> HttpResponseBase | None:
     request.client_address = client_address(peer, forwarded_for, active.trusted_proxies)
     if request.path in MONITORING_PATHS or is_within(request.client_address, active.routes.admin.allow):
         return None
+    if f"{request.path}/".startswith(SCIM_PREFIX):
+        return scim_errors.error_response(403, _WRONG_NETWORK)
     return network_refusal()
 
 

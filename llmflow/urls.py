@@ -4,7 +4,7 @@ urlpatterns = [
     path("admin/", include("accounts.api.urls")),
     path("admin/", include("budgets.api.urls")),
     path("admin/", include("accounts.identity.urls")),
-    path("scim/v2/", include("accounts.scim.urls")),
+    path("scim/v2", include("accounts.scim.urls")),
     path("", include("proxy.urls")),
     path("", include("llmflow.console.urls")),
 ]

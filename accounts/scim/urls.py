@@ -7,12 +7,12 @@ from llmflow import config
 
 
 @csrf_exempt
-def enter(request: HttpRequest, rest: str) -> HttpResponseBase:
+def enter(request: HttpRequest, rest: str = "") -> HttpResponseBase:
     """The routes are a URLconf of their own, so that only a gateway that is sent SCIM imports pydantic."""
     if config.current().scim is None:
         return error_response(404, "This gateway has no scim block.")
-    route = resolve(f"/{rest.removesuffix('/')}", urlconf="accounts.scim.routes")
+    route = resolve(f"/{rest.strip('/')}", urlconf="accounts.scim.routes")
     return route.func(request, **route.kwargs)
 
 
-urlpatterns = [re_path(r"^(?P<rest>[\s\S]*)$", enter, name="scim")]
+urlpatterns = [re_path(r"^(?P<rest>/[\s\S]*)?\Z", enter, name="scim")]

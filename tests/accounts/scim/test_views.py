@@ -42,7 +42,13 @@ def test_wrong_tokens_count_in_the_limit_on_failures(idp, configure, tmp_path):
 
 def test_only_the_admin_networks_may_call(idp, configure, tmp_path):
     configure('routes {\nadmin {\nallow = ["192.0.2.0/24"]\n}\n}', scim_block(tmp_path))
-    assert idp.get("Users").status_code == 403
+    assert refusal(idp.get("Users")) == refusal(idp.client.get("/scim/v2")) == (403, None)
+
+
+@pytest.mark.parametrize("path", ["/scim/v2", "/scim/v2/", "/scim/v2/Users/", "/scim/v2//Users"])
+def test_the_base_url_may_be_given_with_or_without_its_slash(idp, path):
+    idp.user("ada")
+    assert idp.client.get(path).json()["totalResults"] == 1
 
 
 @pytest.mark.parametrize(
