@@ -1,4 +1,4 @@
-"""A browser's own session, and each person's links to identity providers."""
+"""A browser's own session, each person's links to identity providers, and their tokens' key."""
 
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
@@ -6,12 +6,15 @@ from rest_framework import exceptions, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from accounts import rights
 from accounts.actor import require
-from accounts.api.base import AdminView
-from accounts.identity import linking, sessions
+from accounts.api.base import AdminView, Input, Text
+from accounts.api.keys import KeyOutput
+from accounts.identity import linking, sessions, synthetic
 from accounts.identity.authentication import SessionAuthentication
 from accounts.identity.models import Identity
-from accounts.models import User
+from accounts.models import Key, User
+from llmflow import config
 
 
 class BrowserView(AdminView):
@@ -43,6 +46,18 @@ class Logout(BrowserView):
         return response
 
 
+class NewLink(Input):
+    issuer = Text()
+    subject = Text(max_length=linking.MAX_SUBJECT_LENGTH)
+
+    def validate_issuer(self, issuer: str) -> str:
+        """A link with a slip in it would guard nothing, and look as if it did."""
+        active = config.current()
+        if issuer not in [block.issuer for block in (active.sso, active.jwt) if block]:
+            raise serializers.ValidationError("Give the issuer of the sso or the jwt block, exactly.")
+        return issuer
+
+
 class LinkOutput(serializers.ModelSerializer[Identity]):
     class Meta:
         model = Identity
@@ -56,7 +71,21 @@ class IdentityList(AdminView):
         require(self.actor.sees_everything or self.actor.user == user, "list someone else's identities")
         return self.listing(user.identities.order_by("created_at"), LinkOutput)
 
+    @extend_schema(request=NewLink, responses=LinkOutput)
+    def put(self, request: Request, name: str) -> Response:
+        require(rights.may_manage_users(self.actor), "link users")
+        user = get_object_or_404(User.objects.named(name))
+        return Response(LinkOutput(linking.link(self.actor, user, **self.read(NewLink))).data)
+
     @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str) -> Response:
         linking.unlink(self.actor, get_object_or_404(User.objects.named(name)))
         return Response(status=204)
+
+
+class KeyRestore(AdminView):
+    @extend_schema(request=None, responses=KeyOutput)
+    def post(self, request: Request, key_id: str) -> Response:
+        key = get_object_or_404(Key, pk=key_id)
+        synthetic.restore_key(self.actor, key)
+        return Response(KeyOutput(key).data)

@@ -1,5 +1,6 @@
 """Which person a provider's subject is: found by name once, and by the link from then on."""
 
+import time
 from typing import NamedTuple, TypeGuard
 
 from django.core.exceptions import ValidationError
@@ -7,14 +8,17 @@ from django.core.exceptions import ValidationError
 from accounts import audit, credentials, rights
 from accounts.actor import Actor, require
 from accounts.changes import Change, announce
+from accounts.identity import succession
 from accounts.identity.claims import Claims, lookup
 from accounts.identity.models import Identity, Session
 from accounts.identity.refusals import SignInRefused
 from accounts.models import User
 from accounts.services import people
-from accounts.services.base import exclusively
+from accounts.services.base import conflict, exclusively
 
 MAX_SUBJECT_LENGTH = 255
+# For an access token that does not say when it was issued.
+ASSUMED_AGE_SECONDS = 24 * 3600
 
 
 class Subject(NamedTuple):
@@ -22,6 +26,8 @@ class Subject(NamedTuple):
     id: str
     # What they are called here, if this is the first time.
     name: str
+    # When the provider called them that.
+    named_at: float
 
     @property
     def digest(self) -> str:
@@ -33,21 +39,43 @@ def subject_of(claims: Claims, subject_claim: str, username_claim: str = "prefer
     found = lookup(claims, subject_claim)
     if not (isinstance(found, str) and found.isprintable() and 0 < len(found) <= MAX_SUBJECT_LENGTH):
         raise SignInRefused(f'The identity provider sent no usable "{subject_claim}" claim.')
-    subject = Subject(claims["iss"], found, "")
+    subject = Subject(claims["iss"], found, "", claims.get("iat", time.time() - ASSUMED_AGE_SECONDS))
     email = claims.get("email") if claims.get("email_verified") in (True, "true") else None
-    names = filter(_can_be_name, (lookup(claims, username_claim), email, found))
+    is_unproven = username_claim == "email" and claims.get("email_verified") in (False, "false")
+    names = filter(_can_be_name, (None if is_unproven else lookup(claims, username_claim), email, found))
     return subject._replace(name=next(names, f"person-{subject.digest[:16]}"))
+
+
+def identity_of(subject: Subject) -> Identity | None:
+    return Identity.objects.select_related("user").filter(issuer=subject.issuer, subject=subject.id).first()
 
 
 def person_for(actor: Actor, subject: Subject) -> User:
     """Links them, and creates them if need be. To take that back, raise inside your own transaction."""
     with exclusively():
-        user = User.objects.filter(identities__issuer=subject.issuer, identities__subject=subject.id).first()
-        user = user or _link(actor, subject)
+        identity = identity_of(subject)
+        if identity and succession.has_returned(identity, subject.name):
+            _remove(actor, identity)
+            identity = None
+        user = identity.user if identity else _link_by_name(actor, subject)
         if user.disabled:
             by = "an administrator" if user.disabled_at else "the identity provider"
             raise SignInRefused(f"The account {user} has been disabled by {by}.")
     return user
+
+
+def link(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
+    """Ahead of their first login, so that nobody else at that provider can take the account by its name."""
+    require(rights.may_manage_users(actor), "link users")
+    with exclusively(user):
+        at_issuer = Identity.objects.filter(issuer=issuer)
+        if identity := at_issuer.filter(subject=subject).first():
+            if identity.user != user:
+                raise conflict("subject", f"This subject is linked to {identity.user}. Unlink them first.")
+            return identity
+        if at_issuer.filter(user=user).exists():
+            raise conflict("subject", f"{user} is linked to another subject there. Unlink them first.")
+        return _add(actor, user, issuer, subject)
 
 
 def unlink(actor: Actor, user: User) -> None:
@@ -55,23 +83,34 @@ def unlink(actor: Actor, user: User) -> None:
     require(rights.may_manage_users(actor), "unlink users")
     with exclusively():
         for identity in user.identities.all():
-            before = {"issuer": identity.issuer, "subject": identity.subject}
-            audit.record(actor, "user.unlinked", user, before=before)
-            identity.delete()
+            _remove(actor, identity)
         user.sessions.filter(method=Session.Method.SSO).delete()
         announce(Change("user", str(user.pk)))
 
 
-def _link(actor: Actor, subject: Subject) -> User:
+def _link_by_name(actor: Actor, subject: Subject) -> User:
+    # It would claim the name's next holder, or make a second person whom SCIM cannot deactivate.
+    if succession.changed_hands_since(subject.name, subject.named_at):
+        raise SignInRefused(f"The name {subject.name} was given up after this token was issued. Try again.")
     user = User.objects.named(subject.name).first() or people.create_user(actor, subject.name)
     if user.identities.filter(issuer=subject.issuer).exists():
         raise SignInRefused(
             f"The name {user} belongs to another account at the identity provider. "
             "If that account was yours, a gateway admin can unlink it."
         )
-    Identity.objects.create(issuer=subject.issuer, subject=subject.id, user=user)
-    audit.record(actor, "user.linked", user, after={"issuer": subject.issuer, "subject": subject.id})
+    _add(actor, user, subject.issuer, subject.id)
     return user
+
+
+def _add(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
+    audit.record(actor, "user.linked", user, after={"issuer": issuer, "subject": subject})
+    return Identity.objects.create(issuer=issuer, subject=subject, user=user)
+
+
+def _remove(actor: Actor, identity: Identity) -> None:
+    before = {"issuer": identity.issuer, "subject": identity.subject}
+    audit.record(actor, "user.unlinked", identity.user, before=before)
+    identity.delete()
 
 
 def _can_be_name(name: object) -> TypeGuard[str]:

@@ -57,6 +57,8 @@ class Identity(models.Model):
     issuer = models.CharField(max_length=512)
     subject = models.CharField(max_length=255)
     user = models.ForeignKey(User, models.CASCADE, related_name="identities")
+    # Set when SCIM deletes the person: a hash of their externalId, by which the account is known on return.
+    deleted_as = models.CharField(max_length=64, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
 
     class Meta:
@@ -67,3 +69,13 @@ class Identity(models.Model):
 
     def __str__(self) -> str:
         return f"{self.subject} at {self.issuer}"
+
+
+class FormerName(models.Model):
+    """A name, in lower case, that SCIM has taken from someone. Their tokens may still carry it."""
+
+    name = models.CharField(primary_key=True, max_length=128)
+    given_up_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.name

@@ -30,6 +30,10 @@ MAX_KEY_AGE_SECONDS = 24 * 3600
 class ProviderError(Exception):
     """The message quotes nothing of the provider's answer but an error's code, since it may hold a token."""
 
+    def __init__(self, message: str, code: object = "") -> None:
+        super().__init__(message)
+        self.code = code
+
 
 @dataclass(frozen=True)
 class Metadata:
@@ -118,7 +122,7 @@ def call(method: str, url: str, *, authorization: str = "", form: Any = None) ->
         raise ProviderError(f"no answer from {url}: {type(error).__name__}") from None
     if response.status_code != 200:
         code = answer.get("error", "") if isinstance(answer, dict) else ""
-        raise ProviderError(f"{url} answered {response.status_code} {code!s:.64}".rstrip())
+        raise ProviderError(f"{url} answered {response.status_code} {code!s:.64}".rstrip(), code)
     if not isinstance(answer, dict):
         raise ProviderError(f"{url} did not answer with a JSON object")
     return answer

@@ -14,7 +14,7 @@ from mozilla_django_oidc.auth import OIDCAuthenticationBackend
 from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
 from accounts.actor import Actor
-from accounts.identity import linking, roles
+from accounts.identity import linking, roles, trail
 from accounts.identity.claims import Claims, is_withheld
 from accounts.identity.provider import Provider, ProviderError, call
 from accounts.identity.refusals import SignInRefused
@@ -101,7 +101,15 @@ class Backend(Configured, OIDCAuthenticationBackend):
                 authorization = f"Basic {base64.b64encode(pair.encode()).decode()}"
             else:
                 form["client_secret"] = secret
-        return call("POST", self.metadata.token_endpoint, authorization=authorization, form=form)
+        try:
+            return call("POST", self.metadata.token_endpoint, authorization=authorization, form=form)
+        except ProviderError as error:
+            # Anyone can make up a code, so this is no outage, and has to count as their failure.
+            if error.code == "invalid_grant":
+                raise SignInRefused(
+                    "The identity provider did not accept this sign-in's code.", 400
+                ) from None
+            raise
 
     def verify_token(self, token: Any, **kwargs: Any) -> Claims:
         if self.provider.keys_are_stale():
@@ -138,9 +146,17 @@ class Backend(Configured, OIDCAuthenticationBackend):
     def get_or_create_user(self, access_token: Any, id_token: str, payload: Claims) -> User:
         self.claims = self.get_userinfo(access_token, id_token, payload)
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
-        # A refusal rolls back the link and the new person, so nobody appears just by trying.
+        subject = linking.subject_of(self.claims, self.sso.subject_claim)
+        try:
+            return self._admit(actor, subject)
+        except SignInRefused as refusal:
+            trail.record_refusal(actor, subject, str(refusal))
+            raise
+
+    def _admit(self, actor: Actor, subject: linking.Subject) -> User:
+        """A refusal rolls back the link and the new person, so nobody appears just by trying."""
         with exclusively():
-            user = linking.person_for(actor, linking.subject_of(self.claims, self.sso.subject_claim))
+            user = linking.person_for(actor, subject)
             if not (user.bindings.exists() or roles.grants_for(self.sso, self.claims)):
                 raise SignInRefused(self._why_no_role(user))
         return user

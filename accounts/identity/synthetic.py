@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from accounts import audit
-from accounts.actor import Actor, Role
+from accounts import audit, rights
+from accounts.actor import Actor, Role, require
 from accounts.callers import Caller, caller_of
-from accounts.identity import linking
+from accounts.changes import Change, announce
+from accounts.identity import linking, succession
 from accounts.identity.claims import Claims, holds, is_withheld
 from accounts.identity.linking import Subject
 from accounts.identity.refusals import SignInRefused
 from accounts.models import Key, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
-from accounts.services.base import exclusively
+from accounts.services.base import conflict, exclusively
 from accounts.services.tree import create_project
 from llmflow.config.schema.identity import Jwt, TeamMapping
 
@@ -27,11 +28,29 @@ def caller_for(settings: Jwt, claims: Claims) -> Caller:
         owner__identities__issuer=subject.issuer, owner__identities__subject=subject.id
     )
     key = linked.select_related("team__org", "project", "owner").filter(pk=_key_id(subject)).first()
-    if key is None or _differs(key, settings, claims):
+    if key is None or _has_new_owner(key, subject) or _differs(key, settings, claims):
         key = _bring_up_to_date(settings, claims, subject)
     if not (caller := caller_of(key)):
         raise SignInRefused(f"{key} of {key.owner} is revoked, or its person, project or team is disabled")
     return caller
+
+
+def restore_key(actor: Actor, key: Key) -> None:
+    """Lifts the bar on a person's tokens. Their key cannot be replaced, as its ID follows from theirs."""
+    with exclusively(key):
+        require(rights.may_administer_keys(actor, key.team), "restore this key")
+        if not key.is_synthetic:
+            raise conflict("id", "Only a key that stands for access tokens can be restored. Create another.")
+        if key.revoked_at:
+            key.revoked_at = None
+            key.save(update_fields=["revoked_at"])
+            audit.record(actor, "key.restored", key, within=key.team, after={"owner": key.owner})
+            announce(Change("key", key.id))
+
+
+def _has_new_owner(key: Key, subject: Subject) -> bool:
+    identity = linking.identity_of(subject) if key.owner and key.owner.deactivated_at else None
+    return identity is not None and succession.has_returned(identity, subject.name)
 
 
 def _key_id(subject: Subject) -> str:

@@ -8,4 +8,5 @@ urlpatterns = [
     path("session", api.CurrentSession.as_view(), name="session"),
     path("logout", api.Logout.as_view(), name="session-logout"),
     path("users/<name:name>/identities", api.IdentityList.as_view(), name="identities"),
+    path("keys/<slug:key_id>/restore", api.KeyRestore.as_view(), name="key-restore"),
 ]

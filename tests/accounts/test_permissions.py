@@ -11,7 +11,7 @@ from django.urls import resolve
 from django.utils import timezone
 from drf_spectacular.generators import EndpointEnumerator
 
-from accounts.models import AuditEntry
+from accounts.models import AuditEntry, Key
 from accounts.services import people, restrictions, roles, tokens, tree
 from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
 from tests.support.configuration import MASTER_KEY
@@ -34,6 +34,13 @@ vault {
   token_file = "engine.key"
 }
 key_rotation { vault_prefix = "secret/keys" }
+"""
+SSO = """
+sso {
+  issuer       = "https://login.example"
+  client_id    = "llmflow"
+  redirect_url = "https://llm.example/admin/callback"
+}
 """
 
 
@@ -58,6 +65,7 @@ ROWS = [
     Row("POST users/member/tokens", PROXY | {"member"}),
     Row("DELETE users/member/tokens/{token}", PROXY | {"member"}),
     Row("GET users/member/identities", PROXY | {"proxy_viewer", "member"}),
+    Row("PUT users/member/identities", PROXY, {"issuer": "https://login.example", "subject": "s-1"}),
     Row("DELETE users/member/identities", PROXY),
     Row("GET users/colleague/roles", INSIDERS - {"member"}),
     Row("PUT users/colleague/roles", PROXY, {"role": "proxy_admin"}),
@@ -99,6 +107,8 @@ ROWS = [
     Row("POST keys/{key}/rotate", OWNER),
     Row("POST keys/{team_key}/rotate", TEAM),
     Row("PUT keys/{key}/rotation", TEAM, SCHEDULE),
+    Row("POST keys/jwt-member/restore", TEAM),
+    Row("POST keys/{key}/restore", TEAM, status=409),
     Row("GET budgets", EVERYONE),
     Row("PUT budgets", PROXY, {"kind": "org", "name": "north", **BUDGET}),
     Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}),
@@ -121,6 +131,7 @@ class World:
         roles.grant_role(OPERATOR, people.create_user(OPERATOR, "colleague"), "member", cast.nlp)
         tree.create_project(OPERATOR, cast.nlp, "parser")
         key, team_key = make_key(owner=cast.member)[0], make_key()[0]
+        Key.objects.create(id="jwt-member", team=cast.nlp, owner=cast.member, revoked_at=timezone.now())
         for holder in (cast.north, cast.nlp, key):
             restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
         self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}
@@ -137,7 +148,7 @@ class World:
 
 @pytest.fixture
 def world(cast, configure):
-    configure(ROTATION)
+    configure(ROTATION, SSO)
     return World(cast)
 
 

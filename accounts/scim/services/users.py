@@ -4,6 +4,7 @@ from typing import cast
 
 from accounts import audit
 from accounts.actor import Actor
+from accounts.identity import succession
 from accounts.models import RoleBinding, User
 from accounts.scim.models import Kind, Resource
 from accounts.scim.schemas import Document
@@ -44,6 +45,7 @@ def delete_user(actor: Actor, user: Resource) -> None:
     cascade.revoke_keys(actor, person.keys.all())
     cascade.remove_roles(actor, person.bindings.filter(source=RoleBinding.Source.SCIM))
     audit.record(actor, "user.deprovisioned", person, before={"scim_id": user.scim_id})
+    succession.note_deletion(user)
     erase(user)
 
 
@@ -68,8 +70,10 @@ def _person_for(actor: Actor, name: str) -> User:
 def _rename(actor: Actor, person: User, name: str) -> None:
     """Two people are never merged, so a name that a hand-made user has is a conflict."""
     holder = User.objects.named(name).first()
-    if holder and _was_deleted(holder):
+    if holder and (_was_deleted(holder) or _is_disabled_double(holder)):
         _retire_name(actor, holder)
+    if holder != person:
+        succession.note_former_name(person.name)
     people.rename_user(actor, person, name)
 
 
@@ -90,5 +94,11 @@ def _was_deleted(person: User) -> bool:
     return person.deactivated_at is not None and not _is_provisioned(person)
 
 
+def _is_disabled_double(person: User) -> bool:
+    """A login that outruns its rename makes a second person. An admin frees the name by disabling them."""
+    return person.disabled_at is not None and person.identities.exists() and not _is_provisioned(person)
+
+
 def _retire_name(actor: Actor, person: User) -> None:
+    succession.note_former_name(person.name)
     people.rename_user(actor, person, f"{person.name[:KEPT_OF_A_RETIRED_NAME]}+deleted-{person.pk}")

@@ -7,7 +7,7 @@ import pytest
 import time_machine
 from rest_framework.test import APIClient
 
-from accounts.identity import sso
+from accounts.identity import sso, trail
 from accounts.identity.models import Identity, Session, SpentState
 from accounts.models import AuditEntry, User
 from accounts.services import people, roles, tree
@@ -193,6 +193,32 @@ def test_the_providers_error_is_shown_as_text_and_signs_nobody_out(browser):
     assert browser.who
 
 
+def test_a_made_up_code_counts_against_its_network(browser, configure, provider):
+    configure("auth_failures_per_minute = 2", block(provider))
+    answers = [browser.come_back(browser.leave() | {"code": "made-up"}) for _ in range(3)]
+    assert [answer.status_code for answer in answers] == [400, 400, 429]
+    assert provider.calls["token"] == SpentState.objects.count() == 2
+
+
+def test_refusals_are_audited_once_an_hour_and_strangers_crowd_nobody_out(browser, monkeypatch):
+    def refused():
+        entries = AuditEntry.objects.filter(action="user.sign_in_refused").order_by("number")
+        return [entry.target for entry in entries]
+
+    monkeypatch.setattr(trail, "MAX_STRANGERS", 2)
+    browser.sign_in()
+    browser.sign_in(key=rsa_key("forged"))
+    for name in ("bo", "bo", "cy", "di"):
+        browser.sign_in(sub=name, preferred_username=name, groups=None)
+    for _ in range(2):
+        browser.sign_in(groups=None)
+    assert refused() == ["bo", "cy", "ada"]
+    assert "no role" in AuditEntry.objects.latest("number").after["reason"]
+    with time_machine.travel(time.time() + 3601):
+        browser.sign_in(sub="di", preferred_username="di", groups=None)
+    assert refused()[3:] == ["di"]
+
+
 def test_someone_without_a_role_is_told_why_and_leaves_no_account(browser, provider, caplog):
     assert "knows you as ada, but you have no role" in reason(browser.sign_in(groups=["private-club"]))
     assert not User.objects.named("ada").exists()
@@ -231,6 +257,20 @@ def test_a_person_is_matched_by_name_once_and_then_by_subject(browser, cast):
     browser.sign_in(preferred_username="proxy_admin", groups=None)
     assert browser.who["user"] == "user@example.org"
     assert "another account" in reason(browser.sign_in(preferred_username="user@example.org", sub="s-2"))
+
+
+def test_an_admin_who_is_linked_in_advance_cannot_be_claimed_by_name(browser, provider, master):
+    def link(name, subject, issuer=provider.issuer):
+        return master.put(
+            f"/admin/users/{name}/identities", {"issuer": issuer, "subject": subject}
+        ).status_code
+
+    assert [link("proxy_admin", "s-9") for _ in range(2)] == [200, 200]
+    assert [link("proxy_admin", "s-8"), link("member", "s-9")] == [409, 409]
+    assert link("member", "s-8", provider.issuer.rstrip("/")) == link("member", "s" * 256) == 400
+    assert "another account" in reason(browser.sign_in(preferred_username="Proxy_Admin"))
+    browser.sign_in(sub="s-9", groups=None)
+    assert browser.who["user"] == "proxy_admin"
 
 
 def test_unlinking_ends_the_sessions_and_lets_a_new_subject_be_that_person(browser, master):

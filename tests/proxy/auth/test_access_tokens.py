@@ -139,13 +139,22 @@ async def test_a_cached_token_stops_with_its_person_and_a_reused_name_inherits_n
         assert await status(gateway, token) == expected
 
 
-async def test_revoking_a_persons_key_bars_them_alone_in_every_team(start, provider):
+async def test_revoking_a_persons_key_bars_them_alone_in_every_team_until_it_is_restored(start, provider):
     gateway = await start()
     assert await status(gateway, provider.token()) == 200
-    await gateway.admin("DELETE", f"keys/{(await synthetic_keys())[0].id}")
+    (key,) = await synthetic_keys()
+    await gateway.admin("DELETE", f"keys/{key.id}")
     assert await status(gateway, provider.token()) == 401
     assert await status(gateway, provider.token(groups=None, department="chemistry")) == 401
     assert await status(gateway, provider.token(sub="s-2", preferred_username="bo")) == 200
+    await gateway.admin("POST", f"keys/{key.id}/restore")
+    assert await status(gateway, provider.token()) == 200
+
+
+async def test_an_address_that_the_provider_has_not_verified_names_nobody(start, provider):
+    gateway = await start('username_claim = "email"')
+    assert await status(gateway, provider.token(email="root@example.org", email_verified=False)) == 200
+    assert [key.owner.name for key in await synthetic_keys()] == ["s-1"]
 
 
 async def test_a_teams_allowlist_and_its_end_apply_to_tokens(start, provider):
