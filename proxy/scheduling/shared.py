@@ -1,6 +1,7 @@
 """One pool's queue on a replica: Redis confirms each dispatch, and brings news of the other replicas'."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +17,8 @@ from proxy.live.shared import arguments_of
 from proxy.scheduling.mirror import Entry, Mirror, entry_of
 from proxy.scheduling.pools import Listener, PoolQueue, WantedHold
 from proxy.scheduling.servers import Server
+
+logger = logging.getLogger(__name__)
 
 # How soon to ask again after a refusal that no news explains.
 POLL_SECONDS = 0.1
@@ -183,6 +186,7 @@ class SharedQueue(PoolQueue):
     def _stop_awaiting(self, expected: set[RemoteTicket]) -> None:
         self._is_awaiting_turns = False
         if late := {ticket.replica for ticket in expected.intersection(self._scheduler.expected)}:
+            logger.warning("pool %s passes over replicas that did not take their turn: %s", self.name, late)
             self._mirror.pass_over(late)
         self.tick()
 

@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 class Notices:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._has_joined = False
+        self._has_told = False
         link.listeners |= {"change": self._hear_change, "failure": self._hear_failure}
-        link.on_join.append(self._distrust_caches)
+        link.on_join.append(self._greet)
 
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -35,6 +35,7 @@ class Notices:
 
     def _on_change(self, sender: object, change: Change, **signal: Any) -> None:
         if not isinstance(sender, Notices):
+            self._has_told = True
             self._tell("change", *change)
 
     def _on_failure(self, network: bytes, **signal: Any) -> None:
@@ -51,10 +52,13 @@ class Notices:
         if news[0] != self._link.replica:
             failures.limit.count_network(bytes.fromhex(news[1]))
 
-    def _distrust_caches(self) -> None:
-        """This replica may have missed the others' changes, and once it has served, they its own."""
-        changed.send(sender=None if self._has_joined else self, change=EVERYTHING)
-        self._has_joined = True
+    def _greet(self) -> None:
+        self._link.post("ping", on_answer=self._distrust_caches)
+
+    def _distrust_caches(self, has_joined: bool | None) -> None:
+        """This replica may have missed the others' changes, and they any that it has told of."""
+        if has_joined:
+            changed.send(sender=None if self._has_told else self, change=EVERYTHING)
 
 
 def publish(change: Change, **signal: Any) -> None:

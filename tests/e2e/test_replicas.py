@@ -236,5 +236,9 @@ async def test_without_redis_new_requests_are_refused_and_a_stream_ends_and_is_c
 
 async def test_failed_authentications_are_counted_over_both(cluster):
     """It is the last, since it blocks unknown keys from this address for a minute."""
+    add_user(cluster, "user")
+    assert await answers_with(cluster.b, "user", 200)
     await eventually(lambda: answers_with(cluster.a, "stranger", 429))
+    # The news is ahead of this request's answer on B's connection to Redis.
+    assert await answers_with(cluster.b, "user", 200)
     assert await answers_with(cluster.b, "stranger", 429)

@@ -107,7 +107,7 @@ async def join(redis_server, clock, configure):
         link = Link(configure(redis_server.hcl))
         made, starting = part(link), asyncio.create_task(link.start())
         await eventually(lambda: link.problem() != "Redis cannot be reached")
-        await link.ask("tell", "hello", None)
+        await link.ask("ping")
         if not link.is_open:
             clock.advance(1)
             link.renew()

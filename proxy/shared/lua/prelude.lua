@@ -42,3 +42,6 @@ local function tell(topic, news)
 end
 
 steps.tell = tell
+
+-- Its answer shows that all steps before it have been taken.
+function steps.ping() end

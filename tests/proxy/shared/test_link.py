@@ -16,7 +16,7 @@ REBUILDING = "the state in Redis is being rebuilt"
 
 async def renew(link):
     link.renew()
-    await link.ask("tell", "hello", None)
+    await link.ask("ping")
 
 
 async def reopen(links, clock):

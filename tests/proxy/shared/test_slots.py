@@ -62,7 +62,7 @@ async def replicas(join, configure):
 
 async def caught_up(*replicas):
     for replica in replicas * 2:
-        await replica.link.ask("tell", "hello", None)
+        await replica.link.ask("ping")
 
 
 async def test_of_two_replicas_that_decide_at_once_only_as_many_run_as_fit(replicas):
