@@ -1,5 +1,7 @@
 """What requests did, for Prometheus. Every label comes from the configuration or the accounts."""
 
+import asyncio
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from budgets.ledger import Record
@@ -42,6 +44,10 @@ class Metrics:
         )
 
     def count_request(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
+        """Counts on the loop's next turn, when the client has its answer."""
+        asyncio.get_running_loop().call_soon(self._count, record, overhead_seconds, upstream_seconds)
+
+    def _count(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
         who = (record.org, record.team, record.model)
         self._requests.labels(*who, record.outcome, record.status).inc()
         if not record.attempts:

@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-
-import httpx
 
 from llmflow.config.schema import Limits
 from proxy.call import Call
@@ -14,7 +11,8 @@ from proxy.interrupts import Interruptible, Silence
 from proxy.metering import Meter
 from proxy.scheduling import Grant
 from proxy.upstream import failures
-from proxy.upstream.client import TRANSPORT_ERRORS, chunks_of, has_connected
+from proxy.upstream.client import TRANSPORT_ERRORS, NotConnected
+from proxy.upstream.connection import Response
 from proxy.upstream.sse import EventReader
 
 # How long to wait, after the closing event, for the end of the body that frees the connection for reuse.
@@ -33,21 +31,20 @@ async def relay(
         try:
             return await _read_response(call, response, meter, attempt, downstream)
         finally:
-            await response.aclose()
+            response.close()
     except TRANSPORT_ERRORS as error:
-        raise failures.unreachable(connected=has_connected(error)) from None
+        raise failures.unreachable(connected=not isinstance(error, NotConnected)) from None
 
 
 async def _read_response(
-    call: Call, response: httpx.Response, meter: Meter, attempt: Interruptible, downstream: Downstream
+    call: Call, response: Response, meter: Meter, attempt: Interruptible, downstream: Downstream
 ) -> bytes:
-    async with contextlib.aclosing(chunks_of(response)) as source:
-        with _Body(source, call.exchange.config.limits, attempt) as body:
-            if response.status_code != 200:
-                raise failures.from_response(response.status_code, await body.read_all())
-            if call.request.work.stream:
-                return await _relay_stream(body, meter, downstream)
-            return meter.read_answer(await body.read_all())
+    with _Body(response, call.exchange.config.limits, attempt) as body:
+        if response.status_code != 200:
+            raise failures.from_response(response.status_code, await body.read_all())
+        if call.request.work.stream:
+            return await _relay_stream(body, meter, downstream)
+        return meter.read_answer(await body.read_all())
 
 
 async def _relay_stream(body: "_Body", meter: Meter, downstream: Downstream) -> bytes:
@@ -82,7 +79,7 @@ def _read_events(events: list[bytes], meter: Meter, ready: list[bytes]) -> bytes
 class _Body(Silence):
     """The engine's response body, within the bounds on its size and its silences."""
 
-    def __init__(self, source: AsyncIterator[bytes], limits: Limits, attempt: Interruptible) -> None:
+    def __init__(self, source: Response, limits: Limits, attempt: Interruptible) -> None:
         super().__init__(limits.upstream_idle_timeout, self._give_up)
         self._source, self._max_bytes, self._attempt = source, limits.max_response_bytes, attempt
         self._size = 0
@@ -96,7 +93,7 @@ class _Body(Silence):
     async def read(self) -> bytes:
         self.touch()
         self._reading = True
-        chunk = await anext(self._source, b"")
+        chunk = await self._source.read()
         self._reading = False
         self._size += len(chunk)
         if self._size > self._max_bytes:
@@ -113,6 +110,8 @@ class _Body(Silence):
         return b"".join(pieces)
 
     async def skip_trailer(self) -> None:
+        if self._source.is_complete:
+            return
         with contextlib.suppress(*TRANSPORT_ERRORS):
             async with asyncio.timeout(TRAILER_SECONDS):
-                await anext(self._source, b"")
+                await self._source.read()

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ class GatewayServer(Server):
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._told_to_stop.set)
         await self._hooks.start()
-        _quieten_collector()
+        _shorten_pauses()
         chores = [loop.create_task(self._sweep()), loop.create_task(self._reload_when_told())]
         port = self._listen()
         self._hooks.ready()
@@ -138,8 +139,11 @@ class GatewayServer(Server):
             await connection.writable.wait()
 
 
-def _quieten_collector() -> None:
-    """A full collection stops every stream. Make it rare, and spare it all that start-up loaded."""
+def _shorten_pauses() -> None:
+    """Whatever stops the event loop stops every stream."""
+    # A thread that stores records or renders a page would keep the interpreter for 5 ms at a time.
+    sys.setswitchinterval(0.0002)
+    # Full collections are made rare, and spared all that start-up loaded.
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000, 20, 50)
