@@ -12,7 +12,7 @@ from aiohttp import web
 
 from tests.deploy.programs import adapted, output, program
 from tests.support.clock import eventually
-from tests.support.configuration import model, pool
+from tests.support.configuration import MASTER_KEY, model, pool
 from tests.support.engine import DONE, FakeEngine, delta, never, stream, usage
 from tests.support.gateway import CHAT
 from tests.support.processes import answers, free_port, running, wait_until
@@ -178,3 +178,13 @@ async def test_the_access_log_has_the_request_id_and_no_sign_in_secret(site, cli
     log = site.folder / "llmflow.log"
     await eventually(lambda: response.headers["x-request-id"] in log.read_text())
     assert ('"/admin/callback"' in log.read_text(), "SECRET" in log.read_text()) == (True, False)
+
+
+async def test_the_consoles_websocket_passes(site, client):
+    signed_in = await client.post("/console/sign-in", data={"secret": MASTER_KEY}, allow_redirects=False)
+    cookie = signed_in.headers["set-cookie"].partition(";")[0]
+    async with client.ws_connect(
+        "/console/fair-share/live", origin=site.url, headers={"cookie": cookie}
+    ) as live:
+        await live.send_str("next")
+        assert "north" in await live.receive_str(timeout=30)
