@@ -26,16 +26,16 @@ SCRIPT = "\n".join(
 OnAnswer = Callable[[Any], None]
 
 
-def channel_of(url: str) -> str:
-    """Channels are common to all of a server's databases, and each database may serve another gateway."""
-    return f"llmflow:{parse_url(url).get('db', 0)}"
+def channels_of(url: str) -> str:
+    """How their names begin. They are common to a server's databases, and each may serve another gateway."""
+    return f"llmflow:{parse_url(url).get('db', 0)}:"
 
 
 class Connection:
     def __init__(self, url: str, replica: str, session: int, on_news: Callable[[str, Any], None]) -> None:
         options: dict[str, Any] = {**parse_url(url), "protocol": 3, "socket_timeout": None}
         self._redis = options.pop("connection_class", RedisConnection)(**options)
-        self._channel, self._replica, self._session = channel_of(url), replica, session
+        self._channels, self._replica, self._session = channels_of(url), replica, session
         self._on_news = on_news
         self._steps: list[bytes] = []
         self._unsent: list[OnAnswer | None] = []
@@ -47,7 +47,7 @@ class Connection:
         async with asyncio.timeout(DEADLINE_SECONDS):
             await self._redis.send_command("SCRIPT", "LOAD", SCRIPT)
             self._digest = await self._redis.read_response()
-            await self._redis.send_command("SUBSCRIBE", self._channel)
+            await self._redis.send_command("SUBSCRIBE", self._channels + self._replica)
             await self._redis.read_response(push_request=True)
 
     def post(self, step: tuple[Any, ...], on_answer: OnAnswer | None) -> None:
@@ -72,7 +72,7 @@ class Connection:
         await self._redis.disconnect(nowait=True)
 
     async def _write(self) -> None:
-        head = ("EVALSHA", self._digest, 0, self._channel, self._replica, self._session)
+        head = ("EVALSHA", self._digest, 0, self._channels, self._replica, self._session)
         while await self._posted.wait():
             self._posted.clear()
             self._unanswered.append(self._unsent)
@@ -83,10 +83,15 @@ class Connection:
         while True:
             received = await self._redis.read_response(push_request=True)
             if isinstance(received, list):
-                for topic, news in orjson.loads(received[2]):
-                    self._on_news(topic, news)
+                self._hear(orjson.loads(received[2]))
             else:
-                self._answer(orjson.loads(received))
+                events, results = orjson.loads(received)
+                self._hear(events)
+                self._answer(results)
+
+    def _hear(self, events: list[Any]) -> None:
+        for topic, news in events:
+            self._on_news(topic, news)
 
     def _answer(self, results: list[Any]) -> None:
         self._silent_checks = 0

@@ -10,7 +10,7 @@ import redis
 from accounts import failures
 from accounts.changes import EVERYTHING, Change, changed
 from llmflow import config
-from proxy.shared.connection import DEADLINE_SECONDS, channel_of
+from proxy.shared.connection import DEADLINE_SECONDS, channels_of
 from proxy.shared.link import FAILURES, Link, describe, url_of
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,8 @@ def publish(change: Change, **signal: Any) -> None:
     try:
         url = url_of(config.current())
         with redis.Redis.from_url(url, **timeouts) as client:
-            client.publish(channel_of(url), orjson.dumps([["change", ["", *change]]]))
+            for channel in client.pubsub_channels(channels_of(url) + "*"):
+                client.publish(channel, orjson.dumps([["change", ["", *change]]]))
     except FAILURES as error:
         logger.warning(
             "the replicas will see this change only as their caches expire, as Redis cannot be used: %s",

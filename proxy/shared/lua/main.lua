@@ -10,7 +10,15 @@ for place = 4, #ARGV do
   local result = steps[step[1]](unpack(step, 2))
   results[place - 3] = result == nil or result
 end
+
+-- The caller gets the news with its answer, which is why each replica has a channel of its own:
+-- Valkey 9.1 garbles a long message that a script publishes to the connection that called it.
+local news = cjson.encode(events)
 if #events > 0 then
-  redis.call('PUBLISH', channel, cjson.encode(events))
+  for _, channel in ipairs(redis.call('PUBSUB', 'CHANNELS', channels .. '*')) do
+    if channel ~= channels .. replica then
+      redis.call('PUBLISH', channel, news)
+    end
+  end
 end
-return cjson.encode(results)
+return '[' .. news .. ',' .. cjson.encode(results) .. ']'

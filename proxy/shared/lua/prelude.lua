@@ -1,6 +1,6 @@
 -- These files are joined into one script. A call carries a replica's next steps, and is atomic as a whole.
 
-local channel, replica, session = ARGV[1], ARGV[2], tonumber(ARGV[3])
+local channels, replica, session = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 

@@ -124,6 +124,15 @@ async def test_a_replica_that_joins_learns_what_runs_waits_and_was_used(replicas
     assert (seen.orgs["south"].usage, seen.orgs["south"].rank) == (pytest.approx(5000, rel=1e-3), 1)
 
 
+async def test_hundreds_of_waiters_can_be_published_in_one_call(replicas, caplog):
+    both = await replicas()
+    await both[0].run("south", 4)
+    for _ in range(500):
+        both[0].send("south")
+    await caught_up(*both)
+    assert ([replica.queue.snapshot().waiting for replica in both], caplog.text) == ([500, 500], "")
+
+
 async def test_slots_waiters_and_usage_outlive_an_emptied_redis(replicas, redis_server, clock):
     here, there = await replicas()
     first, *_ = await here.run("south", 4)
