@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
+from asgiref.sync import async_to_sync
 from django.utils import timezone
 
 from accounts.actor import Actor
@@ -12,6 +13,7 @@ from budgets.reports.timeline import Point
 from llmflow.console.dialogs import counted
 from llmflow.console.gauges import Gauge
 from llmflow.console.links import name_of, url, url_of
+from proxy import runtime
 from proxy.api import pools_seen_by
 from proxy.scheduling.breaker import State
 
@@ -28,8 +30,18 @@ class Concern(NamedTuple):
 
 def concerns(actor: Actor, gauges: Sequence[Gauge], today: Point) -> list[Concern]:
     """The worst first."""
-    found = [*_servers(actor), *_budgets(gauges), *_failures(today), *_keys(actor)]
+    found = [*_gateway(), *_servers(actor), *_budgets(gauges), *_failures(today), *_keys(actor)]
     return sorted(found, key=lambda concern: concern.tone != "bad")
+
+
+def _gateway() -> Iterator[Concern]:
+    async def problem() -> str | None:
+        return runtime.gateway().problem()
+
+    if reason := async_to_sync(problem)():
+        yield Concern(
+            "bad", "The gateway is refusing calls", f"Tell its operator: {reason}.", url("requests")
+        )
 
 
 def _servers(actor: Actor) -> Iterator[Concern]:

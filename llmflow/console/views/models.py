@@ -5,7 +5,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django import forms
 from django.db import connection
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.views.decorators.http import require_POST
 
@@ -47,7 +47,7 @@ def models(request: PageRequest) -> HttpResponse:
 @page
 def playground(request: PageRequest) -> HttpResponse:
     actor = request.actor
-    keys = _own_keys(actor).order_by("owner__name", "-created_at")[:OFFERED_KEYS]
+    keys = _own_keys(actor).order_by(F("owner").asc(nulls_last=True), "-created_at")[:OFFERED_KEYS]
     form = PlaygroundForm(initial={"model": request.GET.get("model")})
     form.choose_from("key", [(key.id, f"{name_of(key)} ({key.team})") for key in keys])
     form.choose_from("model", [(model.name, model.name) for model in _usable_models(actor)])
@@ -72,9 +72,13 @@ def chat(request: PageRequest, name: str) -> HttpResponseBase:
 
 
 def _own_keys(actor: Actor) -> QuerySet[Key]:
-    """A key without an owner is its team's admins' own. Nobody may spend in another person's name."""
+    """A key without an owner is its team's admins' own. Nobody may spend in another person's name.
+
+    A synthetic key is left out: its limits are not stored with it, and so would not apply.
+    """
     own = Q(owner=None, team__in=lookups.administered_teams(actor))
-    return lookups.keys(actor).live().filter(own | Q(owner=actor.user) if actor.user else own)
+    live = lookups.keys(actor).live().exclude(secret_hash=None)
+    return live.filter(own | Q(owner=actor.user) if actor.user else own)
 
 
 def _usable_models(actor: Actor) -> list[Model]:

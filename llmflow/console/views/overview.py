@@ -26,7 +26,10 @@ def overview(request: PageRequest) -> HttpResponse:
     points = timeline(actor, period, "day")
     group = "org" if actor.sees_everything else "team" if actor.readable_orgs else "model"
     rows = sorted(spend.report(actor, period, [group]).rows, key=lambda row: row[-2], reverse=True)
-    series = charts.split_by(actor, period, points, "cost", group, [row[0] for row in rows], {})
+    totals = totals_of(points)
+    # Models need not have prices.
+    measure = "cost" if totals["cost"] else "requests"
+    series = charts.split_by(actor, period, points, measure, group, [row[0] for row in rows], {})
     gauges = gauges_of(actor, fullest_first(lookups.budgets(actor))[:EXAMINED_BUDGETS])
     may_create_key = lookups.teams_for_new_keys(actor).exists()
     actions = [Link("Create a key", url("new-key"), "primary")] * may_create_key
@@ -34,8 +37,8 @@ def overview(request: PageRequest) -> HttpResponse:
         request,
         "overview",
         Header("Overview", f"The last {DEFAULT_DAYS} days, in UTC", actions=actions),
-        totals=totals_of(points),
-        chart=charts.chart(period, points, "cost", series) if rows else None,
+        totals=totals,
+        chart=charts.chart(period, points, measure, series) if rows else None,
         group=group,
         gauges=gauges[:SHOWN_BUDGETS],
         concerns=concerns(actor, gauges, points[-1])[:SHOWN_CONCERNS],

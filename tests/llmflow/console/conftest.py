@@ -61,7 +61,7 @@ def world(cast, configure, tmp_path, monkeypatch):
     cast.key, _ = make_key(owner=cast.member, name="notebook", expires_at=timezone.now() + timedelta(days=90))
     cast.token, _ = tokens.create_token(OPERATOR, cast.member)
     cast.budget = services.set_budget(OPERATOR, kind="team", name="nlp", period="month", max_cost=10)
-    cast.request = record(key=cast.key.id, user_id=cast.member.pk, cost=1_500_000_000)
+    cast.request = record(key=cast.key.id, user_id=cast.member.pk, cost=1000)
     ledger.store([cast.request])
     cast.visit = lambda who=None: Visitor(who and getattr(cast, who))
     return cast

@@ -23,6 +23,14 @@ def test_signing_in_never_leads_out_of_the_console(world, client, elsewhere):
     assert response["Location"] == "/console/"
 
 
+def test_single_sign_on_is_offered_where_it_is_configured(world, client, configure):
+    link = 'href="/admin/login?next=%2Fconsole%2Fkeys"'
+    assert link not in client.get("/console/keys", follow=True).text
+    addresses = 'issuer = "https://login.example"\nredirect_url = "https://gateway.example/admin/callback"'
+    configure(f'sso {{\nclient_id = "llmflow"\n{addresses}\n}}')
+    assert link in client.get("/console/keys", follow=True).text
+
+
 def test_a_wrong_secret_is_refused_and_not_shown_again(world, client):
     response = client.post("/console/sign-in", {"secret": "llmf-mistaken"})
     assert response.status_code == 403

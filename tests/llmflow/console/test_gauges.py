@@ -1,11 +1,17 @@
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import time_machine
+from asgiref.sync import async_to_sync
+from django.utils.html import strip_tags
 
+from accounts.callers import RateLimits
 from budgets import services
 from budgets.ledger.store import store
 from budgets.money import NANO
+from proxy import runtime
+from proxy.live import Cap, Claim
 from tests.support.accounts import OPERATOR
 from tests.support.usage import record
 
@@ -39,6 +45,15 @@ def test_a_budget_runs_out_at_the_recent_rate(gauge_for, limit, increase, days, 
     gauge = gauge_for(limit, increase, days)
     assert gauge.spent == 140 * NANO
     assert gauge.runs_out_at == (None if days_left is None else NOW + timedelta(days_left))
+
+
+def test_a_gauge_shows_what_the_gateway_holds_and_has_not_stored_yet(world):
+    live, cap = runtime.gateway().accounting.live, Cap.of(world.budget, time.time())
+    running, ended = (Claim(name, world.key.id, RateLimits(), 0) for name in ("running", "ended"))
+    async_to_sync(live.hold)(running, [cap], 2 * NANO)
+    async_to_sync(live.settle)(ended, 0, [cap], 3 * NANO)
+    text = strip_tags(world.visit("team_viewer").get("budgets").text)
+    assert "3 of 10 a month · 2 held" in text
 
 
 def test_the_overview_points_out_a_budget_that_will_not_last(world, gauge_for):

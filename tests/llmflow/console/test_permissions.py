@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import pytest
 from django.db import transaction
-from django.test import Client
 from django.urls import URLResolver, resolve
 from django.utils import timezone
 
@@ -102,46 +101,47 @@ def routes(patterns, prefix=""):
         yield from routes(entry.url_patterns, route) if isinstance(entry, URLResolver) else [route]
 
 
-@pytest.fixture
-def visitors(world):
-    terms = {"every": timedelta(days=9), "grace_period": timedelta(hours=1), "target": SCHEDULE["target"]}
-    rotation.schedule_rotation(OPERATOR, world.key, **terms)
-    return {who: world.visit(who) for who in sorted(EVERYONE)}
-
-
 def test_every_url_has_a_row():
     paths = [*PUBLIC, *(f"/console/{path}" for path in [*SIGNED_IN, *(row.path for row in ROWS)])]
     covered = {resolve(re.sub(r"\{\w+\}", "1", path).partition("?")[0]).route for path in paths}
     assert set(routes(urls.urlpatterns)) == covered
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.path)
-def test_a_url_serves_exactly_the_roles_in_its_row(world, visitors, row):
-    path, entries = fill(row.path, world), AuditEntry.objects.count()
-    assert Client().get(f"/console/{path}")["Location"].startswith("/console/sign-in?next=")
-    for who, visitor in visitors.items():
-        response = visitor.get(path)
-        assert response.status_code in ([200] if who in row.allowed else [403, 404]), who
+@pytest.mark.parametrize("who", sorted(EVERYONE))
+def test_each_url_serves_exactly_the_roles_in_its_row(world, who):
+    terms = {"every": timedelta(days=9), "grace_period": timedelta(hours=1), "target": SCHEDULE["target"]}
+    rotation.schedule_rotation(OPERATOR, world.key, **terms)
+    visitor, entries = world.visit(who), AuditEntry.objects.count()
+    for row in ROWS:
+        response = visitor.get(path := fill(row.path, world))
+        assert response.status_code in ([200] if who in row.allowed else [403, 404]), row
         assert "default-src 'none'" in response["Content-Security-Policy"]
-        assert AuditEntry.objects.count() == entries, "a GET changed something"
+        assert AuditEntry.objects.count() == entries, row
         if row.fields is not None:
             with transaction.atomic():
                 fields = {name: fill(value, world) for name, value in row.fields.items()}
                 status, may = visitor.post(path, **fields).status_code, who in (row.writers or row.allowed)
-                assert status in ([200, 303] if may else [400, 403, 404]), who
-                assert (AuditEntry.objects.count() > entries) == may, who
+                assert status in ([200, 303] if may else [400, 403, 404]), row
+                assert (AuditEntry.objects.count() > entries) == may, row
                 transaction.set_rollback(True)
+
+
+def test_a_stranger_is_sent_to_sign_in(world, client):
+    for path in [*SIGNED_IN, *(row.path for row in ROWS)]:
+        for send in (client.get, client.post):
+            assert send(f"/console/{fill(path, world)}")["Location"].startswith("/console/sign-in?next=")
 
 
 def test_no_form_is_accepted_without_its_csrf_token(world):
     operator, entries = world.visit(), AuditEntry.objects.count()
     for path in [*SIGNED_IN, *(row.path for row in ROWS if row.fields is not None)]:
         assert operator.post(fill(path, world), csrf_token="wrong").status_code == 403
-        assert Client().post(f"/console/{fill(path, world)}")["Location"].startswith("/console/sign-in")
     assert AuditEntry.objects.count() == entries
 
 
-def test_outsiders_see_nothing_of_another_organisation(world, visitors):
+def test_outsiders_see_nothing_of_another_organisation(world):
+    visitors = {who: world.visit(who) for who in [*OUTSIDERS, "org_admin"]}
+
     def text(who, path):
         response = visitors[who].get(path)
         return response.getvalue().decode().replace(visitors[who].csrf_token, "")
@@ -153,7 +153,7 @@ def test_outsiders_see_nothing_of_another_organisation(world, visitors):
         assert [who for who in OUTSIDERS if ours.search(text(who, path))] == [], path
 
 
-@pytest.mark.parametrize("who", sorted(INSIDERS))
+@pytest.mark.parametrize("who", ["org_admin", "team_admin", "member", "proxy_viewer"])
 def test_every_link_that_is_offered_can_be_opened(world, who):
     visitor, seen, waiting = world.visit(who), set(), ["/console/"]
     while waiting:

@@ -1,15 +1,23 @@
 import asyncio
 
 import pytest
+from django.db.backends.signals import connection_created
 
 from accounts.database import run_query
+from accounts.models import Key
 from accounts.services import keys, restrictions
 from tests.llmflow.console.conftest import Visitor
 from tests.support.accounts import OPERATOR, make_cast, make_key
 from tests.support.clock import eventually
+from tests.support.configuration import model, pool
 from tests.support.engine import delta, stream, usage
 from tests.support.gateway import CHAT
 from tests.support.usage import put_budget
+
+
+def call(gateway, visitor, key, **fields):
+    headers = {"cookie": visitor.cookie, "x-csrf-token": visitor.csrf_token, "authorization": ""}
+    return gateway.post(f"/console/playground/{key}", CHAT | {"stream": True, **fields}, headers=headers)
 
 
 @pytest.fixture
@@ -19,9 +27,7 @@ async def lab(gateway):
     cast.key, _ = await run_query(lambda: make_key(owner=cast.member))
 
     async def play(who="member", key=cast.key):
-        visitor = await run_query(Visitor, getattr(cast, who))
-        headers = {"cookie": visitor.cookie, "x-csrf-token": visitor.csrf_token, "authorization": ""}
-        return gateway.post(f"/console/playground/{key}", CHAT | {"stream": True}, headers=headers)
+        return call(gateway, await run_query(Visitor, getattr(cast, who)), key)
 
     cast.play = play
     return cast
@@ -49,7 +55,9 @@ async def test_only_a_keys_owner_or_an_unowned_keys_admins_may_charge_it(gateway
     assert (await gateway.record()).key == shared.id
 
 
-async def test_a_revoked_key_cannot_be_charged(lab):
+async def test_neither_a_revoked_nor_a_synthetic_key_can_be_charged(lab):
+    synthetic = await run_query(lambda: Key.objects.create(id="jwt-1", team=lab.nlp, owner=lab.member))
+    assert (await (await lab.play(key=synthetic))).status == 404
     await run_query(keys.revoke_key, OPERATOR, lab.key)
     assert (await (await lab.play())).status == 404
 
@@ -68,6 +76,26 @@ async def test_limits_budgets_and_allowlists_all_apply(gateway, engine, lab):
     await run_query(restrictions.set_allowlist, OPERATOR, lab.north, ["192.0.2.0/24"])
     assert await refusal() == (403, "network_not_allowed")
     assert len(engine.received) == 1
+
+
+async def test_a_call_holds_no_database_connection_while_it_streams(engine, lab):
+    def note(connection, **signal):
+        opened.append(connection)
+
+    opened, engine.reply = [], stream(delta("first"), asyncio.Event())
+    reply = await lab.play()
+    connection_created.connect(note)
+    await reply.until(b"first")
+    assert opened
+    await eventually(lambda: not any(wrapper.connection for wrapper in opened))
+
+
+async def test_a_real_engine_answers(start_gateway, llama_server):
+    gateway = await start_gateway(pool(), model(llama_server, engine="llamacpp"))
+    (key, _), operator = await run_query(make_key), await run_query(Visitor)
+    reply = await call(gateway, operator, key, max_tokens=4)
+    assert any(choice["delta"].get("content") for event in reply.events[1:-1] for choice in event["choices"])
+    assert (await gateway.record()).completion_tokens == 4
 
 
 async def test_leaving_the_page_stops_the_engine_and_is_billed_so_far(gateway, engine, lab):
