@@ -27,7 +27,6 @@ def _no_constant(name: str) -> NoReturn:
     raise invalid(None, f"The body holds {name}, which is not JSON.")
 
 
-# orjson is faster, but lets the last of two equal keys win without a word.
 _decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
 
 
@@ -44,6 +43,33 @@ def parse(raw: bytes) -> Body:
         raise invalid(
             None, f"The body holds more than {MAX_CONTAINERS} objects and lists. Send less at once."
         )
+    body = _parse_plain(raw) or _parse_carefully(raw)
+    if not isinstance(body, dict):
+        raise invalid(None, "The body must be a JSON object.")
+    return body
+
+
+def _parse_plain(raw: bytes) -> Any:
+    """The usual body, several times faster; None for one that needs a closer look.
+
+    orjson lets the last of two equal keys win without a word. But a lost key takes its quotes with it,
+    and only a \\u escape could add one, so writing the body back shows whether any was lost.
+    """
+    if b"\\u00" in raw:
+        return None
+    try:
+        body = orjson.loads(raw)
+        return body if _quotes_in(orjson.dumps(body)) == _quotes_in(raw) else None
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return None
+
+
+def _quotes_in(text: bytes) -> int:
+    # `count` looks at every byte, where `replace` skips from one quote to the next.
+    return len(text) - len(text.replace(b'"', b""))
+
+
+def _parse_carefully(raw: bytes) -> Any:
     try:
         body = _decoder.decode(raw.decode("utf-8-sig"))
     except json.JSONDecodeError as error:
@@ -52,9 +78,7 @@ def parse(raw: bytes) -> Body:
         raise invalid(None, "The body is not UTF-8, or holds an absurdly long number.") from None
     except RecursionError:
         raise invalid(None, _TOO_DEEP) from None
-    if not isinstance(body, dict):
-        raise invalid(None, "The body must be a JSON object.")
-    if b"\\" in raw and _ESCAPED_LETTER.search(raw) and _ESCAPED_KEY.search(raw):
+    if _ESCAPED_LETTER.search(raw) and _ESCAPED_KEY.search(raw):
         raise invalid(None, "The body has a key spelt with \\u escapes. Write its letters plainly.")
     return body
 
