@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -13,16 +12,17 @@ from accounts.database import DatabaseUnavailable, run_query
 from accounts.identity.provider import ProviderError
 from llmflow.config import Config
 from proxy.auth.access_tokens import AccessTokens
-from proxy.auth.cache import KeyCache
+from proxy.auth.cache import KeyCache, Known
 from proxy.auth.last_use import LastUse
+from proxy.auth.outage import Outage
 from proxy.auth.rotation import keep_rotating
 from proxy.errors import ApiError, unavailable
 from proxy.exchange import Exchange
 
-logger = logging.getLogger(__name__)
-
 # Lookups of unknown secrets that may wait for the database at once.
 MAX_LOOKUPS = 1024
+# How long a known key waits to be read again before it is served as it was.
+PATIENCE_SECONDS = 2.0
 
 Find = Callable[[], Awaitable[Caller | None]]
 
@@ -31,6 +31,7 @@ class Authenticator:
     def __init__(self, config: Config, clock: Callable[[], float]) -> None:
         self.cache = KeyCache(config.key_cache_ttl, clock)
         self.last_use = LastUse()
+        self.outage = Outage()
         self.tokens = AccessTokens(config.jwt, config.key_cache_ttl, clock) if config.jwt else None
         self._config, self._clock = config, clock
         self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
@@ -42,6 +43,7 @@ class Authenticator:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.last_use.run())
+            tasks.create_task(self.outage.run())
             tasks.create_task(keep_rotating(self._config))
             if self.tokens:
                 tasks.create_task(self.tokens.run())
@@ -89,25 +91,47 @@ class Authenticator:
         elif len(self._lookups) >= MAX_LOOKUPS:
             raise unavailable("overloaded", "Too many keys are waiting to be checked.")
         find = partial(tokens.find_caller, secret) if tokens else partial(run_query, find_caller, digest)
-        return await self._look_up(digest, cache, find)
+        look_up = partial(self._look_up, digest, cache, find)
+        return await (self._read_again(known, look_up) if known and not known.has_changed else look_up())
+
+    async def _read_again(self, known: Known, look_up: Find) -> Caller | None:
+        """Without the database it is served as it was. Failing closed is for the budgets to decide."""
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                return await look_up()
+        except TimeoutError:
+            self.outage.begin(f"no answer within {PATIENCE_SECONDS:g} s")
+        except ApiError:
+            pass
+        if known.has_changed:
+            raise _cannot_check()
+        return known.caller
 
     async def _look_up(self, digest: str, cache: KeyCache, find: Find) -> Caller | None:
         """Requests that bring the same secret at once share one query."""
+        if self.outage.is_on:
+            raise _cannot_check()
         lookup = (digest, cache.generation)
         if lookup not in self._lookups:
             self._lookups[lookup] = asyncio.create_task(self._query(*lookup, cache, find))
+            # All who waited for it may have gone by the time that it fails.
+            self._lookups[lookup].add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._lookups[lookup])
 
     async def _query(self, digest: str, generation: int, cache: KeyCache, find: Find) -> Caller | None:
         try:
             caller = await find()
         except DatabaseUnavailable as error:
-            logger.error("cannot look up a key: %s", error)
-            raise unavailable("database_unavailable", "The gateway cannot check this key.") from None
+            self.outage.begin(error)
+            raise _cannot_check() from None
         finally:
             del self._lookups[digest, generation]
         cache.remember(digest, caller, generation)
         return caller
+
+
+def _cannot_check() -> ApiError:
+    return unavailable("database_unavailable", "The gateway cannot check this key.")
 
 
 def _refusal() -> ApiError:

@@ -17,6 +17,11 @@ class Known:
     # Hits never extend this, so `key_cache_ttl` bounds how long a change can go unseen.
     fresh_until: float
 
+    @property
+    def has_changed(self) -> bool:
+        """Not merely old: something was done to it, which may have been its revocation."""
+        return not self.fresh_until
+
 
 class KeyCache:
     """Keys and misses are kept apart, so that a spray of guesses cannot push a real key out.
