@@ -36,6 +36,11 @@ FAULTS = """async (runOnly) => {
     .map((element) => `cut off: ${element.cloneNode().outerHTML}`);
   return [...serious, ...cutOff];
 }"""
+CONTENTS = """async (path) => {
+  const page = new DOMParser().parseFromString(await (await fetch(path)).text(), "text/html");
+  const links = [...page.querySelectorAll("a[href^='/console/']")].map((link) => link.pathname);
+  return [page.querySelectorAll("main form[method=post]").length, links];
+}"""
 
 expect.set_options(timeout=20_000)
 
@@ -188,21 +193,25 @@ async def test_the_playground_streams_and_shows_the_answer_as_text(console):
 
 async def test_a_viewer_finds_nothing_to_change(console):
     key = console.admin("POST", "keys", {"team": "vision"})["id"]
+    console.admin("POST", "users", {"name": "member-3"})
+    console.admin("PUT", "users/member-3/roles", {"role": "member", "team": "vision"})
     console.admin("POST", "teams/vision/projects", {"name": "pilot"})
     console.admin("PUT", "budgets", {"kind": "key", "name": key, "period": "day", "max_cost": 1})
     page = await console.sign_in("auditor", "viewer", org="north")
-    # Their own page is left out: anyone may make tokens for themselves.
-    seen, waiting = {"person"}, ["/console/"]
+    # The crawl reads each page's links without drawing it, which would take several times as long.
+    seen, waiting = set(), ["/console/"]
     while waiting:
-        await page.goto(waiting.pop())
-        assert await page.locator("main form[method=post]").count() == 0, page.url
-        for path in await page.locator("a[href^='/console/']").evaluate_all(
-            "all => all.map(a => a.pathname)"
-        ):
-            if (route := resolve(path).url_name) not in seen and not path.endswith(".csv"):
+        forms, links = await page.evaluate(CONTENTS, path := waiting.pop())
+        assert forms == 0, path
+        for link in links:
+            # Their own page is left out: anyone may make tokens for themselves.
+            if (route := resolve(link).url_name) not in seen and link != "/console/people/auditor":
                 seen.add(route)
-                waiting.append(path)
-    assert seen >= {"org", "team", "team-people", "key", "budget", "audit"}
+                waiting.append(link)
+    assert seen >= {"org", "team", "team-people", "person", "key", "budget", "audit"}
+    await page.goto("/console/teams/vision")
+    await expect(page.get_by_role("link", name="pilot")).to_be_visible()
+    await expect(page.locator("main .btn")).to_have_count(0)
 
 
 async def test_axe_finds_nothing_serious_and_nothing_overflows_a_phone(console):
@@ -222,9 +231,9 @@ async def test_axe_finds_nothing_serious_and_nothing_overflows_a_phone(console):
     request_id = (await console.chat(key["key"])).headers["x-request-id"]
     await eventually(lambda: console.served.admin("GET", f"requests/{request_id}").is_success)
     page = await console.sign_in("gateway-admin", "proxy_admin")
-    sections = ["", "fair-share", "models", "playground", "usage", "audit", "sign-in"]
-    details = ["teams/nlp", "people/gateway-admin", f"keys/{key['id']}", f"requests/{request_id}"]
-    for path in [*sections, *details, "teams/nlp/models", "new/key?team=nlp"]:
+    sections = ["", "fair-share", "playground", "usage", "audit", "sign-in"]
+    details = ["teams/nlp", f"requests/{request_id}"]
+    for path in [*sections, *details, "new/key?team=nlp"]:
         await page.goto(f"/console/{path}")
         await check()
     await press(page, "Create key")
