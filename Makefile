@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint format bench pins
+.PHONY: run test lint format bench screenshot pins
 
 run: $(INSTALLED)
 	$(BIN)/python manage.py quickstart $(if $(UPSTREAM),--upstream $(UPSTREAM)) \
@@ -22,6 +22,8 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix
 
 bench: bench-overhead
+
+screenshot: bench-screenshot
 
 # `make bench-NAME` runs tests/benchmarks/NAME.py.
 bench-%: $(INSTALLED)
