@@ -83,6 +83,8 @@ class Backlog:
 
     def excess(self, settings: Settings) -> Ticket | None:
         """The next ticket to shed, while a bound is passed."""
+        if self._new.size > settings.queue_bytes and (oversized := self._oversized(settings)):
+            return oversized
         if self._new.requests > settings.queue_size:
             return self._newest_of_greediest(settings, attrgetter("requests"))
         if self._new.size > settings.queue_bytes:
@@ -90,6 +92,11 @@ class Backlog:
         if len(self._returned) > settings.queue_size + settings.capacity * settings.overcommit:
             return next(reversed(self._returned))
         return None
+
+    def _oversized(self, settings: Settings) -> Ticket | None:
+        """The newest, if shedding all the others would still leave no room for it."""
+        newest = next(reversed(self.tickets))
+        return newest if newest.size > settings.queue_bytes and not newest.attempts else None
 
     def _newest_of_greediest(self, settings: Settings, amount: Callable[[Pile], int]) -> Ticket:
         def greediest(pile: Pile, due: Callable[[str], float]) -> Pile:

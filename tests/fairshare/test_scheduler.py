@@ -134,6 +134,14 @@ def test_the_queue_is_bounded_in_bytes():
     assert pool.refused == {large: Reason.SHED}
 
 
+def test_a_request_larger_than_the_whole_queue_gets_nobody_else_shed():
+    pool = Driver(queue_bytes=100)
+    pool.flood(4, "a")
+    pool.flood(3, "guest", size=5)
+    large = pool.send("a", size=101)
+    assert pool.refused == {large: Reason.SHED}
+
+
 def test_each_class_has_its_own_timeout():
     pool = Driver(queue_timeout=10, batch_queue_timeout=30)
     pool.flood(4, "a")
