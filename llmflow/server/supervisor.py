@@ -35,14 +35,16 @@ class _Supervisor:
         self._listener, self._metrics_dir = listener, metrics_dir
         self._workers: set[asyncio.subprocess.Process] = set()
         self._stopping = asyncio.Event()
+        # Workers that are not ready yet, and whether a reload has been asked for meanwhile.
+        self._starting: dict[asyncio.subprocess.Process, bool] = {}
 
     async def run(self, count: int) -> None:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop)
-        loop.add_signal_handler(signal.SIGHUP, self._signal_all, signal.SIGHUP)
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
         workers = await asyncio.gather(*(self._spawn() for _ in range(count)))
-        started = all(await asyncio.gather(*map(_is_ready, workers)))
+        started = all(await asyncio.gather(*map(self._is_ready, workers)))
         if failed := not started and not self._stopping.is_set():
             self._stop()
         elif started:
@@ -71,15 +73,25 @@ class _Supervisor:
             preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN),
         )
         self._workers.add(worker)
+        self._starting[worker] = False
         if self._stopping.is_set():
             worker.terminate()
         return worker
+
+    async def _is_ready(self, worker: asyncio.subprocess.Process) -> bool:
+        is_ready = worker.stdout is not None and await worker.stdout.readline() == READY
+        # It may have read the old file, and then ignored the signal.
+        if self._starting.pop(worker) and is_ready and worker.returncode is None:
+            worker.send_signal(signal.SIGHUP)
+        return is_ready
 
     async def _keep(self, worker: asyncio.subprocess.Process) -> None:
         loop, (shortest, longest) = asyncio.get_running_loop(), RESTART_SECONDS
         delay = 0.0
         while True:
             started_at = loop.time()
+            if worker in self._starting:
+                await self._is_ready(worker)
             status = await worker.wait()
             self._workers.discard(worker)
             multiprocess.mark_process_dead(worker.pid, str(self._metrics_dir))
@@ -99,6 +111,10 @@ class _Supervisor:
         except TimeoutError:
             return False
 
+    def _reload(self) -> None:
+        self._starting = dict.fromkeys(self._starting, True)
+        self._signal_all(signal.SIGHUP)
+
     def _stop(self) -> None:
         self._stopping.set()
         self._signal_all(signal.SIGTERM)
@@ -107,10 +123,6 @@ class _Supervisor:
         for worker in self._workers:
             if worker.returncode is None:
                 worker.send_signal(number)
-
-
-async def _is_ready(worker: asyncio.subprocess.Process) -> bool:
-    return worker.stdout is not None and await worker.stdout.readline() == READY
 
 
 def report_to_supervisor() -> None:

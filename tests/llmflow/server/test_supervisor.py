@@ -39,7 +39,8 @@ async def total(name, worker, served):
 
 
 async def test_workers_share_their_metrics_a_reload_and_the_supervisors_fate(served, engine):
-    first, second = workers = psutil.Process(served.process.pid).children()
+    supervisor = psutil.Process(served.process.pid)
+    first, second = workers = supervisor.children()
     headers = {"authorization": f"Bearer {served.new_key()}"}
     for worker in (first, second, second):
         assert (
@@ -57,6 +58,16 @@ async def test_workers_share_their_metrics_a_reload_and_the_supervisors_fate(ser
 
     second.kill()
     await eventually(lambda: "is being replaced" in served.log.read_text())
+
+    # The replacement is held up before it can have a handler for the signal.
+    await eventually(lambda: len(supervisor.children()) == 2)
+    (third,) = set(supervisor.children()) - {first}
+    await eventually(lambda: "--worker" in third.cmdline())
+    third.suspend()
+    served.process.send_signal(signal.SIGHUP)
+    await eventually(lambda: served.log.read_text().count("reloaded") == 3)
+    third.resume()
+    await eventually(lambda: served.log.read_text().count("reloaded") == 4, timeout=60)
     assert await total("llmflow_requests_total", first, served) == 3
 
     served.process.kill()
