@@ -25,6 +25,11 @@ from proxy.tags import tags_of
 # nginx's status for a request whose client left.
 CLIENT_LEFT = 499
 MAX_MESSAGE_LENGTH = 300
+# The gateway's limits on an answer. A client can reach them at will, after keeping an engine busy.
+OVERRUNS = ("request_timeout", "response_too_large")
+# The most of a key's `tpm` that one request takes in advance. If its replica dies or loses Redis, that is
+# never given back, and a vast `max_tokens` would leave the key in debt for months.
+MAX_ADVANCE_MINUTES = 10
 
 
 class Call:
@@ -74,10 +79,10 @@ class Call:
         return self.gateway.accounting.budgets.caps(self._scopes, self.record.model, now)
 
     def _open_claim(self) -> Claim:
-        caller = self.caller
-        self._claim = self._claim or Claim(
-            self.record.id, caller.key_id, caller.limits, self.request.expected_tokens
-        )
+        if self._claim is None:
+            limits = self.caller.limits
+            tokens = min(self.request.expected_tokens, MAX_ADVANCE_MINUTES * limits.tpm) if limits.tpm else 0
+            self._claim = Claim(self.record.id, self.caller.key_id, limits, tokens)
         return self._claim
 
     def wanted_hold(self) -> Hold | None:
@@ -118,6 +123,8 @@ class Call:
             self._note_outcome(error)
             if self.meter and self.record.outcome not in (Outcome.FAILED, Outcome.REFUSED):
                 self._bill(self.meter)
+            elif self.meter and self.record.error_code in OVERRUNS:
+                self._count_usage(self._measure(self.meter)[1])
         finally:
             recorded = await self._settle_and_record()
         if not recorded and error is None:
@@ -139,13 +146,21 @@ class Call:
                 )
 
     def _bill(self, meter: Meter) -> None:
-        record, prices = self.record, self.request.model.cost
-        run_seconds = self.gateway.clock() - self._dispatched_at
-        counted, self._billed = self.gateway.accounting.estimator.bill(self.request, meter, run_seconds)
+        record = self.record
+        counted, self._billed = self._measure(meter)
         if counted:
             record.prompt_tokens, record.completion_tokens, record.cached_tokens = counted
         record.estimated = counted != self._billed
-        record.cost, record.usage = cost_of(self._billed, prices), usage_of(self._billed, prices)
+        record.cost = cost_of(self._billed, self.request.model.cost)
+        self._count_usage(self._billed)
+
+    def _measure(self, meter: Meter) -> tuple[Tokens | None, Tokens]:
+        run_seconds = self.gateway.clock() - self._dispatched_at
+        return self.gateway.accounting.estimator.bill(self.request, meter, run_seconds)
+
+    def _count_usage(self, tokens: Tokens) -> None:
+        record = self.record
+        record.usage = usage_of(tokens, self.request.model.cost)
         self.gateway.dispatcher.charge(record.pool, record.org, record.usage)
 
     async def _settle_and_record(self) -> bool:

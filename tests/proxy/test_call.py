@@ -113,3 +113,24 @@ async def test_a_request_can_be_looked_up_by_its_id(gateway):
     ran, refused = [(await gateway.admin("GET", f"requests/{id}")).json() for id in ids]
     assert (ran["upstream"], ran["priority"], ran["gpu_hours"]) == ("gpu1", 0, 0.00004)
     assert (refused["outcome"], "team nlp" in refused["error_message"]) == ("refused", True)
+
+
+@pytest.mark.parametrize(
+    ("limit", "reply"), [('max_request_duration = "200ms"', never()), ("max_response_bytes = 100", answer())]
+)
+async def test_an_answer_stopped_by_a_limit_is_free_but_counts_as_usage(start_gateway, engine, limit, reply):
+    gateway = await start_gateway(pool(), model(engine.url), f"limits {{ {limit} }}")
+    engine.reply = reply
+    await gateway.chat()
+    record = await gateway.record()
+    assert (record.outcome, record.cost) == ("failed", 0)
+    assert gateway.metric("llmflow_fairshare_usage") > 0
+
+
+async def test_a_request_that_is_never_settled_leaves_at_most_ten_minutes_of_debt(gateway, engine):
+    key, engine.reply = await gateway.new_key(tpm=100), never()
+    gateway.chat(key=key, max_tokens=10**7)
+    await eventually(lambda: engine.running)
+    refused = await gateway.chat(key=key)
+    assert refused.status == 429
+    assert 540 < int(refused.headers["retry-after"]) <= 600
