@@ -7,7 +7,7 @@ from proxy.downstream import Downstream
 from proxy.relay import relay
 from proxy.scheduling import Grant, Place, Reclaimed
 from proxy.scheduling.evidence import Evidence
-from proxy.upstream.failures import Fault, UpstreamFailure
+from proxy.upstream.failures import Fault, UpstreamFailure, crashes_engines
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ class _Attempts:
                         raise
                 except UpstreamFailure as failure:
                     self._note_failure(failure)
+                    if self._evidence.crashes > 1:
+                        raise crashes_engines() from None
                     if not self._may_retry(failure):
                         raise
                     call.gateway.metrics.count_retry(call.record)

@@ -11,13 +11,14 @@ from proxy.upstream.failures import UpstreamFailure
 
 class Evidence:
     def __init__(self) -> None:
-        self.failures = 0
+        self.failures = self.crashes = 0
         self._suspected: set[Server] = set()
         # A request counts against a server once, however often it is retried there.
         self._blamed: set[Server] = set()
 
     def failed(self, grant: Grant, failure: UpstreamFailure) -> None:
         self.failures += 1
+        self.crashes += failure.may_be_crash
         if failure.conclusive:
             self._blame(grant.server)
         else:

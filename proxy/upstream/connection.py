@@ -137,4 +137,6 @@ class Response:
 
     def on_message_complete(self) -> None:
         if self._parser and self.status_code:
-            self.is_complete, self._may_reuse = True, self._parser.should_keep_alive()
+            self.is_complete = True
+            # A server may refuse a request without reading its body, and take that for the start of the next.
+            self._may_reuse = self.is_success and self._parser.should_keep_alive()

@@ -40,6 +40,17 @@ class UpstreamFailure(ApiError):
         # Whether it says something of the server that nothing in the request could have caused.
         self.conclusive = conclusive or fault is Fault.UNAVAILABLE
 
+    @property
+    def may_be_crash(self) -> bool:
+        """Whether the connection broke once the request had been sent."""
+        return self.fault is Fault.UNREACHABLE and not self.conclusive
+
+
+def crashes_engines() -> ApiError:
+    """For a request whose connection broke twice. An SDK's own retries would carry it to more servers."""
+    message = "The connection to the engine broke twice. This request may be the cause: check its grammar."
+    return ApiError(502, "upstream_unreachable", message, should_retry=False)
+
 
 def unreachable(*, connected: bool) -> UpstreamFailure:
     message = "The connection to the engine failed. Try again."

@@ -8,6 +8,7 @@ from proxy.call import Call
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import answer, delta, error, hang_up, in_turn, never, stream
+from tests.support.processes import free_port
 
 
 @pytest.fixture
@@ -53,6 +54,25 @@ async def test_attempts_are_bounded_and_a_failure_costs_nothing(start_gateway, e
     assert (reply.status, reply.error["code"], len(engine.received)) == (502, "upstream_error", attempts)
     record = await gateway.record()
     assert (record.outcome, record.cost) == ("failed", 0)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_request_that_brings_engines_down_reaches_no_third(start_gateway, start_engine, streamed):
+    engines = [await start_engine() for _ in range(3)]
+    gateway = await start_gateway(pool(), model(*(engine.url for engine in engines)))
+    for engine in engines:
+        engine.reply = hang_up()
+    reply = await gateway.chat(stream=streamed)
+    assert (reply.status, reply.error["code"]) == (502, "upstream_unreachable")
+    assert sorted(len(engine.received) for engine in engines) == [0, 1, 1]
+    assert reply.headers["x-should-retry"] == "false"
+
+
+async def test_servers_that_refuse_the_connection_may_take_all_the_retries(start_gateway, engine):
+    closed = [f"http://127.0.0.1:{free_port()}" for _ in range(2)]
+    gateway = await start_gateway(pool(), model(*closed, engine.url))
+    assert (await gateway.chat()).status == 200
+    assert (await gateway.record()).attempts == 3
 
 
 async def test_a_silent_server_is_not_waited_for_twice(start_gateway, engine):

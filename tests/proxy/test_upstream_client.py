@@ -108,6 +108,15 @@ async def test_a_connection_that_cannot_be_trusted_is_not_used_again(pair, spoil
     assert len(script.writers) == 2
 
 
+async def test_a_refusal_ends_the_connection_since_the_body_may_lie_unread_in_it(pair):
+    script, client = pair
+    script.steps = [SIZED.replace(b"200 OK", b"401 Unauthorized")]
+    with contextlib.closing(await client.send("POST", "/", {}, b"{}")) as response:
+        assert await response.read() == b"hello"
+    await fetch(client)
+    assert [head.split()[0] for head in script.heads] == [b"POST", b"GET"]
+
+
 async def test_bytes_that_nobody_asked_for_close_an_idle_connection(pair):
     script, client = pair
     await fetch(client)
