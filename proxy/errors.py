@@ -79,5 +79,9 @@ def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The gateway failed. Give its operator the request ID.")
 
 
+def network_not_allowed() -> ApiError:
+    return ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
+
+
 def shutting_down() -> ApiError:
     return unavailable("shutting_down", "The gateway is shutting down.")

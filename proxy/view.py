@@ -9,7 +9,7 @@ from llmflow import config
 from proxy import cors
 from proxy.call import Call
 from proxy.endpoints import ENDPOINTS, Endpoint, dialect_for
-from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
+from proxy.errors import ApiError, ClientGone, internal_error, network_not_allowed, shutting_down
 from proxy.exchange import Exchange, Receive, Scope, Send
 from proxy.forward import forward
 from proxy.gateway import Gateway
@@ -72,7 +72,7 @@ def _set_conventions(exchange: Exchange) -> None:
 
 async def _route(gateway: Gateway, exchange: Exchange, known: Caller | None) -> None:
     if not is_within(exchange.client, exchange.config.routes.inference.allow):
-        raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
+        raise network_not_allowed()
     if cors.is_preflight(exchange):
         await cors.answer_preflight(exchange)
     elif endpoint := ENDPOINTS.get(exchange.path):
@@ -90,10 +90,7 @@ async def _route(gateway: Gateway, exchange: Exchange, known: Caller | None) -> 
 async def _authenticate(gateway: Gateway, exchange: Exchange, known: Caller | None) -> Caller:
     if known is None:
         return await gateway.authenticator.authenticate(exchange)
-    if not known.may_call_from(exchange.client):
-        raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
-    gateway.authenticator.last_use.note(known.key_id)
-    return known
+    return gateway.authenticator.let_in(known, exchange.client)
 
 
 def _require_method(exchange: Exchange, method: str) -> None:

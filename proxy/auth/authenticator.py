@@ -16,7 +16,7 @@ from proxy.auth.cache import KeyCache, Known
 from proxy.auth.last_use import LastUse
 from proxy.auth.outage import Outage
 from proxy.auth.rotation import keep_rotating
-from proxy.errors import ApiError, unavailable
+from proxy.errors import ApiError, network_not_allowed, unavailable
 from proxy.exchange import Exchange
 
 # Lookups of unknown secrets that may wait for the database at once.
@@ -71,8 +71,11 @@ class Authenticator:
         if caller is None or caller.valid_until <= time.time():
             failures.limit.count(exchange.client)
             raise _refusal()
-        if caller.allowlists and not caller.may_call_from(exchange.client):
-            raise ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
+        return self.let_in(caller, exchange.client)
+
+    def let_in(self, caller: Caller, client: IPAddress | None) -> Caller:
+        if caller.allowlists and not caller.may_call_from(client):
+            raise network_not_allowed()
         self.last_use.note(caller.key_id)
         return caller
 
