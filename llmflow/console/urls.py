@@ -11,11 +11,13 @@ from llmflow.console.views import (
     budgets,
     entry,
     fairshare,
+    identities,
     keys,
     models,
     overview,
     people,
     requests,
+    restoring,
     restrictions,
     roles,
     rotation,
@@ -31,7 +33,7 @@ def _pages_of(
     kind: str, stem: str, find: Callable[..., Any], summary: View, pages: dict[str, View]
 ) -> list[URLPattern]:
     """An object's pages, named as `links.url_of` expects. Views that several kinds share are given `find`."""
-    shared = (audit.history, restrictions.allowlist, roles.people_of, roles.add_people)
+    shared = (audit.history, restoring.restore, restrictions.allowlist, roles.people_of, roles.add_people)
     return [
         path(stem, summary, name=kind),
         *(
@@ -45,6 +47,7 @@ _SCOPE_PAGES = {
     "people": roles.people_of,
     "add-people": roles.add_people,
     "allowlist": restrictions.allowlist,
+    "restore": restoring.restore,
 }
 _ORG_PAGES = {**_SCOPE_PAGES, "disable": tree.disable_org}
 _TEAM_PAGES = {
@@ -55,13 +58,16 @@ _TEAM_PAGES = {
     "member-limits": restrictions.member_limits,
     "disable": tree.disable_team,
 }
-_PROJECT_PAGES = {"disable": tree.disable_project}
+_PROJECT_PAGES = {"disable": tree.disable_project, "restore": restoring.restore}
 _PERSON_PAGES = {
     "rename": people.rename_person,
     "grant": roles.grant_gateway_role,
     "new-token": tokens.new_token,
     "link": tokens.new_link,
+    "link-identity": identities.link_identity,
+    "unlink": identities.unlink_identities,
     "disable": people.disable_person,
+    "restore": restoring.restore,
 }
 _KEY_PAGES = {
     "edit": keys.edit_key,
@@ -70,6 +76,7 @@ _KEY_PAGES = {
     "schedule": rotation.schedule,
     "unschedule": rotation.unschedule,
     "revoke": keys.revoke_key,
+    "restore": restoring.restore,
 }
 _BUDGET_PAGES = {
     "edit": budgets.edit_budget,

@@ -31,7 +31,7 @@ from budgets.periods import DAY  # noqa: E402
 from llmflow import config  # noqa: E402
 from proxy import runtime  # noqa: E402
 from proxy.gateway import Gateway  # noqa: E402
-from tests.llmflow.console.conftest import SETTINGS, Visitor  # noqa: E402
+from tests.llmflow.console.conftest import SETTINGS, Visitor, add_former_accounts  # noqa: E402
 from tests.llmflow.console.test_permissions import ROWS  # noqa: E402
 from tests.support.accounts import OPERATOR, make_cast  # noqa: E402
 from tests.support.configuration import write_config  # noqa: E402
@@ -72,6 +72,7 @@ def seed():
     seed_history(keys)
     tree.create_project(OPERATOR, cast.nlp, "parser")
     tokens.create_token(OPERATOR, cast.member)
+    add_former_accounts(cast)
 
 
 def seed_history(keys):

@@ -17,6 +17,7 @@ from llmflow.console.gauges import fullest_first, gauges_of
 from llmflow.console.headers import Header, header_of
 from llmflow.console.links import Link, url
 from llmflow.console.pages import PageRequest, page, paged, show
+from llmflow.console.states import has_ended
 
 PER_PAGE = 24
 
@@ -70,8 +71,7 @@ def budgets_on(actor: Actor, holder: Organisation | Team | Project | Key) -> dic
     """What the template console/parts/budgets.html needs."""
     kind = Kind.PROJECT if isinstance(holder, Project) else Kind(holder.kind)
     team = holder.team if isinstance(holder, Project | Key) else holder if isinstance(holder, Team) else None
-    ended = holder.revoked_at if isinstance(holder, Key) else holder.disabled
-    may_set = not ended and services.may_set(actor, Budget(kind=kind, team=team))
+    may_set = not has_ended(holder) and services.may_set(actor, Budget(kind=kind, team=team))
     own = lookups.budgets(actor).filter(scope=f"{kind}:{holder}").order_by("model")
     return {
         "gauges": gauges_of(actor, own),

@@ -95,9 +95,8 @@ def reveal(request: PageRequest, key: Key, secret: str, title: str) -> HttpRespo
 
 @page
 def all_keys(request: PageRequest) -> HttpResponse:
-    actions = [Link("New key", url("new-key"), "primary")] * lookups.teams_for_new_keys(
-        request.actor
-    ).exists()
+    may_create = lookups.teams_for_new_keys(request.actor).exists()
+    actions = [Link("New key", url("new-key"), "primary")] * may_create
     header = Header("Keys", "What programs call the models with", actions=actions)
     return show(request, "keys", header, **key_listing(request, Q()))
 
@@ -172,11 +171,17 @@ def revoke_key(request: PageRequest, name: str) -> HttpResponse:
         keys.revoke_key(request.actor, key)
         return done(request, "The key is revoked.", key)
     used = f"It was last used on {key.last_used_at:%Y-%m-%d at %H:%M} UTC." if key.last_used_at else ""
-    effects = [
-        f"Every call with {'these access tokens' if key.is_synthetic else 'it'} is refused at once. {used}",
-        "Any scheduled rotation stops. Usage and history are kept.",
-        "This cannot be undone.",
-    ]
+    if key.is_synthetic:
+        effects = [
+            f"Every call with an access token of {key.owner} is refused at once, in any team. {used}",
+            f"An admin of {key.team} can restore it.",
+        ]
+    else:
+        effects = [
+            f"Every call with it is refused at once. {used}",
+            "Any scheduled rotation stops. Usage and history are kept.",
+            "This cannot be undone.",
+        ]
     return confirm(request, form, f"Revoke {name_of(key)}?", key, "Revoke key", effects)
 
 

@@ -13,6 +13,7 @@ from llmflow.console.gauges import gauges_of
 from llmflow.console.headers import Header, header_of
 from llmflow.console.links import Link, url
 from llmflow.console.pages import PER_PAGE, PageRequest, page, paged, show
+from llmflow.console.views.identities import identities_of
 from llmflow.console.views.keys import key_listing
 from llmflow.console.views.roles import with_rights
 
@@ -43,9 +44,10 @@ def person_detail(request: PageRequest, name: str) -> HttpResponse:
         person=user,
         roles=with_rights(actor, roles.order_by("pk")),
         gauges=gauges_of(actor, lookups.budgets(actor).filter(user=user).order_by("pk")[:PER_PAGE]),
-        sees_tokens=actor.sees_everything or actor.user == user,
+        sees_credentials=actor.sees_everything or actor.user == user,
         tokens=AdminToken.objects.visible_to(actor).live().filter(user=user).order_by("-created_at"),
         may_manage_tokens=rights.may_manage_tokens(actor, user),
+        **identities_of(actor, user),
         **key_listing(request, Q(owner=user)),
     )
 
@@ -80,13 +82,10 @@ def disable_person(request: PageRequest, name: str) -> HttpResponse:
     if form.is_valid():
         people.disable_user(request.actor, user)
         return done(request, f"{user} is disabled.", user)
-    keys, tokens = (
-        counted(user.keys.live().count(), "key"),
-        counted(user.tokens.live().count(), "admin token"),
-    )
+    keys, tokens = user.keys.live().count(), user.tokens.live().count()
     effects = [
         "It signs them out everywhere.",
-        f"It revokes {keys} and {tokens} at once.",
+        f"It stops {counted(keys, 'key')} and {counted(tokens, 'admin token')} at once.",
         f"It removes {counted(user.bindings.count(), 'role')}.",
         "Keys that belong to a team rather than to them keep working.",
     ]

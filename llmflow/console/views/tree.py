@@ -10,7 +10,7 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from accounts import rights
-from accounts.actor import Actor, require
+from accounts.actor import require
 from accounts.models import Key, Organisation, Project, RoleBinding, Team
 from accounts.services import tree
 from budgets.models import ScopeSpend
@@ -25,7 +25,7 @@ from llmflow.console.pages import PageRequest, page, paged, show
 from llmflow.console.views.budgets import budgets_on
 from llmflow.console.views.keys import key_listing
 
-FOR_GOOD = "Usage and history are kept. Creating the name again brings back no key and no role."
+FOR_GOOD = "Usage and history are kept. Restoring it brings back no key and no role."
 
 
 class NameForm(Form):
@@ -78,13 +78,15 @@ def teams(request: PageRequest) -> HttpResponse:
 @page
 def team_detail(request: PageRequest, name: str) -> HttpResponse:
     actor, team = request.actor, lookups.team(request.actor, name)
-    projects = paged(request, team.projects.filter(disabled_at=None).order_by("name"))
+    form = NodeSearch(request.GET)
+    projects = paged(request, form.narrow(team.projects.order_by("name"), "name"))
     keys = _counts(Key.objects.visible_to(actor).live().filter(project__in=list(projects)), "project")
     return show(
         request,
         "team",
         header_of(actor, team),
         team=team,
+        form=form,
         listing=projects,
         projects=[(project, keys.get(project.pk, 0)) for project in projects],
         is_readable=Team.objects.readable_by(actor).contains(team),
@@ -171,22 +173,21 @@ def disable_project(request: PageRequest, team: str, name: str) -> HttpResponse:
     if form.is_valid():
         tree.disable_project(request.actor, project)
         return done(request, f"{project} is disabled.", project.team)
-    effects = [f"It revokes {counted(project.keys.live().count(), 'key')} at once.", FOR_GOOD]
+    effects = [f"It stops {counted(project.keys.live().count(), 'key')} at once.", FOR_GOOD]
     return confirm(request, form, f"Disable {project}?", project, "Disable project", effects)
 
 
 def _ends_with(inside: Q, roles: Q) -> list[str]:
     return [
         f"It disables {counted(Project.objects.filter(inside, disabled_at=None).count(), 'project')}.",
-        f"It revokes {counted(Key.objects.live().filter(inside).count(), 'key')} at once.",
+        f"It stops {counted(Key.objects.live().filter(inside).count(), 'key')} at once.",
         f"It removes {counted(RoleBinding.objects.filter(roles).count(), 'role')}.",
         FOR_GOOD,
     ]
 
 
 def _team_listing(request: PageRequest, within: Q) -> dict[str, Any]:
-    actor: Actor = request.actor
-    form = NodeSearch(request.GET)
+    actor, form = request.actor, NodeSearch(request.GET)
     visible = Team.objects.visible_to(actor).filter(within).select_related("org").order_by("name")
     listing = paged(request, form.narrow(visible, "name", "org__name"))
     shown = list(listing)

@@ -7,6 +7,8 @@ from django.test import Client
 from django.utils import timezone
 
 from accounts.identity import sessions, store
+from accounts.identity.models import Identity
+from accounts.models import Key, Organisation, Project, Team, User
 from accounts.services import people, roles, tokens, tree
 from budgets import services
 from budgets.ledger import store as ledger
@@ -16,6 +18,7 @@ from tests.support.accounts import OPERATOR, make_key
 from tests.support.configuration import model, pool
 from tests.support.usage import record
 
+ISSUER = "https://login.example"
 # Nothing starts the gateway, so nothing calls these.
 SETTINGS = [
     pool(),
@@ -23,6 +26,7 @@ SETTINGS = [
     model("http://gpu.example", name="coder"),
     'vault {\naddress = "https://vault.example"\ntoken_file = "engine.key"\n}',
     'key_rotation {\nvault_prefix = "secret/keys"\n}',
+    f'jwt {{\nissuer = "{ISSUER}"\naudience = "llmflow"\nmap {{\nvalue = "lab"\nteam = "nlp"\n}}\n}}',
 ]
 
 
@@ -51,6 +55,17 @@ def errors_in(response):
     return {field: " ".join(messages) for field, messages in response.context["form"].errors.items()}
 
 
+def add_former_accounts(cast):
+    """One of each kind that can be restored, and the member's link to a provider."""
+    ended = {"name": "former", "disabled_at": timezone.now()}
+    Organisation.objects.create(**ended)
+    Team.objects.create(org=cast.north, **ended)
+    Project.objects.create(team=cast.nlp, **ended)
+    User.objects.create(**ended)
+    Key.objects.create(id="jwt-former", team=cast.nlp, owner=cast.member, revoked_at=timezone.now())
+    Identity.objects.create(issuer=ISSUER, subject="subject-1", user=cast.member)
+
+
 @pytest.fixture
 def world(cast, configure, tmp_path, monkeypatch):
     """The cast, and in team nlp one of everything."""
@@ -63,5 +78,6 @@ def world(cast, configure, tmp_path, monkeypatch):
     cast.budget = services.set_budget(OPERATOR, kind="team", name="nlp", period="month", max_cost=10)
     cast.request = record(key=cast.key.id, user_id=cast.member.pk, cost=1000)
     ledger.store([cast.request])
+    add_former_accounts(cast)
     cast.visit = lambda who=None: Visitor(who and getattr(cast, who))
     return cast

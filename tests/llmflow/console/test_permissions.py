@@ -13,6 +13,7 @@ from django.utils import timezone
 from accounts.models import AuditEntry
 from accounts.services import rotation
 from llmflow.console import urls
+from tests.llmflow.console.conftest import ISSUER
 from tests.support.accounts import OPERATOR, PEOPLE
 
 PROXY = {"proxy_admin"}
@@ -48,6 +49,7 @@ ROWS = [
     Row("orgs/north/add-people", ORG, {"names": "newcomer", "role": "viewer"}),
     Row("orgs/north/allowlist", ORG, {"cidrs": "192.0.2.0/24"}),
     Row("orgs/north/disable", PROXY, {}),
+    Row("orgs/former/restore", PROXY, {}),
     Row("new/team", ORG | {"other_org_admin"}, {"name": "new", "org": "north"}, ORG),
     *(Row(f"teams/nlp{tab}", INSIDERS) for tab in ("", "/people", "/keys", "/history")),
     Row("teams/nlp/add-people", TEAM, {"names": "colleague", "role": "viewer"}),
@@ -57,15 +59,20 @@ ROWS = [
     Row("teams/nlp/member-limits", TEAM, {"rpm": 5}),
     Row("teams/nlp/new-project", TEAM, {"name": "new"}),
     Row("teams/nlp/disable", ORG, {}),
+    Row("teams/former/restore", ORG, {}),
     *(Row(f"teams/nlp/projects/parser{tab}", INSIDERS) for tab in ("", "/history")),
     Row("teams/nlp/projects/parser/disable", TEAM, {}),
+    Row("teams/nlp/projects/former/restore", TEAM, {}),
     Row("new/person", ORG | {"other_org_admin"}, {"name": "new"}),
     *(Row(f"people/colleague{tab}", READERS) for tab in ("", "/history")),
     Row("people/member/rename", PROXY, {"name": "new"}),
     Row("people/member/grant", PROXY, {"role": "proxy_viewer"}),
     Row("people/member/link", PROXY, {}),
     Row("people/member/new-token", PROXY | {"member"}, {}),
+    Row("people/colleague/link-identity", PROXY, {"issuer": ISSUER, "subject": "subject-2"}),
+    Row("people/member/unlink", PROXY, {}),
     Row("people/member/disable", PROXY, {}),
+    Row("people/former/restore", PROXY, {}),
     Row("tokens/{token}/revoke", PROXY | {"member"}, {}),
     Row("roles/{role}/remove", TEAM, {}),
     Row("new/key?team=nlp", OWNER, {}),
@@ -76,6 +83,7 @@ ROWS = [
     Row("keys/{key}/schedule", TEAM, SCHEDULE),
     Row("keys/{key}/unschedule", TEAM, {}),
     Row("keys/{key}/revoke", OWNER, {}),
+    Row("keys/jwt-former/restore", TEAM, {}),
     Row(
         "new/budget",
         TEAM | {"other_org_admin", "other_team_admin"},

@@ -1,0 +1,66 @@
+"""Which account at an identity provider a person is."""
+
+from typing import Any
+
+from django import forms
+from django.http import HttpResponse
+
+from accounts import rights
+from accounts.actor import Actor, require
+from accounts.identity import linking
+from accounts.models import User
+from llmflow import config
+from llmflow.console import lookups
+from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.forms import Form
+from llmflow.console.pages import PageRequest, page
+
+
+class IdentityForm(Form):
+    issuer = forms.ChoiceField(label="Provider")
+    subject = forms.CharField(
+        max_length=linking.MAX_SUBJECT_LENGTH, help_text="The provider's lasting ID for them, exactly."
+    )
+
+
+def identities_of(actor: Actor, user: User) -> dict[str, Any]:
+    """What the template console/parts/identities.html needs."""
+    linked = list(user.identities.order_by("created_at"))
+    may_change = rights.may_manage_users(actor)
+    return {
+        "identities": linked,
+        "may_link": may_change and _issuers() - {identity.issuer for identity in linked},
+        "may_unlink": may_change and linked,
+    }
+
+
+@page
+def link_identity(request: PageRequest, name: str) -> HttpResponse:
+    user, form = lookups.person(request.actor, name), bind(request, IdentityForm)
+    require(rights.may_manage_users(request.actor), "link users")
+    form.choose_from("issuer", [(issuer, issuer) for issuer in sorted(_issuers())])
+    if form.is_valid():
+        with errors_on(form):
+            linking.link(request.actor, user, **form.cleaned_data)
+            return done(request, f"{user} is linked.", user)
+    note = f"Until then, the first account there that is called {user} becomes this person."
+    return ask(request, form, "Link to an identity provider", user, "Link", note)
+
+
+@page
+def unlink_identities(request: PageRequest, name: str) -> HttpResponse:
+    user, form = lookups.person(request.actor, name), bind(request, Form)
+    require(rights.may_manage_users(request.actor), "unlink users")
+    if form.is_valid():
+        linking.unlink(request.actor, user)
+        return done(request, f"{user} is unlinked.", user)
+    effects = [
+        "It ends their single sign-on sessions.",
+        f"The next account called {user} at a provider becomes this person, with their roles and keys.",
+    ]
+    return confirm(request, form, f"Unlink {user}?", user, "Unlink", effects)
+
+
+def _issuers() -> set[str]:
+    active = config.current()
+    return {block.issuer for block in (active.sso, active.jwt) if block}

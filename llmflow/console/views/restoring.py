@@ -1,0 +1,53 @@
+"""Brings back what was disabled, and lifts the bar on a person's access tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.http import HttpResponse
+
+from accounts.actor import Actor, require
+from accounts.identity import synthetic
+from accounts.models import Key, Organisation, Project, Team, User
+from accounts.services import people, tree
+from llmflow.console.dialogs import ask, bind, done, errors_on
+from llmflow.console.forms import Form
+from llmflow.console.links import name_of
+from llmflow.console.offers import may_restore
+from llmflow.console.pages import PageRequest, page
+
+Restorable = Organisation | Team | Project | User | Key
+
+_NOTES = {
+    Organisation: "Its teams stay disabled until each is restored, and its roles must be granted again.",
+    Team: "Its settings and budgets apply again. It comes back without people, projects or keys.",
+    Project: "Its budgets apply again. Its keys stay revoked.",
+    User: "They come back without roles, keys or admin tokens.",
+    Key: "Calls with its owner's access tokens are accepted again at once.",
+}
+
+
+@page
+def restore(request: PageRequest, find: Callable[..., Restorable], **names: Any) -> HttpResponse:
+    subject, form = find(request.actor, **names), bind(request, Form)
+    name = name_of(subject)
+    require(may_restore(request.actor, subject), f"restore {name}, or it is in service already")
+    if form.is_valid():
+        with errors_on(form):
+            _restore(request.actor, subject)
+            return done(request, f"Restored {name}.", subject)
+    return ask(request, form, f"Restore {name}?", subject, "Restore", _NOTES[type(subject)])
+
+
+def _restore(actor: Actor, subject: Restorable) -> None:
+    """To the services, bringing an account back is creating its name again."""
+    match subject:
+        case Organisation():
+            tree.create_org(actor, subject.name)
+        case Team():
+            tree.create_team(actor, subject.org, subject.name)
+        case Project():
+            tree.create_project(actor, subject.team, subject.name)
+        case User():
+            people.create_user(actor, subject.name)
+        case _:
+            synthetic.restore_key(actor, subject)
