@@ -62,6 +62,7 @@ def served(tmp_path, engine):
 
 async def sign_in(page, url, name):
     await page.goto(url)
+    await page.get_by_role("link", name="Sign in with your institution").click()
     await page.fill("[name=login]", name)
     await page.fill("[name=password]", "any")
     await page.get_by_role("button", name="Sign-in").click()
@@ -87,8 +88,9 @@ async def tokens_for_a_program(page, served, client):
 
 
 async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
-    await sign_in(page, f"{served.url}/admin/login", "ada")
-    await page.wait_for_url(f"{served.url}/admin/session")
+    await sign_in(page, f"{served.url}/console/keys", "ada")
+    await page.wait_for_url(f"{served.url}/console/keys")
+    await page.get_by_role("link", name="New key").wait_for()
     session = await page.evaluate("fetch('/admin/session').then((response) => response.json())")
     assert (session["user"], session["roles"]) == ("ada", [{"role": "member", "org": None, "team": "nlp"}])
     assert "llmflow" not in await page.evaluate("document.cookie")
@@ -108,16 +110,17 @@ async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
     keys = served.admin("GET", "keys").json()["data"]
     assert sorted((key["id"][:4], key["owner"]) for key in keys) == [("jwt-", "ada"), ("key-", "ada")]
 
-    await page.goto(f"{served.url}/admin/session")
-    _, ended = await page.evaluate(POST, ["/admin/logout", headers, {}])
-    await page.goto(ended["end_session_url"])
+    await page.goto(f"{served.url}/console/people/ada")
+    await page.get_by_text(f"at {served.issuer}").wait_for()
+    await page.get_by_role("button", name="Sign out").click()
+    await page.get_by_role("link", name="Sign out of your institution too").click()
     await page.get_by_role("button", name="Yes, sign me out").click()
     await page.get_by_role("heading", name="Sign-out Success").wait_for()
     assert (await page.goto(f"{served.url}/admin/session")).status == 401
 
     # As if through a TLS proxy. Chromium keeps Secure cookies on loopback, and holds them to their prefix.
     guest = await new_page(browser, extra_http_headers={"x-forwarded-proto": "https"})
-    assert (await sign_in(guest, f"{served.url}/admin/login", "guest")).status == 403
+    assert (await sign_in(guest, f"{served.url}/console/", "guest")).status == 403
     await guest.get_by_text("knows you as guest, but you have no role").wait_for()
     assert not [problem for problem in guest.problems if "Content Security Policy" in problem]
     assert "__Host-llmflow-login" in [cookie["name"] for cookie in await guest.context.cookies()]
