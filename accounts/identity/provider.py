@@ -2,24 +2,18 @@
 
 import logging
 import math
-import ssl
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
-
-import httpx
-import orjson
 
 from accounts.identity.verification import SigningKey, signing_keys
 from llmflow.config import values
+from llmflow.config.outbound import NoAnswer, call_json
 
 logger = logging.getLogger(__name__)
 
-TIMEOUT_SECONDS = 5
-MAX_ANSWER_BYTES = 1024 * 1024
 DISCOVERY_RETRY_SECONDS = 5
 # How long a key that the provider has withdrawn can go on being trusted, while the provider answers.
 FRESH_SECONDS = 15 * 60
@@ -67,7 +61,7 @@ class Provider:
         with self._lock:
             if self._discover_at <= self._clock():
                 try:
-                    self._metadata, wait = _discover(self._issuer), FRESH_SECONDS
+                    self._metadata, wait = discover(self._issuer), FRESH_SECONDS
                 except ProviderError as error:
                     logger.error("cannot discover %s: %s", self._issuer, error)
                     wait = DISCOVERY_RETRY_SECONDS
@@ -106,29 +100,21 @@ class Provider:
 
 
 def call(method: str, url: str, *, authorization: str = "", form: Any = None) -> dict[str, Any]:
-    """Returns the JSON object that a success holds. Follows no redirect and uses no proxy."""
-    headers = {"Accept": "application/json", "Accept-Encoding": "identity"}
-    if authorization:
-        headers["Authorization"] = authorization
+    """Returns the JSON object that a success holds."""
+    headers = {"Authorization": authorization} if authorization else {}
     try:
-        with (
-            httpx.Client(verify=_trust(), trust_env=False, timeout=TIMEOUT_SECONDS) as client,
-            client.stream(method, url, headers=headers, data=form, follow_redirects=False) as response,
-        ):
-            answer = _read(response)
-    except httpx.ConnectError as error:
-        raise ProviderError(f"cannot reach {url}: {error}") from None
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise ProviderError(f"no answer from {url}: {type(error).__name__}") from None
-    if response.status_code != 200:
+        status, answer = call_json(method, url, headers, data=form)
+    except NoAnswer as error:
+        raise ProviderError(str(error)) from None
+    if status != 200:
         code = answer.get("error", "") if isinstance(answer, dict) else ""
-        raise ProviderError(f"{url} answered {response.status_code} {code!s:.64}".rstrip(), code)
+        raise ProviderError(f"{url} answered {status} {code!s:.64}".rstrip(), code)
     if not isinstance(answer, dict):
         raise ProviderError(f"{url} did not answer with a JSON object")
     return answer
 
 
-def _discover(issuer: str) -> Metadata:
+def discover(issuer: str) -> Metadata:
     # A closing slash is part of the issuer's name, and is dropped for this URL alone.
     document = call("GET", f"{issuer.rstrip('/')}/.well-known/openid-configuration")
     if document.get("issuer") != issuer:
@@ -154,21 +140,3 @@ def _discover(issuer: str) -> Metadata:
         end_session_endpoint=endpoint("end_session_endpoint"),
         takes_basic_auth=not isinstance(methods, list) or "client_secret_basic" in methods,
     )
-
-
-@cache
-def _trust() -> ssl.SSLContext:
-    """The machine's own authorities, among which an institution puts its private one."""
-    return ssl.create_default_context()
-
-
-def _read(response: httpx.Response) -> Any:
-    body, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
-    for chunk in response.iter_raw():
-        body += chunk
-        if len(body) > MAX_ANSWER_BYTES or time.monotonic() > deadline:
-            raise ProviderError(f"the answer is over {MAX_ANSWER_BYTES} bytes or {TIMEOUT_SECONDS} s")
-    try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        return None

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import smtplib
-import ssl
 from email.message import EmailMessage
 from email.utils import formatdate
 from typing import Any
@@ -11,8 +10,9 @@ from typing import Any
 import httpx
 
 from llmflow.config import Config
+from llmflow.config.outbound import machine_trust
 from llmflow.config.schema.services import Smtp
-from llmflow.config.secrets import SecretError, read_secret
+from llmflow.config.secrets import SecretError, read_secret, read_token
 
 TIMEOUT_SECONDS = 10
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -41,9 +41,10 @@ async def post(content: dict[str, Any], config: Config) -> None:
 
 def _client(config: Config) -> httpx.AsyncClient:
     token_file = config.alerts.webhook_token_file
-    headers = {"authorization": f"Bearer {read_secret(token_file, config)}"} if token_file else {}
-    trusted = ssl.create_default_context()
-    return httpx.AsyncClient(headers=headers, timeout=TIMEOUT_SECONDS, verify=trusted, trust_env=False)
+    headers = {"authorization": f"Bearer {read_token(token_file, config)}"} if token_file else {}
+    return httpx.AsyncClient(
+        headers=headers, timeout=TIMEOUT_SECONDS, verify=machine_trust(), trust_env=False
+    )
 
 
 async def mail(content: dict[str, Any], config: Config) -> None:
@@ -69,7 +70,7 @@ def _send(message: EmailMessage, smtp: Smtp, config: Config) -> None:
     with contextlib.closing(smtplib.SMTP(host, port, timeout=TIMEOUT_SECONDS)) as relay:
         relay.ehlo()
         if relay.has_extn("starttls"):
-            relay.starttls(context=ssl.create_default_context())
+            relay.starttls(context=machine_trust())
         elif smtp.username and host not in LOOPBACK:
             raise Undelivered("the mail relay offers no STARTTLS, so the password was not sent")
         if smtp.username and smtp.password_file:

@@ -4,7 +4,7 @@ import dataclasses
 
 from llmflow.config.loader import load
 from llmflow.config.schema import Config
-from llmflow.config.secrets import secret_problems
+from llmflow.config.secret_checks import secret_problems
 
 NEED_RESTART = (
     # Sockets, connections and Django's settings were made from these,

@@ -3,20 +3,15 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 
 from llmflow.config import vault
-from llmflow.config.problems import Problem
 from llmflow.config.references import FileReference, SecretReference, VaultReference
-from llmflow.config.schema import Config, Scim
+from llmflow.config.schema import Config
 from llmflow.config.schema.services import Vault
-from llmflow.config.sections import Section
 from llmflow.config.vault_cache import VaultCache
 
 MAX_SECRET_BYTES = 64 * 1024
-MIN_KEY_BYTES = 32
 
 vault_cache = VaultCache()
 
@@ -34,6 +29,13 @@ def read_secret(reference: SecretReference, config: Config) -> str:
     if not secret or not secret.isprintable():
         raise SecretError(f"{reference} must hold one line of text")
     return secret
+
+
+def read_token(reference: SecretReference, config: Config) -> str:
+    """A secret that travels in an HTTP header."""
+    if not (token := read_secret(reference, config)).isascii():
+        raise SecretError(f"{reference} is not ASCII, so no HTTP header can carry it")
+    return token
 
 
 def read_secret_bytes(reference: SecretReference, config: Config) -> bytes:
@@ -87,28 +89,9 @@ def _vault_of(reference: VaultReference, config: Config) -> Vault:
 def _vault_token(settings: Vault, config: Config) -> str:
     """Read for each call, since an agent may renew the file."""
     try:
-        return read_secret(settings.token_file, config)
+        return read_token(settings.token_file, config)
     except SecretError as error:
         raise vault.VaultError(str(error)) from None
-
-
-def secret_problems(config: Config) -> Iterator[Problem]:
-    """Tries every secret that the configuration names."""
-    for section in config.walk():
-        for declared in fields(section):
-            if isinstance(reference := getattr(section, declared.name), SecretReference):
-                try:
-                    _try_secret(section, declared.name, reference, config)
-                except SecretError as error:
-                    yield section.source.problem(declared.name, f"{declared.name}: {error}")
-
-
-def _try_secret(section: Section, name: str, reference: SecretReference, config: Config) -> None:
-    is_salt = name == "cache_salt_key_file"
-    secret = read_secret_bytes(reference, config) if is_salt else read_secret(reference, config).encode()
-    must_be_long = is_salt or name == "secret_key_file" or isinstance(section, Scim)
-    if must_be_long and len(secret) < MIN_KEY_BYTES:
-        raise SecretError(f"{reference} must hold at least {MIN_KEY_BYTES} bytes")
 
 
 def create_secret_file(path: Path) -> bool:

@@ -1,17 +1,11 @@
 """The KV v2 API of Vault and OpenBao: one field read, or one field written."""
 
 import ssl
-import time
 from typing import Any
 
-import httpx
-import orjson
-
+from llmflow.config.outbound import NoAnswer, call_json
 from llmflow.config.references import VaultReference
 from llmflow.config.schema.services import Vault
-
-TIMEOUT_SECONDS = 5
-MAX_ANSWER_BYTES = 1024 * 1024
 
 _REFUSALS = {
     403: "Vault refused the token; check its policy and its expiry",
@@ -51,40 +45,22 @@ def write_field(vault: Vault, token: str, reference: VaultReference, value: str)
 
 def _call(vault: Vault, token: str, method: str, secret: VaultReference, **request: Any) -> tuple[int, Any]:
     url = f"{vault.address.rstrip('/')}/v1/{secret.mount}/data/{secret.path}"
-    headers = {b"X-Vault-Token": token.encode(), b"Accept-Encoding": b"identity"}
+    headers = {"X-Vault-Token": token.encode()}
     if vault.namespace:
-        headers[b"X-Vault-Namespace"] = vault.namespace.encode()
+        headers["X-Vault-Namespace"] = vault.namespace.encode()
     if method == "PATCH":
-        headers[b"Content-Type"] = b"application/merge-patch+json"
+        headers["Content-Type"] = b"application/merge-patch+json"
     try:
-        with (
-            httpx.Client(verify=_trust(vault), trust_env=False, timeout=TIMEOUT_SECONDS) as client,
-            client.stream(method, url, headers=headers, follow_redirects=False, **request) as response,
-        ):
-            return response.status_code, _read(response)
-    except httpx.ConnectError as error:
-        raise VaultError(f"cannot reach {vault.address}: {error}") from None
-    except httpx.HTTPError as error:
-        raise VaultError(f"no answer from {vault.address}: {type(error).__name__}") from None
+        return call_json(method, url, headers, _trust(vault), **request)
+    except NoAnswer as error:
+        raise VaultError(str(error)) from None
 
 
-def _trust(vault: Vault) -> ssl.SSLContext | bool:
+def _trust(vault: Vault) -> ssl.SSLContext | None:
     try:
-        return ssl.create_default_context(cafile=vault.ca_file) if vault.ca_file else True
+        return ssl.create_default_context(cafile=vault.ca_file) if vault.ca_file else None
     except OSError as error:
         raise VaultError(f"cannot use ca_file {vault.ca_file}: {error.strerror}") from None
-
-
-def _read(response: httpx.Response) -> Any:
-    body, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
-    for chunk in response.iter_raw():
-        body += chunk
-        if len(body) > MAX_ANSWER_BYTES or time.monotonic() > deadline:
-            raise VaultError(f"the answer is over {MAX_ANSWER_BYTES} bytes or {TIMEOUT_SECONDS} s")
-    try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        return None
 
 
 def _check(status: int) -> None:

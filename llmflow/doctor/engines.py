@@ -7,9 +7,9 @@ import httpx
 
 from llmflow.config import Config
 from llmflow.config.schema import Model, Pool, Upstream
-from llmflow.config.secrets import SecretError, read_secret
+from llmflow.config.secrets import SecretError, read_token
 from llmflow.doctor.findings import Finding, Verdict
-from llmflow.setup.probe import EngineFacts, ProbeError, probe
+from llmflow.setup.probe import EngineFacts, ProbeError, engine_client, probe
 from proxy.metering import count
 
 GENERATION_SECONDS = 60
@@ -41,7 +41,7 @@ def check_engines(config: Config) -> Iterator[Finding]:
 
 def _key_of(model: Model, upstream: Upstream, config: Config) -> str | None:
     key_file = upstream.key_file or model.key_file
-    return read_secret(key_file, config) if key_file else None
+    return read_token(key_file, config) if key_file else None
 
 
 def _check_upstream(model: Model, facts: EngineFacts, key: str | None, config: Config) -> Iterator[Note]:
@@ -54,10 +54,7 @@ def _check_upstream(model: Model, facts: EngineFacts, key: str | None, config: C
         return
     yield Verdict.OK, f'it answers, accepts the key and serves "{model.served_name}"'
     yield from _check_sizes(model, facts, config.max_active(facts.base_url))
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    with httpx.Client(
-        base_url=facts.base_url, headers=headers, timeout=GENERATION_SECONDS, trust_env=False
-    ) as client:
+    with engine_client(facts.base_url, key, GENERATION_SECONDS) as client:
         try:
             yield from _check_answers(client, model, config)
         except (httpx.HTTPError, ValueError) as error:

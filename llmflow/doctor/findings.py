@@ -1,8 +1,6 @@
 import enum
 from typing import NamedTuple
 
-TIMEOUT_SECONDS = 10
-
 
 class Verdict(enum.StrEnum):
     OK = "ok"

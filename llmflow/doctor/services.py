@@ -4,19 +4,22 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import httpx
 import redis
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.db.migrations.executor import MigrationExecutor
 from django.db.utils import ConnectionHandler
 
+from accounts.identity import provider
+from accounts.identity.verification import signing_keys
 from llmflow import storage
 from llmflow.config import Config
-from llmflow.config.secrets import SecretError, read_secret, secret_problems
-from llmflow.doctor.findings import TIMEOUT_SECONDS, Finding, Verdict
+from llmflow.config.secret_checks import secret_problems
+from llmflow.config.secrets import SecretError, read_secret
+from llmflow.doctor.findings import Finding, Verdict
 
 ALIAS = "doctor"
+REDIS_SECONDS = 10
 
 
 def check_secrets(config: Config) -> Iterator[Finding]:
@@ -65,7 +68,7 @@ def _try_database(settings: dict[str, Any]) -> Finding:
 def check_redis(config: Config) -> Iterator[Finding]:
     if not config.redis:
         return
-    timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+    timeouts = {"socket_timeout": REDIS_SECONDS, "socket_connect_timeout": REDIS_SECONDS}
     try:
         with redis.Redis.from_url(read_secret(config.redis.url_file, config), **timeouts) as client:
             client.eval("return 1", 0)
@@ -88,24 +91,12 @@ def check_identity(config: Config) -> Iterator[Finding]:
 
 
 def _try_provider(subject: str, issuer: str, keys_url: str | None) -> Finding:
-    url = keys_url or f"{issuer.rstrip('/')}/.well-known/openid-configuration"
     try:
-        if not keys_url:
-            if (stated := (discovered := _get_json(url)).get("issuer")) != issuer:
-                message = f"the provider calls itself {stated!r}; set issuer to exactly that"
-                return Finding(Verdict.FAILED, subject, message)
-            url = str(discovered.get("jwks_uri"))
-        keys = _get_json(url).get("keys")
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        return Finding(Verdict.FAILED, subject, f"cannot read {url} ({cause}); check issuer and the network")
+        keys_url = keys_url or provider.discover(issuer).jwks_uri
+        keys = signing_keys(provider.call("GET", keys_url))
+    except provider.ProviderError as error:
+        return Finding(Verdict.FAILED, subject, f"{error}; check issuer and the network")
     if not keys:
-        return Finding(Verdict.FAILED, subject, f"{url} lists no keys; give the provider a signing key")
+        message = f"{keys_url} has no key that is fit for signatures; give the provider one"
+        return Finding(Verdict.FAILED, subject, message)
     return Finding(Verdict.OK, subject, f"{issuer} answers, and publishes its keys")
-
-
-def _get_json(url: str) -> dict[str, Any]:
-    document = httpx.get(url, timeout=TIMEOUT_SECONDS, trust_env=False).raise_for_status().json()
-    if not isinstance(document, dict):
-        raise ValueError("not a JSON object")
-    return document

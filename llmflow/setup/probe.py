@@ -5,6 +5,8 @@ from typing import Any
 
 import httpx
 
+from llmflow.config.outbound import machine_trust
+
 TIMEOUT_SECONDS = 10
 
 
@@ -22,13 +24,15 @@ class EngineFacts:
     slots: int | None
 
 
-def probe(base_url: str, key: str | None) -> EngineFacts:
-    if key and not key.isascii():
-        raise ProbeError(
-            f"the key for {base_url} is not ASCII; its key file must hold the engine's --api-key"
-        )
+def engine_client(base_url: str, key: str | None, timeout: float) -> httpx.Client:
     headers = {"authorization": f"Bearer {key}"} if key else {}
-    with httpx.Client(base_url=base_url, headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False) as client:
+    return httpx.Client(
+        base_url=base_url, headers=headers, timeout=timeout, verify=machine_trust(), trust_env=False
+    )
+
+
+def probe(base_url: str, key: str | None) -> EngineFacts:
+    with engine_client(base_url, key, TIMEOUT_SECONDS) as client:
         listed = _get(client, "/v1/models").get("data")
         entries = [entry for entry in listed if _has_name(entry)] if isinstance(listed, list) else []
         if not entries:

@@ -8,9 +8,10 @@ from django.utils import timezone
 
 from accounts.database import run_query
 from accounts.models import AuditEntry, RotationSchedule
+from llmflow.config.outbound import MAX_ANSWER_BYTES, machine_trust
 from llmflow.config.references import vault_reference
 from llmflow.config.secrets import SecretError, read_secret, write_secret
-from llmflow.config.vault import MAX_ANSWER_BYTES, NotInVault, VaultError
+from llmflow.config.vault import NotInVault, VaultError
 from llmflow.config.vault_cache import VaultCache
 from proxy.auth.rotation import rotate_due_keys
 from tests.support.clock import Clock, eventually
@@ -42,10 +43,10 @@ def test_a_write_creates_the_secret_even_after_its_deletion(vault, configure):
         vault.call("DELETE", "app")
 
 
-def test_a_private_authority_is_trusted_only_through_ca_file(configure, tmp_path):
+def test_a_private_authority_is_trusted_through_ca_file_or_the_machine(configure, tmp_path, monkeypatch):
     with development_server(tmp_path, tls=True) as url:
         vault = Vault(url, tmp_path / "vault.token")
-        vault.put("app", first="one", second="two", third="three")
+        vault.put("app", first="one", second="two", third="three", fourth="four")
 
         def read(field, extra=""):
             return read_secret(
@@ -57,6 +58,12 @@ def test_a_private_authority_is_trusted_only_through_ca_file(configure, tmp_path
             read("second")
         with pytest.raises(SecretError, match="cannot use ca_file"):
             read("third", 'ca_file = "master.key"')
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "vault-ca.pem"))
+        machine_trust.cache_clear()
+        try:
+            assert read("fourth") == "four"
+        finally:
+            machine_trust.cache_clear()
 
 
 def test_a_secret_or_an_answer_that_is_too_large_is_refused(vault, configure):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from llmflow import config, storage
-from llmflow.config.secrets import secret_problems
+from llmflow.config.secret_checks import secret_problems
 from tests.deploy.programs import DEPLOY, adapted, output, program
 
 

@@ -9,6 +9,7 @@ from llmflow.doctor.engines import check_engines
 from llmflow.doctor.services import check_database, check_identity, check_redis
 from tests.support.configuration import model, pool, write_config
 from tests.support.engine import answer, replay
+from tests.support.oidc import public_jwk, rsa_key
 from tests.support.processes import free_port, running, wait_until
 from tests.support.serve import manage
 
@@ -49,7 +50,8 @@ def test_each_fault_of_a_real_engine_is_named_with_its_fix(tmp_path, llama_serve
 
 async def test_a_vllm_is_told_its_flags_and_a_provider_its_exact_issuer(configure):
     async def document(request):
-        return web.json_response({"issuer": f"{url}/", "jwks_uri": f"{url}/keys", "keys": [{"kty": "RSA"}]})
+        keys = [public_jwk(rsa_key("first"), "first")]
+        return web.json_response({"issuer": f"{url}/", "jwks_uri": f"{url}/keys", "keys": keys})
 
     def jwt(issuer):
         return f'jwt {{\nissuer = "{issuer}"\naudience = "a"\nmap {{\nvalue = "a"\nteam = "nlp"\n}}\n}}'
@@ -66,7 +68,7 @@ async def test_a_vllm_is_told_its_flags_and_a_provider_its_exact_issuer(configur
     assert "FAILED" not in engines
     assert "--enable-prompt-tokens-details" in engines
     assert "unchecked  chat on gpu1: vLLM does not tell its policy" in engines
-    assert wrong.startswith(f"FAILED     jwt: the provider calls itself '{url}/'")
+    assert wrong.startswith(f"FAILED     jwt: it calls itself '{url}/'")
     assert right.startswith("ok")
     assert "is the engine running?" in report(check_engines, configure(pool(), model(url)))
     assert "check issuer" in report(check_identity, configure(jwt(url)))

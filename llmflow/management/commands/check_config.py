@@ -2,7 +2,7 @@ from typing import Any
 
 from llmflow import config
 from llmflow.config.advice import warnings
-from llmflow.config.secrets import secret_problems
+from llmflow.config.secret_checks import secret_problems
 from llmflow.management import base
 
 

@@ -6,7 +6,7 @@ from django.core.management import CommandError, CommandParser
 from llmflow import config
 from llmflow.config import values
 from llmflow.config.references import FileReference
-from llmflow.config.secrets import read_secret
+from llmflow.config.secrets import read_token
 from llmflow.management import base
 from llmflow.setup import scaffold
 from llmflow.setup.probe import EngineFacts, ProbeError, probe
@@ -45,7 +45,7 @@ class Command(base.Command):
 
     def _probe(self, url: str, key_file: Path | None) -> EngineFacts:
         try:
-            facts = probe(url, read_secret(FileReference(key_file), config.current()) if key_file else None)
+            facts = probe(url, read_token(FileReference(key_file), config.current()) if key_file else None)
         except ProbeError as error:
             raise CommandError(f"{error} (see --upstream and --key-file)") from None
         self.tell(f"Found {', '.join(facts.models)} at {url} ({facts.engine}).")

@@ -9,7 +9,7 @@ from django.core.management import CommandError, CommandParser
 from accounts.database import DatabaseUnavailable
 from llmflow import config
 from llmflow.config.problems import ConfigError
-from llmflow.config.secrets import secret_problems
+from llmflow.config.secret_checks import secret_problems
 from llmflow.config.values import Address
 from llmflow.management import base
 from llmflow.server import supervisor

@@ -6,7 +6,7 @@ import pytest
 
 from llmflow.config import ConfigError, load, loads
 from llmflow.config.references import VaultReference
-from llmflow.config.secrets import secret_problems
+from llmflow.config.secret_checks import secret_problems
 from tests.support.configuration import BASE, model, pool, write_config
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "gateway.hcl"
@@ -141,3 +141,19 @@ def test_secret_files_are_checked_with_the_rest(tmp_path):
     assert "too-short" not in short
     assert "No such file" in absent
     assert "retries" in negative
+
+
+@pytest.mark.parametrize(
+    ("text", "secret", "message"),
+    [
+        (pool() + model(URL, upstream='key_file = "s"'), "clé-hidden", "is not ASCII"),
+        ('alerts { webhook_token_file = "s" }', "\u201chidden\u201d", "is not ASCII"),
+        ('store {\nkind = "postgres"\ndsn_file = "s"\n}', "host=db password=hidden", "a URL: postgres://"),
+        ('redis { url_file = "s" }', "hidden@cache.example:6379", "a URL: redis://"),
+    ],
+)
+def test_a_secret_that_cannot_serve_its_purpose_is_refused_and_not_repeated(tmp_path, text, secret, message):
+    (tmp_path / "s").write_text(secret, encoding="utf-8")
+    with pytest.raises(ConfigError, match=message) as raised:
+        load(write_config(tmp_path, text), secret_problems)
+    assert "hidden" not in str(raised.value)

@@ -5,7 +5,7 @@ import stat
 import subprocess
 
 from llmflow.config import load, loads
-from llmflow.config.secrets import secret_problems
+from llmflow.config.secret_checks import secret_problems
 from llmflow.setup import scaffold
 from llmflow.setup.probe import EngineFacts
 from tests.support.configuration import ENGINE_KEY

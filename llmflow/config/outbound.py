@@ -1,0 +1,51 @@
+"""How the gateway and its commands call the servers that a configuration names, inference aside."""
+
+import ssl
+import time
+from functools import cache
+from typing import Any
+
+import httpx
+import orjson
+
+TIMEOUT_SECONDS = 5
+MAX_ANSWER_BYTES = 1024 * 1024
+
+
+class NoAnswer(Exception):
+    """The message never quotes the server, whose answer could hold a secret."""
+
+
+@cache
+def machine_trust() -> ssl.SSLContext:
+    """The machine's authorities, among which an institution puts its private one. httpx has its own list."""
+    return ssl.create_default_context()
+
+
+def call_json(
+    method: str, url: str, headers: dict[str, Any], trust: ssl.SSLContext | None = None, **request: Any
+) -> tuple[int, Any]:
+    """The status, and the answer or None if it is not JSON. Follows no redirect and uses no proxy."""
+    headers = headers | {"Accept": "application/json", "Accept-Encoding": "identity"}
+    try:
+        with (
+            httpx.Client(verify=trust or machine_trust(), trust_env=False, timeout=TIMEOUT_SECONDS) as client,
+            client.stream(method, url, headers=headers, follow_redirects=False, **request) as response,
+        ):
+            return response.status_code, _read(response)
+    except httpx.ConnectError as error:
+        raise NoAnswer(f"cannot reach {url}: {error}") from None
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise NoAnswer(f"no answer from {url}: {type(error).__name__}") from None
+
+
+def _read(response: httpx.Response) -> Any:
+    body, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) > MAX_ANSWER_BYTES or time.monotonic() > deadline:
+            raise NoAnswer(f"the answer is over {MAX_ANSWER_BYTES} bytes or {TIMEOUT_SECONDS} s")
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return None
