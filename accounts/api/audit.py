@@ -24,5 +24,5 @@ class AuditOutput(serializers.ModelSerializer[AuditEntry]):
 class AuditList(AdminView):
     @extend_schema(parameters=[AuditFilter], responses=AuditOutput(many=True))
     def get(self, request: Request) -> Response:
-        visible = AuditEntry.objects.visible_to(self.actor).filter(**self.query(AuditFilter))
-        return self.listing(visible.order_by("-number"), AuditOutput)
+        visible = AuditEntry.objects.visible_to(self.actor)
+        return self.listing(visible.order_by("-number"), AuditOutput, AuditFilter)

@@ -69,5 +69,8 @@ class AdminView(generics.GenericAPIView[Any]):
                 {unknown[0]: f"Unknown parameter. Use: {', '.join(sorted(known))}."}
             )
 
-    def listing(self, rows: QuerySet[Any], output: type[serializers.BaseSerializer[Any]]) -> Response:
-        return self.get_paginated_response(output(self.paginate_queryset(rows), many=True).data)
+    def listing(
+        self, rows: QuerySet[Any], output: type[serializers.BaseSerializer[Any]], filters: type[Input] = Input
+    ) -> Response:
+        page = self.paginate_queryset(rows.filter(**self.query(filters)))
+        return self.get_paginated_response(output(page, many=True).data)

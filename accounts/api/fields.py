@@ -9,6 +9,7 @@ from rest_framework import serializers
 from rest_framework.response import Response
 
 from accounts.api.base import Input, Text
+from accounts.moments import FORMS, parse_moment
 from llmflow.config.values import parse_duration
 
 M = TypeVar("M", bound=Model)
@@ -35,12 +36,9 @@ class Duration(serializers.Field[timedelta, Any, str, Any]):
 
 class Moment(serializers.DateTimeField):
     def to_internal_value(self, value: Any) -> datetime:
-        try:
-            if (moment := datetime.fromisoformat(value)).tzinfo:
-                return moment.astimezone(UTC)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise serializers.ValidationError("Use RFC 3339 with an offset, like 2030-10-01T00:00:00Z.")
+        if not (isinstance(value, str) and (moment := parse_moment(value))):
+            raise serializers.ValidationError(f"Write it as {FORMS}.")
+        return moment.astimezone(UTC)
 
 
 def referred_to(rows: QuerySet[M], field: str, what: str) -> M:

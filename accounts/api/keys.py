@@ -76,8 +76,8 @@ class CreatedKey(KeyOutput):
 class KeyList(AdminView):
     @extend_schema(parameters=[KeyFilter], responses=KeyOutput(many=True))
     def get(self, request: Request) -> Response:
-        visible = KEYS.visible_to(self.actor).filter(**self.query(KeyFilter))
-        return self.listing(visible.order_by("created_at"), KeyOutput)
+        visible = KEYS.visible_to(self.actor)
+        return self.listing(visible.order_by("created_at"), KeyOutput, KeyFilter)
 
     @extend_schema(request=NewKey, responses={201: CreatedKey})
     def post(self, request: Request) -> Response:

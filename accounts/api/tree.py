@@ -67,8 +67,8 @@ class OrgDetail(AdminView):
 class TeamList(AdminView):
     @extend_schema(parameters=[TeamFilter], responses=TeamOutput(many=True))
     def get(self, request: Request) -> Response:
-        visible = Team.objects.visible_to(self.actor).filter(**self.query(TeamFilter))
-        return self.listing(visible.select_related("org").order_by("name"), TeamOutput)
+        visible = Team.objects.visible_to(self.actor)
+        return self.listing(visible.select_related("org").order_by("name"), TeamOutput, TeamFilter)
 
     @extend_schema(request=NewTeam, responses={201: TeamOutput})
     def post(self, request: Request) -> Response:

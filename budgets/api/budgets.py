@@ -7,8 +7,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts.api.base import AdminView, Input, Text
+from accounts.api.fields import Moment
 from budgets import services
-from budgets.api.fields import GpuHours, Moment
+from budgets.api.fields import GpuHours
 from budgets.models import Budget, Kind, Period
 from budgets.selectors import standings
 
@@ -17,6 +18,10 @@ class BudgetName(Input):
     kind = serializers.ChoiceField(Kind.values)
     name = Text(max_length=200)
     model = Text(max_length=200, required=False, allow_blank=True)
+
+
+class BudgetFilter(Input):
+    kind = serializers.ChoiceField(Kind.values, required=False)
 
 
 class BudgetTerms(BudgetName):
@@ -54,9 +59,11 @@ class BudgetView(AdminView):
 
 
 class BudgetList(BudgetView):
-    @extend_schema(summary="List budgets with their spend", responses=BudgetOutput(many=True))
+    @extend_schema(
+        summary="List budgets with their spend", parameters=[BudgetFilter], responses=BudgetOutput(many=True)
+    )
     def get(self, request: Request) -> Response:
-        return self.listing(standings(self.actor).order_by("pk"), BudgetOutput)
+        return self.listing(standings(self.actor).order_by("pk"), BudgetOutput, BudgetFilter)
 
     @extend_schema(summary="Set a budget", request=BudgetTerms, responses=BudgetOutput)
     def put(self, request: Request) -> Response:
@@ -64,9 +71,7 @@ class BudgetList(BudgetView):
 
     @extend_schema(summary="Remove a budget", parameters=[BudgetName], responses={204: None})
     def delete(self, request: Request) -> Response:
-        query = BudgetName(data=request.query_params.dict())
-        query.is_valid(raise_exception=True)
-        services.remove_budget(self.actor, **query.validated_data)
+        services.remove_budget(self.actor, **self.query(BudgetName))
         return Response(status=204)
 
 

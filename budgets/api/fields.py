@@ -1,12 +1,9 @@
-from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from django.core.exceptions import ValidationError
 from rest_framework import serializers
 
 from budgets.money import gpu_hours
-from budgets.reports.ranges import parse_moment
 
 
 class GpuHours(serializers.FloatField):
@@ -19,11 +16,3 @@ class GpuHours(serializers.FloatField):
 
     def to_representation(self, value: Any) -> Any:
         return float(gpu_hours(value))
-
-
-class Moment(serializers.DateTimeField):
-    def to_internal_value(self, value: Any) -> datetime:
-        try:
-            return parse_moment(value if isinstance(value, str) else "", str(self.field_name))
-        except ValidationError as error:
-            raise serializers.ValidationError(error.messages) from None

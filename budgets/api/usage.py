@@ -75,6 +75,7 @@ class UsageCsv(ReportView):
         responses={(200, "text/csv"): OpenApiTypes.STR},
     )
     def get(self, request: Request) -> StreamingHttpResponse:
+        self.refuse_parameters_but({"from", "to"})
         return self.report("team,pool", "csv")
 
 

@@ -1,20 +1,13 @@
 """Half-open ranges of time."""
 
-import re
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
 
+from accounts.moments import FORMS, YEARS, parse_moment
 from budgets.periods import as_datetime, window_of
-
-YEARS = range(1970, 9000)
-
-# An unescaped + in a query string arrives as a space. PostgreSQL refuses offsets that no place has.
-_MOMENT = re.compile(
-    r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|(?P<sign>[-+ ])(?:0\d|1[0-4]):[0-5]\d))?", re.ASCII
-)
 
 
 class Range(NamedTuple):
@@ -38,21 +31,13 @@ class Range(NamedTuple):
 
 
 def parse_range(start: str, end: str) -> Range:
-    period = Range(parse_moment(start, "from"), parse_moment(end, "to"))
+    period = Range(_end_of_range(start, "from"), _end_of_range(end, "to"))
     if period.start >= period.end:
         raise ValidationError({"to": "The end of a range is excluded, so it must come after the start."})
     return period
 
 
-def parse_moment(text: str, field: str) -> datetime:
-    text = text.strip().upper()
-    try:
-        if not (match := _MOMENT.fullmatch(text)):
-            raise ValueError
-        moment = datetime.fromisoformat(f"{text[:-6]}+{text[-5:]}" if match["sign"] == " " else text)
-        if moment.year not in YEARS:
-            raise ValueError
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        forms = "2026-10-01 (UTC) or 2026-10-01T08:00:00+02:00"
-        raise ValidationError({field: f'Write "{field}" as {forms}.'}) from None
+def _end_of_range(text: str, field: str) -> datetime:
+    if not (moment := parse_moment(text)):
+        raise ValidationError({field: f'Write "{field}" as {FORMS}, in {YEARS.start} or later.'})
+    return moment

@@ -33,6 +33,7 @@ def works(secret):
         ("post", "keys", {"team": "nlp", "tags": ["a|b"]}, "tags"),
         ("post", "keys", {"team": "nlp", "expires_at": "2001-01-01T00:00:00Z"}, "expires_at"),
         ("post", "keys", {"team": "nlp", "expires_at": "01/02/2099"}, "expires_at"),
+        ("post", "keys", {"team": "nlp", "expires_at": "2099-01-02T00:00:00"}, "expires_at"),
         ("post", "keys", {"team": "absent"}, "team"),
         ("post", "users", {"name": "a b"}, "name"),
         ("post", "orgs", {"name": "a/b"}, "name"),
@@ -42,6 +43,9 @@ def works(secret):
         ("put", "allowlists", {"kind": "team", "name": "nlp", "cidrs": ["192.0.2.0/33"]}, "cidrs"),
         ("get", "keys?cursor=cD14", None, "cursor"),
         ("get", "allowlists?cursor=cD14", None, "cursor"),
+        ("get", "budgets?team=nlp", None, "team"),
+        ("get", "users?org=north", None, "org"),
+        ("get", "usage.csv?from=2026-10-01&to=2026-11-01&group_by=key", None, "group_by"),
         ("get", "keys?taem=nlp", None, "taem"),
         ("get", "spend?from=2026-10-01&to=2026-11-01&team=nlp", None, "team"),
         ("get", "spend?from=2026-10-01T00:00:00-23:00&to=2026-11-01", None, "from"),
@@ -52,6 +56,18 @@ def test_bad_input_names_the_field_and_changes_nothing(master, method, path, bod
     reply = getattr(master, method)(f"/admin/{path}", body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
     assert AuditEntry.objects.count() == entries
+
+
+@pytest.mark.parametrize("written", ["2099-01-02", "2099-01-02T05:30:00+05:30"])
+def test_an_expiry_is_a_date_or_a_time_with_its_offset(master, written):
+    reply = master.post("/admin/keys", {"team": "nlp", "expires_at": written})
+    assert reply.json()["expires_at"] == "2099-01-02T00:00:00Z"
+
+
+def test_budgets_are_listed_by_kind(master):
+    for kind, name in (("team", "nlp"), ("org", "north")):
+        master.put("/admin/budgets", {"kind": kind, "name": name, "period": "day", "max_cost": 1})
+    assert [row["name"] for row in master.get("/admin/budgets?kind=org").json()["data"]] == ["north"]
 
 
 def test_a_body_over_64_kib_is_refused(master):
