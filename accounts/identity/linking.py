@@ -34,7 +34,7 @@ class Subject(NamedTuple):
         return credentials.digest(f"{self.issuer}\n{self.id}")[:32]
 
 
-def subject_of(claims: Claims, subject_claim: str, username_claim: str = "preferred_username") -> Subject:
+def subject_of(claims: Claims, subject_claim: str, username_claim: str) -> Subject:
     """The name is the first of the user name, a verified address and the subject that can be one."""
     found = lookup(claims, subject_claim)
     if not (isinstance(found, str) and found.isprintable() and 0 < len(found) <= MAX_SUBJECT_LENGTH):

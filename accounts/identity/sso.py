@@ -15,7 +15,7 @@ from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
 from accounts.actor import Actor
 from accounts.identity import linking, roles, trail
-from accounts.identity.claims import Claims, is_withheld
+from accounts.identity.claims import Claims, is_withheld, lookup
 from accounts.identity.provider import Provider, ProviderError, call
 from accounts.identity.refusals import SignInRefused
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_id_token
@@ -133,7 +133,7 @@ class Backend(Configured, OIDCAuthenticationBackend):
             more = call("GET", self.metadata.userinfo_endpoint, authorization=f"Bearer {access_token}")
         except ProviderError as error:
             # Going on without their name would link them, for good, to a new person named otherwise.
-            if "preferred_username" not in payload:
+            if lookup(payload, self.sso.username_claim) is None:
                 raise
             logger.warning("signing in on the ID token's claims alone: %s", error)
             return payload
@@ -146,7 +146,7 @@ class Backend(Configured, OIDCAuthenticationBackend):
     def get_or_create_user(self, access_token: Any, id_token: str, payload: Claims) -> User:
         self.claims = self.get_userinfo(access_token, id_token, payload)
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
-        subject = linking.subject_of(self.claims, self.sso.subject_claim)
+        subject = linking.subject_of(self.claims, self.sso.subject_claim, self.sso.username_claim)
         try:
             return self._admit(actor, subject)
         except SignInRefused as refusal:

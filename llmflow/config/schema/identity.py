@@ -73,12 +73,15 @@ class Sso(Section):
     redirect_url: str = attribute(values.secure_url)
     scopes: tuple[str, ...] = attribute(values.list_of(values.text), ["openid", "profile", "email"])
     subject_claim: str = attribute(values.text, "sub")
+    username_claim: str = attribute(values.text, "preferred_username")
     session_ttl: float = attribute(values.duration, "8h")
     roles: tuple[RoleMapping, ...] = repeated_blocks("role", RoleMapping)
 
     def check(self) -> Iterator[Problem]:
         if self.session_ttl > MAX_SESSION_SECONDS:
             yield self.source.problem("session_ttl", 'session_ttl must be at most "168h"')
+        if self.redirect_url and not self.redirect_url.endswith("/admin/callback"):
+            yield self.source.problem("redirect_url", "redirect_url must end in /admin/callback")
         if "openid" not in self.scopes:
             yield self.source.problem("scopes", 'scopes must include "openid"')
 

@@ -94,6 +94,12 @@ def test_a_login_ends_at_the_session_with_the_roles_of_the_matching_blocks(brows
     assert (entry.actor, entry.after) == ("ada", {"method": "sso", "claims": {"groups": ["lab"]}})
 
 
+def test_another_claim_can_name_the_person(browser, configure, provider):
+    configure(block(provider, f'username_claim = "upn"\n{ROLES}'))
+    browser.sign_in(upn="lovelace@north.example")
+    assert browser.who["user"] == "lovelace@north.example"
+
+
 def test_the_request_uses_pkce_and_the_configured_redirect_whatever_the_host(browser, provider):
     provider.metadata["authorization_endpoint"] = f"{provider.issuer}authorization?p=policy"
     response = browser.get("/admin/login", headers={"host": "other.example"})

@@ -84,6 +84,10 @@ def test_every_problem_is_listed_at_once_and_in_order():
         ('store { kind = "postgres" }', "needs"),
         ('health { interval = "0s" }', "longer than zero"),
         ('trusted_proxies = ["proxy.example"]', "item 1 must be an address"),
+        (
+            'sso {\nissuer = "https://a.example"\nclient_id = "a"\nredirect_url = "https://b.example/"\n}',
+            "must end in /admin/callback",
+        ),
         ("limits = 3", "is a block"),
         ('metrics_token_file = "vault:secret/../sys#x"', "must be vault:"),
     ],
