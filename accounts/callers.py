@@ -8,7 +8,7 @@ from typing import NamedTuple
 from django.db.models import Q
 
 from accounts.addresses import IPAddress, is_within
-from accounts.changes import Change
+from accounts.changes import EVERYTHING, Change
 from accounts.models import Key
 from llmflow.config.values import Network
 
@@ -45,7 +45,7 @@ class Caller:
 
     def is_affected_by(self, change: Change) -> bool:
         names = {"org": self.org, "team": self.team, "user": str(self.user_id), "key": self.key_id}
-        return names.get(change.kind) == change.name
+        return change == EVERYTHING or (change.kind, change.name) in names.items()
 
 
 def find_caller(secret_hash: str) -> Caller | None:

@@ -8,11 +8,11 @@ from django.dispatch import Signal
 
 class Change(NamedTuple):
     kind: Literal["org", "team", "user", "key", "budget", "everything"]
-    # An organisation's or team's name, a user's primary key, or a key's or budget's ID.
+    # An organisation's or team's name, a user's primary key, a key's ID or a budget's scope.
     name: str | None
 
 
-# For a replica that may have missed changes. Having no name, it concerns every caller and every budget.
+# For a replica that may have missed changes. It concerns every caller and every budget.
 EVERYTHING = Change("everything", None)
 
 # Sent with `change=`, on the thread that made the change or heard of it from another replica.

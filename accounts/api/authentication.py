@@ -9,9 +9,7 @@ from accounts import credentials, failures
 from accounts.actor import Actor
 from accounts.middleware import GatewayRequest
 from accounts.models import User
-from accounts.services.tokens import holder_of
-from llmflow import config
-from llmflow.config.secrets import read_secret
+from accounts.services.tokens import holder_of, is_master_key
 
 
 class BearerAuthentication(BaseAuthentication):
@@ -23,10 +21,9 @@ class BearerAuthentication(BaseAuthentication):
         origin = cast(GatewayRequest, request)
         if wait := failures.limit.retry_after(origin.client_address):
             raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
-        if token.startswith(credentials.TOKEN_PREFIX) and (user := holder_of(token)):
+        if user := holder_of(token):
             return user, Actor.for_user(user, "api", origin.request_id)
-        active = config.current()
-        if active.master_key_file and credentials.matches(token, read_secret(active.master_key_file, active)):
+        if is_master_key(token):
             return None, Actor.operator("master key", "api", origin.request_id)
         failures.limit.count(origin.client_address)
         raise exceptions.AuthenticationFailed("The token is not valid.")

@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts import rights
-from accounts.actor import Role, require
+from accounts.actor import Actor, Role, require
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.fields import Moment, Named, referred_to, shown_once
 from accounts.models import AdminToken, Organisation, RoleBinding, Team, User
@@ -54,17 +54,15 @@ class RoleOutput(serializers.ModelSerializer[RoleBinding]):
         fields = ["role", "org", "team", "source"]
 
 
-class Identity(serializers.Serializer[Any]):
+class ActorOutput(serializers.Serializer[Any]):
     name = serializers.CharField()
     roles = RoleOnScope(many=True)
 
 
 class WhoAmI(AdminView):
-    @extend_schema(responses=Identity)
+    @extend_schema(responses=ActorOutput)
     def get(self, request: Request) -> Response:
-        grants = sorted(self.actor.grants)
-        held = [{"role": role, "org": org or None, "team": team or None} for role, org, team in grants]
-        return Response({"name": self.actor.name, "roles": held})
+        return Response({"name": self.actor.name, "roles": roles_of(self.actor)})
 
 
 class UserList(AdminView):
@@ -124,6 +122,12 @@ class RoleList(AdminView):
         fields = self.query(RoleOnScope)
         roles.remove_role(self.actor, _user(name), fields["role"], _scope(fields))
         return Response(status=204)
+
+
+def roles_of(actor: Actor) -> list[dict[str, str | None]]:
+    return [
+        {"role": role, "org": org or None, "team": team or None} for role, org, team in sorted(actor.grants)
+    ]
 
 
 def _user(name: str) -> User:

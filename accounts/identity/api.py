@@ -10,6 +10,7 @@ from accounts import rights
 from accounts.actor import require
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.keys import KeyOutput
+from accounts.api.people import roles_of
 from accounts.identity import linking, sessions, synthetic
 from accounts.identity.authentication import SessionAuthentication
 from accounts.identity.models import Identity
@@ -28,10 +29,9 @@ class CurrentSession(BrowserView):
     def get(self, request: Request) -> Response:
         if not (who := sessions.current(request._request)):
             raise exceptions.NotAuthenticated
-        grants = sorted(who.actor.grants)
         session = {
             "user": who.actor.name,
-            "roles": [{"role": role, "org": org or None, "team": team or None} for role, org, team in grants],
+            "roles": roles_of(who.actor),
             "method": who.method,
             "expires_at": who.expires_at,
             "csrf_token": who.csrf_token,

@@ -36,9 +36,7 @@ from accounts.identity.models import Session
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.middleware import GatewayRequest, new_request_id
 from accounts.models import AdminToken, User
-from accounts.services.tokens import holder_of
-from llmflow import config
-from llmflow.config.secrets import read_secret
+from accounts.services.tokens import holder_of, is_master_key
 
 CSRF_FIELD = "csrf_token"
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -82,14 +80,12 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> Si
     # Or another site could sign a visitor in to an account of its own.
     if _is_from_elsewhere(request):
         raise SignInRefused(_ELSEWHERE)
-    active, secret = config.current(), secret.strip()
+    secret = secret.strip()
     with counting_failures(request):
-        if secret.startswith(credentials.TOKEN_PREFIX) and (user := holder_of(secret)):
+        if user := holder_of(secret):
             token = AdminToken.objects.get(secret_hash=credentials.digest(secret))
             return begin(request, response, Session.Method.TOKEN, user, token=token)
-        if active.master_key_file and credentials.matches(
-            secret, read_secret(active.master_key_file, active)
-        ):
+        if is_master_key(secret):
             return begin(request, response, Session.Method.MASTER_KEY, None)
         if secret.startswith(credentials.KEY_PREFIX):
             raise SignInRefused("That is an API key, which calls models. An admin token starts with llma-.")

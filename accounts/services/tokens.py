@@ -1,4 +1,4 @@
-"""Admin tokens."""
+"""Admin tokens, and the master key that stands above them."""
 
 from datetime import datetime, timedelta
 
@@ -10,6 +10,8 @@ from accounts.actor import Actor, require
 from accounts.models import AdminToken, User
 from accounts.services import cascade
 from accounts.services.base import check_expiry, exclusively
+from llmflow import config
+from llmflow.config.secrets import read_secret
 
 MAX_LIVE_TOKENS = 100
 # A token's use is noted this often at most, so that reading through the API seldom writes.
@@ -45,6 +47,8 @@ def revoke_token(actor: Actor, token: AdminToken) -> None:
 
 def holder_of(secret: str) -> User | None:
     """The active person whose live token this is. Notes the use."""
+    if not secret.startswith(credentials.TOKEN_PREFIX):
+        return None
     live = AdminToken.objects.live().select_related("user")
     token = live.filter(secret_hash=credentials.digest(secret)).first()
     if token is None or token.user.disabled:
@@ -53,3 +57,9 @@ def holder_of(secret: str) -> User | None:
     if not token.last_used_at or now - token.last_used_at >= USE_PRECISION:
         AdminToken.objects.filter(pk=token.pk).update(last_used_at=now)
     return token.user
+
+
+def is_master_key(secret: str) -> bool:
+    active = config.current()
+    file = active.master_key_file
+    return file is not None and credentials.matches(secret, read_secret(file, active))

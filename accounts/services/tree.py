@@ -110,15 +110,10 @@ def adopt_declared(actor: Actor, config: Config) -> None:
             audit.record(actor, "org.created", org, within=org, after={"name": org.name})
         for name in declared.teams:
             if name not in teams:
-                _declare_team(actor, name, org)
+                team = Team.objects.create(name=name, org=org)
+                audit.record(actor, "team.created", team, within=team, after={"name": name, "org": org})
             elif teams[name].org != org:
                 _move_team(actor, teams[name], org)
-
-
-def _declare_team(actor: Actor, name: str, org: Organisation) -> None:
-    team, created = Team.objects.get_or_create(name=name, defaults={"org": org})
-    if created:
-        audit.record(actor, "team.created", team, within=team, after={"name": name, "org": org})
 
 
 def _move_team(actor: Actor, team: Team, org: Organisation) -> None:

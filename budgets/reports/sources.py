@@ -14,7 +14,8 @@ from budgets.models.usage import TEAM_DIMENSIONS, readable_by
 from budgets.periods import HOUR, as_text
 from budgets.reports.ranges import Range
 
-NEARLY = timedelta(hours=14)
+# No place's midnight is further from UTC's.
+MAX_UTC_OFFSET = timedelta(hours=14)
 
 _COUNTED = {
     "requests": ~Q(outcome=Outcome.REFUSED),
@@ -79,7 +80,7 @@ def _tables(actor: Actor, columns: Collection[str]) -> Iterator[tuple[QuerySet[A
 def _signed_parts(period: Range) -> Iterator[tuple[int, Span | None, Range]]:
     """A month that lacks only some hours, as a local one does, is far fewer rows whole than by the day."""
     start, end = period
-    if months := Range(start - NEARLY, end + NEARLY).whole(Span.MONTH):
+    if months := Range(start - MAX_UTC_OFFSET, end + MAX_UTC_OFFSET).whole(Span.MONTH):
         start, end = min(start, months.start), max(end, months.end)
     for sign, part in (
         (1, Range(start, end)),

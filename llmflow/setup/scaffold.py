@@ -10,7 +10,8 @@ from llmflow.setup.probe import EngineFacts
 
 DEFAULT_LISTEN = Address("127.0.0.1", 8080)
 VLLM_DEFAULT_SEQUENCES = 256
-SECRETS = ("secrets/master.key", "secrets/cache-salt.key")
+MASTER_KEY_FILE = "secrets/master.key"
+SECRETS = (MASTER_KEY_FILE, "secrets/cache-salt.key")
 
 _HEAD = """\
 # llmflow's configuration. Paths are relative to this file. After a change, run `llmflow check-config`.

@@ -41,7 +41,7 @@ class Command(base.Command):
             scaffold.write_installation(path, options["listen"], facts, key_file)
         except OSError as error:
             raise CommandError(f"cannot write {error.filename or path}: {error.strerror}") from None
-        self.tell(f"Wrote {path}. The master key is in {path.parent / scaffold.SECRETS[0]}.")
+        self.tell(f"Wrote {path}. The master key is in {path.parent / scaffold.MASTER_KEY_FILE}.")
 
     def _probe(self, url: str, key_file: Path | None) -> EngineFacts:
         try:
