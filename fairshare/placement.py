@@ -42,8 +42,10 @@ class Placement:
         """What could be done for this ticket, were it its turn."""
         need = ticket.need
         standing = self.shares.standing(ticket.org, need.slots, now)
-        if standing is Standing.BORROWING and not (need.may_borrow and self.servers.may_lend(need.slots)):
-            return None
+        if standing is Standing.BORROWING:
+            awaits_own_slot = need.reclaimed_enough and self.shares.reserved.get(ticket.org)
+            if awaits_own_slot or not self.servers.may_lend(need.slots):
+                return None
         if (server := self._with_room(need)) is not None:
             return Move(ticket, server, standing, True)
         if need.slots > 1 and standing <= Standing.OWED:

@@ -41,7 +41,7 @@ from fairshare.holdings import Holdings, Turns
 from fairshare.placement import Move, Placement
 from fairshare.queue import Queue
 from fairshare.reclaim import Reclaimer
-from fairshare.servers import Servers, ServerState
+from fairshare.servers import MAX_RECLAIMS, Servers, ServerState
 from fairshare.settings import Settings
 from fairshare.shares import Shares, Standing
 from fairshare.snapshot import Snapshot, take_snapshot
@@ -83,7 +83,10 @@ class Scheduler:
         if ticket in self._running or ticket in self._backlog.tickets:
             raise ValueError("this ticket is waiting or running already")
         ticket.arrival = ticket.arrival or next(self._arrivals)
-        ticket.queued_at, ticket.need = now, self._servers.need(ticket)
+        ticket.need = self._servers.need(ticket)
+        # One with no reservation can be reclaimed again and again, and must still come to an end.
+        if ticket.reclaims <= MAX_RECLAIMS:
+            ticket.queued_at = now
         if not ticket.need.servers:
             return [Refusal(ticket, Reason.NO_SERVER), *self.tick(now)]
         if not self._backlog.tickets and (move := self._placement.move(ticket, now)) and move.fits:

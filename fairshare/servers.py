@@ -9,7 +9,7 @@ from fairshare.holdings import Holdings
 from fairshare.settings import Settings
 from fairshare.tickets import Need, Ticket
 
-# After this many, a request waits for a slot that cannot be taken from it.
+# After this many, a request waits for a slot that cannot be taken from it, if its organisation has any.
 MAX_RECLAIMS = 2
 
 
@@ -68,7 +68,7 @@ class Servers:
             sizes = {name: self._serving[name].max_active or slots for name in names}
             slots = min(slots, max(sizes.values()))
             names = [name for name in names if sizes[name] >= slots]
-        return Need(tuple(sorted(names)), slots, ticket.reclaims < MAX_RECLAIMS)
+        return Need(tuple(names), slots, ticket.reclaims >= MAX_RECLAIMS)
 
     def free(self, name: str) -> float:
         server = self._serving[name]

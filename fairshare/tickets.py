@@ -14,7 +14,7 @@ class Need(NamedTuple):
 
     servers: tuple[str, ...]
     slots: int
-    may_borrow: bool
+    reclaimed_enough: bool
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -37,7 +37,7 @@ class Ticket:
 
     # The rest is the scheduler's to write.
     lineage: tuple[Member, Member, Member] = field(init=False, repr=False)
-    need: Need = field(init=False, default=Need((), 0, True))
+    need: Need = field(init=False, default=Need((), 0, False))
     arrival: int = field(init=False, default=0)
     queued_at: float = field(init=False, default=0.0)
     attempts: int = field(init=False, default=0)

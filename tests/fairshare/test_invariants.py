@@ -95,7 +95,7 @@ class PoolMachine(RuleBasedStateMachine):
         assert dispatch.borrowed == (dispatch.priority >= 10)
         if dispatch.borrowed:
             assert self.may_lend(dispatch.slots, snapshot)
-            assert ticket.reclaims < 2
+            assert ticket.reclaims < 2 or not snapshot.orgs[ticket.org].reserved
         elif dispatch.slots == 1 and not self.wide_running(ticket.org):
             within = self.held(lambda other: other.ticket.org == ticket.org and not other.borrowed)
             assert within < snapshot.orgs[ticket.org].reserved
@@ -157,7 +157,7 @@ class PoolMachine(RuleBasedStateMachine):
         ticket = one_of(self.reclaimed or self.running, pick)
         ticket.avoid = () if ticket in self.reclaimed else [self.running[ticket].server]
         self.forget(ticket)
-        self.waiting[ticket] = self.now
+        self.waiting[ticket] = self.now if ticket.reclaims <= 2 else ticket.queued_at
         self.apply(self.scheduler.requeue(ticket, self.now))
 
     @rule(seconds=st.sampled_from([2.5, 0.5, 20]))
@@ -221,7 +221,7 @@ class PoolMachine(RuleBasedStateMachine):
             slots = min(ticket.slots, max(self.pool.servers[name] or math.inf for name in usable))
             org = snapshot.orgs[ticket.org]
             within = org.held - org.borrowed + promised[ticket.org] + slots <= org.reserved
-            if within or (ticket.reclaims < 2 and self.may_lend(slots, snapshot)):
+            if within or ((ticket.reclaims < 2 or not org.reserved) and self.may_lend(slots, snapshot)):
                 assert all(self.free(name) - kept[name] < slots for name in usable)
 
     def teardown(self):

@@ -1,3 +1,4 @@
+from fairshare.scheduler import Reason
 from tests.fairshare.driver import Driver
 
 
@@ -98,3 +99,28 @@ def test_on_an_unlimited_server_an_owners_silent_stream_reclaims_once():
     pool.send("a")
     pool.wait(60)
     assert pool.reclaimed == borrowers[-1:]
+
+
+def reclaimed_twice(pool):
+    *_, victim = pool.flood(4, "guest")
+    for _ in range(2):
+        owner = pool.send("a")
+        pool.wait(2)
+        pool.requeue(victim)
+        resumed = pool.finish(owner)
+    return victim, resumed
+
+
+def test_a_request_with_no_reservation_to_wait_for_borrows_again():
+    victim, resumed = reclaimed_twice(Driver())
+    assert resumed == [victim]
+
+
+def test_a_third_reclaim_brings_no_fresh_timeout():
+    pool = Driver(queue_timeout=10)
+    victim, _ = reclaimed_twice(pool)
+    pool.send("a")
+    pool.wait(2)
+    pool.requeue(victim)
+    pool.wait(8)
+    assert pool.refused == {victim: Reason.TIMEOUT}
