@@ -30,6 +30,7 @@ Organisations and teams that the settings do not name have no share and weigh 1.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 
@@ -135,11 +136,9 @@ class Scheduler:
         return decisions
 
     def set_server_state(self, server: str, state: ServerState, now: float) -> list[Decision]:
-        known = self._servers.by_name[server]
-        if known.state is state:
+        if self._servers.by_name[server].state is state:
             return []
-        known.state, known.trial = state, None
-        return self.reconfigure(self.settings, now)
+        return self.reconfigure(self.settings, now, {server: state})
 
     def set_max_active(self, server: str, max_active: int | None, now: float) -> list[Decision]:
         """For a limit learnt from the server itself. It lasts until `reconfigure` brings other settings."""
@@ -148,11 +147,13 @@ class Scheduler:
         servers = {**self.settings.servers, server: max_active}
         return self.reconfigure(replace(self.settings, servers=servers), now)
 
-    def reconfigure(self, settings: Settings, now: float) -> list[Decision]:
-        """What runs goes on, even on a server that is gone. Servers that stay keep their state."""
+    def reconfigure(
+        self, settings: Settings, now: float, states: Mapping[str, ServerState] | None = None
+    ) -> list[Decision]:
+        """What runs goes on, even on a server that is gone. Those not in `states` keep their state."""
         before, self.settings = self.settings, settings
         reserved = self._shares.reserved
-        self._servers.configure(settings)
+        self._servers.configure(settings, states or {})
         self._shares.configure(settings, self._servers.capacity, now)
         lapsed = {
             ticket

@@ -1,6 +1,7 @@
 """A pool's servers: which are in service, how much room each has, and the capacity that follows."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
@@ -36,11 +37,13 @@ class Servers:
         self._serving: dict[str, Server] = {}
         self.capacity = self.borrowing_limit = 0
 
-    def configure(self, settings: Settings) -> None:
+    def configure(self, settings: Settings, states: Mapping[str, ServerState]) -> None:
         self.by_name = {name: self.by_name.get(name) or Server() for name in settings.servers}
         limits = [limit for limit in settings.servers.values() if limit]
         for name, server in self.by_name.items():
             server.max_active = settings.servers[name]
+            if states.get(name, server.state) is not server.state:
+                server.state, server.trial = states[name], None
             # A server with no limit is taken to be as large as the others are on average.
             server.weight = server.max_active or (sum(limits) / len(limits) if limits else 1.0)
         self._serving = {
@@ -58,8 +61,8 @@ class Servers:
         return max(1, capacity * serving // sum(Fraction(server.weight) for server in self.by_name.values()))
 
     def need(self, ticket: Ticket) -> Need:
-        """With no server in service, the need names none."""
-        names = [name for name in ticket.servers if name in self._serving]
+        """Names its servers that are in service, in the order of the settings, which settles ties."""
+        names = [name for name in self._serving if name in ticket.servers]
         if ticket.avoid:
             # It waits for another server rather than take this one: a dead server always has room.
             names = [name for name in names if name not in ticket.avoid] or names

@@ -44,7 +44,7 @@ class Dispatcher:
         self._config, self._live, self._clock = config, live, clock
         self.servers: dict[str, Server] = {}
         self.pools: dict[str, PoolQueue] = {}
-        # By pool and model. Waiting requests share these, so a reload changes them in place.
+        # By pool and model, then by address. Waiting requests share these, so a reload changes them in place.
         self._targets: dict[tuple[str, str], dict[str, Target]] = {}
         # Kept after a reload drops their server, since a stream may still be running on one.
         self._clients: dict[str, EngineClient] = {}
@@ -81,7 +81,7 @@ class Dispatcher:
 
     def place(self, caller: Caller, request: Request) -> Place:
         model = request.model
-        if model.pool not in self.pools or not (targets := self._targets.get((model.pool, model.name))):
+        if not (targets := self._targets.get((model.pool, model.name))):
             raise unavailable("no_healthy_upstream", "This model has just been moved or withdrawn.")
         return Place(self.pools[model.pool], targets, caller, request, self.metrics)
 
@@ -95,6 +95,7 @@ class Dispatcher:
             targets.clear()
         for model in config.models.values():
             self._targets.setdefault((model.pool, model.name), {}).update(self._targets_of(model, keys))
+        self._targets = {where: targets for where, targets in self._targets.items() if targets}
         for name in self.pools.keys() - config.pools.keys():
             self.pools.pop(name).withdraw()
         for pool in config.pools.values():
@@ -114,7 +115,7 @@ class Dispatcher:
             self._clients[base_url] = EngineClient(base_url, config.limits)
         self._clients[base_url].set_limits(config.limits)
         fresh, known = Server(self._clients[base_url], config, self._clock), self.servers.get(base_url)
-        if known is None or (known.name, known.pool) != (fresh.name, fresh.pool):
+        if known is None or known.pool != fresh.pool:
             return fresh
         known.configure(config)
         return known
@@ -125,7 +126,7 @@ class Dispatcher:
             target = Target(upstream.name, server.client, keys[model.name, upstream.name])
             if server.tells_its_slots:
                 server.asks_through = target
-            yield server.name, target
+            yield server.base_url, target
 
     def _watch_servers(self) -> None:
         for watcher in self._watchers:

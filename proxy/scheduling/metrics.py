@@ -105,7 +105,7 @@ def _server_gauges(pools: Pools) -> Iterator[Metric]:
     breaker = _gauge("upstream_breaker_state", "1 for the state that its breaker is in", *labels, "state")
     for queue, snapshot in pools:
         for name, server in queue.servers.items():
-            which = [queue.name, server.upstream, server.client.base_url]
+            which = [queue.name, server.upstream, server.base_url]
             healthy.add_metric(which, server.breaker.state is not State.OPEN)
             active.add_metric(which, snapshot.servers[name].held)
             for state in State:

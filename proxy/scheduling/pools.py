@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from fairshare.scheduler import Decision, Scheduler, ServerState, Settings, SlotSeconds, Snapshot, Ticket
+from fairshare.scheduler import Decision, Scheduler, Settings, SlotSeconds, Snapshot, Ticket
 from llmflow.config import Config
 from llmflow.config.schema import Pool
 from proxy.live import Hold
@@ -27,7 +27,8 @@ class PoolQueue:
         self, pool: Pool, servers: Collection[Server], config: Config, clock: Callable[[], float]
     ) -> None:
         self.name = pool.name
-        self.servers: dict[str, Server] = {}
+        # The scheduler and the other replicas know a server by its address. Reports give its name.
+        self.by_address: dict[str, Server] = {}
         self.tokens_in_flight: Counter[str] = Counter()
         self._clock = clock
         self._scheduler = self.scheduler_class(_settings(pool, servers, config), clock())
@@ -36,6 +37,10 @@ class PoolQueue:
         self._timer_due = math.inf
         self.configure(pool, servers, config)
 
+    @property
+    def servers(self) -> dict[str, Server]:
+        return {server.name: server for server in self.by_address.values()}
+
     def configure(self, pool: Pool, servers: Collection[Server], config: Config) -> None:
         self._adopt(_settings(pool, servers, config), servers)
 
@@ -43,14 +48,13 @@ class PoolQueue:
         self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
 
     def _adopt(self, settings: Settings, servers: Collection[Server]) -> None:
-        for former in self.servers.values():
+        for former in self.by_address.values():
             former.on_change = lambda server: None
-        self.servers = {server.name: server for server in servers}
-        self._carry_out(self._scheduler.reconfigure(settings, self._clock()))
-        # Those in service first, so that no waiter is refused for a moment without any.
-        for server in sorted(servers, key=lambda server: server.state is ServerState.DOWN):
+        self.by_address = {server.base_url: server for server in servers}
+        for server in servers:
             server.on_change = self._follow
-            self._follow(server)
+        states = {server.base_url: server.state for server in servers}
+        self._carry_out(self._scheduler.reconfigure(settings, self._clock(), states))
 
     def submit(self, ticket: Ticket, listener: Listener, wanted_hold: WantedHold) -> None:
         """Queues a ticket, or queues it again. The listener may hear of it before this returns."""
@@ -69,7 +73,9 @@ class PoolQueue:
         self._scheduler.charge(org, usage, self._clock())
 
     def snapshot(self) -> Snapshot:
-        return self._scheduler.snapshot(self._clock())
+        snapshot = self._scheduler.snapshot(self._clock())
+        named = {self.by_address[url].name: server for url, server in snapshot.servers.items()}
+        return dataclasses.replace(snapshot, servers=named)
 
     def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
         return self._scheduler.drain_slot_seconds(self._clock())
@@ -84,8 +90,8 @@ class PoolQueue:
         self._timer, self._timer_due = None, math.inf
 
     def _follow(self, server: Server) -> None:
-        self._carry_out(self._scheduler.set_max_active(server.name, server.max_active, self._clock()))
-        self._carry_out(self._scheduler.set_server_state(server.name, server.state, self._clock()))
+        self._carry_out(self._scheduler.set_max_active(server.base_url, server.max_active, self._clock()))
+        self._carry_out(self._scheduler.set_server_state(server.base_url, server.state, self._clock()))
 
     def _deliver(self, decision: Decision) -> None:
         self._listeners[decision.ticket](decision)
@@ -104,7 +110,7 @@ def _settings(pool: Pool, servers: Collection[Server], config: Config) -> Settin
     return Settings(
         capacity=pool.capacity,
         shares={org.name: org.share for org in config.orgs.values()},
-        servers={server.name: server.max_active for server in servers},
+        servers={server.base_url: server.max_active for server in servers},
         weights={team.name: team.weight for org in config.orgs.values() for team in org.teams.values()},
         overcommit=pool.overcommit,
         headroom=pool.headroom,

@@ -20,20 +20,22 @@ _STATES = {State.CLOSED: ServerState.UP, State.TRIAL: ServerState.TRIAL, State.O
 
 class Server:
     def __init__(self, client: EngineClient, config: Config, clock: Callable[[], float]) -> None:
-        model, upstream = config.servers[client.base_url][0]
-        # An upstream's name is unique only within its model.
-        self.name, self.upstream, self.pool = f"{model.name}/{upstream.name}", upstream.name, model.pool
         self.client, self._clock = client, clock
+        self.base_url = client.base_url
         self.breaker = Breaker(config.health)
         self._reported = self.breaker.state
         self.max_active: int | None = None
+        self._was_asked = False
         self.on_change: Callable[[Server], None] = lambda server: None
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        uses, stated = config.servers[self.client.base_url], config.max_active(self.client.base_url)
+        uses, stated = config.servers[self.base_url], config.max_active(self.base_url)
+        model, first = uses[0]
+        # For people only, since a reload may change it. An upstream's name is unique only within its model.
+        self.name, self.upstream, self.pool = f"{model.name}/{first.name}", first.name, model.pool
         self.draining = any(upstream.drain for _, upstream in uses)
-        self.tells_its_slots = stated is None and uses[0][0].engine == "llamacpp"
+        self.tells_its_slots = stated is None and model.engine == "llamacpp"
         if not self.tells_its_slots:
             self.max_active = stated
         # The way to ask for the number of slots, which takes a key.
@@ -43,7 +45,10 @@ class Server:
 
     @property
     def state(self) -> ServerState:
-        return ServerState.DOWN if self.draining else _STATES[self.breaker.state]
+        state = ServerState.DOWN if self.draining else _STATES[self.breaker.state]
+        # Until it has been asked it has no limit, and a reload that adds it would give it the whole queue.
+        is_unmeasured = self.tells_its_slots and not (self.max_active or self._was_asked)
+        return ServerState.TRIAL if is_unmeasured and state is ServerState.UP else state
 
     def request_succeeded(self, *, was_trial: bool) -> None:
         self.breaker.request_succeeded(was_trial=was_trial)
@@ -74,9 +79,10 @@ class Server:
             async with asyncio.timeout(self._health.timeout):
                 props = orjson.loads(await self.asks_through.get("/props"))
             slots = props.get("total_slots") if isinstance(props, dict) else None
-            if type(slots) is int and 0 < slots <= MAX_SLOTS and slots != self.max_active:
+            if type(slots) is int and 0 < slots <= MAX_SLOTS:
                 self.max_active = slots
-                self.on_change(self)
+        self._was_asked = True
+        self.on_change(self)
 
     async def _probe(self) -> bool:
         try:

@@ -14,7 +14,7 @@ from tests.proxy.shared.test_link import renew, reopen
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 
-SERVER = "chat/gpu1"
+SERVER = "http://gpu.example"
 
 
 class Replica:
@@ -50,14 +50,14 @@ async def replicas(join, configure):
     started = []
 
     async def start(count=2, settings='reclaim_after = "1h"', clock=time.monotonic):
-        config = configure(pool(extra=settings), model("http://gpu.example", upstream="max_active = 4"))
+        config = configure(pool(extra=settings), model(SERVER, upstream="max_active = 4"))
         started.extend([await join(lambda link: Replica(link, config, clock)) for _ in range(count)])
         return started[-count:]
 
     yield start
     for replica in started:
         replica.queue.stop_timer()
-        await replica.dispatcher.servers["http://gpu.example"].client.close()
+        await replica.dispatcher.servers[SERVER].client.close()
 
 
 async def caught_up(*replicas):
