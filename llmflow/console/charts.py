@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from django.db.models import Sum
+from django.db.models import F, Sum, Value
+from django.db.models.functions import Concat
 
 from accounts.actor import Actor
 from accounts.models import User
@@ -50,18 +51,23 @@ def split_by(
     names: Sequence[str],
     where: Mapping[str, Any],
 ) -> Series:
-    """A series for each of the first names, and one for all the rest. It takes two queries at most."""
+    """A series for each of the first names, and one for all the rest. A project's is `team/project`."""
     shown = names[:MAX_SERIES]
     amounts: dict[str, dict[datetime, int]] = {name: {} for name in shown}
     for start, name, amount in _sums(actor, period, measure, group, shown, where):
         if name in amounts:
             amounts[name][start] = amounts[name].get(start, 0) + int(amount)
-    series = {name or "(none)": [amounts[name].get(point.start, 0) for point in points] for name in shown}
+    series = {_label(name, group): [amounts[name].get(point.start, 0) for point in points] for name in shown}
     # A request counts under each of its tags, so the rest is not the total less the others.
     if len(names) > len(shown) and group != "tag":
         columns = zip(points, *series.values(), strict=True)
         series["All others"] = [getattr(point, measure) - sum(parts) for point, *parts in columns]
     return series
+
+
+def _label(name: str, group: str) -> str:
+    is_unnamed = not name or (group == "project" and name.endswith("/"))
+    return f"{name}(none)" if is_unnamed else name
 
 
 def _sums(
@@ -74,9 +80,10 @@ def _sums(
     sums = []
     for rollups in rollups_for(actor, {column, *where}):
         rows = rollups.filter(span=span_of(period), start__gte=period.start, start__lt=period.end, **where)
+        rows = rows.annotate(series=Concat("team", Value("/"), column) if group == "project" else F(column))
         if group != "tag":
-            rows = rows.filter(**{f"{column}__in": list(names)})
-        for start, value, amount in rows.values_list("start", column).annotate(Sum(measure)).order_by():
+            rows = rows.filter(series__in=list(names))
+        for start, value, amount in rows.values_list("start", "series").annotate(Sum(measure)).order_by():
             sums += [
                 (start, name, amount) for name in (value.split(",") if group == "tag" else [names[value]])
             ]

@@ -16,6 +16,8 @@ _REMEDIES = {
     "queue_full": "The queue was full, and this caller had queued the most for their share. Send fewer.",
     "queue_timeout": "No slot came free in time. The fair-share page shows who holds them.",
     "no_healthy_upstream": "None of the model's servers was in service. Tell the gateway's operator.",
+    "reclaimed": "It ran on a borrowed slot, and the owner took the slot back. Send it again.",
+    "context_length_exceeded": "The prompt and max_tokens do not fit the model's context. Shorten either.",
     "model_not_found": "The model does not exist, or is not on the team's list.",
     "shutting_down": "The gateway was stopping. Send it again.",
 }

@@ -50,6 +50,16 @@ def keys(actor: Actor) -> KeyQuerySet:
     return Key.objects.visible_to(actor).select_related("team__org", "project__team", "owner")
 
 
+def chargeable_keys(actor: Actor) -> KeyQuerySet:
+    """A key without an owner is its team's admins' own. Nobody may spend in another person's name.
+
+    A synthetic key is left out: its limits are not stored with it, and so would not apply.
+    """
+    own = Q(owner=None, team__in=administered_teams(actor))
+    live = keys(actor).live().exclude(secret_hash=None)
+    return live.filter(own | Q(owner=actor.user) if actor.user else own)
+
+
 def budgets(actor: Actor) -> BudgetQuerySet:
     return standings(actor).select_related("team__org", "key")
 

@@ -1,4 +1,4 @@
-"""What the actor may do to an object, as the buttons on its pages."""
+"""What the actor may do, as the buttons that a page offers."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team, User
 from budgets.models import Budget
 from budgets.services import may_set
+from llmflow.console import lookups
 from llmflow.console.links import Link, Subject, url, url_of
 from llmflow.console.states import has_ended, state_of
 
@@ -17,6 +18,13 @@ def offers_on(actor: Actor, subject: Subject) -> list[Link]:
     if has_ended(subject):
         return [Link("Restore", url_of(subject, "restore"))] * may_restore(actor, subject)
     return [link for link, allowed in _offers(actor, subject) if allowed]
+
+
+def first_call(actor: Actor) -> Link | None:
+    """Their next step towards calling a model, for a page that has no calls to show."""
+    if lookups.chargeable_keys(actor).exists():
+        return Link("Try a model", url("playground"))
+    return Link("Get a first key", url("new-key")) if lookups.teams_for_new_keys(actor).exists() else None
 
 
 def may_restore(actor: Actor, subject: Subject) -> bool:

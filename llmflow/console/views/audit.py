@@ -13,6 +13,7 @@ from llmflow.console.links import Subject
 from llmflow.console.pages import PageRequest, page, paged, show
 
 NEWEST = 10_000
+FOLLOWED_RENAMES = 5
 _KINDS = {
     "": "Anything",
     "org": "Organisations",
@@ -56,10 +57,24 @@ def _concerning(subject: Subject) -> Q:
         case Organisation() | Team():
             return Q((subject.kind, subject.name))
         case User():
-            return Q(action__startswith="user.", target=subject.name) | Q(actor_id=subject.pk)
+            tokens = Q(action__startswith="token.", target__in=subject.tokens.values("pk"))
+            return _under_their_names(subject) | tokens | Q(actor_id=subject.pk)
         case Project():
             return Q(action__startswith="project.", target=str(subject))
         case _:
             return Q(
                 action__startswith="budget." if isinstance(subject, Budget) else "key.", target=str(subject)
             )
+
+
+def _under_their_names(user: User) -> Q:
+    """The log knows a person by their name at the time, which someone else may have had before or since."""
+    found, named = Q(), Q(target=user.name)
+    for _ in range(FOLLOWED_RENAMES + 1):
+        named &= Q(action__startswith="user.", at__gte=user.created_at)
+        rename = AuditEntry.objects.filter(named, action="user.renamed").order_by("number").last()
+        if not (rename and rename.before):
+            return found | named
+        found |= named & Q(number__gte=rename.number)
+        named = Q(target=rename.before["name"], number__lt=rename.number)
+    return found

@@ -35,6 +35,7 @@ def pools_for_display(actor: Actor) -> list[Row]:
         for org in pool["orgs"]:
             org["own"] = min(org["inflight"], org["reserved"])
             org["beyond"] = org["inflight"] - org["own"]
+            org["unlisted"] = org["inflight"] - sum(team["inflight"] for team in org["teams"])
         pool["scale"] = max([1, pool["capacity"], *(org["inflight"] for org in pool["orgs"])])
     return pools
 
@@ -49,9 +50,11 @@ def statement_download(request: PageRequest) -> HttpResponseBase:
     form = Days(request.GET)
     if not form.is_valid():
         return _show(request, form)
-    rows = [[line[column] for column in COLUMNS] for line in _statement(request.actor, form)]
-    name = "fair-share-{first}-to-{last}".format(**form.cleaned_data)
-    return spreadsheet(request, Report(COLUMNS, rows), name)
+    # Each row names its period, so that statements can be filed, renamed and pasted together.
+    first, last = (str(form.cleaned_data[end]) for end in ("first", "last"))
+    rows = [[first, last, *(line[column] for column in COLUMNS)] for line in _statement(request.actor, form)]
+    report = Report(["first_day", "last_day", *COLUMNS], rows)
+    return spreadsheet(request, report, f"fair-share-{first}-to-{last}")
 
 
 def _show(request: PageRequest, form: Days) -> HttpResponse:

@@ -5,14 +5,14 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django import forms
 from django.db import connection
-from django.db.models import F, Q, QuerySet
+from django.db.models import F
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.views.decorators.http import require_POST
 
 from accounts.actor import Actor
 from accounts.api.errors import error_response
 from accounts.callers import caller_of
-from accounts.models import Key, Team
+from accounts.models import Team
 from fairshare.scheduler import ServerState
 from llmflow import config
 from llmflow.config.schema import Model
@@ -37,7 +37,7 @@ class PlaygroundForm(Form):
 @page
 def models(request: PageRequest) -> HttpResponse:
     up = async_to_sync(_servers_up)()
-    may_try = _own_keys(request.actor).exists()
+    may_try = lookups.chargeable_keys(request.actor).exists()
     rows = [_row(model, up) for model in _usable_models(request.actor)]
     actions = [Link("Open the playground", url("playground"), "primary")] * may_try
     header = Header("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
@@ -47,7 +47,9 @@ def models(request: PageRequest) -> HttpResponse:
 @page
 def playground(request: PageRequest) -> HttpResponse:
     actor = request.actor
-    keys = _own_keys(actor).order_by(F("owner").asc(nulls_last=True), "-created_at")[:OFFERED_KEYS]
+    keys = lookups.chargeable_keys(actor).order_by(F("owner").asc(nulls_last=True), "-created_at")[
+        :OFFERED_KEYS
+    ]
     form = PlaygroundForm(initial={"model": request.GET.get("model")})
     form.choose_from("key", [(key.id, f"{name_of(key)} ({key.team})") for key in keys])
     form.choose_from("model", [(model.name, model.name) for model in _usable_models(actor)])
@@ -62,23 +64,13 @@ def playground(request: PageRequest) -> HttpResponse:
 @require_POST
 def chat(request: PageRequest, name: str) -> HttpResponseBase:
     """Takes the body of a chat completion, and streams the inference path's answer."""
-    key = _own_keys(request.actor).filter(pk=name).first()
+    key = lookups.chargeable_keys(request.actor).filter(pk=name).first()
     if not (caller := key and caller_of(key)):
         return error_response(404, "You have no live key with this ID.", code="not_found")
     # Django would keep the connection until the stream ends.
     if not connection.in_atomic_block:
         connection.close()
     return StreamingHttpResponse(chat_as(caller, request.body, request.client_address), headers=EVENT_STREAM)
-
-
-def _own_keys(actor: Actor) -> QuerySet[Key]:
-    """A key without an owner is its team's admins' own. Nobody may spend in another person's name.
-
-    A synthetic key is left out: its limits are not stored with it, and so would not apply.
-    """
-    own = Q(owner=None, team__in=lookups.administered_teams(actor))
-    live = lookups.keys(actor).live().exclude(secret_hash=None)
-    return live.filter(own | Q(owner=actor.user) if actor.user else own)
 
 
 def _usable_models(actor: Actor) -> list[Model]:

@@ -3,7 +3,7 @@ from datetime import timedelta
 from django.http import HttpResponse
 from django.utils import timezone
 
-from accounts.models import Key, Team
+from accounts.actor import Actor
 from budgets.reports import spend
 from budgets.reports.timeline import timeline
 from llmflow.console import charts, lookups
@@ -12,6 +12,7 @@ from llmflow.console.forms import DEFAULT_DAYS, whole_days
 from llmflow.console.gauges import fullest_first, gauges_of
 from llmflow.console.headers import Header
 from llmflow.console.links import Link, url
+from llmflow.console.offers import first_call
 from llmflow.console.pages import PageRequest, page, show
 from llmflow.console.views.usage import totals_of
 
@@ -42,15 +43,12 @@ def overview(request: PageRequest) -> HttpResponse:
         group=group,
         gauges=gauges[:SHOWN_BUDGETS],
         concerns=concerns(actor, gauges, points[-1])[:SHOWN_CONCERNS],
-        next_step=None if rows else _next_step(request, may_create_key),
+        step=None if rows else first_call(actor) or _first_account(actor),
     )
 
 
-def _next_step(request: PageRequest, may_create_key: bool) -> Link | None:
-    actor = request.actor
-    if may_create_key:
-        has_key = Key.objects.visible_to(actor).live().exists()
-        return Link("Try a model", url("playground")) if has_key else Link("Get a first key", url("new-key"))
-    if not Team.objects.visible_to(actor).exists() and lookups.orgs_for_new_teams(actor).exists():
+def _first_account(actor: Actor) -> Link | None:
+    """For someone who has no team to make a key in."""
+    if lookups.orgs_for_new_teams(actor).exists():
         return Link("Create a team", url("new-team"))
     return Link("Create an organisation", url("new-org")) if actor.is_proxy_admin else None

@@ -7,14 +7,20 @@ from django.utils import timezone
 
 from accounts.models import User
 from budgets.models import Outcome, UsageRecord
+from llmflow.console import lookups
 from llmflow.console.explanations import NOTABLE_MS, explain, phases_of
-from llmflow.console.forms import Search
+from llmflow.console.forms import Form, Search
 from llmflow.console.headers import Header
 from llmflow.console.links import Link, url
+from llmflow.console.offers import first_call
 from llmflow.console.pages import PageRequest, page, paged, show
 
 # Counting all of a busy day's requests would cost more than showing them.
 NEWEST = 1000
+NOT_FOUND = (
+    "You can see no request with this ID. A record appears just after its request ends. "
+    "A call with a wrong key, or from a network that is not allowed, leaves none."
+)
 
 _OUTCOMES = {
     "": ("Any", Q()),
@@ -24,6 +30,18 @@ _OUTCOMES = {
     "errors": ("Failed", Q(outcome__in=[Outcome.FAILED, Outcome.PARTIAL])),
     "aborted": ("The client left", Q(outcome=Outcome.ABORTED)),
 }
+
+
+class RequestLookup(Form):
+    id = forms.CharField(
+        label="Why was this slow or refused?",
+        max_length=200,
+        widget=forms.TextInput({"placeholder": "Paste the x-request-id of its answer: req_\u2026"}),
+    )
+
+    def clean_id(self) -> str:
+        pasted: str = self.cleaned_data["id"]
+        return pasted.lower().removeprefix("x-request-id:").strip(" \t\"'")
 
 
 class RequestSearch(Search):
@@ -41,34 +59,37 @@ class RequestSearch(Search):
 
 @page
 def requests(request: PageRequest) -> HttpResponse:
-    if wanted := request.GET.get("id", "").lower().removeprefix("x-request-id:").strip(" \t\"'"):
-        return HttpResponseRedirect(url("request", _find(request, wanted).id))
-    form = RequestSearch(request.GET)
-    visible = UsageRecord.objects.visible_to(request.actor).order_by("-finished_at")
-    records = form.narrow(visible, "team", "key", "model", "error_code")
+    visible = UsageRecord.objects.visible_to(request.actor)
+    lookup, form = RequestLookup(request.GET if "id" in request.GET else None), RequestSearch(request.GET)
+    if lookup.is_valid():
+        if visible.filter(pk=lookup.cleaned_data["id"]).exists():
+            return HttpResponseRedirect(url("request", lookup.cleaned_data["id"]))
+        lookup.add_error("id", NOT_FOUND)
+    records = form.narrow(visible.order_by("-finished_at"), "team", "key", "model", "error_code")
     header = Header("Requests", f"The newest {NEWEST:,} that match. Prompts and answers are never stored.")
-    return show(request, "requests", header, form=form, listing=paged(request, records[:NEWEST]))
+    return show(
+        request,
+        "requests",
+        header,
+        status=404 if lookup.errors else 200,
+        lookup=lookup,
+        form=form,
+        listing=paged(request, records[:NEWEST]),
+        step=first_call(request.actor),
+    )
 
 
 @page
 def request_detail(request: PageRequest, name: str) -> HttpResponse:
-    record = _find(request, name)
+    if not (record := UsageRecord.objects.visible_to(request.actor).filter(pk=name).first()):
+        raise Http404(NOT_FOUND)
     return show(
         request,
         "request",
         Header("Request", record.id, trail=[Link("Requests", url("requests"))]),
         record=record,
         person=User.objects.filter(pk=record.user_id).first(),
+        key=lookups.keys(request.actor).filter(pk=record.key).first(),
         reasons=explain(record),
         phases=phases_of(record),
     )
-
-
-def _find(request: PageRequest, name: str) -> UsageRecord:
-    visible = UsageRecord.objects.visible_to(request.actor)
-    if "\0" in name or not (record := visible.filter(pk=name).first()):
-        raise Http404(
-            "You can see no request with this ID. A record appears just after its request ends. "
-            "A call with a wrong key, or from a network that is not allowed, leaves none."
-        )
-    return record

@@ -13,7 +13,7 @@ from llmflow.console import lookups
 from llmflow.console.dialogs import ask, bind, confirm, counted, done, errors_on
 from llmflow.console.forms import Form, Search
 from llmflow.console.headers import header_of
-from llmflow.console.links import url, url_of
+from llmflow.console.links import Link, url, url_of
 from llmflow.console.pages import PageRequest, page, paged, show
 from llmflow.console.pasting import listed, names_in
 
@@ -64,6 +64,7 @@ def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
     listing = paged(
         request, form.narrow(held.select_related("user", "org", "team__org"), "user__name", "role")
     )
+    may_add = not scope.disabled and rights.grantable_roles(actor, scope)
     return show(
         request,
         "roles",
@@ -71,9 +72,7 @@ def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
         form=form,
         listing=listing,
         roles=with_rights(actor, listing),
-        add_people=not scope.disabled
-        and rights.grantable_roles(actor, scope)
-        and url_of(scope, "add-people"),
+        step=Link("Add the first", url_of(scope, "add-people")) if may_add else None,
         may_set_budgets=isinstance(scope, Team) and actor.administers_team(scope),
     )
 
@@ -89,7 +88,8 @@ def add_people(request: PageRequest, find: Find, name: str) -> HttpResponse:
             names, role = form.cleaned_data["names"], Role(form.cleaned_data["role"])
             created = _grant_all(actor, names, role, scope)
             added = f"Added {counted(len(names), 'person', 'people')} as {role.label.lower()}"
-            return done(request, f"{added}; {created} new to the gateway.", url_of(scope, "people"))
+            new = f", {created} new to the gateway" if created else ""
+            return done(request, f"{added}{new}.", url_of(scope, "people"))
     return ask(request, form, f"Add people to {scope}", scope, "Add people")
 
 

@@ -14,6 +14,7 @@ from llmflow.console.dialogs import errors_on
 from llmflow.console.forms import Days, usual_periods
 from llmflow.console.headers import Header
 from llmflow.console.links import Link, url
+from llmflow.console.offers import first_call
 from llmflow.console.pages import PageRequest, page, paged, show, spreadsheet
 
 GROUPS = {
@@ -44,7 +45,9 @@ class UsageFilters(Days):
 
     @property
     def groups(self) -> list[str]:
-        return spend.parse_groups(f"{self.cleaned_data['group']},{self.cleaned_data['then']}")
+        chosen = [self.cleaned_data["group"], self.cleaned_data["then"]]
+        # Projects of two teams may have the same name.
+        return spend.parse_groups(",".join(chosen + ["team"] * ("project" in chosen)))
 
     @property
     def narrowed(self) -> dict[str, str]:
@@ -106,7 +109,7 @@ def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     report = spend.report(actor, period, groups, **where)
     place = report.columns.index("gpu_hours" if measure == "cost" else measure)
     rows = sorted(report.rows, key=lambda row: row[place], reverse=True)
-    series = charts.split_by(actor, period, points, measure, groups[0], _largest(rows, place), where)
+    series = charts.split_by(actor, period, points, measure, groups[0], _largest(rows, groups, place), where)
     listing = paged(request, rows)
     labels = _key_labels(actor, groups, listing, series)
     series = {labels.get(name, name): values for name, values in series.items()}
@@ -116,14 +119,17 @@ def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
         "columns": [GROUPS.get(group, "Day") for group in groups],
         "listing": listing,
         "rows": [_row(request, groups, row, row[place], labels) for row in listing],
+        "step": None if rows else first_call(actor),
         "largest": rows[0][place] if rows else 0,
     }
 
 
-def _largest(rows: Sequence[Sequence[Any]], place: int) -> list[str]:
+def _largest(rows: Sequence[Sequence[Any]], groups: list[str], place: int) -> list[str]:
+    """The names of the chart's series."""
     totals: dict[str, Any] = {}
     for row in rows:
-        totals[row[0]] = totals.get(row[0], 0) + row[place]
+        name = f"{row[groups.index('team')]}/{row[0]}" if groups[0] == "project" else row[0]
+        totals[name] = totals.get(name, 0) + row[place]
     return sorted(totals, key=totals.__getitem__, reverse=True)
 
 
@@ -141,16 +147,18 @@ def _key_labels(
 def _row(
     request: PageRequest, groups: list[str], row: Sequence[Any], charted: Any, labels: dict[str, str]
 ) -> dict[str, Any]:
-    links = [_narrowing(request, group, value) for group, value in zip(groups, row, strict=False)]
+    names = dict(zip(groups, row, strict=False))
+    links = [_narrowing(request, group, names) for group in groups]
     cells = [link._replace(label=labels.get(link.label, link.label)) for link in links]
     return {"cells": cells, "charted": charted, **dict(zip(spend.MEASURES, row[len(groups) :], strict=True))}
 
 
-def _narrowing(request: PageRequest, group: str, value: str) -> Link:
-    if not value or group not in NARROWED_BY:
+def _narrowing(request: PageRequest, group: str, names: dict[str, str]) -> Link:
+    if not (value := names[group]) or group not in NARROWED_BY:
         return Link(value or "(none)", "")
     deeper = {"org": "team", "model": "team", "pool": "model", "team": "user"}.get(group, "model")
-    return Link(value, _changed(request, **{group: value, "group": deeper, "then": ""}))
+    within = {"team": names["team"]} if group == "project" else {}
+    return Link(value, _changed(request, **within, **{group: value}, group=deeper, then=""))
 
 
 def _without(request: PageRequest, name: str, value: str) -> Link:

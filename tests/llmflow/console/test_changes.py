@@ -139,3 +139,13 @@ def test_an_objects_history_shows_its_own_changes_alone(world):
     text = world.visit("team_viewer").get(f"keys/{world.key}/history").text
     assert "<del>notebook</del> <ins>renamed</ins>" in text
     assert other.id not in text
+
+
+def test_a_persons_history_follows_them_through_a_rename_and_does_not_pass_with_the_name(world):
+    def actions(name):
+        return [entry.action for entry in world.visit().get(f"people/{name}/history").context["listing"]]
+
+    people.rename_user(OPERATOR, world.colleague, "moved")
+    people.rename_user(OPERATOR, world.member, "colleague")
+    assert actions("moved") == ["user.renamed", "user.role_granted", "user.created"]
+    assert actions("colleague") == ["user.renamed", "token.created"]

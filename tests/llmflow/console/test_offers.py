@@ -1,5 +1,6 @@
 """A page offers what would work, in the state that its object is in."""
 
+import re
 from datetime import timedelta
 
 import pytest
@@ -7,6 +8,7 @@ from django.utils import timezone
 
 from accounts.models import Key
 from accounts.services import keys, people, tree
+from budgets.models import Rollup, TeamRollup, UsageRecord
 from tests.llmflow.console.conftest import ISSUER, errors_in
 from tests.support.accounts import OPERATOR
 
@@ -66,3 +68,15 @@ def test_a_subject_moves_to_another_person_once_it_is_unlinked(world):
     operator.post("people/member/unlink")
     operator.post("people/colleague/link-identity", **subject)
     assert world.colleague.identities.get().subject == "subject-1"
+
+
+@pytest.mark.parametrize(
+    ("who", "label"), [("member", "Try a model"), ("other_member", "Get a first key"), ("org_viewer", None)]
+)
+def test_a_page_without_calls_offers_a_step_that_the_person_can_take(world, who, label):
+    for table in (UsageRecord, Rollup, TeamRollup):
+        table.objects.all().delete()
+    visitor = world.visit(who)
+    for path in ("", "usage", "requests"):
+        offered = re.findall("Try a model|Get a first key", visitor.get(path).text)
+        assert offered == ([label] if label else []), path

@@ -85,6 +85,17 @@ def test_a_request_is_charted_under_each_of_its_tags_and_a_short_period_by_the_h
     assert {one["name"]: one["values"][2] for one in series} == {"grant": 2, "pilot": 1}
 
 
+def test_projects_of_the_same_name_in_two_teams_are_kept_apart(world):
+    spends = [("nlp", "pilot", 3), ("vision", "pilot", 2), ("nlp", "", 1)]
+    store(record("2020-03-01T08:00", team=team, project=name, cost=n * NANO) for team, name, n in spends)
+    operator = world.visit()
+    shown = operator.get("usage", **MARCH, group="project").context
+    series = {one["name"]: one["values"][0] for one in shown["chart"]["series"]}
+    assert series == {"nlp/pilot": 3, "vision/pilot": 2, "nlp/(none)": 1}
+    assert operator.client.get(shown["rows"][0]["cells"][0].url).context["totals"]["cost"] == 3 * NANO
+    assert len(table_in(operator.get("usage.csv", **MARCH, group="project"))) == 3
+
+
 def test_a_member_cannot_narrow_usage_to_someone_else(world):
     store([record(user_id=world.colleague.pk, cost=NANO)])
     assert world.visit("member").get("usage", user="colleague").context["totals"]["cost"] == 0
@@ -103,6 +114,7 @@ def test_a_member_cannot_narrow_usage_to_someone_else(world):
         ({"reclaims": 1, "attempts": 2}, "gave up a borrowed slot"),
         ({"attempts": 3}, "took 3 attempts"),
         ({"outcome": "refused", "status": 429, "error_code": "insufficient_quota"}, "A budget was used up"),
+        ({"outcome": "partial", "status": 503, "error_code": "reclaimed"}, "took the slot back"),
         ({"outcome": "aborted", "total_ms": 60_000}, "closed the connection after 60 s"),
     ],
 )
@@ -112,6 +124,12 @@ def test_a_pasted_request_id_leads_to_an_explanation(world, fields, words):
         f"/console/requests?id=X-Request-Id: {made.id} ", follow=True
     )
     assert words in page.text
+
+
+def test_a_request_id_that_leads_nowhere_stays_in_its_field(world):
+    response = world.visit("other_member").get("requests", id=world.request.id)
+    assert (response.status_code, list(response.context["lookup"].errors)) == (404, ["id"])
+    assert f'value="{world.request.id}"' in response.text
 
 
 def test_borrowing_does_not_hide_a_withheld_share_in_the_statement(world):
@@ -127,6 +145,7 @@ def test_borrowing_does_not_hide_a_withheld_share_in_the_statement(world):
         6,
         13,
     ]
+    assert (north["first_day"], north["last_day"]) == tuple(MARCH.values())
     assert (north["honoured_percent"], south["honoured_percent"]) == ("60.00", "")
     assert table_in(world.visit("other_member").get("fair-share.csv", **MARCH)) == [south]
     assert "60.00%" in world.visit("member").get("fair-share", **MARCH).text
