@@ -11,6 +11,7 @@ from accounts.actor import Actor
 from accounts.models import Key
 from budgets.reports.timeline import Point
 from llmflow.console.dialogs import counted
+from llmflow.console.filters import soon
 from llmflow.console.gauges import Gauge
 from llmflow.console.links import name_of, url, url_of
 from proxy import runtime
@@ -56,16 +57,16 @@ def _servers(actor: Actor) -> Iterator[Concern]:
 
 def _budgets(gauges: Sequence[Gauge]) -> Iterator[Concern]:
     for gauge in gauges:
-        budget, name = gauge.budget, name_of(gauge.budget)
-        reset = f"{budget.resets_at.day} {budget.resets_at:%b}"
+        budget, reset = gauge.budget, soon(gauge.budget.resets_at)
+        name = name_of(budget) + (f" on {budget.model}" if budget.model else "")
         if gauge.is_exhausted:
-            detail = f"Its calls are refused until {reset}."
+            detail = f"Its calls are refused until it resets {reset}."
             yield Concern("bad", f"{name} has used up its budget", detail, url_of(budget))
         elif end := gauge.runs_out_at:
-            detail = f"At the present rate. It resets on {reset}."
-            yield Concern("warn", f"{name} runs out on {end.day} {end:%b}", detail, url_of(budget))
+            detail = f"At the present rate. It resets {reset}."
+            yield Concern("warn", f"{name} runs out {soon(end)}", detail, url_of(budget))
         elif gauge.tone == "warn":
-            yield Concern("warn", f"{name} is past its soft limit", f"It resets on {reset}.", url_of(budget))
+            yield Concern("warn", f"{name} is past its soft limit", f"It resets {reset}.", url_of(budget))
 
 
 def _failures(today: Point) -> Iterator[Concern]:

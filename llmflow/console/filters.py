@@ -1,7 +1,7 @@
 """How the templates write numbers, times, links and fields."""
 
 import re
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -70,6 +70,13 @@ def when(moment: datetime | None, otherwise: str = "Never") -> str:
     text = f"{moment.day} {moment:%b}{year}, {moment:%H:%M}"
     exact = f"{moment:%Y-%m-%d %H:%M:%S}"
     return format_html('<time datetime="{}Z" title="{} UTC">{}</time>', exact, exact, text)
+
+
+@register.filter
+def soon(moment: datetime) -> str:
+    """Within a day the date says too little, and further off the time claims too much."""
+    is_near = moment - timezone.now() < timedelta(days=1)
+    return f"at {moment:%H:%M} UTC" if is_near else f"on {moment.day} {moment:%b}"
 
 
 @register.filter

@@ -37,10 +37,15 @@ class GpuHours(forms.DecimalField):
         return super().widget_attrs(widget) | {"step": "any"}
 
 
+def _validate_year(value: date) -> None:
+    if value.year not in YEARS:
+        raise forms.ValidationError(f"Use a year from {YEARS[0]} to {YEARS[-1]}.")
+
+
 class Moment(forms.DateTimeField):
     def __init__(self, label: str, **options: Any) -> None:
         widget = forms.DateTimeInput({"type": "datetime-local", "step": 1}, "%Y-%m-%dT%H:%M:%S")
-        super().__init__(label=f"{label} (UTC)", widget=widget, **options)
+        super().__init__(label=f"{label} (UTC)", widget=widget, validators=[_validate_year], **options)
 
 
 class Items(forms.CharField):
@@ -56,12 +61,7 @@ class Items(forms.CharField):
 
 class Day(forms.DateField):
     def __init__(self, label: str) -> None:
-        super().__init__(label=label, widget=forms.DateInput({"type": "date"}))
-
-    def validate(self, value: date) -> None:
-        super().validate(value)
-        if value.year not in YEARS:
-            raise forms.ValidationError(f"Use a year from {YEARS[0]} to {YEARS[-1]}.")
+        super().__init__(label=label, widget=forms.DateInput({"type": "date"}), validators=[_validate_year])
 
 
 class Filters(Form):
@@ -75,6 +75,12 @@ class Filters(Form):
 
 class Search(Filters):
     q = forms.CharField(label="Search", required=False, max_length=200, widget=forms.SearchInput)
+    # What can be searched for.
+    hint = "Name"
+
+    def __init__(self, query: Any) -> None:
+        super().__init__(query)
+        self.fields["q"].widget.attrs["placeholder"] = self.hint
 
     def narrow(self, rows: QuerySet[Any], *columns: str) -> QuerySet[Any]:
         """Each word must be in one of the columns."""

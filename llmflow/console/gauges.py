@@ -66,6 +66,13 @@ class Gauge:
         return (limit - self.spent) / self.rate if self.rate else float("inf")
 
 
+def in_service(budgets: BudgetQuerySet) -> BudgetQuerySet:
+    """Leaves out those of a disabled organisation, team or person, and of a revoked key."""
+    return budgets.filter(
+        org__disabled_at=None, team__disabled_at=None, user__disabled_at=None, key__revoked_at=None
+    )
+
+
 def fullest_first(budgets: BudgetQuerySet) -> BudgetQuerySet:
     raised = When(increase_expires_at__gt=timezone.now(), then=F("max_cost") + F("increase"))
     limit = Case(raised, default=F("max_cost"), output_field=BigIntegerField())

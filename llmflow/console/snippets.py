@@ -21,7 +21,9 @@ def base_url(request: HttpRequest) -> str:
 
 
 def for_key(request: HttpRequest, team: Team, secret: str) -> dict[str, str]:
-    usable = (name for name in config.current().models if name in (team.allowed_models or [name]))
+    # The configuration does not say which models chat, but one that only embeds has no price for output.
+    models = sorted(config.current().models.values(), key=lambda model: not model.cost.output_per_mtok)
+    usable = (model.name for model in models if model.name in (team.allowed_models or [model.name]))
     model, api = next(usable, "MODEL"), f"{base_url(request)}/v1"
     curl = [
         f"curl {shlex.quote(f'{api}/chat/completions')}",

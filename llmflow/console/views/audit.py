@@ -28,6 +28,7 @@ _KINDS = {
 
 class AuditSearch(Search):
     about = forms.ChoiceField(choices=_KINDS, required=False)
+    hint = "Who, what, team or request ID"
 
     def condition(self) -> Q:
         return Q(action__startswith=f"{about}.") if (about := self.cleaned_data["about"]) else Q()

@@ -24,6 +24,7 @@ PER_PAGE = 24
 
 class BudgetSearch(Search):
     kind = forms.ChoiceField(label="On", choices=[("", "Anything"), *Kind.choices], required=False)
+    hint = "Name or model"
 
     def condition(self) -> Q:
         return Q(kind=kind) if (kind := self.cleaned_data["kind"]) else Q()
@@ -93,7 +94,8 @@ def budgets(request: PageRequest) -> HttpResponse:
 def budget_detail(request: PageRequest, number: int) -> HttpResponse:
     budget = lookups.budget(request.actor, number)
     (gauge,) = gauges_of(request.actor, [budget])
-    return show(request, "budget", header_of(request.actor, budget), budget=budget, gauge=gauge)
+    header = header_of(request.actor, budget)
+    return show(request, "budget", header, budget=budget, gauge=gauge, usage_url=_usage_against(budget))
 
 
 @page
@@ -154,6 +156,16 @@ def _changeable(request: PageRequest, number: int) -> Budget:
     budget = lookups.budget(request.actor, number)
     require(services.may_set(request.actor, budget), "change this budget")
     return budget
+
+
+def _usage_against(budget: Budget) -> str:
+    """The usage page, narrowed to what counts in this period. It cannot be narrowed to a tag."""
+    if budget.kind == Kind.TAG:
+        return ""
+    team, _, part = budget.name.rpartition("/")
+    group = {"org": "team", "team": "user", "project": "user"}.get(budget.kind, "model")
+    narrowed = {"team": team, budget.kind: part, "model": budget.model}
+    return url("usage", first=budget.period_start.date(), group=group, **narrowed)
 
 
 def _names(budget: Budget) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class KeySearch(Search):
         },
         initial="live",
     )
+    hint = "Name, ID, team, project or owner"
 
     def condition(self) -> Q:
         now = timezone.now()

@@ -9,7 +9,7 @@ from budgets.reports.timeline import timeline
 from llmflow.console import charts, lookups
 from llmflow.console.attention import concerns
 from llmflow.console.forms import DEFAULT_DAYS, whole_days
-from llmflow.console.gauges import fullest_first, gauges_of
+from llmflow.console.gauges import fullest_first, gauges_of, in_service
 from llmflow.console.headers import Header
 from llmflow.console.links import Link, url
 from llmflow.console.offers import first_call
@@ -31,7 +31,8 @@ def overview(request: PageRequest) -> HttpResponse:
     # Models need not have prices.
     measure = "cost" if totals["cost"] else "requests"
     series = charts.split_by(actor, period, points, measure, group, [row[0] for row in rows], {})
-    gauges = gauges_of(actor, fullest_first(lookups.budgets(actor))[:EXAMINED_BUDGETS])
+    gauges = gauges_of(actor, fullest_first(in_service(lookups.budgets(actor)))[:EXAMINED_BUDGETS])
+    found = concerns(actor, gauges, points[-1])
     may_create_key = lookups.teams_for_new_keys(actor).exists()
     actions = [Link("Create a key", url("new-key"), "primary")] * may_create_key
     return show(
@@ -42,7 +43,8 @@ def overview(request: PageRequest) -> HttpResponse:
         chart=charts.chart(period, points, measure, series) if rows else None,
         group=group,
         gauges=gauges[:SHOWN_BUDGETS],
-        concerns=concerns(actor, gauges, points[-1])[:SHOWN_CONCERNS],
+        concerns=found[:SHOWN_CONCERNS],
+        further_concerns=found[SHOWN_CONCERNS:],
         step=None if rows else first_call(actor) or _first_account(actor),
     )
 

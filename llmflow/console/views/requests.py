@@ -51,6 +51,7 @@ class RequestSearch(Search):
     hours = forms.TypedChoiceField(
         label="Within", coerce=int, choices={1: "An hour", 24: "A day", 168: "A week"}, initial=24
     )
+    hint = "Team, key ID, model or error code"
 
     def condition(self) -> Q:
         since = timezone.now() - timedelta(hours=self.cleaned_data["hours"])
@@ -66,6 +67,8 @@ def requests(request: PageRequest) -> HttpResponse:
             return HttpResponseRedirect(url("request", lookup.cleaned_data["id"]))
         lookup.add_error("id", NOT_FOUND)
     records = form.narrow(visible.order_by("-finished_at"), "team", "key", "model", "error_code")
+    listing = paged(request, records[:NEWEST])
+    keys = lookups.keys(request.actor).in_bulk({record.key for record in listing})
     header = Header("Requests", f"The newest {NEWEST:,} that match. Prompts and answers are never stored.")
     return show(
         request,
@@ -74,7 +77,8 @@ def requests(request: PageRequest) -> HttpResponse:
         status=404 if lookup.errors else 200,
         lookup=lookup,
         form=form,
-        listing=paged(request, records[:NEWEST]),
+        listing=listing,
+        rows=[(record, keys.get(record.key)) for record in listing],
         step=first_call(request.actor),
     )
 

@@ -9,7 +9,7 @@ import pytest
 from accounts.credentials import digest
 from accounts.models import Key, RoleBinding, User
 from accounts.services import keys, people, restrictions
-from tests.llmflow.console.conftest import errors_in, secret_in
+from tests.llmflow.console.conftest import SETTINGS, errors_in, secret_in
 from tests.support.accounts import OPERATOR, make_key
 
 
@@ -50,6 +50,7 @@ def test_a_teams_admin_is_told_whom_the_gateway_does_not_know(world):
         ("team_admin", "teams/nlp/allowlist", {"cidrs": "192.0.2.0/24 campus"}, "cidrs", "CIDR"),
         ("team_admin", "new/key", {"owner": "other_member"}, "owner", "no such person"),
         ("member", "new/key", {"expires_at": "2001-01-01T00:00"}, "expires_at", "passed"),
+        ("member", "new/key", {"expires_at": "9999-12-31T23:59-12:00"}, "expires_at", "Use a year"),
         ("member", "new/key", {"rpm": "9" * 30}, "rpm", "less than"),
         (
             "org_admin",
@@ -80,6 +81,12 @@ def test_the_snippets_name_a_model_that_the_team_may_use(world):
     member = world.visit("member")
     assert all('"coder"' in code for code in member.post("new/key").context["snippets"].values())
     assert [row["model"].name for row in member.get("models").context["rows"]] == ["coder"]
+
+
+def test_the_snippets_pass_over_a_model_that_writes_nothing(world, configure):
+    embedder = 'model "embed" {\npool = "main"\nupstream "a" {\nbase_url = "http://gpu.example"\n}\n}'
+    configure(embedder, *SETTINGS)
+    assert '"chat"' in world.visit("member").post("new/key").context["snippets"]["curl"]
 
 
 def test_saving_a_key_changes_only_what_was_edited(world):

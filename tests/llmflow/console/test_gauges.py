@@ -10,6 +10,7 @@ from accounts.callers import RateLimits
 from budgets import services
 from budgets.ledger.store import store
 from budgets.money import NANO
+from budgets.periods import DAY
 from proxy import runtime
 from proxy.live import Cap, Claim
 from tests.support.accounts import OPERATOR
@@ -61,3 +62,36 @@ def test_the_overview_points_out_a_budget_that_will_not_last(world, gauge_for):
     assert "vision runs out on 16 Apr" in world.visit("org_admin").get("").text
     gauge_for(140)
     assert "vision has used up its budget" in world.visit("org_admin").get("").text
+
+
+def test_a_budget_that_runs_out_within_a_day_gives_the_time(world, gauge_for):
+    gauge_for(145)
+    assert "vision runs out at 12:00 UTC" in world.visit("org_admin").get("").text
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "model", "spent"),
+    [
+        ("org", "north", "", 15),
+        ("team", "nlp", "coder", 2),
+        ("project", "nlp/parser", "", 3),
+        ("user", "nlp/colleague", "", 4),
+    ],
+)
+def test_a_budget_leads_to_the_usage_that_counts_against_it(world, kind, name, model, spent):
+    colleague = {"user_id": world.colleague.pk}
+    spends = [
+        {"project": "parser"},
+        {"project": "parser", "model": "coder"},
+        colleague,
+        {"team": "vision", **colleague},
+    ]
+    store(record(cost=2**place * NANO, **fields) for place, fields in enumerate(spends))
+    store(
+        [record(finished_at=time.time() - 2 * DAY, project="parser", model="coder", cost=NANO, **colleague)]
+    )
+    budget = services.set_budget(OPERATOR, kind=kind, name=name, model=model, period="day", max_cost=99)
+    operator = world.visit()
+    shown = operator.get(f"budgets/{budget.pk}").context
+    assert operator.client.get(shown["usage_url"]).context["totals"]["cost"] == shown["gauge"].spent
+    assert shown["gauge"].spent // NANO == spent

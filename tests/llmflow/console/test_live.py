@@ -7,7 +7,7 @@ from accounts.database import run_query
 from llmflow.asgi import application
 from llmflow.console import live
 from tests.llmflow.console.conftest import Visitor
-from tests.support.accounts import make_cast
+from tests.support.accounts import make_cast, make_key
 from tests.support.clock import eventually
 from tests.support.engine import never
 
@@ -44,6 +44,16 @@ async def test_a_member_sees_their_own_organisation_move(gateway, engine, member
         picture = await picture_from(socket)
     assert "4 held" in picture and "1 borrowed" in picture
     assert "south" not in picture and "gpu1" not in picture
+
+
+async def test_the_slots_of_a_team_that_is_out_of_sight_are_counted_without_its_name(gateway, engine, member):
+    engine.reply = never()
+    _, secret = await run_query(make_key, "vision")
+    gateway.chat(key=secret)
+    await eventually(lambda: engine.running == 1)
+    async with watching(member.cookie) as socket:
+        picture = await picture_from(socket)
+    assert "other teams 1" in picture and "vision" not in picture and "Idle" not in picture
 
 
 async def test_a_socket_needs_a_session_our_own_origin_and_its_path(member):
