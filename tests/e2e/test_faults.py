@@ -10,6 +10,8 @@ import resource
 import psutil
 import pytest
 
+from budgets.ledger.segments import SUFFIX
+from budgets.ledger.spool import MAX_RECORD_BYTES
 from tests.support.clock import eventually
 from tests.support.installation import Result, installed, under_load, workers_of
 
@@ -43,18 +45,29 @@ async def busy(site):
         await traffic.sees("whole")
 
 
-async def running_streams(traffic, name, count=4, tokens=60):
-    """Await what it returns for their results."""
-    results = [Result(name) for _ in range(count)]
-    sending = asyncio.gather(
-        *(traffic.send(name, result=one, stream=True, max_tokens=tokens) for one in results)
-    )
-    await eventually(lambda: all(result.started or result.ending for result in results))
-    return sending
+async def running_stream(traffic, name, **fields):
+    """It is sent again if it is refused, since a worker may still be recovering from the last fault."""
+
+    async def begun():
+        result = Result(name)
+        sending = asyncio.create_task(traffic.send(name, result=result, stream=True, **fields))
+        await eventually(lambda: result.started or sending.done())
+        return result.started and sending
+
+    return await eventually(begun)
 
 
-def endings(results):
-    return {result.ending for result in results}
+async def running_streams(traffic, name, count=4, max_tokens=40, **fields):
+    streams = (running_stream(traffic, name, max_tokens=max_tokens, **fields) for _ in range(count))
+    return await asyncio.gather(*streams)
+
+
+async def endings(requests):
+    return {result.ending for result in await asyncio.gather(*requests)}
+
+
+def has_a_spool(worker):
+    return any(file.path.endswith(SUFFIX) for file in worker.open_files())
 
 
 async def test_a_killed_worker_is_replaced_and_its_spool_replayed(site):
@@ -66,9 +79,9 @@ async def test_a_killed_worker_is_replaced_and_its_spool_replayed(site):
             await asyncio.gather(*(traffic.send("closed") for _ in range(16)))
             victim = max(workers_of(replica), key=lambda worker: worker.num_fds())
             victim.kill()
-        assert endings(await streams) <= {"whole", None}
-        await eventually(lambda: len(set(workers_of(replica)) - {victim}) == 2)
-    assert "replaying" in replica.log.read_text()
+        assert await endings(streams) <= {"whole", None}
+        await eventually(lambda: sum(map(has_a_spool, set(workers_of(replica)) - {victim})) == 2, timeout=90)
+    await eventually(lambda: "replaying" in replica.log.read_text())
 
 
 @pytest.mark.parametrize(("fail", "mend"), [("stop", "start"), ("freeze", "thaw")])
@@ -84,7 +97,7 @@ async def test_without_postgres_known_keys_are_served_until_it_fails_closed(site
         finally:
             await asyncio.to_thread(getattr(site.postgres, mend))
     others = [result for result in traffic.results if result.replica == "open" and result is not unknown]
-    assert endings(others) <= {"whole", "left", None}
+    assert {result.ending for result in others} <= {"whole", "left", None}
 
 
 async def test_without_redis_new_requests_are_refused_and_streams_finish(site):
@@ -93,7 +106,7 @@ async def test_without_redis_new_requests_are_refused_and_streams_finish(site):
         site.redis.stop()
         try:
             await traffic.sees("redis_unavailable")
-            assert endings(await streams) == {"whole"}
+            assert await endings(streams) == {"whole"}
         finally:
             await asyncio.to_thread(site.redis.start)
 
@@ -101,20 +114,26 @@ async def test_without_redis_new_requests_are_refused_and_streams_finish(site):
 async def test_an_emptied_redis_is_rebuilt_from_the_replicas_and_the_ledger(site):
     async with busy(site) as traffic:
         streams = await running_streams(traffic, "closed")
-        ((spent,),) = site.query("SELECT sum(cost) FROM budgets_scopespend WHERE scope = 'team:nlp'")
         site.redis.empty()
-        assert endings(await streams) == {"whole"}
-    (budget,) = site.usage(site.replicas["open"], site.keys[0])["budgets"]
-    assert budget["spent"] * 10**9 > spent
+        assert await endings(streams) == {"whole"}
+
+    def counts_what_the_ledger_holds():
+        ((stored,),) = site.query("SELECT sum(cost) FROM budgets_scopespend WHERE scope = 'team:nlp'")
+        (budget,) = site.usage(site.replicas["open"], site.keys[0])["budgets"]
+        return round(budget["spent"] * 10**9) == stored
+
+    await eventually(counts_what_the_ledger_holds)
 
 
 async def test_an_engine_killed_in_mid_stream_ends_its_streams_with_an_error_and_is_avoided(site):
     async with busy(site) as traffic:
-        streams = await running_streams(traffic, "open", count=12)
+        # These are silent after their first token, so only the fault can end them.
+        streams = await running_streams(traffic, "open", count=12, user="hold")
         site.engines[0].kill()
-        broken = [result for result in await streams if not result.whole]
-        assert 0 < len(broken) < 12 and endings(broken) == {"upstream_unreachable"}
+        await eventually(lambda: any(stream.done() for stream in streams))
         await traffic.sees("whole")
+        broken = [stream.result() for stream in streams if not stream.cancel()]
+        assert len(broken) < 12 and {result.ending for result in broken} == {"upstream_unreachable"}
         site.engines[0] = await asyncio.to_thread(site.start_engine, 0)
     outcomes = dict(site.query("SELECT id, outcome FROM budgets_usagerecord WHERE cost > 0"))
     assert {outcomes.get(result.id) for result in broken} == {"partial"}
@@ -129,19 +148,22 @@ async def test_a_full_disk_refuses_new_requests_and_loses_no_running_one(site):
         size = max(path.stat().st_size for path in (site.folder / "open/data/spool").iterdir())
         process.rlimit(resource.RLIMIT_FSIZE, (size + 1, before[1]))
         try:
-            # More than the space that the spool has taken in advance can hold.
-            results = await (await running_streams(traffic, "open", count=64))
+            # More at once than the space that the spool has taken in advance can hold.
+            with site.engines_paused():
+                count = size // MAX_RECORD_BYTES + 1
+                requests = [asyncio.create_task(traffic.send("open")) for _ in range(count)]
+                await eventually(lambda: any(request.done() for request in requests))
+            assert await endings(requests) == {"whole", "accounting_unavailable"}
         finally:
             process.rlimit(resource.RLIMIT_FSIZE, before)
-        assert endings(results) == {"whole", "accounting_unavailable"}
 
 
 async def test_a_rolling_restart_cuts_no_stream(site):
     async with busy(site) as traffic:
         for name, settings in REPLICAS.items():
-            streams = await running_streams(traffic, name, tokens=30)
+            streams = await running_streams(traffic, name, max_tokens=30)
             assert await asyncio.to_thread(site.replicas[name].stop) == 0
-            assert endings(await streams) == {"whole"}
+            assert await endings(streams) == {"whole"}
             await traffic.sees("whole", on=set(REPLICAS) - {name})
             await asyncio.to_thread(site.start_replica, name, *settings)
             await traffic.sees("whole", on=[name])

@@ -13,7 +13,7 @@ import pytest
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool, write_config
 from tests.support.engine import DONE, FakeEngine, after, answer, delta, stream, usage
-from tests.support.load import _route
+from tests.support.load import route_to
 from tests.support.processes import free_port
 from tests.support.redis import PASSWORD, running_redis
 from tests.support.serve import manage, serving
@@ -84,7 +84,7 @@ async def cluster(started):
     started.engine, started.keys = await FakeEngine().start(started.engine_port), {}
     await eventually(started.is_well)
     await started.reload()
-    first, second = (_route(replica.url, "chat", started.keys) for replica in started.replicas)
+    first, second = (route_to(replica.url, "chat", started.keys) for replica in started.replicas)
     async with first as started.a, second as started.b:
         yield started
     await started.engine.stop()
@@ -161,6 +161,7 @@ async def test_shares_and_max_active_hold_with_each_organisation_flooding_its_ow
         await eventually(lambda route=route: route.has(inflight=16, queued=104))
         assert await route.metric("llmflow_inflight") == 16
         assert await route.metric("llmflow_queue_depth") == 104
+    await slots.filled()
     held = []
     for _ in range(16 + 200):
         await slots.turn_over()
@@ -175,6 +176,7 @@ async def test_a_flood_on_one_replica_delays_a_person_or_team_on_the_other_by_on
     slots = cluster.engine.reply = Slots(16)
     for _ in range(40):
         cluster.a.send("flood")
+    await slots.filled()
     await eventually(lambda: cluster.b.has(queued=24))
     cluster.b.send("person")
     await eventually(lambda: cluster.a.has(queued=25))
@@ -186,7 +188,7 @@ async def test_owners_on_one_replica_reclaim_from_borrowers_on_the_other(cluster
     await cluster.reload(slots=4, reclaim_after="50ms")
     slots = cluster.engine.reply = Slots(4)
     requests = [cluster.a.send("borrower") for _ in range(4)]
-    await eventually(lambda: len(slots.running) == 4)
+    await slots.filled()
     requests += [cluster.b.send("owner") for _ in range(3)]
     await eventually(lambda: slots.started.count("owner") == 3)
     assert (cluster.engine.cancelled, slots.started[4:]) == (3, ["owner"] * 3)
@@ -238,7 +240,12 @@ async def test_failed_authentications_are_counted_over_both(cluster):
     """It is the last, since it blocks unknown keys from this address for a minute."""
     add_user(cluster, "user")
     assert await answers_with(cluster.b, "user", 200)
-    await eventually(lambda: answers_with(cluster.a, "stranger", 429))
-    # The news is ahead of this request's answer on B's connection to Redis.
-    assert await answers_with(cluster.b, "user", 200)
-    assert await answers_with(cluster.b, "stranger", 429)
+
+    async def b_refuses_once_a_does():
+        await eventually(lambda: answers_with(cluster.a, "stranger", 429))
+        # The news is ahead of this request's answer on B's connection to Redis.
+        assert await answers_with(cluster.b, "user", 200)
+        return await answers_with(cluster.b, "stranger", 429)
+
+    # The minute that an earlier test's failure began may end during the first try.
+    assert await b_refuses_once_a_does() or await b_refuses_once_a_does()

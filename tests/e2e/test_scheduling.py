@@ -32,15 +32,16 @@ async def fresh_slots(engine, count):
 
 
 async def souths_part(route, slots, all_waiting):
-    """Of the slots in use after each of 648 turnovers, once the first arrivals have gone."""
+    """Of the slots in use, over one turnover for each client, once the first arrivals have gone."""
     route.keep_sending("south", 192)
     route.keep_sending("north", 24)
     await eventually(all_waiting)
+    await slots.filled()
     held = []
-    for _ in range(216 + 648):
+    for _ in range(216 + 216):
         await slots.turn_over()
         held.append(sum(user == "south" for user, _ in slots.running) / len(slots.running))
-    return sum(held[216:]) / 648
+    return sum(held[216:]) / 216
 
 
 async def test_shares_hold_against_eight_times_as_many_clients(serve_slots, engine):
@@ -60,7 +61,7 @@ async def test_an_owner_returns_to_a_full_pool_and_each_borrower_is_answered_and
     served, slots = await serve_slots(4, 'reclaim_after = "50ms"')
     async with through(served, owner="nlp", borrower="chem") as route:
         requests = [route.send("borrower") for _ in range(4)]
-        await eventually(lambda: len(slots.running) == 4)
+        await slots.filled()
         requests += [route.send("owner") for _ in range(3)]
         await eventually(lambda: slots.started.count("owner") == 3)
         assert (engine.cancelled, [result.status for result in route.results]) == (3, [0] * 7)
@@ -75,7 +76,7 @@ async def test_an_owner_returns_to_a_full_pool_and_each_borrower_is_answered_and
     async with straight_to(engine.url) as route:
         for _ in range(4):
             route.send("borrower")
-        await eventually(lambda: len(slots.running) == 4)
+        await slots.filled()
         route.send("owner")
         await eventually(lambda: slots.waiting)
         assert "owner" not in slots.started
@@ -84,6 +85,7 @@ async def test_an_owner_returns_to_a_full_pool_and_each_borrower_is_answered_and
 async def turnovers_before_one_request(route, slots, queue_holds):
     for _ in range(500 + slots.count):
         route.send("colleague")
+    await slots.filled()
     await eventually(lambda: queue_holds(500))
     route.send("person")
     await eventually(lambda: queue_holds(501))

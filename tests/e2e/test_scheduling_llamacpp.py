@@ -10,6 +10,7 @@ import pytest
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.load import next_to_start, straight_to, through
+from tests.support.serve import serving
 
 # Far longer than any test runs.
 LONG = {"max_tokens": 950, "ignore_eos": True}
@@ -39,9 +40,11 @@ async def direct(llama_server):
         await eventually(lambda: is_idle(route))
 
 
-@pytest.fixture
-def served(serve, llama_server):
-    return serve(pool(capacity=2, extra='reclaim_after = "100ms"'), model(llama_server, engine="llamacpp"))
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, llama_server):
+    parts = pool(capacity=2, extra='reclaim_after = "100ms"'), model(llama_server, engine="llamacpp")
+    with serving(tmp_path_factory.mktemp("llamacpp"), *parts) as served:
+        yield served
 
 
 async def test_an_owner_overtakes_a_flood(served, direct):

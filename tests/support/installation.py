@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import random
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -73,10 +74,23 @@ class Installation:
             return connection.execute(statement).fetchall()
 
     def usage(self, replica, key):
-        headers = {"authorization": f"Bearer {key}"}
-        reply = self._client.get(f"{replica.url}/v1/usage", headers=headers)
+        return self._get(replica, "/v1/usage", {"authorization": f"Bearer {key}"}).json()
+
+    def _get(self, replica, path, headers=None):
+        """A refusal is a failed assertion, which `settle` waits out: workers recover one by one."""
+        reply = self._client.get(replica.url + path, headers=headers)
         assert reply.status_code == 200, reply.text
-        return reply.json()
+        return reply
+
+    @contextlib.contextmanager
+    def engines_paused(self):
+        for engine in self.engines:
+            engine.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for engine in self.engines:
+                engine.send_signal(signal.SIGCONT)
 
     @contextlib.contextmanager
     def ledger_locked(self):
@@ -106,13 +120,12 @@ class Installation:
     def check_idle(self):
         assert self.redis.held() == {}
         for replica in self.replicas.values():
-            assert answers(f"{replica.url}/healthz")
-            (main,) = self._client.get(f"{replica.url}/admin/fairshare", headers=ADMIN).json()["data"]
+            self._get(replica, "/healthz")
+            (main,) = self._get(replica, "/admin/fairshare", ADMIN).json()["data"]
             assert (main["inflight"], main["queued"], main["queued_bytes"]) == (0, 0, 0)
             for key in self.keys:
                 assert [budget["held"] for budget in self.usage(replica, key)["budgets"]] == [0]
-            page = self._client.get(f"{replica.url}/metrics").text
-            assert "\nllmflow_accounting_queue_length 0.0\n" in page
+            assert "\nllmflow_accounting_queue_length 0.0\n" in self._get(replica, "/metrics").text
 
     async def settle(self, results):
         """Spools are stored and leases run out by themselves, but not at once."""
@@ -173,12 +186,8 @@ class Traffic:
 
     def __init__(self, installation, session, leaving=0.1, tokens=6):
         self.results = []
-        self._installation, self._session, self._leaving, self._tokens = (
-            installation,
-            session,
-            leaving,
-            tokens,
-        )
+        self._installation, self._session = installation, session
+        self._leaving, self._tokens = leaving, tokens
         self._chance = random.Random(7)
 
     async def keep_sending(self, pause):

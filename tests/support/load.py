@@ -97,7 +97,7 @@ class Route:
 
 
 @contextlib.asynccontextmanager
-async def _route(url, model, keys):
+async def route_to(url, model, keys):
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         route = Route(session, url, model, keys)
         try:
@@ -110,12 +110,12 @@ async def _route(url, model, keys):
 async def through(served, **teams):
     """Each keyword is a user, who gets a key of their own in that team."""
     keys = {user: await asyncio.to_thread(served.new_key, team) for user, team in teams.items()}
-    async with _route(served.url, "chat", keys) as route:
+    async with route_to(served.url, "chat", keys) as route:
         yield route
 
 
 def straight_to(url):
-    return _route(url, "smollm2", {})
+    return route_to(url, "smollm2", {})
 
 
 async def next_to_start(route, waiting, flood, late):

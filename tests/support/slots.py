@@ -5,6 +5,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+from tests.support.clock import eventually
 from tests.support.engine import FakeEngine, answer
 from tests.support.processes import answers, free_port, running, wait_until
 
@@ -37,6 +38,10 @@ class Slots:
             self.running.remove(run)
             self._free.release()
         return await answer()(request)
+
+    async def filled(self):
+        """The gateway counts a request before it arrives here, and a late one would pass for a turnover."""
+        await eventually(lambda: len(self.running) == self.count)
 
     def finish_oldest(self):
         next(end for _, end in self.running if not end.is_set()).set()
