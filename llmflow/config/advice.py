@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from llmflow.config.problems import Problem
+from llmflow.config.problems import Problem, suggestion
 from llmflow.config.schema import Config, Model
 
 
@@ -11,6 +11,7 @@ def warnings(config: Config) -> Iterator[Problem]:
         yield config.store.source.problem("kind", "warning: keys and usage are lost when the process ends")
     for model in config.models.values():
         yield from _model_warnings(model, config)
+    yield from _team_warnings(config)
 
 
 def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
@@ -30,3 +31,13 @@ def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
                 f'warning: upstream "{upstream.name}" has no max_active; set it to vLLM\'s --max-num-seqs '
                 "so that requests wait in the fair queue and not inside vLLM",
             )
+
+
+def _team_warnings(config: Config) -> Iterator[Problem]:
+    """A team may have been made through the API, so only a name that looks like a slip is pointed out."""
+    teams = [team for org in config.orgs.values() for team in org.teams]
+    for section in config.walk():
+        if not (team := getattr(section, "team", None)) or team in teams:
+            continue
+        if hint := "; that is an organisation" if team in config.orgs else suggestion(team, teams):
+            yield section.source.problem("team", f'warning: this file declares no team "{team}"{hint}')
