@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from llmflow.config.secrets import create_secret_file
 from llmflow.config.values import Address
@@ -34,11 +35,11 @@ pool "main" {{
 _MODEL = """
 model {name} {{
 {attributes}
-  # GPU-hours per million tokens. Until they are set, requests cost nothing and no budget runs out.
+  # GPU-hours per million tokens. While all are 0, requests cost nothing and no budget runs out.
   cost {{
-    input_per_mtok  = 0
-    cached_per_mtok = 0
-    output_per_mtok = 0
+    input_per_mtok  = {prices.input}
+    cached_per_mtok = {prices.cached}
+    output_per_mtok = {prices.output}
   }}
 
   upstream "engine" {{
@@ -51,7 +52,16 @@ model {name} {{
 _SAMPLE = EngineFacts("http://gpu01.example:8000", "vllm", {"my-model": None}, None)
 
 
-def write_installation(path: Path, listen: Address, facts: EngineFacts | None, key_file: Path | None) -> None:
+class Prices(NamedTuple):
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+
+
+FREE = Prices()
+
+
+def write_installation(path: Path, text: str) -> None:
     """Raises FileExistsError if there is a configuration already. Secrets that exist are kept."""
     if path.exists():
         raise FileExistsError(path)
@@ -59,14 +69,14 @@ def write_installation(path: Path, listen: Address, facts: EngineFacts | None, k
     for secret in SECRETS:
         create_secret_file(path.parent / secret)
     with open(path, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(render(listen, facts, key_file))
+        file.write(text)
 
 
-def render(listen: Address, facts: EngineFacts | None, key_file: Path | None) -> str:
+def render(listen: Address, facts: EngineFacts | None, key_file: Path | None, prices: Prices = FREE) -> str:
     head = _HEAD.format(listen=_quote(listen), capacity=(facts and facts.slots) or VLLM_DEFAULT_SEQUENCES)
     if facts:
-        return head + "".join(_model(name, facts, key_file) for name in facts.models)
-    sample = _model("my-model", _SAMPLE, Path("secrets/engine.key")).strip().splitlines()
+        return head + "".join(_model(name, facts, key_file, prices) for name in facts.models)
+    sample = _model("my-model", _SAMPLE, Path("secrets/engine.key"), prices).strip().splitlines()
     return (
         head
         + "\n# Describe each model like this.\n"
@@ -74,7 +84,7 @@ def render(listen: Address, facts: EngineFacts | None, key_file: Path | None) ->
     )
 
 
-def _model(name: str, facts: EngineFacts, key_file: Path | None) -> str:
+def _model(name: str, facts: EngineFacts, key_file: Path | None, prices: Prices) -> str:
     attributes = {
         "engine": _quote(facts.engine),
         "pool": _quote("main"),
@@ -84,6 +94,7 @@ def _model(name: str, facts: EngineFacts, key_file: Path | None) -> str:
     return _MODEL.format(
         name=_quote(name),
         attributes="".join(f"  {key:14} = {value}\n" for key, value in attributes.items() if value),
+        prices=prices,
         base_url=_quote(facts.base_url),
         slots=facts.slots or VLLM_DEFAULT_SEQUENCES,
         slots_meaning="the server's slots" if facts.slots else "set this to vLLM's --max-num-seqs",

@@ -38,7 +38,7 @@ class Command(base.Command):
             raise CommandError("--key-file needs --upstream")
         facts = self._probe(options["upstream"], key_file) if options["upstream"] else None
         try:
-            scaffold.write_installation(path, options["listen"], facts, key_file)
+            scaffold.write_installation(path, scaffold.render(options["listen"], facts, key_file))
         except OSError as error:
             raise CommandError(f"cannot write {error.filename or path}: {error.strerror}") from None
         self.tell(f"Wrote {path}. The master key is in {path.parent / scaffold.MASTER_KEY_FILE}.")

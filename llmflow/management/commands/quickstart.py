@@ -20,6 +20,8 @@ from llmflow.setup.probe import EngineFacts
 
 # The simulated installation is kept apart, so that it is never in the way of a real one.
 SIMULATED_CONFIG = Path(".run", "gateway.hcl")
+# High, so that a few requests show in the console and can spend a budget.
+SIMULATED_PRICES = scaffold.Prices(input=100, cached=10, output=1000)
 
 
 class Command(init.Command):
@@ -35,6 +37,7 @@ class Command(init.Command):
         path = path.parent / SIMULATED_CONFIG
         engine = await self._simulate(path, options["listen"])
         self.tell("No engine was named, so a SIMULATED one is answering. It runs no model.")
+        self.tell(f"Its prices are made up. Other commands, such as `login-link`, need -c {path}")
         try:
             await self._serve(config.load(path))
         finally:
@@ -59,7 +62,7 @@ class Command(init.Command):
         if not path.exists():
             url = f"http://127.0.0.1:{engine.addresses[0][1]}"
             facts = EngineFacts(url, "vllm", {simulated.MODEL: simulated.CONTEXT_LENGTH}, slots=4)
-            scaffold.write_installation(path, listen, facts, None)
+            scaffold.write_installation(path, scaffold.render(listen, facts, None, SIMULATED_PRICES))
         return engine
 
     async def _serve(self, loaded: Config) -> None:
