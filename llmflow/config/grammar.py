@@ -22,7 +22,12 @@ GRAMMAR_REVISION = 1
 _OPENERS = {"LBRACE", "LSQB", "LPAR", "INTERP_START", "DIRECTIVE_START"}
 _CLOSERS = {"RBRACE", "RSQB", "RPAR"}
 _ESCAPES = {"ESCAPED_INTERPOLATION": "$${", "ESCAPED_DIRECTIVE": "%%{"}
-_CURLY_QUOTES = "\u201c\u201d\u2018\u2019'"
+_ADVICE = {
+    **dict.fromkeys("\u201c\u201d\u2018\u2019'", 'write strings in straight double quotes (")'),
+    "\u00a0": "this is a no-break space, as pasted from a web page; type a plain one",
+    ",": "write numbers like 1234.5, and each attribute on a line of its own",
+    ":": "write name = value",
+}
 
 
 def parse(text: str) -> Tree[Token]:
@@ -52,8 +57,8 @@ def _explain(error: UnexpectedInput) -> str:
         found = error.char
     else:
         return "the file ends inside a block, a list or a string"
-    if found in _CURLY_QUOTES:
-        return f'unexpected {found}; write strings in straight double quotes (")'
+    if found in _ADVICE:
+        return f"unexpected {found!r}; {_ADVICE[found]}"
     return "unexpected end of line" if found == "\n" else f"unexpected {found!a}"
 
 

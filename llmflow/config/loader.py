@@ -1,6 +1,7 @@
 """From a file's bytes to a `Config`."""
 
 import codecs
+import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -24,8 +25,10 @@ def load(path: Path, *checks: Check) -> Config:
 
 def loads(text: str, path: Path = Path("gateway.hcl"), *checks: Check) -> Config:
     problems: list[Problem] = []
+    # HCL takes an accent to be the same whether it is part of its letter or follows it.
+    text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
     try:
-        parsed = read_blocks(text.replace("\r\n", "\n").replace("\r", "\n"), problems)
+        parsed = read_blocks(text, problems)
     except Mistake as mistake:
         raise ConfigError(path, [mistake.problem]) from None
     config = Decoder(path.absolute().parent, problems).decode(Config, parsed, path=path)

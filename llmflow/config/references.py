@@ -52,7 +52,7 @@ def vault_reference(value: object) -> VaultReference:
 def file_reference(value: object) -> FileReference:
     if values.text(value).startswith("vault:"):
         raise ValueError("must name a file")
-    return FileReference(Path(values.text(value).removeprefix("file:")))
+    return FileReference(values.path(values.text(value).removeprefix("file:")))
 
 
 def secret(value: object) -> SecretReference:

@@ -146,6 +146,9 @@ def duration(value: object) -> float:
 
 
 def path(value: object) -> Path:
+    # A folder named "~" would be made without complaint, and the data put where nobody looks.
+    if text(value).startswith(("~", "$")):
+        raise ValueError("must be written out, since ~ and variables are not expanded")
     return Path(text(value))
 
 

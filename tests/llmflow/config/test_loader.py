@@ -1,4 +1,5 @@
 import codecs
+import unicodedata
 from decimal import Decimal
 from pathlib import Path
 
@@ -34,14 +35,16 @@ def test_the_example_loads():
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("  ", "\t").rstrip().encode(),
+        lambda text: unicodedata.normalize("NFD", text).encode(),
     ],
-    ids=["bom", "crlf", "cr", "utf-16", "tabs"],
+    ids=["bom", "crlf", "cr", "utf-16", "tabs", "decomposed"],
 )
 def test_a_file_loads_the_same_however_an_editor_saved_it(tmp_path, save):
     path = tmp_path / "gateway.hcl"
-    path.write_text(EXAMPLE.read_text())
+    text = EXAMPLE.read_text().replace("lab-chem", "Équipe Génie")
+    path.write_text(text, encoding="utf-8")
     clean = load(path)
-    path.write_bytes(save(EXAMPLE.read_text()))
+    path.write_bytes(save(text))
     assert load(path) == clean
 
 
@@ -88,6 +91,10 @@ def test_every_problem_is_listed_at_once_and_in_order():
             'sso {\nissuer = "https://a.example"\nclient_id = "a"\nredirect_url = "https://b.example/"\n}',
             "must end in /admin/callback",
         ),
+        ('data_dir = "~/llmflow"', "not expanded"),
+        ('metrics_token_file = "$HOME/token"', "not expanded"),
+        ("retries\u00a0= 1", "no-break space"),
+        ('org "west" { share = 0,1 }', "like 1234.5"),
         ("limits = 3", "is a block"),
         ('metrics_token_file = "vault:secret/../sys#x"', "must be vault:"),
     ],
