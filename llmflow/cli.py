@@ -1,6 +1,7 @@
 """The command line: Django's own, with `-c FILE`, hyphens in names, and no traceback for a mistake."""
 
 import difflib
+import io
 import os
 import pkgutil
 import sys
@@ -19,6 +20,9 @@ COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A report is UTF-8 in any locale, as it is from the API.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     arguments = _take_config_option(sys.argv[1:]) or ["help"]
     if arguments[0] == "version" or "--version" in arguments:
         sys.stdout.write(f"llmflow {_version()}\n")

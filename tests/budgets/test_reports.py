@@ -183,8 +183,9 @@ def test_a_timeline_has_a_point_for_each_hour_with_its_errors_and_refusals(db):
     assert not any(point.requests for point in timeline(OPERATOR, period, "hour", key="key-2"))
 
 
-def test_the_real_server_streams_what_the_command_exports(serve, tmp_path):
-    lines = [orjson.dumps(record("2026-10-02T10:00", key=f"key-{n}", cost=n)) + b"\n" for n in range(1200)]
+def test_the_real_server_streams_what_the_command_exports_in_any_locale(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    lines = [orjson.dumps(record("2026-10-02T10:00", key=f"clé-{n}", cost=n)) + b"\n" for n in range(1200)]
     (spool := tmp_path / "data/spool").mkdir(parents=True)
     (spool / "old.v1.spool").write_bytes(b"".join(lines))
     served = serve()
