@@ -37,6 +37,7 @@ model "my-model" {
   # GPU-hours per million tokens.
   cost {
     input_per_mtok  = 0.02
+    cached_per_mtok = 0.002
     output_per_mtok = 0.20
   }
 
