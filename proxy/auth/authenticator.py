@@ -15,6 +15,7 @@ from proxy.auth.access_tokens import AccessTokens
 from proxy.auth.cache import KeyCache, Known
 from proxy.auth.last_use import LastUse
 from proxy.auth.outage import Outage
+from proxy.auth.renewal import Renewals
 from proxy.auth.rotation import keep_rotating
 from proxy.errors import ApiError, network_not_allowed, unavailable
 from proxy.exchange import Exchange
@@ -32,6 +33,7 @@ class Authenticator:
         self.cache = KeyCache(config.key_cache_ttl, clock)
         self.last_use = LastUse()
         self.outage = Outage()
+        self.renewals = Renewals(self._look_up_key)
         self.tokens = AccessTokens(config.jwt, config.key_cache_ttl, clock) if config.jwt else None
         self._config, self._clock = config, clock
         self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
@@ -44,6 +46,7 @@ class Authenticator:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.last_use.run())
             tasks.create_task(self.outage.run())
+            tasks.create_task(self.renewals.run())
             tasks.create_task(keep_rotating(self._config))
             if self.tokens:
                 tasks.create_task(self.tokens.run())
@@ -84,7 +87,9 @@ class Authenticator:
         tokens = self.tokens if secret.count(".") == 2 else None
         cache = tokens.cache if tokens else self.cache
         if known := cache.known(digest):
-            if known.fresh_until > self._clock():
+            if (left := known.fresh_until - self._clock()) > 0:
+                if not tokens and left < self._config.key_cache_ttl / 2:
+                    self.renewals.note(digest)
                 return known.caller
         elif wait := failures.limit.retry_after(client):
             message = "Too many failed authentications from your network. Check your key, then wait."
@@ -93,8 +98,10 @@ class Authenticator:
             return None
         elif len(self._lookups) >= MAX_LOOKUPS:
             raise unavailable("overloaded", "Too many keys are waiting to be checked.")
-        find = partial(tokens.find_caller, secret) if tokens else partial(run_query, find_caller, digest)
-        look_up = partial(self._look_up, digest, cache, find)
+        if tokens:
+            look_up = partial(self._look_up, digest, cache, partial(tokens.find_caller, secret))
+        else:
+            look_up = partial(self._look_up_key, digest)
         return await (self._read_again(known, look_up) if known and not known.has_changed else look_up())
 
     async def _read_again(self, known: Known, look_up: Find) -> Caller | None:
@@ -109,6 +116,9 @@ class Authenticator:
         if known.has_changed:
             raise _cannot_check()
         return known.caller
+
+    async def _look_up_key(self, digest: str) -> Caller | None:
+        return await self._look_up(digest, self.cache, partial(run_query, find_caller, digest))
 
     async def _look_up(self, digest: str, cache: KeyCache, find: Find) -> Caller | None:
         """Requests that bring the same secret at once share one query."""

@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from accounts.database import run_query
 from accounts.models import Key
+from proxy.auth import authenticator
 from tests.support.clock import Clock
 
 OUTSIDE = "198.51.100.7"
@@ -48,6 +49,16 @@ async def test_hits_never_extend_the_life_of_a_key_revoked_elsewhere(start_gatew
         clock.advance(11)
         seen.append(await status(gateway))
     assert seen == [200, 200, 401]
+
+
+async def test_a_key_in_use_is_read_again_before_a_request_has_to_wait_for_it(start_gateway, monkeypatch):
+    gateway = await start_gateway(clock=(clock := Clock()))
+    for _ in range(2):
+        await status(gateway)
+        clock.advance(20)
+    await gateway.gateway.authenticator.renewals.renew()
+    monkeypatch.setattr(authenticator, "find_caller", lambda digest: None)
+    assert await status(gateway) == 200
 
 
 async def test_a_replaced_secret_lasts_its_grace_period_and_a_key_until_its_expiry(start_gateway):
