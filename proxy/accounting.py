@@ -31,7 +31,7 @@ class Accounting:
         clock: Callable[[], float],
         registry: CollectorRegistry,
     ) -> None:
-        self.ledger = Ledger(data_dir / "spool", config.store)
+        self.ledger = Ledger(data_dir / "spool", config.store, before_storing=live.settled)
         self.estimator = Estimator()
         self.live = live
         self.budgets = Budgets(config, clock, self.ledger, self.live)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,10 +27,12 @@ ADOPT_SECONDS = 5
 
 
 class Ledger:
-    def __init__(self, folder: Path, settings: Store) -> None:
+    def __init__(
+        self, folder: Path, settings: Store, before_storing: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         self.spool = Spool(folder, settings.queue_size)
         self.written = self.failed_writes = self.dropped = 0
-        self._batch_size = settings.batch_size
+        self._batch_size, self._before_storing = settings.batch_size, before_storing
         self._flushing = asyncio.Lock()
         self._failing = False
         self._since_snapshot: list[Record] | None = None
@@ -101,6 +103,8 @@ class Ledger:
         return not self._failing
 
     async def _flush_segment(self, segment: Segment, end: int) -> None:
+        if segment.stored < end and self._before_storing:
+            await self._before_storing()
         while segment.stored < end:
             offset, lines, new = await run_query(_store_next, segment, self._batch_size, end)
             self.spool.mark_stored(segment, offset, lines)

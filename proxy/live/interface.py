@@ -36,10 +36,13 @@ class Live(Protocol):
     async def settle(self, claim: Claim, used_tokens: int, caps: Sequence[Cap], cost: int) -> None:
         """At the end, once. Gives back whatever the claim took, if anything, and adds the cost to `caps`."""
 
+    async def settled(self) -> None:
+        """Waits until every `settle` so far has taken effect, which `settle` itself need not."""
+
     async def catch_up(self, spends: Sequence[tuple[Cap, int]]) -> None:
         """Raises each budget's spend to what the ledger shows, and never lowers it.
 
-        A cost is settled before it is recorded, so what the count has beyond the ledger is spend not yet
+        A cost is settled before it is stored, so what the count has beyond the ledger is spend not yet
         stored. The larger of the two therefore misses nothing and counts nothing twice.
         """
 

@@ -42,6 +42,9 @@ class LocalLive:
             tally = (cap.budget.id, cap.window)
             self._spent[tally] = self._spent.get(tally, 0) + cost
 
+    async def settled(self) -> None:
+        pass
+
     async def catch_up(self, spends: Sequence[tuple[Cap, int]]) -> None:
         now = time.time()
         self._spent = {tally: spent for tally, spent in self._spent.items() if tally[1].end > now}

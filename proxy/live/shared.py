@@ -1,5 +1,6 @@
 """Live state in Redis. The rules are in proxy/shared/lua; this remembers what to say again on a join."""
 
+import asyncio
 import contextlib
 from collections.abc import Sequence
 from typing import Any
@@ -51,8 +52,14 @@ class SharedLive:
         self._admitted.pop(claim.id, None)
         self._holds.pop(claim.id, None)
         # Without Redis, the next join gives back what the claim took, and `catch_up` brings its cost.
+        self.link.post("settle", _claim(claim), float(used_tokens), _caps(caps), _amount(cost))
+        # That is sent on the loop's next turn. Going ahead of the answer's last byte, it reaches Redis
+        # before the client's next request can.
+        await asyncio.sleep(0)
+
+    async def settled(self) -> None:
         with contextlib.suppress(ApiError):
-            await self.link.ask("settle", _claim(claim), float(used_tokens), _caps(caps), _amount(cost))
+            await self.link.ask("ping")
 
     async def catch_up(self, spends: Sequence[tuple[Cap, int]]) -> None:
         self._spends = [(_cap(cap), _amount(spent)) for cap, spent in spends if spent]

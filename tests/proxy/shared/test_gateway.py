@@ -47,6 +47,23 @@ async def test_a_request_with_limits_and_a_budget_takes_two_round_trips_and_one_
     assert redis_server.held() == {}
 
 
+async def test_an_answer_does_not_wait_for_its_cost_to_be_settled_but_its_record_does(
+    replica, engine, redis_server
+):
+    await put_budget(replica, 1)
+    ledger, engine.reply = replica.gateway.accounting.ledger, after(gate := asyncio.Event())
+    reply = replica.chat()
+    await eventually(lambda: engine.running)
+    redis_server.freeze()
+    gate.set()
+    assert (await reply).status == 200
+    flushed = asyncio.create_task(ledger.flush())
+    await asyncio.wait([flushed], timeout=0.3)
+    assert ledger.written == 0
+    redis_server.thaw()
+    assert (await flushed, ledger.written) == (True, 1)
+
+
 async def test_a_replica_that_may_have_missed_a_change_trusts_no_cached_key(replica, redis_server):
     assert (await replica.chat()).status == 200
     await run_query(lambda: Key.objects.update(secret_hash="changed unannounced"))
