@@ -23,10 +23,27 @@ logger = logging.getLogger(__name__)
 STALE_PERIODS = 3
 
 
+class _Scope:
+    """One scope's budgets. Their caps are worked out anew only when a period or an increase has ended."""
+
+    def __init__(self) -> None:
+        self.budgets: list[Budget] = []
+        self._caps: list[Cap] = []
+        self._since = self._until = 0.0
+
+    def at(self, moment: float) -> list[Cap]:
+        if not self._since <= moment < self._until:
+            self._caps = [Cap.of(budget, moment) for budget in self.budgets]
+            expiries = [end.timestamp() for budget in self.budgets if (end := budget.increase_expires_at)]
+            ends = [*(cap.window.end for cap in self._caps), *(end for end in expiries if end > moment)]
+            self._since, self._until = moment, min(ends)
+        return self._caps
+
+
 class Budgets:
     def __init__(self, config: Config, clock: Callable[[], float], ledger: Ledger, live: Live) -> None:
         self._config, self._clock, self._ledger, self._live = config, clock, ledger, live
-        self._by_scope: dict[str, list[Budget]] = {}
+        self._by_scope: dict[str, _Scope] = {}
         # When the first refresh began that has not succeeded.
         self._unread_since: float | None = None
         # Scopes with a change that has not been read yet. Only their requests wait for it; all, for None.
@@ -56,10 +73,11 @@ class Budgets:
     def caps(self, scopes: Sequence[str], model: str | None, now: float) -> list[Cap]:
         """The budgets on these scopes that cover the model or, with None, any model."""
         return [
-            Cap.of(budget, now)
+            cap
             for scope in scopes
-            for budget in self._by_scope.get(scope, ())
-            if model is None or budget.model in ("", model)
+            if scope in self._by_scope
+            for cap in self._by_scope[scope].at(now)
+            if model is None or cap.budget.model in ("", model)
         ]
 
     @property
@@ -102,7 +120,7 @@ class Budgets:
     async def _adopt(self, budgets: list[Budget], unstored: list[Record]) -> None:
         self._by_scope = {}
         for budget in budgets:
-            self._by_scope.setdefault(budget.scope, []).append(budget)
+            self._by_scope.setdefault(budget.scope, _Scope()).budgets.append(budget)
         extra: Counter[tuple[Any, ...]] = Counter()
         for record in unstored:
             for cap in self.caps(scopes_of(record), record.model, record.finished_at):

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 from twisted.internet import tcp
 
@@ -12,6 +14,20 @@ class EagerTransport(tcp.Server):
     That is two system calls and a turn of the loop for every token, to learn what is nearly always
     true. This tries the socket first, and leaves to Twisted only what did not fit.
     """
+
+    # Of each read. A long prompt then arrives in one turn of the loop, not four.
+    bufferSize = 256 * 1024
+
+    @cached_property
+    def _addresses(self) -> tuple[Any, Any]:
+        """Twisted would ask the kernel again for every request."""
+        return super().getPeer(), super().getHost()
+
+    def getPeer(self) -> Any:
+        return self._addresses[0]
+
+    def getHost(self) -> Any:
+        return self._addresses[1]
 
     def write(self, data: bytes) -> None:
         if self.connected and not self._writeDisconnected and not self.has_unsent_data:
