@@ -5,7 +5,9 @@ docs/performance.md explains the method. Exits with 1 if a target is missed.
 
 import argparse
 import itertools
+import math
 import operator
+import statistics
 import sys
 import tempfile
 
@@ -14,8 +16,13 @@ import uvloop
 from llmflow.server.preparation import allow_many_sockets
 from tests.benchmarks.rig import contenders, measures
 from tests.benchmarks.rig.seed import MONTH
+from tests.benchmarks.rig.upstream import TOKENS_PER_SECOND
 
 PLANTED_DELAY = 0.002
+PASSES = 3
+POOL_SIZES = (256, 1024, 4096)
+# The part of a core that a worker should use, which leaves room for bursts.
+WORKER_LOAD = 0.7
 LARGE_PROMPT = "All work and no play.\n" * 9100
 LARGE, SHARED, UVICORN = "llmflow, 10,000 keys", "llmflow, Redis and PostgreSQL", "llmflow, uvicorn"
 
@@ -65,6 +72,13 @@ class Results(dict):
             if any(cells):
                 print(f"| {heading} |", " | ".join(cells), "|")
 
+    def print_workers(self):
+        seconds_a_token = self.get(SHARED, self["llmflow"])["token"] / FIGURES["token"][1]
+        print("\n| Streams | Cores | Workers |\n|---|---|---|")
+        for streams in POOL_SIZES:
+            cores = streams * TOKENS_PER_SECOND * seconds_a_token
+            print(f"| {streams:,} | {cores:.1f} | {math.ceil(cores / WORKER_LOAD)} |")
+
     def check_targets(self):
         print("\n| Target | Measured | Bound | |\n|---|---|---|---|")
         verdicts = []
@@ -98,6 +112,14 @@ async def measure_latency(results, rig, everyone, rounds):
             "large_prompt": large[name][0],
         }.items():
             results.note(figure, name, value)
+
+
+async def measure_load(results, running):
+    """The median of a few passes over all of them, since the machine's own speed drifts."""
+    for figure, measure in (("token", measures.cpu_per_token), ("throughput", measures.requests_per_second)):
+        passes = [[await measure(contender) for contender in running.values()] for _ in range(PASSES)]
+        for name, values in zip(running, zip(*passes, strict=True), strict=True):
+            results.note(figure, name, statistics.median(values))
 
 
 async def measure_stalls(results, large):
@@ -138,12 +160,11 @@ async def main(options):
             results.note("start", name, contender.start_seconds)
             results.note("idle", name, contender.resident_bytes())
         results.note("stream", "llmflow", await measures.memory_per_stream(running["llmflow"]))
-        for name, contender in running.items():
-            results.note("token", name, await measures.cpu_per_token(contender))
-            results.note("throughput", name, await measures.requests_per_second(contender))
+        await measure_load(results, running)
         if LARGE in running:
             await measure_stalls(results, running[LARGE])
     results.print_figures()
+    results.print_workers()
     return results.check_targets()
 
 
@@ -151,7 +172,7 @@ if __name__ == "__main__":
     everything = ["uvicorn", "large", "shared", "litellm", "nginx"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", nargs="*", choices=everything, default=everything, help="default: all")
-    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=2000)
     chosen = parser.parse_args()
     if "litellm" in chosen.beside:
         contenders.install_litellm()

@@ -11,6 +11,8 @@ from tests.benchmarks.rig.load import Client, chat_request
 from tests.benchmarks.rig.upstream import TOKENS_PER_SECOND
 
 WARM_UP_ROUNDS = 30
+# A proxy goes on working after its last byte. On few cores, that would be timed as the next one's delay.
+PAUSE_SECONDS = 0.004
 
 
 @contextlib.asynccontextmanager
@@ -39,6 +41,7 @@ async def added_latency(direct, contenders, rounds, *, timing="total", **fields)
                 answer = await clients[contender].call(next(requests[contender]))
                 if number >= 0:
                     samples[contender].append(getattr(answer, timing))
+                await asyncio.sleep(PAUSE_SECONDS)
     return {
         contender.name: [
             percentile(samples[contender], rank) - percentile(samples[direct], rank) for rank in (50, 99)
