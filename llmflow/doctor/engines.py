@@ -100,7 +100,9 @@ def _usage_of_repeat(client: httpx.Client, path: str, model: Model, **fields: An
 
 
 def _check_capacity(pool: Pool, slots: list[int | None]) -> Note:
-    if not slots or None in slots:
+    if not slots:
+        return Verdict.WARNING, "no model uses it; add a model block"
+    if None in slots:
         return Verdict.UNCHECKED, "capacity, since not all its servers' slots are known; set max_active"
     if pool.capacity > (total := sum(filter(None, slots))):
         return Verdict.FAILED, f"capacity promises {pool.capacity} slots of {total}; set capacity = {total}"

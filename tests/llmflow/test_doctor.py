@@ -71,6 +71,7 @@ async def test_a_vllm_is_told_its_flags_and_a_provider_its_exact_issuer(configur
     assert wrong.startswith(f"FAILED     jwt: it calls itself '{url}/'")
     assert right.startswith("ok")
     assert "is the engine running?" in report(check_engines, configure(pool(), model(url)))
+    assert "no model uses it" in report(check_engines, configure(pool()))
     assert "check issuer" in report(check_identity, configure(jwt(url)))
 
 
