@@ -13,8 +13,11 @@ from budgets.money import NANO
 from budgets.reports.ranges import Range
 from budgets.reports.sources import rollups_for
 from budgets.reports.timeline import Point
+from llmflow.console.rankings import COLUMNS, Row
 
 MAX_SERIES = 6
+# One row more shows whether there are others.
+RANKED_ROWS = MAX_SERIES + 1
 HOURLY_UP_TO = timedelta(days=3)
 MEASURES = {
     "cost": "GPU-hours",
@@ -48,10 +51,13 @@ def split_by(
     points: Sequence[Point],
     measure: str,
     group: str,
-    names: Sequence[str],
+    ranked: Sequence[Row],
     where: Mapping[str, Any],
 ) -> Series:
-    """A series for each of the first names, and one for all the rest. A project's is `team/project`."""
+    """A series for each of the first rows, and one for all the rest. A project's is `team/project`."""
+    names = [
+        "{team}/{project}".format(**row.names) if group == "project" else row.names[group] for row in ranked
+    ]
     shown = names[:MAX_SERIES]
     amounts: dict[str, dict[datetime, int]] = {name: {} for name in shown}
     for start, name, amount in _sums(actor, period, measure, group, shown, where):
@@ -73,7 +79,7 @@ def _label(name: str, group: str) -> str:
 def _sums(
     actor: Actor, period: Range, measure: str, group: str, shown: Sequence[str], where: Mapping[str, Any]
 ) -> list[tuple[datetime, str, int]]:
-    column = {"tag": "tags", "user": "user_id"}.get(group, group)
+    column = COLUMNS.get(group, group)
     names: dict[Any, str] = {name: name for name in shown}
     if group == "user":
         names = {0: ""} | dict(User.objects.filter(name__in=shown).values_list("pk", "name"))

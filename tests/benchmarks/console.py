@@ -40,7 +40,8 @@ from tests.support.usage import record  # noqa: E402
 TEAMS, KEYS, PEOPLE, BUDGETS, DAYS_USED = 500, 10_000, 5000, 1000, 5
 LIMIT_MS = 300
 ROLES = ("proxy_admin", "org_admin", "member")
-VIEWS = [f"usage?group={group}" for group in ("key", "user", "tag", "team&then=model", "team&then=day")]
+GROUPINGS = ("key", "user", "project", "tag", "team&then=model", "team&then=day", "key&then=day")
+VIEWS = [f"usage?group={grouping}" for grouping in GROUPINGS]
 VIEWS += ["keys?q=batch+99", "keys?page=400", "people?q=member-49", "audit?q=key-99", "requests?hours=168"]
 
 

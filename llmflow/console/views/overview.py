@@ -4,7 +4,6 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from accounts.actor import Actor
-from budgets.reports import spend
 from budgets.reports.timeline import timeline
 from llmflow.console import charts, lookups
 from llmflow.console.attention import concerns
@@ -14,6 +13,7 @@ from llmflow.console.headers import Header
 from llmflow.console.links import Link, url
 from llmflow.console.offers import first_call
 from llmflow.console.pages import PageRequest, page, show
+from llmflow.console.rankings import largest
 from llmflow.console.views.usage import totals_of
 
 # The fullest budgets are examined for what needs attention, and the first few of them shown.
@@ -26,11 +26,11 @@ def overview(request: PageRequest) -> HttpResponse:
     period = whole_days(today - timedelta(days=DEFAULT_DAYS - 1), today)
     points = timeline(actor, period, "day")
     group = "org" if actor.sees_everything else "team" if actor.readable_orgs else "model"
-    rows = sorted(spend.report(actor, period, [group]).rows, key=lambda row: row[-2], reverse=True)
     totals = totals_of(points)
     # Models need not have prices.
     measure = "cost" if totals["cost"] else "requests"
-    series = charts.split_by(actor, period, points, measure, group, [row[0] for row in rows], {})
+    rows = largest(actor, period, [group], [measure], {}, charts.RANKED_ROWS)
+    series = charts.split_by(actor, period, points, measure, group, rows, {})
     gauges = gauges_of(actor, fullest_first(in_service(lookups.budgets(actor)))[:EXAMINED_BUDGETS])
     found = concerns(actor, gauges, points[-1])
     may_create_key = lookups.teams_for_new_keys(actor).exists()

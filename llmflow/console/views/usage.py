@@ -16,6 +16,7 @@ from llmflow.console.headers import Header
 from llmflow.console.links import Link, url
 from llmflow.console.offers import first_call
 from llmflow.console.pages import PageRequest, page, paged, show, spreadsheet
+from llmflow.console.rankings import Row, largest
 
 GROUPS = {
     "org": "Organisation",
@@ -28,8 +29,8 @@ GROUPS = {
     "tag": "Tag",
 }
 NARROWED_BY = ("org", "team", "project", "user", "key", "model", "pool")
-# A table by day takes queries for each day, so longer ones are for the download.
-MAX_TABLE_DAYS = 62
+TABULATED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "cost")
+MAX_ROWS = 1000
 RANGE_FIELDS = {"from": "first", "to": "last"}
 
 
@@ -45,9 +46,7 @@ class UsageFilters(Days):
 
     @property
     def groups(self) -> list[str]:
-        chosen = [self.cleaned_data["group"], self.cleaned_data["then"]]
-        # Projects of two teams may have the same name.
-        return spend.parse_groups(",".join(chosen + ["team"] * ("project" in chosen)))
+        return _told_apart(self.cleaned_data["group"], self.cleaned_data["then"])
 
     @property
     def narrowed(self) -> dict[str, str]:
@@ -102,55 +101,44 @@ def _show(request: PageRequest, form: UsageFilters, view: dict[str, Any]) -> Htt
 
 def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     actor, period, groups, where = request.actor, form.period, form.groups, form.where()
-    if "day" in groups and (period.end - period.start).days > MAX_TABLE_DAYS:
-        raise forms.ValidationError({"then": f"Past {MAX_TABLE_DAYS} days, download the table by day."})
-    measure = form.cleaned_data["measure"]
+    group, measure = form.cleaned_data["group"], form.cleaned_data["measure"]
     points = timeline(actor, period, charts.span_of(period), **where)
-    report = spend.report(actor, period, groups, **where)
-    place = report.columns.index("gpu_hours" if measure == "cost" else measure)
-    rows = sorted(report.rows, key=lambda row: row[place], reverse=True)
-    series = charts.split_by(actor, period, points, measure, groups[0], _largest(rows, groups, place), where)
+    measures = [measure, *(other for other in TABULATED if other != measure)]
+    rows = charted = largest(actor, period, groups, measures, where, MAX_ROWS)
+    if groups != _told_apart(group):
+        charted = largest(actor, period, _told_apart(group), [measure], where, charts.RANKED_ROWS)
+    series = charts.split_by(actor, period, points, measure, group, charted, where)
     listing = paged(request, rows)
-    labels = _key_labels(actor, groups, listing, series)
+    labels = _key_labels(actor, [*listing, *charted[: charts.MAX_SERIES]])
     series = {labels.get(name, name): values for name, values in series.items()}
     return {
         "totals": totals_of(points),
         "chart": charts.chart(period, points, measure, series) if rows else None,
         "columns": [GROUPS.get(group, "Day") for group in groups],
         "listing": listing,
-        "rows": [_row(request, groups, row, row[place], labels) for row in listing],
+        "rows": [_row(request, row, measure, labels) for row in listing],
+        "is_cut_off": len(rows) == MAX_ROWS,
         "step": None if rows else first_call(actor),
-        "largest": rows[0][place] if rows else 0,
+        "largest": rows[0].amounts[measure] if rows else 0,
     }
 
 
-def _largest(rows: Sequence[Sequence[Any]], groups: list[str], place: int) -> list[str]:
-    """The names of the chart's series."""
-    totals: dict[str, Any] = {}
-    for row in rows:
-        name = f"{row[groups.index('team')]}/{row[0]}" if groups[0] == "project" else row[0]
-        totals[name] = totals.get(name, 0) + row[place]
-    return sorted(totals, key=totals.__getitem__, reverse=True)
+def _told_apart(*groups: str) -> list[str]:
+    """Projects of two teams may have the same name."""
+    return spend.parse_groups(",".join([*groups, "team" if "project" in groups else ""]))
 
 
-def _key_labels(
-    actor: Actor, groups: list[str], rows: Iterable[Sequence[Any]], charted: Iterable[str]
-) -> dict[str, str]:
+def _key_labels(actor: Actor, rows: Iterable[Row]) -> dict[str, str]:
     """The ledger knows a key by its ID, and people by its name. Names repeat, so the ID's end is kept."""
-    if "key" not in groups:
-        return {}
-    shown = [*charted, *(row[groups.index("key")] for row in rows)]
+    shown = [row.names["key"] for row in rows if "key" in row.names]
     named = Key.objects.visible_to(actor).filter(pk__in=shown).exclude(name="")
     return {key.id: f"{key.name[:40]} (\u2026{key.id[-6:]})" for key in named}
 
 
-def _row(
-    request: PageRequest, groups: list[str], row: Sequence[Any], charted: Any, labels: dict[str, str]
-) -> dict[str, Any]:
-    names = dict(zip(groups, row, strict=False))
-    links = [_narrowing(request, group, names) for group in groups]
+def _row(request: PageRequest, row: Row, measure: str, labels: dict[str, str]) -> dict[str, Any]:
+    links = [_narrowing(request, group, row.names) for group in row.names]
     cells = [link._replace(label=labels.get(link.label, link.label)) for link in links]
-    return {"cells": cells, "charted": charted, **dict(zip(spend.MEASURES, row[len(groups) :], strict=True))}
+    return {"cells": cells, "charted": row.amounts[measure], **row.amounts}
 
 
 def _narrowing(request: PageRequest, group: str, names: dict[str, str]) -> Link:

@@ -35,7 +35,7 @@ def grow(world, numbers):
 def test_no_page_makes_more_queries_as_the_accounts_grow(world, who):
     def queries():
         counts = {}
-        for path in {fill(row.path, world) for row in ROWS} | {"usage?group=user&then=key"}:
+        for path in {fill(row.path, world) for row in ROWS} | {"usage?group=user&then=key", "usage?then=day"}:
             with CaptureQueriesContext(connection) as made:
                 assert visitor.get(path).status_code < 500
             counts[path] = len(made)

@@ -2,15 +2,18 @@
 
 import csv
 import io
+import random
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 
 from budgets.ledger.store import store
-from budgets.money import NANO
+from budgets.money import NANO, nano
 from budgets.reports import download, formats, sources
 from llmflow.console.charts import MAX_SERIES
 from llmflow.console.pages import PER_PAGE
+from llmflow.console.views import usage
 from proxy.models import ShareHour
 from tests.support.usage import record
 
@@ -83,6 +86,32 @@ def test_a_request_is_charted_under_each_of_its_tags_and_a_short_period_by_the_h
     view = {"first": "2020-03-01", "last": "2020-03-01", "group": "tag", "measure": "requests"}
     series = world.visit().get("usage", **view).context["chart"]["series"]
     assert {one["name"]: one["values"][2] for one in series} == {"grant": 2, "pilot": 1}
+
+
+@pytest.mark.parametrize("who", ["proxy_viewer", "team_viewer"])
+def test_the_table_holds_the_largest_rows_of_its_download(world, monkeypatch, who):
+    """The team's viewer also sees their own calls in another team, which come from another table."""
+    monkeypatch.setattr(usage, "MAX_ROWS", 4)
+    dice, view = random.Random(1), {"first": "2020-02-28", "last": "2020-04-01"}
+    choices = {
+        "when": [f"2020-{day}T12:00" for day in ("02-27", "02-28", "03-01", "03-31", "04-01", "04-02")],
+        "team": ["nlp", "vision"],
+        "user_id": [0, world.team_viewer.pk, world.member.pk],
+        "model": ["chat", "coder"],
+        "tags": ["", "grant", "grant,pilot"],
+    }
+    store(
+        record(cost=dice.randrange(NANO), **{name: dice.choice(among) for name, among in choices.items()})
+        for _ in range(100)
+    )
+    visitor = world.visit(who)
+    for group, then in [("model", "day"), ("tag", "team"), ("user", "day"), ("user", "model")]:
+        whole = table_in(visitor.get("usage.csv", **view, group=group, then=then))
+        expected = sorted(
+            ((nano(Decimal(row["gpu_hours"])), row[group], row[then]) for row in whole), reverse=True
+        )
+        listing = visitor.get("usage", **view, group=group, then=then).context["listing"]
+        assert [(row.amounts["cost"], *row.names.values()) for row in listing] == expected[:4]
 
 
 def test_projects_of_the_same_name_in_two_teams_are_kept_apart(world):
