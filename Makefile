@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test lint format bench screenshot pins
+.PHONY: run test test-postgres lint format bench screenshot pins
 
 run: $(INSTALLED)
 	$(BIN)/python manage.py quickstart $(if $(UPSTREAM),--upstream $(UPSTREAM)) \
 		$(if $(KEY_FILE),--key-file $(KEY_FILE)) $(if $(LISTEN),--listen $(LISTEN))
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+test-postgres: $(INSTALLED)
+	$(BIN)/python -m tests.on_postgres $(PARALLEL) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
