@@ -12,14 +12,22 @@ MAX_KEYS = 200_000
 
 @dataclass(slots=True)
 class _Spent:
-    """Token buckets, kept as what has been drawn, so that a change of limit needs no conversion."""
+    """Token buckets, kept as what has been drawn, so that a raised limit has room at once."""
 
     at: float
+    limits: RateLimits
     requests: float = 0.0
     tokens: float = 0.0
     in_flight: int = 0
 
     def refill(self, limits: RateLimits, now: float) -> None:
+        if limits != self.limits:
+            # What was drawn under a far higher limit would take days to come back at this one.
+            self.requests, self.tokens = (
+                min(self.requests, limits.rpm or 0),
+                min(self.tokens, limits.tpm or 0),
+            )
+            self.limits = limits
         minutes, self.at = (now - self.at) / MINUTE, now
         self.requests = max(0.0, self.requests - minutes * limits.rpm) if limits.rpm else 0.0
         self.tokens = max(0.0, self.tokens - minutes * limits.tpm) if limits.tpm else 0.0
@@ -64,9 +72,11 @@ class LocalRates:
 
     def _spent(self, key_id: str, limits: RateLimits) -> _Spent:
         now = self._clock()
-        spent = self._keys.setdefault(key_id, _Spent(now))
-        self._keys.move_to_end(key_id)
-        if len(self._keys) > MAX_KEYS:
-            self._keys.popitem(last=False)
+        if spent := self._keys.get(key_id):
+            self._keys.move_to_end(key_id)
+        else:
+            spent = self._keys[key_id] = _Spent(now, limits)
+            if len(self._keys) > MAX_KEYS:
+                self._keys.popitem(last=False)
         spent.refill(limits, now)
         return spent

@@ -60,6 +60,17 @@ async def test_a_request_larger_than_the_bucket_runs_once_and_leaves_a_debt(live
     assert await refuser(live, claim(1, tpm=100)) == "tpm"
 
 
+@pytest.mark.parametrize("live", ["local"], indirect=True)
+@pytest.mark.parametrize("limit", ["rpm", "tpm"])
+async def test_a_lowered_limit_empties_the_bucket_and_leaves_no_debt(live, clock, limit):
+    for _ in range(20):
+        await live.admit(claim(1, **{limit: 100}), [])
+    allowance, _ = await live.admit(claim(1, **{limit: 2}), [])
+    assert allowance.refusal.message.endswith("Try again in 30 s.")
+    clock.advance(30)
+    assert await refuser(live, claim(1, **{limit: 2})) is None
+
+
 async def test_a_refused_claim_gives_back_no_place_in_flight(live):
     running, refused = claim(max_inflight=1), claim(max_inflight=1)
     assert [await refuser(live, running), await refuser(live, refused)] == [None, "max_inflight"]
