@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from fairshare.apportion import reservations
 from fairshare.simulation.scenario import Outcome, Scenario
 
-HEADINGS = ["organisation", "share", "received", "slots", "first wait", "answered", "reclaimed", "refused"]
+COUNTS = ["answered", "reclaimed", "refused"]
+HEADINGS = ["organisation", "share", "received", "reserved", "slots", "first wait", *COUNTS]
 
 
 def table(scenario: Scenario, outcomes: Sequence[Outcome]) -> str:
@@ -25,6 +27,7 @@ def _row(scenario: Scenario, outcome: Outcome, org: str) -> list[str]:
         org,
         f"{float(scenario.settings.shares.get(org, 0)):.1%}",
         f"{outcome.part(org, scenario.contested):.1%}",
+        str(reservations(scenario.settings.shares, scenario.settings.capacity).get(org, 0)),
         f"{outcome.mean_running(org, scenario.contested):.1f}",
         f"{outcome.first_wait[org]:.1f} s" if org in outcome.first_wait else "never ran",
         *(str(counts[org]) for counts in (outcome.answered, outcome.reclaimed, outcome.refused)),

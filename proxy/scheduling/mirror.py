@@ -29,12 +29,8 @@ class Mirror:
     def __init__(
         self, replica: str, scheduler: ReplicaScheduler, tokens: Counter[str], clock: Callable[[], float]
     ) -> None:
-        self._replica, self._scheduler, self._tokens_in_flight, self._clock = (
-            replica,
-            scheduler,
-            tokens,
-            clock,
-        )
+        self._replica, self._scheduler, self._clock = replica, scheduler, clock
+        self._tokens_in_flight = tokens
         self._waiting: dict[str, RemoteTicket] = {}
         self._running: dict[str, RemoteTicket] = {}
         self._passed_over: set[str] = set()
