@@ -63,7 +63,7 @@ class ReplicaScheduler(Scheduler):
         return Limits(
             self.settings.servers[dispatch.server],
             max(self.reserved(org), crossed),
-            self._servers.borrowing_limit,
+            self._servers.limit_for(dispatch.slots),
             self._servers.in_service(),
         )
 

@@ -71,7 +71,7 @@ class PoolMachine(RuleBasedStateMachine):
         held = self.held(lambda other: other.server in self.serving())
         ceiling = sum(self.pool.servers[name] or math.inf for name in self.serving())
         limit = math.ceil(min(snapshot.capacity * self.pool.overcommit, ceiling)) - self.pool.headroom
-        return held == 0 or held + slots <= limit
+        return held == 0 or held + (slots if self.pool.headroom else 1) <= limit
 
     def apply(self, decisions):
         snapshot = self.scheduler.snapshot(self.now)

@@ -23,6 +23,13 @@ def test_headroom_is_left_for_owners():
     assert pool.send("b") in pool.running
 
 
+@pytest.mark.parametrize(("headroom", "passes"), [(0, True), (1, False)])
+def test_a_wide_borrower_may_pass_the_overcommit_but_not_take_headroom(headroom, passes):
+    pool = Driver(servers={"gpu": None}, headroom=headroom)
+    pool.flood(9 - headroom, "a")
+    assert (pool.send("guest", slots=3) in pool.running) is passes
+
+
 def test_the_owner_furthest_below_goes_first():
     pool = Driver(shares={"a": 0.5, "b": 0.5})
     pool.send("a")

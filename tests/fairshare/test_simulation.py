@@ -43,6 +43,11 @@ def test_shares_hold_when_the_small_one_sends_wide_requests(engine):
     assert part_of_b(outcome) == pytest.approx(SHARES["b"], abs=0.03)
 
 
+def test_wide_requests_get_their_part_of_what_is_lent():
+    outcome = play("vllm", (Load("a", 64, slots=4), Load("b", 64)))
+    assert part_of_b(outcome) == pytest.approx(SHARES["b"], abs=0.03)
+
+
 def test_no_owner_is_preempted_while_a_borrower_runs():
     preemptions = play("vllm", seconds=1200).preemptions
     assert preemptions["borrower"] > 1000

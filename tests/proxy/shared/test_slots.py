@@ -49,8 +49,8 @@ class Replica:
 async def replicas(join, configure):
     started = []
 
-    async def start(count=2, settings='reclaim_after = "1h"', clock=time.monotonic):
-        config = configure(pool(extra=settings), model(SERVER, upstream="max_active = 4"))
+    async def start(count=2, settings='reclaim_after = "1h"', clock=time.monotonic, max_active=4):
+        config = configure(pool(extra=settings), model(SERVER, upstream=f"max_active = {max_active}"))
         started.extend([await join(lambda link: Replica(link, config, clock)) for _ in range(count)])
         return started[-count:]
 
@@ -85,6 +85,12 @@ async def test_redis_refuses_a_borrower_whose_replica_has_not_heard_of_the_owner
     here.queue.finish(running[ending])
     assert isinstance(await there.decision(owner), Dispatch)
     assert here.heard[borrower].empty()
+
+
+async def test_redis_lets_a_wide_borrower_pass_the_overcommit(replicas):
+    (only,) = await replicas(1, "overcommit = 1", max_active=8)
+    await only.run("south", 3)
+    assert (await only.decision(only.send("south", slots=3))).borrowed
 
 
 async def test_a_replica_that_does_not_take_its_turn_is_passed_over(replicas, monkeypatch):
