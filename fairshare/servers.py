@@ -35,7 +35,7 @@ class Servers:
         self._held = holdings.on_server
         self.by_name: dict[str, Server] = {}
         self._serving: dict[str, Server] = {}
-        self.capacity = self.borrowing_limit = self._headroom = 0
+        self.capacity = self._borrowing_limit = self._headroom = 0
 
     def configure(self, settings: Settings, states: Mapping[str, ServerState]) -> None:
         self.by_name = {name: self.by_name.get(name) or Server() for name in settings.servers}
@@ -52,7 +52,7 @@ class Servers:
         self.capacity = self._healthy_part(settings.capacity)
         ceiling = sum(server.max_active or math.inf for server in self._serving.values())
         limit = math.ceil(min(round(self.capacity * settings.overcommit, 6), ceiling))
-        self.borrowing_limit, self._headroom = limit - settings.headroom, settings.headroom
+        self._borrowing_limit, self._headroom = limit - settings.headroom, settings.headroom
 
     def _healthy_part(self, capacity: int) -> int:
         if not self._serving:
@@ -99,7 +99,7 @@ class Servers:
 
         Slots come free one at a time, so narrow borrowers would otherwise take them all, whatever its rank.
         """
-        return self.borrowing_limit + (0 if self._headroom else slots - 1)
+        return self._borrowing_limit + (0 if self._headroom else slots - 1)
 
     def may_lend(self, slots: int) -> bool:
         # What still runs on a draining server takes nothing from the others.

@@ -46,7 +46,6 @@ class ServerSnapshot:
 class Snapshot:
     # What is left of the configured capacity with the servers that are in service.
     capacity: int
-    borrowing_limit: int
     held: int
     waiting: int
     waiting_bytes: int
@@ -93,7 +92,6 @@ def take_snapshot(
     }
     return Snapshot(
         capacity=servers.capacity,
-        borrowing_limit=max(0, servers.borrowing_limit),
         held=sum(holdings.on_server.values()),
         waiting=len(waiters),
         waiting_bytes=sum(ticket.size for ticket in waiters),
