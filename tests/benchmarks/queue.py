@@ -1,4 +1,7 @@
-"""What one scheduler call costs as the queue grows: medians, in microseconds."""
+"""What one scheduler call costs as the queue grows: medians, in microseconds.
+
+Each is the lowest of several passes over all the sizes, so that a slow spell does not bend the curve.
+"""
 
 import random
 import statistics
@@ -7,6 +10,7 @@ import time
 from fairshare.scheduler import Scheduler, Settings, Ticket
 
 ORGS, TEAMS, PEOPLE, CAPACITY, ROUNDS = 10, 500, 4, 256, 2000
+WAITERS, PASSES = (10, 100, 1000, 10_000), 5
 SERVERS = {"one": CAPACITY // 2, "two": CAPACITY // 2}
 chance = random.Random(1)
 
@@ -50,7 +54,7 @@ def contended(waiters):
         (started,) = timed(dispatch, pool.finish, take(running))
         waiting.remove(started.ticket)
         running.append(started.ticket)
-    return map(statistics.median, samples)
+    return list(map(statistics.median, samples))
 
 
 def uncontended():
@@ -61,7 +65,9 @@ def uncontended():
 
 
 if __name__ == "__main__":
-    print(f"submit and finish with nobody waiting: {uncontended():.0f} µs\n")
+    passes = [(uncontended(), {waiters: contended(waiters) for waiters in WAITERS}) for _ in range(PASSES)]
+    print(f"submit and finish with nobody waiting: {min(alone for alone, _ in passes):.0f} µs\n")
     print("| Waiters | Enqueue | Finish and dispatch | Cancel | Enqueue and shed |\n|---|---|---|---|---|")
-    for waiters in (10, 100, 1000, 10_000):
-        print(f"| {waiters:,} |", " | ".join(f"{median:.0f}" for median in contended(waiters)), "|")
+    for waiters in WAITERS:
+        lowest = map(min, *(rows[waiters] for _, rows in passes))
+        print(f"| {waiters:,} |", " | ".join(f"{median:.0f}" for median in lowest), "|")
