@@ -63,7 +63,7 @@ class PoolShare(serializers.Serializer[Row]):
     queued = serializers.IntegerField()
     queued_bytes = serializers.IntegerField()
     orgs = OrgShare(many=True, help_text="Those in which the caller has a role.")
-    servers = ServerStatus(many=True, help_text="Empty without a role on the whole gateway.")
+    servers = ServerStatus(many=True, help_text="Empty for a caller whose only roles are on teams.")
 
 
 class FairShareOutput(serializers.Serializer[Row]):
@@ -83,7 +83,8 @@ class FairShare(AdminView):
 
 @dataclass(frozen=True)
 class _Sight:
-    everything: bool
+    # A server is named after a model, which a team's list may keep from it.
+    servers: bool
     orgs: set[str]
     teams: set[str]
 
@@ -93,7 +94,7 @@ def pools_seen_by(actor: Actor) -> list[Row]:
     orgs, teams = (
         set(node.objects.visible_to(actor).values_list("name", flat=True)) for node in (Organisation, Team)
     )
-    return async_to_sync(_pools)(_Sight(actor.sees_everything, orgs, teams))
+    return async_to_sync(_pools)(_Sight(actor.sees_everything or bool(actor.readable_orgs), orgs, teams))
 
 
 async def _pools(sight: _Sight) -> list[Row]:
@@ -108,7 +109,7 @@ def _pool(queue: PoolQueue, snapshot: Snapshot, sight: _Sight) -> Row:
         "queued": snapshot.waiting,
         "queued_bytes": snapshot.waiting_bytes,
         "orgs": [_org(name, org, sight) for name, org in snapshot.orgs.items() if name in sight.orgs],
-        "servers": _servers(queue, snapshot) if sight.everything else [],
+        "servers": _servers(queue, snapshot) if sight.servers else [],
     }
 
 

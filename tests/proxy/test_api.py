@@ -54,7 +54,7 @@ async def test_each_role_sees_its_own_organisations_and_teams(busy):
 
     cast = await run_query(make_cast)
     assert await run_query(seen_by, cast.proxy_viewer) == ({"north": ["nlp", "vision"], "south": ["chem"]}, 1)
-    assert await run_query(seen_by, cast.org_viewer) == ({"north": ["nlp", "vision"]}, 0)
+    assert await run_query(seen_by, cast.org_viewer) == ({"north": ["nlp", "vision"]}, 1)
     assert await run_query(seen_by, cast.member) == ({"north": ["nlp"]}, 0)
     assert await run_query(seen_by, cast.other_team_admin) == ({"south": ["chem"]}, 0)
 
