@@ -60,7 +60,6 @@ async def test_a_request_larger_than_the_bucket_runs_once_and_leaves_a_debt(live
     assert await refuser(live, claim(1, tpm=100)) == "tpm"
 
 
-@pytest.mark.parametrize("live", ["local"], indirect=True)
 @pytest.mark.parametrize("limit", ["rpm", "tpm"])
 async def test_a_lowered_limit_empties_the_bucket_and_leaves_no_debt(live, clock, limit):
     for _ in range(20):

@@ -5,10 +5,12 @@ local MINUTE = 60000
 local in_flight = key('in_flight')
 
 local function drawn_by(claim)
-  local stored = redis.call('HMGET', key('drawn', claim.key), 'at', 'requests', 'tokens')
+  local stored = redis.call('HMGET', key('drawn', claim.key), 'at', 'requests', 'tokens', 'rpm', 'tpm')
   local minutes = math.max(0, now - (tonumber(stored[1]) or now)) / MINUTE
+  local changed = tonumber(stored[4]) ~= claim.rpm or tonumber(stored[5]) ~= claim.tpm
   local function refilled(drawn, limit)
-    return limit > 0 and math.max(0, (tonumber(drawn) or 0) - minutes * limit) or 0
+    drawn = math.min(tonumber(drawn) or 0, changed and limit or math.huge)
+    return limit > 0 and math.max(0, drawn - minutes * limit) or 0
   end
   return refilled(stored[2], claim.rpm), refilled(stored[3], claim.tpm)
 end
@@ -17,8 +19,9 @@ local function draw(claim, requests, tokens)
   if claim.rpm > 0 or claim.tpm > 0 then
     -- Kept until both buckets are full again, or for a year.
     local minutes = math.min(1 + (claim.tpm > 0 and tokens / claim.tpm or 0), 525600)
-    redis.call('HSET', key('drawn', claim.key), 'at', now, 'requests', requests, 'tokens', tokens)
-    redis.call('PEXPIRE', key('drawn', claim.key), math.ceil(minutes * MINUTE))
+    local drawn = key('drawn', claim.key)
+    redis.call('HSET', drawn, 'at', now, 'requests', requests, 'tokens', tokens, 'rpm', claim.rpm, 'tpm', claim.tpm)
+    redis.call('PEXPIRE', drawn, math.ceil(minutes * MINUTE))
   end
 end
 
