@@ -11,7 +11,7 @@ from budgets.ledger.scopes import scopes_of
 from budgets.models import Outcome
 from budgets.money import Tokens, cost_of, usage_of
 from proxy.endpoints import Endpoint
-from proxy.errors import ApiError, ClientGone, internal_error, shutting_down, unavailable
+from proxy.errors import ApiError, ClientGone, cut_off, internal_error, shutting_down, unavailable
 from proxy.estimates import hold_for
 from proxy.exchange import Exchange
 from proxy.gateway import Gateway
@@ -19,7 +19,6 @@ from proxy.live import Cap, Claim, Hold
 from proxy.metering import Meter
 from proxy.request import Request
 from proxy.scheduling import Grant
-from proxy.shared import cut_off
 from proxy.tags import tags_of
 
 # nginx's status for a request whose client left.

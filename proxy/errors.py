@@ -83,5 +83,9 @@ def network_not_allowed() -> ApiError:
     return ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
 
 
+def cut_off() -> ApiError:
+    return unavailable("redis_unavailable", "The gateway cannot reach the limits that its replicas share.")
+
+
 def shutting_down() -> ApiError:
     return unavailable("shutting_down", "The gateway is shutting down.")

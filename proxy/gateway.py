@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from prometheus_client import CollectorRegistry
 
@@ -20,7 +20,9 @@ from proxy.metrics import Metrics
 from proxy.rewrite.isolation import Isolation
 from proxy.scheduling import Dispatcher
 from proxy.scheduling.dispatcher import engine_keys
-from proxy.shared import Link, Notices
+
+if TYPE_CHECKING:
+    from proxy.shared import Link
 
 logger = logging.getLogger(__name__)
 
@@ -36,22 +38,22 @@ class Part(Protocol):
 class Gateway:
     """Lives on one event loop."""
 
+    link: "Link | None"
+
     def __init__(self, config: Config, data_dir: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
         self.clock = clock
         self.registry = CollectorRegistry()
         self.metrics = Metrics(self.registry)
         self.isolation = Isolation(config)
-        self.link = Link(config) if config.redis else None
+        self.link, sharing = _sharing(config) if config.redis else (None, [])
         live = SharedLive(self.link) if self.link else LocalLive(clock)
         self.authenticator = Authenticator(config, clock)
         self.accounting = Accounting(config, data_dir, live, clock, self.registry)
         self.dispatcher = Dispatcher(config, live, clock, self.registry)
         # Accounting comes first, so that the dispatcher's history includes what the spool held.
-        self._parts: list[Part] = [self.accounting, self.authenticator, self.dispatcher]
-        if self.link:
-            # Last, so that the replica joins the others with what it has read from the ledger.
-            self._parts += [Notices(self.link), self.link]
+        # Sharing comes last, so that the replica joins the others with what it has read from the ledger.
+        self._parts: list[Part] = [self.accounting, self.authenticator, self.dispatcher, *sharing]
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -78,6 +80,14 @@ class Gateway:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for part in reversed(self._parts):
             await part.close()
+
+
+def _sharing(config: Config) -> tuple["Link", list[Part]]:
+    # A gateway without Redis should not pay for loading its client.
+    from proxy.shared import Link, Notices
+
+    link = Link(config)
+    return link, [Notices(link), link]
 
 
 async def _create_declared(config: Config) -> None:

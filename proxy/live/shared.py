@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budgets.periods import DAY
 from proxy.errors import ApiError
 from proxy.live.allowance import Allowance
 from proxy.live.caps import Balance, Cap, Shortfall, shortfall_of
 from proxy.live.interface import Claim, Hold
-from proxy.shared import Link
+
+if TYPE_CHECKING:
+    from proxy.shared import Link
 
 # A billion GPU-hours. Redis counts in 64 bits, and no request may be able to overflow them.
 MAX_AMOUNT = 10**18
 
 
 class SharedLive:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: "Link") -> None:
         self.link = link
         self._admitted: dict[str, str] = {}
         self._holds: dict[str, Hold] = {}

@@ -7,13 +7,12 @@ from typing import Self
 
 from accounts.callers import Caller
 from fairshare.scheduler import Decision, Dispatch, Reason, Reclaim, Refusal, ServerState, Ticket
-from proxy.errors import ApiError, unavailable
+from proxy.errors import ApiError, cut_off, unavailable
 from proxy.interrupts import Interruptible
 from proxy.request import Request
 from proxy.scheduling.metrics import QueueMetrics
 from proxy.scheduling.pools import PoolQueue, WantedHold
 from proxy.scheduling.servers import Server
-from proxy.shared import cut_off
 from proxy.upstream.client import Target
 
 # A client may ask for any number, and the other replicas must be able to read it.

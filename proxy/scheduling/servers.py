@@ -88,7 +88,7 @@ class Server:
         try:
             async with asyncio.timeout(self._health.timeout):
                 response = await self.client.send("GET", self._health.path, {})
-                await response.aclose()
+                response.close()
         except TRANSPORT_ERRORS:
             return False
         return response.is_success

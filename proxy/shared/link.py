@@ -13,7 +13,7 @@ import redis
 
 from llmflow.config import Config
 from llmflow.config.secrets import SecretError, read_secret
-from proxy.errors import ApiError, unavailable
+from proxy.errors import ApiError, cut_off
 from proxy.shared.connection import DEADLINE_SECONDS, Connection, OnAnswer
 
 logger = logging.getLogger(__name__)
@@ -23,10 +23,6 @@ LEASE_MS = 5000
 RECONNECT_SECONDS = 0.2
 
 FAILURES = (redis.RedisError, OSError, SecretError, ValueError)
-
-
-def cut_off() -> ApiError:
-    return unavailable("redis_unavailable", "The gateway cannot reach the limits that its replicas share.")
 
 
 def url_of(config: Config) -> str:

@@ -66,9 +66,6 @@ class Response:
         self._unread, self._unread_bytes = [], 0
         return data
 
-    async def aclose(self) -> None:
-        self.close()
-
     def close(self) -> None:
         """Before the answer is complete this drops the connection, which is how an engine is told to stop."""
         connection, transport = self._connection, self._connection.transport
