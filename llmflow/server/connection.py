@@ -20,6 +20,8 @@ from proxy.errors import ApiError, body_too_large, invalid, shutting_down
 # arriving may take this many times `max_body_bytes`; small ones are always let in.
 UPLOADS_AT_ONCE = 32
 SMALL_BODY_BYTES = 64 * 1024
+# Enough for the headers of nearly every request.
+HEAD_BYTES = 4096
 # A refused client may still be sending. Closing at once would reset it before it read why.
 LINGER_SECONDS = 5
 
@@ -93,7 +95,12 @@ class Connection(HTTPChannel):
         if self.websocket:
             self.websocket.receive(data)
         elif not self._refused:
-            super().dataReceived(data)
+            # Twisted copies all that follows each header line, so it gets a long prompt after the lines.
+            if self.line_mode and len(data) > HEAD_BYTES:
+                super().dataReceived(data[:HEAD_BYTES])
+                self.dataReceived(data[HEAD_BYTES:])
+            else:
+                super().dataReceived(data)
 
     def lineReceived(self, line: bytes) -> None:
         if self._receivedHeaderSize + len(line) > self.totalHeadersSize:
