@@ -42,7 +42,7 @@ FIGURES = {
 }
 
 # (figure, whose, divided by whose if anyone's, how it must compare, with what).
-TARGETS = [
+PEER_TARGETS = [
     ("p50", "llmflow", "bare", operator.le, 1.4),
     ("token", "llmflow", "bare", operator.le, 1.4),
     ("p50", "llmflow", "LiteLLM", operator.le, 1 / 10),
@@ -53,9 +53,11 @@ TARGETS = [
     ("large_prompt", "llmflow", "LiteLLM", operator.le, 1 / 8),
     ("idle", "llmflow", "LiteLLM", operator.le, 1 / 3),
     ("start", "llmflow", "LiteLLM", operator.le, 1 / 3),
+    ("stream", "llmflow", None, operator.le, 100),
+]
+VARIANT_TARGETS = [
     ("p50", SHARED, "LiteLLM", operator.le, 1 / 6),
     ("p50", LARGE, "llmflow", operator.le, 1.1),
-    ("stream", "llmflow", None, operator.le, 100),
     ("report_stall", LARGE, None, operator.le, 100),
     ("scim_stall", LARGE, None, operator.le, 100),
 ]
@@ -73,21 +75,20 @@ class Results(dict):
                 print(f"| {heading} |", " | ".join(cells), "|")
 
     def print_workers(self):
-        seconds_a_token = self.get(SHARED, self["llmflow"])["token"] / FIGURES["token"][1]
+        seconds_a_token = self[SHARED]["token"] / FIGURES["token"][1]
         print("\n| Streams | Cores | Workers |\n|---|---|---|")
         for streams in POOL_SIZES:
             cores = streams * TOKENS_PER_SECOND * seconds_a_token
             print(f"| {streams:,} | {cores:.1f} | {math.ceil(cores / WORKER_LOAD)} |")
 
-    def check_targets(self):
+    def check(self, targets):
         print("\n| Target | Measured | Bound | |\n|---|---|---|---|")
         verdicts = []
-        for figure, name, other, holds, bound in TARGETS:
-            if all(figure in self.get(each, {}) for each in filter(None, (name, other))):
-                value = self[name][figure] / (self[other][figure] if other else 1)
-                verdicts.append(holds(value, bound))
-                what = f"{FIGURES[figure][0]}: {name}{f' / {other}' if other else ''}"
-                print(f"| {what} | {value:.3g} | {bound:.3g} | {'met' if verdicts[-1] else 'MISSED'} |")
+        for figure, name, other, holds, bound in targets:
+            value = self[name][figure] / (self[other][figure] if other else 1)
+            verdicts.append(holds(value, bound))
+            what = f"{FIGURES[figure][0]}: {name}{f' / {other}' if other else ''}"
+            print(f"| {what} | {value:.3g} | {bound:.3g} | {'met' if verdicts[-1] else 'MISSED'} |")
         return all(verdicts)
 
 
@@ -96,10 +97,11 @@ def _rounded(value):
 
 
 async def measure_latency(results, rig, everyone, rounds):
+    """One of `everyone` must be the bare pass-through, which the control is compared with."""
     control = rig.bare("control", PLANTED_DELAY)
     added = await measures.added_latency(rig.direct, [*everyone, control], rounds)
     detected = added.pop("control")[0] - added["bare"][0]
-    print(f"Control: a planted {PLANTED_DELAY * 1e3:g} ms was measured as {detected * 1e3:.2f} ms.\n")
+    print(f"\nControl: a planted {PLANTED_DELAY * 1e3:g} ms was measured as {detected * 1e3:.2f} ms.\n")
     if not 0.8 < detected / PLANTED_DELAY < 1.4:
         sys.exit("The control failed, so this run cannot be trusted. Is something else running?")
     first = await measures.added_latency(rig.direct, everyone, rounds // 4, timing="first_token", stream=True)
@@ -114,12 +116,18 @@ async def measure_latency(results, rig, everyone, rounds):
             results.note(figure, name, value)
 
 
-async def measure_load(results, running):
+def measure_idle(results, everyone):
+    for contender in everyone:
+        results.note("start", contender.name, contender.start_seconds)
+        results.note("idle", contender.name, contender.resident_bytes())
+
+
+async def measure_load(results, everyone):
     """The median of a few passes over all of them, since the machine's own speed drifts."""
     for figure, measure in (("token", measures.cpu_per_token), ("throughput", measures.requests_per_second)):
-        passes = [[await measure(contender) for contender in running.values()] for _ in range(PASSES)]
-        for name, values in zip(running, zip(*passes, strict=True), strict=True):
-            results.note(figure, name, statistics.median(values))
+        passes = [[await measure(contender) for contender in everyone] for _ in range(PASSES)]
+        for contender, values in zip(everyone, zip(*passes, strict=True), strict=True):
+            results.note(figure, contender.name, statistics.median(values))
 
 
 async def measure_stalls(results, large):
@@ -139,42 +147,48 @@ async def measure_stalls(results, large):
     results.note("scim_stall", LARGE, await measures.longest_stall(large, push_user))
 
 
-def start(rig, names):
-    starters = {
-        "uvicorn": lambda: rig.llmflow(UVICORN, uvicorn=True),
-        "large": rig.large_llmflow,
-        "shared": rig.shared_llmflow,
-        "litellm": rig.litellm,
-        "nginx": rig.nginx,
-    }
-    everyone = [rig.llmflow(), rig.bare(), *(starters[name]() for name in names)]
-    return {contender.name: contender for contender in everyone}
+async def compare_peers(results, rig, rounds):
+    everyone = [rig.llmflow(), rig.litellm(), rig.bare(), rig.nginx()]
+    await measure_latency(results, rig, everyone, rounds)
+    measure_idle(results, everyone)
+    await measure_load(results, everyone)
+    # On a new process, which has no memory left over from the load.
+    results.note("stream", "llmflow", await measures.memory_per_stream(rig.llmflow("fresh")))
+    results.print_figures()
+    return results.check(PEER_TARGETS)
 
 
-async def main(options):
-    results = Results()
-    with tempfile.TemporaryDirectory() as folder, contenders.Rig(folder) as rig:
-        running = start(rig, options.beside)
-        await measure_latency(results, rig, list(running.values()), options.rounds)
-        for name, contender in running.items():
-            results.note("start", name, contender.start_seconds)
-            results.note("idle", name, contender.resident_bytes())
-        results.note("stream", "llmflow", await measures.memory_per_stream(running["llmflow"]))
-        await measure_load(results, running)
-        if LARGE in running:
-            await measure_stalls(results, running[LARGE])
+async def compare_variants(results, rig, rounds):
+    """Apart from the peers, whose slowest requests would be those that met four gateways' background work."""
+    ours = [
+        rig.llmflow(),
+        large := rig.large_llmflow(),
+        rig.shared_llmflow(),
+        rig.llmflow(UVICORN, uvicorn=True),
+    ]
+    await measure_latency(results, rig, [*ours, rig.litellm(), rig.bare()], rounds // 2)
+    measure_idle(results, ours)
+    await measure_load(results, ours)
+    await measure_stalls(results, large)
     results.print_figures()
     results.print_workers()
-    return results.check_targets()
+    return results.check(VARIANT_TARGETS)
+
+
+def run(compare, rounds):
+    with tempfile.TemporaryDirectory() as folder, contenders.Rig(folder) as rig:
+        return uvloop.run(compare(Results(), rig, rounds))
 
 
 if __name__ == "__main__":
-    everything = ["uvicorn", "large", "shared", "litellm", "nginx"]
+    comparisons = {"peers": compare_peers, "variants": compare_variants}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--beside", nargs="*", choices=everything, default=everything, help="default: all")
-    parser.add_argument("--rounds", type=int, default=2000)
+    parser.add_argument("--only", choices=comparisons)
+    parser.add_argument("--rounds", type=int, default=3000)
     chosen = parser.parse_args()
-    if "litellm" in chosen.beside:
-        contenders.install_litellm()
+    contenders.install_litellm()
     allow_many_sockets()
-    sys.exit(0 if uvloop.run(main(chosen)) else 1)
+    verdicts = [
+        run(compare, chosen.rounds) for name, compare in comparisons.items() if chosen.only in (None, name)
+    ]
+    sys.exit(0 if all(verdicts) else 1)
