@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from fairshare.scheduler import Decision, Scheduler, Settings, SlotSeconds, Snapshot, Ticket
 from llmflow.config import Config
@@ -107,10 +107,14 @@ class PoolQueue:
 
 
 def _settings(pool: Pool, servers: Collection[Server], config: Config) -> Settings:
+    return settings_of(pool, {server.base_url: server.max_active for server in servers}, config)
+
+
+def settings_of(pool: Pool, max_active: Mapping[str, int | None], config: Config) -> Settings:
     return Settings(
         capacity=pool.capacity,
         shares={org.name: org.share for org in config.orgs.values()},
-        servers={server.base_url: server.max_active for server in servers},
+        servers=max_active,
         weights={team.name: team.weight for org in config.orgs.values() for team in org.teams.values()},
         overcommit=pool.overcommit,
         headroom=pool.headroom,

@@ -5,7 +5,6 @@ from typing import Any
 
 from django.core.management import CommandError, CommandParser
 
-from fairshare.scheduler import Settings
 from fairshare.simulation.chart import chart
 from fairshare.simulation.run import simulate
 from fairshare.simulation.scenario import Load, Outcome, Policy, Scenario
@@ -13,6 +12,7 @@ from fairshare.simulation.table import table
 from llmflow import config
 from llmflow.config.schema import Config, Pool
 from llmflow.management import base
+from proxy.scheduling.pools import settings_of
 
 MAX_SECONDS = 86_400
 MAX_CLIENTS = 100_000
@@ -87,7 +87,7 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
         if load.start >= seconds:
             raise CommandError(f'the load of "{load.org}" starts after the run ends; raise --seconds')
     return Scenario(
-        settings=_settings(file, file.pools[name], list(engines)),
+        settings=settings_of(file.pools[name], {url: file.max_active(url) for url in engines}, file),
         loads=[replace(load, streams=options["streams"]) for load in loads],
         llamacpp=[url for url, engine in engines.items() if engine == "llamacpp"],
         seconds=seconds,
@@ -102,18 +102,3 @@ def _default_loads(file: Config, pool: Pool, seconds: int) -> list[Load]:
     clients = min(CLIENTS_PER_SLOT * pool.capacity, MAX_CLIENTS // len(file.orgs))
     first = Load(largest, clients, stop=seconds * 5 // 6 if others else seconds)
     return [first, *(Load(org, clients, start=seconds // 6) for org in others)]
-
-
-def _settings(file: Config, pool: Pool, servers: list[str]) -> Settings:
-    return Settings(
-        capacity=pool.capacity,
-        shares={org.name: org.share for org in file.orgs.values()},
-        servers={url: file.max_active(url) for url in servers},
-        overcommit=pool.overcommit,
-        headroom=pool.headroom,
-        queue_size=pool.queue_size,
-        queue_timeout=pool.queue_timeout,
-        reclaim_after=pool.reclaim_after,
-        reclaim_streams=pool.reclaim_streams,
-        half_life=file.fairshare.half_life,
-    )
