@@ -9,7 +9,8 @@ from django import forms
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from budgets.reports.ranges import YEARS, Range
+from accounts.moments import YEARS
+from budgets.reports.ranges import Range
 from llmflow.console.links import Link
 
 MAX_COUNT = 2**31 - 1

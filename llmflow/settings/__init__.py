@@ -6,9 +6,7 @@ from pathlib import Path
 import environ
 
 from llmflow import config, storage
-from llmflow.settings import console, identity
 from llmflow.settings.console import *  # noqa: F403
-from llmflow.settings.identity import *  # noqa: F403
 from llmflow.settings.scim import *  # noqa: F403
 
 _config = config.current()
@@ -36,15 +34,14 @@ INSTALLED_APPS = [
     "budgets",
     "proxy",
     "llmflow",
-    *console.CONSOLE_APPS,
+    "llmflow.console",
 ]
 
 MIDDLEWARE = [
     "django_prometheus.middleware.PrometheusBeforeMiddleware",
     "accounts.middleware.RequestOriginMiddleware",
     "django.middleware.security.SecurityMiddleware",
-    *identity.IDENTITY_MIDDLEWARE,
-    *console.CONSOLE_MIDDLEWARE,
+    "django.contrib.messages.middleware.MessageMiddleware",
     "django_prometheus.middleware.PrometheusAfterMiddleware",
 ]
 
@@ -68,7 +65,7 @@ USE_I18N = False
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": [
         "accounts.api.authentication.BearerAuthentication",
-        *identity.IDENTITY_AUTHENTICATION,
+        "accounts.identity.authentication.SessionAuthentication",
     ],
     "DEFAULT_PERMISSION_CLASSES": ["accounts.api.authentication.HasActor"],
     "DEFAULT_PARSER_CLASSES": ["accounts.api.wire.BoundedJSONParser"],

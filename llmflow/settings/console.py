@@ -8,9 +8,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has templates/ and static/ inside the package, and a checkout has them beside it.
 FRONT_END_DIR = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
-CONSOLE_APPS = ["llmflow.console"]
-CONSOLE_MIDDLEWARE = ["django.contrib.messages.middleware.MessageMiddleware"]
-
 # Django would put a larger body in a file, and a prompt from the playground must not reach the disk.
 FILE_UPLOAD_MAX_MEMORY_SIZE = config.current().limits.max_body_bytes
 

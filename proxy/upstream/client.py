@@ -1,17 +1,16 @@
 """The connections to one server.
 
-An engine needs little of HTTP: no cookies, redirects, proxies or compression. A general client that
-has them cost more for each request than all the gateway's own work; see docs/performance.md.
+An engine needs little of HTTP: no cookies, redirects, proxies or compression. A general client has
+them all, and costs about a third of a request's CPU time.
 """
 
 import asyncio
 import contextlib
-import ssl
 import time
 from dataclasses import dataclass
-from functools import cache
 from urllib.parse import urlsplit
 
+from llmflow.config.outbound import machine_trust
 from llmflow.config.schema import Limits
 from proxy.upstream.connection import Connection, Response
 
@@ -26,11 +25,6 @@ class NotConnected(OSError):
     """The request cannot have reached the server."""
 
 
-@cache
-def _system_trust() -> ssl.SSLContext:
-    return ssl.create_default_context()
-
-
 class EngineClient:
     """Each server has a pool of its own, so one that hangs holds up no other.
 
@@ -40,7 +34,7 @@ class EngineClient:
     def __init__(self, base_url: str, limits: Limits) -> None:
         self.base_url = base_url
         url = urlsplit(base_url)
-        self._tls = _system_trust() if url.scheme == "https" else None
+        self._tls = machine_trust() if url.scheme == "https" else None
         self._host, self._port = url.hostname or "", url.port or (443 if self._tls else 80)
         self._authority, self._root = url.netloc, url.path
         # Ordered as they became idle.

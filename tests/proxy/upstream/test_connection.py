@@ -172,7 +172,7 @@ async def test_https_needs_a_certificate_that_is_trusted_and_names_the_host(tmp_
 
     with pytest.raises(NotConnected, match="CERTIFICATE_VERIFY_FAILED"):
         await through("https://localhost")
-    monkeypatch.setattr(module, "_system_trust", lambda: ssl.create_default_context(cafile=pem))
+    monkeypatch.setattr(module, "machine_trust", lambda: ssl.create_default_context(cafile=pem))
     assert await through("https://localhost") == (200, b"hello")
     with pytest.raises(NotConnected, match="mismatch"):
         await through("https://127.0.0.1")
