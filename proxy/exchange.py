@@ -16,6 +16,8 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Any], Awaitable[None]]
 
+# The ASGI extension of a server that calls the application only once it has the whole body.
+BODY_HAS_ARRIVED = "llmflow.body_has_arrived"
 # A large answer goes out in pieces, so that a slow reader can be told from one that has stopped.
 PIECE_BYTES = 256 * 1024
 STREAM_HEADERS = {
@@ -39,6 +41,7 @@ class Exchange:
         self.answered = False
         self._started = False
         self._receive, self._send = receive, send
+        self._body_has_arrived = BODY_HAS_ARRIVED in scope.get("extensions", ())
         self._headers: list[tuple[bytes, bytes]] = scope["headers"]
         forwarded_for = self.header(b"x-forwarded-for") if config.trusted_proxies else ""
         self.client = client_address((scope.get("client") or [""])[0], forwarded_for, config.trusted_proxies)
@@ -51,9 +54,12 @@ class Exchange:
         return b",".join([value for key, value in self._headers if key == name]).decode("latin-1")
 
     async def read_body(self) -> bytes:
+        limits = self.config.limits
+        if self._body_has_arrived:
+            return await self._read_pieces(limits.max_body_bytes)
         try:
-            async with asyncio.timeout(self.config.limits.read_timeout):
-                return await self._read_pieces(self.config.limits.max_body_bytes)
+            async with asyncio.timeout(limits.read_timeout):
+                return await self._read_pieces(limits.max_body_bytes)
         except TimeoutError:
             raise ApiError(408, "request_timeout", "The request did not arrive in time.") from None
 

@@ -10,6 +10,7 @@ from twisted.web.http import HTTPChannel
 
 from accounts.middleware import new_request_id
 from llmflow import config
+from llmflow.server.head import Head, usual_head
 from llmflow.server.request import Request
 from llmflow.server.websocket import WebSocket
 from proxy import cors, view
@@ -20,8 +21,6 @@ from proxy.errors import ApiError, body_too_large, invalid, shutting_down
 # arriving may take this many times `max_body_bytes`; small ones are always let in.
 UPLOADS_AT_ONCE = 32
 SMALL_BODY_BYTES = 64 * 1024
-# Enough for the headers of nearly every request.
-HEAD_BYTES = 4096
 # A refused client may still be sending. Closing at once would reset it before it read why.
 LINGER_SECONDS = 5
 
@@ -53,6 +52,7 @@ class Connections:
 class Connection(HTTPChannel):
     requestFactory: Any = Request
     transport: Any
+    _command: Any
 
     def __init__(self, factory: Any, connections: Connections) -> None:
         super().__init__()
@@ -94,13 +94,27 @@ class Connection(HTTPChannel):
             self._read_deadline = time.monotonic() + self._limits.read_header_timeout
         if self.websocket:
             self.websocket.receive(data)
-        elif not self._refused:
-            # Twisted copies all that follows each header line, so it gets a long prompt after the lines.
-            if self.line_mode and len(data) > HEAD_BYTES:
-                super().dataReceived(data[:HEAD_BYTES])
-                self.dataReceived(data[HEAD_BYTES:])
-            else:
-                super().dataReceived(data)
+            return
+        if self._is_between_requests and (head := usual_head(data, self.totalHeadersSize)):
+            self._begin_request(head)
+            data = data[head.size :]
+        if not self._refused:
+            super().dataReceived(data)
+
+    @property
+    def _is_between_requests(self) -> bool:
+        return bool(self.line_mode and self.persistent) and not (
+            self.requests or self._buffer or self._refused
+        )
+
+    def _begin_request(self, head: Head) -> None:
+        """Leaves the connection as Twisted would, had it read the head itself."""
+        self.requests.append(request := Request(self))
+        request.fields = head.fields
+        self._command, self._path, self._version = b"POST", head.target, b"HTTP/1.1"
+        self._maybeChooseTransferDecoder(b"Content-Length", head.content_length)
+        request.gotLength(self.length)
+        self.setRawMode()
 
     def lineReceived(self, line: bytes) -> None:
         if self._receivedHeaderSize + len(line) > self.totalHeadersSize:

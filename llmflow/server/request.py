@@ -13,11 +13,16 @@ from urllib.parse import unquote
 from daphne.http_protocol import WebRequest
 from twisted.web.http import NO_BODY_CODES, RESPONSES
 
+from llmflow.server.head import Fields
+from proxy.exchange import BODY_HAS_ARRIVED
+
 _UNSAFE_IN_HEADER = re.compile(rb"[\r\n\0]")
 
 
 class Request(WebRequest):
     _response_started: bool
+    # Set for a head that Twisted has not read.
+    fields: Fields | None = None
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args, parsePOSTFormSubmission=False)
@@ -40,13 +45,7 @@ class Request(WebRequest):
             self.content.write(data)
 
     def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
-        # An underscore would read as a hyphen in Django, and so could forge a proxy's header.
-        headers = [
-            (name.lower(), value)
-            for name, values in self.requestHeaders.getAllRawHeaders()
-            for value in values
-            if b"_" not in name
-        ]
+        headers = self.fields or self._parsed_fields()
         if command == b"GET" and _asks_for_websocket(headers):
             self._upgrade(command, path, version)
             return
@@ -56,7 +55,16 @@ class Request(WebRequest):
         self.application_queue.put_nowait({"type": "http.request", "body": self.content.getvalue()})
         self.content.close()
 
-    def _scope(self, query: bytes, headers: list[tuple[bytes, bytes]]) -> dict[str, Any]:
+    def _parsed_fields(self) -> Fields:
+        # An underscore would read as a hyphen in Django, and so could forge a proxy's header.
+        return [
+            (name.lower(), value)
+            for name, values in self.requestHeaders.getAllRawHeaders()
+            for value in values
+            if b"_" not in name
+        ]
+
+    def _scope(self, query: bytes, headers: Fields) -> dict[str, Any]:
         # Twisted has checked that the method and the version are ASCII.
         return {
             "type": "http",
@@ -71,6 +79,7 @@ class Request(WebRequest):
             "headers": headers,
             "client": (self.client.host, self.client.port),
             "server": (self.host.host, self.host.port),
+            "extensions": {BODY_HAS_ARRIVED: {}},
         }
 
     def _upgrade(self, command: bytes, path: bytes, version: bytes) -> None:
@@ -129,6 +138,6 @@ class Request(WebRequest):
             super().handle_exception(exception)
 
 
-def _asks_for_websocket(headers: list[tuple[bytes, bytes]]) -> bool:
+def _asks_for_websocket(headers: Fields) -> bool:
     # Only the first counts, as it does for Daphne.
     return next((value for name, value in headers if name == b"upgrade"), b"").lower() == b"websocket"

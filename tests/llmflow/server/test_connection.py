@@ -219,3 +219,15 @@ def test_a_line_break_in_a_response_header_is_an_error_and_not_a_second_header(t
 
 def test_an_answer_larger_than_the_sockets_buffer_arrives_whole_and_in_order(toy):
     assert toy.get("/large").content == b"".join(bytes([number]) * 300_000 for number in range(50))
+
+
+def test_usual_requests_may_be_pipelined_and_a_body_is_never_read_as_a_head(toy):
+    inner = b"POST /echo?inner HTTP/1.1\r\nContent-Length: 1\r\n\r\nx"
+    outer = b"POST /echo?outer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(inner)
+    client = toy.connect(outer + inner + outer)
+    received = b""
+    while not received.endswith(b"0\r\n\r\n"):
+        received += client.recv(65536)
+    client.sendall(inner + b"GET /state HTTP/1.0\r\n\r\n")
+    received += read_to_end(client)
+    assert (received.count(b"200 OK"), received.count(b"b'outer'"), received.count(b"b'inner'")) == (3, 2, 0)

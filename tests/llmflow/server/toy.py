@@ -34,6 +34,10 @@ async def application(scope, receive, send):
         state["pages"] += 1
         await send({"type": "http.response.body", "body": bytes(250_000)})
         return
+    if scope["path"] == "/echo":
+        seen = [scope[name] for name in ("method", "http_version", "raw_path", "query_string", "headers")]
+        await send({"type": "http.response.body", "body": repr([*seen, await receive()]).encode()})
+        return
     if scope["path"] == "/crash":
         await send({"type": "http.response.body", "body": b"half", "more_body": True})
         raise RuntimeError("planted")
