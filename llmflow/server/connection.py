@@ -52,7 +52,7 @@ class Connections:
 class Connection(HTTPChannel):
     requestFactory: Any = Request
     transport: Any
-    _command: Any
+    _path: Any
 
     def __init__(self, factory: Any, connections: Connections) -> None:
         super().__init__()
