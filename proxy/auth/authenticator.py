@@ -24,6 +24,8 @@ from proxy.exchange import Exchange
 MAX_LOOKUPS = 1024
 # How long a known key waits to be read again before it is served as it was.
 PATIENCE_SECONDS = 2.0
+# A key that is used in this last part of its time in the cache is read again in the background.
+RENEWAL_PART = 1 / 5
 
 Find = Callable[[], Awaitable[Caller | None]]
 
@@ -88,7 +90,7 @@ class Authenticator:
         cache = tokens.cache if tokens else self.cache
         if known := cache.known(digest):
             if (left := known.fresh_until - self._clock()) > 0:
-                if not tokens and left < self._config.key_cache_ttl / 2:
+                if not tokens and left < self._config.key_cache_ttl * RENEWAL_PART:
                     self.renewals.note(digest)
                 return known.caller
         elif wait := failures.limit.retry_after(client):

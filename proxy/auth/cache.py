@@ -43,7 +43,11 @@ class KeyCache:
         return self._misses.get(digest, 0.0) > self._clock()
 
     def remember(self, digest: str, caller: Caller | None, generation: int) -> None:
-        fresh_until = self._clock() + self._ttl if generation == self.generation else 0.0
+        overlapped, known = generation != self.generation, self._known.get(digest)
+        if overlapped and caller and known and not known.has_changed:
+            # The change was to something else. Marked as changed, the key would be refused in an outage.
+            return
+        fresh_until = 0.0 if overlapped else self._clock() + self._ttl
         self._known.pop(digest, None)
         self._misses.pop(digest, None)
         if caller:

@@ -21,3 +21,12 @@ def test_a_lookup_that_overlapped_a_change_is_not_trusted():
     cache.invalidate(Change("key", "key-1"))
     cache.remember("valid", CALLER, generation)
     assert cache.known("valid").fresh_until < clock()
+
+
+def test_a_known_key_stays_as_it_was_when_its_lookup_overlapped_a_change_to_another():
+    cache = KeyCache(30, clock := Clock())
+    cache.remember("valid", CALLER, generation := cache.generation)
+    clock.advance(25)
+    cache.invalidate(Change("key", "key-2"))
+    cache.remember("valid", CALLER, generation)
+    assert cache.known("valid").fresh_until == clock() + 5
