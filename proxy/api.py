@@ -141,11 +141,11 @@ def _org(name: str, org: OrgSnapshot, sight: _Sight) -> Row:
 def _servers(queue: PoolQueue, snapshot: Snapshot) -> list[Row]:
     return [
         {
-            "name": name,
+            "name": server.name,
             "breaker": server.breaker.state.value,
             "draining": server.draining,
             "max_active": server.max_active,
-            "inflight": snapshot.servers[name].held,
+            "inflight": snapshot.servers[url].held,
         }
-        for name, server in queue.servers.items()
+        for url, server in queue.servers.items()
     ]

@@ -104,10 +104,10 @@ def _server_gauges(pools: Pools) -> Iterator[Metric]:
     active = _gauge("upstream_inflight", "Slots in use", *labels)
     breaker = _gauge("upstream_breaker_state", "1 for the state that its breaker is in", *labels, "state")
     for queue, snapshot in pools:
-        for name, server in queue.servers.items():
-            which = [queue.name, server.upstream, server.base_url]
+        for url, server in queue.servers.items():
+            which = [queue.name, server.upstream, url]
             healthy.add_metric(which, server.breaker.state is not State.OPEN)
-            active.add_metric(which, snapshot.servers[name].held)
+            active.add_metric(which, snapshot.servers[url].held)
             for state in State:
                 breaker.add_metric([*which, state], server.breaker.state is state)
     yield from (healthy, active, breaker)

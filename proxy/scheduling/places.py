@@ -98,7 +98,7 @@ class Place:
         if decision.server not in self._targets:  # A reload took it away while this task was waking.
             raise _refusal(Reason.NO_SERVER)
         self._count_tokens(self._ticket.tokens)
-        target, server = self._targets[decision.server], self._queue.by_address[decision.server]
+        target, server = self._targets[decision.server], self._queue.servers[decision.server]
         return Grant(target, decision.priority, decision.borrowed, server, decision.slots, decision.trial)
 
     def attempt(self) -> Interruptible:
@@ -118,7 +118,7 @@ class Place:
 
     def has_other_server(self) -> bool:
         untried = self._targets.keys() - self._ticket.avoid
-        return any(self._queue.by_address[url].state is not ServerState.DOWN for url in untried)
+        return any(self._queue.servers[url].state is not ServerState.DOWN for url in untried)
 
     def _hear(self, decision: Decision) -> None:
         if isinstance(decision, Reclaim):

@@ -27,8 +27,8 @@ class PoolQueue:
         self, pool: Pool, servers: Collection[Server], config: Config, clock: Callable[[], float]
     ) -> None:
         self.name = pool.name
-        # The scheduler and the other replicas know a server by its address. Reports give its name.
-        self.by_address: dict[str, Server] = {}
+        # By address, which is how the scheduler and the other replicas know a server.
+        self.servers: dict[str, Server] = {}
         self.tokens_in_flight: Counter[str] = Counter()
         self._clock = clock
         self._scheduler = self.scheduler_class(_settings(pool, servers, config), clock())
@@ -37,10 +37,6 @@ class PoolQueue:
         self._timer_due = math.inf
         self.configure(pool, servers, config)
 
-    @property
-    def servers(self) -> dict[str, Server]:
-        return {server.name: server for server in self.by_address.values()}
-
     def configure(self, pool: Pool, servers: Collection[Server], config: Config) -> None:
         self._adopt(_settings(pool, servers, config), servers)
 
@@ -48,9 +44,9 @@ class PoolQueue:
         self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
 
     def _adopt(self, settings: Settings, servers: Collection[Server]) -> None:
-        for former in self.by_address.values():
+        for former in self.servers.values():
             former.on_change = lambda server: None
-        self.by_address = {server.base_url: server for server in servers}
+        self.servers = {server.base_url: server for server in servers}
         for server in servers:
             server.on_change = self._follow
         states = {server.base_url: server.state for server in servers}
@@ -73,9 +69,7 @@ class PoolQueue:
         self._scheduler.charge(org, usage, self._clock())
 
     def snapshot(self) -> Snapshot:
-        snapshot = self._scheduler.snapshot(self._clock())
-        named = {self.by_address[url].name: server for url, server in snapshot.servers.items()}
-        return dataclasses.replace(snapshot, servers=named)
+        return self._scheduler.snapshot(self._clock())
 
     def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
         return self._scheduler.drain_slot_seconds(self._clock())
