@@ -1,9 +1,6 @@
 """Waits for a slot and makes an attempt, until one succeeds or no other may be made."""
 
-import asyncio
 import logging
-from collections.abc import Callable
-from typing import Any
 
 from proxy.call import Call
 from proxy.downstream import Downstream
@@ -75,7 +72,7 @@ class _Attempts:
 
     def _answer_begins(self) -> None:
         self._call.note_first_token()
-        _soon(self._metrics.count_first_token, self._call.record)
+        self._metrics.count_first_token(self._call.record)
         self._place.answer_began()
         # Now and not at the end, or a server on trial would run nothing else for a whole stream.
         self._evidence.worked(self._grant)
@@ -84,7 +81,7 @@ class _Attempts:
         self._waited += seconds
         self._call.note_wait(seconds)
         self._call.exchange.response_headers[b"x-llmflow-queue-ms"] = b"%d" % round(self._waited * 1000)
-        _soon(self._metrics.count_wait, self._call.record, seconds)
+        self._metrics.count_wait(self._call.record, seconds)
 
     def _note_reclaim(self, run_seconds: float) -> None:
         record = self._call.record
@@ -106,8 +103,3 @@ class _Attempts:
             return False
         # Waiting out a silent server a second time would only double the delay.
         return failure.fault is not Fault.TIMEOUT or self._place.has_other_server()
-
-
-def _soon(count: Callable[..., None], *arguments: Any) -> None:
-    """A metric can wait until what is about to be sent has gone."""
-    asyncio.get_running_loop().call_soon(count, *arguments)

@@ -1,5 +1,6 @@
 """The queues for Prometheus: what happened in them, and their state when it asks."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -46,10 +47,10 @@ class QueueMetrics:
         self._timeouts = counter("queue_timeouts", "Requests that waited too long", *whose)
 
     def count_wait(self, record: Record, seconds: float) -> None:
-        self._waits.labels(record.pool, record.org).observe(seconds)
+        _observe_soon(self._waits, seconds, record.pool, record.org)
 
     def count_first_token(self, record: Record) -> None:
-        self._first_tokens.labels(record.model, record.org).observe((record.first_token_ms or 0) / 1000)
+        _observe_soon(self._first_tokens, (record.first_token_ms or 0) / 1000, record.model, record.org)
 
     def count_reclaim(self, record: Record, lost_slot_seconds: float) -> None:
         self._reclaims.labels(record.pool, record.org).inc()
@@ -58,6 +59,11 @@ class QueueMetrics:
     def count_refusal(self, pool: str, org: str, reason: Reason) -> None:
         if reason in (Reason.SHED, Reason.TIMEOUT):
             (self._shed if reason is Reason.SHED else self._timeouts).labels(pool, org).inc()
+
+
+def _observe_soon(histogram: Histogram, seconds: float, *labels: str) -> None:
+    """On the loop's next turn, when what is about to be sent has gone."""
+    asyncio.get_running_loop().call_soon(lambda: histogram.labels(*labels).observe(seconds))
 
 
 class SchedulingCollector:
