@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from django.db.models import Q
 
-from accounts.addresses import IPAddress, is_within
 from accounts.changes import EVERYTHING, Change
 from accounts.models import Key
-from llmflow.config.values import Network
+from llmflow.core.addresses import IPAddress, is_within
+from llmflow.core.config.values import Network
 
 
 class RateLimits(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from django.dispatch import Signal
 
-from accounts.addresses import IPAddress
-from llmflow import config
+from llmflow.core import config
+from llmflow.core.addresses import IPAddress
 
 WINDOW_SECONDS = 60
 MAX_NETWORKS = 65_536

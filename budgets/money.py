@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
-from llmflow.config.schema import Cost
+from llmflow.core.config.schema import Cost
 
 NANO = 10**9
 # Prices are per million tokens, so one GPU-hour per million is this many nano-GPU-hours a token.

@@ -16,8 +16,8 @@ from accounts.models import Key, Organisation, Team, User
 from accounts.models.people import UserQuerySet
 from budgets.models import Budget, Kind, Period
 from budgets.money import gpu_hours, nano
-from llmflow import config
-from llmflow.config.values import NAME_PATTERN, NAME_RULE
+from llmflow.core import config
+from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
 
 M = TypeVar("M", bound=models.Model)
 

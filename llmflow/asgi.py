@@ -12,8 +12,8 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "llmflow.settings")
 django_application: Any = get_asgi_application()
 
 # Models cannot be imported before Django is set up.
-from accounts.database import DatabaseUnavailable  # noqa: E402
 from llmflow.console.urls import socket_patterns  # noqa: E402
+from llmflow.core.db.queries import DatabaseUnavailable  # noqa: E402
 from proxy import runtime, view  # noqa: E402
 from proxy.errors import unavailable  # noqa: E402
 from proxy.exchange import Receive, Scope, Send  # noqa: E402

@@ -9,9 +9,9 @@ import tomllib
 from importlib import metadata
 from pathlib import Path
 
-from llmflow import config
-from llmflow.config.schema import Config, Store
-from llmflow.config.secrets import SecretError
+from llmflow.core import config
+from llmflow.core.config.schema import Config, Store
+from llmflow.core.config.secrets import SecretError
 from llmflow.management import commands
 
 # These read the file themselves, if at all, and must work when it is missing or wrong.

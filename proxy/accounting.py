@@ -7,11 +7,11 @@ from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 
-from accounts.database import DatabaseUnavailable, run_query
 from budgets import alerts
 from budgets.ledger import Ledger, retention
 from budgets.selectors import spend_by_period
-from llmflow.config import Config
+from llmflow.core.config import Config
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy.enforcement import Budgets
 from proxy.errors import unavailable
 from proxy.estimates import Estimator

@@ -1,6 +1,6 @@
 from django.apps import AppConfig
 
-from llmflow import config
+from llmflow.core import config
 
 
 class ProxyConfig(AppConfig):

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 from accounts.callers import Caller
-from llmflow.config import Config
-from llmflow.config.schema import Model
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Model
 from proxy.errors import ApiError
 
 PATH = "/v1/models"

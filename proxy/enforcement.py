@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from accounts.changes import EVERYTHING, Change, changed
-from accounts.database import DEADLINE_SECONDS, DatabaseUnavailable
 from budgets.ledger import Ledger, Record
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Budget
 from budgets.selectors import all_standings
-from llmflow.config import Config
+from llmflow.core.config import Config
+from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable
 from proxy.errors import unavailable
 from proxy.live import Cap, Live
 

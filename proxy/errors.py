@@ -4,7 +4,7 @@ import math
 
 import orjson
 
-from accounts.api.errors import error_type
+from llmflow.core.http import error_type
 
 
 class ApiError(Exception):

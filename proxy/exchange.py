@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from typing import Any
 
-from accounts.addresses import client_address
-from accounts.middleware import new_request_id
-from llmflow.config import Config
+from llmflow.core.addresses import client_address
+from llmflow.core.config import Config
+from llmflow.core.request_ids import new_request_id
 from proxy.errors import OPENAI, ApiError, ClientGone, Dialect, body_too_large
 from proxy.interrupts import Interruptible
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Protocol
 from prometheus_client import CollectorRegistry
 
 from accounts.actor import Actor
-from accounts.database import run_query
 from accounts.services.tree import adopt_declared
-from llmflow.config import Config, activate
+from llmflow.core.config import Config, activate
+from llmflow.core.db.queries import run_query
 from proxy.accounting import Accounting
 from proxy.auth import Authenticator
 from proxy.live import LocalLive, SharedLive

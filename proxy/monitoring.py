@@ -12,10 +12,10 @@ from prometheus_client import REGISTRY, Metric, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from accounts import credentials, failures
-from accounts.addresses import is_within
-from accounts.middleware import GatewayRequest, network_refusal
-from llmflow import config
-from llmflow.config.secrets import SecretError, read_secret
+from llmflow.core import config
+from llmflow.core.addresses import is_within
+from llmflow.core.config.secrets import SecretError, read_secret
+from llmflow.core.http import GatewayRequest, network_refusal
 from proxy import runtime
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from llmflow.config.schema import Limits
+from llmflow.core.config.schema import Limits
 from proxy.call import Call
 from proxy.downstream import Downstream
 from proxy.errors import ApiError

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.engines import Engine
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ import logging
 
 from django.conf import settings
 
-from accounts.database import DatabaseUnavailable, missing_migration, run_query
 from accounts.scim.reconcile import reconcile_all
-from llmflow import config
-from llmflow.config.reloading import reread
-from llmflow.config.secrets import SecretError
+from llmflow.core import config
+from llmflow.core.config.reloading import reread
+from llmflow.core.config.secrets import SecretError
+from llmflow.core.db.queries import DatabaseUnavailable, missing_migration, run_query
 from proxy.gateway import Gateway
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from accounts.addresses import is_within
 from accounts.callers import Caller
-from llmflow import config
+from llmflow.core import config
+from llmflow.core.addresses import is_within
 from proxy import cors
 from proxy.call import Call
 from proxy.endpoints import ENDPOINTS, Endpoint, dialect_for

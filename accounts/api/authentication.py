@@ -7,9 +7,9 @@ from rest_framework.request import Request
 
 from accounts import credentials, failures
 from accounts.actor import Actor
-from accounts.middleware import GatewayRequest
 from accounts.models import User
 from accounts.services.tokens import holder_of, is_master_key
+from llmflow.core.http import GatewayRequest
 
 
 class BearerAuthentication(BaseAuthentication):

@@ -9,25 +9,10 @@ from django.db import InterfaceError, OperationalError
 from django.http import Http404, HttpRequest, JsonResponse
 from rest_framework import exceptions
 
-from llmflow.config.secrets import SecretError
+from llmflow.core.config.secrets import SecretError
+from llmflow.core.http import error_response
 
 logger = logging.getLogger(__name__)
-
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-}
-
-
-def error_type(status: int) -> str:
-    return _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-
-
-def error_response(status: int, message: str, *, code: str, param: str | None = None) -> JsonResponse:
-    error = {"message": message, "type": error_type(status), "param": param, "code": code}
-    return JsonResponse({"error": error}, status=status)
 
 
 def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse | None:

@@ -9,8 +9,8 @@ from rest_framework import serializers
 from rest_framework.response import Response
 
 from accounts.api.base import Input, Text
-from accounts.moments import FORMS, parse_moment
-from llmflow.config.values import parse_duration
+from llmflow.core.config.values import parse_duration
+from llmflow.core.times import FORMS, parse_time
 
 M = TypeVar("M", bound=Model)
 
@@ -36,7 +36,7 @@ class Duration(serializers.Field[timedelta, Any, str, Any]):
 
 class Moment(serializers.DateTimeField):
     def to_internal_value(self, value: Any) -> datetime:
-        if not (isinstance(value, str) and (moment := parse_moment(value))):
+        if not (isinstance(value, str) and (moment := parse_time(value))):
             raise serializers.ValidationError(f"Write it as {FORMS}.")
         return moment.astimezone(UTC)
 

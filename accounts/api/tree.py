@@ -13,7 +13,7 @@ from accounts.api.fields import Named, referred_to
 from accounts.models import Organisation, Team
 from accounts.models.tree import Node
 from accounts.services import tree
-from llmflow import config
+from llmflow.core import config
 
 
 class NewTeam(Named):

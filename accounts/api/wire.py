@@ -11,7 +11,7 @@ from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from llmflow import config
+from llmflow.core import config
 
 MAX_BODY_BYTES = 64 * 1024
 BAD_CURSOR = "Use the `next` of the page before."

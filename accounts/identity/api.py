@@ -15,7 +15,7 @@ from accounts.identity import linking, sessions, synthetic
 from accounts.identity.authentication import SessionAuthentication
 from accounts.identity.models import Identity
 from accounts.models import Key, User
-from llmflow import config
+from llmflow.core import config
 
 
 class BrowserView(AdminView):

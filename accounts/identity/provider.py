@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from accounts.identity.verification import SigningKey, signing_keys
-from llmflow.config import values
-from llmflow.config.outbound import NoAnswer, call_json
+from llmflow.core.config import values
+from llmflow.core.outbound import NoAnswer, call_json
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import cast
 from django.http import HttpRequest
 
 from accounts import failures
-from accounts.middleware import GatewayRequest
+from llmflow.core.http import GatewayRequest
 
 
 class SignInRefused(Exception):

@@ -3,7 +3,7 @@
 from accounts.actor import Grant
 from accounts.identity.claims import Claims, holds
 from accounts.models import Organisation, Team
-from llmflow.config.schema.identity import Sso
+from llmflow.core.config.schema.identity import Sso
 
 
 def matched_claims(sso: Sso, claims: Claims) -> dict[str, list[str]]:

@@ -34,9 +34,10 @@ from accounts.actor import Actor
 from accounts.identity import site, sso, store
 from accounts.identity.models import Session
 from accounts.identity.refusals import SignInRefused, counting_failures
-from accounts.middleware import GatewayRequest, new_request_id
 from accounts.models import AdminToken, User
 from accounts.services.tokens import holder_of, is_master_key
+from llmflow.core.http import GatewayRequest
+from llmflow.core.request_ids import new_request_id
 
 CSRF_FIELD = "csrf_token"
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from django.http import HttpRequest, HttpResponseBase
 
-from llmflow import config
+from llmflow.core import config
 
 SESSION_COOKIE = "llmflow-session"
 LOGIN_COOKIE = "llmflow-login"

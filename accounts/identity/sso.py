@@ -21,9 +21,9 @@ from accounts.identity.refusals import SignInRefused
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_id_token
 from accounts.models import User
 from accounts.services.base import exclusively
-from llmflow import config
-from llmflow.config.schema.identity import Sso
-from llmflow.config.secrets import read_secret
+from llmflow.core import config
+from llmflow.core.config.schema.identity import Sso
+from llmflow.core.config.secrets import read_secret
 
 logger = logging.getLogger(__name__)
 

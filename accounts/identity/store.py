@@ -16,8 +16,8 @@ from accounts.identity import roles
 from accounts.identity.models import LoginLink, Session, SpentState
 from accounts.models import AdminToken, User
 from accounts.services.base import exclusively
-from llmflow import config
-from llmflow.config.secrets import read_secret
+from llmflow.core import config
+from llmflow.core.config.secrets import read_secret
 
 # Where there is no `sso` block to say.
 DEFAULT_SESSION_SECONDS = 8 * 3600

@@ -14,7 +14,7 @@ from accounts.models import Key, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
 from accounts.services.base import conflict, exclusively
 from accounts.services.tree import create_project
-from llmflow.config.schema.identity import Jwt, TeamMapping
+from llmflow.core.config.schema.identity import Jwt, TeamMapping
 
 NAME = "access tokens"
 

@@ -7,7 +7,7 @@ import jwt
 
 from accounts import credentials
 from accounts.identity.claims import Claims
-from llmflow.config.schema.identity import Jwt, Sso
+from llmflow.core.config.schema.identity import Jwt, Sso
 
 MAX_TOKEN_LENGTH = 32 * 1024
 MAX_KEYS = 100

@@ -21,9 +21,9 @@ from accounts.identity.models import Session
 from accounts.identity.provider import ProviderError
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.identity.verification import InvalidToken
-from accounts.middleware import GatewayRequest
-from llmflow import config
-from llmflow.config.secrets import SecretError
+from llmflow.core import config
+from llmflow.core.config.secrets import SecretError
+from llmflow.core.http import GatewayRequest
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from django.db import models
 from django.db.models import Q
 
 from accounts.actor import Actor, Role
-from llmflow.config.values import NAME_PATTERN, NAME_RULE
+from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
 
 validate_name = RegexValidator(rf"\A{NAME_PATTERN.pattern}\Z", f"Use {NAME_RULE}.")
 

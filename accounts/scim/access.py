@@ -9,10 +9,10 @@ from django.http import HttpRequest, HttpResponse
 
 from accounts import credentials, failures
 from accounts.actor import Actor
-from accounts.middleware import GatewayRequest
 from accounts.scim.errors import error_response
-from llmflow import config
-from llmflow.config.secrets import SecretError, read_secret
+from llmflow.core import config
+from llmflow.core.config.secrets import SecretError, read_secret
+from llmflow.core.http import GatewayRequest
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from django_scim.constants import SchemaURI
 from django_scim.utils import get_base_scim_location_getter
 
 from accounts.actor import Actor
-from accounts.middleware import GatewayRequest
 from accounts.scim import documents, operations
 from accounts.scim.access import provider
 from accounts.scim.models import Kind, Resource
 from accounts.scim.query import Query
 from accounts.scim.schemas import CORE, ENTERPRISE, Document
 from accounts.scim.services import groups, users
+from llmflow.core.http import GatewayRequest
 
 
 class ScimRequest(GatewayRequest):

@@ -20,7 +20,7 @@ from accounts.scim.access import provider
 from accounts.scim.models import Kind, Resource, chunks, fold
 from accounts.services import roles
 from accounts.services.base import exclusively
-from llmflow.config import Config
+from llmflow.core.config import Config
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@ from django.urls import re_path, resolve
 from django.views.decorators.csrf import csrf_exempt
 
 from accounts.scim.errors import error_response
-from llmflow import config
+from llmflow.core import config
 
 
 @csrf_exempt

@@ -17,7 +17,7 @@ from accounts.scim.models import Kind, Resource
 from accounts.scim.query import Query
 from accounts.scim.schemas import Document
 from accounts.services.base import exclusively
-from llmflow import config
+from llmflow.core import config
 
 # A page of groups ends early once it lists this many.
 MAX_MEMBERS_PER_PAGE = 50_000

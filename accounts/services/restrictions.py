@@ -10,9 +10,9 @@ from accounts.changes import Change, announce
 from accounts.models import Key, Organisation, Team
 from accounts.models.keys import LIMITS
 from accounts.services.base import check_active, exclusively
-from llmflow import config
-from llmflow.config import values
-from llmflow.config.problems import suggestion
+from llmflow.core import config
+from llmflow.core.config import values
+from llmflow.core.config.problems import suggestion
 
 MAX_NETWORKS = 256
 MEMBER_LIMITS = (*LIMITS, "max_keys")

@@ -13,9 +13,9 @@ from accounts.changes import Change, announce
 from accounts.models import Key, RotationSchedule
 from accounts.services.base import conflict, exclusively
 from accounts.services.keys import require_usable
-from llmflow import config
-from llmflow.config.references import VaultReference, vault_reference
-from llmflow.config.secrets import SecretError, write_secret
+from llmflow.core import config
+from llmflow.core.config.references import VaultReference, vault_reference
+from llmflow.core.config.secrets import SecretError, write_secret
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from accounts.actor import Actor, require
 from accounts.models import AdminToken, User
 from accounts.services import cascade
 from accounts.services.base import check_expiry, exclusively
-from llmflow import config
-from llmflow.config.secrets import read_secret
+from llmflow.core import config
+from llmflow.core.config.secrets import read_secret
 
 MAX_LIVE_TOKENS = 100
 # A token's use is noted this often at most, so that reading through the API seldom writes.

@@ -11,7 +11,7 @@ from accounts.changes import Change, announce
 from accounts.models import Organisation, Project, Team
 from accounts.services import cascade
 from accounts.services.base import check_active, conflict, exclusively
-from llmflow.config import Config
+from llmflow.core.config import Config
 
 N = TypeVar("N", Organisation, Team, Project)
 

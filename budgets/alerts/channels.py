@@ -9,10 +9,10 @@ from typing import Any
 
 import httpx
 
-from llmflow.config import Config
-from llmflow.config.outbound import machine_trust
-from llmflow.config.schema.services import Smtp
-from llmflow.config.secrets import SecretError, read_secret, read_token
+from llmflow.core.config import Config
+from llmflow.core.config.schema.services import Smtp
+from llmflow.core.config.secrets import SecretError, read_secret, read_token
+from llmflow.core.outbound import machine_trust
 
 TIMEOUT_SECONDS = 10
 LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 
-from accounts.database import DatabaseUnavailable, run_query
 from budgets.alerts import channels, outbox
 from budgets.models import Alert
-from llmflow import config
-from llmflow.config import Config
+from llmflow.core import config
+from llmflow.core.config import Config
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import logging
 import time
 from datetime import datetime
 
-from accounts.database import DatabaseUnavailable, run_query
 from budgets.models import Horizon, UsageRecord
 from budgets.periods import as_datetime, window_of
-from llmflow import config
+from llmflow.core import config
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 
 logger = logging.getLogger(__name__)
 

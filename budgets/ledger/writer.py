@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import orjson
 from django.db import DataError
 
-from accounts.database import DatabaseUnavailable, run_query
 from budgets.ledger.record import Record
 from budgets.ledger.segments import Segment
 from budgets.ledger.spool import Spool
 from budgets.ledger.store import store
-from llmflow.config.schema import Store
+from llmflow.core.config.schema import Store
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
 
-from accounts.moments import FORMS, YEARS, parse_moment
 from budgets.periods import as_datetime, window_of
+from llmflow.core.times import FORMS, YEARS, parse_time
 
 
 class Range(NamedTuple):
@@ -38,6 +38,6 @@ def parse_range(start: str, end: str) -> Range:
 
 
 def _end_of_range(text: str, field: str) -> datetime:
-    if not (moment := parse_moment(text)):
+    if not (moment := parse_time(text)):
         raise ValidationError({field: f'Write "{field}" as {FORMS}, in {YEARS.start} or later.'})
     return moment

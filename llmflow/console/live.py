@@ -11,10 +11,10 @@ from channels.generic.websocket import AsyncWebsocketConsumer
 from django.db import InterfaceError, OperationalError
 from django.template.loader import render_to_string
 
-from accounts.addresses import client_address, is_within
 from accounts.identity import sessions
-from llmflow import config
 from llmflow.console.views.fairshare import pools_for_display
+from llmflow.core import config
+from llmflow.core.addresses import client_address, is_within
 from proxy import runtime
 
 INTERVAL_SECONDS = 1.0

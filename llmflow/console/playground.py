@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 
 import orjson
 
-from accounts.addresses import IPAddress
 from accounts.callers import Caller
+from llmflow.core.addresses import IPAddress
 from proxy import runtime, view
 from proxy.exchange import Message
 

@@ -3,9 +3,10 @@ from typing import Any
 
 from django.urls import URLPattern, include, path
 
-from llmflow.console import assets, lookups
+from llmflow.console import lookups
 from llmflow.console.live import FairShareSocket
-from llmflow.console.pages import View
+from llmflow.console.ui import assets
+from llmflow.console.ui.pages import View
 from llmflow.console.views import (
     audit,
     budgets,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from llmflow.config import Config
+from llmflow.core.config import Config
 from llmflow.doctor.engines import check_engines
 from llmflow.doctor.findings import Finding, Verdict
 from llmflow.doctor.services import check_database, check_identity, check_redis, check_secrets

@@ -5,9 +5,9 @@ from typing import Any
 
 import httpx
 
-from llmflow.config import Config
-from llmflow.config.schema import Model, Pool, Upstream
-from llmflow.config.secrets import SecretError, read_token
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Model, Pool, Upstream
+from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.doctor.findings import Finding, Verdict
 from llmflow.setup.probe import EngineFacts, ProbeError, engine_client, probe
 from proxy.metering import count

@@ -12,10 +12,10 @@ from django.db.utils import ConnectionHandler
 
 from accounts.identity import provider
 from accounts.identity.verification import signing_keys
-from llmflow import storage
-from llmflow.config import Config
-from llmflow.config.secret_checks import secret_problems
-from llmflow.config.secrets import SecretError, read_secret
+from llmflow.core.config import Config
+from llmflow.core.config.secret_checks import secret_problems
+from llmflow.core.config.secrets import SecretError, read_secret
+from llmflow.core.db import settings as db_settings
 from llmflow.doctor.findings import Finding, Verdict
 
 ALIAS = "doctor"
@@ -39,7 +39,7 @@ def check_database(config: Config) -> Iterator[Finding]:
         yield Finding(Verdict.FAILED, "data_dir", f"cannot write in {folder}; name a folder of this user's")
         return
     try:
-        yield _try_database(storage.database(config, config.data_dir))
+        yield _try_database(db_settings.database(config, config.data_dir))
     except (SecretError, ImproperlyConfigured) as error:
         yield Finding(Verdict.FAILED, "database", str(error))
     except Error as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
 
-from accounts.database import missing_migration
+from llmflow.core.db.queries import missing_migration
 
 
 class Command(BaseCommand):

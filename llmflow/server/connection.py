@@ -8,8 +8,8 @@ from typing import Any
 
 from twisted.web.http import HTTPChannel
 
-from accounts.middleware import new_request_id
-from llmflow import config
+from llmflow.core import config
+from llmflow.core.request_ids import new_request_id
 from llmflow.server.head import Head, usual_head
 from llmflow.server.request import Request
 from llmflow.server.websocket import WebSocket

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
-from llmflow import config
+from llmflow.core import config
 from llmflow.server.connection import Connection, Connections
 from llmflow.server.loop import Server, reactor
 from llmflow.server.request import Request

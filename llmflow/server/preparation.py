@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from django.core.management import call_command
 from django.db import connection
 
-from accounts.database import missing_migration
+from llmflow.core.db.queries import missing_migration
 
 # Any number would do, as long as every replica uses the same.
 MIGRATION_LOCK = int.from_bytes(b"llmflow")

@@ -13,8 +13,8 @@ from django.conf import settings
 from django.core.management import CommandError
 from prometheus_client import multiprocess
 
-from llmflow import config
-from llmflow.config.values import Address
+from llmflow.core import config
+from llmflow.core.config.values import Address
 
 logger = logging.getLogger(__name__)
 

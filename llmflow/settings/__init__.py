@@ -5,15 +5,17 @@ from pathlib import Path
 
 import environ
 
-from llmflow import config, storage
+from llmflow.core import config
+from llmflow.core.data_dir import prepare_data_dir, secret_key
+from llmflow.core.db import settings as db_settings
 from llmflow.settings.console import *  # noqa: F403
 from llmflow.settings.scim import *  # noqa: F403
 
 _config = config.current()
 
 BASE_DIR = Path(__file__).resolve().parents[2]
-DATA_DIR = storage.prepare_data_dir(_config)
-SECRET_KEY = storage.secret_key(_config, DATA_DIR)
+DATA_DIR = prepare_data_dir(_config)
+SECRET_KEY = secret_key(_config, DATA_DIR)
 DEBUG = environ.Env().bool("LLMFLOW_DEBUG", default=False)
 
 # No link or redirect is built from the Host header, so any name may reach the gateway.
@@ -39,7 +41,7 @@ INSTALLED_APPS = [
 
 MIDDLEWARE = [
     "django_prometheus.middleware.PrometheusBeforeMiddleware",
-    "accounts.middleware.RequestOriginMiddleware",
+    "llmflow.middleware.RequestOriginMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django_prometheus.middleware.PrometheusAfterMiddleware",
@@ -55,7 +57,7 @@ SILENCED_SYSTEM_CHECKS = [
     "security.W008",
 ]
 
-DATABASES = {"default": storage.database(_config, DATA_DIR)}
+DATABASES = {"default": db_settings.database(_config, DATA_DIR)}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 AUTH_USER_MODEL = "accounts.User"
 
@@ -94,8 +96,8 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {
-        "text": {"()": "llmflow.logs.TextFormatter"},
-        "json": {"()": "llmflow.logs.JsonFormatter"},
+        "text": {"()": "llmflow.core.logs.TextFormatter"},
+        "json": {"()": "llmflow.core.logs.JsonFormatter"},
     },
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": _config.log_format}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},

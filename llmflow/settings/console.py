@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmflow import config
+from llmflow.core import config
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has templates/ and static/ inside the package, and a checkout has them beside it.
@@ -18,7 +18,7 @@ TEMPLATES = [
         "BACKEND": "django.template.backends.django.DjangoTemplates",
         "DIRS": [FRONT_END_DIR / "templates"],
         "OPTIONS": {
-            "builtins": ["llmflow.console.filters"],
+            "builtins": ["llmflow.console.ui.filters"],
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.messages.context_processors.messages",

@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx
 
-from llmflow.config.outbound import machine_trust
+from llmflow.core.outbound import machine_trust
 
 TIMEOUT_SECONDS = 10
 

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from llmflow.config.secrets import create_secret_file
-from llmflow.config.values import Address
+from llmflow.core.config.secrets import create_secret_file
+from llmflow.core.config.values import Address
 from llmflow.setup.probe import EngineFacts
 
 DEFAULT_LISTEN = Address("127.0.0.1", 8080)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from accounts.callers import Caller
-from accounts.database import run_query
 from accounts.identity import synthetic
 from accounts.identity.claims import Claims
 from accounts.identity.provider import Provider, ProviderError
 from accounts.identity.refusals import SignInRefused
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_access_token
-from llmflow.config.schema.identity import Jwt
+from llmflow.core.config.schema.identity import Jwt
+from llmflow.core.db.queries import run_query
 from proxy.auth.cache import KeyCache
 
 logger = logging.getLogger(__name__)

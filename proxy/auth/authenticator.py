@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from accounts import credentials, failures
-from accounts.addresses import IPAddress
 from accounts.callers import Caller, find_caller
 from accounts.changes import Change, changed
-from accounts.database import DatabaseUnavailable, run_query
 from accounts.identity.provider import ProviderError
-from llmflow.config import Config
+from llmflow.core.addresses import IPAddress
+from llmflow.core.config import Config
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy.auth.access_tokens import AccessTokens
 from proxy.auth.cache import KeyCache, Known
 from proxy.auth.last_use import LastUse

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from django.db import transaction
 from django.utils import timezone
 
-from accounts.database import DatabaseUnavailable, run_query
 from accounts.models import Key
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
-from accounts.database import DatabaseUnavailable, run_query
 from accounts.models import Key
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import asyncio
 import logging
 
 from accounts.actor import Actor
-from accounts.database import DatabaseUnavailable, run_query
 from accounts.services.rotation import due_keys, rotate_if_due
-from llmflow.config import Config
+from llmflow.core.config import Config
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 from abc import ABC, abstractmethod
 
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.engines import ENGINES, Engine
 from proxy.errors import OPENAI, Dialect
 from proxy.metering import Meter

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.completion_meter import CompletionMeter

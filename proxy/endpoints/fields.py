@@ -6,7 +6,7 @@ what was counted is what the engine sees.
 
 import re
 
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.errors import invalid
 from proxy.request import Body
 

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from budgets.money import Tokens
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.event_meter import EventMeter, named_event

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.engines import Engine

@@ -6,7 +6,7 @@ serves a model: it may send either, and is answered with both.
 
 import orjson
 
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.engines import Engine

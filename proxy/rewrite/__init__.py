@@ -1,8 +1,8 @@
 """Turns what a client sent into what an engine may be given. Unknown fields pass through."""
 
 from accounts.callers import Caller
-from llmflow.config import Config
-from llmflow.config.schema import Model
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Model
 from proxy.catalogue import find_model
 from proxy.endpoints import Endpoint
 from proxy.engines import ENGINES

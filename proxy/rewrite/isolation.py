@@ -5,8 +5,8 @@ import hmac
 from functools import lru_cache
 
 from accounts.callers import Caller
-from llmflow.config import Config
-from llmflow.config.secrets import read_secret_bytes
+from llmflow.core.config import Config
+from llmflow.core.config.secrets import read_secret_bytes
 
 MAX_CACHED_TENANTS = 16_384
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from llmflow.config.schema import Model
+from llmflow.core.config.schema import Model
 from proxy.errors import invalid
 from proxy.rewrite.isolation import Tenant
 

@@ -2,7 +2,7 @@
 
 import enum
 
-from llmflow.config.schema import Health
+from llmflow.core.config.schema import Health
 
 
 class State(enum.StrEnum):

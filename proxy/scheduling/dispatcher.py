@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client import CollectorRegistry
 
 from accounts.callers import Caller
-from accounts.database import run_query
 from budgets.ledger.history import decayed_usage
-from llmflow.config import Config
-from llmflow.config.schema import Model, Pool
-from llmflow.config.secrets import read_secret
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Model, Pool
+from llmflow.core.config.secrets import read_secret
+from llmflow.core.db.queries import run_query
 from proxy.errors import unavailable
 from proxy.live import Live, SharedLive
 from proxy.models import SLOT_SECONDS

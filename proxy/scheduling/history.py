@@ -8,8 +8,8 @@ from operator import add
 
 from django.db import transaction
 
-from accounts.database import DatabaseUnavailable, run_query
 from budgets.ledger.store import add_to
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy.models import SLOT_SECONDS, ShareHour
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 from fairshare.scheduler import Decision, Scheduler, Settings, SlotSeconds, Snapshot, Ticket
-from llmflow.config import Config
-from llmflow.config.schema import Pool
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Pool
 from proxy.live import Hold
 from proxy.scheduling.servers import Server
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import orjson
 
 from fairshare.scheduler import ServerState
-from llmflow.config import Config
-from llmflow.config.schema.cluster import MAX_SLOTS
+from llmflow.core.config import Config
+from llmflow.core.config.schema.cluster import MAX_SLOTS
 from proxy.scheduling.breaker import Breaker, State
 from proxy.upstream.client import TRANSPORT_ERRORS, EngineClient, Target
 

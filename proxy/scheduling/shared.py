@@ -10,8 +10,8 @@ from typing import Any
 
 from fairshare.replica import RemoteTicket, ReplicaScheduler
 from fairshare.scheduler import Decision, Dispatch, Reason, Reclaim, Refusal, SlotSeconds, Ticket
-from llmflow.config import Config
-from llmflow.config.schema import Pool
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Pool
 from proxy.live import Hold, SharedLive
 from proxy.live.shared import arguments_of
 from proxy.scheduling.mirror import Entry, Mirror, entry_of

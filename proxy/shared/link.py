@@ -11,8 +11,8 @@ from typing import Any
 
 import redis
 
-from llmflow.config import Config
-from llmflow.config.secrets import SecretError, read_secret
+from llmflow.core.config import Config
+from llmflow.core.config.secrets import SecretError, read_secret
 from proxy.errors import ApiError, cut_off
 from proxy.shared.connection import DEADLINE_SECONDS, Connection, OnAnswer
 

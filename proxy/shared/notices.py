@@ -9,7 +9,7 @@ import redis
 
 from accounts import failures
 from accounts.changes import EVERYTHING, Change, changed
-from llmflow import config
+from llmflow.core import config
 from proxy.shared.connection import DEADLINE_SECONDS, channels_of
 from proxy.shared.link import FAILURES, Link, describe, url_of
 

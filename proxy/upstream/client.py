@@ -10,8 +10,8 @@ import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from llmflow.config.outbound import machine_trust
-from llmflow.config.schema import Limits
+from llmflow.core.config.schema import Limits
+from llmflow.core.outbound import machine_trust
 from proxy.upstream.connection import Connection, Response
 
 # Both engines close a connection that has been idle for 5 s.

@@ -1,6 +1,6 @@
 import pytest
 
-from llmflow import config
+from llmflow.core import config
 from proxy import runtime
 from proxy.gateway import Gateway
 from tests.support.vault import vault, vault_server  # noqa: F401

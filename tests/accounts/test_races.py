@@ -3,9 +3,9 @@
 import asyncio
 
 from accounts import audit
-from accounts.database import run_query
 from accounts.models import Key, Team
 from accounts.services import people, tree
+from llmflow.core.db.queries import run_query
 from tests.support.accounts import OPERATOR, make_key
 
 

@@ -6,13 +6,13 @@ import pytest
 from aiohttp import web
 from django.utils import timezone
 
-from accounts.database import run_query
 from accounts.models import AuditEntry, RotationSchedule
-from llmflow.config.outbound import MAX_ANSWER_BYTES, machine_trust
-from llmflow.config.references import vault_reference
-from llmflow.config.secrets import SecretError, read_secret, write_secret
-from llmflow.config.vault import NotInVault, VaultError
-from llmflow.config.vault_cache import VaultCache
+from llmflow.core.config.references import vault_reference
+from llmflow.core.config.secrets import SecretError, read_secret, write_secret
+from llmflow.core.config.vault import NotInVault, VaultError
+from llmflow.core.config.vault_cache import VaultCache
+from llmflow.core.db.queries import run_query
+from llmflow.core.outbound import MAX_ANSWER_BYTES, machine_trust
 from proxy.auth.rotation import rotate_due_keys
 from tests.support.clock import Clock, eventually
 from tests.support.vault import Vault, development_server

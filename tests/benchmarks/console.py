@@ -28,7 +28,7 @@ from accounts.services import tokens, tree  # noqa: E402
 from budgets.ledger.store import store  # noqa: E402
 from budgets.models import Budget, UsageRecord  # noqa: E402
 from budgets.periods import DAY  # noqa: E402
-from llmflow import config  # noqa: E402
+from llmflow.core import config  # noqa: E402
 from proxy import runtime  # noqa: E402
 from proxy.gateway import Gateway  # noqa: E402
 from tests.llmflow.console.conftest import SETTINGS, Visitor, add_former_accounts  # noqa: E402

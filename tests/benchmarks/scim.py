@@ -35,7 +35,7 @@ def seed(users, members):
     from accounts.models import RoleBinding, Team, User
     from accounts.scim import reconcile, terms
     from accounts.scim.models import Membership, Resource, Term
-    from llmflow import config
+    from llmflow.core import config
 
     with transaction.atomic():
         people = User.objects.bulk_create(User(name=name_of(number)) for number in range(users))

@@ -19,7 +19,7 @@ from budgets.models.usage import SUMS
 from budgets.money import NANO, Tokens, cost_of
 from budgets.periods import DAY, HOUR, as_datetime
 from budgets.selectors import spend_by_period
-from llmflow import config
+from llmflow.core import config
 from proxy.models import ShareHour
 
 OPERATOR = Actor.operator()

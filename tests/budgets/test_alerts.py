@@ -7,12 +7,12 @@ import pytest
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from accounts.database import run_query
 from budgets.alerts import outbox
 from budgets.alerts.courier import deliver
 from budgets.ledger.store import store
 from budgets.models import Alert
-from llmflow import config
+from llmflow.core import config
+from llmflow.core.db.queries import run_query
 from tests.support.clock import eventually
 from tests.support.configuration import ENGINE_KEY
 from tests.support.engine import answer, error

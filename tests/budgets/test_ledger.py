@@ -9,10 +9,10 @@ import pytest
 from django.db import OperationalError
 from django.db.models import Sum
 
-from accounts.database import run_query
 from budgets.ledger import Ledger, segments, spool, writer
 from budgets.models import Rollup, ScopeSpend, Span, TeamRollup, UsageRecord
-from llmflow.config.schema import Store
+from llmflow.core.config.schema import Store
+from llmflow.core.db.queries import run_query
 from tests.support.configuration import model, pool
 from tests.support.usage import record
 

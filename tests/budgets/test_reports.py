@@ -10,7 +10,6 @@ from django.core.management import CommandError, call_command
 from django.db import OperationalError
 
 from accounts.actor import Actor
-from accounts.database import run_query
 from budgets.ledger import retention
 from budgets.ledger.store import store
 from budgets.money import nano
@@ -19,6 +18,7 @@ from budgets.reports import download, formats, sources
 from budgets.reports.ranges import Range, parse_range
 from budgets.reports.spend import Report, report
 from budgets.reports.timeline import timeline
+from llmflow.core.db.queries import run_query
 from tests.support.accounts import OPERATOR
 from tests.support.usage import at, record
 

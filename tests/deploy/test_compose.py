@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from llmflow import config, storage
-from llmflow.config.secret_checks import secret_problems
+from llmflow.core import config
+from llmflow.core.config.secret_checks import secret_problems
+from llmflow.core.db import settings as db_settings
 from tests.deploy.programs import DEPLOY, adapted, output, program
 
 
@@ -53,7 +54,7 @@ def test_the_gateway_accepts_its_configuration_and_trusts_the_host(project, fold
     path.write_text(adapted("compose/config/gateway.hcl", {"/run/secrets": "secrets"}))
     (trusted,) = config.load(path, secret_problems).trusted_proxies
     assert str(trusted) == project["networks"]["default"]["ipam"]["config"][0]["gateway"] + "/32"
-    database = storage.postgres((folder / "secrets/postgres.url").read_text().strip())
+    database = db_settings.postgres((folder / "secrets/postgres.url").read_text().strip())
     assert database["PASSWORD"] == (folder / "secrets/postgres.password").read_text().strip()
     assert database["USER"] == project["services"][database["HOST"]]["environment"]["POSTGRES_USER"]
 

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from llmflow.config.schema import Config
+from llmflow.core.config.schema import Config
 from llmflow.server.daemon import CLOSING_SECONDS
 from tests.deploy.programs import DEPLOY, adapted, output, program
 from tests.support.configuration import write_config

@@ -1,6 +1,6 @@
 import pytest
 
-from accounts.database import DatabaseUnavailable
+from llmflow.core.db.queries import DatabaseUnavailable
 from tests.support.clock import Clock
 from tests.support.configuration import model, pool
 

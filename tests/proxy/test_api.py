@@ -1,7 +1,7 @@
 import pytest
 
 from accounts.actor import Actor
-from accounts.database import run_query
+from llmflow.core.db.queries import run_query
 from proxy.api import pools_seen_by
 from tests.support.accounts import make_cast
 from tests.support.clock import Clock, eventually

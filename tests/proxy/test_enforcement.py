@@ -6,11 +6,11 @@ import pytest
 from django.db import OperationalError
 from django.db.backends.utils import CursorWrapper
 
-from accounts.database import DatabaseUnavailable, run_query
 from accounts.models import Project, Team, User
 from budgets.ledger.store import store
 from budgets.models import Budget
 from budgets.selectors import all_standings
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy import accounting, enforcement
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from accounts.database import run_query
 from accounts.models import RoleBinding
-from llmflow import config
+from llmflow.core import config
+from llmflow.core.db.queries import run_query
 from proxy import runtime
 from tests.support.clock import eventually
 from tests.support.configuration import BASE, MASTER_KEY, model, pool, write_config

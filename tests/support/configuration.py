@@ -3,7 +3,7 @@
 import pytest
 
 from accounts import failures
-from llmflow import config
+from llmflow.core import config
 
 MASTER_KEY = "test-master-key-0123456789abcdefghij"
 ENGINE_KEY = "test-key"

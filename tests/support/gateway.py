@@ -8,9 +8,9 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from accounts.database import run_query
 from budgets.models import UsageRecord
 from llmflow.asgi import application
+from llmflow.core.db.queries import run_query
 from proxy import runtime
 from proxy.gateway import Gateway
 from tests.support.accounts import make_key

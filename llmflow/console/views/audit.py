@@ -7,10 +7,10 @@ from django.http import HttpResponse
 
 from accounts.models import AuditEntry, Organisation, Project, Team, User
 from budgets.models import Budget
-from llmflow.console.forms import Search
-from llmflow.console.headers import Header, header_of
-from llmflow.console.links import Subject
-from llmflow.console.pages import PageRequest, page, paged, show
+from llmflow.console.ui.forms import Search
+from llmflow.console.ui.headers import Header, header_of
+from llmflow.console.ui.links import Subject
+from llmflow.console.ui.pages import PageRequest, page, paged, show
 
 NEWEST = 10_000
 FOLLOWED_RENAMES = 5

@@ -9,15 +9,15 @@ from accounts.models import Key, Organisation, Project, Team
 from budgets import services
 from budgets.models import Budget, Kind, Period
 from budgets.money import gpu_hours
-from llmflow import config
 from llmflow.console import lookups
-from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.forms import Form, GpuHours, Moment, Search
-from llmflow.console.gauges import fullest_first, gauges_of
-from llmflow.console.headers import Header, header_of
-from llmflow.console.links import Link, url
-from llmflow.console.pages import PageRequest, page, paged, show
-from llmflow.console.states import has_ended
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.forms import Form, GpuHours, Moment, Search
+from llmflow.console.ui.gauges import fullest_first, gauges_of
+from llmflow.console.ui.headers import Header, header_of
+from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.pages import PageRequest, page, paged, show
+from llmflow.console.ui.states import has_ended
+from llmflow.core import config
 
 PER_PAGE = 24
 

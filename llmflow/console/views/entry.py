@@ -8,12 +8,12 @@ from django.utils.http import url_has_allowed_host_and_scheme
 
 from accounts.identity import sessions
 from accounts.identity.refusals import SignInRefused
-from llmflow import config
-from llmflow.console.dialogs import bind
-from llmflow.console.forms import Form
-from llmflow.console.headers import Header
-from llmflow.console.links import url
-from llmflow.console.pages import PageRequest, page, public, show
+from llmflow.console.ui.dialogs import bind
+from llmflow.console.ui.forms import Form
+from llmflow.console.ui.headers import Header
+from llmflow.console.ui.links import url
+from llmflow.console.ui.pages import PageRequest, page, public, show
+from llmflow.core import config
 
 
 class SignInForm(Form):

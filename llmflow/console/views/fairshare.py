@@ -9,10 +9,10 @@ from django.http import HttpResponse, HttpResponseBase
 from accounts.actor import Actor
 from budgets.periods import HOUR
 from budgets.reports.spend import Report
-from llmflow.console.forms import Days, usual_periods
-from llmflow.console.headers import Header
-from llmflow.console.links import Link, url
-from llmflow.console.pages import PageRequest, page, show, spreadsheet
+from llmflow.console.ui.forms import Days, usual_periods
+from llmflow.console.ui.headers import Header
+from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.pages import PageRequest, page, show, spreadsheet
 from proxy.api import Row, pools_seen_by
 from proxy.models import SLOT_SECONDS, ShareHour
 

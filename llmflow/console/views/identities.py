@@ -9,11 +9,11 @@ from accounts import rights
 from accounts.actor import Actor, require
 from accounts.identity import linking
 from accounts.models import User
-from llmflow import config
 from llmflow.console import lookups
-from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.forms import Form
-from llmflow.console.pages import PageRequest, page
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.forms import Form
+from llmflow.console.ui.pages import PageRequest, page
+from llmflow.core import config
 
 
 class IdentityForm(Form):

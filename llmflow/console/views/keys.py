@@ -12,15 +12,16 @@ from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
 from accounts.services import keys
 from budgets.selectors import spend_by_period
-from llmflow import config
-from llmflow.console import lookups, snippets
-from llmflow.console.attention import EXPIRING_WITHIN
-from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.forms import Count, Form, Items, Moment, Search
-from llmflow.console.headers import Header, header_of, trail_to
-from llmflow.console.links import Link, name_of, url, url_of
-from llmflow.console.pages import PageRequest, page, paged, show
+from llmflow.console import lookups
+from llmflow.console.ui import snippets
+from llmflow.console.ui.attention import EXPIRING_WITHIN
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.forms import Count, Form, Items, Moment, Search
+from llmflow.console.ui.headers import Header, header_of, trail_to
+from llmflow.console.ui.links import Link, name_of, url, url_of
+from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.console.views.budgets import budgets_on
+from llmflow.core import config
 
 UNUSED_FOR = timedelta(days=30)
 

@@ -10,18 +10,19 @@ from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.views.decorators.http import require_POST
 
 from accounts.actor import Actor
-from accounts.api.errors import error_response
 from accounts.callers import caller_of
 from accounts.models import Team
 from fairshare.scheduler import ServerState
-from llmflow import config
-from llmflow.config.schema import Model
-from llmflow.console import lookups, snippets
-from llmflow.console.forms import Form
-from llmflow.console.headers import Header
-from llmflow.console.links import Link, name_of, url
-from llmflow.console.pages import PageRequest, page, show
+from llmflow.console import lookups
 from llmflow.console.playground import chat_as
+from llmflow.console.ui import snippets
+from llmflow.console.ui.forms import Form
+from llmflow.console.ui.headers import Header
+from llmflow.console.ui.links import Link, name_of, url
+from llmflow.console.ui.pages import PageRequest, page, show
+from llmflow.core import config
+from llmflow.core.config.schema import Model
+from llmflow.core.http import error_response
 from proxy import runtime
 
 OFFERED_KEYS = 100

@@ -5,15 +5,16 @@ from django.utils import timezone
 
 from accounts.actor import Actor
 from budgets.reports.timeline import timeline
-from llmflow.console import charts, lookups
-from llmflow.console.attention import concerns
-from llmflow.console.forms import DEFAULT_DAYS, whole_days
-from llmflow.console.gauges import fullest_first, gauges_of, in_service
-from llmflow.console.headers import Header
-from llmflow.console.links import Link, url
-from llmflow.console.offers import first_call
-from llmflow.console.pages import PageRequest, page, show
+from llmflow.console import lookups
 from llmflow.console.rankings import largest
+from llmflow.console.ui import charts
+from llmflow.console.ui.actions import first_call
+from llmflow.console.ui.attention import concerns
+from llmflow.console.ui.forms import DEFAULT_DAYS, whole_days
+from llmflow.console.ui.gauges import fullest_first, gauges_of, in_service
+from llmflow.console.ui.headers import Header
+from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.views.usage import totals_of
 
 # The fullest budgets are examined for what needs attention, and the first few of them shown.

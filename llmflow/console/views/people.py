@@ -7,12 +7,12 @@ from accounts.actor import require
 from accounts.models import AdminToken, RoleBinding, User
 from accounts.services import people
 from llmflow.console import lookups
-from llmflow.console.dialogs import ask, bind, confirm, counted, done, errors_on
-from llmflow.console.forms import Form, NodeSearch
-from llmflow.console.gauges import gauges_of
-from llmflow.console.headers import Header, header_of
-from llmflow.console.links import Link, url
-from llmflow.console.pages import PER_PAGE, PageRequest, page, paged, show
+from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
+from llmflow.console.ui.forms import Form, NodeSearch
+from llmflow.console.ui.gauges import gauges_of
+from llmflow.console.ui.headers import Header, header_of
+from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.pages import PER_PAGE, PageRequest, page, paged, show
 from llmflow.console.views.identities import identities_of
 from llmflow.console.views.keys import key_listing
 from llmflow.console.views.roles import with_rights

@@ -8,12 +8,12 @@ from django.utils import timezone
 from accounts.models import User
 from budgets.models import Outcome, UsageRecord
 from llmflow.console import lookups
-from llmflow.console.explanations import NOTABLE_MS, explain, phases_of
-from llmflow.console.forms import Form, Search
-from llmflow.console.headers import Header
-from llmflow.console.links import Link, url
-from llmflow.console.offers import first_call
-from llmflow.console.pages import PageRequest, page, paged, show
+from llmflow.console.ui.actions import first_call
+from llmflow.console.ui.explanations import NOTABLE_MS, explain, phases_of
+from llmflow.console.ui.forms import Form, Search
+from llmflow.console.ui.headers import Header
+from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.pages import PageRequest, page, paged, show
 
 # Counting all of a busy day's requests would cost more than showing them.
 NEWEST = 1000

@@ -9,11 +9,11 @@ from accounts.actor import Actor, require
 from accounts.identity import synthetic
 from accounts.models import Key, Organisation, Project, Team, User
 from accounts.services import people, tree
-from llmflow.console.dialogs import ask, bind, done, errors_on
-from llmflow.console.forms import Form
-from llmflow.console.links import name_of
-from llmflow.console.offers import may_restore
-from llmflow.console.pages import PageRequest, page
+from llmflow.console.ui.actions import may_restore
+from llmflow.console.ui.dialogs import ask, bind, done, errors_on
+from llmflow.console.ui.forms import Form
+from llmflow.console.ui.links import name_of
+from llmflow.console.ui.pages import PageRequest, page
 
 Restorable = Organisation | Team | Project | User | Key
 

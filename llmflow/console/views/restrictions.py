@@ -9,11 +9,11 @@ from accounts import rights
 from accounts.actor import Actor, require
 from accounts.models import Key, Organisation, Team
 from accounts.services import restrictions
-from llmflow import config
 from llmflow.console import lookups
-from llmflow.console.dialogs import ask, bind, done, errors_on
-from llmflow.console.forms import Count, Form, Items
-from llmflow.console.pages import PageRequest, page
+from llmflow.console.ui.dialogs import ask, bind, done, errors_on
+from llmflow.console.ui.forms import Count, Form, Items
+from llmflow.console.ui.pages import PageRequest, page
+from llmflow.core import config
 
 
 class AllowlistForm(Form):

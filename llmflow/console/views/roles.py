@@ -10,12 +10,12 @@ from accounts.models import Organisation, RoleBinding, Team, User
 from accounts.services import people, roles
 from accounts.services.base import exclusively
 from llmflow.console import lookups
-from llmflow.console.dialogs import ask, bind, confirm, counted, done, errors_on
-from llmflow.console.forms import Form, Search
-from llmflow.console.headers import header_of
-from llmflow.console.links import Link, url, url_of
-from llmflow.console.pages import PageRequest, page, paged, show
 from llmflow.console.pasting import listed, names_in
+from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
+from llmflow.console.ui.forms import Form, Search
+from llmflow.console.ui.headers import header_of
+from llmflow.console.ui.links import Link, url, url_of
+from llmflow.console.ui.pages import PageRequest, page, paged, show
 
 Find = Callable[[Actor, str], Organisation | Team]
 

@@ -7,12 +7,12 @@ from accounts import rights
 from accounts.actor import require
 from accounts.models import Key, RotationSchedule
 from accounts.services import rotation
-from llmflow import config
 from llmflow.console import lookups
-from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.forms import Form
-from llmflow.console.pages import PageRequest, page
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.forms import Form
+from llmflow.console.ui.pages import PageRequest, page
 from llmflow.console.views.keys import reveal
+from llmflow.core import config
 
 HOUR = timedelta(hours=1)
 

@@ -8,12 +8,13 @@ from accounts.actor import require
 from accounts.identity import store
 from accounts.models import AdminToken
 from accounts.services import tokens
-from llmflow.console import lookups, snippets
-from llmflow.console.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.forms import Form, Moment
-from llmflow.console.headers import Header, trail_to
-from llmflow.console.links import url, url_of
-from llmflow.console.pages import PageRequest, page, show
+from llmflow.console import lookups
+from llmflow.console.ui import snippets
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.forms import Form, Moment
+from llmflow.console.ui.headers import Header, trail_to
+from llmflow.console.ui.links import url, url_of
+from llmflow.console.ui.pages import PageRequest, page, show
 
 
 class TokenForm(Form):

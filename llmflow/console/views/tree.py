@@ -14,16 +14,16 @@ from accounts.actor import require
 from accounts.models import Key, Organisation, Project, RoleBinding, Team
 from accounts.services import tree
 from budgets.models import ScopeSpend
-from llmflow import config
-from llmflow.config.values import NAME_RULE
 from llmflow.console import lookups
-from llmflow.console.dialogs import ask, bind, confirm, counted, done, errors_on
-from llmflow.console.forms import Form, NodeSearch
-from llmflow.console.headers import Header, header_of
-from llmflow.console.links import Link, url
-from llmflow.console.pages import PageRequest, page, paged, show
+from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
+from llmflow.console.ui.forms import Form, NodeSearch
+from llmflow.console.ui.headers import Header, header_of
+from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.console.views.budgets import budgets_on
 from llmflow.console.views.keys import key_listing
+from llmflow.core import config
+from llmflow.core.config.values import NAME_RULE
 
 FOR_GOOD = "Usage and history are kept. Restoring it brings back no key and no role."
 

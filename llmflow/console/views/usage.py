@@ -9,14 +9,14 @@ from accounts.models import Key, User
 from budgets.models.usage import SUMS
 from budgets.reports import spend
 from budgets.reports.timeline import Point, timeline
-from llmflow.console import charts
-from llmflow.console.dialogs import errors_on
-from llmflow.console.forms import Days, usual_periods
-from llmflow.console.headers import Header
-from llmflow.console.links import Link, url
-from llmflow.console.offers import first_call
-from llmflow.console.pages import PageRequest, page, paged, show, spreadsheet
 from llmflow.console.rankings import Row, largest
+from llmflow.console.ui import charts
+from llmflow.console.ui.actions import first_call
+from llmflow.console.ui.dialogs import errors_on
+from llmflow.console.ui.forms import Days, usual_periods
+from llmflow.console.ui.headers import Header
+from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.pages import PageRequest, page, paged, show, spreadsheet
 
 GROUPS = {
     "org": "Organisation",

@@ -2,7 +2,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from llmflow import config
+from llmflow.core import config
 from llmflow.doctor import Verdict, examine
 from llmflow.management import base
 

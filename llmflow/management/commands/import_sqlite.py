@@ -8,8 +8,8 @@ from django.db import DataError, IntegrityError, connection
 
 from accounts.audit import BrokenChain
 from budgets.ledger.segments import SUFFIX, Segment
+from llmflow.importers.sqlite import ImportFailed, import_sqlite
 from llmflow.management import base
-from llmflow.moving import CannotMove, move
 
 
 class Command(base.Command):
@@ -27,8 +27,8 @@ class Command(base.Command):
         self._check_spool(path.parent / "spool")
         call_command("migrate", verbosity=0, skip_checks=True)
         try:
-            head = move(path, self.tell)
-        except (CannotMove, sqlite3.Error, DataError, IntegrityError) as error:
+            head = import_sqlite(path, self.tell)
+        except (ImportFailed, sqlite3.Error, DataError, IntegrityError) as error:
             raise CommandError(f"nothing was copied: {str(error).splitlines()[0]}") from None
         except BrokenChain as error:
             raise CommandError(f"nothing was copied: in the audit log, {error}") from None

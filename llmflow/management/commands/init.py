@@ -3,10 +3,10 @@ from typing import Any
 
 from django.core.management import CommandError, CommandParser
 
-from llmflow import config
-from llmflow.config import values
-from llmflow.config.references import FileReference
-from llmflow.config.secrets import read_token
+from llmflow.core import config
+from llmflow.core.config import values
+from llmflow.core.config.references import FileReference
+from llmflow.core.config.secrets import read_token
 from llmflow.management import base
 from llmflow.setup import scaffold
 from llmflow.setup.probe import EngineFacts, ProbeError, probe

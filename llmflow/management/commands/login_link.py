@@ -6,7 +6,7 @@ from django.core.management import CommandError, CommandParser
 from accounts.actor import Actor
 from accounts.identity import site, store
 from accounts.models import User
-from llmflow import config
+from llmflow.core import config
 from llmflow.management import base
 
 

@@ -10,10 +10,10 @@ import orjson
 from django.conf import settings
 from django.core.management import CommandError
 
-from llmflow import config
-from llmflow.config import Config
-from llmflow.config.secrets import read_secret
-from llmflow.config.values import Address
+from llmflow.core import config
+from llmflow.core.config import Config
+from llmflow.core.config.secrets import read_secret
+from llmflow.core.config.values import Address
 from llmflow.management.commands import init
 from llmflow.setup import scaffold, simulated
 from llmflow.setup.probe import EngineFacts

@@ -6,11 +6,11 @@ from typing import Any
 
 from django.core.management import CommandError, CommandParser
 
-from accounts.database import DatabaseUnavailable
-from llmflow import config
-from llmflow.config.problems import ConfigError
-from llmflow.config.secret_checks import secret_problems
-from llmflow.config.values import Address
+from llmflow.core import config
+from llmflow.core.config.problems import ConfigError
+from llmflow.core.config.secret_checks import secret_problems
+from llmflow.core.config.values import Address
+from llmflow.core.db.queries import DatabaseUnavailable
 from llmflow.management import base
 from llmflow.server import supervisor
 from llmflow.server.preparation import allow_many_sockets, migrate_once

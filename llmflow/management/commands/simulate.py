@@ -9,8 +9,8 @@ from fairshare.simulation.chart import chart
 from fairshare.simulation.run import simulate
 from fairshare.simulation.scenario import Load, Outcome, Policy, Scenario
 from fairshare.simulation.table import table
-from llmflow import config
-from llmflow.config.schema import Config, Pool
+from llmflow.core import config
+from llmflow.core.config.schema import Config, Pool
 from llmflow.management import base
 from proxy.scheduling.pools import settings_of
 

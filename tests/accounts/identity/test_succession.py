@@ -8,7 +8,7 @@ from accounts.identity import synthetic
 from accounts.identity.refusals import SignInRefused
 from accounts.models import User
 from accounts.services import people, roles
-from llmflow import config
+from llmflow.core import config
 from tests.accounts.identity.test_sso import Browser, block, reason
 from tests.accounts.scim.people import person
 from tests.accounts.scim.provider import Provider, op, refusal, scim_block

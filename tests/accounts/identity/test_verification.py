@@ -2,7 +2,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from accounts.identity.verification import InvalidToken, signing_keys, verify_access_token
-from llmflow.config.schema.identity import Jwt
+from llmflow.core.config.schema.identity import Jwt
 from tests.support.oidc import public_jwk, rsa_key
 
 KEYS = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from accounts.database import run_query
+from llmflow.core.db.queries import run_query
 from tests.accounts.scim.people import person
 from tests.accounts.scim.provider import TOKEN, op, scim_block
 from tests.support.configuration import model, pool

@@ -4,7 +4,7 @@ import hashlib
 import pytest
 from django.conf import settings
 
-from llmflow.console.assets import url_of_asset
+from llmflow.console.ui.assets import url_of_asset
 
 VENDOR = settings.FRONT_END_DIR / "static" / "vendor"
 

@@ -5,7 +5,7 @@ from django.test.utils import CaptureQueriesContext
 from accounts.services import people, roles, tokens, tree
 from budgets import services
 from budgets.ledger.store import store
-from llmflow.console.pages import PER_PAGE
+from llmflow.console.ui.pages import PER_PAGE
 from tests.llmflow.console.test_permissions import LISTINGS, ROWS, fill
 from tests.support.accounts import OPERATOR, make_key
 from tests.support.usage import record

@@ -3,9 +3,9 @@ import contextlib
 import pytest
 from channels.testing import WebsocketCommunicator
 
-from accounts.database import run_query
 from llmflow.asgi import application
 from llmflow.console import live
+from llmflow.core.db.queries import run_query
 from tests.llmflow.console.conftest import Visitor
 from tests.support.accounts import make_cast, make_key
 from tests.support.clock import eventually

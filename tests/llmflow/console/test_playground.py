@@ -3,9 +3,9 @@ import asyncio
 import pytest
 from django.db.backends.signals import connection_created
 
-from accounts.database import run_query
 from accounts.models import Key
 from accounts.services import keys, restrictions
+from llmflow.core.db.queries import run_query
 from tests.llmflow.console.conftest import Visitor
 from tests.support.accounts import OPERATOR, make_cast, make_key
 from tests.support.clock import eventually

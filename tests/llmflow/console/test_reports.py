@@ -11,8 +11,8 @@ import pytest
 from budgets.ledger.store import store
 from budgets.money import NANO, nano
 from budgets.reports import download, formats, sources
-from llmflow.console.charts import MAX_SERIES
-from llmflow.console.pages import PER_PAGE
+from llmflow.console.ui.charts import MAX_SERIES
+from llmflow.console.ui.pages import PER_PAGE
 from llmflow.console.views import usage
 from proxy.models import ShareHour
 from tests.support.usage import record

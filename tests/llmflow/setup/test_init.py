@@ -4,8 +4,8 @@ import shlex
 import stat
 import subprocess
 
-from llmflow.config import load, loads
-from llmflow.config.secret_checks import secret_problems
+from llmflow.core.config import load, loads
+from llmflow.core.config.secret_checks import secret_problems
 from llmflow.setup import scaffold
 from llmflow.setup.probe import EngineFacts
 from tests.support.configuration import ENGINE_KEY

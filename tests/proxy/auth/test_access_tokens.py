@@ -6,10 +6,10 @@ import pytest
 import time_machine
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from accounts.database import run_query
 from accounts.identity.provider import FRESH_SECONDS, MAX_KEY_AGE_SECONDS
 from accounts.models import Key, Team, User
 from accounts.services import people, roles
+from llmflow.core.db.queries import run_query
 from tests.support.accounts import OPERATOR
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool

@@ -5,8 +5,8 @@ from django.db import OperationalError
 from django.db.backends.utils import CursorWrapper
 
 from accounts.changes import Change
-from accounts.database import run_query
 from accounts.models import Key
+from llmflow.core.db.queries import run_query
 from proxy.auth import authenticator
 from tests.support.clock import Clock, eventually
 

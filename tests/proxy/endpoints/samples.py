@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from aiohttp import web
 
-from llmflow import config
+from llmflow.core import config
 from proxy.endpoints import ENDPOINTS
 from proxy.rewrite import prepare
 from proxy.rewrite.isolation import Isolation

@@ -1,6 +1,6 @@
 import pytest
 
-from llmflow.config.schema import Health
+from llmflow.core.config.schema import Health
 from proxy.scheduling.breaker import Breaker, State
 
 

@@ -5,7 +5,7 @@ import time_machine
 from django.db import OperationalError
 
 from accounts.actor import Actor
-from accounts.database import run_query
+from llmflow.core.db.queries import run_query
 from proxy.models import ShareHour
 from proxy.scheduling import history
 from proxy.scheduling.history import ShareHistory

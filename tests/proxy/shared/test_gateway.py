@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from accounts.database import run_query
 from accounts.models import Key
+from llmflow.core.db.queries import run_query
 from proxy.shared import link
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool

@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from llmflow.config.schema import Limits
+from llmflow.core.config.schema import Limits
 from proxy.upstream import client as module
 from proxy.upstream.client import EngineClient, NotConnected
 from tests.support.clock import eventually

@@ -1,0 +1,1 @@
+"""What pages are built from: forms, tables, charts and dialogs."""

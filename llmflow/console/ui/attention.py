@@ -1,0 +1,82 @@
+"""What the overview asks someone to look at."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from asgiref.sync import async_to_sync
+from django.utils import timezone
+
+from accounts.actor import Actor
+from accounts.models import Key
+from budgets.reports.timeline import Point
+from llmflow.console.ui.dialogs import counted
+from llmflow.console.ui.filters import soon
+from llmflow.console.ui.gauges import Gauge
+from llmflow.console.ui.links import name_of, url, url_of
+from proxy import runtime
+from proxy.api import pools_seen_by
+from proxy.scheduling.breaker import State
+
+EXPIRING_WITHIN = timedelta(days=7)
+FAILING_FRACTION = 0.02
+
+
+class Concern(NamedTuple):
+    tone: str
+    title: str
+    detail: str
+    url: str
+
+
+def concerns(actor: Actor, gauges: Sequence[Gauge], today: Point) -> list[Concern]:
+    """The worst first."""
+    found = [*_gateway(), *_servers(actor), *_budgets(gauges), *_failures(today), *_keys(actor)]
+    return sorted(found, key=lambda concern: concern.tone != "bad")
+
+
+def _gateway() -> Iterator[Concern]:
+    async def problem() -> str | None:
+        return runtime.gateway().problem()
+
+    if reason := async_to_sync(problem)():
+        yield Concern(
+            "bad", "The gateway is refusing calls", f"Tell its operator: {reason}.", url("requests")
+        )
+
+
+def _servers(actor: Actor) -> Iterator[Concern]:
+    for pool in pools_seen_by(actor):
+        if down := [server["name"] for server in pool["servers"] if server["breaker"] == State.OPEN.value]:
+            title = f"{counted(len(down), 'server')} down in {pool['pool']}"
+            yield Concern("bad", title, ", ".join(down), url("fair-share"))
+        elif not pool["capacity"]:
+            title = f"{pool['pool']} has no server in service"
+            yield Concern("bad", title, "Its models cannot answer.", url("models"))
+
+
+def _budgets(gauges: Sequence[Gauge]) -> Iterator[Concern]:
+    for gauge in gauges:
+        budget, reset = gauge.budget, soon(gauge.budget.resets_at)
+        name = name_of(budget) + (f" on {budget.model}" if budget.model else "")
+        if gauge.is_exhausted:
+            detail = f"Its calls are refused until it resets {reset}."
+            yield Concern("bad", f"{name} has used up its budget", detail, url_of(budget))
+        elif end := gauge.runs_out_at:
+            detail = f"At the present rate. It resets {reset}."
+            yield Concern("warn", f"{name} runs out {soon(end)}", detail, url_of(budget))
+        elif gauge.tone == "warn":
+            yield Concern("warn", f"{name} is past its soft limit", f"It resets {reset}.", url_of(budget))
+
+
+def _failures(today: Point) -> Iterator[Concern]:
+    if today.failed_requests > FAILING_FRACTION * today.requests:
+        title = f"{counted(today.failed_requests, 'request')} failed today"
+        yield Concern("warn", title, f"Out of {today.requests:,}.", url("requests", outcome="errors"))
+
+
+def _keys(actor: Actor) -> Iterator[Concern]:
+    live = Key.objects.visible_to(actor).live()
+    if expiring := live.filter(expires_at__lte=timezone.now() + EXPIRING_WITHIN).count():
+        title = f"{counted(expiring, 'key expires', 'keys expire')} within {EXPIRING_WITHIN.days} days"
+        yield Concern("warn", title, "Calls with an expired key are refused.", url("keys", state="expiring"))

@@ -1,0 +1,80 @@
+"""Why a request was slow or refused, in words, from its record."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from budgets.models import Outcome, UsageRecord
+from llmflow.console.ui.dialogs import counted
+from llmflow.console.ui.filters import duration
+
+NOTABLE_MS = 1000
+
+_REMEDIES = {
+    "insufficient_quota": "A budget was used up. Its admin can raise it for a while; otherwise it resets.",
+    "budget_held": "Running requests held what was left of a budget. A lower max_tokens holds less.",
+    "rate_limit_exceeded": "The key went over one of its own limits. Slow down, or have the limit raised.",
+    "queue_full": "The queue was full, and this caller had queued the most for their share. Send fewer.",
+    "queue_timeout": "No slot came free in time. The fair-share page shows who holds them.",
+    "no_healthy_upstream": "None of the model's servers was in service. Tell the gateway's operator.",
+    "reclaimed": "It ran on a borrowed slot, and the owner took the slot back. Send it again.",
+    "context_length_exceeded": "The prompt and max_tokens do not fit the model's context. Shorten either.",
+    "model_not_found": "The model does not exist, or is not on the team's list.",
+    "shutting_down": "The gateway was stopping. Send it again.",
+}
+
+
+class Phase(NamedTuple):
+    label: str
+    start: int
+    length: int
+
+
+def phases_of(record: UsageRecord) -> list[Phase]:
+    """In milliseconds. Only a stream shows where reading the prompt ends and the answer begins."""
+    total = record.total_ms
+    queued = min(record.queue_ms, total)
+    phases = [Phase("Waiting for a slot", 0, queued)]
+    if record.streamed and record.first_token_ms is not None:
+        first = max(queued, record.first_token_ms)
+        phases += [Phase("Before the first token", queued, first - queued)]
+        phases += [Phase("Writing the answer", first, max(0, total - first))]
+    elif record.attempts:
+        phases += [Phase("At the engine", queued, total - queued)]
+    return phases
+
+
+def explain(record: UsageRecord) -> list[str]:
+    reasons = [*_ending(record), *_delays(record)]
+    return reasons or [f"Nothing held it up. It was answered in {duration(record.total_ms)}."]
+
+
+def _ending(record: UsageRecord) -> Iterator[str]:
+    if record.outcome == Outcome.ABORTED:
+        yield f"The client closed the connection after {duration(record.total_ms)}. Check its timeout."
+    elif record.error_code in _REMEDIES:
+        yield _REMEDIES[record.error_code]
+    elif record.outcome == Outcome.REFUSED:
+        yield f"It was refused with status {record.status}. The answer to the client said what to change."
+    elif record.outcome == Outcome.FAILED:
+        yield "The engine failed before any output, so nothing was charged."
+    elif record.outcome == Outcome.PARTIAL:
+        yield "The answer broke off part-way. What had been written was charged."
+
+
+def _delays(record: UsageRecord) -> Iterator[str]:
+    waiting, *running = phases_of(record)
+    if waiting.length >= NOTABLE_MS:
+        why = "the pool was full"
+        if record.borrowed:
+            why = f"{record.org} was beyond its reservation and others went first"
+        yield f"It waited {duration(waiting.length)} for a slot, because {why}."
+    if record.reclaims:
+        times = counted(record.reclaims, "time")
+        yield f"It gave up a borrowed slot to its owner {times}, and started again. That was not charged."
+    if record.attempts > record.reclaims + 1:
+        yield f"A server failed it, so it took {record.attempts} attempts."
+    if running and (slowest := max(running, key=lambda phase: phase.length)).length >= NOTABLE_MS:
+        tokens = ""
+        if record.prompt_tokens is not None:
+            tokens = f", for {record.prompt_tokens:,} tokens in and {record.completion_tokens or 0:,} out"
+        yield f"It spent {duration(slowest.length)} {slowest.label.lower()}{tokens}."

@@ -1,0 +1,114 @@
+"""How the templates write numbers, times, links and fields."""
+
+import re
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+from django import template
+from django.forms import BoundField, CheckboxSelectMultiple, Select
+from django.utils import timezone
+from django.utils.html import format_html
+
+from accounts.models import AuditEntry
+from budgets.money import gpu_hours
+from llmflow.console.ui import assets, links, states
+
+_STORED_TIME = re.compile(r"\A(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)[.\d]*\+00:00\Z")
+
+register = template.Library()
+register.filter("url", links.url_of)
+register.filter("name", links.name_of)
+register.filter("state", states.state_of)
+register.simple_tag(assets.url_of_asset, name="asset")
+
+
+@register.filter
+def hours(cost: int) -> str:
+    """From nano-GPU-hours."""
+    return amount(gpu_hours(cost))
+
+
+@register.filter
+def exact_hours(cost: int) -> str:
+    return f"{gpu_hours(cost).normalize():,f}"
+
+
+@register.filter
+def amount(value: Decimal | float) -> str:
+    """Three significant digits at least, so that one short request does not read as nothing."""
+    exact = Decimal(value)
+    places = min(9, max(0, 2 - exact.adjusted()))
+    text = f"{exact:,.{places}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+@register.filter
+def compact(number: int) -> str:
+    for size, suffix in ((10**12, "T"), (10**9, "B"), (10**6, "M")):
+        if number >= size:
+            return amount(number / size) + suffix
+    return f"{number:,}"
+
+
+@register.filter
+def percent_of(part: float, whole: float) -> str:
+    """For a bar: from 0 to 100."""
+    return f"{min(100, 100 * float(part) / float(whole)) if whole else 100 * bool(part):.2f}"
+
+
+@register.filter
+def duration(milliseconds: int) -> str:
+    return f"{milliseconds} ms" if milliseconds < 1000 else f"{amount(milliseconds / 1000)} s"
+
+
+@register.filter
+def when(moment: datetime | None, otherwise: str = "Never") -> str:
+    if moment is None:
+        return otherwise
+    year = "" if moment.year == timezone.now().year else f" {moment.year}"
+    text = f"{moment.day} {moment:%b}{year}, {moment:%H:%M}"
+    exact = f"{moment:%Y-%m-%d %H:%M:%S}"
+    return format_html('<time datetime="{}Z" title="{} UTC">{}</time>', exact, exact, text)
+
+
+@register.filter
+def soon(moment: datetime) -> str:
+    """Within a day the date says too little, and further off the time claims too much."""
+    is_near = moment - timezone.now() < timedelta(days=1)
+    return f"at {moment:%H:%M} UTC" if is_near else f"on {moment.day} {moment:%b}"
+
+
+@register.filter
+def differences(entry: AuditEntry) -> list[tuple[str, str, str]]:
+    """Each field that changed, with its old and its new value."""
+    before, after = entry.before or {}, entry.after or {}
+    rows = [(field, _text(before.get(field)), _text(after.get(field))) for field in {**before, **after}]
+    return [(field.replace("_", " "), old, new) for field, old, new in rows if old != new]
+
+
+@register.filter
+def in_words(action: str) -> str:
+    return re.sub("[._]", " ", action).capitalize()
+
+
+@register.filter
+def control(field: BoundField) -> str:
+    """The field's widget, in Bootstrap's classes."""
+    widget = field.field.widget
+    if isinstance(widget, CheckboxSelectMultiple):
+        return field.as_widget()
+    style = "form-select" if isinstance(widget, Select) else "form-control"
+    return field.as_widget(attrs={"class": f"{style} is-invalid" if field.errors else style})
+
+
+@register.simple_tag
+def icon(name: str) -> str:
+    sprite = assets.url_of_asset("icons.svg")
+    return format_html('<svg class="icon" aria-hidden="true"><use href="{}#{}"/></svg>', sprite, name)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "" if value is None else _STORED_TIME.sub(r"\1 \2 UTC", str(value))

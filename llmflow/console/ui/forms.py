@@ -1,0 +1,150 @@
+"""What the console's forms share. They check a value's type, and leave the rules to the services."""
+
+import re
+from collections.abc import Iterable
+from datetime import date, datetime, time, timedelta
+from typing import Any
+
+from django import forms
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from budgets.reports.ranges import Range
+from llmflow.console.ui.links import Link
+from llmflow.core.times import YEARS
+
+MAX_COUNT = 2**31 - 1
+DEFAULT_DAYS = 30
+
+
+class Form(forms.Form):
+    # Fields that are folded away until someone asks for them.
+    advanced: tuple[str, ...] = ()
+
+    def choose_from(self, field: str, choices: Iterable[tuple[str, str]]) -> None:
+        self.fields[field].choices = list(choices)  # type: ignore[attr-defined]
+
+
+class Count(forms.IntegerField):
+    def __init__(self, label: str, help_text: str = "") -> None:
+        super().__init__(label=label, help_text=help_text, min_value=0, max_value=MAX_COUNT, required=False)
+
+
+class GpuHours(forms.DecimalField):
+    def __init__(self, label: str, **options: Any) -> None:
+        super().__init__(label=f"{label}, in GPU-hours", min_value=0, decimal_places=9, **options)
+
+    def widget_attrs(self, widget: forms.Widget) -> dict[str, Any]:
+        return super().widget_attrs(widget) | {"step": "any"}
+
+
+def _validate_year(value: date) -> None:
+    if value.year not in YEARS:
+        raise forms.ValidationError(f"Use a year from {YEARS[0]} to {YEARS[-1]}.")
+
+
+class Moment(forms.DateTimeField):
+    def __init__(self, label: str, **options: Any) -> None:
+        widget = forms.DateTimeInput({"type": "datetime-local", "step": 1}, "%Y-%m-%dT%H:%M:%S")
+        super().__init__(label=f"{label} (UTC)", widget=widget, validators=[_validate_year], **options)
+
+
+class Items(forms.CharField):
+    """A list, with commas, semicolons or line breaks between its items."""
+
+    def __init__(self, label: str, *, lines: int = 1, **options: Any) -> None:
+        widget = forms.Textarea({"rows": lines}) if lines > 1 else forms.TextInput()
+        super().__init__(label=label, widget=widget, max_length=16_384, required=False, **options)
+
+    def clean(self, value: Any) -> list[str]:
+        return [item.strip() for item in re.findall(r"[^,;\r\n]+", super().clean(value)) if item.strip()]
+
+
+class Day(forms.DateField):
+    def __init__(self, label: str) -> None:
+        super().__init__(label=label, widget=forms.DateInput({"type": "date"}), validators=[_validate_year])
+
+
+class Filters(Form):
+    """Bound to the query string, with each field's `initial` for what that leaves out."""
+
+    def __init__(self, query: Any) -> None:
+        super().__init__({}, auto_id="filter-%s")
+        initial = {name: self.get_initial_for_field(field, name) for name, field in self.fields.items()}
+        self.data = initial | query.dict()
+
+
+class Search(Filters):
+    q = forms.CharField(label="Search", required=False, max_length=200, widget=forms.SearchInput)
+    # What can be searched for.
+    hint = "Name"
+
+    def __init__(self, query: Any) -> None:
+        super().__init__(query)
+        self.fields["q"].widget.attrs["placeholder"] = self.hint
+
+    def narrow(self, rows: QuerySet[Any], *columns: str) -> QuerySet[Any]:
+        """Each word must be in one of the columns."""
+        if not self.is_valid():
+            return rows.none()
+        for word in self.cleaned_data["q"].split():
+            found = [(f"{column}__icontains", word) for column in columns]
+            rows = rows.filter(Q(*found, _connector=Q.OR))
+        return rows.filter(self.condition())
+
+    def condition(self) -> Q:
+        return Q()
+
+
+class NodeSearch(Search):
+    state = forms.ChoiceField(choices=[("active", "Active"), ("disabled", "Disabled")], initial="active")
+
+    def condition(self) -> Q:
+        return Q(disabled_at__isnull=self.cleaned_data["state"] == "active")
+
+
+class Days(Filters):
+    """Whole UTC days. Both ends are included, as people expect of a calendar."""
+
+    first = Day("First day")
+    last = Day("Last day")
+
+    def get_initial_for_field(self, field: forms.Field, field_name: str) -> Any:
+        today = timezone.now().date()
+        ends = {"first": today - timedelta(days=DEFAULT_DAYS - 1), "last": today}
+        return ends.get(field_name) or super().get_initial_for_field(field, field_name)
+
+    def clean(self) -> None:
+        first, last = self.cleaned_data.get("first"), self.cleaned_data.get("last")
+        if first and last and last < first:
+            self.add_error("last", "This is before the first day.")
+
+    @property
+    def period(self) -> Range:
+        return whole_days(self.cleaned_data["first"], self.cleaned_data["last"])
+
+
+def whole_days(first: date, last: date) -> Range:
+    start, end = (datetime.combine(day, time(), timezone.get_default_timezone()) for day in (first, last))
+    return Range(start, end + timedelta(days=1))
+
+
+def usual_periods(query: Any, form: Days) -> list[Link]:
+    """Links that keep the rest of the query."""
+    today = timezone.now().date()
+    last_month_end = today.replace(day=1) - timedelta(days=1)
+    periods = {
+        "Today": (today, today),
+        "7 days": (today - timedelta(days=6), today),
+        f"{DEFAULT_DAYS} days": (today - timedelta(days=DEFAULT_DAYS - 1), today),
+        "This month": (today.replace(day=1), today),
+        "Last month": (last_month_end.replace(day=1), last_month_end),
+        "This year": (today.replace(month=1, day=1), today),
+    }
+    kept, links = query.copy(), []
+    kept.pop("page", None)
+    for label, (first, last) in periods.items():
+        kept["first"], kept["last"] = str(first), str(last)
+        is_shown = (first, last) == (form.cleaned_data.get("first"), form.cleaned_data.get("last"))
+        links.append(Link(label, f"?{kept.urlencode()}", "current" if is_shown else "plain"))
+    return links

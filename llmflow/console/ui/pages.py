@@ -1,0 +1,126 @@
+"""What every page has in common: who is asking, the headers that protect it, and its frame."""
+
+import logging
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.core.exceptions import PermissionDenied, SuspiciousOperation
+from django.core.paginator import Page, Paginator
+from django.db import InterfaceError, OperationalError
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
+from django.http.multipartparser import MultiPartParserError
+from django.shortcuts import render
+from django.utils.encoding import escape_uri_path
+from django.utils.http import content_disposition_header
+from django.views.decorators.http import require_http_methods
+
+from accounts.actor import Actor
+from accounts.identity import sessions
+from budgets.reports.download import download
+from budgets.reports.spend import Report
+from llmflow.console.ui.headers import Header
+from llmflow.console.ui.links import url
+from llmflow.console.ui.menu import menu_for
+from llmflow.core.http import GatewayRequest
+
+logger = logging.getLogger(__name__)
+
+PER_PAGE = 25
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+
+View = Callable[..., HttpResponseBase]
+
+
+class PageRequest(GatewayRequest):
+    """A request as a view under `page` sees it."""
+
+    actor: Actor
+    csrf_token: str
+
+
+def public(view: View) -> View:
+    """For a page that anyone may open. It answers a refusal with a page too."""
+
+    @wraps(view)
+    @require_http_methods(["GET", "HEAD", "POST"])
+    def guarded(request: GatewayRequest, **names: Any) -> HttpResponseBase:
+        response = _explaining_refusals(view, request, names)
+        # A page may hold a secret, and must not outlive its session in a shared browser.
+        response["Cache-Control"] = "no-store"
+        response["Content-Security-Policy"] = POLICY
+        return response
+
+    return guarded
+
+
+def page(view: View) -> View:
+    @public
+    @wraps(view)
+    def signed_in(request: PageRequest, **names: Any) -> HttpResponseBase:
+        if not (who := sessions.current(request)):
+            return _to_sign_in(request)
+        request.actor, request.csrf_token = who.actor, who.csrf_token
+        sessions.check_csrf(request, who)
+        return view(request, **names)
+
+    return signed_in
+
+
+def show(
+    request: HttpRequest, template: str, header: Header, status: int = 200, **context: Any
+) -> HttpResponse:
+    context |= {
+        "header": header,
+        "here": escape_uri_path(request.path),
+        "menu": menu_for(request.path, header),
+    }
+    return render(request, f"console/{template}.html", context, status=status)
+
+
+def paged(request: HttpRequest, rows: Any, size: int = PER_PAGE) -> Page[Any]:
+    return Paginator(rows, size).get_page(request.GET.get("page"))
+
+
+def spreadsheet(request: HttpRequest, report: Report, name: str) -> HttpResponseBase:
+    response = download(request, report, "csv", for_spreadsheet=True)
+    response["Content-Disposition"] = content_disposition_header(True, f"{name}.csv") or ""
+    return response
+
+
+def _to_sign_in(request: HttpRequest) -> HttpResponse:
+    # These are answered to a script, which would follow a redirect and use the sign-in page as its answer.
+    if "hx-request" in request.headers or "x-csrf-token" in request.headers:
+        return HttpResponse(status=401, headers={"HX-Refresh": "true"})
+    return HttpResponseRedirect(url("sign-in", next=request.get_full_path()), status=303)
+
+
+def _explaining_refusals(view: View, request: GatewayRequest, names: dict[str, Any]) -> HttpResponseBase:
+    try:
+        # PostgreSQL cannot even compare with it.
+        if "\0" in request.path:
+            raise Http404
+        return view(request, **names)
+    except Http404 as error:
+        return _refusal(request, 404, "Not found", str(error) or "There is no such page.")
+    except PermissionDenied as error:
+        return _refusal(request, 403, "Not allowed", str(error))
+    except (OperationalError, InterfaceError) as error:
+        logger.error("cannot show a page: %s", str(error).partition("\n")[0])
+        return _refusal(request, 503, "The database is unavailable", "Try again shortly.")
+    except (SuspiciousOperation, MultiPartParserError):
+        return _refusal(request, 400, "Not understood", "The request is malformed or too large.")
+    except Exception:
+        logger.exception("a page failed", extra={"request_id": request.request_id})
+        return _refusal(request, 500, "The gateway failed", f"Give its operator {request.request_id}.")
+
+
+def _refusal(request: HttpRequest, status: int, title: str, reason: str) -> HttpResponse:
+    template = "refusal" if hasattr(request, "actor") else "refusal-outside"
+    response = show(request, template, Header(title), status, reason=reason)
+    # Django would log a failure again, with its path, and that of a sign-in link is a secret.
+    response._has_been_logged = True  # type: ignore[attr-defined]
+    return response

@@ -1,0 +1,1 @@
+"""What every package may import. It imports nothing else of ours."""

@@ -1,0 +1,43 @@
+"""Settings that are valid, but may not do what the operator hopes."""
+
+from collections.abc import Iterator
+
+from llmflow.core.config.problems import Problem, suggestion
+from llmflow.core.config.schema import Config, Model
+
+
+def warnings(config: Config) -> Iterator[Problem]:
+    if config.store.kind == "memory":
+        yield config.store.source.problem("kind", "warning: keys and usage are lost when the process ends")
+    for model in config.models.values():
+        yield from _model_warnings(model, config)
+    yield from _team_warnings(config)
+
+
+def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
+    if model.engine == "llamacpp":
+        if config.cache_isolation != "none":
+            yield model.source.problem(
+                "engine",
+                f'warning: llama.cpp ignores cache_salt, so "{model.name}" is isolated by switching its '
+                "prompt cache off, which for /v1/messages needs --no-cache-prompt on the server; "
+                'with a single tenant, set cache_isolation = "none"',
+            )
+        return
+    for upstream in model.upstreams.values():
+        if config.max_active(upstream.base_url) is None:
+            yield upstream.source.problem(
+                "max_active",
+                f'warning: upstream "{upstream.name}" has no max_active; set it to vLLM\'s --max-num-seqs '
+                "so that requests wait in the fair queue and not inside vLLM",
+            )
+
+
+def _team_warnings(config: Config) -> Iterator[Problem]:
+    """A team may have been made through the API, so only a name that looks like a slip is pointed out."""
+    teams = [team for org in config.orgs.values() for team in org.teams]
+    for section in config.walk():
+        if not (team := getattr(section, "team", None)) or team in teams:
+            continue
+        if hint := "; that is an organisation" if team in config.orgs else suggestion(team, teams):
+            yield section.source.problem("team", f'warning: this file declares no team "{team}"{hint}')

@@ -1,0 +1,59 @@
+"""Where a secret is kept. The configuration never holds the secret itself."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from llmflow.core.config import values
+
+# A segment of dots alone would climb out of the mount.
+_SEGMENT = r"(?!\.+(?:[/#]|$))[A-Za-z0-9._-]+"
+_VAULT_PATH = rf"(?P<mount>{_SEGMENT})/(?P<path>{_SEGMENT}(?:/{_SEGMENT})*)"
+_VAULT = re.compile(
+    rf"vault:{_VAULT_PATH}#(?P<field>[A-Za-z0-9._-]+)(?:\?version=(?P<version>[1-9][0-9]{{0,8}}))?"
+)
+
+
+@dataclass(frozen=True)
+class FileReference:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class VaultReference:
+    mount: str
+    path: str
+    field: str
+    version: int | None = None
+
+    def __str__(self) -> str:
+        version = f"?version={self.version}" if self.version else ""
+        return f"vault:{self.mount}/{self.path}#{self.field}{version}"
+
+
+SecretReference: TypeAlias = FileReference | VaultReference
+
+vault_prefix = values.matching(
+    rf"{_SEGMENT}(?:/{_SEGMENT})*", 'a mount and a path, like "secret/llmflow/keys"'
+)
+
+
+def vault_reference(value: object) -> VaultReference:
+    if not (match := _VAULT.fullmatch(values.text(value))):
+        raise ValueError("must be vault:<mount>/<path>#<field>, in letters, digits and . _ -")
+    version = int(match["version"]) if match["version"] else None
+    return VaultReference(match["mount"], match["path"], match["field"], version)
+
+
+def file_reference(value: object) -> FileReference:
+    if values.text(value).startswith("vault:"):
+        raise ValueError("must name a file")
+    return FileReference(values.path(values.text(value).removeprefix("file:")))
+
+
+def secret(value: object) -> SecretReference:
+    return vault_reference(value) if values.text(value).startswith("vault:") else file_reference(value)

@@ -1,0 +1,25 @@
+"""Reads the file again for a process that is running."""
+
+import dataclasses
+
+from llmflow.core.config.loader import load
+from llmflow.core.config.schema import Config
+from llmflow.core.config.secret_checks import secret_problems
+
+NEED_RESTART = (
+    # Sockets, connections and Django's settings were made from these,
+    *("listen", "workers", "data_dir", "secret_key_file", "log_format", "store", "redis"),
+    # and caches and background loops from these.
+    *("budget_refresh", "key_cache_ttl", "key_rotation", "jwt"),
+)
+
+
+def reread(running: Config) -> tuple[Config, list[str]]:
+    """The new configuration, and the changes in it that must wait for a restart. Raises `ConfigError`."""
+    fresh = load(running.path, secret_problems)
+    kept = {
+        name: getattr(running, name)
+        for name in NEED_RESTART
+        if getattr(fresh, name) != getattr(running, name)
+    }
+    return dataclasses.replace(fresh, **kept), list(kept)

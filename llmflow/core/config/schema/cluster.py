@@ -1,0 +1,101 @@
+"""Who shares the cluster, and what runs on it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+from llmflow.core.config import values
+from llmflow.core.config.problems import Problem
+from llmflow.core.config.references import SecretReference, secret
+from llmflow.core.config.sections import Section, attribute, block, label, labelled_blocks
+
+MAX_SLOTS = 1 << 20
+MAX_TOKENS = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Team(Section):
+    name: str = label()
+    weight: float = attribute(values.positive(1_000_000), 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Org(Section):
+    name: str = label()
+    share: Decimal = attribute(values.exact(0, 1))
+    teams: Mapping[str, Team] = labelled_blocks("team", Team)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool(Section):
+    name: str = label()
+    capacity: int = attribute(values.whole(1, MAX_SLOTS))
+    overcommit: float = attribute(values.number(1, 100), 2.5)
+    headroom: int = attribute(values.whole(0, MAX_SLOTS), 0)
+    queue_size: int = attribute(values.whole(0, MAX_SLOTS), 4096)
+    queue_bytes: int = attribute(values.whole(1), 256 << 20)
+    queue_timeout: float = attribute(values.duration, "2m")
+    batch_queue_timeout: float = attribute(values.duration, "8m")
+    reclaim_after: float = attribute(values.duration, "2s")
+    reclaim_streams: bool = attribute(values.boolean, False)
+
+    def check(self) -> Iterator[Problem]:
+        if self.capacity and self.headroom >= self.capacity:
+            yield self.source.problem("headroom", "headroom must be less than capacity")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost(Section):
+    """GPU-hours per million tokens."""
+
+    input_per_mtok: Decimal = attribute(values.exact(0, 10_000), Decimal(0))
+    output_per_mtok: Decimal = attribute(values.exact(0, 10_000), Decimal(0))
+    cached_per_mtok: Decimal = attribute(values.exact(0, 10_000), Decimal(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upstream(Section):
+    name: str = label()
+    base_url: str = attribute(values.engine_url)
+    key_file: SecretReference | None = attribute(secret, None)
+    max_active: int | None = attribute(values.whole(1, MAX_SLOTS), None)
+    drain: bool = attribute(values.boolean, False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Section):
+    name: str = label(values.model_name)
+    upstream_model: str | None = attribute(values.text, None)
+    pool: str = attribute(values.name)
+    service_class: str = attribute(values.one_of("interactive", "batch"), "interactive", name="class")
+    engine: str = attribute(values.one_of("vllm", "llamacpp"), "vllm")
+    key_file: SecretReference | None = attribute(secret, None)
+    aliases: tuple[str, ...] = attribute(values.list_of(values.model_name), [])
+    context_length: int | None = attribute(values.whole(1, MAX_TOKENS), None)
+    max_output_tokens: int | None = attribute(values.whole(1, MAX_TOKENS), None)
+    media_hosts: tuple[str, ...] = attribute(values.list_of(values.host_name), [])
+    cost: Cost = block(Cost)
+    upstreams: Mapping[str, Upstream] = labelled_blocks("upstream", Upstream)
+
+    @property
+    def served_name(self) -> str:
+        """What the engine calls this model."""
+        return self.upstream_model or self.name
+
+    def check(self) -> Iterator[Problem]:
+        if not self.upstreams:
+            yield self.source.problem("", f'model "{self.name}" needs at least one upstream block')
+
+
+@dataclass(frozen=True, kw_only=True)
+class FairShare(Section):
+    half_life: float = attribute(values.duration, "168h")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health(Section):
+    interval: float = attribute(values.duration, "5s")
+    timeout: float = attribute(values.duration, "2s")
+    cooldown: float = attribute(values.duration, "30s")
+    path: str = attribute(values.url_path, "/health")
+    failure_threshold: int = attribute(values.whole(1, 1000), 3)

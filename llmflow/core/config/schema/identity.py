@@ -1,0 +1,100 @@
+"""How people are recognised: access tokens, single sign-on and SCIM."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from llmflow.core.config import values
+from llmflow.core.config.problems import Problem
+from llmflow.core.config.references import SecretReference, secret
+from llmflow.core.config.sections import Section, attribute, label, labelled_blocks, repeated_blocks
+
+MAX_SESSION_SECONDS = 168 * 3600
+
+# The scopes that each role can be held on; "" is the whole gateway.
+ROLE_SCOPES = {
+    "proxy_admin": ("",),
+    "proxy_viewer": ("",),
+    "org_admin": ("org",),
+    "team_admin": ("team",),
+    "member": ("team",),
+    "viewer": ("org", "team"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamMapping(Section):
+    claim: str | None = attribute(values.text, None)
+    value: str = attribute(values.text)
+    team: str = attribute(values.name)
+    project: str | None = attribute(values.name, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Jwt(Section):
+    issuer: str = attribute(values.secure_url)
+    audience: str = attribute(values.text)
+    type: str | None = attribute(values.text, None)
+    jwks_url: str | None = attribute(values.secure_url, None)
+    subject_claim: str = attribute(values.text, "sub")
+    username_claim: str = attribute(values.text, "preferred_username")
+    groups_claim: str = attribute(values.text, "groups")
+    clock_skew: float = attribute(values.duration, "1m")
+    min_refresh: float = attribute(values.duration, "1m")
+    rpm: int | None = attribute(values.whole(0, 2**31 - 1), None)
+    tpm: int | None = attribute(values.whole(0, 2**31 - 1), None)
+    max_inflight: int | None = attribute(values.whole(0, 2**31 - 1), None)
+    maps: tuple[TeamMapping, ...] = repeated_blocks("map", TeamMapping)
+
+    def check(self) -> Iterator[Problem]:
+        if not self.maps:
+            yield self.source.problem("", "jwt needs at least one map block, or no token would be accepted")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleMapping(Section):
+    claim: str = attribute(values.text, "groups")
+    value: str = attribute(values.text)
+    role: str = attribute(values.one_of(*ROLE_SCOPES))
+    org: str | None = attribute(values.name, None)
+    team: str | None = attribute(values.name, None)
+
+    def check(self) -> Iterator[Problem]:
+        scope = "".join(name for name in ("org", "team") if name in self.source.attributes)
+        if self.role and scope not in ROLE_SCOPES[self.role]:
+            needs = " or ".join(ROLE_SCOPES[self.role]) or "neither org nor team"
+            yield self.source.problem("role", f"the role {self.role} takes {needs}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sso(Section):
+    issuer: str = attribute(values.secure_url)
+    client_id: str = attribute(values.text)
+    client_secret_file: SecretReference | None = attribute(secret, None)
+    redirect_url: str = attribute(values.secure_url)
+    scopes: tuple[str, ...] = attribute(values.list_of(values.text), ["openid", "profile", "email"])
+    subject_claim: str = attribute(values.text, "sub")
+    username_claim: str = attribute(values.text, "preferred_username")
+    session_ttl: float = attribute(values.duration, "8h")
+    roles: tuple[RoleMapping, ...] = repeated_blocks("role", RoleMapping)
+
+    def check(self) -> Iterator[Problem]:
+        if self.session_ttl > MAX_SESSION_SECONDS:
+            yield self.source.problem("session_ttl", 'session_ttl must be at most "168h"')
+        if self.redirect_url and not self.redirect_url.endswith("/admin/callback"):
+            yield self.source.problem("redirect_url", "redirect_url must end in /admin/callback")
+        if "openid" not in self.scopes:
+            yield self.source.problem("scopes", 'scopes must include "openid"')
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupMapping(Section):
+    name: str = label(values.text)
+    team: str = attribute(values.name)
+    role: str = attribute(values.one_of("member", "team_admin", "viewer"), "member")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scim(Section):
+    token_file: SecretReference = attribute(secret)
+    base_url: str | None = attribute(values.base_url, None)
+    groups: Mapping[str, GroupMapping] = labelled_blocks("group", GroupMapping)

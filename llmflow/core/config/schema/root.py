@@ -1,0 +1,133 @@
+"""The top level of the file, and the rules that span its blocks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+
+from llmflow.core.config import values
+from llmflow.core.config.problems import Problem, suggestion
+from llmflow.core.config.references import SecretReference, secret
+from llmflow.core.config.schema.cluster import FairShare, Health, Model, Org, Pool, Upstream
+from llmflow.core.config.schema.identity import Jwt, Scim, Sso
+from llmflow.core.config.schema.services import Alerts, KeyRotation, Redis, Store, Vault
+from llmflow.core.config.schema.serving import Cors, Limits, Routes, Tags
+from llmflow.core.config.sections import Section, attribute, block, labelled_blocks, optional_block
+from llmflow.core.config.values import Address, Network
+
+# Lets shares such as 2/3 + 1/6 + 1/6, which round up in the last digit, pass as 1.
+SHARE_TOLERANCE = Decimal("1e-20")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Section):
+    path: Path = Path("gateway.hcl")
+
+    listen: Address = attribute(values.address, "127.0.0.1:8080")
+    public_url: str | None = attribute(values.base_url, None)
+    data_dir: Path = attribute(values.path, "data")
+    workers: int = attribute(values.whole(1, 256), 1)
+    retries: int = attribute(values.whole(0, 10), 2)
+    budget_refresh: float = attribute(values.duration, "10s")
+    key_cache_ttl: float = attribute(values.duration, "30s")
+    shutdown_grace: float = attribute(values.duration, "30s")
+    auth_failures_per_minute: int = attribute(values.whole(0), 60)
+    expose_overhead_header: bool = attribute(values.boolean, False)
+    log_format: str = attribute(values.one_of("text", "json"), "text")
+    cache_isolation: str = attribute(values.one_of("org", "team", "key", "none"), "org")
+    trusted_proxies: tuple[Network, ...] = attribute(values.list_of(values.network), [])
+
+    master_key_file: SecretReference | None = attribute(secret, None)
+    cache_salt_key_file: SecretReference | None = attribute(secret, None)
+    metrics_token_file: SecretReference | None = attribute(secret, None)
+    secret_key_file: SecretReference | None = attribute(secret, None)
+
+    orgs: Mapping[str, Org] = labelled_blocks("org", Org)
+    pools: Mapping[str, Pool] = labelled_blocks("pool", Pool)
+    models: Mapping[str, Model] = labelled_blocks("model", Model)
+
+    store: Store = block(Store)
+    fairshare: FairShare = block(FairShare)
+    limits: Limits = block(Limits)
+    health: Health = block(Health)
+    routes: Routes = block(Routes)
+    tags: Tags = block(Tags)
+    cors: Cors = block(Cors)
+    alerts: Alerts = block(Alerts)
+
+    redis: Redis | None = optional_block(Redis)
+    vault: Vault | None = optional_block(Vault)
+    key_rotation: KeyRotation | None = optional_block(KeyRotation)
+    jwt: Jwt | None = optional_block(Jwt)
+    sso: Sso | None = optional_block(Sso)
+    scim: Scim | None = optional_block(Scim)
+
+    @cached_property
+    def models_by_name(self) -> Mapping[str, Model]:
+        """Models under their names and their aliases."""
+        return {name: model for model in self.models.values() for name in (model.name, *model.aliases)}
+
+    @cached_property
+    def servers(self) -> Mapping[str, list[tuple[Model, Upstream]]]:
+        """Upstreams by `base_url`: those that share one are the same server."""
+        servers: dict[str, list[tuple[Model, Upstream]]] = {}
+        for model in self.models.values():
+            for upstream in model.upstreams.values():
+                if upstream.base_url:
+                    servers.setdefault(upstream.base_url, []).append((model, upstream))
+        return servers
+
+    def max_active(self, base_url: str) -> int | None:
+        return next(
+            (upstream.max_active for _, upstream in self.servers[base_url] if upstream.max_active), None
+        )
+
+    def check(self) -> Iterator[Problem]:
+        yield from self._check_orgs()
+        yield from self._check_models()
+        yield from self._check_servers()
+        yield from self._check_prerequisites()
+
+    def _check_orgs(self) -> Iterator[Problem]:
+        total = Decimal(0)
+        homes: dict[str, str] = {}
+        for org in self.orgs.values():
+            total += org.share or 0
+            if org.share and total > 1 + SHARE_TOLERANCE:
+                yield org.source.problem("share", f"with this share the sum is {total:.6g}, which is above 1")
+            for team in org.teams.values():
+                if (home := homes.setdefault(team.name, org.name)) != org.name:
+                    message = f'team "{team.name}" is already in org "{home}"; team names are global'
+                    yield team.source.problem("", message)
+
+    def _check_models(self) -> Iterator[Problem]:
+        taken = set(self.models)
+        for model in self.models.values():
+            if model.pool and model.pool not in self.pools:
+                yield model.source.problem(
+                    "pool", f'unknown pool "{model.pool}"{suggestion(model.pool, self.pools)}'
+                )
+            for alias in model.aliases:
+                if alias in taken:
+                    yield model.source.problem("aliases", f'"{alias}" already names a model')
+                taken.add(alias)
+
+    def _check_servers(self) -> Iterator[Problem]:
+        for base_url, uses in self.servers.items():
+            first_model, first = uses[0]
+            same = f'this is the same server as upstream "{first.name}" of "{first_model.name}"'
+            for model, upstream in uses[1:]:
+                if (model.pool, model.engine) != (first_model.pool, first_model.engine):
+                    yield upstream.source.problem("base_url", f"{same}, so needs the same pool and engine")
+                if upstream.max_active not in (None, self.max_active(base_url)):
+                    yield upstream.source.problem("max_active", f"{same}, so needs the same max_active")
+
+    def _check_prerequisites(self) -> Iterator[Problem]:
+        if self.cache_isolation != "none" and "cache_salt_key_file" not in self.source.attributes:
+            message = 'cache_salt_key_file is required, unless cache_isolation = "none"'
+            yield self.source.problem("cache_isolation", message)
+        if self.workers > 1 and not (self.redis and self.store.kind == "postgres"):
+            yield self.source.problem("workers", "several workers need a redis block and a postgres store")
+        if self.key_rotation and not self.vault:
+            yield self.key_rotation.source.problem("", "key_rotation needs a vault block")

@@ -1,0 +1,53 @@
+"""What clients may send, and from where."""
+
+from dataclasses import dataclass
+
+from llmflow.core.config import values
+from llmflow.core.config.sections import Section, attribute, block
+from llmflow.core.config.values import Network
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits(Section):
+    max_body_bytes: int = attribute(values.whole(1, 1 << 30), 8 << 20)
+    max_header_bytes: int = attribute(values.whole(256, 1 << 24), 64 << 10)
+    max_response_bytes: int = attribute(values.whole(1), 64 << 20)
+    max_sequences: int = attribute(values.whole(1, 1 << 20), 128)
+    read_header_timeout: float = attribute(values.duration, "10s")
+    read_timeout: float = attribute(values.duration, "60s")
+    idle_timeout: float = attribute(values.duration, "120s")
+    write_timeout: float = attribute(values.duration, "60s")
+    upstream_connect_timeout: float = attribute(values.duration, "5s")
+    upstream_header_timeout: float = attribute(values.duration, "10m")
+    upstream_idle_timeout: float = attribute(values.duration, "10m")
+    max_request_duration: float | None = attribute(values.duration, None)
+    heartbeat: float = attribute(values.duration, "15s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublicRoute(Section):
+    allow: tuple[Network, ...] = attribute(values.list_of(values.network), ["0.0.0.0/0", "::/0"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalRoute(Section):
+    allow: tuple[Network, ...] = attribute(values.list_of(values.network), ["127.0.0.0/8", "::1"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routes(Section):
+    inference: PublicRoute = block(PublicRoute)
+    admin: PublicRoute = block(PublicRoute)
+    metrics: LocalRoute = block(LocalRoute)
+    healthz: LocalRoute = block(LocalRoute)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tags(Section):
+    header: str | None = attribute(values.header_name, None)
+    allowed: tuple[str, ...] = attribute(values.list_of(values.name), [])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cors(Section):
+    origins: tuple[str, ...] = attribute(values.list_of(values.origin), [])

@@ -1,0 +1,46 @@
+"""Tries every secret that a configuration names, before anything depends on it."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+
+from llmflow.core.config.problems import Problem
+from llmflow.core.config.references import SecretReference
+from llmflow.core.config.schema import Config, Scim
+from llmflow.core.config.secrets import SecretError, read_secret, read_secret_bytes, read_token
+from llmflow.core.config.sections import Section
+
+MIN_KEY_BYTES = 32
+
+_TOKENS = {"key_file", "master_key_file", "metrics_token_file", "token_file", "webhook_token_file"}
+_KEYS = {"cache_salt_key_file", "secret_key_file"}
+# The schemes that each may have, and the form to show.
+_URLS = {
+    "dsn_file": ({"postgres", "postgresql", "psql", "pgsql"}, "postgres://user:password@host/database"),
+    "url_file": ({"redis", "rediss", "unix"}, "redis://:password@host:port/0"),
+}
+
+
+def secret_problems(config: Config) -> Iterator[Problem]:
+    for section in config.walk():
+        for declared in fields(section):
+            if isinstance(reference := getattr(section, declared.name), SecretReference):
+                try:
+                    _check(section, declared.name, reference, config)
+                except SecretError as error:
+                    yield section.source.problem(declared.name, f"{declared.name}: {error}")
+
+
+def _check(section: Section, name: str, reference: SecretReference, config: Config) -> None:
+    secret = _read(name, reference, config)
+    if (name in _KEYS or isinstance(section, Scim)) and len(secret) < MIN_KEY_BYTES:
+        raise SecretError(f"{reference} must hold at least {MIN_KEY_BYTES} bytes")
+    if name in _URLS:
+        schemes, form = _URLS[name]
+        if secret.decode().partition("://")[0] not in schemes:
+            raise SecretError(f"{reference} must hold a URL: {form}")
+
+
+def _read(name: str, reference: SecretReference, config: Config) -> bytes:
+    if name == "cache_salt_key_file":
+        return read_secret_bytes(reference, config)
+    return (read_token if name in _TOKENS else read_secret)(reference, config).encode()

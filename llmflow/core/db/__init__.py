@@ -1,0 +1,1 @@
+"""The database: its settings, and queries from async code."""

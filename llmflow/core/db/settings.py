@@ -1,0 +1,53 @@
+"""Django's `DATABASES` entry for SQLite or PostgreSQL."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import environ
+from django.core.exceptions import ImproperlyConfigured
+
+from llmflow.core.config import Config
+from llmflow.core.config.secrets import read_secret
+
+DATABASE_WAIT_SECONDS = 10
+
+
+def database(config: Config, data_dir: Path) -> dict[str, Any]:
+    if config.store.kind == "postgres" and config.store.dsn_file:
+        return postgres(read_secret(config.store.dsn_file, config))
+    return sqlite(data_dir / "llmflow.sqlite3")
+
+
+def sqlite(path: Path) -> dict[str, Any]:
+    return {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": path,
+        "OPTIONS": {
+            # A batch of records from many keys changes more pages than the default cache of 2 MB holds.
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA cache_size=-32000",
+            # A deferred transaction that starts to write fails at once if another is writing.
+            "transaction_mode": "IMMEDIATE",
+            "timeout": DATABASE_WAIT_SECONDS,
+        },
+    }
+
+
+def postgres(url: str, wait_seconds: int = DATABASE_WAIT_SECONDS) -> dict[str, Any]:
+    # An installation on SQLite should not pay for loading the driver.
+    from llmflow.core.db.postgres import pool_options
+
+    try:
+        # django-environ quotes a URL that it dislikes, password included.
+        with warnings.catch_warnings(action="error"):
+            parsed = environ.Env.db_url_config(url)
+    except (ValueError, Warning):
+        parsed = {}
+    if parsed.get("ENGINE") != "django.db.backends.postgresql" or not parsed.get("NAME"):
+        raise ImproperlyConfigured("store.dsn_file must hold a URL: postgres://user:password@host/database")
+    options = {
+        "connect_timeout": wait_seconds,
+        **parsed.get("OPTIONS", {}),
+        "pool": pool_options(wait_seconds),
+    }
+    return {**parsed, "CONN_MAX_AGE": 0, "CONN_HEALTH_CHECKS": True, "OPTIONS": options}

@@ -1,0 +1,1 @@
+"""Copies data from another database into this installation."""

@@ -1,0 +1,58 @@
+"""Gives each Django request an ID and a client address, and keeps out networks that may not call."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.db import InterfaceError, OperationalError
+from django.http import HttpRequest, HttpResponseBase
+
+from accounts.api.errors import database_unavailable
+from accounts.scim import errors as scim_errors
+from llmflow.core import config
+from llmflow.core.addresses import client_address, is_within
+from llmflow.core.http import WRONG_NETWORK, GatewayRequest, network_refusal
+from llmflow.core.request_ids import new_request_id
+
+# These have networks of their own in `routes`, which their views apply.
+MONITORING_PATHS = {"/healthz", "/metrics"}
+SCIM_PREFIX = "/scim/v2/"
+
+
+class RequestOriginMiddleware:
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response = get_response
+        self.is_async = iscoroutinefunction(get_response)
+        if self.is_async:
+            markcoroutinefunction(self)
+
+    def __call__(self, request: HttpRequest) -> HttpResponseBase | Awaitable[HttpResponseBase]:
+        request = cast(GatewayRequest, request)
+        if self.is_async:
+            return self._call_async(request)
+        return _stamp(request, _screen(request) or self.get_response(request))
+
+    async def _call_async(self, request: GatewayRequest) -> HttpResponseBase:
+        return _stamp(request, _screen(request) or await self.get_response(request))
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
+        return database_unavailable() if isinstance(error, OperationalError | InterfaceError) else None
+
+
+def _screen(request: GatewayRequest) -> HttpResponseBase | None:
+    active = config.current()
+    peer, forwarded_for = request.META.get("REMOTE_ADDR", ""), request.headers.get("x-forwarded-for", "")
+    request.request_id = new_request_id()
+    request.client_address = client_address(peer, forwarded_for, active.trusted_proxies)
+    if request.path in MONITORING_PATHS or is_within(request.client_address, active.routes.admin.allow):
+        return None
+    if f"{request.path}/".startswith(SCIM_PREFIX):
+        return scim_errors.error_response(403, WRONG_NETWORK)
+    return network_refusal()
+
+
+def _stamp(request: GatewayRequest, response: HttpResponseBase) -> HttpResponseBase:
+    response["X-Request-Id"] = request.request_id
+    return response

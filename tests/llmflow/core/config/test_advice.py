@@ -1,0 +1,19 @@
+import pytest
+
+from llmflow.core.config import loads
+from llmflow.core.config.advice import warnings
+from tests.support.configuration import BASE
+
+
+@pytest.mark.parametrize(
+    ("team", "endings"),
+    [
+        ("north", ["that is an organisation"]),
+        ("vison", ['did you mean "vision"?']),
+        ("nlp", []),
+        ("guests", []),
+    ],
+)
+def test_a_mapping_is_warned_of_only_when_its_team_looks_like_a_slip(team, endings):
+    config = loads(f'{BASE}scim {{\ntoken_file = "t"\ngroup "g" {{ team = "{team}" }}\n}}')
+    assert [warning.message.rpartition("; ")[2] for warning in warnings(config)] == endings

@@ -1,0 +1,26 @@
+from ipaddress import ip_address, ip_network
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llmflow.core.addresses import MAX_HOPS, client_address
+
+TRUSTED = [ip_network("192.0.2.0/24")]
+proxies = st.ip_addresses(network=TRUSTED[0]).map(str)
+clients = st.ip_addresses(network="198.51.100.0/24") | st.ip_addresses(network="2001:db8::/32")
+
+
+@given(clients, st.text(), st.lists(proxies, max_size=MAX_HOPS - 1), proxies)
+def test_nothing_that_a_client_writes_changes_its_address(client, forged, hops, peer):
+    assert client_address(peer, ", ".join([forged, str(client), *hops]), TRUSTED) == client
+    assert client_address(str(client), ", ".join([forged, *hops]), TRUSTED) == client
+
+
+@given(st.sampled_from(["", "unknown", "fe80::1%eth0", "198.51.100.1:80"]), proxies, proxies)
+def test_an_entry_that_is_no_plain_address_stops_at_the_last_trusted_hop(entry, hop, peer):
+    assert client_address(peer, f"203.0.113.9, {entry}, {hop}", TRUSTED) == ip_address(hop)
+
+
+def test_an_overlong_chain_stops_at_a_trusted_hop():
+    chain = ",".join(["203.0.113.9", *["192.0.2.7"] * MAX_HOPS])
+    assert client_address("::ffff:192.0.2.1", chain, TRUSTED) == ip_address("192.0.2.7")
