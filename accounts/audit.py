@@ -35,7 +35,7 @@ def record(
         number=head.number + 1,
         at=timezone.now(),
         actor=actor.name,
-        actor_id=actor.user.pk if actor.user else None,
+        actor_id=actor.user_id,
         surface=actor.surface,
         request_id=actor.request_id,
         action=action,

@@ -9,11 +9,12 @@ from django.db import models, transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from accounts import audit
-from accounts.actor import Actor, require
+from accounts import audit, rights
+from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Organisation, Team, User
 from accounts.models.people import UserQuerySet
+from accounts.rights import require
 from budgets.models import Budget, Kind, Period
 from budgets.money import gpu_hours, nano
 from llmflow.core import config
@@ -24,15 +25,6 @@ M = TypeVar("M", bound=models.Model)
 # A limit and its increase together must fit a 64-bit count of nano-GPU-hours.
 MAX_GPU_HOURS = 10**9
 LONGEST_INCREASE = timedelta(days=366)
-
-
-def may_set(actor: Actor, budget: Budget) -> bool:
-    """A budget is set from the level above, so that nobody can lift their own."""
-    if budget.team is None:
-        return actor.is_proxy_admin
-    if budget.kind == Kind.TEAM:
-        return actor.administers_org(budget.team.org)
-    return actor.administers_team(budget.team)
 
 
 @transaction.atomic
@@ -102,7 +94,7 @@ def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
     draft = Budget(kind=kind, scope=f"{kind}:{name}", model=known.name if known else model)
     _find_owners(draft, name)
     # The right comes first, so that the answer does not tell an outsider which names exist.
-    require(may_set(actor, draft), f"set this {kind} budget")
+    require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {kind} budget")
     team, _, part = name.partition("/")
     if kind != Kind.TAG:
         _found(draft.org or draft.team, kind)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from prometheus_client import CollectorRegistry
 
 from accounts.actor import Actor
-from accounts.services.tree import adopt_declared
+from accounts.services.tree import create_declared
 from llmflow.core.config import Config, activate
 from llmflow.core.db.queries import run_query
 from proxy.accounting import Accounting
@@ -91,7 +91,7 @@ def _sharing(config: Config) -> tuple["Link", list[Part]]:
 
 
 async def _create_declared(config: Config) -> None:
-    await run_query(adopt_declared, Actor.operator("configuration", "system"), config, deadline=120)
+    await run_query(create_declared, Actor.operator("configuration", "system"), config, deadline=120)
 
 
 async def _keep_running(run: Callable[[], Awaitable[None]]) -> None:

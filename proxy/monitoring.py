@@ -11,7 +11,7 @@ from django.views.decorators.http import require_safe
 from prometheus_client import REGISTRY, Metric, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from accounts import credentials, failures
+from accounts import auth_failures, credentials
 from llmflow.core import config
 from llmflow.core.addresses import is_within
 from llmflow.core.config.secrets import SecretError, read_secret
@@ -59,7 +59,7 @@ class _Collected(NamedTuple):
 def _has_metrics_token(request: GatewayRequest) -> bool:
     active = config.current()
     token = credentials.bearer_token(request.headers.get("authorization", ""))
-    if not token or not active.metrics_token_file or failures.limit.retry_after(request.client_address):
+    if not token or not active.metrics_token_file or auth_failures.limit.retry_after(request.client_address):
         return False
     try:
         valid = credentials.matches(token, read_secret(active.metrics_token_file, active))
@@ -67,5 +67,5 @@ def _has_metrics_token(request: GatewayRequest) -> bool:
         logger.error("cannot check the metrics token: %s", error)
         return False
     if not valid:
-        failures.limit.count(request.client_address)
+        auth_failures.limit.count(request.client_address)
     return valid

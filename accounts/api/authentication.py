@@ -5,10 +5,10 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
-from accounts import credentials, failures
+from accounts import auth_failures, credentials
 from accounts.actor import Actor
 from accounts.models import User
-from accounts.services.tokens import holder_of, is_master_key
+from accounts.services.tokens import is_master_key, user_of_token
 from llmflow.core.http import GatewayRequest
 
 
@@ -19,13 +19,13 @@ class BearerAuthentication(BaseAuthentication):
         if not (token := credentials.bearer_token(request.headers.get("authorization", ""))):
             return None
         origin = cast(GatewayRequest, request)
-        if wait := failures.limit.retry_after(origin.client_address):
+        if wait := auth_failures.limit.retry_after(origin.client_address):
             raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
-        if user := holder_of(token):
+        if user := user_of_token(token):
             return user, Actor.for_user(user, "api", origin.request_id)
         if is_master_key(token):
             return None, Actor.operator("master key", "api", origin.request_id)
-        failures.limit.count(origin.client_address)
+        auth_failures.limit.count(origin.client_address)
         raise exceptions.AuthenticationFailed("The token is not valid.")
 
     def authenticate_header(self, request: Request) -> str:

@@ -34,7 +34,7 @@ class Duration(serializers.Field[timedelta, Any, str, Any]):
         return f"{seconds:f}".rstrip("0").rstrip(".") + "s" if seconds % 3600 else f"{seconds / 3600:.0f}h"
 
 
-class Moment(serializers.DateTimeField):
+class Time(serializers.DateTimeField):
     def to_internal_value(self, value: Any) -> datetime:
         if not (isinstance(value, str) and (moment := parse_time(value))):
             raise serializers.ValidationError(f"Write it as {FORMS}.")

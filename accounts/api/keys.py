@@ -7,10 +7,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts import rights
-from accounts.actor import require
 from accounts.api.base import AdminView, Count, Input, Text
-from accounts.api.fields import Duration, Moment, referred_to, shown_once
+from accounts.api.fields import Duration, Time, referred_to, shown_once
 from accounts.models import Key, Team, User
+from accounts.rights import require
 from accounts.services import keys, rotation
 
 KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation")
@@ -28,7 +28,7 @@ class KeyChanges(Input):
     tpm = Count(required=False, allow_null=True)
     max_inflight = Count(required=False, allow_null=True)
     tags = serializers.ListField(child=Text(), required=False)
-    expires_at = Moment(required=False, allow_null=True)
+    expires_at = Time(required=False, allow_null=True)
 
 
 class NewKey(KeyChanges):

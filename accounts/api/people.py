@@ -9,10 +9,12 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts import rights
-from accounts.actor import Actor, Role, require
+from accounts.actor import Actor
 from accounts.api.base import AdminView, Input, Text
-from accounts.api.fields import Moment, Named, referred_to, shown_once
+from accounts.api.fields import Named, Time, referred_to, shown_once
 from accounts.models import AdminToken, Organisation, RoleBinding, Team, User
+from accounts.rights import require
+from accounts.roles import Role
 from accounts.services import people, roles, tokens
 
 
@@ -26,7 +28,7 @@ class UserOutput(serializers.ModelSerializer[User]):
 
 class NewToken(Input):
     name = Text(required=False, allow_blank=True)
-    expires_at = Moment(required=False, allow_null=True)
+    expires_at = Time(required=False, allow_null=True)
 
 
 class TokenOutput(serializers.ModelSerializer[AdminToken]):
@@ -86,7 +88,7 @@ class TokenList(AdminView):
     @extend_schema(responses=TokenOutput(many=True))
     def get(self, request: Request, name: str) -> Response:
         user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
-        require(self.actor.sees_everything or self.actor.user == user, "list someone else's tokens")
+        require(rights.may_list_credentials(self.actor, user), "list someone else's tokens")
         return self.listing(user.tokens.order_by("created_at"), TokenOutput)
 
     @extend_schema(request=NewToken, responses={201: CreatedToken})
@@ -126,7 +128,7 @@ class RoleList(AdminView):
 
 def roles_of(actor: Actor) -> list[dict[str, str | None]]:
     return [
-        {"role": role, "org": org or None, "team": team or None} for role, org, team in sorted(actor.grants)
+        {"role": role, "org": org or None, "team": team or None} for role, org, team in sorted(actor.roles)
     ]
 
 

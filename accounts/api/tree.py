@@ -7,11 +7,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts import rights
-from accounts.actor import require
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.fields import Named, referred_to
 from accounts.models import Organisation, Team
 from accounts.models.tree import Node
+from accounts.rights import require
 from accounts.services import tree
 from llmflow.core import config
 

@@ -7,14 +7,14 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts import rights
-from accounts.actor import require
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.keys import KeyOutput
 from accounts.api.people import roles_of
-from accounts.identity import linking, sessions, synthetic
+from accounts.identity import linking, sessions, synthetic_keys
 from accounts.identity.authentication import SessionAuthentication
 from accounts.identity.models import Identity
 from accounts.models import Key, User
+from accounts.rights import require
 from llmflow.core import config
 
 
@@ -68,7 +68,7 @@ class IdentityList(AdminView):
     @extend_schema(responses=LinkOutput(many=True))
     def get(self, request: Request, name: str) -> Response:
         user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
-        require(self.actor.sees_everything or self.actor.user == user, "list someone else's identities")
+        require(rights.may_list_credentials(self.actor, user), "list someone else's identities")
         return self.listing(user.identities.order_by("created_at"), LinkOutput)
 
     @extend_schema(request=NewLink, responses=LinkOutput)
@@ -87,5 +87,5 @@ class KeyRestore(AdminView):
     @extend_schema(request=None, responses=KeyOutput)
     def post(self, request: Request, key_id: str) -> Response:
         key = get_object_or_404(Key, pk=key_id)
-        synthetic.restore_key(self.actor, key)
+        synthetic_keys.restore_key(self.actor, key)
         return Response(KeyOutput(key).data)

@@ -6,15 +6,16 @@ from typing import NamedTuple, TypeGuard
 from django.core.exceptions import ValidationError
 
 from accounts import audit, credentials, rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.identity import succession
-from accounts.identity.claims import Claims, lookup
+from accounts.identity import reused_names
+from accounts.identity.claims import TokenClaims, lookup
 from accounts.identity.models import Identity, Session
 from accounts.identity.refusals import SignInRefused
 from accounts.models import User
+from accounts.rights import require
 from accounts.services import people
-from accounts.services.base import conflict, exclusively
+from accounts.services.base import conflict, locked_transaction
 
 MAX_SUBJECT_LENGTH = 255
 # For an access token that does not say when it was issued.
@@ -34,7 +35,7 @@ class Subject(NamedTuple):
         return credentials.digest(f"{self.issuer}\n{self.id}")[:32]
 
 
-def subject_of(claims: Claims, subject_claim: str, username_claim: str) -> Subject:
+def subject_of(claims: TokenClaims, subject_claim: str, username_claim: str) -> Subject:
     """The name is the first of the user name, a verified address and the subject that can be one."""
     found = lookup(claims, subject_claim)
     if not (isinstance(found, str) and found.isprintable() and 0 < len(found) <= MAX_SUBJECT_LENGTH):
@@ -52,9 +53,9 @@ def identity_of(subject: Subject) -> Identity | None:
 
 def person_for(actor: Actor, subject: Subject) -> User:
     """Links them, and creates them if need be. To take that back, raise inside your own transaction."""
-    with exclusively():
+    with locked_transaction():
         identity = identity_of(subject)
-        if identity and succession.has_returned(identity, subject.name):
+        if identity and reused_names.was_recreated(identity, subject.name):
             _remove(actor, identity)
             identity = None
         user = identity.user if identity else _link_by_name(actor, subject)
@@ -67,7 +68,7 @@ def person_for(actor: Actor, subject: Subject) -> User:
 def link(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
     """Ahead of their first login, so that nobody else at that provider can take the account by its name."""
     require(rights.may_manage_users(actor), "link users")
-    with exclusively(user):
+    with locked_transaction(user):
         at_issuer = Identity.objects.filter(issuer=issuer)
         if identity := at_issuer.filter(subject=subject).first():
             if identity.user != user:
@@ -81,7 +82,7 @@ def link(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
 def unlink(actor: Actor, user: User) -> None:
     """Lets the next subject that brings their name be them, as after a provider has been rebuilt."""
     require(rights.may_manage_users(actor), "unlink users")
-    with exclusively():
+    with locked_transaction():
         for identity in user.identities.all():
             _remove(actor, identity)
         user.sessions.filter(method=Session.Method.SSO).delete()
@@ -90,7 +91,7 @@ def unlink(actor: Actor, user: User) -> None:
 
 def _link_by_name(actor: Actor, subject: Subject) -> User:
     # It would claim the name's next holder, or make a second person whom SCIM cannot deactivate.
-    if succession.changed_hands_since(subject.name, subject.named_at):
+    if reused_names.changed_hands_since(subject.name, subject.named_at):
         raise SignInRefused(f"The name {subject.name} was given up after this token was issued. Try again.")
     user = User.objects.named(subject.name).first() or people.create_user(actor, subject.name)
     if user.identities.filter(issuer=subject.issuer).exists():

@@ -7,7 +7,7 @@ from typing import cast
 
 from django.http import HttpRequest
 
-from accounts import failures
+from accounts import auth_failures
 from llmflow.core.http import GatewayRequest
 
 
@@ -22,12 +22,12 @@ class SignInRefused(Exception):
 @contextlib.contextmanager
 def counting_failures(request: HttpRequest) -> Iterator[None]:
     address = cast(GatewayRequest, request).client_address
-    if wait := failures.limit.retry_after(address):
+    if wait := auth_failures.limit.retry_after(address):
         message = f"Too many failed sign-ins from your network. Try again in {math.ceil(wait)} seconds."
         raise SignInRefused(message, 429)
     try:
         yield
     except SignInRefused as refusal:
         if refusal.status < 500:
-            failures.limit.count(address)
+            auth_failures.limit.count(address)
         raise

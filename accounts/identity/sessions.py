@@ -31,11 +31,11 @@ from django.utils.crypto import salted_hmac
 
 from accounts import credentials
 from accounts.actor import Actor
-from accounts.identity import site, sso, store
+from accounts.identity import origins, session_store, sso
 from accounts.identity.models import Session
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.models import AdminToken, User
-from accounts.services.tokens import holder_of, is_master_key
+from accounts.services.tokens import is_master_key, user_of_token
 from llmflow.core.http import GatewayRequest
 from llmflow.core.request_ids import new_request_id
 
@@ -61,9 +61,9 @@ def current(request: HttpRequest, surface: str = "console") -> SignedIn | None:
 def of_socket(scope: Mapping[str, Any]) -> SignedIn | None:
     headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in scope["headers"]}
     # Any site may open a socket to us, and its origin is the only sign of that.
-    if not site.is_own_origin(headers.get("origin", ""), headers.get("host", "")):
+    if not origins.is_own_origin(headers.get("origin", ""), headers.get("host", "")):
         return None
-    secret = site.read_cookie(parse_cookie(headers.get("cookie", "")), site.SESSION_COOKIE)
+    secret = origins.read_cookie(parse_cookie(headers.get("cookie", "")), origins.SESSION_COOKIE)
     return _signed_in(secret, "console", new_request_id())
 
 
@@ -83,7 +83,7 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> Si
         raise SignInRefused(_ELSEWHERE)
     secret = secret.strip()
     with counting_failures(request):
-        if user := holder_of(secret):
+        if user := user_of_token(secret):
             token = AdminToken.objects.get(secret_hash=credentials.digest(secret))
             return begin(request, response, Session.Method.TOKEN, user, token=token)
         if is_master_key(secret):
@@ -95,7 +95,7 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> Si
 
 def redeem_link(request: HttpRequest, response: HttpResponseBase, secret: str) -> SignedIn:
     with counting_failures(request):
-        if not (link := store.spend_link(secret)):
+        if not (link := session_store.use_login_link(secret)):
             raise SignInRefused("This link has been used or has expired. `llmflow login-link` makes another.")
     return begin(request, response, Session.Method.LINK, link.user)
 
@@ -104,32 +104,34 @@ def begin(
     request: HttpRequest, response: HttpResponseBase, method: str, user: User | None, **fields: Any
 ) -> SignedIn:
     """Gives the browser a new session, in place of any that it had."""
-    session, secret = store.start_session(method, user, _id_of(request), **fields)
-    if replaced := store.find_session(_secret_of(request)):
-        store.end_session(replaced, _id_of(request))
-    site.set_cookie(request, response, site.SESSION_COOKIE, secret, store.session_seconds())
+    session, secret = session_store.start_session(method, user, _id_of(request), **fields)
+    if replaced := session_store.find_session(_secret_of(request)):
+        session_store.end_session(replaced, _id_of(request))
+    origins.set_cookie(request, response, origins.SESSION_COOKIE, secret, session_store.session_seconds())
     return _describe(session, secret, "console", _id_of(request))
 
 
 def sign_out(request: HttpRequest, response: HttpResponseBase) -> str | None:
-    site.set_cookie(request, response, site.SESSION_COOKIE, "", 0)
-    if not (session := store.find_session(secret := _secret_of(request))):
+    origins.set_cookie(request, response, origins.SESSION_COOKIE, "", 0)
+    if not (session := session_store.find_session(secret := _secret_of(request))):
         return None
-    store.end_session(session, _id_of(request))
+    session_store.end_session(session, _id_of(request))
     return (
-        sso.logout_url(store.id_token_of(session, secret)) if session.method == Session.Method.SSO else None
+        sso.logout_url(session_store.id_token_of(session, secret))
+        if session.method == Session.Method.SSO
+        else None
     )
 
 
 def _signed_in(secret: str, surface: str, request_id: str) -> SignedIn | None:
-    session = store.find_session(secret)
+    session = session_store.find_session(secret)
     return _describe(session, secret, surface, request_id) if session else None
 
 
 def _describe(session: Session, secret: str, surface: str, request_id: str) -> SignedIn:
     # Derived from the cookie, so that it is stored nowhere.
     csrf_token = salted_hmac("llmflow.csrf", secret, algorithm="sha256").hexdigest()
-    actor = store.actor_of(session, surface, request_id)
+    actor = session_store.actor_of(session, surface, request_id)
     return SignedIn(actor, csrf_token, session.method, session.expires_at)
 
 
@@ -140,11 +142,11 @@ def _is_from_elsewhere(request: HttpRequest) -> bool:
     # A page of ours that sends no referrer has the origin "null".
     if origin is None or (origin, marked) == ("null", "same-origin"):
         return False
-    return not site.is_own_origin(origin, request.headers.get("host", ""))
+    return not origins.is_own_origin(origin, request.headers.get("host", ""))
 
 
 def _secret_of(request: HttpRequest) -> str:
-    return site.read_cookie(request.COOKIES, site.SESSION_COOKIE)
+    return origins.read_cookie(request.COOKIES, origins.SESSION_COOKIE)
 
 
 def _id_of(request: HttpRequest) -> str:

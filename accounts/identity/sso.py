@@ -14,13 +14,13 @@ from mozilla_django_oidc.auth import OIDCAuthenticationBackend
 from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
 from accounts.actor import Actor
-from accounts.identity import linking, roles, trail
-from accounts.identity.claims import Claims, is_withheld, lookup
+from accounts.identity import linking, refusal_audit, sso_roles
+from accounts.identity.claims import TokenClaims, is_withheld, lookup
 from accounts.identity.provider import Provider, ProviderError, call
 from accounts.identity.refusals import SignInRefused
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_id_token
 from accounts.models import User
-from accounts.services.base import exclusively
+from accounts.services.base import locked_transaction
 from llmflow.core import config
 from llmflow.core.config.schema.identity import Sso
 from llmflow.core.config.secrets import read_secret
@@ -88,7 +88,7 @@ class Backend(Configured, OIDCAuthenticationBackend):
     """Serves one login. `authenticate` returns the person or raises, and leaves `id_token` and `claims`."""
 
     id_token = ""
-    claims: Claims = {}
+    claims: TokenClaims = {}
 
     def get_token(self, payload: dict[str, Any]) -> dict[str, Any]:
         form = payload | {"redirect_uri": self.sso.redirect_url}
@@ -111,7 +111,7 @@ class Backend(Configured, OIDCAuthenticationBackend):
                 ) from None
             raise
 
-    def verify_token(self, token: Any, **kwargs: Any) -> Claims:
+    def verify_token(self, token: Any, **kwargs: Any) -> TokenClaims:
         if self.provider.keys_are_stale():
             self.provider.refresh_keys()
         try:
@@ -125,7 +125,7 @@ class Backend(Configured, OIDCAuthenticationBackend):
     def store_tokens(self, access_token: Any, id_token: str) -> None:
         self.id_token = id_token
 
-    def get_userinfo(self, access_token: Any, id_token: str, payload: Claims) -> Claims:
+    def get_userinfo(self, access_token: Any, id_token: str, payload: TokenClaims) -> TokenClaims:
         """Providers differ in which of the two places they put a claim. The signed one wins."""
         if not (self.metadata.userinfo_endpoint and access_token):
             return payload
@@ -143,21 +143,21 @@ class Backend(Configured, OIDCAuthenticationBackend):
             more.pop("email_verified", None)
         return {**more, **payload}
 
-    def get_or_create_user(self, access_token: Any, id_token: str, payload: Claims) -> User:
+    def get_or_create_user(self, access_token: Any, id_token: str, payload: TokenClaims) -> User:
         self.claims = self.get_userinfo(access_token, id_token, payload)
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
         subject = linking.subject_of(self.claims, self.sso.subject_claim, self.sso.username_claim)
         try:
             return self._admit(actor, subject)
         except SignInRefused as refusal:
-            trail.record_refusal(actor, subject, str(refusal))
+            refusal_audit.record_refusal(actor, subject, str(refusal))
             raise
 
     def _admit(self, actor: Actor, subject: linking.Subject) -> User:
         """A refusal rolls back the link and the new person, so nobody appears just by trying."""
-        with exclusively():
+        with locked_transaction():
             user = linking.person_for(actor, subject)
-            if not (user.bindings.exists() or roles.grants_for(self.sso, self.claims)):
+            if not (user.bindings.exists() or sso_roles.roles_for(self.sso, self.claims)):
                 raise SignInRefused(self._why_no_role(user))
         return user
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jwt
 
 from accounts import credentials
-from accounts.identity.claims import Claims
+from accounts.identity.claims import TokenClaims
 from llmflow.core.config.schema.identity import Jwt, Sso
 
 MAX_TOKEN_LENGTH = 32 * 1024
@@ -54,7 +54,7 @@ def signing_keys(key_set: Mapping[str, Any]) -> tuple[SigningKey, ...]:
     return tuple(filter(None, map(_signing_key, listed[:MAX_KEYS]))) if isinstance(listed, list) else ()
 
 
-def verify_id_token(token: Any, keys: Sequence[SigningKey], sso: Sso, nonce: str) -> Claims:
+def verify_id_token(token: Any, keys: Sequence[SigningKey], sso: Sso, nonce: str) -> TokenClaims:
     """OpenID Connect Core, 3.1.3.7."""
     _, claims = _verify(token, keys, sso.issuer, sso.client_id, ID_TOKEN_SKEW_SECONDS)
     if "iat" not in claims:
@@ -67,7 +67,7 @@ def verify_id_token(token: Any, keys: Sequence[SigningKey], sso: Sso, nonce: str
     return claims
 
 
-def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -> Claims:
+def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -> TokenClaims:
     header, claims = _verify(token, keys, settings.issuer, settings.audience, settings.clock_skew)
     if settings.type and _media_type(header.get("typ")) != _media_type(settings.type):
         raise InvalidToken(f"its typ is not {settings.type}")
@@ -79,7 +79,7 @@ def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -
 
 def _verify(
     token: Any, keys: Sequence[SigningKey], issuer: str, audience: str, skew: float
-) -> tuple[Mapping[str, Any], Claims]:
+) -> tuple[Mapping[str, Any], TokenClaims]:
     if not isinstance(token, str) or len(token) > MAX_TOKEN_LENGTH:
         raise InvalidToken(f"it is missing, or longer than {MAX_TOKEN_LENGTH} characters")
     try:
@@ -95,7 +95,9 @@ def _verify(
     return header, claims
 
 
-def _decode(token: str, header: Mapping[str, Any], keys: Sequence[SigningKey], **expected: Any) -> Claims:
+def _decode(
+    token: str, header: Mapping[str, Any], keys: Sequence[SigningKey], **expected: Any
+) -> TokenClaims:
     if (algorithm := header.get("alg")) not in KEY_TYPES:
         raise InvalidToken(f"the algorithm {algorithm!r:.20} is not accepted")
     if not (candidates := [key for key in keys if key.suits(algorithm, header.get("kid"))]):

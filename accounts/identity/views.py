@@ -15,9 +15,9 @@ from django.urls import reverse
 from django.utils.safestring import mark_safe
 from django.views.decorators.http import require_GET
 
-from accounts.identity import attempts, roles, sessions, site, sso
-from accounts.identity.attempts import Attempt
+from accounts.identity import origins, pending_sign_ins, sessions, sso, sso_roles
 from accounts.identity.models import Session
+from accounts.identity.pending_sign_ins import Attempt
 from accounts.identity.provider import ProviderError
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.identity.verification import InvalidToken
@@ -59,8 +59,8 @@ def login(request: GatewayRequest) -> HttpResponse:
     request.session = noted  # type: ignore[assignment]
     response: HttpResponse = sso.AuthorizationRequest().get(request)
     ((state, details),) = noted["oidc_states"].items()
-    next_path = attempts.local_path(request.GET.get("next", ""))
-    attempts.add(request, response, Attempt(state=state, next=next_path, **details))
+    next_path = pending_sign_ins.local_path(request.GET.get("next", ""))
+    pending_sign_ins.add(request, response, Attempt(state=state, next=next_path, **details))
     return response
 
 
@@ -71,7 +71,7 @@ def callback(request: GatewayRequest) -> HttpResponse:
     backend = sso.Backend()
     with counting_failures(request):
         try:
-            attempt = attempts.spend(request, request.GET.get("state", ""))
+            attempt = pending_sign_ins.spend(request, request.GET.get("state", ""))
             _check_answer(request, backend.sso.issuer)
             user = backend.authenticate(request, nonce=attempt.nonce, code_verifier=attempt.code_verifier)
         except (SignInRefused, InvalidToken) as error:
@@ -83,9 +83,9 @@ def callback(request: GatewayRequest) -> HttpResponse:
                 raise SignInRefused(f"The identity provider's token was not accepted: {error}.") from None
             raise
     response = HttpResponseRedirect(attempt.next or reverse("session"))
-    claims = roles.matched_claims(backend.sso, backend.claims)
+    claims = sso_roles.matched_claims(backend.sso, backend.claims)
     sessions.begin(request, response, Session.Method.SSO, user, claims=claims, id_token=backend.id_token)
-    attempts.drop(request, response, attempt)
+    pending_sign_ins.drop(request, response, attempt)
     return response
 
 
@@ -105,7 +105,7 @@ def _refused(request: GatewayRequest, refusal: SignInRefused) -> HttpResponse:
         "reason": str(refusal),
         "request_id": request.request_id,
         # On the callback's own host, in case having begun on another is what went wrong.
-        "retry_url": settings and f"{site.origin_of(settings.redirect_url)}{reverse('sso-login')}",
+        "retry_url": settings and f"{origins.origin_of(settings.redirect_url)}{reverse('sso-login')}",
         "style": mark_safe(_STYLE),
     }
     page = _ENGINE.get_template("refused.html").render(Context(context))

@@ -5,15 +5,15 @@ from django.db import models
 from django.db.models import Q
 from django.utils.crypto import salted_hmac
 
-from accounts.actor import Actor
+from accounts.roles import RoleHolder
 
 
 class AuditEntryQuerySet(models.QuerySet["AuditEntry"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
         readable = Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
-        return self.filter(readable | Q(actor_id=actor.user.pk) if actor.user else readable)
+        return self.filter(readable | Q(actor_id=actor.user_id) if actor.user_id else readable)
 
 
 class AuditEntry(models.Model):

@@ -6,9 +6,9 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from accounts.actor import Actor
 from accounts.models.people import User
 from accounts.models.tree import Project, Team, validate_name
+from accounts.roles import RoleHolder
 
 LIMITS = ("rpm", "tpm", "max_inflight")
 MAX_TAGS = 16
@@ -32,11 +32,11 @@ def _secret_hash() -> "models.CharField[str | None, str | None]":
 
 
 class KeyQuerySet(models.QuerySet["Key"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
         readable = Q(team__org__name__in=actor.readable_orgs) | Q(team__name__in=actor.readable_teams)
-        return self.filter(readable | Q(owner=actor.user) if actor.user else readable)
+        return self.filter(readable | Q(owner=actor.user_id) if actor.user_id else readable)
 
     def live(self) -> Self:
         return self.filter(revoked_at=None).exclude(expires_at__lte=timezone.now())

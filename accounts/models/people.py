@@ -8,8 +8,8 @@ from django.db.models import Q, Value
 from django.db.models.functions import Coalesce, Lower
 from django.utils import timezone
 
-from accounts.actor import Actor, Role
 from accounts.models.tree import Node, Organisation, Team
+from accounts.roles import Role, RoleHolder
 
 # A name of dots alone could not stand in a URL's path.
 validate_user_name = RegexValidator(
@@ -22,15 +22,15 @@ def new_token_id() -> str:
 
 
 class UserQuerySet(models.QuerySet["User"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         """Oneself, whoever has a role where one may read, and those one created, who start with none."""
         if actor.sees_everything:
             return self
         readable = Q(pk__in=RoleBinding.objects.visible_to(actor).values("user"))
-        if actor.user:
-            readable |= Q(pk=actor.user.pk)
+        if actor.user_id:
+            readable |= Q(pk=actor.user_id)
             if actor.orgs_as(Role.ORG_ADMIN):
-                readable |= Q(created_by=actor.user)
+                readable |= Q(created_by=actor.user_id)
         return self.filter(readable)
 
     def named(self, name: str) -> Self:
@@ -67,11 +67,11 @@ class User(Node, AbstractBaseUser):
 
 
 class RoleBindingQuerySet(models.QuerySet["RoleBinding"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
         readable = Q(org__name__in=actor.readable_orgs) | Q(team__in=Team.objects.readable_by(actor))
-        return self.filter(readable | Q(user=actor.user) if actor.user else readable)
+        return self.filter(readable | Q(user=actor.user_id) if actor.user_id else readable)
 
 
 class RoleBinding(models.Model):
@@ -104,10 +104,10 @@ class RoleBinding(models.Model):
 
 
 class AdminTokenQuerySet(models.QuerySet["AdminToken"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
-        return self.filter(user=actor.user) if actor.user else self.none()
+        return self.filter(user=actor.user_id) if actor.user_id else self.none()
 
     def live(self) -> Self:
         return self.filter(revoked_at=None).exclude(expires_at__lte=timezone.now())

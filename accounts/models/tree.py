@@ -6,7 +6,7 @@ from django.core.validators import RegexValidator
 from django.db import models
 from django.db.models import Q
 
-from accounts.actor import Actor, Role
+from accounts.roles import Role, RoleHolder
 from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
 
 validate_name = RegexValidator(rf"\A{NAME_PATTERN.pattern}\Z", f"Use {NAME_RULE}.")
@@ -25,13 +25,13 @@ class Node(models.Model):
 
 
 class OrganisationQuerySet(models.QuerySet["Organisation"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
         through_teams = Team.objects.filter(name__in=actor.teams_as(*Role)).values("org")
         return self.filter(Q(name__in=actor.readable_orgs) | Q(pk__in=through_teams))
 
-    def readable_by(self, actor: Actor) -> Self:
+    def readable_by(self, actor: RoleHolder) -> Self:
         """Those in which the actor may read everything, and not just the name."""
         return self if actor.sees_everything else self.filter(name__in=actor.readable_orgs)
 
@@ -49,12 +49,12 @@ class Organisation(Node):
 
 
 class TeamQuerySet(models.QuerySet["Team"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
         return self.filter(Q(org__name__in=actor.readable_orgs) | Q(name__in=actor.teams_as(*Role)))
 
-    def readable_by(self, actor: Actor) -> Self:
+    def readable_by(self, actor: RoleHolder) -> Self:
         """Those in which the actor may read everything, which a member may not."""
         if actor.sees_everything:
             return self
@@ -78,7 +78,7 @@ class Team(Node):
 
 
 class ProjectQuerySet(models.QuerySet["Project"]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: RoleHolder) -> Self:
         return self.filter(team__in=Team.objects.visible_to(actor))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
-from accounts import credentials, failures
+from accounts import auth_failures, credentials
 from accounts.actor import Actor
 from accounts.scim.errors import error_response
 from llmflow.core import config
@@ -41,7 +41,7 @@ def _refusal(request: GatewayRequest) -> HttpResponse | None:
     active = config.current()
     if not (token := credentials.bearer_token(request.headers.get("authorization", ""))):
         return _unauthenticated()
-    if wait := failures.limit.retry_after(request.client_address):
+    if wait := auth_failures.limit.retry_after(request.client_address):
         response = error_response(429, "Too many failed authentications from your network.")
         response["Retry-After"] = math.ceil(wait)
         return response
@@ -51,7 +51,7 @@ def _refusal(request: GatewayRequest) -> HttpResponse | None:
     except SecretError as error:
         logger.error("cannot read the SCIM token: %s", error, extra={"request_id": request.request_id})
         return error_response(503, "The gateway cannot check the token. Try again.")
-    failures.limit.count(request.client_address)
+    auth_failures.limit.count(request.client_address)
     return _unauthenticated()
 
 

@@ -16,7 +16,7 @@ from scim2_models.path import AttributeBinding, AttrPath, CompareOperator, Compa
 from accounts.scim.errors import invalid
 from accounts.scim.models import MAX_INDEXED_LENGTH, Kind, Membership, Resource, Term
 from accounts.scim.schemas import ENTERPRISE, MODELS, parsing, short_path
-from accounts.scim.terms import comparable
+from accounts.scim.search_terms import comparable
 
 Test: TypeAlias = Comparison | Present
 

@@ -19,7 +19,7 @@ from accounts.scim import nesting
 from accounts.scim.access import provider
 from accounts.scim.models import Kind, Resource, chunks, fold
 from accounts.services import roles
-from accounts.services.base import exclusively
+from accounts.services.base import locked_transaction
 from llmflow.core.config import Config
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def catch_up(actor: Actor, config: Config) -> None:
 
 def adjust_batch(actor: Actor, config: Config) -> bool:
     """Returns whether more people may be marked."""
-    with exclusively():
+    with locked_transaction():
         due = list(
             Resource.objects.filter(roles_due=True).order_by("pk").values_list("pk", flat=True)[:BATCH_SIZE]
         )

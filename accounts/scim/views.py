@@ -16,7 +16,7 @@ from accounts.scim.errors import error_response, response_to, scim_response
 from accounts.scim.models import Kind, Resource
 from accounts.scim.query import Query
 from accounts.scim.schemas import Document
-from accounts.services.base import exclusively
+from accounts.services.base import locked_transaction
 from llmflow.core import config
 
 # A page of groups ends early once it lists this many.
@@ -66,7 +66,7 @@ class ResourceEndpoint(Endpoint):
     def _write(self, request: ScimRequest, **kwargs: Any) -> HttpResponseBase:
         """Unless the change affects more than one batch of people, their roles commit with it."""
         actor = provider(request.request_id)
-        with exclusively():
+        with locked_transaction():
             response = super().handle(request, **kwargs)
             unfinished = reconcile.adjust_batch(actor, config.current())
         if unfinished:

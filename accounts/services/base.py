@@ -13,7 +13,7 @@ from accounts.models import Organisation, Project, Team
 
 
 @contextlib.contextmanager
-def exclusively(*rows: models.Model | None) -> Iterator[None]:
+def locked_transaction(*rows: models.Model | None) -> Iterator[None]:
     """A transaction that no other change of accounts overlaps, with `rows` read afresh inside it.
 
     Every change has to lock the audit log's head in the end. Taking that lock first costs little more,

@@ -5,12 +5,13 @@ from typing import Any
 from django.core.exceptions import ValidationError
 
 from accounts import audit, credentials, rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Project, Team, User
 from accounts.models.keys import LIMITS
+from accounts.rights import require
 from accounts.services import cascade
-from accounts.services.base import check_active, check_expiry, conflict, exclusively
+from accounts.services.base import check_active, check_expiry, conflict, locked_transaction
 
 EDITABLE = ("name", "tags", "expires_at", *LIMITS)
 
@@ -32,7 +33,7 @@ def create_key(
 
     A limit of 0 means none. One that is left out is the members' limit if the key has an owner.
     """
-    with exclusively(team, project, owner):
+    with locked_transaction(team, project, owner):
         require(rights.may_create_key(actor, team), f"create keys for {team}")
         check_active(team)
         if project and (project.team != team or project.disabled):
@@ -59,7 +60,7 @@ def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
         raise ValidationError({min(unknown): "This cannot be changed."})
     if "tags" in changes:
         changes["tags"] = sorted(set(changes["tags"]))
-    with exclusively(key):
+    with locked_transaction(key):
         require_usable(key, rights.may_edit_key(actor, key), "edit this key")
         changes = {field: value for field, value in changes.items() if value != getattr(key, field)}
         before = _describe(key, list(changes))
@@ -77,7 +78,7 @@ def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
 
 
 def revoke_key(actor: Actor, key: Key) -> None:
-    with exclusively(key):
+    with locked_transaction(key):
         require(rights.may_revoke_key(actor, key), "revoke this key")
         if not key.revoked_at:
             cascade.revoke(actor, key)

@@ -2,11 +2,12 @@ from django.db.models import Q
 from django.utils import timezone
 
 from accounts import audit, rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import User
+from accounts.rights import require
 from accounts.services import cascade
-from accounts.services.base import conflict, exclusively
+from accounts.services.base import conflict, locked_transaction
 
 
 def create_user(actor: Actor, name: str) -> User:
@@ -14,7 +15,7 @@ def create_user(actor: Actor, name: str) -> User:
     require(rights.may_create_users(actor), "create users")
     user = User(name=name, created_by=actor.user)
     user.clean_fields()
-    with exclusively():
+    with locked_transaction():
         if known := User.objects.named(name).first():
             if not (known.disabled_at and rights.may_manage_users(actor)):
                 raise conflict("name", "Someone has this name already.")
@@ -29,7 +30,7 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
     """They keep their roles, tokens, keys and history."""
     require(rights.may_manage_users(actor), "rename users")
     User(name=name).clean_fields()
-    with exclusively(user):
+    with locked_transaction(user):
         if User.objects.named(name).filter(~Q(pk=user.pk)).exists():
             raise conflict("name", "Someone has this name already.")
         if name != user.name:
@@ -42,7 +43,7 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
 def disable_user(actor: Actor, user: User) -> None:
     """An admin's decision, which no identity provider can undo. Keys that they made for a team stay."""
     require(rights.may_manage_users(actor), "disable users")
-    with exclusively(user):
+    with locked_transaction(user):
         if not user.disabled_at:
             user.disabled_at = timezone.now()
             _shut_out(actor, user, "user.disabled")
@@ -53,7 +54,7 @@ def disable_user(actor: Actor, user: User) -> None:
 def deactivate_user(actor: Actor, user: User) -> None:
     """The identity provider's decision. Their keys and roles are only suspended, as it may be reversed."""
     require(rights.may_manage_users(actor), "deactivate users")
-    with exclusively(user):
+    with locked_transaction(user):
         if not user.deactivated_at:
             user.deactivated_at = timezone.now()
             _shut_out(actor, user, "user.deactivated")
@@ -62,7 +63,7 @@ def deactivate_user(actor: Actor, user: User) -> None:
 def reactivate_user(actor: Actor, user: User) -> None:
     """Undoes `deactivate_user`. Someone whom an admin disabled stays disabled."""
     require(rights.may_manage_users(actor), "reactivate users")
-    with exclusively(user):
+    with locked_transaction(user):
         if user.deactivated_at:
             user.deactivated_at = None
             user.save(update_fields=["deactivated_at"])

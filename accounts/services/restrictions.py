@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from django.core.exceptions import ValidationError
 
 from accounts import audit, rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Organisation, Team
 from accounts.models.keys import LIMITS
-from accounts.services.base import check_active, exclusively
+from accounts.rights import require
+from accounts.services.base import check_active, locked_transaction
 from llmflow.core import config
 from llmflow.core.config import values
 from llmflow.core.config.problems import suggestion
@@ -20,7 +21,7 @@ MEMBER_LIMITS = (*LIMITS, "max_keys")
 
 def set_allowlist(actor: Actor, holder: Organisation | Team | Key, cidrs: Sequence[str]) -> None:
     """An empty list lets every network call."""
-    with exclusively(holder):
+    with locked_transaction(holder):
         require(rights.may_set_allowlist(actor, holder), f"set the allowlist of {holder}")
         before, after = {"cidrs": holder.allowlist}, {"cidrs": _networks(cidrs)}
         if after != before:
@@ -34,7 +35,7 @@ def set_allowlist(actor: Actor, holder: Organisation | Team | Key, cidrs: Sequen
 
 def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
     """An empty list allows every model. An alias is stored as the model that it names."""
-    with exclusively(team):
+    with locked_transaction(team):
         require(rights.may_configure_team(actor, team), f"choose the models of {team}")
         check_active(team)
         before = {"models": team.allowed_models}
@@ -48,7 +49,7 @@ def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
 
 def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
     """Replaces all of `MEMBER_LIMITS`; absent or 0 means none. Members' keys come down to the new ones."""
-    with exclusively(team):
+    with locked_transaction(team):
         require(rights.may_configure_team(actor, team), f"set the members' limits of {team}")
         check_active(team)
         before = team.member_limits

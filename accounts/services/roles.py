@@ -3,11 +3,13 @@ from typing import Any
 from django.core.exceptions import ValidationError
 
 from accounts import audit, rights
-from accounts.actor import Actor, Role, require
+from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Organisation, RoleBinding, Team, User
+from accounts.rights import require
+from accounts.roles import Role
 from accounts.services import cascade
-from accounts.services.base import check_active, conflict, exclusively
+from accounts.services.base import check_active, conflict, locked_transaction
 
 MANUAL = RoleBinding.Source.MANUAL
 
@@ -16,7 +18,7 @@ def grant_role(
     actor: Actor, user: User, role: str, scope: Organisation | Team | None = None, *, source: str = MANUAL
 ) -> RoleBinding:
     """Without a scope, the role is on the whole gateway. Granting it twice is harmless."""
-    with exclusively(user, scope):
+    with locked_transaction(user, scope):
         _check(actor, role, scope, source, "grant")
         check_active(scope)
         if user.disabled_at:
@@ -33,7 +35,7 @@ def remove_role(
     actor: Actor, user: User, role: str, scope: Organisation | Team | None = None, *, source: str = MANUAL
 ) -> None:
     """Removing one that they do not hold is harmless."""
-    with exclusively(scope):
+    with locked_transaction(scope):
         _check(actor, role, scope, source, "remove")
         held = user.bindings.filter(role=role, **_columns(scope))
         if source == MANUAL and held.exists() and not held.filter(source=MANUAL).exists():
@@ -48,8 +50,7 @@ def _check(actor: Actor, role: str, scope: Organisation | Team | None, source: s
     if role not in rights.roles_on(scope):
         fitting = ", ".join(rights.roles_on(scope))
         raise ValidationError({"role": f"The roles on {where} are {fitting}. Check org and team."})
-    allowed = rights.may_grant(actor, role, scope) and (source == MANUAL or actor.is_proxy_admin)
-    require(allowed, f"{verb} {role} on {where}")
+    require(rights.may_grant(actor, role, scope, source), f"{verb} {role} on {where}")
 
 
 def _columns(scope: Organisation | Team | None) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from accounts import audit, credentials, rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, RotationSchedule
-from accounts.services.base import conflict, exclusively
+from accounts.rights import require
+from accounts.services.base import conflict, locked_transaction
 from accounts.services.keys import require_usable
 from llmflow.core import config
 from llmflow.core.config.references import VaultReference, vault_reference
@@ -27,8 +28,8 @@ LEASE = timedelta(minutes=5)
 
 def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) -> str:
     """Returns the new secret. The one it replaces works until `key.previous_expires_at`."""
-    with exclusively(key):
-        require_usable(key, rights.may_rotate_key(actor, key), "rotate this key")
+    with locked_transaction(key):
+        require_usable(key, rights.may_edit_key(actor, key), "rotate this key")
         if not timedelta() <= grace_period <= MAX_GRACE:
             raise ValidationError({"grace_period": "Use at most 720h."})
         secret = credentials.new_secret(credentials.KEY_PREFIX)
@@ -41,7 +42,7 @@ def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) ->
 def schedule_rotation(
     actor: Actor, key: Key, *, every: timedelta, grace_period: timedelta, target: str
 ) -> RotationSchedule:
-    with exclusively(key):
+    with locked_transaction(key):
         require_usable(key, rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
         _check_periods(every, grace_period)
         _target_of(key, target)
@@ -59,7 +60,7 @@ def schedule_rotation(
 
 
 def clear_schedule(actor: Actor, key: Key) -> None:
-    with exclusively(key):
+    with locked_transaction(key):
         require(rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
         if schedule := RotationSchedule.objects.filter(key=key).first():
             audit.record(actor, "key.rotation_scheduled", key, within=key.team, before=_describe(schedule))
@@ -75,7 +76,7 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
 
     Both secrets work in between, so neither a failed write nor a crash leaves a client without one.
     """
-    require(actor.is_proxy_admin, "run scheduled rotations")
+    require(rights.may_run_scheduled_rotations(actor), "run scheduled rotations")
     secret = credentials.new_secret(credentials.KEY_PREFIX)
     digest = credentials.digest(secret)
     if not (schedule := _claim(key, digest)):
@@ -85,7 +86,7 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
     except (SecretError, ValidationError) as error:
         _give_up(actor, key, error.messages[0] if isinstance(error, ValidationError) else str(error))
         return False
-    with exclusively(key):
+    with locked_transaction(key):
         # It may have been revoked, or rotated by hand, meanwhile.
         if key.revoked_at or key.next_secret_hash != digest:
             return False
@@ -95,7 +96,7 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
 
 
 def _claim(key: Key, digest: str) -> RotationSchedule | None:
-    with exclusively(key):
+    with locked_transaction(key):
         now = timezone.now()
         due = RotationSchedule.objects.filter(key=key, key__revoked_at=None, due_at__lte=now)
         if schedule := due.first():
@@ -108,7 +109,7 @@ def _claim(key: Key, digest: str) -> RotationSchedule | None:
 def _give_up(actor: Actor, key: Key, reason: str) -> None:
     """The new secret stays valid until the next try: a write that timed out may still have landed."""
     logger.error("cannot rotate %s: %s", key, reason)
-    with exclusively():
+    with locked_transaction():
         _set_due(key, timezone.now())
         audit.record(actor, "key.rotation_failed", key, within=key.team, after={"reason": reason})
 

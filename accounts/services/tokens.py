@@ -6,10 +6,11 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from accounts import audit, credentials, rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.models import AdminToken, User
+from accounts.rights import require
 from accounts.services import cascade
-from accounts.services.base import check_expiry, exclusively
+from accounts.services.base import check_expiry, locked_transaction
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
 
@@ -24,7 +25,7 @@ def create_token(
     """Returns the token and its secret, which is kept nowhere."""
     require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
     check_expiry(expires_at)
-    with exclusively(user):
+    with locked_transaction(user):
         if user.disabled:
             raise ValidationError({"user": f"{user} is disabled."})
         if user.tokens.live().count() >= MAX_LIVE_TOKENS:
@@ -41,11 +42,11 @@ def create_token(
 
 def revoke_token(actor: Actor, token: AdminToken) -> None:
     require(rights.may_manage_tokens(actor, token.user), "revoke someone else's tokens")
-    with exclusively():
+    with locked_transaction():
         cascade.revoke_tokens(actor, AdminToken.objects.filter(pk=token.pk))
 
 
-def holder_of(secret: str) -> User | None:
+def user_of_token(secret: str) -> User | None:
     """The active person whose live token this is. Notes the use."""
     if not secret.startswith(credentials.TOKEN_PREFIX):
         return None

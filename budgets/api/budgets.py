@@ -7,7 +7,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts.api.base import AdminView, Input, Text
-from accounts.api.fields import Moment
+from accounts.api.fields import Time
 from budgets import services
 from budgets.api.fields import GpuHours
 from budgets.models import Budget, Kind, Period
@@ -32,7 +32,7 @@ class BudgetTerms(BudgetName):
 
 class BudgetIncrease(BudgetName):
     amount = GpuHours()
-    expires_at = Moment()
+    expires_at = Time()
 
 
 class BudgetOutput(serializers.Serializer[Budget]):

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from accounts.callers import Caller
-from accounts.identity import synthetic
-from accounts.identity.claims import Claims
+from accounts.identity import synthetic_keys
+from accounts.identity.claims import TokenClaims
 from accounts.identity.provider import Provider, ProviderError
 from accounts.identity.refusals import SignInRefused
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_access_token
@@ -55,13 +55,13 @@ class AccessTokens:
         """Raises `ProviderError` if the provider's being down is why the token cannot be checked."""
         try:
             claims = await self._verify(token)
-            caller = await run_query(synthetic.caller_for, self._settings, claims)
+            caller = await run_query(synthetic_keys.caller_for, self._settings, claims)
         except (InvalidToken, SignInRefused) as reason:
             logger.info("refused an access token: %s", reason)
             return None
         return replace(caller, valid_until=claims["exp"] + self._settings.clock_skew)
 
-    async def _verify(self, token: str) -> Claims:
+    async def _verify(self, token: str) -> TokenClaims:
         try:
             return verify_access_token(token, self._provider.keys(), self._settings)
         except UnknownKey:

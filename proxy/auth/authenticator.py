@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from accounts import credentials, failures
+from accounts import auth_failures, credentials
 from accounts.callers import Caller, find_caller
 from accounts.changes import Change, changed
 from accounts.identity.provider import ProviderError
@@ -74,7 +74,7 @@ class Authenticator:
             # Not the client's failure: counting it would let a provider's outage block a network's keys.
             raise _refusal() from None
         if caller is None or caller.valid_until <= time.time():
-            failures.limit.count(exchange.client)
+            auth_failures.limit.count(exchange.client)
             raise _refusal()
         return self.let_in(caller, exchange.client)
 
@@ -93,7 +93,7 @@ class Authenticator:
                 if not tokens and left < self._config.key_cache_ttl * RENEWAL_PART:
                     self.renewals.note(digest)
                 return known.caller
-        elif wait := failures.limit.retry_after(client):
+        elif wait := auth_failures.limit.retry_after(client):
             message = "Too many failed authentications from your network. Check your key, then wait."
             raise ApiError(429, "too_many_auth_failures", message, retry_after=wait)
         elif not (tokens or secret.startswith(credentials.KEY_PREFIX)) or cache.is_recent_miss(digest):

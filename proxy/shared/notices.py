@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 import redis
 
-from accounts import failures
+from accounts import auth_failures
 from accounts.changes import EVERYTHING, Change, changed
 from llmflow.core import config
 from proxy.shared.connection import DEADLINE_SECONDS, channels_of
@@ -27,11 +27,11 @@ class Notices:
         self._loop = asyncio.get_running_loop()
         changed.disconnect(publish)
         changed.connect(self._on_change)
-        failures.failed.connect(self._on_failure)
+        auth_failures.failed.connect(self._on_failure)
 
     async def close(self) -> None:
         changed.disconnect(self._on_change)
-        failures.failed.disconnect(self._on_failure)
+        auth_failures.failed.disconnect(self._on_failure)
 
     def _on_change(self, sender: object, change: Change, **signal: Any) -> None:
         if not isinstance(sender, Notices):
@@ -50,7 +50,7 @@ class Notices:
 
     def _hear_failure(self, news: list[str]) -> None:
         if news[0] != self._link.replica:
-            failures.limit.count_network(bytes.fromhex(news[1]))
+            auth_failures.limit.count_network(bytes.fromhex(news[1]))
 
     def _greet(self) -> None:
         self._link.post("ping", on_answer=self._distrust_caches)

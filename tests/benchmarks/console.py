@@ -47,7 +47,7 @@ VIEWS += ["keys?q=batch+99", "keys?page=400", "people?q=member-49", "audit?q=key
 
 def seed():
     call_command("migrate", verbosity=0)
-    tree.adopt_declared(OPERATOR, config.current())
+    tree.create_declared(OPERATOR, config.current())
     cast, orgs = make_cast(), list(Organisation.objects.all())
     Team.objects.bulk_create(
         Team(name=f"team-{n}", org=orgs[n % 2]) for n in range(TEAMS - Team.objects.count())

@@ -43,7 +43,7 @@ PURPOSES = ["notebook", "evaluation", "annotation-pipeline", "editor-plugin"]
 def seed():
     """Returns a secret for each team, and the path of one page of each kind."""
     call_command("migrate", verbosity=0)
-    tree.adopt_declared(OPERATOR, config.current())
+    tree.create_declared(OPERATOR, config.current())
     dice = random.Random(6)
     secrets = {name: staff(Team.objects.get(name=name), place) for place, name in enumerate(TEAMS)}
     records = list(history(dice))

@@ -8,7 +8,7 @@ from rest_framework.test import APIClient
 from accounts.actor import Actor
 from accounts.models import Organisation, RoleBinding, Team, User
 from accounts.services.keys import create_key
-from accounts.services.tree import adopt_declared
+from accounts.services.tree import create_declared
 from tests.support.configuration import MASTER_KEY
 
 OPERATOR = Actor.operator()
@@ -48,7 +48,7 @@ def api_client(token):
 
 @pytest.fixture
 def cast(db, configure):
-    adopt_declared(OPERATOR, configure())
+    create_declared(OPERATOR, configure())
     return make_cast()
 
 

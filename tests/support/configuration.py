@@ -2,7 +2,7 @@
 
 import pytest
 
-from accounts import failures
+from accounts import auth_failures
 from llmflow.core import config
 
 MASTER_KEY = "test-master-key-0123456789abcdefghij"
@@ -73,7 +73,7 @@ def configure(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _fresh_process_state(monkeypatch):
-    monkeypatch.setattr(failures, "limit", failures.FailureLimit())
+    monkeypatch.setattr(auth_failures, "limit", auth_failures.FailureLimit())
     before = config.current()
     yield
     config.activate(before)

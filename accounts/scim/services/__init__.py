@@ -1,1 +1,1 @@
-"""Every write that the provider asks for. Call them inside `exclusively`, and reconcile afterwards."""
+"""Every write that the provider asks for. Call them inside `locked_transaction`, and reconcile afterwards."""

@@ -2,7 +2,7 @@
 
 from django.core.exceptions import ValidationError
 
-from accounts.scim import terms
+from accounts.scim import search_terms
 from accounts.scim.models import Resource, fold
 from accounts.scim.schemas import Document
 from accounts.services.base import conflict
@@ -19,7 +19,7 @@ def store(resource: Resource, kind: str, document: Document, name_attribute: str
     resource.kind, resource.folded_name, resource.document = kind, name, document
     resource.version += 1
     resource.save()
-    terms.index(resource)
+    search_terms.index(resource)
 
 
 def erase(resource: Resource) -> None:

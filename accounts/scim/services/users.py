@@ -4,7 +4,7 @@ from typing import cast
 
 from accounts import audit
 from accounts.actor import Actor
-from accounts.identity import succession
+from accounts.identity import reused_names
 from accounts.models import RoleBinding, User
 from accounts.scim.models import Kind, Resource
 from accounts.scim.schemas import Document
@@ -45,7 +45,7 @@ def delete_user(actor: Actor, user: Resource) -> None:
     cascade.revoke_keys(actor, person.keys.all())
     cascade.remove_roles(actor, person.bindings.filter(source=RoleBinding.Source.SCIM))
     audit.record(actor, "user.deprovisioned", person, before={"scim_id": user.scim_id})
-    succession.note_deletion(user)
+    reused_names.note_deletion(person, user.document)
     erase(user)
 
 
@@ -73,7 +73,7 @@ def _rename(actor: Actor, person: User, name: str) -> None:
     if holder and (_was_deleted(holder) or _is_disabled_double(holder)):
         _retire_name(actor, holder)
     if holder != person:
-        succession.note_former_name(person.name)
+        reused_names.note_former_name(person.name)
     people.rename_user(actor, person, name)
 
 
@@ -100,5 +100,5 @@ def _is_disabled_double(person: User) -> bool:
 
 
 def _retire_name(actor: Actor, person: User) -> None:
-    succession.note_former_name(person.name)
+    reused_names.note_former_name(person.name)
     people.rename_user(actor, person, f"{person.name[:KEPT_OF_A_RETIRED_NAME]}+deleted-{person.pk}")

@@ -9,11 +9,11 @@ from django.db.models import BigIntegerField, Case, F, FloatField, When
 from django.db.models.functions import Cast
 from django.utils import timezone
 
+from accounts import rights
 from accounts.actor import Actor
 from budgets.models import Budget, Period, ScopeSpend
 from budgets.models.budgets import BudgetQuerySet
 from budgets.periods import HOUR
-from budgets.services import may_set
 from proxy import runtime
 from proxy.live import Balance, Cap
 
@@ -90,7 +90,13 @@ def gauges_of(actor: Actor, standings: Iterable[Budget]) -> list[Gauge]:
     balances = async_to_sync(_balances)([Cap.of(budget, budget.as_of.timestamp()) for budget in budgets])
     return [
         # The gateway has counted what is still on its way to the database.
-        Gauge(budget, max(budget.spent, spent), held, _rate(budget, days), may_set(actor, budget))
+        Gauge(
+            budget,
+            max(budget.spent, spent),
+            held,
+            _rate(budget, days),
+            rights.may_set_budget(actor, budget.kind, budget.team),
+        )
         for budget, (spent, held) in zip(budgets, balances, strict=True)
     ]
 

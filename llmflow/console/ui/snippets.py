@@ -5,7 +5,7 @@ import shlex
 
 from django.http import HttpRequest
 
-from accounts.identity import site
+from accounts.identity import origins
 from accounts.models import Team
 from llmflow.core import config
 
@@ -15,7 +15,7 @@ MESSAGES = [{"role": "user", "content": "Say hello."}]
 def base_url(request: HttpRequest) -> str:
     """Where the configuration names no address, the one that this browser reached is the best known."""
     if config.current().public_url or config.current().sso:
-        return site.base_url()
+        return origins.base_url()
     is_secure = request.is_secure() or request.headers.get("x-forwarded-proto") == "https"
     return f"{'https' if is_secure else 'http'}://{request.get_host()}"
 

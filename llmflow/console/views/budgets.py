@@ -4,8 +4,10 @@ from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
 
-from accounts.actor import Actor, Role, require
+from accounts import rights
+from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team
+from accounts.rights import require
 from budgets import services
 from budgets.models import Budget, Kind, Period
 from budgets.money import gpu_hours
@@ -59,20 +61,15 @@ class IncreaseForm(Form):
 
 
 def settable_kinds(actor: Actor) -> list[Kind]:
-    """Those for which `services.may_set` allows the actor somewhere."""
-    if actor.is_proxy_admin:
-        return [Kind.TEAM, Kind.ORG, Kind.PROJECT, Kind.USER, Kind.KEY, Kind.TAG]
-    inside_teams = [Kind.PROJECT, Kind.USER, Kind.KEY]
-    if actor.orgs_as(Role.ORG_ADMIN):
-        return [Kind.TEAM, *inside_teams]
-    return inside_teams if actor.teams_as(Role.TEAM_ADMIN) else []
+    offered = (Kind.TEAM, Kind.ORG, Kind.PROJECT, Kind.USER, Kind.KEY, Kind.TAG)
+    return [kind for kind in offered if rights.may_set_budget_somewhere(actor, kind)]
 
 
 def budgets_on(actor: Actor, holder: Organisation | Team | Project | Key) -> dict[str, Any]:
     """What the template console/parts/budgets.html needs."""
     kind = Kind.PROJECT if isinstance(holder, Project) else Kind(holder.kind)
     team = holder.team if isinstance(holder, Project | Key) else holder if isinstance(holder, Team) else None
-    may_set = not has_ended(holder) and services.may_set(actor, Budget(kind=kind, team=team))
+    may_set = not has_ended(holder) and rights.may_set_budget(actor, kind, team)
     own = lookups.budgets(actor).filter(scope=f"{kind}:{holder}").order_by("model")
     return {
         "gauges": gauges_of(actor, own),
@@ -154,7 +151,7 @@ def remove_budget(request: PageRequest, number: int) -> HttpResponse:
 
 def _changeable(request: PageRequest, number: int) -> Budget:
     budget = lookups.budget(request.actor, number)
-    require(services.may_set(request.actor, budget), "change this budget")
+    require(rights.may_set_budget(request.actor, budget.kind, budget.team), "change this budget")
     return budget
 
 

@@ -6,9 +6,10 @@ from django import forms
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.identity import linking
 from accounts.models import User
+from accounts.rights import require
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
 from llmflow.console.ui.forms import Form

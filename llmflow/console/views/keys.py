@@ -7,9 +7,10 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from accounts import rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
+from accounts.rights import require
 from accounts.services import keys
 from budgets.selectors import spend_by_period
 from llmflow.console import lookups
@@ -97,7 +98,7 @@ def reveal(request: PageRequest, key: Key, secret: str, title: str) -> HttpRespo
 
 @page
 def all_keys(request: PageRequest) -> HttpResponse:
-    may_create = lookups.teams_for_new_keys(request.actor).exists()
+    may_create = rights.teams_for_new_keys(request.actor).exists()
     actions = [Link("New key", url("new-key"), "primary")] * may_create
     header = Header("Keys", "What programs call the models with", actions=actions)
     return show(request, "keys", header, **key_listing(request, Q()))
@@ -130,7 +131,7 @@ def key_detail(request: PageRequest, name: str) -> HttpResponse:
 @page
 def new_key(request: PageRequest) -> HttpResponse:
     actor = request.actor
-    teams = {team.name: team for team in lookups.teams_for_new_keys(actor)}
+    teams = {team.name: team for team in rights.teams_for_new_keys(actor)}
     require(bool(teams), "create keys")
     chosen = request.GET.get("team") or (next(iter(teams)) if len(teams) == 1 else None)
     if chosen is None:

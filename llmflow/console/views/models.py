@@ -9,11 +9,11 @@ from django.db.models import F
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.views.decorators.http import require_POST
 
+from accounts import rights
 from accounts.actor import Actor
 from accounts.callers import caller_of
 from accounts.models import Team
 from fairshare.scheduler import ServerState
-from llmflow.console import lookups
 from llmflow.console.playground import chat_as
 from llmflow.console.ui import snippets
 from llmflow.console.ui.forms import Form
@@ -38,7 +38,7 @@ class PlaygroundForm(Form):
 @page
 def models(request: PageRequest) -> HttpResponse:
     up = async_to_sync(_servers_up)()
-    may_try = lookups.chargeable_keys(request.actor).exists()
+    may_try = rights.chargeable_keys(request.actor).exists()
     rows = [_row(model, up) for model in _usable_models(request.actor)]
     actions = [Link("Open the playground", url("playground"), "primary")] * may_try
     header = Header("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
@@ -48,7 +48,7 @@ def models(request: PageRequest) -> HttpResponse:
 @page
 def playground(request: PageRequest) -> HttpResponse:
     actor = request.actor
-    keys = lookups.chargeable_keys(actor).order_by(F("owner").asc(nulls_last=True), "-created_at")[
+    keys = rights.chargeable_keys(actor).order_by(F("owner").asc(nulls_last=True), "-created_at")[
         :OFFERED_KEYS
     ]
     form = PlaygroundForm(initial={"model": request.GET.get("model")})
@@ -57,7 +57,7 @@ def playground(request: PageRequest) -> HttpResponse:
     header = Header(
         "Playground", "Real calls: they queue, count against limits and are charged like any other"
     )
-    may_create_key = lookups.teams_for_new_keys(actor).exists()
+    may_create_key = rights.teams_for_new_keys(actor).exists()
     return show(request, "playground", header, form=form, has_keys=bool(keys), may_create_key=may_create_key)
 
 
@@ -65,7 +65,7 @@ def playground(request: PageRequest) -> HttpResponse:
 @require_POST
 def chat(request: PageRequest, name: str) -> HttpResponseBase:
     """Takes the body of a chat completion, and streams the inference path's answer."""
-    key = lookups.chargeable_keys(request.actor).filter(pk=name).first()
+    key = rights.chargeable_keys(request.actor).filter(pk=name).first()
     if not (caller := key and caller_of(key)):
         return error_response(404, "You have no live key with this ID.", code="not_found")
     # Django would keep the connection until the stream ends.

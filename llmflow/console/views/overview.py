@@ -3,6 +3,7 @@ from datetime import timedelta
 from django.http import HttpResponse
 from django.utils import timezone
 
+from accounts import rights
 from accounts.actor import Actor
 from budgets.reports.timeline import timeline
 from llmflow.console import lookups
@@ -34,7 +35,7 @@ def overview(request: PageRequest) -> HttpResponse:
     series = charts.split_by(actor, period, points, measure, group, rows, {})
     gauges = gauges_of(actor, fullest_first(in_service(lookups.budgets(actor)))[:EXAMINED_BUDGETS])
     found = concerns(actor, gauges, points[-1])
-    may_create_key = lookups.teams_for_new_keys(actor).exists()
+    may_create_key = rights.teams_for_new_keys(actor).exists()
     actions = [Link("Create a key", url("new-key"), "primary")] * may_create_key
     return show(
         request,
@@ -52,6 +53,6 @@ def overview(request: PageRequest) -> HttpResponse:
 
 def _first_account(actor: Actor) -> Link | None:
     """For someone who has no team to make a key in."""
-    if lookups.orgs_for_new_teams(actor).exists():
+    if rights.orgs_for_new_teams(actor).exists():
         return Link("Create a team", url("new-team"))
-    return Link("Create an organisation", url("new-org")) if actor.is_proxy_admin else None
+    return Link("Create an organisation", url("new-org")) if rights.may_manage_orgs(actor) else None

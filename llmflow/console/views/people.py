@@ -3,8 +3,8 @@ from django.db.models import Prefetch, Q
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import require
 from accounts.models import AdminToken, RoleBinding, User
+from accounts.rights import require
 from accounts.services import people
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
@@ -44,7 +44,7 @@ def person_detail(request: PageRequest, name: str) -> HttpResponse:
         person=user,
         roles=with_rights(actor, roles.order_by("pk")),
         gauges=gauges_of(actor, lookups.budgets(actor).filter(user=user).order_by("pk")[:PER_PAGE]),
-        sees_credentials=actor.sees_everything or actor.user == user,
+        sees_credentials=rights.may_list_credentials(actor, user),
         tokens=AdminToken.objects.visible_to(actor).live().filter(user=user).order_by("-created_at"),
         may_manage_tokens=rights.may_manage_tokens(actor, user),
         **identities_of(actor, user),

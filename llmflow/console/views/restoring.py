@@ -5,15 +5,17 @@ from typing import Any
 
 from django.http import HttpResponse
 
-from accounts.actor import Actor, require
-from accounts.identity import synthetic
+from accounts import rights
+from accounts.actor import Actor
+from accounts.identity import synthetic_keys
 from accounts.models import Key, Organisation, Project, Team, User
+from accounts.rights import require
 from accounts.services import people, tree
-from llmflow.console.ui.actions import may_restore
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.links import name_of
 from llmflow.console.ui.pages import PageRequest, page
+from llmflow.console.ui.states import has_ended
 
 Restorable = Organisation | Team | Project | User | Key
 
@@ -30,7 +32,8 @@ _NOTES = {
 def restore(request: PageRequest, find: Callable[..., Restorable], **names: Any) -> HttpResponse:
     subject, form = find(request.actor, **names), bind(request, Form)
     name = name_of(subject)
-    require(may_restore(request.actor, subject), f"restore {name}, or it is in service already")
+    allowed = has_ended(subject) and rights.may_restore(request.actor, subject)
+    require(allowed, f"restore {name}, or it is in service already")
     if form.is_valid():
         with errors_on(form):
             _restore(request.actor, subject)
@@ -50,4 +53,4 @@ def _restore(actor: Actor, subject: Restorable) -> None:
         case User():
             people.create_user(actor, subject.name)
         case _:
-            synthetic.restore_key(actor, subject)
+            synthetic_keys.restore_key(actor, subject)

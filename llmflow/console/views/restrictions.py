@@ -6,8 +6,9 @@ from django import forms
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import Actor, require
+from accounts.actor import Actor
 from accounts.models import Key, Organisation, Team
+from accounts.rights import require
 from accounts.services import restrictions
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on

@@ -5,10 +5,12 @@ from django.db.models import Q
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import Actor, Role, require
+from accounts.actor import Actor
 from accounts.models import Organisation, RoleBinding, Team, User
+from accounts.rights import require
+from accounts.roles import Role
 from accounts.services import people, roles
-from accounts.services.base import exclusively
+from accounts.services.base import locked_transaction
 from llmflow.console import lookups
 from llmflow.console.pasting import listed, names_in
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
@@ -73,7 +75,7 @@ def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
         listing=listing,
         roles=with_rights(actor, listing),
         step=Link("Add the first", url_of(scope, "add-people")) if may_add else None,
-        may_set_budgets=isinstance(scope, Team) and actor.administers_team(scope),
+        may_set_budgets=isinstance(scope, Team) and rights.may_set_budget(actor, "user", scope),
     )
 
 
@@ -126,7 +128,7 @@ def remove_role(request: PageRequest, number: int) -> HttpResponse:
 
 def _grant_all(actor: Actor, names: list[str], role: Role, scope: Organisation | Team) -> int:
     """To all of them or to none. Says how many people it had to create."""
-    with exclusively():
+    with locked_transaction():
         known = {name: User.objects.named(name).first() for name in names}
         unknown = [name for name, user in known.items() if user is None]
         if unknown and not rights.may_create_users(actor):

@@ -4,8 +4,8 @@ from django import forms
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import require
 from accounts.models import Key, RotationSchedule
+from accounts.rights import require
 from accounts.services import rotation
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
@@ -46,7 +46,7 @@ class ScheduleForm(Form):
 @page
 def rotate(request: PageRequest, name: str) -> HttpResponse:
     key, form = lookups.key(request.actor, name), bind(request, RotateForm)
-    require(rights.may_rotate_key(request.actor, key), "rotate this key")
+    require(rights.may_edit_key(request.actor, key), "rotate this key")
     if form.is_valid():
         with errors_on(form):
             secret = rotation.rotate_key(request.actor, key, form.cleaned_data["grace_period"])

@@ -4,9 +4,9 @@ from django import forms
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import require
-from accounts.identity import store
+from accounts.identity import session_store
 from accounts.models import AdminToken
+from accounts.rights import require
 from accounts.services import tokens
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
@@ -39,12 +39,14 @@ def new_token(request: PageRequest, name: str) -> HttpResponse:
 @page
 def new_link(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, Form)
-    require(request.actor.is_proxy_admin, "create login links")
-    minutes = store.LINK_LIFETIME.seconds // 60
+    require(rights.may_manage_users(request.actor), "create login links")
+    minutes = session_store.LOGIN_LINK_LIFETIME.seconds // 60
     note = f"Whoever opens it is signed in as {user}. It works once, within {minutes} minutes."
     if form.is_valid():
         with errors_on(form):
-            link = snippets.base_url(request) + url("link", store.create_link(request.actor, user))
+            link = snippets.base_url(request) + url(
+                "link", session_store.create_login_link(request.actor, user)
+            )
             header = Header("The link is ready", note, trail=trail_to(user))
             return show(request, "secret", header, secret=link, then=url_of(user))
     return ask(request, form, "Sign-in link", user, "Create link", note)

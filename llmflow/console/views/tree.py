@@ -10,8 +10,8 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from accounts import rights
-from accounts.actor import require
 from accounts.models import Key, Organisation, Project, RoleBinding, Team
+from accounts.rights import require
 from accounts.services import tree
 from budgets.models import ScopeSpend
 from llmflow.console import lookups
@@ -69,7 +69,7 @@ def org_detail(request: PageRequest, name: str) -> HttpResponse:
 
 @page
 def teams(request: PageRequest) -> HttpResponse:
-    may_create = lookups.orgs_for_new_teams(request.actor).exists()
+    may_create = rights.orgs_for_new_teams(request.actor).exists()
     actions = [Link("New team", url("new-team"), "primary")] * may_create
     header = Header("Teams", "Labs and groups, with their people, projects and keys", actions=actions)
     return show(request, "teams", header, **_team_listing(request, Q()))
@@ -118,7 +118,7 @@ def new_org(request: PageRequest) -> HttpResponse:
 
 @page
 def new_team(request: PageRequest) -> HttpResponse:
-    homes = {org.name: org for org in lookups.orgs_for_new_teams(request.actor)}
+    homes = {org.name: org for org in rights.orgs_for_new_teams(request.actor)}
     require(bool(homes), "create teams")
     form = bind(request, TeamForm, org=request.GET.get("org"))
     form.choose_from("org", zip(homes, homes, strict=True))

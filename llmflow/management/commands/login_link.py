@@ -4,7 +4,7 @@ from django.core.exceptions import ValidationError
 from django.core.management import CommandError, CommandParser
 
 from accounts.actor import Actor
-from accounts.identity import site, store
+from accounts.identity import origins, session_store
 from accounts.models import User
 from llmflow.core import config
 from llmflow.management import base
@@ -24,7 +24,7 @@ class Command(base.Command):
         if options["user"] is not None and not (user := User.objects.named(options["user"]).first()):
             raise CommandError(f'there is no user "{options["user"]}"')
         try:
-            secret = store.create_link(Actor.operator(), user)
+            secret = session_store.create_login_link(Actor.operator(), user)
         except ValidationError as error:
             raise CommandError(" ".join(error.messages)) from None
-        self.stdout.write(f"{site.base_url()}/console/link/{secret}")
+        self.stdout.write(f"{origins.base_url()}/console/link/{secret}")

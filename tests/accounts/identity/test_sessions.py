@@ -10,11 +10,11 @@ from django.test import RequestFactory
 from django.utils import timezone
 
 from accounts import credentials
-from accounts.actor import Grant
-from accounts.identity import sessions, store
+from accounts.identity import session_store, sessions
 from accounts.identity.models import LoginLink, Session
 from accounts.identity.refusals import SignInRefused
 from accounts.models import AuditEntry
+from accounts.roles import ScopedRole
 from accounts.services import people, roles, tokens
 from tests.support.accounts import OPERATOR
 from tests.support.configuration import MASTER_KEY
@@ -56,9 +56,9 @@ def later(**delay):
 
 def test_a_token_signs_in_with_the_roles_of_the_moment(visitor, cast):
     visitor.call(sessions.sign_in, f" {tokens.create_token(OPERATOR, cast.member)[1]}\n")
-    assert visitor.who.actor.grants == {Grant("member", team="nlp")}
+    assert visitor.who.actor.roles == {ScopedRole("member", team="nlp")}
     roles.remove_role(OPERATOR, cast.member, "member", cast.nlp)
-    assert visitor.who.actor.grants == set()
+    assert visitor.who.actor.roles == set()
 
 
 def test_a_session_ends_with_its_token(visitor, cast):
@@ -70,14 +70,14 @@ def test_a_session_ends_with_its_token(visitor, cast):
 
 def test_a_session_ends_when_the_master_key_changes(visitor, tmp_path):
     visitor.call(sessions.sign_in, MASTER_KEY)
-    assert visitor.who.actor.is_proxy_admin
+    assert visitor.who.actor.roles == {ScopedRole("proxy_admin")}
     (tmp_path / "master.key").write_text("another")
     assert visitor.who is None
 
 
 def test_reactivating_a_person_revives_neither_session_nor_link(visitor, cast):
-    visitor.call(sessions.redeem_link, store.create_link(OPERATOR, cast.member))
-    unused = store.create_link(OPERATOR, cast.member)
+    visitor.call(sessions.redeem_link, session_store.create_login_link(OPERATOR, cast.member))
+    unused = session_store.create_login_link(OPERATOR, cast.member)
     assert visitor.who.actor.user == cast.member
     people.deactivate_user(OPERATOR, cast.member)
     people.reactivate_user(OPERATOR, cast.member)
@@ -88,7 +88,7 @@ def test_reactivating_a_person_revives_neither_session_nor_link(visitor, cast):
 
 def test_expired_sessions_and_links_stop_working_and_are_purged(visitor):
     visitor.call(sessions.sign_in, MASTER_KEY)
-    link = store.create_link(OPERATOR)
+    link = session_store.create_login_link(OPERATOR)
     with later(minutes=11), pytest.raises(SignInRefused, match="expired"):
         visitor.call(sessions.redeem_link, link)
     with later(hours=8, seconds=1):
@@ -98,7 +98,7 @@ def test_expired_sessions_and_links_stop_working_and_are_purged(visitor):
 
 
 def test_one_sign_in_too_many_ends_the_oldest_session(cast, monkeypatch):
-    monkeypatch.setattr(store, "MAX_SESSIONS", 2)
+    monkeypatch.setattr(session_store, "MAX_SESSIONS", 2)
     visitors = [Visitor() for _ in range(3)]
     for visitor in visitors:
         visitor.call(sessions.sign_in, MASTER_KEY)

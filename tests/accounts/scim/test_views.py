@@ -152,7 +152,7 @@ def test_no_password_token_or_body_is_logged_or_stored(idp, caplog, monkeypatch)
     def fail(resource):
         raise RuntimeError(resource.document)
 
-    monkeypatch.setattr("accounts.scim.terms.index", fail)
+    monkeypatch.setattr("accounts.scim.search_terms.index", fail)
     assert refusal(idp.patch(f"Users/{ada}", op("add", "title", secret))) == (500, None)
 
     assert "RuntimeError" in caplog.text

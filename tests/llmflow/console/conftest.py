@@ -6,7 +6,7 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
-from accounts.identity import sessions, store
+from accounts.identity import session_store, sessions
 from accounts.identity.models import Identity
 from accounts.models import Key, Organisation, Project, Team, User
 from accounts.services import people, roles, tokens, tree
@@ -35,7 +35,7 @@ class Visitor:
 
     def __init__(self, user=None):
         self.client = Client()
-        self.client.post(f"/console/link/{store.create_link(OPERATOR, user)}")
+        self.client.post(f"/console/link/{session_store.create_login_link(OPERATOR, user)}")
         self.csrf_token = sessions.current(self.client.get("/console").wsgi_request).csrf_token
         self.cookie = "; ".join(f"{name}={cookie.value}" for name, cookie in self.client.cookies.items())
 

@@ -4,7 +4,7 @@ import pytest
 from django.db import OperationalError
 from django.test import Client
 
-from accounts.identity import store
+from accounts.identity import session_store
 from tests.llmflow.console.conftest import secret_in
 from tests.support.configuration import MASTER_KEY
 
@@ -47,7 +47,7 @@ def test_a_link_survives_a_preview_and_then_works_once(world):
 
 
 def test_a_failure_is_logged_without_the_links_secret(world, client, monkeypatch, caplog):
-    monkeypatch.setattr(store, "spend_link", Mock(side_effect=OperationalError("it is down")))
+    monkeypatch.setattr(session_store, "use_login_link", Mock(side_effect=OperationalError("it is down")))
     assert client.post("/console/link/unspent").status_code == 503
     assert "it is down" in caplog.text and "unspent" not in caplog.text
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from accounts.identity import synthetic
+from accounts.identity import synthetic_keys
 from accounts.identity.refusals import SignInRefused
 from accounts.models import User
 from accounts.services import people, roles
@@ -30,7 +30,7 @@ def browser(idp, provider):
 
 @pytest.fixture
 def call(idp, provider):
-    return lambda **claims: synthetic.caller_for(config.current().jwt, provider.claims(**claims))
+    return lambda **claims: synthetic_keys.caller_for(config.current().jwt, provider.claims(**claims))
 
 
 def earlier():

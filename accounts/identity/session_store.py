@@ -10,18 +10,19 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from accounts import audit, credentials
-from accounts.actor import Actor, require
-from accounts.identity import roles
+from accounts import audit, credentials, rights
+from accounts.actor import Actor
+from accounts.identity import sso_roles
 from accounts.identity.models import LoginLink, Session, SpentState
 from accounts.models import AdminToken, User
-from accounts.services.base import exclusively
+from accounts.rights import require
+from accounts.services.base import locked_transaction
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
 
 # Where there is no `sso` block to say.
 DEFAULT_SESSION_SECONDS = 8 * 3600
-LINK_LIFETIME = timedelta(minutes=10)
+LOGIN_LINK_LIFETIME = timedelta(minutes=10)
 # For one person. A further sign-in ends their oldest session.
 MAX_SESSIONS = 50
 
@@ -36,7 +37,7 @@ def start_session(
 ) -> tuple[Session, str]:
     """Returns the session and its secret. The caller has made sure of who this is."""
     secret = credentials.new_secret("")
-    with exclusively():
+    with locked_transaction():
         _purge()
         surplus = Session.objects.filter(user=user).order_by("-created_at")[MAX_SESSIONS - 1 :]
         Session.objects.filter(pk__in=list(surplus.values_list("pk", flat=True))).delete()
@@ -65,7 +66,7 @@ def find_session(secret: str) -> Session | None:
 
 
 def end_session(session: Session, request_id: str) -> None:
-    with exclusively():
+    with locked_transaction():
         if Session.objects.filter(pk=session.pk).delete()[0]:
             _record(session, "signed_out", request_id)
 
@@ -76,7 +77,7 @@ def actor_of(session: Session, surface: str, request_id: str) -> Actor:
         return Actor.operator(name, surface, request_id)
     actor = Actor.for_user(session.user, surface, request_id)
     if session.claims and (sso := config.current().sso):
-        return replace(actor, grants=actor.grants | roles.grants_for(sso, session.claims))
+        return replace(actor, roles=actor.roles | sso_roles.roles_for(sso, session.claims))
     return actor
 
 
@@ -84,11 +85,11 @@ def id_token_of(session: Session, secret: str) -> str:
     return _cipher(secret).decrypt(session.sealed_id_token).decode() if session.sealed_id_token else ""
 
 
-def create_link(actor: Actor, user: User | None = None) -> str:
+def create_login_link(actor: Actor, user: User | None = None) -> str:
     """Returns the link's secret."""
-    require(actor.is_proxy_admin, "create login links")
+    require(rights.may_manage_users(actor), "create login links")
     secret = credentials.new_secret("")
-    with exclusively(user):
+    with locked_transaction(user):
         if user and user.disabled:
             raise ValidationError({"user": f"{user} is disabled."})
         _purge()
@@ -96,14 +97,14 @@ def create_link(actor: Actor, user: User | None = None) -> str:
             secret_hash=credentials.digest(secret),
             user=user,
             fingerprint=_fingerprint(Session.Method.LINK, user),
-            expires_at=timezone.now() + LINK_LIFETIME,
+            expires_at=timezone.now() + LOGIN_LINK_LIFETIME,
         )
         action = "user.link_created" if user else "operator.link_created"
         audit.record(actor, action, user or "operator", after={"expires_at": link.expires_at})
     return secret
 
 
-def spend_link(secret: str) -> LoginLink | None:
+def use_login_link(secret: str) -> LoginLink | None:
     live = LoginLink.objects.filter(pk=credentials.digest(secret), expires_at__gt=timezone.now())
     link = live.select_related("user").first()
     # Of two requests that bring it at once, only one deletes a row.
@@ -112,7 +113,7 @@ def spend_link(secret: str) -> LoginLink | None:
     return None
 
 
-def spend_state(state: str, lifetime: timedelta) -> bool:
+def use_state(state: str, lifetime: timedelta) -> bool:
     """Says whether this was its first use."""
     SpentState.objects.filter(expires_at__lte=timezone.now()).delete()
     expiry = {"expires_at": timezone.now() + lifetime}

@@ -13,7 +13,7 @@ from django.utils.encoding import iri_to_uri
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from accounts import credentials
-from accounts.identity import site, store
+from accounts.identity import origins, session_store
 from accounts.identity.refusals import SignInRefused
 
 LIFETIME_SECONDS = 600
@@ -51,14 +51,14 @@ def spend(request: HttpRequest, state: str) -> Attempt:
     if attempt is None:
         raise SignInRefused("This sign-in began over 10 minutes ago, or not in this browser.", 400)
     # Twice as long, for a replica whose clock is behind.
-    if not store.spend_state(state, timedelta(seconds=2 * LIFETIME_SECONDS)):
+    if not session_store.use_state(state, timedelta(seconds=2 * LIFETIME_SECONDS)):
         raise SignInRefused("This sign-in has been used already.", 400)
     return attempt
 
 
 def _read(request: HttpRequest) -> list[Attempt]:
     try:
-        rows = signing.loads(site.read_cookie(request.COOKIES, site.LOGIN_COOKIE), salt=_SALT)
+        rows = signing.loads(origins.read_cookie(request.COOKIES, origins.LOGIN_COOKIE), salt=_SALT)
     except signing.BadSignature:
         return []
     attempts = (Attempt(*row) for row in rows)
@@ -67,4 +67,4 @@ def _read(request: HttpRequest) -> list[Attempt]:
 
 def _write(request: HttpRequest, response: HttpResponseBase, attempts: list[Attempt]) -> None:
     value, seconds = (signing.dumps(attempts, salt=_SALT), LIFETIME_SECONDS) if attempts else ("", 0)
-    site.set_cookie(request, response, site.LOGIN_COOKIE, value, seconds)
+    origins.set_cookie(request, response, origins.LOGIN_COOKIE, value, seconds)

@@ -3,16 +3,18 @@
 from typing import Any
 
 from accounts import audit, rights
-from accounts.actor import Actor, Role, require
+from accounts.actor import Actor
 from accounts.callers import Caller, caller_of
 from accounts.changes import Change, announce
-from accounts.identity import linking, succession
-from accounts.identity.claims import Claims, holds, is_withheld
+from accounts.identity import linking, reused_names
+from accounts.identity.claims import TokenClaims, holds, is_withheld
 from accounts.identity.linking import Subject
 from accounts.identity.refusals import SignInRefused
 from accounts.models import Key, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
-from accounts.services.base import conflict, exclusively
+from accounts.rights import require
+from accounts.roles import Role
+from accounts.services.base import conflict, locked_transaction
 from accounts.services.tree import create_project
 from llmflow.core.config.schema.identity import Jwt, TeamMapping
 
@@ -21,7 +23,7 @@ NAME = "access tokens"
 _ACTOR = Actor.operator("access token", "system")
 
 
-def caller_for(settings: Jwt, claims: Claims) -> Caller:
+def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
     """For verified claims. It writes only when the person is new, or their team or limits have changed."""
     subject = linking.subject_of(claims, settings.subject_claim, settings.username_claim)
     linked = Key.objects.filter(
@@ -37,7 +39,7 @@ def caller_for(settings: Jwt, claims: Claims) -> Caller:
 
 def restore_key(actor: Actor, key: Key) -> None:
     """Lifts the bar on a person's tokens. Their key cannot be replaced, as its ID follows from theirs."""
-    with exclusively(key):
+    with locked_transaction(key):
         require(rights.may_administer_keys(actor, key.team), "restore this key")
         if not key.is_synthetic:
             raise conflict("id", "Only a key that stands for access tokens can be restored. Create another.")
@@ -50,14 +52,14 @@ def restore_key(actor: Actor, key: Key) -> None:
 
 def _has_new_owner(key: Key, subject: Subject) -> bool:
     identity = linking.identity_of(subject) if key.owner and key.owner.deactivated_at else None
-    return identity is not None and succession.has_returned(identity, subject.name)
+    return identity is not None and reused_names.was_recreated(identity, subject.name)
 
 
 def _key_id(subject: Subject) -> str:
     return SYNTHETIC_PREFIX + subject.digest
 
 
-def _mapping(settings: Jwt, claims: Claims, user: User | None) -> TeamMapping:
+def _mapping(settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMapping:
     withheld = False
     for mapping in settings.maps:
         claim = mapping.claim or settings.groups_claim
@@ -82,14 +84,14 @@ def _describe(key: Key) -> dict[str, Any]:
     return where | {limit: getattr(key, limit) for limit in LIMITS}
 
 
-def _differs(key: Key, settings: Jwt, claims: Claims) -> bool:
+def _differs(key: Key, settings: Jwt, claims: TokenClaims) -> bool:
     mapping = _mapping(settings, claims, key.owner)
     return _describe(key) != {"team": mapping.team, "project": mapping.project, **_limits(settings)}
 
 
-def _bring_up_to_date(settings: Jwt, claims: Claims, subject: Subject) -> Key:
+def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: Subject) -> Key:
     """A refusal rolls it all back, so a token that is not let in leaves no person behind."""
-    with exclusively():
+    with locked_transaction():
         owner = linking.person_for(_ACTOR, subject)
         key = Key.objects.filter(pk=_key_id(subject)).first()
         if key and key.revoked_at:

@@ -1,11 +1,12 @@
 """What SCIM's renames and deletions mean for a subject that arrives after them."""
 
+from typing import Any
+
 from django.utils import timezone
 
 from accounts import credentials
 from accounts.identity.models import FormerName, Identity
 from accounts.models import User
-from accounts.scim.models import Resource
 
 
 def note_former_name(name: str) -> None:
@@ -18,21 +19,21 @@ def changed_hands_since(name: str, moment: float) -> bool:
     return former is not None and moment < int(former.given_up_at.timestamp())
 
 
-def note_deletion(user: Resource) -> None:
-    Identity.objects.filter(user=user.person).update(deleted_as=_external_digest(user))
+def note_deletion(person: User, scim_document: dict[str, Any]) -> None:
+    Identity.objects.filter(user=person).update(deleted_as=_external_id_digest(scim_document))
 
 
-def has_returned(identity: Identity, name: str) -> bool:
-    """Whether the provider has deleted this subject's person, and pushed the same externalId under `name`.
+def was_recreated(identity: Identity, name: str) -> bool:
+    """Whether SCIM deleted the identity's person, then created one called `name` with the same externalId.
 
-    Providers reuse those too, so it counts only along with a token that gives the subject that name today.
+    Providers reuse externalIds too, so `name` must come from a current token of the identity's subject.
     """
     if not identity.deleted_as or identity.user.disabled_at:
         return False
-    successor = Resource.objects.filter(person__in=User.objects.named(name)).first()
-    return successor is not None and _external_digest(successor) == identity.deleted_as
+    scim_document = User.objects.named(name).values_list("provisioned__document", flat=True).first()
+    return _external_id_digest(scim_document or {}) == identity.deleted_as
 
 
-def _external_digest(user: Resource) -> str:
-    external_id = user.document.get("externalId")
+def _external_id_digest(scim_document: dict[str, Any]) -> str:
+    external_id = scim_document.get("externalId")
     return credentials.digest(external_id) if external_id else ""

@@ -9,7 +9,7 @@ from accounts.actor import Actor
 from accounts.identity import linking
 from accounts.identity.linking import Subject
 from accounts.models import AuditEntry
-from accounts.services.base import exclusively
+from accounts.services.base import locked_transaction
 
 ACTION = "user.sign_in_refused"
 PERIOD = timedelta(hours=1)
@@ -23,7 +23,7 @@ def record_refusal(actor: Actor, subject: Subject, reason: str) -> None:
     """For a subject that the provider has vouched for. The same refusal is recorded once in a period."""
     identity = linking.identity_of(subject)
     after = {"issuer": subject.issuer, "subject": subject.id, "linked": bool(identity), "reason": reason}
-    with exclusively():
+    with locked_transaction():
         latest = AuditEntry.objects.filter(number__gt=audit.lock_head().number - ENTRIES_READ)
         refusals = latest.filter(action=ACTION, at__gt=timezone.now() - PERIOD)
         recent = [entry.after or {} for entry in refusals]

@@ -1,12 +1,12 @@
 """The roles that the `role` blocks of `sso` give for as long as a session lasts."""
 
-from accounts.actor import Grant
-from accounts.identity.claims import Claims, holds
+from accounts.identity.claims import TokenClaims, holds
 from accounts.models import Organisation, Team
+from accounts.roles import ScopedRole
 from llmflow.core.config.schema.identity import Sso
 
 
-def matched_claims(sso: Sso, claims: Claims) -> dict[str, list[str]]:
+def matched_claims(sso: Sso, claims: TokenClaims) -> dict[str, list[str]]:
     """The part of the claims that the blocks ask about, which is all that a session keeps."""
     matched: dict[str, list[str]] = {}
     for block in sso.roles:
@@ -15,7 +15,7 @@ def matched_claims(sso: Sso, claims: Claims) -> dict[str, list[str]]:
     return matched
 
 
-def grants_for(sso: Sso, claims: Claims) -> frozenset[Grant]:
+def roles_for(sso: Sso, claims: TokenClaims) -> frozenset[ScopedRole]:
     """Like a stored role, one of these ends with its organisation or team."""
     blocks = [block for block in sso.roles if holds(claims, block.claim, block.value)]
     orgs = Organisation.objects.filter(name__in=[block.org for block in blocks], disabled_at=None)
@@ -23,7 +23,7 @@ def grants_for(sso: Sso, claims: Claims) -> frozenset[Grant]:
     active_orgs = {None, *orgs.values_list("name", flat=True)}
     active_teams = {None, *teams.values_list("name", flat=True)}
     return frozenset(
-        Grant(block.role, block.org or "", block.team or "")
+        ScopedRole(block.role, block.org or "", block.team or "")
         for block in blocks
         if block.org in active_orgs and block.team in active_teams
     )
