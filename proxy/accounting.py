@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 
 from budgets import alerts
 from budgets.ledger import Ledger, retention
-from budgets.selectors import spend_by_period
+from budgets.reports.scope_spend import spend_by_period
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy.enforcement import Budgets

@@ -11,7 +11,7 @@ from accounts.changes import EVERYTHING, Change, changed
 from budgets.ledger import Ledger, Record
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Budget
-from budgets.selectors import all_standings
+from budgets.selectors import all_budgets_with_spend
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable
 from proxy.errors import unavailable
@@ -110,7 +110,7 @@ class Budgets:
             if self._unread_since is None:
                 self._unread_since = self._clock()
             try:
-                await self._adopt(*await self._ledger.snapshot(all_standings))
+                await self._adopt(*await self._ledger.snapshot(all_budgets_with_spend))
                 self._unread_since = None
             finally:
                 for read in self._reading.values():

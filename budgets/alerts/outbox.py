@@ -10,7 +10,7 @@ from django.utils import timezone
 from budgets.models import Alert, Budget
 from budgets.money import gpu_hours
 from budgets.periods import as_text
-from budgets.selectors import all_standings
+from budgets.selectors import all_budgets_with_spend
 
 FIRST_RETRY = timedelta(seconds=30)
 LONGEST_RETRY = timedelta(hours=1)
@@ -21,7 +21,7 @@ LEASE = timedelta(minutes=5)
 
 
 def raise_alerts(channels: Sequence[str]) -> None:
-    crossed = [(budget, event) for budget in all_standings() for event in _events(budget)]
+    crossed = [(budget, event) for budget in all_budgets_with_spend() for event in _events(budget)]
     if not crossed:
         return
     recent = Alert.objects.filter(period_start__gte=min(budget.period_start for budget, _ in crossed))

@@ -11,7 +11,7 @@ from accounts.api.fields import Time
 from budgets import services
 from budgets.api.fields import GpuHours
 from budgets.models import Budget, Kind, Period
-from budgets.selectors import standings
+from budgets.selectors import budgets_with_spend
 
 
 class BudgetName(Input):
@@ -50,8 +50,8 @@ class BudgetOutput(serializers.Serializer[Budget]):
 
 
 class BudgetView(AdminView):
-    def standing(self, budget: Budget) -> Response:
-        return Response(BudgetOutput(standings(self.actor).get(pk=budget.pk)).data)
+    def respond_with(self, budget: Budget) -> Response:
+        return Response(BudgetOutput(budgets_with_spend(self.actor).get(pk=budget.pk)).data)
 
     def handle_exception(self, exc: Exception) -> Any:
         missing = isinstance(exc, Budget.DoesNotExist)
@@ -63,11 +63,11 @@ class BudgetList(BudgetView):
         summary="List budgets with their spend", parameters=[BudgetFilter], responses=BudgetOutput(many=True)
     )
     def get(self, request: Request) -> Response:
-        return self.listing(standings(self.actor).order_by("pk"), BudgetOutput, BudgetFilter)
+        return self.listing(budgets_with_spend(self.actor).order_by("pk"), BudgetOutput, BudgetFilter)
 
     @extend_schema(summary="Set a budget", request=BudgetTerms, responses=BudgetOutput)
     def put(self, request: Request) -> Response:
-        return self.standing(services.set_budget(self.actor, **self.read(BudgetTerms)))
+        return self.respond_with(services.set_budget(self.actor, **self.read(BudgetTerms)))
 
     @extend_schema(summary="Remove a budget", parameters=[BudgetName], responses={204: None})
     def delete(self, request: Request) -> Response:
@@ -78,4 +78,4 @@ class BudgetList(BudgetView):
 class Increase(BudgetView):
     @extend_schema(summary="Raise a budget for a while", request=BudgetIncrease, responses=BudgetOutput)
     def post(self, request: Request) -> Response:
-        return self.standing(services.increase_budget(self.actor, **self.read(BudgetIncrease)))
+        return self.respond_with(services.increase_budget(self.actor, **self.read(BudgetIncrease)))

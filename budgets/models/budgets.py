@@ -2,12 +2,10 @@ from datetime import datetime
 from typing import Self
 
 from django.db import models
-from django.db.models import Case, OuterRef, Q, Subquery, Sum, Value, When
-from django.db.models.functions import Coalesce
+from django.db.models import Q
 
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Team, User
-from budgets.models.usage import ScopeSpend
 from budgets.periods import as_datetime, window_of
 
 
@@ -38,26 +36,6 @@ class BudgetQuerySet(models.QuerySet["Budget"]):
             readable |= Q(user=actor.user) | Q(key__owner=actor.user)
         return self.filter(readable)
 
-    def with_spend(self, now: datetime) -> Self:
-        """Fills in `spent` and `as_of` within the same query, however many budgets there are."""
-        windows = {period: window_of(period, now.timestamp()) for period in Period.values}
-        since, until = (
-            Case(*(When(period=name, then=Value(as_datetime(ends[side]))) for name, ends in windows.items()))
-            for side in (0, 1)
-        )
-        days = ScopeSpend.objects.filter(
-            scope=OuterRef("scope"), start__gte=OuterRef("since"), start__lt=OuterRef("until")
-        )
-        spent = Case(When(model="", then=_total(days)), default=_total(days.filter(model=OuterRef("model"))))
-        dated = self.select_related("user").alias(since=since, until=until)
-        return dated.annotate(
-            spent=Coalesce(spent, 0, output_field=models.BigIntegerField()), as_of=Value(now)
-        )
-
-
-def _total(days: models.QuerySet[ScopeSpend]) -> Subquery:
-    return Subquery(days.values("scope").annotate(total=Sum("cost")).values("total"))
-
 
 class Budget(models.Model):
     """A cap on one scope's spend in each period. Amounts are nano-GPU-hours."""
@@ -78,7 +56,7 @@ class Budget(models.Model):
 
     objects = BudgetQuerySet.as_manager()
 
-    # From `with_spend`.
+    # Not stored: `budgets.reports.scope_spend.with_spend` fills them in.
     spent: int
     as_of: datetime
 

@@ -10,7 +10,7 @@ from accounts.models import Key, Organisation, Project, Team, User
 from accounts.models.keys import KeyQuerySet
 from budgets.models import Budget
 from budgets.models.budgets import BudgetQuerySet
-from budgets.selectors import standings
+from budgets.selectors import budgets_with_spend
 
 M = TypeVar("M", bound=Model)
 
@@ -51,4 +51,4 @@ def keys(actor: Actor) -> KeyQuerySet:
 
 
 def budgets(actor: Actor) -> BudgetQuerySet:
-    return standings(actor).select_related("team__org", "key")
+    return budgets_with_spend(actor).select_related("team__org", "key")

@@ -10,20 +10,22 @@ from llmflow.console.ui.pages import View
 from llmflow.console.views import (
     audit,
     budgets,
-    entry,
     fairshare,
     identities,
     keys,
     models,
+    orgs,
     overview,
     people,
+    projects,
     requests,
-    restoring,
+    restore,
     restrictions,
     roles,
     rotation,
+    sign_in,
+    teams,
     tokens,
-    tree,
     usage,
 )
 
@@ -34,7 +36,7 @@ def _pages_of(
     kind: str, stem: str, find: Callable[..., Any], summary: View, pages: dict[str, View]
 ) -> list[URLPattern]:
     """An object's pages, named as `links.url_of` expects. Views that several kinds share are given `find`."""
-    shared = (audit.history, restoring.restore, restrictions.allowlist, roles.people_of, roles.add_people)
+    shared = (audit.history, restore.restore, restrictions.allowlist, roles.people_of, roles.add_people)
     return [
         path(stem, summary, name=kind),
         *(
@@ -48,27 +50,27 @@ _SCOPE_PAGES = {
     "people": roles.people_of,
     "add-people": roles.add_people,
     "allowlist": restrictions.allowlist,
-    "restore": restoring.restore,
+    "restore": restore.restore,
 }
-_ORG_PAGES = {**_SCOPE_PAGES, "disable": tree.disable_org}
+_ORG_PAGES = {**_SCOPE_PAGES, "disable": orgs.disable_org}
 _TEAM_PAGES = {
     **_SCOPE_PAGES,
     "keys": keys.team_keys,
-    "new-project": tree.new_project,
+    "new-project": projects.new_project,
     "models": restrictions.team_models,
     "member-limits": restrictions.member_limits,
-    "disable": tree.disable_team,
+    "disable": teams.disable_team,
 }
-_PROJECT_PAGES = {"disable": tree.disable_project, "restore": restoring.restore}
+_PROJECT_PAGES = {"disable": projects.disable_project, "restore": restore.restore}
 _PERSON_PAGES = {
     "rename": people.rename_person,
     "grant": roles.grant_gateway_role,
     "new-token": tokens.new_token,
-    "link": tokens.new_link,
+    "link": tokens.new_sign_in_link,
     "link-identity": identities.link_identity,
     "unlink": identities.unlink_identities,
     "disable": people.disable_person,
-    "restore": restoring.restore,
+    "restore": restore.restore,
 }
 _KEY_PAGES = {
     "edit": keys.edit_key,
@@ -77,7 +79,7 @@ _KEY_PAGES = {
     "schedule": rotation.schedule,
     "unschedule": rotation.unschedule,
     "revoke": keys.revoke_key,
-    "restore": restoring.restore,
+    "restore": restore.restore,
 }
 _BUDGET_PAGES = {
     "edit": budgets.edit_budget,
@@ -89,9 +91,9 @@ _BUDGET_PAGES = {
 pages = [
     path("", overview.overview, name="overview"),
     path("static/<path:name>", assets.asset, name="asset"),
-    path("sign-in", entry.sign_in, name="sign-in"),
-    path("sign-out", entry.sign_out, name="sign-out"),
-    path("link/<secret>", entry.link, name="link"),
+    path("sign-in", sign_in.sign_in, name="sign-in"),
+    path("sign-out", sign_in.sign_out, name="sign-out"),
+    path("link/<secret>", sign_in.sign_in_by_link, name="link"),
     path("fair-share", fairshare.fair_share, name="fair-share"),
     path("fair-share.csv", fairshare.statement_download, name="statement-download"),
     path("models", models.models, name="models"),
@@ -102,14 +104,14 @@ pages = [
     path("requests", requests.requests, name="requests"),
     path("requests/<name>", requests.request_detail, name="request"),
     path("audit", audit.audit_log, name="audit"),
-    path("orgs", tree.orgs, name="orgs"),
-    path("new/org", tree.new_org, name="new-org"),
-    *_pages_of("org", "orgs/<name>", lookups.org, tree.org_detail, _ORG_PAGES),
-    path("teams", tree.teams, name="teams"),
-    path("new/team", tree.new_team, name="new-team"),
-    *_pages_of("team", "teams/<name>", lookups.team, tree.team_detail, _TEAM_PAGES),
+    path("orgs", orgs.orgs, name="orgs"),
+    path("new/org", orgs.new_org, name="new-org"),
+    *_pages_of("org", "orgs/<name>", lookups.org, orgs.org_detail, _ORG_PAGES),
+    path("teams", teams.teams, name="teams"),
+    path("new/team", teams.new_team, name="new-team"),
+    *_pages_of("team", "teams/<name>", lookups.team, teams.team_detail, _TEAM_PAGES),
     *_pages_of(
-        "project", "teams/<team>/projects/<name>", lookups.project, tree.project_detail, _PROJECT_PAGES
+        "project", "teams/<team>/projects/<name>", lookups.project, projects.project_detail, _PROJECT_PAGES
     ),
     path("people", people.everyone, name="people"),
     path("new/person", people.new_person, name="new-person"),
@@ -122,12 +124,12 @@ pages = [
     path("budgets", budgets.budgets, name="budgets"),
     path("new/budget", budgets.new_budget, name="new-budget"),
     *_pages_of("budget", "budgets/<int:number>", lookups.budget, budgets.budget_detail, _BUDGET_PAGES),
-    path("<path:path>", entry.not_found, name="not-found"),
+    path("<path:path>", sign_in.not_found, name="not-found"),
 ]
 
 urlpatterns = [
-    path("", entry.home, name="root"),
-    path("console", entry.home, name="home"),
+    path("", sign_in.home, name="root"),
+    path("console", sign_in.home, name="home"),
     path("console/", include(pages)),
 ]
 

@@ -32,6 +32,7 @@ from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS  # noqa: E402
 from budgets.money import nano  # noqa: E402
 from budgets.reports import formats, spend  # noqa: E402
 from budgets.reports.ranges import parse_range  # noqa: E402
+from budgets.reports.scope_spend import with_spend  # noqa: E402
 
 KEYS, TEAMS, BUDGETS = 10_000, 500, 1000
 START, NOW = datetime(2026, 10, 1, tzinfo=UTC), datetime(2026, 10, 31, 23, tzinfo=UTC)
@@ -165,9 +166,8 @@ def measure(count):
         assert sum(nano(row[-2]) for row in report(dates, groups).rows) == expected[dates]
         taken = median_ms(lambda: "".join(formats.as_csv(report(dates, groups))))  # noqa: B023
         print(f"  report from {dates[0]} by {groups}: {taken:.0f} ms", flush=True)
-    print(
-        f"  refresh of {BUDGETS} budgets: {median_ms(lambda: list(Budget.objects.with_spend(NOW)), 9):.0f} ms"
-    )
+    taken = median_ms(lambda: list(with_spend(Budget.objects.all(), NOW)), 9)
+    print(f"  refresh of {BUDGETS} budgets: {taken:.0f} ms")
     for keys in (10, KEYS):
         print(f"  storing, {keys} keys active: {storing_us(keys):.0f} µs a record", flush=True)
 

@@ -18,7 +18,7 @@ from budgets.models import Budget, Rollup, ScopeSpend, TeamRollup
 from budgets.models.usage import SUMS
 from budgets.money import NANO, Tokens, cost_of
 from budgets.periods import DAY, HOUR, as_datetime
-from budgets.selectors import spend_by_period
+from budgets.reports.scope_spend import spend_by_period
 from llmflow.core import config
 from proxy.models import ShareHour
 

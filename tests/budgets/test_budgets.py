@@ -9,7 +9,7 @@ from accounts.models import AuditEntry, Project
 from budgets.ledger.store import store
 from budgets.models import Budget
 from budgets.periods import window_of
-from budgets.selectors import standings
+from budgets.selectors import budgets_with_spend
 from budgets.services import set_budget
 from tests.support.accounts import OPERATOR, PEOPLE, make_key
 from tests.support.usage import at, record
@@ -41,7 +41,7 @@ def test_a_budget_is_set_from_above_and_read_within(cast, kind, name, setters, r
         else:
             with pytest.raises(PermissionDenied):
                 set_budget(actor, **terms)
-    assert {person for person, actor in actors.items() if standings(actor)} == readers
+    assert {person for person, actor in actors.items() if budgets_with_spend(actor)} == readers
 
 
 def test_setting_a_budget_again_keeps_its_increase_and_each_change_is_audited(master):
@@ -87,7 +87,9 @@ def test_a_persons_budget_outlasts_their_rename_and_many_take_one_query(cast, dj
     cast.member.name = "ada"
     cast.member.save()
     with django_assert_num_queries(1):
-        assert {budget.name: budget.spent for budget in standings(OPERATOR) if budget.spent} == {"nlp/ada": 5}
+        assert {budget.name: budget.spent for budget in budgets_with_spend(OPERATOR) if budget.spent} == {
+            "nlp/ada": 5
+        }
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from django.db.backends.utils import CursorWrapper
 from accounts.models import Project, Team, User
 from budgets.ledger.store import store
 from budgets.models import Budget
-from budgets.selectors import all_standings
+from budgets.selectors import all_budgets_with_spend
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy import accounting, enforcement
 from tests.support.clock import Clock, eventually
@@ -160,13 +160,13 @@ async def test_an_increase_and_a_removal_act_on_the_next_request(time_machine, g
 async def test_a_request_that_ends_during_a_refresh_counts_once(gateway, monkeypatch):
     reading, go_on = threading.Event(), threading.Event()
 
-    def slow_standings():
+    def slow_budgets():
         reading.set()
         go_on.wait(10)
-        return all_standings()
+        return all_budgets_with_spend()
 
     await gateway.chat()
-    monkeypatch.setattr(enforcement, "all_standings", slow_standings)
+    monkeypatch.setattr(enforcement, "all_budgets_with_spend", slow_budgets)
     key = await gateway.new_key()
     await put_budget(gateway, 1, "org", "south")
     await eventually(reading.is_set)
@@ -216,7 +216,7 @@ async def test_unreadable_budgets_fail_closed_after_three_periods(
     gateway = await start_gateway(pool(), model(engine.url), *settings, clock=(clock := Clock()))
     budgets = gateway.gateway.accounting.budgets
     with monkeypatch.context() as patch:
-        patch.setattr(enforcement, "all_standings", database_down)
+        patch.setattr(enforcement, "all_budgets_with_spend", database_down)
         with pytest.raises(DatabaseUnavailable):
             await budgets.refresh()
         clock.advance(29)

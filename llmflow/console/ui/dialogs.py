@@ -6,14 +6,18 @@ from typing import Any, TypeVar
 
 from django.contrib import messages
 from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied, ValidationError
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
+from accounts.models import Key, Project, RoleBinding
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.headers import Header, trail_to
-from llmflow.console.ui.links import Link, Subject, url_of
+from llmflow.console.ui.links import Entity, PageLink, url_of
 from llmflow.console.ui.pages import show
 
 F = TypeVar("F", bound=Form)
+
+DISABLING_NOTE = "Usage and history are kept. Restoring it brings back no key and no role."
 
 
 def bind(request: HttpRequest, form: type[F], **initial: Any) -> F:
@@ -39,18 +43,18 @@ def errors_on(form: Form, renamed: Mapping[str, str] | None = None, denied: str 
 
 
 def ask(
-    request: HttpRequest, form: Form, title: str, under: Subject | Link, button: str, note: str = ""
+    request: HttpRequest, form: Form, title: str, under: Entity | PageLink, button: str, note: str = ""
 ) -> HttpResponse:
     return _dialog(request, form, Header(title, note, trail=_trail(under)), button=button)
 
 
 def confirm(
-    request: HttpRequest, form: Form, title: str, under: Subject, button: str, effects: Sequence[str]
+    request: HttpRequest, form: Form, title: str, under: Entity, button: str, effects: Sequence[str]
 ) -> HttpResponse:
     return _dialog(request, form, Header(title, trail=_trail(under)), button=button, effects=effects)
 
 
-def done(request: HttpRequest, message: str, then: Subject | str) -> HttpResponse:
+def done(request: HttpRequest, message: str, then: Entity | str) -> HttpResponse:
     messages.success(request, message)
     return HttpResponseRedirect(then if isinstance(then, str) else url_of(then), status=303)
 
@@ -59,8 +63,17 @@ def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or f'{one}s'}"
 
 
-def _trail(under: Subject | Link) -> list[Link]:
-    return [under] if isinstance(under, Link) else trail_to(under)
+def effects_of_disabling(inside: Q, roles: Q) -> list[str]:
+    return [
+        f"It disables {counted(Project.objects.filter(inside, disabled_at=None).count(), 'project')}.",
+        f"It stops {counted(Key.objects.live().filter(inside).count(), 'key')} at once.",
+        f"It removes {counted(RoleBinding.objects.filter(roles).count(), 'role')}.",
+        DISABLING_NOTE,
+    ]
+
+
+def _trail(under: Entity | PageLink) -> list[PageLink]:
+    return [under] if isinstance(under, PageLink) else trail_to(under)
 
 
 def _dialog(request: HttpRequest, form: Form, header: Header, **context: Any) -> HttpResponse:

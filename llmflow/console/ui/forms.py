@@ -10,7 +10,8 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from budgets.reports.ranges import Range
-from llmflow.console.ui.links import Link
+from llmflow.console.ui.links import PageLink
+from llmflow.core.config.values import NAME_RULE
 from llmflow.core.times import YEARS
 
 MAX_COUNT = 2**31 - 1
@@ -96,7 +97,7 @@ class Search(Filters):
         return Q()
 
 
-class NodeSearch(Search):
+class StateSearch(Search):
     state = forms.ChoiceField(choices=[("active", "Active"), ("disabled", "Disabled")], initial="active")
 
     def condition(self) -> Q:
@@ -129,7 +130,7 @@ def whole_days(first: date, last: date) -> Range:
     return Range(start, end + timedelta(days=1))
 
 
-def usual_periods(query: Any, form: Days) -> list[Link]:
+def usual_periods(query: Any, form: Days) -> list[PageLink]:
     """Links that keep the rest of the query."""
     today = timezone.now().date()
     last_month_end = today.replace(day=1) - timedelta(days=1)
@@ -146,5 +147,9 @@ def usual_periods(query: Any, form: Days) -> list[Link]:
     for label, (first, last) in periods.items():
         kept["first"], kept["last"] = str(first), str(last)
         is_shown = (first, last) == (form.cleaned_data.get("first"), form.cleaned_data.get("last"))
-        links.append(Link(label, f"?{kept.urlencode()}", "current" if is_shown else "plain"))
+        links.append(PageLink(label, f"?{kept.urlencode()}", "current" if is_shown else "plain"))
     return links
+
+
+class NameForm(Form):
+    name = forms.CharField(max_length=64, help_text=f"Use {NAME_RULE}. It cannot be changed later.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.db.models import BigIntegerField, Case, F, FloatField, When
@@ -11,14 +12,15 @@ from django.utils import timezone
 
 from accounts import rights
 from accounts.actor import Actor
-from budgets.models import Budget, Period, ScopeSpend
+from accounts.models import Key, Organisation, Project, Team
+from budgets.models import Budget, Kind
 from budgets.models.budgets import BudgetQuerySet
-from budgets.periods import HOUR
+from budgets.reports.scope_spend import spending_rates
+from llmflow.console import lookups
+from llmflow.console.ui.links import url
+from llmflow.console.ui.states import has_ended
 from proxy import runtime
 from proxy.live import Balance, Cap
-
-# The present rate is that of this many days, today included, so that a weekend does not hide it.
-RATE_DAYS = 7
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,10 @@ def fullest_first(budgets: BudgetQuerySet) -> BudgetQuerySet:
     return budgets.order_by(used.desc(), "pk")
 
 
-def gauges_of(actor: Actor, standings: Iterable[Budget]) -> list[Gauge]:
+def gauges_of(actor: Actor, with_spend: Iterable[Budget]) -> list[Gauge]:
     """One query, however many budgets there are."""
-    budgets = list(standings)
-    since = timezone.now() - timedelta(days=RATE_DAYS)
-    recent = ScopeSpend.objects.filter(scope__in={budget.scope for budget in budgets}, start__gt=since)
-    days = list(recent)
+    budgets = list(with_spend)
+    rates = spending_rates(budgets, timezone.now())
     balances = async_to_sync(_balances)([Cap.of(budget, budget.as_of.timestamp()) for budget in budgets])
     return [
         # The gateway has counted what is still on its way to the database.
@@ -94,10 +94,10 @@ def gauges_of(actor: Actor, standings: Iterable[Budget]) -> list[Gauge]:
             budget,
             max(budget.spent, spent),
             held,
-            _rate(budget, days),
+            rate,
             rights.may_set_budget(actor, budget.kind, budget.team),
         )
-        for budget, (spent, held) in zip(budgets, balances, strict=True)
+        for budget, rate, (spent, held) in zip(budgets, rates, balances, strict=True)
     ]
 
 
@@ -105,12 +105,13 @@ async def _balances(caps: Sequence[Cap]) -> list[Balance]:
     return await runtime.gateway().accounting.live.balances(caps)
 
 
-def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:
-    """Counted from the first day with any spend. A daily budget goes by today alone."""
-    own = [day for day in days if day.scope == budget.scope and budget.model in ("", day.model)]
-    if budget.period == Period.DAY:
-        own = [day for day in own if day.start == budget.period_start]
-    if not own:
-        return 0
-    elapsed = (budget.as_of - min(day.start for day in own)).total_seconds()
-    return sum(day.cost for day in own) / max(elapsed, HOUR)
+def budget_panel(actor: Actor, holder: Organisation | Team | Project | Key) -> dict[str, Any]:
+    """What the template console/parts/budgets.html needs."""
+    kind = Kind.PROJECT if isinstance(holder, Project) else Kind(holder.kind)
+    team = holder.team if isinstance(holder, Project | Key) else holder if isinstance(holder, Team) else None
+    may_set = not has_ended(holder) and rights.may_set_budget(actor, kind, team)
+    own = lookups.budgets(actor).filter(scope=f"{kind}:{holder}").order_by("model")
+    return {
+        "gauges": gauges_of(actor, own),
+        "set_budget": may_set and url("new-budget", kind=kind, name=holder),
+    }

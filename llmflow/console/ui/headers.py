@@ -7,7 +7,7 @@ from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team, User
 from budgets.models import Budget
 from llmflow.console.ui.actions import offers_on
-from llmflow.console.ui.links import Link, Subject, name_of, url, url_of
+from llmflow.console.ui.links import Entity, PageLink, name_of, url, url_of
 from llmflow.console.ui.states import state_of
 
 _SECTIONS = {
@@ -25,52 +25,52 @@ class Header:
     subtitle: str = ""
     # Such as "Disabled". Empty for what is in service.
     state: str = ""
-    trail: Sequence[Link] = ()
-    tabs: Sequence[Link] = ()
-    actions: Sequence[Link] = ()
+    trail: Sequence[PageLink] = ()
+    tabs: Sequence[PageLink] = ()
+    actions: Sequence[PageLink] = ()
     # The destructive action, which sits apart at the foot of the summary.
-    ending: Link | None = None
+    ending: PageLink | None = None
 
 
-def header_of(actor: Actor, subject: Subject) -> Header:
-    offered = offers_on(actor, subject)
+def header_of(actor: Actor, entity: Entity) -> Header:
+    offered = offers_on(actor, entity)
     return Header(
-        title=name_of(subject),
-        subtitle=_subtitle(subject),
-        state=state_of(subject),
-        trail=trail_to(subject)[:-1],
-        tabs=[Link(label, url_of(subject, page)) for label, page in _tabs(subject)],
+        title=name_of(entity),
+        subtitle=_subtitle(entity),
+        state=state_of(entity),
+        trail=trail_to(entity)[:-1],
+        tabs=[PageLink(label, url_of(entity, page)) for label, page in _tabs(entity)],
         actions=[link for link in offered if link.style != "danger"],
         ending=next((link for link in offered if link.style == "danger"), None),
     )
 
 
-def trail_to(subject: Subject) -> list[Link]:
-    here = Link(name_of(subject), url_of(subject))
-    if isinstance(subject, Project):
-        return [*trail_to(subject.team), here]
-    label, route = _SECTIONS[type(subject)]
-    return [Link(label, url(route)), here]
+def trail_to(entity: Entity) -> list[PageLink]:
+    here = PageLink(name_of(entity), url_of(entity))
+    if isinstance(entity, Project):
+        return [*trail_to(entity.team), here]
+    label, route = _SECTIONS[type(entity)]
+    return [PageLink(label, url(route)), here]
 
 
-def _subtitle(subject: Subject) -> str:
-    match subject:
+def _subtitle(entity: Entity) -> str:
+    match entity:
         case Team():
-            return f"Team in {subject.org}"
+            return f"Team in {entity.org}"
         case Project():
-            return f"Project of {subject.team}"
+            return f"Project of {entity.team}"
         case Key():
-            return f"{'Access tokens' if subject.is_synthetic else 'API key'} of team {subject.team}"
+            return f"{'Access tokens' if entity.is_synthetic else 'API key'} of team {entity.team}"
         case Budget():
-            return f"{subject.get_kind_display()} budget for {subject.model or 'all models'}"
+            return f"{entity.get_kind_display()} budget for {entity.model or 'all models'}"
         case _:
-            return "Person" if isinstance(subject, User) else "Organisation"
+            return "Person" if isinstance(entity, User) else "Organisation"
 
 
-def _tabs(subject: Subject) -> Iterator[tuple[str, str]]:
+def _tabs(entity: Entity) -> Iterator[tuple[str, str]]:
     yield "Summary", ""
-    if isinstance(subject, Organisation | Team):
+    if isinstance(entity, Organisation | Team):
         yield "People", "people"
-    if isinstance(subject, Team):
+    if isinstance(entity, Team):
         yield "Keys", "keys"
     yield "History", "history"

@@ -8,10 +8,10 @@ from django.urls import reverse
 from accounts.models import Key, Organisation, Project, Team, User
 from budgets.models import Budget
 
-Subject: TypeAlias = Organisation | Team | Project | User | Key | Budget
+Entity: TypeAlias = Organisation | Team | Project | User | Key | Budget
 
 
-class Link(NamedTuple):
+class PageLink(NamedTuple):
     label: str
     url: str
     # "plain", "primary" or "danger" for a button, and "current" for the choice that is shown.
@@ -24,26 +24,26 @@ def url(route: str, /, *args: object, **query: object) -> str:
     return f"{path}?{urlencode(given)}" if given else path
 
 
-def url_of(subject: Subject, page: str = "") -> str:
+def url_of(entity: Entity, page: str = "") -> str:
     suffix = f"-{page}" if page else ""
-    match subject:
+    match entity:
         case Organisation() | Team():
-            return url(subject.kind + suffix, subject.name)
+            return url(entity.kind + suffix, entity.name)
         case Project():
-            return url(f"project{suffix}", subject.team.name, subject.name)
+            return url(f"project{suffix}", entity.team.name, entity.name)
         case User():
-            return url(f"person{suffix}", subject.name)
+            return url(f"person{suffix}", entity.name)
         case Key():
-            return url(f"key{suffix}", subject.pk)
+            return url(f"key{suffix}", entity.pk)
         case _:
-            return url(f"budget{suffix}", subject.pk)
+            return url(f"budget{suffix}", entity.pk)
 
 
-def name_of(subject: Subject) -> str:
-    match subject:
+def name_of(entity: Entity) -> str:
+    match entity:
         case Key():
-            return subject.name or subject.id
+            return entity.name or entity.id
         case Budget():
-            return name_of(subject.key) if subject.key else subject.name
+            return name_of(entity.key) if entity.key else entity.name
         case _:
-            return subject.name
+            return entity.name

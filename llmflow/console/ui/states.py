@@ -4,25 +4,25 @@ from django.utils import timezone
 
 from accounts.models import Key, User
 from budgets.models import Budget
-from llmflow.console.ui.links import Subject
+from llmflow.console.ui.links import Entity
 
 
-def state_of(subject: Subject) -> str:
+def state_of(entity: Entity) -> str:
     """Empty for what is in service."""
-    match subject:
+    match entity:
         case Key():
-            return _state_of_key(subject)
+            return _state_of_key(entity)
         case Budget():
             return ""
-        case _ if subject.disabled_at:
+        case _ if entity.disabled_at:
             return "Disabled"
         case _:
-            return "Deactivated" if isinstance(subject, User) and subject.deactivated_at else ""
+            return "Deactivated" if isinstance(entity, User) and entity.deactivated_at else ""
 
 
-def has_ended(subject: Subject) -> bool:
+def has_ended(entity: Entity) -> bool:
     """By an admin's or an owner's decision, and not by the clock or the identity provider."""
-    return state_of(subject) in ("Disabled", "Revoked")
+    return state_of(entity) in ("Disabled", "Revoked")
 
 
 def _state_of_key(key: Key) -> str:

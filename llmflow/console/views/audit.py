@@ -9,7 +9,7 @@ from accounts.models import AuditEntry, Organisation, Project, Team, User
 from budgets.models import Budget
 from llmflow.console.ui.forms import Search
 from llmflow.console.ui.headers import Header, header_of
-from llmflow.console.ui.links import Subject
+from llmflow.console.ui.links import Entity
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 
 NEWEST = 10_000
@@ -40,9 +40,9 @@ def audit_log(request: PageRequest) -> HttpResponse:
 
 
 @page
-def history(request: PageRequest, find: Callable[..., Subject], **names: Any) -> HttpResponse:
-    subject = find(request.actor, **names)
-    return _entries(request, header_of(request.actor, subject), _concerning(subject))
+def history(request: PageRequest, find: Callable[..., Entity], **names: Any) -> HttpResponse:
+    entity = find(request.actor, **names)
+    return _entries(request, header_of(request.actor, entity), _concerning(entity))
 
 
 def _entries(request: PageRequest, header: Header, condition: Q) -> HttpResponse:
@@ -52,19 +52,19 @@ def _entries(request: PageRequest, header: Header, condition: Q) -> HttpResponse
     return show(request, "audit", header, form=form, listing=paged(request, entries[:NEWEST]))
 
 
-def _concerning(subject: Subject) -> Q:
+def _concerning(entity: Entity) -> Q:
     """An organisation's or a team's history includes all that is inside it, and a person's what they did."""
-    match subject:
+    match entity:
         case Organisation() | Team():
-            return Q((subject.kind, subject.name))
+            return Q((entity.kind, entity.name))
         case User():
-            tokens = Q(action__startswith="token.", target__in=subject.tokens.values("pk"))
-            return _under_their_names(subject) | tokens | Q(actor_id=subject.pk)
+            tokens = Q(action__startswith="token.", target__in=entity.tokens.values("pk"))
+            return _under_their_names(entity) | tokens | Q(actor_id=entity.pk)
         case Project():
-            return Q(action__startswith="project.", target=str(subject))
+            return Q(action__startswith="project.", target=str(entity))
         case _:
             return Q(
-                action__startswith="budget." if isinstance(subject, Budget) else "key.", target=str(subject)
+                action__startswith="budget." if isinstance(entity, Budget) else "key.", target=str(entity)
             )
 
 

@@ -6,7 +6,6 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.actor import Actor
-from accounts.models import Key, Organisation, Project, Team
 from accounts.rights import require
 from budgets import services
 from budgets.models import Budget, Kind, Period
@@ -16,9 +15,8 @@ from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
 from llmflow.console.ui.forms import Form, GpuHours, Moment, Search
 from llmflow.console.ui.gauges import fullest_first, gauges_of
 from llmflow.console.ui.headers import Header, header_of
-from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.pages import PageRequest, page, paged, show
-from llmflow.console.ui.states import has_ended
 from llmflow.core import config
 
 PER_PAGE = 24
@@ -65,24 +63,12 @@ def settable_kinds(actor: Actor) -> list[Kind]:
     return [kind for kind in offered if rights.may_set_budget_somewhere(actor, kind)]
 
 
-def budgets_on(actor: Actor, holder: Organisation | Team | Project | Key) -> dict[str, Any]:
-    """What the template console/parts/budgets.html needs."""
-    kind = Kind.PROJECT if isinstance(holder, Project) else Kind(holder.kind)
-    team = holder.team if isinstance(holder, Project | Key) else holder if isinstance(holder, Team) else None
-    may_set = not has_ended(holder) and rights.may_set_budget(actor, kind, team)
-    own = lookups.budgets(actor).filter(scope=f"{kind}:{holder}").order_by("model")
-    return {
-        "gauges": gauges_of(actor, own),
-        "set_budget": may_set and url("new-budget", kind=kind, name=holder),
-    }
-
-
 @page
 def budgets(request: PageRequest) -> HttpResponse:
     actor, form = request.actor, BudgetSearch(request.GET)
     found = form.narrow(fullest_first(lookups.budgets(actor)), "scope", "model", "user__name", "key__name")
     listing = paged(request, found, PER_PAGE)
-    actions = [Link("Set a budget", url("new-budget"), "primary")] * bool(settable_kinds(actor))
+    actions = [PageLink("Set a budget", url("new-budget"), "primary")] * bool(settable_kinds(actor))
     header = Header("Budgets", "In GPU-hours, the fullest first", actions=actions)
     return show(request, "budgets", header, form=form, listing=listing, gauges=gauges_of(actor, listing))
 
@@ -110,7 +96,7 @@ def new_budget(request: PageRequest) -> HttpResponse:
                 request, "The budget is set.", services.set_budget(request.actor, **form.cleaned_data)
             )
     note = "It replaces any budget on the same name and model. What this period has spent already counts."
-    return ask(request, form, "Set a budget", Link("Budgets", url("budgets")), "Set budget", note)
+    return ask(request, form, "Set a budget", PageLink("Budgets", url("budgets")), "Set budget", note)
 
 
 @page

@@ -11,7 +11,7 @@ from budgets.periods import HOUR
 from budgets.reports.spend import Report
 from llmflow.console.ui.forms import Days, usual_periods
 from llmflow.console.ui.headers import Header
-from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.pages import PageRequest, page, show, spreadsheet
 from proxy.api import Row, pools_seen_by
 from proxy.models import SLOT_SECONDS, ShareHour
@@ -58,7 +58,7 @@ def statement_download(request: PageRequest) -> HttpResponseBase:
 
 
 def _show(request: PageRequest, form: Days) -> HttpResponse:
-    download = Link("Download statement", f"{url('statement-download')}?{request.GET.urlencode()}")
+    download = PageLink("Download statement", f"{url('statement-download')}?{request.GET.urlencode()}")
     return show(
         request,
         "fair-share",

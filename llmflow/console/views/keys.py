@@ -1,6 +1,3 @@
-from datetime import timedelta
-from typing import Any
-
 from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
@@ -12,42 +9,17 @@ from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
 from accounts.rights import require
 from accounts.services import keys
-from budgets.selectors import spend_by_period
+from budgets.reports.scope_spend import spend_by_period
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
-from llmflow.console.ui.attention import EXPIRING_WITHIN
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.ui.forms import Count, Form, Items, Moment, Search
+from llmflow.console.ui.forms import Count, Form, Items, Moment
+from llmflow.console.ui.gauges import budget_panel
 from llmflow.console.ui.headers import Header, header_of, trail_to
-from llmflow.console.ui.links import Link, name_of, url, url_of
-from llmflow.console.ui.pages import PageRequest, page, paged, show
-from llmflow.console.views.budgets import budgets_on
+from llmflow.console.ui.links import PageLink, name_of, url, url_of
+from llmflow.console.ui.pages import PageRequest, page, show
+from llmflow.console.ui.tables import key_table
 from llmflow.core import config
-
-UNUSED_FOR = timedelta(days=30)
-
-
-class KeySearch(Search):
-    state = forms.ChoiceField(
-        choices={
-            "live": "Live",
-            "expiring": "Expiring soon",
-            "unused": "Unused for 30 days",
-            "ended": "Ended",
-        },
-        initial="live",
-    )
-    hint = "Name, ID, team, project or owner"
-
-    def condition(self) -> Q:
-        now = timezone.now()
-        live = Q(revoked_at=None) & ~Q(expires_at__lte=now)
-        return {
-            "live": live,
-            "expiring": live & Q(expires_at__lte=now + EXPIRING_WITHIN),
-            "unused": live & Q(created_at__lt=now - UNUSED_FOR) & ~Q(last_used_at__gte=now - UNUSED_FOR),
-            "ended": ~live,
-        }[self.cleaned_data["state"]]
 
 
 class TeamChoice(Form):
@@ -81,15 +53,7 @@ class NewKeyForm(KeyForm):
     advanced = ("expires_at", *LIMITS, "tags")
 
 
-def key_listing(request: PageRequest, within: Q) -> dict[str, Any]:
-    """What the template console/parts/keys.html needs."""
-    form = KeySearch(request.GET)
-    visible = lookups.keys(request.actor).filter(within).order_by("-created_at", "pk")
-    found = form.narrow(visible, "id", "name", "team__name", "project__name", "owner__name")
-    return {"form": form, "listing": paged(request, found)}
-
-
-def reveal(request: PageRequest, key: Key, secret: str, title: str) -> HttpResponse:
+def show_secret(request: PageRequest, key: Key, secret: str, title: str) -> HttpResponse:
     """The one page that ever holds the secret. It answers the POST, so that nothing has to keep it."""
     examples = snippets.for_key(request, key.team, secret)
     header = Header(title, trail=trail_to(key))
@@ -99,15 +63,15 @@ def reveal(request: PageRequest, key: Key, secret: str, title: str) -> HttpRespo
 @page
 def all_keys(request: PageRequest) -> HttpResponse:
     may_create = rights.teams_for_new_keys(request.actor).exists()
-    actions = [Link("New key", url("new-key"), "primary")] * may_create
+    actions = [PageLink("New key", url("new-key"), "primary")] * may_create
     header = Header("Keys", "What programs call the models with", actions=actions)
-    return show(request, "keys", header, **key_listing(request, Q()))
+    return show(request, "keys", header, **key_table(request, Q()))
 
 
 @page
 def team_keys(request: PageRequest, name: str) -> HttpResponse:
     team = lookups.team(request.actor, name)
-    return show(request, "keys", header_of(request.actor, team), **key_listing(request, Q(team=team)))
+    return show(request, "keys", header_of(request.actor, team), **key_table(request, Q(team=team)))
 
 
 @page
@@ -124,7 +88,7 @@ def key_detail(request: PageRequest, name: str) -> HttpResponse:
         can_schedule=bool(config.current().key_rotation),
         may_schedule=not key.revoked_at and rights.may_schedule_rotation(actor, key),
         may_configure=not key.revoked_at and rights.may_set_allowlist(actor, key),
-        **budgets_on(actor, key),
+        **budget_panel(actor, key),
     )
 
 
@@ -147,7 +111,7 @@ def new_key(request: PageRequest) -> HttpResponse:
                 "project": projects.get(given.get("project", "")),
                 "owner": _owner(actor, given.get("owner")),
             }
-            return reveal(request, *keys.create_key(actor, team=team, **given), "Your key is ready")
+            return show_secret(request, *keys.create_key(actor, team=team, **given), "Your key is ready")
     return ask(request, form, "New key", team, "Create key", f"Its calls are charged to {team}.")
 
 
@@ -191,7 +155,7 @@ def revoke_key(request: PageRequest, name: str) -> HttpResponse:
 def _choose_team(request: PageRequest, teams: dict[str, Team]) -> HttpResponse:
     form = TeamChoice()
     form.choose_from("team", zip(teams, teams, strict=True))
-    header = Header("New key", "Which team is it for?", trail=[Link("Keys", url("keys"))])
+    header = Header("New key", "Which team is it for?", trail=[PageLink("Keys", url("keys"))])
     return show(request, "dialog", header, form=form, button="Continue", back=header.trail[0], method="get")
 
 

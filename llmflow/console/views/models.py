@@ -18,7 +18,7 @@ from llmflow.console.playground import chat_as
 from llmflow.console.ui import snippets
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.headers import Header
-from llmflow.console.ui.links import Link, name_of, url
+from llmflow.console.ui.links import PageLink, name_of, url
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.core import config
 from llmflow.core.config.schema import Model
@@ -40,7 +40,7 @@ def models(request: PageRequest) -> HttpResponse:
     up = async_to_sync(_servers_up)()
     may_try = rights.chargeable_keys(request.actor).exists()
     rows = [_row(model, up) for model in _usable_models(request.actor)]
-    actions = [Link("Open the playground", url("playground"), "primary")] * may_try
+    actions = [PageLink("Open the playground", url("playground"), "primary")] * may_try
     header = Header("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
     return show(request, "models", header, rows=rows, may_try=may_try, base_url=snippets.base_url(request))
 

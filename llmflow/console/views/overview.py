@@ -9,17 +9,17 @@ from budgets.reports.timeline import timeline
 from llmflow.console import lookups
 from llmflow.console.rankings import largest
 from llmflow.console.ui import charts
-from llmflow.console.ui.actions import first_call
-from llmflow.console.ui.attention import concerns
+from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.forms import DEFAULT_DAYS, whole_days
 from llmflow.console.ui.gauges import fullest_first, gauges_of, in_service
 from llmflow.console.ui.headers import Header
-from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.pages import PageRequest, page, show
+from llmflow.console.ui.warnings import warnings_for
 from llmflow.console.views.usage import totals_of
 
 # The fullest budgets are examined for what needs attention, and the first few of them shown.
-EXAMINED_BUDGETS, SHOWN_BUDGETS, SHOWN_CONCERNS = 25, 6, 5
+EXAMINED_BUDGETS, SHOWN_BUDGETS, SHOWN_WARNINGS = 25, 6, 5
 
 
 @page
@@ -34,9 +34,9 @@ def overview(request: PageRequest) -> HttpResponse:
     rows = largest(actor, period, [group], [measure], {}, charts.RANKED_ROWS)
     series = charts.split_by(actor, period, points, measure, group, rows, {})
     gauges = gauges_of(actor, fullest_first(in_service(lookups.budgets(actor)))[:EXAMINED_BUDGETS])
-    found = concerns(actor, gauges, points[-1])
+    found = warnings_for(actor, gauges, points[-1])
     may_create_key = rights.teams_for_new_keys(actor).exists()
-    actions = [Link("Create a key", url("new-key"), "primary")] * may_create_key
+    actions = [PageLink("Create a key", url("new-key"), "primary")] * may_create_key
     return show(
         request,
         "overview",
@@ -45,14 +45,14 @@ def overview(request: PageRequest) -> HttpResponse:
         chart=charts.chart(period, points, measure, series) if rows else None,
         group=group,
         gauges=gauges[:SHOWN_BUDGETS],
-        concerns=found[:SHOWN_CONCERNS],
-        further_concerns=found[SHOWN_CONCERNS:],
-        step=None if rows else first_call(actor) or _first_account(actor),
+        warnings=found[:SHOWN_WARNINGS],
+        further_warnings=found[SHOWN_WARNINGS:],
+        step=None if rows else first_step(actor) or _first_account(actor),
     )
 
 
-def _first_account(actor: Actor) -> Link | None:
+def _first_account(actor: Actor) -> PageLink | None:
     """For someone who has no team to make a key in."""
     if rights.orgs_for_new_teams(actor).exists():
-        return Link("Create a team", url("new-team"))
-    return Link("Create an organisation", url("new-org")) if rights.may_manage_orgs(actor) else None
+        return PageLink("Create a team", url("new-team"))
+    return PageLink("Create an organisation", url("new-org")) if rights.may_manage_orgs(actor) else None

@@ -8,14 +8,13 @@ from accounts.rights import require
 from accounts.services import people
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
-from llmflow.console.ui.forms import Form, NodeSearch
+from llmflow.console.ui.forms import Form, StateSearch
 from llmflow.console.ui.gauges import gauges_of
 from llmflow.console.ui.headers import Header, header_of
-from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.pages import PER_PAGE, PageRequest, page, paged, show
+from llmflow.console.ui.tables import key_table, role_rows
 from llmflow.console.views.identities import identities_of
-from llmflow.console.views.keys import key_listing
-from llmflow.console.views.roles import with_rights
 
 
 class PersonForm(Form):
@@ -24,11 +23,11 @@ class PersonForm(Form):
 
 @page
 def everyone(request: PageRequest) -> HttpResponse:
-    actor, form = request.actor, NodeSearch(request.GET)
+    actor, form = request.actor, StateSearch(request.GET)
     roles = RoleBinding.objects.visible_to(actor).select_related("org", "team").order_by("pk")
     visible = User.objects.visible_to(actor).prefetch_related(Prefetch("bindings", roles, "roles"))
     listing = paged(request, form.narrow(visible, "name").order_by("name"))
-    actions = [Link("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
+    actions = [PageLink("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
     header = Header("People", "To add several at once, open their team", actions=actions)
     return show(request, "people", header, form=form, listing=listing)
 
@@ -42,13 +41,13 @@ def person_detail(request: PageRequest, name: str) -> HttpResponse:
         "person",
         header_of(actor, user),
         person=user,
-        roles=with_rights(actor, roles.order_by("pk")),
+        roles=role_rows(actor, roles.order_by("pk")),
         gauges=gauges_of(actor, lookups.budgets(actor).filter(user=user).order_by("pk")[:PER_PAGE]),
         sees_credentials=rights.may_list_credentials(actor, user),
         tokens=AdminToken.objects.visible_to(actor).live().filter(user=user).order_by("-created_at"),
         may_manage_tokens=rights.may_manage_tokens(actor, user),
         **identities_of(actor, user),
-        **key_listing(request, Q(owner=user)),
+        **key_table(request, Q(owner=user)),
     )
 
 
@@ -60,7 +59,7 @@ def new_person(request: PageRequest) -> HttpResponse:
         with errors_on(form):
             user = people.create_user(request.actor, form.cleaned_data["name"])
             return done(request, f"{user} is created. Next, add them to a team.", user)
-    return ask(request, form, "New person", Link("People", url("people")), "Create person")
+    return ask(request, form, "New person", PageLink("People", url("people")), "Create person")
 
 
 @page

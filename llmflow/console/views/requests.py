@@ -8,11 +8,11 @@ from django.utils import timezone
 from accounts.models import User
 from budgets.models import Outcome, UsageRecord
 from llmflow.console import lookups
-from llmflow.console.ui.actions import first_call
+from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.explanations import NOTABLE_MS, explain, phases_of
 from llmflow.console.ui.forms import Form, Search
 from llmflow.console.ui.headers import Header
-from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 
 # Counting all of a busy day's requests would cost more than showing them.
@@ -79,7 +79,7 @@ def requests(request: PageRequest) -> HttpResponse:
         form=form,
         listing=listing,
         rows=[(record, keys.get(record.key)) for record in listing],
-        step=first_call(request.actor),
+        step=first_step(request.actor),
     )
 
 
@@ -90,7 +90,7 @@ def request_detail(request: PageRequest, name: str) -> HttpResponse:
     return show(
         request,
         "request",
-        Header("Request", record.id, trail=[Link("Requests", url("requests"))]),
+        Header("Request", record.id, trail=[PageLink("Requests", url("requests"))]),
         record=record,
         person=User.objects.filter(pk=record.user_id).first(),
         key=lookups.keys(request.actor).filter(pk=record.key).first(),

@@ -12,12 +12,13 @@ from accounts.roles import Role
 from accounts.services import people, roles
 from accounts.services.base import locked_transaction
 from llmflow.console import lookups
-from llmflow.console.pasting import listed, names_in
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
 from llmflow.console.ui.forms import Form, Search
 from llmflow.console.ui.headers import header_of
-from llmflow.console.ui.links import Link, url, url_of
+from llmflow.console.ui.links import PageLink, url, url_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
+from llmflow.console.ui.pasted_names import listed, names_in
+from llmflow.console.ui.tables import role_rows
 
 Find = Callable[[Actor, str], Organisation | Team]
 
@@ -51,14 +52,6 @@ class AddPeopleForm(RoleForm):
         return names_in(self.cleaned_data["names"])
 
 
-def with_rights(actor: Actor, bindings: Iterable[RoleBinding]) -> list[tuple[RoleBinding, bool]]:
-    """Each with whether the actor may remove it."""
-    return [
-        (held, held.source == roles.MANUAL and rights.may_grant(actor, held.role, held.scope))
-        for held in bindings
-    ]
-
-
 @page
 def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
     actor, scope, form = request.actor, find(request.actor, name), Search(request.GET)
@@ -73,8 +66,8 @@ def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
         header_of(actor, scope),
         form=form,
         listing=listing,
-        roles=with_rights(actor, listing),
-        step=Link("Add the first", url_of(scope, "add-people")) if may_add else None,
+        roles=role_rows(actor, listing),
+        step=PageLink("Add the first", url_of(scope, "add-people")) if may_add else None,
         may_set_budgets=isinstance(scope, Team) and rights.may_set_budget(actor, "user", scope),
     )
 

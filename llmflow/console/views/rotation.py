@@ -11,7 +11,7 @@ from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.pages import PageRequest, page
-from llmflow.console.views.keys import reveal
+from llmflow.console.views.keys import show_secret
 from llmflow.core import config
 
 HOUR = timedelta(hours=1)
@@ -50,7 +50,7 @@ def rotate(request: PageRequest, name: str) -> HttpResponse:
     if form.is_valid():
         with errors_on(form):
             secret = rotation.rotate_key(request.actor, key, form.cleaned_data["grace_period"])
-            return reveal(request, key, secret, "The new secret is ready")
+            return show_secret(request, key, secret, "The new secret is ready")
     note = "It gets a new secret, and keeps its limits, budgets and usage."
     return ask(request, form, "Rotate the key", key, "Rotate key", note)
 

@@ -37,7 +37,7 @@ def new_token(request: PageRequest, name: str) -> HttpResponse:
 
 
 @page
-def new_link(request: PageRequest, name: str) -> HttpResponse:
+def new_sign_in_link(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, Form)
     require(rights.may_manage_users(request.actor), "create login links")
     minutes = session_store.LOGIN_LINK_LIFETIME.seconds // 60

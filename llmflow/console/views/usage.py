@@ -11,11 +11,11 @@ from budgets.reports import spend
 from budgets.reports.timeline import Point, timeline
 from llmflow.console.rankings import Row, largest
 from llmflow.console.ui import charts
-from llmflow.console.ui.actions import first_call
+from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.dialogs import errors_on
 from llmflow.console.ui.forms import Days, usual_periods
 from llmflow.console.ui.headers import Header
-from llmflow.console.ui.links import Link, url
+from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.pages import PageRequest, page, paged, show, spreadsheet
 
 GROUPS = {
@@ -46,7 +46,7 @@ class UsageFilters(Days):
 
     @property
     def groups(self) -> list[str]:
-        return _told_apart(self.cleaned_data["group"], self.cleaned_data["then"])
+        return _with_team_if_project(self.cleaned_data["group"], self.cleaned_data["then"])
 
     @property
     def narrowed(self) -> dict[str, str]:
@@ -86,7 +86,7 @@ def usage_download(request: PageRequest) -> HttpResponseBase:
 
 
 def _show(request: PageRequest, form: UsageFilters, view: dict[str, Any]) -> HttpResponse:
-    download = Link("Download CSV", f"{url('usage-download')}?{request.GET.urlencode()}")
+    download = PageLink("Download CSV", f"{url('usage-download')}?{request.GET.urlencode()}")
     return show(
         request,
         "usage",
@@ -105,8 +105,8 @@ def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     points = timeline(actor, period, charts.span_of(period), **where)
     measures = [measure, *(other for other in TABULATED if other != measure)]
     rows = charted = largest(actor, period, groups, measures, where, MAX_ROWS)
-    if groups != _told_apart(group):
-        charted = largest(actor, period, _told_apart(group), [measure], where, charts.RANKED_ROWS)
+    if groups != _with_team_if_project(group):
+        charted = largest(actor, period, _with_team_if_project(group), [measure], where, charts.RANKED_ROWS)
     series = charts.split_by(actor, period, points, measure, group, charted, where)
     listing = paged(request, rows)
     labels = _key_labels(actor, [*listing, *charted[: charts.MAX_SERIES]])
@@ -118,12 +118,12 @@ def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
         "listing": listing,
         "rows": [_row(request, row, measure, labels) for row in listing],
         "is_cut_off": len(rows) == MAX_ROWS,
-        "step": None if rows else first_call(actor),
+        "step": None if rows else first_step(actor),
         "largest": rows[0].amounts[measure] if rows else 0,
     }
 
 
-def _told_apart(*groups: str) -> list[str]:
+def _with_team_if_project(*groups: str) -> list[str]:
     """Projects of two teams may have the same name."""
     return spend.parse_groups(",".join([*groups, "team" if "project" in groups else ""]))
 
@@ -141,16 +141,16 @@ def _row(request: PageRequest, row: Row, measure: str, labels: dict[str, str]) -
     return {"cells": cells, "charted": row.amounts[measure], **row.amounts}
 
 
-def _narrowing(request: PageRequest, group: str, names: dict[str, str]) -> Link:
+def _narrowing(request: PageRequest, group: str, names: dict[str, str]) -> PageLink:
     if not (value := names[group]) or group not in NARROWED_BY:
-        return Link(value or "(none)", "")
+        return PageLink(value or "(none)", "")
     deeper = {"org": "team", "model": "team", "pool": "model", "team": "user"}.get(group, "model")
     within = {"team": names["team"]} if group == "project" else {}
-    return Link(value, _changed(request, **within, **{group: value}, group=deeper, then=""))
+    return PageLink(value, _changed(request, **within, **{group: value}, group=deeper, then=""))
 
 
-def _without(request: PageRequest, name: str, value: str) -> Link:
-    return Link(f"{GROUPS[name]}: {value}", _changed(request, **{name: ""}))
+def _without(request: PageRequest, name: str, value: str) -> PageLink:
+    return PageLink(f"{GROUPS[name]}: {value}", _changed(request, **{name: ""}))
 
 
 def _changed(request: PageRequest, **changes: str) -> str:

@@ -30,27 +30,27 @@ _NOTES = {
 
 @page
 def restore(request: PageRequest, find: Callable[..., Restorable], **names: Any) -> HttpResponse:
-    subject, form = find(request.actor, **names), bind(request, Form)
-    name = name_of(subject)
-    allowed = has_ended(subject) and rights.may_restore(request.actor, subject)
+    entity, form = find(request.actor, **names), bind(request, Form)
+    name = name_of(entity)
+    allowed = has_ended(entity) and rights.may_restore(request.actor, entity)
     require(allowed, f"restore {name}, or it is in service already")
     if form.is_valid():
         with errors_on(form):
-            _restore(request.actor, subject)
-            return done(request, f"Restored {name}.", subject)
-    return ask(request, form, f"Restore {name}?", subject, "Restore", _NOTES[type(subject)])
+            _restore(request.actor, entity)
+            return done(request, f"Restored {name}.", entity)
+    return ask(request, form, f"Restore {name}?", entity, "Restore", _NOTES[type(entity)])
 
 
-def _restore(actor: Actor, subject: Restorable) -> None:
+def _restore(actor: Actor, entity: Restorable) -> None:
     """To the services, bringing an account back is creating its name again."""
-    match subject:
+    match entity:
         case Organisation():
-            tree.create_org(actor, subject.name)
+            tree.create_org(actor, entity.name)
         case Team():
-            tree.create_team(actor, subject.org, subject.name)
+            tree.create_team(actor, entity.org, entity.name)
         case Project():
-            tree.create_project(actor, subject.team, subject.name)
+            tree.create_project(actor, entity.team, entity.name)
         case User():
-            people.create_user(actor, subject.name)
+            people.create_user(actor, entity.name)
         case _:
-            synthetic_keys.restore_key(actor, subject)
+            synthetic_keys.restore_key(actor, entity)

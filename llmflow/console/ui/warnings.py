@@ -22,61 +22,65 @@ EXPIRING_WITHIN = timedelta(days=7)
 FAILING_FRACTION = 0.02
 
 
-class Concern(NamedTuple):
+class OverviewWarning(NamedTuple):
     tone: str
     title: str
     detail: str
     url: str
 
 
-def concerns(actor: Actor, gauges: Sequence[Gauge], today: Point) -> list[Concern]:
+def warnings_for(actor: Actor, gauges: Sequence[Gauge], today: Point) -> list[OverviewWarning]:
     """The worst first."""
     found = [*_gateway(), *_servers(actor), *_budgets(gauges), *_failures(today), *_keys(actor)]
-    return sorted(found, key=lambda concern: concern.tone != "bad")
+    return sorted(found, key=lambda warning: warning.tone != "bad")
 
 
-def _gateway() -> Iterator[Concern]:
+def _gateway() -> Iterator[OverviewWarning]:
     async def problem() -> str | None:
         return runtime.gateway().problem()
 
     if reason := async_to_sync(problem)():
-        yield Concern(
+        yield OverviewWarning(
             "bad", "The gateway is refusing calls", f"Tell its operator: {reason}.", url("requests")
         )
 
 
-def _servers(actor: Actor) -> Iterator[Concern]:
+def _servers(actor: Actor) -> Iterator[OverviewWarning]:
     for pool in pools_seen_by(actor):
         if down := [server["name"] for server in pool["servers"] if server["breaker"] == State.OPEN.value]:
             title = f"{counted(len(down), 'server')} down in {pool['pool']}"
-            yield Concern("bad", title, ", ".join(down), url("fair-share"))
+            yield OverviewWarning("bad", title, ", ".join(down), url("fair-share"))
         elif not pool["capacity"]:
             title = f"{pool['pool']} has no server in service"
-            yield Concern("bad", title, "Its models cannot answer.", url("models"))
+            yield OverviewWarning("bad", title, "Its models cannot answer.", url("models"))
 
 
-def _budgets(gauges: Sequence[Gauge]) -> Iterator[Concern]:
+def _budgets(gauges: Sequence[Gauge]) -> Iterator[OverviewWarning]:
     for gauge in gauges:
         budget, reset = gauge.budget, soon(gauge.budget.resets_at)
         name = name_of(budget) + (f" on {budget.model}" if budget.model else "")
         if gauge.is_exhausted:
             detail = f"Its calls are refused until it resets {reset}."
-            yield Concern("bad", f"{name} has used up its budget", detail, url_of(budget))
+            yield OverviewWarning("bad", f"{name} has used up its budget", detail, url_of(budget))
         elif end := gauge.runs_out_at:
             detail = f"At the present rate. It resets {reset}."
-            yield Concern("warn", f"{name} runs out {soon(end)}", detail, url_of(budget))
+            yield OverviewWarning("warn", f"{name} runs out {soon(end)}", detail, url_of(budget))
         elif gauge.tone == "warn":
-            yield Concern("warn", f"{name} is past its soft limit", f"It resets {reset}.", url_of(budget))
+            yield OverviewWarning(
+                "warn", f"{name} is past its soft limit", f"It resets {reset}.", url_of(budget)
+            )
 
 
-def _failures(today: Point) -> Iterator[Concern]:
+def _failures(today: Point) -> Iterator[OverviewWarning]:
     if today.failed_requests > FAILING_FRACTION * today.requests:
         title = f"{counted(today.failed_requests, 'request')} failed today"
-        yield Concern("warn", title, f"Out of {today.requests:,}.", url("requests", outcome="errors"))
+        yield OverviewWarning("warn", title, f"Out of {today.requests:,}.", url("requests", outcome="errors"))
 
 
-def _keys(actor: Actor) -> Iterator[Concern]:
+def _keys(actor: Actor) -> Iterator[OverviewWarning]:
     live = Key.objects.visible_to(actor).live()
     if expiring := live.filter(expires_at__lte=timezone.now() + EXPIRING_WITHIN).count():
         title = f"{counted(expiring, 'key expires', 'keys expire')} within {EXPIRING_WITHIN.days} days"
-        yield Concern("warn", title, "Calls with an expired key are refused.", url("keys", state="expiring"))
+        yield OverviewWarning(
+            "warn", title, "Calls with an expired key are refused.", url("keys", state="expiring")
+        )

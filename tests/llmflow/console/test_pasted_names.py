@@ -1,7 +1,7 @@
 import pytest
 from django.core.exceptions import ValidationError
 
-from llmflow.console.pasting import MAX_NAMES, names_in
+from llmflow.console.ui.pasted_names import MAX_NAMES, names_in
 
 ONE, TWO = "member-1@example.org", "member-2@example.org"
 

@@ -46,7 +46,7 @@ def sign_in(request: HttpRequest) -> HttpResponse:
 
 
 @public
-def link(request: HttpRequest, secret: str) -> HttpResponse:
+def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
     """Only a POST spends it, since mail scanners and chat previews open every link that they see."""
     if request.method != "POST":
         return show(request, "link", Header("Sign in"))
