@@ -1,21 +1,16 @@
 """One delivery by webhook or by e-mail."""
 
 import asyncio
-import contextlib
-import smtplib
-from email.message import EmailMessage
-from email.utils import formatdate
 from typing import Any
 
 import httpx
 
 from llmflow.core.config import Config
-from llmflow.core.config.schema.services import Smtp
-from llmflow.core.config.secrets import SecretError, read_secret, read_token
+from llmflow.core.config.secrets import SecretError, read_token
+from llmflow.core.mail import MailNotSent, send_mail
 from llmflow.core.outbound import machine_trust
 
 TIMEOUT_SECONDS = 10
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Undelivered(Exception):
@@ -49,33 +44,9 @@ def _client(config: Config) -> httpx.AsyncClient:
 
 async def mail(content: dict[str, Any], config: Config) -> None:
     assert config.alerts.smtp
+    subject = content["text"].rpartition(": ")[0]
+    body = f"{content['text']}\nIt resets at {content['resets_at']}.\n"
     try:
-        await asyncio.to_thread(_send, _message(content, config.alerts.smtp), config.alerts.smtp, config)
-    except (OSError, SecretError, UnicodeError) as error:
-        raise Undelivered(f"the mail relay did not take it: {error}") from None
-
-
-def _message(content: dict[str, Any], smtp: Smtp) -> EmailMessage:
-    message = EmailMessage()
-    message["From"], message["To"] = smtp.sender, ", ".join(smtp.to)
-    message["Subject"] = f"[llmflow] {content['text'].rpartition(': ')[0]}"
-    message["Date"] = formatdate(usegmt=True)
-    message["Message-ID"] = f"<{content['id']}@llmflow>"
-    message.set_content(f"{content['text']}\nIt resets at {content['resets_at']}.\n")
-    return message
-
-
-def _send(message: EmailMessage, smtp: Smtp, config: Config) -> None:
-    host, port = smtp.server
-    with contextlib.closing(smtplib.SMTP(host, port, timeout=TIMEOUT_SECONDS)) as relay:
-        relay.ehlo()
-        if relay.has_extn("starttls"):
-            relay.starttls(context=machine_trust())
-        elif smtp.username and host not in LOOPBACK:
-            raise Undelivered("the mail relay offers no STARTTLS, so the password was not sent")
-        if smtp.username and smtp.password_file:
-            relay.login(smtp.username, read_secret(smtp.password_file, config))
-        relay.send_message(message)
-        # It has the message now, and a bad goodbye must not cause a second one.
-        with contextlib.suppress(OSError):
-            relay.quit()
+        await asyncio.to_thread(send_mail, config.alerts.smtp, config, subject, body, content["id"])
+    except MailNotSent as error:
+        raise Undelivered(str(error)) from None
