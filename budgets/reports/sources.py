@@ -1,55 +1,41 @@
-"""Where a range's usage is read from: the coarsest rollups that fit, and records for the ragged ends."""
+"""Where usage is read from: which tables, and which of their rows cover a range of time."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
-from django.db.models import Count, Q, QuerySet, Sum
+from django.db.models import Q, QuerySet
 
 from accounts.actor import Actor
 from budgets.ledger.retention import horizon
-from budgets.models import Outcome, Rollup, Span, TeamRollup, UsageRecord
+from budgets.models import Rollup, Span, TeamRollup, UsageRecord
 from budgets.models.usage import TEAM_DIMENSIONS, readable_by
 from budgets.periods import HOUR, as_text
 from budgets.reports.ranges import Range
 
-# No place's midnight is further from UTC's.
+# The furthest that any time zone is from UTC.
 MAX_UTC_OFFSET = timedelta(hours=14)
 
-_COUNTED = {
-    "requests": ~Q(outcome=Outcome.REFUSED),
-    "refused_requests": Q(outcome=Outcome.REFUSED),
-    "failed_requests": Q(outcome__in=[Outcome.FAILED, Outcome.PARTIAL]),
-    "estimated_requests": Q(estimated=True),
-}
 
+class Part(NamedTuple):
+    """A piece of a range, read from the rollups of one span or, without a span, from single records."""
 
-def sums(
-    actor: Actor, period: Range, columns: Sequence[str], measures: Sequence[str], where: Mapping[str, Any]
-) -> Iterator[tuple[Any, ...]]:
-    """Rows of the columns and then the measures. One group may come in several rows, to be added up."""
-    for rollups, records in _tables(actor, {*columns, *where}):
-        queries = []
-        for sign, span, part in _signed_parts(period):
-            if span:
-                rows = rollups.filter(span=span, start__gte=part.start, start__lt=part.end)
-            else:
-                rows = records.filter(finished_at__gte=part.start, finished_at__lt=part.end)
-            totals = {f"sum_{name}": _total(name, of_records=not span) * sign for name in measures}
-            queries.append(rows.filter(**where).values_list(*columns).annotate(**totals).order_by())
-        # One statement, so that what is taken off a month is from the same instant as the month.
-        if queries:
-            yield from queries[0].union(*queries[1:], all=True).iterator()
+    span: Span | None
+    period: Range
+    # -1 for a part that is subtracted.
+    sign: int = 1
 
-
-def rollups_for(actor: Actor, columns: Collection[str]) -> list[QuerySet[Any]]:
-    """Rollups that have these columns, and between them hold what the actor may see, once."""
-    return [rollups for rollups, _ in _tables(actor, columns)]
+    @property
+    def condition(self) -> Q:
+        start, end = self.period
+        if self.span:
+            return Q(span=self.span, start__gte=start, start__lt=end)
+        return Q(finished_at__gte=start, finished_at__lt=end)
 
 
 def require_records(parts: Sequence[Range]) -> None:
-    """Refuses to cut an hour whose records are gone, rather than give too low a sum."""
+    """Part of an hour is summed from its records. If those are deleted, refuse rather than sum too little."""
     if not (kept_from := horizon()):
         return
     for part in parts:
@@ -62,8 +48,11 @@ def require_records(parts: Sequence[Range]) -> None:
                 raise ValidationError({"to" if edge == parts[-1].end else "from": message})
 
 
-def _tables(actor: Actor, columns: Collection[str]) -> Iterator[tuple[QuerySet[Any], QuerySet[Any]]]:
-    """Rollups, each with the records that stand behind it."""
+def tables_for(actor: Actor, columns: Collection[str]) -> Iterator[tuple[QuerySet[Any], QuerySet[Any]]]:
+    """Pairs of rollups and records with these columns, which together hold what the actor may see, once.
+
+    `TeamRollup` is far smaller than `Rollup`, so it is used wherever keys and people are not needed.
+    """
     records = UsageRecord.objects.all()
     if not set(columns).issubset(TEAM_DIMENSIONS):
         yield Rollup.objects.visible_to(actor), records.visible_to(actor)
@@ -77,8 +66,12 @@ def _tables(actor: Actor, columns: Collection[str]) -> Iterator[tuple[QuerySet[A
             yield Rollup.objects.filter(own), records.filter(own)
 
 
-def _signed_parts(period: Range) -> Iterator[tuple[int, Span | None, Range]]:
-    """A month that lacks only some hours, as a local one does, is far fewer rows whole than by the day."""
+def parts_of(period: Range) -> Iterator[Part]:
+    """Parts that add up to the range, with the coarsest rollups that fit.
+
+    A month in another time zone is read as the UTC month, plus and minus some hours at its ends. That is far
+    fewer rows than its days.
+    """
     start, end = period
     if months := Range(start - MAX_UTC_OFFSET, end + MAX_UTC_OFFSET).whole(Span.MONTH):
         start, end = min(start, months.start), max(end, months.end)
@@ -87,26 +80,18 @@ def _signed_parts(period: Range) -> Iterator[tuple[int, Span | None, Range]]:
         (-1, Range(start, period.start)),
         (-1, Range(period.end, end)),
     ):
-        for span, piece in _parts(part, list(Span)):
-            yield sign, span, piece
+        for span, piece in _split(part, list(Span)):
+            yield Part(span, piece, sign)
 
 
-def _parts(period: Range, spans: Sequence[Span]) -> Iterator[tuple[Span | None, Range]]:
+def _split(period: Range, spans: Sequence[Span]) -> Iterator[tuple[Span | None, Range]]:
     if period.start >= period.end:
         return
     if not spans:
         yield None, period
     elif whole := period.whole(spans[0]):
         yield spans[0], whole
-        yield from _parts(Range(period.start, whole.start), spans[1:])
-        yield from _parts(Range(whole.end, period.end), spans[1:])
+        yield from _split(Range(period.start, whole.start), spans[1:])
+        yield from _split(Range(whole.end, period.end), spans[1:])
     else:
-        yield from _parts(period, spans[1:])
-
-
-def _total(measure: str, *, of_records: bool) -> Count | Sum:
-    return (
-        Count("pk", filter=_COUNTED[measure])
-        if of_records and measure in _COUNTED
-        else Sum(measure, default=0)
-    )
+        yield from _split(period, spans[1:])

@@ -1,9 +1,7 @@
-"""Sums usage over a range, by any grouping."""
+"""The spend report: every row of a grouping, in the order of their names."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
-from operator import add
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -11,13 +9,11 @@ from django.core.exceptions import ValidationError
 from accounts.actor import Actor
 from accounts.models import User
 from budgets.money import gpu_hours
-from budgets.reports import sources
 from budgets.reports.ranges import Range
+from budgets.reports.sources import require_records
+from budgets.reports.sums import add_up, sum_usage
 
-# What a report can be grouped by, and the column that holds it. A day is a range of its own.
-_COLUMNS = {name: name for name in ("org", "team", "project", "key", "model", "pool")}
-_COLUMNS |= {"tag": "tags", "user": "user_id"}
-GROUPS = (*_COLUMNS, "day")
+GROUPS = ("org", "team", "project", "key", "model", "pool", "tag", "user", "day")
 _SUMS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "cost", "estimated_requests")
 MEASURES = tuple("gpu_hours" if name == "cost" else name for name in _SUMS)
 MAX_DAYS = 3660
@@ -42,39 +38,30 @@ def report(actor: Actor, period: Range, groups: Sequence[str], **where: Any) -> 
     if "day" in groups and (period.end - period.start).days > MAX_DAYS:
         raise ValidationError({"to": f"A report by day covers {MAX_DAYS} days at most."})
     parts = list(period.days()) if "day" in groups else [period]
-    sources.require_records(parts)
+    require_records(parts)
     return Report([*groups, *MEASURES], _rows(actor, parts, groups, where))
 
 
 def _rows(
     actor: Actor, parts: list[Range], groups: Sequence[str], where: Mapping[str, Any]
 ) -> Iterator[Sequence[Any]]:
-    names = dict(User.objects.values_list("pk", "name")) if "user" in groups else {}
-    stored = [name for name in groups if name != "day"]
-    # A sum needs some column to be grouped by.
-    columns = [_COLUMNS[name] for name in stored] or ["pool"]
+    # A report's days begin at its range's own midnight, not UTC's, so each is summed as a range of its own.
+    summed = [group for group in groups if group != "day"]
+    people = dict(User.objects.values_list("pk", "name")) if "user" in groups else {}
+
+    def names(values: Sequence[Any], day: str) -> tuple[str, ...]:
+        named = list(values)
+        if "user" in groups:
+            named[summed.index("user")] = people.get(values[summed.index("user")], "")
+        if "day" in groups:
+            named.insert(groups.index("day"), day)
+        return tuple(named)
+
     for part in parts:
-        totals: dict[tuple[str, ...], Sequence[int]] = {}
-        day = part.start.date().isoformat()
-        for row in sources.sums(actor, part, columns, _SUMS, where):
-            amounts = tuple(map(int, row[len(columns) :]))
-            for key in _keys(groups, iter(row), day, names):
-                totals[key] = tuple(map(add, totals[key], amounts)) if key in totals else amounts
+        day, sums = part.start.date().isoformat(), sum_usage(actor, part, summed, _SUMS, where)
+        totals = add_up((names(values, day), amounts) for values, amounts in sums.items())
         for key in sorted(totals):
             requests, *tokens, cost, estimated = totals[key]
             # Refusals alone make no row.
             if requests:
                 yield (*key, requests, *tokens, gpu_hours(cost), estimated)
-
-
-def _keys(
-    groups: Sequence[str], values: Iterator[Any], day: str, names: Mapping[int, str]
-) -> Iterator[tuple[str, ...]]:
-    """A request with several tags counts once under each."""
-    choices = []
-    for group in groups:
-        value: Any = day if group == "day" else next(values)
-        choices.append(
-            value.split(",") if group == "tag" else [names.get(value, "") if group == "user" else value]
-        )
-    return product(*choices)

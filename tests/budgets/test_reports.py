@@ -14,7 +14,7 @@ from budgets.ledger import retention
 from budgets.ledger.store import store
 from budgets.money import nano
 from budgets.periods import DAY, HOUR, as_datetime
-from budgets.reports import download, formats, sources
+from budgets.reports import download, formats, spend
 from budgets.reports.ranges import Range, parse_range
 from budgets.reports.spend import Report, report
 from budgets.reports.timeline import timeline
@@ -142,14 +142,14 @@ def test_a_bad_query_is_refused_with_the_form_to_use(master):
 
 async def test_a_report_streams_and_one_that_fails_part_way_says_so(gateway, monkeypatch):
     await run_query(store, [record("2026-10-01T10:00", cost=1)])
-    real_sums = sources.sums
+    real_sums = spend.sum_usage
 
     def failing_on_the_second_day(actor, period, *rest):
         if period.start.day == 2:
             raise OperationalError("the database is down")
         return real_sums(actor, period, *rest)
 
-    monkeypatch.setattr(sources, "sums", failing_on_the_second_day)
+    monkeypatch.setattr(spend, "sum_usage", failing_on_the_second_day)
     monkeypatch.setattr(download, "ROWS_PER_PIECE", 2)
     reply = gateway.admin("GET", f"spend?{OCTOBER}&group_by=day&format=csv")
     with pytest.raises(OperationalError):

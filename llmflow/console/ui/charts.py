@@ -1,19 +1,15 @@
 """Usage over time, as the series that static/chart.js draws."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any, Literal
 
-from django.db.models import F, Sum, Value
-from django.db.models.functions import Concat
-
 from accounts.actor import Actor
-from accounts.models import User
 from budgets.money import NANO
 from budgets.reports.ranges import Range
-from budgets.reports.sources import rollups_for
+from budgets.reports.rankings import RankedRow
+from budgets.reports.sums import COLUMNS, sum_usage
 from budgets.reports.timeline import Point
-from llmflow.console.rankings import COLUMNS, Row
 
 MAX_SERIES = 6
 # One row more shows whether there are others.
@@ -50,47 +46,33 @@ def split_by(
     period: Range,
     points: Sequence[Point],
     measure: str,
-    group: str,
-    ranked: Sequence[Row],
+    ranked: Sequence[RankedRow],
     where: Mapping[str, Any],
 ) -> Series:
-    """A series for each of the first rows, and one for all the rest. A project's is `team/project`."""
-    names = [
-        "{team}/{project}".format(**row.names) if group == "project" else row.names[group] for row in ranked
-    ]
-    shown = names[:MAX_SERIES]
-    amounts: dict[str, dict[datetime, int]] = {name: {} for name in shown}
-    for start, name, amount in _sums(actor, period, measure, group, shown, where):
-        if name in amounts:
-            amounts[name][start] = amounts[name].get(start, 0) + int(amount)
-    series = {_label(name, group): [amounts[name].get(point.start, 0) for point in points] for name in shown}
+    """A series for each of the first ranked rows, and one for all the rest."""
+    if not (shown := ranked[:MAX_SERIES]):
+        return {}
+    groups = list(shown[0].values)
+    # A record's tags are one joined text, so the database cannot pick out a single tag.
+    only_shown = {
+        f"{COLUMNS.get(group, group)}__in": [row.values[group] for row in shown]
+        for group in groups
+        if group != "tag"
+    }
+    sums = sum_usage(actor, period, [span_of(period), *groups], [measure], {**where, **only_shown})
+    series = {
+        _label(row): [sums.get((point.start, *row.values.values()), [0])[0] for point in points]
+        for row in shown
+    }
     # A request counts under each of its tags, so the rest is not the total less the others.
-    if len(names) > len(shown) and group != "tag":
+    if len(ranked) > len(shown) and "tag" not in groups:
         columns = zip(points, *series.values(), strict=True)
         series["All others"] = [getattr(point, measure) - sum(parts) for point, *parts in columns]
     return series
 
 
-def _label(name: str, group: str) -> str:
-    is_unnamed = not name or (group == "project" and name.endswith("/"))
-    return f"{name}(none)" if is_unnamed else name
-
-
-def _sums(
-    actor: Actor, period: Range, measure: str, group: str, shown: Sequence[str], where: Mapping[str, Any]
-) -> list[tuple[datetime, str, int]]:
-    column = COLUMNS.get(group, group)
-    names: dict[Any, str] = {name: name for name in shown}
-    if group == "user":
-        names = {0: ""} | dict(User.objects.filter(name__in=shown).values_list("pk", "name"))
-    sums = []
-    for rollups in rollups_for(actor, {column, *where}):
-        rows = rollups.filter(span=span_of(period), start__gte=period.start, start__lt=period.end, **where)
-        rows = rows.annotate(series=Concat("team", Value("/"), column) if group == "project" else F(column))
-        if group != "tag":
-            rows = rows.filter(series__in=list(names))
-        for start, value, amount in rows.values_list("start", "series").annotate(Sum(measure)).order_by():
-            sums += [
-                (start, name, amount) for name in (value.split(",") if group == "tag" else [names[value]])
-            ]
-    return sums
+def _label(row: RankedRow) -> str:
+    if "project" in row.names:
+        return f"{row.names['team']}/{row.names['project'] or '(none)'}"
+    (name,) = row.names.values()
+    return name or "(none)"

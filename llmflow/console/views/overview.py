@@ -5,9 +5,9 @@ from django.utils import timezone
 
 from accounts import rights
 from accounts.actor import Actor
+from budgets.reports.rankings import largest
 from budgets.reports.timeline import timeline
 from llmflow.console import lookups
-from llmflow.console.rankings import largest
 from llmflow.console.ui import charts
 from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.forms import DEFAULT_DAYS, whole_days
@@ -32,7 +32,7 @@ def overview(request: PageRequest) -> HttpResponse:
     # Models need not have prices.
     measure = "cost" if totals["cost"] else "requests"
     rows = largest(actor, period, [group], [measure], {}, charts.RANKED_ROWS)
-    series = charts.split_by(actor, period, points, measure, group, rows, {})
+    series = charts.split_by(actor, period, points, measure, rows, {})
     gauges = gauges_of(actor, fullest_first(in_service(lookups.budgets(actor)))[:EXAMINED_BUDGETS])
     found = warnings_for(actor, gauges, points[-1])
     may_create_key = rights.teams_for_new_keys(actor).exists()

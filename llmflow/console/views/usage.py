@@ -8,8 +8,8 @@ from accounts.actor import Actor
 from accounts.models import Key, User
 from budgets.models.usage import SUMS
 from budgets.reports import spend
+from budgets.reports.rankings import RankedRow, largest
 from budgets.reports.timeline import Point, timeline
-from llmflow.console.rankings import Row, largest
 from llmflow.console.ui import charts
 from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.dialogs import errors_on
@@ -107,7 +107,7 @@ def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     rows = charted = largest(actor, period, groups, measures, where, MAX_ROWS)
     if groups != _with_team_if_project(group):
         charted = largest(actor, period, _with_team_if_project(group), [measure], where, charts.RANKED_ROWS)
-    series = charts.split_by(actor, period, points, measure, group, charted, where)
+    series = charts.split_by(actor, period, points, measure, charted, where)
     listing = paged(request, rows)
     labels = _key_labels(actor, [*listing, *charted[: charts.MAX_SERIES]])
     series = {labels.get(name, name): values for name, values in series.items()}
@@ -128,14 +128,14 @@ def _with_team_if_project(*groups: str) -> list[str]:
     return spend.parse_groups(",".join([*groups, "team" if "project" in groups else ""]))
 
 
-def _key_labels(actor: Actor, rows: Iterable[Row]) -> dict[str, str]:
+def _key_labels(actor: Actor, rows: Iterable[RankedRow]) -> dict[str, str]:
     """The ledger knows a key by its ID, and people by its name. Names repeat, so the ID's end is kept."""
     shown = [row.names["key"] for row in rows if "key" in row.names]
     named = Key.objects.visible_to(actor).filter(pk__in=shown).exclude(name="")
     return {key.id: f"{key.name[:40]} (\u2026{key.id[-6:]})" for key in named}
 
 
-def _row(request: PageRequest, row: Row, measure: str, labels: dict[str, str]) -> dict[str, Any]:
+def _row(request: PageRequest, row: RankedRow, measure: str, labels: dict[str, str]) -> dict[str, Any]:
     links = [_narrowing(request, group, row.names) for group in row.names]
     cells = [link._replace(label=labels.get(link.label, link.label)) for link in links]
     return {"cells": cells, "charted": row.amounts[measure], **row.amounts}

@@ -10,7 +10,7 @@ import pytest
 
 from budgets.ledger.store import store
 from budgets.money import NANO, nano
-from budgets.reports import download, formats, sources
+from budgets.reports import download, formats, spend
 from llmflow.console.ui.charts import MAX_SERIES
 from llmflow.console.ui.pages import PER_PAGE
 from llmflow.console.views import usage
@@ -54,8 +54,8 @@ def test_a_download_that_fails_part_way_says_so(world, monkeypatch):
         return real_sums(actor, period, *others)
 
     store(record(f"2020-03-{day:02}T00:00") for day in range(1, 32))
-    real_sums, pieces = sources.sums, []
-    monkeypatch.setattr(sources, "sums", sums)
+    real_sums, pieces = spend.sum_usage, []
+    monkeypatch.setattr(spend, "sum_usage", sums)
     monkeypatch.setattr(download, "ROWS_PER_PIECE", 5)
     with pytest.raises(ConnectionError):
         pieces.extend(world.visit().get("usage.csv", **MARCH, then="day"))

@@ -1,0 +1,107 @@
+"""Sums usage by any grouping. Every report, ranking and chart gets its figures here."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import chain
+from operator import add, or_
+from typing import Any, TypeAlias
+
+from django.db.models import Count, Q, QuerySet, Sum
+
+from accounts.actor import Actor
+from budgets.models import Outcome, Span, UsageRecord
+from budgets.reports.ranges import Range
+from budgets.reports.sources import Part, parts_of, tables_for
+
+# For each combination of the groups' values, the sum of each measure.
+Totals = dict[tuple[Any, ...], Sequence[int]]
+Rows: TypeAlias = QuerySet[Any, Any]
+
+# The groups whose column has another name. An hour or a day is a UTC one, and its value is its start.
+COLUMNS = {"tag": "tags", "user": "user_id", "hour": "start", "day": "start"}
+
+# A rollup has a column for each of these measures. Records are counted instead.
+_COUNTED = {
+    "requests": ~Q(outcome=Outcome.REFUSED),
+    "refused_requests": Q(outcome=Outcome.REFUSED),
+    "failed_requests": Q(outcome__in=[Outcome.FAILED, Outcome.PARTIAL]),
+    "estimated_requests": Q(estimated=True),
+}
+
+
+def sum_usage(
+    actor: Actor,
+    period: Range,
+    groups: Sequence[str],
+    measures: Sequence[str],
+    where: Mapping[str, Any],
+    largest: int | None = None,
+) -> Totals:
+    """Sums what the actor may see, in two queries at most. A request counts under each of its tags.
+
+    `where` holds lookups on the ledger's columns, such as `team="nlp"` or `user_id__in=[7]`.
+    `largest` keeps that many totals, ranked by the first measure, and needs a range of whole UTC days.
+    """
+    # Django groups a sum only if it is given a column, and any will do.
+    columns = [COLUMNS.get(group, group) for group in groups] or ["pool"]
+    needed = {*columns, *(lookup.partition("__")[0] for lookup in where)} - {"start"}
+    tables = [[table.filter(**where) for table in pair] for pair in tables_for(actor, needed)]
+    parts = [Part(Span(group), period) for group in groups if group in Span.values] or list(parts_of(period))
+    if not largest:
+        queries = (_all_sums(rollups, records, parts, columns, measures) for rollups, records in tables)
+        return add_up(_by_group(chain.from_iterable(queries), groups, measures))
+    # The database cannot drop the small rows if they are still to be added to each other.
+    limit = largest if len(tables) == 1 and "tag" not in groups else None
+    queries = (_ranked_sums(rollups, parts, columns, measures)[:limit] for rollups, _ in tables)
+    totals = add_up(_by_group(chain.from_iterable(queries), groups, measures))
+    return dict(sorted(totals.items(), key=lambda item: (-item[1][0], item[0]))[:largest])
+
+
+def add_up(rows: Iterable[tuple[tuple[Any, ...], Sequence[int]]]) -> Totals:
+    """Merges the rows that have the same values."""
+    totals: Totals = {}
+    for values, amounts in rows:
+        totals[values] = tuple(map(add, totals[values], amounts)) if values in totals else amounts
+    return totals
+
+
+def _all_sums(
+    rollups: Rows, records: Rows, parts: Sequence[Part], columns: Sequence[str], measures: Sequence[str]
+) -> Iterable[Any]:
+    """One statement, so that the hours subtracted from a month are read at the same instant as the month."""
+    first, *rest = (
+        _sums((rollups if part.span else records).filter(part.condition), columns, measures, part.sign)
+        for part in parts
+    )
+    return first.union(*rest, all=True)
+
+
+def _ranked_sums(
+    rollups: Rows, parts: Sequence[Part], columns: Sequence[str], measures: Sequence[str]
+) -> Rows:
+    """Refusals alone make no row."""
+    rows = rollups.filter(reduce(or_, (part.condition for part in parts)), requests__gt=0)
+    return _sums(rows, columns, measures).order_by(f"-sum_{measures[0]}", *columns)
+
+
+def _sums(rows: Rows, columns: Sequence[str], measures: Sequence[str], sign: int = 1) -> Rows:
+    def total(measure: str) -> Count | Sum:
+        if rows.model is not UsageRecord:
+            return Sum(measure)
+        return Count("pk", filter=_COUNTED[measure]) if measure in _COUNTED else Sum(measure, default=0)
+
+    totals = {f"sum_{name}": total(name) if sign > 0 else -total(name) for name in measures}
+    return rows.values_list(*columns).annotate(**totals).order_by()
+
+
+def _by_group(
+    rows: Iterable[Any], groups: Sequence[str], measures: Sequence[str]
+) -> Iterator[tuple[tuple[Any, ...], Sequence[int]]]:
+    """Splits each row into the groups' values and the amounts, and repeats it for each of its tags."""
+    for row in rows:
+        values, amounts = row[: len(groups)], tuple(map(int, row[-len(measures) :]))
+        if "tag" in groups:
+            at = groups.index("tag")
+            yield from (((*values[:at], tag, *values[at + 1 :]), amounts) for tag in values[at].split(","))
+        else:
+            yield values, amounts
