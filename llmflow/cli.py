@@ -13,6 +13,7 @@ from llmflow.core import config
 from llmflow.core.config.schema import Config, Store
 from llmflow.core.config.secrets import SecretError
 from llmflow.management import commands
+from llmflow.server.reload_signal import postpone_reloads
 
 # These read the file themselves, if at all, and must work when it is missing or wrong.
 STANDALONE = {"init", "quickstart", "check_config", "doctor", "simulate", "makemigrations", "help"}
@@ -29,6 +30,8 @@ def main() -> None:
         return
     if not arguments[0].startswith("-"):
         arguments[0] = arguments[0].replace("-", "_")
+    if arguments[0] == "serve":
+        postpone_reloads()
     if arguments[0] in STANDALONE or {"-h", "--help"} & set(arguments):
         config.activate(Config(store=Store(kind="memory")))
     os.environ["DJANGO_SETTINGS_MODULE"] = "llmflow.settings"

@@ -14,6 +14,7 @@ from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 from llmflow.core import config
 from llmflow.server.connection import Connection, Connections
 from llmflow.server.loop import Server, reactor
+from llmflow.server.reload_signal import handle_reloads
 from llmflow.server.request import Request
 from llmflow.server.transport import EagerTransport
 from llmflow.server.websocket import MAX_MESSAGE_BYTES, WebSocket
@@ -66,7 +67,7 @@ class GatewayServer(Server):
 
     async def _live(self) -> None:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGHUP, self._told_to_reload.set)
+        handle_reloads(self._told_to_reload.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._told_to_stop.set)
         await self._hooks.start()

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.configuration import model, pool, write_config
 from tests.support.gateway import CHAT
-from tests.support.processes import free_port, running
+from tests.support.processes import answers, free_port, running, wait_until
 from tests.support.serve import manage, serving
 
 POSTGRES = 'store {\nkind = "postgres"\ndsn_file = "dsn"\n}'
@@ -64,7 +64,8 @@ def fill(served):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     port, log = free_port(), tmp_path_factory.mktemp("engine") / "log"
-    with running([sys.executable, "-m", "tests.benchmarks.rig.upstream", port], log):
+    with running([sys.executable, "-m", "tests.benchmarks.rig.upstream", port], log) as process:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"), process, log)
         yield pool() + model(f"http://127.0.0.1:{port}") + ROTATION
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import sys
 import time
 from collections import Counter
 
@@ -21,6 +22,7 @@ from tests.support.slots import Slots
 
 # Of the engine's usual answer, in GPU-hours.
 COST = 0.00004
+REPLICA = [sys.executable, "-m", "tests.e2e.patient_replica"]
 
 
 class Cluster:
@@ -63,7 +65,10 @@ class Cluster:
         self.replicas[0].admin("PUT", "budgets", budget).raise_for_status()
 
     def health(self):
-        return [httpx.get(f"{replica.url}/healthz", trust_env=False).json() for replica in self.replicas]
+        return [
+            httpx.get(f"{replica.url}/healthz", trust_env=False, timeout=60).json()
+            for replica in self.replicas
+        ]
 
     def is_well(self):
         return self.health() == [{"status": "ok"}] * 2
@@ -74,7 +79,9 @@ def started(postgres, tmp_path_factory):
     folder = tmp_path_factory.mktemp("replicas")
     with running_redis(folder / "redis") as redis, contextlib.ExitStack() as stack:
         cluster = Cluster(folder, postgres.new_database(), redis)
-        cluster.replicas = [stack.enter_context(serving(folder / name, *cluster.parts())) for name in "ab"]
+        cluster.replicas = [
+            stack.enter_context(serving(folder / name, *cluster.parts(), command=REPLICA)) for name in "ab"
+        ]
         yield cluster
 
 
@@ -136,19 +143,23 @@ async def test_twenty_simultaneous_calls_overshoot_a_budget_by_less_than_one_cal
     # Each holds a little more than it will cost: 0.4 GPU-hours of output, and its prompt.
     cluster.budget(add_user(cluster, "user"), 1)
     cluster.engine.reply = after(gate := asyncio.Event(), answer(completion=40_000))
-    await eventually(lambda: standing(cluster, 1))
+    await eventually(lambda: spent_and_held(cluster, 1))
     requests = send_to_both(cluster, "user", 20, max_tokens=40_000)
     await eventually(lambda: sum(request.done() for request in requests) == 17)
     gate.set()
     assert await statuses(requests) == {200: 3, 429: 17}
+    settled = [(pytest.approx(1.2, abs=0.001), 0)]
     for number, route in enumerate((cluster.a, cluster.b)):
-        assert standing(cluster, number) == [(pytest.approx(1.2, abs=0.001), 0)]
+        # A request is settled just after its answer is sent.
+        await eventually(lambda number=number: spent_and_held(cluster, number) == settled)
         assert (await route.send("user")).json()["error"]["code"] == "insufficient_quota"
 
 
-def standing(cluster, number):
+def spent_and_held(cluster, number):
     headers = {"authorization": f"Bearer {cluster.keys['user']}"}
-    usage = httpx.get(f"{cluster.replicas[number].url}/v1/usage", headers=headers, trust_env=False).json()
+    usage = httpx.get(
+        f"{cluster.replicas[number].url}/v1/usage", headers=headers, trust_env=False, timeout=60
+    ).json()
     return [(budget["spent"], budget["held"]) for budget in usage["budgets"]]
 
 
@@ -232,7 +243,7 @@ async def test_without_redis_new_requests_are_refused_and_a_stream_ends_and_is_c
     finally:
         getattr(cluster.redis, cure)()
     await eventually(cluster.is_well)
-    await eventually(lambda: standing(cluster, 1) == [(COST, 0)])
+    await eventually(lambda: spent_and_held(cluster, 1) == [(COST, 0)])
     assert not any(PASSWORD in replica.log.read_text() for replica in cluster.replicas)
 
 

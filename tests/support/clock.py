@@ -16,7 +16,7 @@ class Clock:
         self.now += seconds
 
 
-async def eventually(condition, timeout=20):
+async def eventually(condition, timeout=60):
     """Waits for work on another task, thread or process. The timeout only keeps a failure from hanging."""
     deadline = time.monotonic() + timeout
     while True:

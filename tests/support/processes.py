@@ -7,10 +7,21 @@ import time
 
 import httpx
 
+_reserved_ports = []
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that refuses connections until a server listens on it, and that nobody gets by chance.
+
+    It stays bound for the rest of the run, so the kernel gives it neither to an outgoing connection nor
+    to another test, even while its server restarts. Servers can bind it too, as they set a reuse option.
+    """
+    reserved = socket.socket()
+    reserved.bind(("127.0.0.1", 0))
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        reserved.setsockopt(socket.SOL_SOCKET, option, 1)
+    _reserved_ports.append(reserved)
+    return reserved.getsockname()[1]
 
 
 @contextlib.contextmanager

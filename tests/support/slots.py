@@ -55,7 +55,7 @@ class Slots:
         """Finishes one request, and says whose takes the slot."""
         self._changed.clear()
         self.finish_oldest()
-        await asyncio.wait_for(self._changed.wait(), 20)
+        await asyncio.wait_for(self._changed.wait(), 60)
         return self.started[-1]
 
 

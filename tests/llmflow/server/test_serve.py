@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import socket
 
@@ -9,10 +10,11 @@ import httpx
 import pytest
 
 from tests.support.clock import eventually
-from tests.support.configuration import model, pool
+from tests.support.configuration import model, pool, write_config
 from tests.support.engine import DONE, delta, stream, usage
 from tests.support.gateway import CHAT
-from tests.support.serve import manage
+from tests.support.processes import running, wait_until
+from tests.support.serve import MANAGE, manage
 
 
 def open_stream(client, served, key):
@@ -77,6 +79,19 @@ async def test_sighup_reloads_without_dropping_a_stream(serve, engine, client):
     assert (listed.status_code, (await response.aread()).endswith(DONE)) == (200, True)
 
 
+def test_a_sighup_during_start_up_becomes_a_reload(tmp_path):
+    text = write_config(tmp_path, 'listen = "127.0.0.1:0"').read_text()
+    path, log = tmp_path / "pipe.hcl", tmp_path / "log"
+    # Reading its configuration from a named pipe holds `serve` early in its start-up.
+    os.mkfifo(path)
+    with running([*MANAGE, "serve", "-c", path], log) as process:
+        with path.open("w") as pipe:
+            process.send_signal(signal.SIGHUP)
+            (tmp_path / "gateway.hcl").replace(path)
+            pipe.write(text)
+        wait_until(lambda: f"reloaded {path}" in log.read_text(), process, log)
+
+
 async def test_on_postgres_open_streams_hold_no_connection(serve, engine, client, postgres, tmp_path):
     (tmp_path / "dsn").write_text(postgres.new_database() + "?sslmode=disable")
     engine.reply = gated_stream(gate := asyncio.Event())
@@ -93,8 +108,8 @@ async def test_on_postgres_open_streams_hold_no_connection(serve, engine, client
 
 def test_a_port_in_use_gets_one_line(serve, tmp_path):
     served = serve()
-    assert httpx.get(f"{served.url}/healthz", trust_env=False).json() == {"status": "ok"}
-    assert "django_http_requests" in httpx.get(f"{served.url}/metrics", trust_env=False).text
+    assert httpx.get(f"{served.url}/healthz", trust_env=False, timeout=60).json() == {"status": "ok"}
+    assert "django_http_requests" in httpx.get(f"{served.url}/metrics", trust_env=False, timeout=60).text
     served.config_path.write_text(served.config_path.read_text().replace(":0", f":{served.port}"))
     done = manage("serve", "-c", served.config_path)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

@@ -1,12 +1,17 @@
-"""Several workers on one port, with real PostgreSQL and Redis."""
+"""Several workers on one port."""
 
+import asyncio
+import os
 import signal
+import socket
+import sys
 
 import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from llmflow.server import supervisor as supervising
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.gateway import CHAT
@@ -46,9 +51,13 @@ async def test_workers_share_their_metrics_a_reload_and_the_supervisors_fate(ser
         assert (
             await through(worker, served, "POST", "/v1/chat/completions", json=CHAT, headers=headers)
         ).is_success
-    for worker in workers:
-        assert await total("llmflow_requests_total", worker, served) == 3
-        assert await total("llmflow_reserved", worker, served) == 4
+
+    async def both_report(name, value):
+        return [await total(name, worker, served) for worker in workers] == [value, value]
+
+    # A worker counts a request just after answering it, and may have been suspended in between.
+    await eventually(lambda: both_report("llmflow_requests_total", 3))
+    assert await both_report("llmflow_reserved", 4)
 
     served.config_path.write_text(served.config_path.read_text() + model(engine.url, name="added"))
     served.process.send_signal(signal.SIGHUP)
@@ -67,9 +76,75 @@ async def test_workers_share_their_metrics_a_reload_and_the_supervisors_fate(ser
     served.process.send_signal(signal.SIGHUP)
     await eventually(lambda: served.log.read_text().count("reloaded") == 3)
     third.resume()
-    await eventually(lambda: served.log.read_text().count("reloaded") == 4, timeout=60)
+    await eventually(lambda: served.log.read_text().count("reloaded") == 4)
     assert await total("llmflow_requests_total", first, served) == 3
 
     served.process.kill()
     await eventually(lambda: "stopping" in served.log.read_text())
-    await eventually(lambda: not first.is_running() or first.status() == psutil.STATUS_ZOMBIE, timeout=60)
+    await eventually(lambda: not first.is_running() or first.status() == psutil.STATUS_ZOMBIE)
+
+
+# Stands in for `serve --worker`. It sets its handler only once it has been let through the gate.
+SLOW_WORKER = """
+import asyncio, pathlib, sys
+from llmflow.server.reload_signal import handle_reloads
+
+async def main(folder):
+    while not (folder / "gate").exists():
+        await asyncio.sleep(0.01)
+    handle_reloads((folder / "reloaded").touch)
+    print("ready", flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+
+asyncio.run(main(pathlib.Path(sys.argv[1])))
+"""
+
+
+@pytest.fixture
+async def signal_mid_spawn(monkeypatch, tmp_path):
+    """Gives a way to signal a supervisor that has started a worker's process, and does not know of it yet."""
+    spawn, stalled, resumed = asyncio.create_subprocess_exec, asyncio.Event(), asyncio.Event()
+    workers = []
+
+    async def spawn_and_stall(*command, **options):
+        workers.append(await spawn(*command, **options))
+        stalled.set()
+        await resumed.wait()
+        return workers[-1]
+
+    async def signal_and_resume(number):
+        os.kill(os.getpid(), number)
+        # The loop handles signals in order, so the supervisor has handled the first by then.
+        os.kill(os.getpid(), signal.SIGUSR2)
+        await resumed.wait()
+        return running
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", spawn_and_stall)
+    monkeypatch.setattr(supervising, "WORKER_COMMAND", (sys.executable, "-c", SLOW_WORKER, str(tmp_path)))
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGUSR2, resumed.set)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        running = asyncio.create_task(supervising.Supervisor(listener, tmp_path).run(1))
+        await stalled.wait()
+        yield signal_and_resume
+        running.cancel()
+    for worker in workers:
+        if worker.returncode is None:
+            worker.kill()
+        await worker.wait()
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+        loop.remove_signal_handler(number)
+
+
+async def test_a_sighup_during_a_workers_spawn_reloads_that_worker_once_it_is_ready(
+    signal_mid_spawn, tmp_path
+):
+    await signal_mid_spawn(signal.SIGHUP)
+    (tmp_path / "gate").touch()
+    await eventually((tmp_path / "reloaded").exists)
+
+
+async def test_a_sigterm_during_a_workers_spawn_stops_that_worker_too(signal_mid_spawn):
+    running = await signal_mid_spawn(signal.SIGTERM)
+    await eventually(running.done)
+    assert running.exception() is None
