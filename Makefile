@@ -1,27 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+PRODUCT := .venv/installed-product
+DEV_TOOLS := .venv/installed-dev
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: run test test-postgres lint format bench screenshot pins
 
-run: $(INSTALLED)
+run: $(PRODUCT)
 	$(BIN)/python manage.py quickstart $(if $(UPSTREAM),--upstream $(UPSTREAM)) \
 		$(if $(KEY_FILE),--key-file $(KEY_FILE)) $(if $(LISTEN),--listen $(LISTEN))
 
-test: $(INSTALLED)
+test: $(DEV_TOOLS)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-test-postgres: $(INSTALLED)
+test-postgres: $(DEV_TOOLS)
 	$(BIN)/python -m tests.on_postgres $(PARALLEL) $(ARGS)
 
-lint: $(INSTALLED)
+lint: $(DEV_TOOLS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-format: $(INSTALLED)
+format: $(DEV_TOOLS)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
@@ -30,14 +31,23 @@ bench: bench-overhead
 screenshot: bench-screenshot
 
 # `make bench-NAME` runs tests/benchmarks/NAME.py.
-bench-%: $(INSTALLED)
+bench-%: $(DEV_TOOLS)
 	$(BIN)/python -m tests.benchmarks.$(subst -,_,$*) $(ARGS)
 
-# Rewrites requirements.txt after a change to pyproject.toml. Needs uv.
+# Rewrites both requirements files after a change to pyproject.toml. Needs uv.
+# requirements-dev.txt leaves out what requirements.txt pins, so that each version is written once.
+COMPILE := uv pip compile -q pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
 pins:
-	uv pip compile -q pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate -o requirements.txt
+	$(COMPILE) -o requirements.txt
+	$(COMPILE) --extra dev --constraint requirements.txt -o requirements-dev.txt \
+		$$(sed 's/==.*//; s/^/--no-emit-package /' requirements.txt)
+	sed -i '/^#/d; /^$$/d' requirements-dev.txt
 
-$(INSTALLED): requirements.txt
+$(PRODUCT): requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements.txt
+	$(BIN)/pip install -r requirements.txt
+	touch $@
+
+$(DEV_TOOLS): requirements-dev.txt $(PRODUCT)
+	$(BIN)/pip install -r requirements.txt -r requirements-dev.txt
 	touch $@

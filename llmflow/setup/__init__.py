@@ -1,1 +1,1 @@
-"""A first configuration, and an engine to try it on."""
+"""What `init` and `quickstart` use: a first configuration, and a simulated engine to try it on."""

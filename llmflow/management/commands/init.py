@@ -8,7 +8,7 @@ from llmflow.core.config import values
 from llmflow.core.config.references import FileReference
 from llmflow.core.config.secrets import read_token
 from llmflow.management import base
-from llmflow.setup import scaffold
+from llmflow.setup import first_config
 from llmflow.setup.probe import EngineFacts, ProbeError, probe
 
 
@@ -17,13 +17,19 @@ class Command(base.Command):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
-            "--upstream", type=base.option(values.engine_url), metavar="URL", help="an engine to front"
+            "--upstream",
+            type=base.option(values.engine_url),
+            metavar="URL",
+            help="the engine to send requests to",
         )
         parser.add_argument(
             "--key-file", "--upstream-key-file", type=Path, metavar="FILE", help="its API key"
         )
         parser.add_argument(
-            "--listen", type=base.option(values.address), default=scaffold.DEFAULT_LISTEN, metavar="HOST:PORT"
+            "--listen",
+            type=base.option(values.address),
+            default=first_config.DEFAULT_LISTEN,
+            metavar="HOST:PORT",
         )
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -38,10 +44,10 @@ class Command(base.Command):
             raise CommandError("--key-file needs --upstream")
         facts = self._probe(options["upstream"], key_file) if options["upstream"] else None
         try:
-            scaffold.write_installation(path, scaffold.render(options["listen"], facts, key_file))
+            first_config.write_installation(path, first_config.render(options["listen"], facts, key_file))
         except OSError as error:
             raise CommandError(f"cannot write {error.filename or path}: {error.strerror}") from None
-        self.tell(f"Wrote {path}. The master key is in {path.parent / scaffold.MASTER_KEY_FILE}.")
+        self.tell(f"Wrote {path}. The master key is in {path.parent / first_config.MASTER_KEY_FILE}.")
 
     def _probe(self, url: str, key_file: Path | None) -> EngineFacts:
         try:

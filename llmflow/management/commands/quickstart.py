@@ -2,6 +2,7 @@ import asyncio
 import shlex
 import signal
 import sys
+from asyncio.subprocess import PIPE, Process
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,13 @@ from llmflow.core.config import Config
 from llmflow.core.config.secrets import read_secret
 from llmflow.core.config.values import Address
 from llmflow.management.commands import init
-from llmflow.setup import scaffold, simulated
+from llmflow.setup import first_config, simulated
 from llmflow.setup.probe import EngineFacts
 
-# The simulated installation is kept apart, so that it is never in the way of a real one.
+# In a folder of its own, so that a later `init` or `serve` never picks up the simulated configuration.
 SIMULATED_CONFIG = Path(".run", "gateway.hcl")
 # High, so that a few requests show in the console and can spend a budget.
-SIMULATED_PRICES = scaffold.Prices(input=100, cached=10, output=1000)
+SIMULATED_PRICES = first_config.Prices(input=100, cached=10, output=1000)
 
 
 class Command(init.Command):
@@ -41,7 +42,7 @@ class Command(init.Command):
         try:
             await self._serve(config.load(path))
         finally:
-            await engine.cleanup()
+            engine.close()
 
     def _real_installation(self, path: Path, options: dict[str, Any]) -> Config:
         if not path.exists():
@@ -53,30 +54,33 @@ class Command(init.Command):
             )
         return loaded
 
-    async def _simulate(self, path: Path, listen: Address) -> Any:
+    async def _simulate(self, path: Path, listen: Address) -> asyncio.Server:
+        """Starts the simulated engine on the port that `path` names, or writes `path` to name it."""
         port = httpx.URL(next(iter(config.load(path).servers))).port if path.exists() else 0
         try:
             engine = await simulated.start(port or 0)
         except OSError as error:
             raise CommandError(f"{error.strerror}; is another quickstart running?") from None
         if not path.exists():
-            url = f"http://127.0.0.1:{engine.addresses[0][1]}"
+            url = f"http://127.0.0.1:{engine.sockets[0].getsockname()[1]}"
             facts = EngineFacts(url, "vllm", {simulated.MODEL: simulated.CONTEXT_LENGTH}, slots=4)
-            scaffold.write_installation(path, scaffold.render(listen, facts, None, SIMULATED_PRICES))
+            first_config.write_installation(path, first_config.render(listen, facts, None, SIMULATED_PRICES))
         return engine
 
     async def _serve(self, loaded: Config) -> None:
-        # In a session of its own, the gateway gets a Ctrl-C once, from here, and not twice.
-        server = await self._spawn("serve", loaded, stderr=asyncio.subprocess.PIPE, start_new_session=True)
+        # Without a new session, a Ctrl-C would reach the gateway twice: from the terminal, and from here.
+        spawning = asyncio.create_task(self._spawn("serve", loaded, stderr=PIPE, start_new_session=True))
+        # The handlers are set before that task runs, so that no signal leaves the gateway running alone.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, server.terminate)
+            asyncio.get_running_loop().add_signal_handler(number, spawning.add_done_callback, _terminate)
+        server = await spawning
         try:
             async for line in server.stderr:
                 self.tell(line.decode().rstrip())
                 if url := line.decode().partition("listening on ")[2].strip(' \n"}'):
-                    await self._welcome(loaded, url.replace("0.0.0.0", "127.0.0.1"))
+                    await self._print_how_to_connect(loaded, url.replace("0.0.0.0", "127.0.0.1"))
         except BaseException:
-            server.terminate()
+            _terminate(spawning)
             raise
         finally:
             await server.wait()
@@ -89,7 +93,7 @@ class Command(init.Command):
             sys.executable, *arguments, cwd=settings.BASE_DIR, **options
         )
 
-    async def _welcome(self, loaded: Config, url: str) -> None:
+    async def _print_how_to_connect(self, loaded: Config, url: str) -> None:
         team = next((team for org in loaded.orgs.values() for team in org.teams), None)
         if not (team and loaded.models and loaded.master_key_file):
             self.tell(f"To get a key here, {loaded.path} needs a team, a model and master_key_file.")
@@ -102,18 +106,22 @@ class Command(init.Command):
         }
         curl = ["curl", f"{url}/v1/chat/completions", "-H", f"Authorization: Bearer {key}"]
         curl += ["-H", "Content-Type: application/json", "-d", orjson.dumps(body).decode()]
-        linker = await self._spawn("login-link", loaded, stdout=asyncio.subprocess.PIPE)
-        link = (await linker.communicate())[0].decode().strip() or f"{url}/console/"
+        login_link = await self._spawn("login-link", loaded, stdout=PIPE)
+        link = (await login_link.communicate())[0].decode().strip() or f"{url}/console/"
         self.stdout.write(
             f"\nConsole:  {link}\nBase URL: {url}/v1\nAPI key:  {key}\n\n{shlex.join(curl)}\n\n"
         )
         self.stdout.flush()
 
 
+def _terminate(spawned: asyncio.Task[Process]) -> None:
+    if (process := spawned.result()).returncode is None:
+        process.terminate()
+
+
 async def _create_key(url: str, master_key: str, team: str) -> str:
-    async with httpx.AsyncClient(
-        trust_env=False, headers={"authorization": f"Bearer {master_key}"}
-    ) as client:
+    headers = {"authorization": f"Bearer {master_key}"}
+    async with httpx.AsyncClient(trust_env=False, headers=headers, timeout=60) as client:
         response = await client.post(f"{url}/admin/keys", json={"team": team, "name": "quickstart"})
     if response.is_error:
         raise CommandError(f"cannot create a key: {response.json()['error']['message']}")

@@ -13,7 +13,7 @@ from llmflow.core.config.values import Address
 from llmflow.core.db.queries import DatabaseUnavailable
 from llmflow.management import base
 from llmflow.server import supervisor
-from llmflow.server.preparation import allow_many_sockets, migrate_once
+from llmflow.server.startup import allow_many_sockets, migrate_once
 
 logger = logging.getLogger("llmflow.server")
 
@@ -24,7 +24,7 @@ class Command(base.Command):
     help = "Apply migrations, then run the gateway. SIGHUP reloads the file; SIGTERM drains and stops."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        # How the supervisor hands a worker the listening socket.
+        # Set by the supervisor when it starts a worker: the file descriptor of the listening socket.
         parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
 
     def handle(self, *args: Any, **options: Any) -> None:

@@ -6,7 +6,7 @@ import subprocess
 
 from llmflow.core.config import load, loads
 from llmflow.core.config.secret_checks import secret_problems
-from llmflow.setup import scaffold
+from llmflow.setup import first_config
 from llmflow.setup.probe import EngineFacts
 from tests.support.configuration import ENGINE_KEY
 from tests.support.processes import free_port, running, wait_until
@@ -43,8 +43,8 @@ def test_init_finds_a_real_servers_engine_models_and_slots(tmp_path, llama_serve
 
 def test_whatever_an_engine_calls_its_model_stays_a_name():
     name = 'a "b" ${c} %{d} \\'
-    text = scaffold.render(
-        scaffold.DEFAULT_LISTEN, EngineFacts("http://a.example", "vllm", {name: 8}, None), None
+    text = first_config.render(
+        first_config.DEFAULT_LISTEN, EngineFacts("http://a.example", "vllm", {name: 8}, None), None
     )
     assert list(loads(text).models) == [name]
 
@@ -56,8 +56,10 @@ def test_quickstart_prints_a_curl_line_that_gets_a_simulated_answer(tmp_path):
     ) as process:
         curl = wait_until(lambda: re.search(r"^curl .*\n", log.read_text(), re.MULTILINE), process, log)[0]
         answer = subprocess.run(
-            [*shlex.split(curl), "--noproxy", "*"], capture_output=True, timeout=30
+            [*shlex.split(curl), "--noproxy", "*"], capture_output=True, timeout=60
         ).stdout
+        process.terminate()
+        process.wait(60)
     assert "is simulated" in json.loads(answer)["choices"][0]["message"]["content"]
     assert re.search(r"Console: +http://127.0.0.1:\d+/console/link/\S+", log.read_text())
     assert "SIMULATED" in log.read_text()

@@ -9,7 +9,7 @@ from django.db import connection
 
 from llmflow.core.db.queries import missing_migration
 
-# Any number would do, as long as every replica uses the same.
+# The ID of a PostgreSQL advisory lock. Any number would do, as long as every replica uses the same.
 MIGRATION_LOCK = int.from_bytes(b"llmflow")
 MAX_DESCRIPTORS = 1 << 20
 
@@ -17,7 +17,7 @@ MAX_DESCRIPTORS = 1 << 20
 def migrate_once() -> None:
     """Replicas that start together take turns, so the first migrates and the others find nothing to do."""
     if missing_migration():
-        with _turn_to_migrate():
+        with _migration_lock():
             call_command("migrate", verbosity=0, skip_checks=True)
     connection.close()
     if close_pool := getattr(connection, "close_pool", None):
@@ -25,7 +25,7 @@ def migrate_once() -> None:
 
 
 @contextlib.contextmanager
-def _turn_to_migrate() -> Iterator[None]:
+def _migration_lock() -> Iterator[None]:
     if connection.vendor != "postgresql":
         yield
         return
@@ -38,7 +38,7 @@ def _turn_to_migrate() -> Iterator[None]:
 
 
 def allow_many_sockets() -> None:
-    """A stream takes two descriptors, and the usual soft limit is 1024."""
+    """Raises the limit on open files, which is usually 1024: each stream takes two sockets."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)

@@ -1,4 +1,4 @@
-"""Writes a first configuration and its secrets. It replaces nothing."""
+"""Writes a first configuration and its secrets. No existing file is overwritten."""
 
 import json
 import os
@@ -49,10 +49,12 @@ model {name} {{
 }}
 """
 
-_SAMPLE = EngineFacts("http://gpu01.example:8000", "vllm", {"my-model": None}, None)
+_EXAMPLE_ENGINE = EngineFacts("http://gpu01.example:8000", "vllm", {"my-model": None}, None)
 
 
 class Prices(NamedTuple):
+    """In GPU-hours per million tokens."""
+
     input: int = 0
     cached: int = 0
     output: int = 0
@@ -76,7 +78,7 @@ def render(listen: Address, facts: EngineFacts | None, key_file: Path | None, pr
     head = _HEAD.format(listen=_quote(listen), capacity=(facts and facts.slots) or VLLM_DEFAULT_SEQUENCES)
     if facts:
         return head + "".join(_model(name, facts, key_file, prices) for name in facts.models)
-    sample = _model("my-model", _SAMPLE, Path("secrets/engine.key"), prices).strip().splitlines()
+    sample = _model("my-model", _EXAMPLE_ENGINE, Path("secrets/engine.key"), prices).strip().splitlines()
     return (
         head
         + "\n# Describe each model like this.\n"
@@ -102,4 +104,5 @@ def _model(name: str, facts: EngineFacts, key_file: Path | None, prices: Prices)
 
 
 def _quote(value: object) -> str:
+    """An HCL string, in which `${` and `%{` would otherwise begin a template."""
     return json.dumps(str(value), ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")
