@@ -16,10 +16,10 @@ LIMITS = """
 limits {
   max_body_bytes      = 200000
   max_header_bytes    = 32768
-  read_header_timeout = "1s"
-  read_timeout        = "1s"
-  idle_timeout        = "1s"
-  write_timeout       = "1s"
+  read_header_timeout = "TIMEOUT"
+  read_timeout        = "TIMEOUT"
+  idle_timeout        = "TIMEOUT"
+  write_timeout       = "TIMEOUT"
 }
 cors { origins = ["https://chat.example"] }
 """
@@ -31,18 +31,20 @@ class Toy:
         self.port, self.process, self.log = port, process, log
 
     def get(self, path="/state", **options):
-        return httpx.get(f"http://127.0.0.1:{self.port}{path}", trust_env=False, timeout=30, **options)
+        return httpx.get(f"http://127.0.0.1:{self.port}{path}", trust_env=False, timeout=60, **options)
 
     def connect(self, data=b""):
-        client = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        client = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         client.sendall(data)
         return client
 
 
 @contextlib.contextmanager
-def toy_in(folder):
+def toy_in(folder, timeout="10m"):
     port = free_port()
-    environment = os.environ | {"LLMFLOW_CONFIG": str(write_config(folder, LIMITS))}
+    environment = os.environ | {
+        "LLMFLOW_CONFIG": str(write_config(folder, LIMITS.replace("TIMEOUT", timeout)))
+    }
     with running(
         [sys.executable, "-m", "tests.llmflow.server.toy", port], folder / "log", env=environment
     ) as process:
@@ -53,6 +55,13 @@ def toy_in(folder):
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
     with toy_in(tmp_path_factory.mktemp("toy")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def hasty_toy(tmp_path_factory):
+    """Only for tests of the timeouts, which on a busy machine could cut any other test's request short."""
+    with toy_in(tmp_path_factory.mktemp("toy"), timeout="1s") as started:
         yield started
 
 
@@ -80,15 +89,20 @@ def refusal(client):
         ),
         (POST + b"X-Long: " + b"a" * 40_000 + b"\r\n\r\n", (431, "headers_too_large")),
         (POST + (b"X-Many: " + b"a" * 1000 + b"\r\n") * 40 + b"\r\n", (431, "headers_too_large")),
-        (POST, (408, "request_timeout")),
-        (POST + b"Content-Length: 100\r\n\r\n{", (408, "request_timeout")),
     ],
-    ids=["declared", "sent", "chunked", "long-header", "many-headers", "slow-headers", "slow-body"],
+    ids=["declared", "sent", "chunked", "long-header", "many-headers"],
 )
 def test_a_request_out_of_bounds_is_refused_and_never_reaches_the_application(toy, data, expected):
     calls = toy.get().json()["calls"]
     assert refusal(toy.connect(data)) == expected
     assert toy.get().json()["calls"] == calls
+
+
+@pytest.mark.parametrize("data", [POST, POST + b"Content-Length: 100\r\n\r\n{"], ids=["headers", "body"])
+def test_a_slow_request_is_refused_and_never_reaches_the_application(hasty_toy, data):
+    calls = hasty_toy.get().json()["calls"]
+    assert refusal(hasty_toy.connect(data)) == (408, "request_timeout")
+    assert hasty_toy.get().json()["calls"] == calls
 
 
 @pytest.mark.parametrize(
@@ -112,7 +126,7 @@ def test_a_malformed_request_is_told_so_and_nothing_after_it_is_served(toy, data
 def test_a_page_on_a_listed_origin_can_read_the_servers_own_refusal(toy):
     def refused(path, origin):
         url, headers = f"http://127.0.0.1:{toy.port}{path}", {"origin": origin}
-        response = httpx.post(url, content=bytes(200_001), headers=headers, trust_env=False, timeout=30)
+        response = httpx.post(url, content=bytes(200_001), headers=headers, trust_env=False, timeout=60)
         assert response.status_code == 413
         return response.headers
 
@@ -123,8 +137,8 @@ def test_a_page_on_a_listed_origin_can_read_the_servers_own_refusal(toy):
     assert "access-control-allow-origin" not in refused("/admin/keys", "https://chat.example")
 
 
-def test_trickling_bytes_does_not_extend_the_header_deadline(toy):
-    with toy.connect(POST + b"X-Slow: ") as client:
+def test_trickling_bytes_does_not_extend_the_header_deadline(hasty_toy):
+    with hasty_toy.connect(POST + b"X-Slow: ") as client:
         client.settimeout(0.1)
         for _ in range(300):
             client.sendall(b"a")
@@ -138,33 +152,33 @@ def test_headers_beyond_twisteds_own_limit_are_accepted(toy):
     assert toy.get(headers={"x-token": "a" * 20_000}).status_code == 200
 
 
-def test_silent_and_idle_connections_are_closed(toy):
-    silent, idle = toy.connect(), toy.connect(b"GET /state HTTP/1.1\r\n\r\n" * 2)
+def test_silent_and_idle_connections_are_closed(hasty_toy):
+    silent, idle = hasty_toy.connect(), hasty_toy.connect(b"GET /state HTTP/1.1\r\n\r\n" * 2)
     assert read_to_end(silent) == b""
     assert read_to_end(idle).count(b"HTTP/1.1 200") == 2
 
 
-def test_a_client_that_never_reads_holds_the_application_back_and_is_dropped(toy):
-    with toy.connect(b"GET /flood HTTP/1.1\r\n\r\n"):
-        wait_until(lambda: toy.get().json()["ended"], toy.process, toy.log)
+def test_a_client_that_never_reads_holds_the_application_back_and_is_dropped(hasty_toy):
+    with hasty_toy.connect(b"GET /flood HTTP/1.1\r\n\r\n"):
+        wait_until(lambda: hasty_toy.get().json()["ended"], hasty_toy.process, hasty_toy.log)
     # What the kernel's socket buffers hold, and not the 200 MiB that were on offer.
-    assert toy.get().json()["flooded"] < 32 << 20
+    assert hasty_toy.get().json()["flooded"] < 32 << 20
 
 
-def test_a_client_that_never_reads_cannot_fill_memory_with_what_it_sends(toy):
+def test_a_client_that_never_reads_cannot_fill_memory_with_what_it_sends(hasty_toy):
     sent = 0
-    with toy.connect(b"GET /large HTTP/1.1\r\n\r\n") as client, contextlib.suppress(ConnectionError):
-        toy.get()
+    with hasty_toy.connect(b"GET /large HTTP/1.1\r\n\r\n") as client, contextlib.suppress(ConnectionError):
+        hasty_toy.get()
         while sent < 64 << 20:
             sent += client.send(bytes(1 << 20))
     assert sent < 32 << 20
 
 
-def test_a_client_that_never_reads_cannot_fill_memory_with_pipelined_answers(toy):
-    with toy.connect(b"GET /page HTTP/1.1\r\n\r\n" * 500):
+def test_a_client_that_never_reads_cannot_fill_memory_with_pipelined_answers(hasty_toy):
+    with hasty_toy.connect(b"GET /page HTTP/1.1\r\n\r\n" * 500):
         # By the time that this one is closed, the write deadline has passed too.
-        read_to_end(toy.connect())
-        assert 0 < toy.get().json()["pages"] < 128
+        read_to_end(hasty_toy.connect())
+        assert 0 < hasty_toy.get().json()["pages"] < 128
 
 
 def test_a_crash_in_mid_response_breaks_that_connection_and_no_later_one(toy):
@@ -183,13 +197,13 @@ def test_a_broken_form_body_is_left_to_the_application(toy):
     assert read_to_end(toy.connect(POST + form)).startswith(b"HTTP/1.1 200")
 
 
-def test_bodies_still_arriving_are_bounded_together(toy):
+def test_bodies_still_arriving_are_bounded_together(hasty_toy):
     with contextlib.ExitStack() as stack:
         upload = POST + b"Content-Length: 200000\r\n\r\n" + bytes(190_000)
-        clients = [stack.enter_context(toy.connect(upload)) for _ in range(60)]
+        clients = [stack.enter_context(hasty_toy.connect(upload)) for _ in range(60)]
         assert {refusal(client) for client in clients} == {(503, "overloaded"), (408, "request_timeout")}
     whole = POST + b"Connection: close\r\nContent-Length: 200000\r\n\r\n" + bytes(200_000)
-    assert read_to_end(toy.connect(whole)).startswith(b"HTTP/1.1 200")
+    assert read_to_end(hasty_toy.connect(whole)).startswith(b"HTTP/1.1 200")
 
 
 def test_a_head_request_gets_no_body_and_the_connection_goes_on(toy):

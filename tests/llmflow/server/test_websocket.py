@@ -21,6 +21,13 @@ def toy(tmp_path_factory):
     assert "ERROR" not in started.log.read_text()
 
 
+@pytest.fixture(scope="module")
+def hasty_toy(tmp_path_factory):
+    with toy_in(tmp_path_factory.mktemp("toy"), timeout="1s") as started:
+        yield started
+    assert "ERROR" not in started.log.read_text()
+
+
 @contextlib.asynccontextmanager
 async def websocket(toy, path="/"):
     async with (
@@ -30,23 +37,31 @@ async def websocket(toy, path="/"):
         yield ws
 
 
-async def test_a_quiet_websocket_outlives_the_deadlines_of_http(toy):
-    async with websocket(toy, "/quiet") as ws:
-        read_to_end(toy.connect(b"GET /state HTTP/1.1\r\n\r\n"))
+async def test_a_quiet_websocket_outlives_the_deadlines_of_http(hasty_toy):
+    async with websocket(hasty_toy, "/quiet") as ws:
+        read_to_end(hasty_toy.connect(b"GET /state HTTP/1.1\r\n\r\n"))
         await ws.send_str("still here")
-        assert await ws.receive_str(timeout=30) == "still here"
-    assert wait_until(lambda: toy.get().json().get("closed /quiet"), toy.process, toy.log) == 1000
+        assert await ws.receive_str(timeout=60) == "still here"
+    assert (
+        wait_until(lambda: hasty_toy.get().json().get("closed /quiet"), hasty_toy.process, hasty_toy.log)
+        == 1000
+    )
 
 
 async def test_a_large_message_ends_the_connection(toy):
     async with websocket(toy) as ws:
         await ws.send_str("a" * 70_000)
-        assert (await ws.receive(timeout=30)).type is not aiohttp.WSMsgType.TEXT
+        assert (await ws.receive(timeout=60)).type is not aiohttp.WSMsgType.TEXT
 
 
-def test_a_client_that_never_reads_is_dropped(toy):
-    with toy.connect(b"GET /flood HTTP/1.1\r\n" + HANDSHAKE + b"\r\n"):
-        assert wait_until(lambda: toy.get().json().get("closed /flood"), toy.process, toy.log, 15) == 1006
+def test_a_client_that_never_reads_is_dropped(hasty_toy):
+    with hasty_toy.connect(b"GET /flood HTTP/1.1\r\n" + HANDSHAKE + b"\r\n"):
+        assert (
+            wait_until(
+                lambda: hasty_toy.get().json().get("closed /flood"), hasty_toy.process, hasty_toy.log, 20
+            )
+            == 1006
+        )
 
 
 def test_messages_that_nobody_reads_do_not_pile_up(toy):
@@ -83,5 +98,5 @@ async def test_stopping_says_goodbye_and_does_not_wait(tmp_path):
     with toy_in(tmp_path) as toy:
         async with websocket(toy) as ws:
             toy.process.terminate()
-            assert (await ws.receive(timeout=20)).data == aiohttp.WSCloseCode.GOING_AWAY
+            assert (await ws.receive(timeout=60)).data == aiohttp.WSCloseCode.GOING_AWAY
         assert toy.process.wait(20) == 0
