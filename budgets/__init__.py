@@ -1,1 +1,1 @@
-"""The usage ledger, and the budgets and reports that stand on it."""
+"""The ledger of usage, and the budgets, alerts and reports that are based on it."""

@@ -8,7 +8,7 @@ import orjson
 from llmflow.core.config.schema import Cost
 
 NANO = 10**9
-# Prices are per million tokens, so one GPU-hour per million is this many nano-GPU-hours a token.
+# What one token costs, in nano-GPU-hours, at a price of one GPU-hour per million tokens.
 NANO_PER_TOKEN = NANO // 10**6
 
 

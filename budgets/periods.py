@@ -1,4 +1,4 @@
-"""The UTC calendar, in Unix time."""
+"""Where each UTC hour, day, week and month starts and ends, in Unix time."""
 
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -10,6 +10,8 @@ WEEK = 7 * DAY
 
 
 class Window(NamedTuple):
+    """One hour, day, week or month of the calendar. `end` is the start of the next."""
+
     start: int
     end: int
 

@@ -15,7 +15,7 @@ from accounts.changes import Change, announce
 from accounts.models import Key, Organisation, Team, User
 from accounts.models.people import UserQuerySet
 from accounts.rights import require
-from budgets.models import Budget, Kind, Period
+from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours, nano
 from llmflow.core import config
 from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
@@ -96,11 +96,11 @@ def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
     # The right comes first, so that the answer does not tell an outsider which names exist.
     require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {kind} budget")
     team, _, part = name.partition("/")
-    if kind != Kind.TAG:
+    if kind != ScopeKind.TAG:
         _found(draft.org or draft.team, kind)
-    if draft.team and kind == Kind.PROJECT:
+    if draft.team and kind == ScopeKind.PROJECT:
         _found(draft.team.projects.filter(name=part).first(), kind)
-    if draft.team and kind == Kind.USER:
+    if draft.team and kind == ScopeKind.USER:
         draft.user = _found(_people_for(actor, draft.team).named(part).first(), kind)
         draft.scope = f"user:{team}/{draft.user.pk}"
     return draft
@@ -115,22 +115,22 @@ def _people_for(actor: Actor, team: Team) -> UserQuerySet:
 def _find_owners(draft: Budget, name: str) -> None:
     team, _, part = name.partition("/")
     match draft.kind:
-        case Kind.ORG:
+        case ScopeKind.ORG:
             draft.org = Organisation.objects.filter(name=name).first()
-        case Kind.TEAM:
+        case ScopeKind.TEAM:
             draft.team = Team.objects.filter(name=name).first()
-        case Kind.PROJECT | Kind.USER:
+        case ScopeKind.PROJECT | ScopeKind.USER:
             if not part:
                 raise ValidationError({"name": f"Write it as team/{draft.kind}."})
             draft.team = Team.objects.filter(name=team).first()
-        case Kind.KEY:
+        case ScopeKind.KEY:
             draft.key = Key.objects.filter(pk=name).first()
             draft.team = draft.key.team if draft.key else None
-        case Kind.TAG:
+        case ScopeKind.TAG:
             if not NAME_PATTERN.fullmatch(name):
                 raise ValidationError({"name": f"Use {NAME_RULE}."})
         case _:
-            raise ValidationError({"kind": f"Use one of {', '.join(Kind.values)}."})
+            raise ValidationError({"kind": f"Use one of {', '.join(ScopeKind.values)}."})
 
 
 def _found(target: M | None, kind: str) -> M:

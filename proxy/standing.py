@@ -7,7 +7,7 @@ import orjson
 
 from accounts.callers import Caller
 from budgets.ledger.scopes import scopes_of
-from budgets.models import Kind
+from budgets.models import ScopeKind
 from budgets.money import as_json_number, gpu_hours
 from budgets.periods import as_text
 from proxy.call import new_record
@@ -18,7 +18,7 @@ from proxy.tags import tags_of
 
 PATH = "/v1/usage"
 # Other teams spend from these too, and their amounts are not this key's to know.
-SHARED_KINDS = (Kind.ORG, Kind.TAG)
+SHARED_KINDS = (ScopeKind.ORG, ScopeKind.TAG)
 
 
 async def describe(gateway: Gateway, exchange: Exchange, caller: Caller) -> bytes:

@@ -1,4 +1,4 @@
-// Draws the series of llmflow/console/charts.py as stacked bars, in the theme's colours.
+// Draws the series of llmflow/console/ui/charts.py as stacked bars, in the theme's colours.
 (() => {
   const data = JSON.parse(document.getElementById("chart-data").textContent);
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);

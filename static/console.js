@@ -1,4 +1,4 @@
-// Small comforts on every page: the phone's menu, copy buttons, and forms that are sent once.
+// What every page has: the phone's menu, copy buttons, and forms that are sent once.
 (() => {
   async function copy(button) {
     const source = document.getElementById(button.dataset.copy);
@@ -24,7 +24,7 @@
     addEventListener("pageshow", () => (button.disabled = false));
   }
 
-  // So would reloading the page that answered the POST.
+  // Reloading a page that shows a new secret would repeat its POST, and make a second secret.
   const secret = document.querySelector("[data-reload-as]");
   if (secret) history.replaceState(null, "", secret.dataset.reloadAs);
 

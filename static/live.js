@@ -15,11 +15,11 @@
 
   function connect() {
     const socket = new WebSocket(location.origin.replace(/^http/, "ws") + pools.dataset.socket);
-    // A hidden tab gets no animation frames, and so stops asking.
+    // A hidden tab gets no animation frames, and so stops asking for updates.
     const ask = () => requestAnimationFrame(() => socket.readyState === WebSocket.OPEN && socket.send("next"));
     socket.onopen = ask;
     socket.onmessage = ({ data }) => {
-      // It comes from a template, which has escaped every name.
+      // The HTML comes from a template, which has escaped every name.
       if (data !== drawn) pools.innerHTML = drawn = data;
       wait = 1000;
       report("Live", "good");

@@ -1,4 +1,4 @@
-"""One delivery by webhook or by e-mail."""
+"""Sends one alert, by webhook or by e-mail."""
 
 import asyncio
 from typing import Any
@@ -14,7 +14,7 @@ TIMEOUT_SECONDS = 10
 
 
 class Undelivered(Exception):
-    """Its text is logged and stored. A webhook's URL is often its secret, so it never holds that."""
+    """An alert was not sent. The text is logged and stored, so it omits a webhook's URL, often a secret."""
 
 
 async def post(content: dict[str, Any], config: Config) -> None:

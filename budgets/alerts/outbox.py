@@ -1,4 +1,4 @@
-"""The database decides which replica raises an alert and which sends it."""
+"""Alerts that wait to be sent. They are database rows, so one replica alone raises and sends each."""
 
 import uuid
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ FIRST_RETRY = timedelta(seconds=30)
 LONGEST_RETRY = timedelta(hours=1)
 # About three days of trying.
 MAX_ATTEMPTS = 80
-# Longer than a delivery can take. After it, the sender is taken to have died.
-LEASE = timedelta(minutes=5)
+# How long a replica has to send an alert that it claimed. After that, another may claim it.
+CLAIM_TIMEOUT = timedelta(minutes=5)
 
 
 def raise_alerts(channels: Sequence[str]) -> None:
@@ -44,13 +44,15 @@ def raise_alerts(channels: Sequence[str]) -> None:
 
 
 def claim(channel: str) -> Alert | None:
-    """The alert that has been due longest, unless another replica takes it first."""
+    """Takes the alert that has been due longest. None if none is due, or another replica was quicker."""
     now = timezone.now()
     due = Alert.objects.filter(channel=channel, due_at__lte=now)
     if (alert := due.order_by("due_at", "pk").first()) is None:
         return None
     alert.attempts += 1
-    return alert if due.filter(pk=alert.pk).update(due_at=now + LEASE, attempts=alert.attempts) else None
+    return (
+        alert if due.filter(pk=alert.pk).update(due_at=now + CLAIM_TIMEOUT, attempts=alert.attempts) else None
+    )
 
 
 def mark_sent(alert: Alert) -> None:
@@ -65,7 +67,7 @@ def mark_failed(alert: Alert, reason: str) -> None:
 
 def _events(budget: Budget) -> list[str]:
     thresholds = {Alert.Event.SOFT_LIMIT: budget.soft_limit, Alert.Event.EXHAUSTED: budget.effective_limit}
-    # A limit of 0 is a bar that someone set on purpose, and no news in each new period.
+    # A limit of 0 blocks a scope on purpose, so it raises no alert in each new period.
     return [event.value for event, threshold in thresholds.items() if threshold and budget.spent >= threshold]
 
 

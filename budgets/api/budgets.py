@@ -1,3 +1,5 @@
+"""The routes that list, set, raise and remove budgets."""
+
 from typing import Any
 
 from django.http import Http404
@@ -10,18 +12,18 @@ from accounts.api.base import AdminView, Input, Text
 from accounts.api.fields import Time
 from budgets import services
 from budgets.api.fields import GpuHours
-from budgets.models import Budget, Kind, Period
+from budgets.models import Budget, Period, ScopeKind
 from budgets.selectors import budgets_with_spend
 
 
 class BudgetName(Input):
-    kind = serializers.ChoiceField(Kind.values)
+    kind = serializers.ChoiceField(ScopeKind.values)
     name = Text(max_length=200)
     model = Text(max_length=200, required=False, allow_blank=True)
 
 
 class BudgetFilter(Input):
-    kind = serializers.ChoiceField(Kind.values, required=False)
+    kind = serializers.ChoiceField(ScopeKind.values, required=False)
 
 
 class BudgetTerms(BudgetName):
@@ -36,7 +38,7 @@ class BudgetIncrease(BudgetName):
 
 
 class BudgetOutput(serializers.Serializer[Budget]):
-    kind = serializers.ChoiceField(Kind.values)
+    kind = serializers.ChoiceField(ScopeKind.values)
     name = serializers.CharField()
     model = serializers.CharField(allow_blank=True)
     period = serializers.ChoiceField(Period.values)

@@ -7,7 +7,7 @@ from budgets.money import gpu_hours
 
 
 class GpuHours(serializers.FloatField):
-    """Read as a decimal for the services, and written from nano-GPU-hours."""
+    """GPU-hours in JSON. Input becomes a `Decimal`, and output is converted from nano-GPU-hours."""
 
     def to_internal_value(self, data: Any) -> Any:
         if type(data) not in (int, float):

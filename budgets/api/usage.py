@@ -1,3 +1,5 @@
+"""The routes for spend reports and for one request's record."""
+
 from django.http import Http404, StreamingHttpResponse
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema

@@ -1,4 +1,4 @@
-from budgets.models.budgets import Alert, Budget, Kind, Period
+from budgets.models.budgets import Alert, Budget, Period, ScopeKind
 from budgets.models.usage import (
     Horizon,
     Outcome,
@@ -14,11 +14,11 @@ __all__ = [
     "Alert",
     "Budget",
     "Horizon",
-    "Kind",
     "Outcome",
     "Period",
     "PoolUsage",
     "Rollup",
+    "ScopeKind",
     "ScopeSpend",
     "Span",
     "TeamRollup",

@@ -1,3 +1,5 @@
+"""The tables of budgets and of their alerts."""
+
 from datetime import datetime
 from typing import Self
 
@@ -9,7 +11,9 @@ from accounts.models import Key, Organisation, Team, User
 from budgets.periods import as_datetime, window_of
 
 
-class Kind(models.TextChoices):
+class ScopeKind(models.TextChoices):
+    """The kinds of scope that a budget can apply to."""
+
     ORG = "org", "Organisation"
     TEAM = "team", "Team"
     PROJECT = "project", "Project"
@@ -38,9 +42,9 @@ class BudgetQuerySet(models.QuerySet["Budget"]):
 
 
 class Budget(models.Model):
-    """A cap on one scope's spend in each period. Amounts are nano-GPU-hours."""
+    """A limit on one scope's spend in each period. Amounts are nano-GPU-hours."""
 
-    kind = models.CharField(max_length=16, choices=Kind)
+    kind = models.CharField(max_length=16, choices=ScopeKind)
     scope = models.CharField(max_length=200)
     model = models.CharField(max_length=200, blank=True, help_text="Empty means all models together.")
     period = models.CharField(max_length=8, choices=Period)
@@ -48,7 +52,7 @@ class Budget(models.Model):
     soft_limit = models.BigIntegerField(null=True, blank=True)
     increase = models.BigIntegerField(default=0)
     increase_expires_at = models.DateTimeField(null=True, blank=True)
-    # These decide who may see and set it. Every kind from a team down has `team`.
+    # These decide who may see and set the budget. `team` is also set for a project, person or key.
     org = models.ForeignKey(Organisation, models.PROTECT, null=True, blank=True, related_name="budgets")
     team = models.ForeignKey(Team, models.PROTECT, null=True, blank=True, related_name="budgets")
     user = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="budgets")
@@ -89,7 +93,7 @@ class Budget(models.Model):
 
 
 class Alert(models.Model):
-    """The outbox. A row stays after it is sent, and so keeps the same alert from being raised again."""
+    """One message about a budget. The row stays once sent, so that the same alert is not raised again."""
 
     class Event(models.TextChoices):
         SOFT_LIMIT = "budget.soft_limit"

@@ -19,7 +19,7 @@ class Outcome(models.TextChoices):
 
 
 def readable_by(actor: Actor) -> Q:
-    """Usage in the organisations and teams that the actor may read whole, short of `sees_everything`."""
+    """Usage in the organisations and teams that the actor may read. Check `sees_everything` first."""
     return Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
 
 
@@ -33,7 +33,7 @@ class AttributedQuerySet(models.QuerySet[M]):
 
 
 class TeamAttributed(models.Model):
-    """Whose usage, and of what. Nothing is null, so that these columns can identify a rollup."""
+    """The columns that say which team used which model. None is null, so that they can be a unique key."""
 
     org = models.CharField(max_length=64)
     team = models.CharField(max_length=64)
@@ -47,6 +47,8 @@ class TeamAttributed(models.Model):
 
 
 class Attributed(TeamAttributed):
+    """Adds the key that was used, and its owner."""
+
     key = models.CharField(max_length=64)
     user_id = models.BigIntegerField(default=0, help_text="0 for a key without an owner.")
 
@@ -94,7 +96,7 @@ class UsageRecord(Attributed):
 
 
 class Span(models.TextChoices):
-    """Coarsest first."""
+    """The length of time that a rollup covers. Reports rely on the order, longest first."""
 
     MONTH = "month"
     DAY = "day"
@@ -120,6 +122,8 @@ class Sums(models.Model):
 
 
 class Rollup(Attributed, Sums):
+    """Sums of usage for each key and person."""
+
     class Meta:
         constraints = [models.UniqueConstraint(fields=["span", "start", *DIMENSIONS], name="one_rollup")]
         indexes = [models.Index(fields=["user_id", "span", "start"], name="rollups_of_user")]
@@ -129,7 +133,7 @@ class Rollup(Attributed, Sums):
 
 
 class TeamRollup(TeamAttributed, Sums):
-    """The same without keys and people, which multiply the rows and which most reports do not ask for."""
+    """Sums of usage without keys and people, which multiply the rows and which most reports omit."""
 
     class Meta:
         constraints = [
@@ -141,7 +145,7 @@ class TeamRollup(TeamAttributed, Sums):
 
 
 class ScopeSpend(models.Model):
-    """One scope's cost on one UTC day. It is kept for every scope, so a new budget knows its past."""
+    """One scope's cost on one UTC day. Every scope has them, so a new budget counts earlier spend."""
 
     scope = models.CharField(max_length=200)
     start = models.DateTimeField()
@@ -156,7 +160,10 @@ class ScopeSpend(models.Model):
 
 
 class Horizon(models.Model):
-    """One row: records from before this time may be gone, whatever the retention setting is now."""
+    """The time before which records may have been deleted. There is one row.
+
+    It is stored, since the retention setting may have been shorter than it is now.
+    """
 
     at = models.DateTimeField()
 
@@ -165,7 +172,7 @@ class Horizon(models.Model):
 
 
 class PoolUsage(models.Model):
-    """An organisation's fair-share usage of a pool in one hour, from which a restart rebuilds the ranks."""
+    """An organisation's fair-share usage of a pool in one hour, to rank borrowers after a restart."""
 
     start = models.DateTimeField()
     pool = models.CharField(max_length=64)

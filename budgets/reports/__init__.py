@@ -1,1 +1,1 @@
-"""Spend reports: the range, the query and the formats."""
+"""Reads the ledger: spend reports, rankings, timelines and what each scope has spent."""

@@ -8,7 +8,7 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db import connection
 from django.http import HttpRequest, StreamingHttpResponse
 
-from budgets.reports.formats import BROKEN_OFF, FORMATS
+from budgets.reports.formats import FAILURE_LINE, FORMATS
 from budgets.reports.spend import Report
 
 ROWS_PER_PIECE = 500
@@ -22,13 +22,13 @@ CONTENT_TYPES = {
 def download(
     request: HttpRequest, report: Report, format: str, *, for_spreadsheet: bool = False
 ) -> StreamingHttpResponse:
-    """A spreadsheet needs a byte-order mark to read UTF-8, and a script would trip over one."""
+    """`for_spreadsheet` adds a byte-order mark: spreadsheets need one to read UTF-8, and scripts do not."""
     lines = FORMATS[format](report)
-    # Made now, so that a report which cannot start still gets an error status.
+    # The first rows are read before answering, so that a failing query still gets an error status.
     first = "\ufeff" * for_spreadsheet + _next_piece(lines)
     pieces = _pieces(first, lines)
     # Under ASGI, Django would read a plain iterator to its end before it sent a byte.
-    content = _off_the_loop(pieces) if isinstance(request, ASGIRequest) else pieces
+    content = _read_in_thread(pieces) if isinstance(request, ASGIRequest) else pieces
     return StreamingHttpResponse(content, content_type=CONTENT_TYPES[format])
 
 
@@ -42,12 +42,12 @@ def _pieces(piece: str, lines: Iterator[str]) -> Iterator[str]:
         try:
             piece = _next_piece(lines)
         except Exception:
-            # The status has gone. Say so in the file, and let the server break the connection off.
-            yield BROKEN_OFF
+            # Status 200 is already sent, so mark the failure in the file. Raising breaks the connection.
+            yield FAILURE_LINE
             raise
 
 
-async def _off_the_loop(pieces: Iterator[str]) -> AsyncIterator[str]:
+async def _read_in_thread(pieces: Iterator[str]) -> AsyncIterator[str]:
     while piece := await sync_to_async(_advance)(pieces):
         yield piece
 
@@ -56,5 +56,5 @@ def _advance(pieces: Iterator[str]) -> str:
     try:
         return next(pieces, "")
     finally:
-        # A slow reader would keep the connection from the pool, and after a failure Django never returns it.
+        # Return the database connection to the pool. A slow reader would hold it, and a failure leak it.
         connection.close()

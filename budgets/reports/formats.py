@@ -12,7 +12,7 @@ from budgets.money import as_json_number
 from budgets.reports.spend import Report
 
 # Ends a report that failed part-way. It is neither valid JSON nor a full row.
-BROKEN_OFF = "\nERROR: the report failed here and is incomplete\n"
+FAILURE_LINE = "\nERROR: the report failed here and is incomplete\n"
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _PIPE_ESCAPES = str.maketrans({"%": "%25", "|": "%7C", "\n": "%0A", "\r": "%0D"})
@@ -43,7 +43,7 @@ def as_parsable2(report: Report) -> Iterator[str]:
 
 def _cell(value: object) -> str:
     if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
-        return f"'{value}"  # A spreadsheet would run it.
+        return f"'{value}"  # Otherwise a spreadsheet would run it as a formula.
     return f"{value:f}" if isinstance(value, Decimal) else str(value)
 
 

@@ -1,4 +1,4 @@
-"""Half-open ranges of time."""
+"""Ranges of time, which include their start and exclude their end."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -15,14 +15,14 @@ class Range(NamedTuple):
     end: datetime
 
     def whole(self, unit: str) -> "Range | None":
-        """The part that is made of whole UTC hours, days or months."""
+        """The part that is made of whole UTC hours, days or months, or None if there is none."""
         opening = window_of(unit, self.start.timestamp())
         first = opening.start if opening.start == self.start.timestamp() else opening.end
         last = window_of(unit, self.end.timestamp()).start
         return Range(as_datetime(first), as_datetime(last)) if first < last else None
 
     def days(self) -> Iterator["Range"]:
-        """Cut at each midnight, in the offset that the start was given in."""
+        """The range cut at each midnight, in the UTC offset of its start."""
         start = self.start
         while start < self.end:
             midnight = start.replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1)

@@ -55,7 +55,7 @@ def _total(days: QuerySet[ScopeSpend]) -> Subquery:
 
 
 def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:
-    """Counted from the first day with any spend. A daily budget goes by today alone."""
+    """The average since the first of these days with any spend. A daily budget counts today alone."""
     own = [day for day in days if day.scope == budget.scope and budget.model in ("", day.model)]
     if budget.period == Period.DAY:
         own = [day for day in own if day.start == budget.period_start]

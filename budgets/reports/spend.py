@@ -22,7 +22,7 @@ MAX_DAYS = 3660
 @dataclass(frozen=True)
 class Report:
     columns: Sequence[str]
-    # To be read once. Queries run as it is read, for one day at a time if it is grouped by day.
+    # Can be iterated once only. The queries run meanwhile, one day at a time in a report by day.
     rows: Iterable[Sequence[Any]]
 
 
@@ -34,7 +34,7 @@ def parse_groups(text: str) -> list[str]:
 
 
 def report(actor: Actor, period: Range, groups: Sequence[str], **where: Any) -> Report:
-    """`where` narrows it to values of the ledger's columns, such as `team="nlp"` or `user_id=7`."""
+    """`where` narrows the report to values of the ledger's columns, such as `team="nlp"` or `user_id=7`."""
     if "day" in groups and (period.end - period.start).days > MAX_DAYS:
         raise ValidationError({"to": f"A report by day covers {MAX_DAYS} days at most."})
     parts = list(period.days()) if "day" in groups else [period]
@@ -58,10 +58,11 @@ def _rows(
         return tuple(named)
 
     for part in parts:
-        day, sums = part.start.date().isoformat(), sum_usage(actor, part, summed, _SUMS, where)
-        totals = add_up((names(values, day), amounts) for values, amounts in sums.items())
+        day, totals = part.start.date().isoformat(), sum_usage(actor, part, summed, _SUMS, where)
+        if "user" in groups or "day" in groups:
+            totals = add_up((names(values, day), amounts) for values, amounts in totals.items())
         for key in sorted(totals):
             requests, *tokens, cost, estimated = totals[key]
-            # Refusals alone make no row.
+            # A group whose requests were all refused gets no row.
             if requests:
                 yield (*key, requests, *tokens, gpu_hours(cost), estimated)

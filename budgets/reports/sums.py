@@ -79,7 +79,7 @@ def _all_sums(
 def _ranked_sums(
     rollups: Rows, parts: Sequence[Part], columns: Sequence[str], measures: Sequence[str]
 ) -> Rows:
-    """Refusals alone make no row."""
+    """Largest first. Rollups that hold only refused requests are left out."""
     rows = rollups.filter(reduce(or_, (part.condition for part in parts)), requests__gt=0)
     return _sums(rows, columns, measures).order_by(f"-sum_{measures[0]}", *columns)
 

@@ -16,6 +16,8 @@ MAX_POINTS = 4000
 
 
 class Point(NamedTuple):
+    """The usage of one hour or day."""
+
     start: datetime
     requests: int
     refused_requests: int

@@ -35,7 +35,7 @@ app_name = "console"
 def _pages_of(
     kind: str, stem: str, find: Callable[..., Any], summary: View, pages: dict[str, View]
 ) -> list[URLPattern]:
-    """An object's pages, named as `links.url_of` expects. Views that several kinds share are given `find`."""
+    """An entity's routes, named as `links.url_of` expects. A view for several kinds gets it with `find`."""
     shared = (audit.history, restore.restore, restrictions.allowlist, roles.people_of, roles.add_people)
     return [
         path(stem, summary, name=kind),

@@ -18,7 +18,7 @@ TEMPLATES = [
         "BACKEND": "django.template.backends.django.DjangoTemplates",
         "DIRS": [FRONT_END_DIR / "templates"],
         "OPTIONS": {
-            "builtins": ["llmflow.console.ui.filters"],
+            "builtins": ["llmflow.console.ui.template_filters"],
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.messages.context_processors.messages",

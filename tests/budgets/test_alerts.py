@@ -69,7 +69,7 @@ async def test_an_alert_whose_sender_died_is_sent_after_its_lease(alerting, engi
     for sent in (0, 1):
         await deliver(config.current())
         assert len(engine.received) == sent
-        time_machine.shift(outbox.LEASE)
+        time_machine.shift(outbox.CLAIM_TIMEOUT)
 
 
 @pytest.mark.filterwarnings("ignore:Session.login_data")

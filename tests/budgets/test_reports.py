@@ -154,7 +154,7 @@ async def test_a_report_streams_and_one_that_fails_part_way_says_so(gateway, mon
     reply = gateway.admin("GET", f"spend?{OCTOBER}&group_by=day&format=csv")
     with pytest.raises(OperationalError):
         await reply
-    assert reply.body.decode().endswith(f"2026-10-01,1,0,0,0,0.000000001,0\n{formats.BROKEN_OFF}")
+    assert reply.body.decode().endswith(f"2026-10-01,1,0,0,0,0.000000001,0\n{formats.FAILURE_LINE}")
     assert (await gateway.admin("GET", "spend?from=2026-10-02&to=2026-10-03")).status == 503
     with pytest.raises(CommandError, match="incomplete"):
         await run_query(export, "--group-by", "day")

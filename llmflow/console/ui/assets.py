@@ -1,4 +1,4 @@
-"""Static files, straight from the installation: nothing is collected, and nothing is written."""
+"""Serves static files straight from the installation, so that `collectstatic` is never needed."""
 
 import hashlib
 from functools import cache
@@ -26,7 +26,7 @@ def url_of_asset(name: str) -> str:
 @require_safe
 @gzip_page
 def asset(request: HttpRequest, name: str) -> HttpResponse:
-    """Read whole, since under ASGI Django would do that to a `FileResponse` anyway, and warn about it."""
+    """The file is read whole. Under ASGI, Django does that to a `FileResponse` too, and logs a warning."""
     if not (path := _files().get(name)):
         raise Http404
     lifetime = f"{YEAR}, immutable" if request.GET.get("v") == _version(name) else HOUR
@@ -36,7 +36,7 @@ def asset(request: HttpRequest, name: str) -> HttpResponse:
 
 @cache
 def _files() -> dict[str, Path]:
-    """A request's path is only ever looked up here, so it cannot lead out of the folder."""
+    """Every file that may be served. A requested name is only looked up here, so `..` leads nowhere."""
     folder = settings.FRONT_END_DIR / "static"
     found = (path for path in folder.rglob("*") if path.suffix in CONTENT_TYPES and path.is_file())
     return {path.relative_to(folder).as_posix(): path for path in found}

@@ -12,7 +12,7 @@ from budgets.reports.sums import COLUMNS, sum_usage
 from budgets.reports.timeline import Point
 
 MAX_SERIES = 6
-# One row more shows whether there are others.
+# How many rows to rank for a chart. The extra one shows whether "All others" is needed.
 RANKED_ROWS = MAX_SERIES + 1
 HOURLY_UP_TO = timedelta(days=3)
 MEASURES = {

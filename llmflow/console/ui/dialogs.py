@@ -11,8 +11,8 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from accounts.models import Key, Project, RoleBinding
 from llmflow.console.ui.forms import Form
-from llmflow.console.ui.headers import Header, trail_to
 from llmflow.console.ui.links import Entity, PageLink, url_of
+from llmflow.console.ui.page_headers import PageHeader, breadcrumbs_to
 from llmflow.console.ui.pages import show
 
 F = TypeVar("F", bound=Form)
@@ -26,9 +26,10 @@ def bind(request: HttpRequest, form: type[F], **initial: Any) -> F:
 
 @contextlib.contextmanager
 def errors_on(form: Form, renamed: Mapping[str, str] | None = None, denied: str = "") -> Iterator[None]:
-    """Puts a service's refusal beside the field that it names, or above the form.
+    """Shows a service's `ValidationError` beside the field that it names, or else above the form.
 
-    `denied` is a field on whose value the actor's right depends, and so where a denial belongs.
+    `renamed` maps the service's field names to the form's. If the actor's right depends on a field's value,
+    name that field in `denied`, and a `PermissionDenied` is shown beside it.
     """
     try:
         yield
@@ -45,16 +46,21 @@ def errors_on(form: Form, renamed: Mapping[str, str] | None = None, denied: str 
 def ask(
     request: HttpRequest, form: Form, title: str, under: Entity | PageLink, button: str, note: str = ""
 ) -> HttpResponse:
-    return _dialog(request, form, Header(title, note, trail=_trail(under)), button=button)
+    """Shows a form. Cancelling leads back to `under`."""
+    return _dialog(request, form, PageHeader(title, note, breadcrumbs=_breadcrumbs(under)), button=button)
 
 
 def confirm(
     request: HttpRequest, form: Form, title: str, under: Entity, button: str, effects: Sequence[str]
 ) -> HttpResponse:
-    return _dialog(request, form, Header(title, trail=_trail(under)), button=button, effects=effects)
+    """Lists what a destructive change will do, and asks whether to make it."""
+    return _dialog(
+        request, form, PageHeader(title, breadcrumbs=_breadcrumbs(under)), button=button, effects=effects
+    )
 
 
 def done(request: HttpRequest, message: str, then: Entity | str) -> HttpResponse:
+    """Redirects to `then`, which shows the message."""
     messages.success(request, message)
     return HttpResponseRedirect(then if isinstance(then, str) else url_of(then), status=303)
 
@@ -72,10 +78,10 @@ def effects_of_disabling(inside: Q, roles: Q) -> list[str]:
     ]
 
 
-def _trail(under: Entity | PageLink) -> list[PageLink]:
-    return [under] if isinstance(under, PageLink) else trail_to(under)
+def _breadcrumbs(under: Entity | PageLink) -> list[PageLink]:
+    return [under] if isinstance(under, PageLink) else breadcrumbs_to(under)
 
 
-def _dialog(request: HttpRequest, form: Form, header: Header, **context: Any) -> HttpResponse:
+def _dialog(request: HttpRequest, form: Form, header: PageHeader, **context: Any) -> HttpResponse:
     status = 400 if form.errors else 200
-    return show(request, "dialog", header, status, form=form, back=header.trail[-1], **context)
+    return show(request, "dialog", header, status, form=form, back=header.breadcrumbs[-1], **context)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from budgets.models import Outcome, UsageRecord
 from llmflow.console.ui.dialogs import counted
-from llmflow.console.ui.filters import duration
+from llmflow.console.ui.template_filters import duration
 
+# A phase that takes this long is named as a cause of delay.
 NOTABLE_MS = 1000
 
 _REMEDIES = {
@@ -30,7 +31,7 @@ class Phase(NamedTuple):
 
 
 def phases_of(record: UsageRecord) -> list[Phase]:
-    """In milliseconds. Only a stream shows where reading the prompt ends and the answer begins."""
+    """A request's phases, in milliseconds. Only a stream shows when the answer began."""
     total = record.total_ms
     queued = min(record.queue_ms, total)
     phases = [Phase("Waiting for a slot", 0, queued)]

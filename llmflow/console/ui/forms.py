@@ -14,24 +14,24 @@ from llmflow.console.ui.links import PageLink
 from llmflow.core.config.values import NAME_RULE
 from llmflow.core.times import YEARS
 
-MAX_COUNT = 2**31 - 1
+MAX_LIMIT = 2**31 - 1
 DEFAULT_DAYS = 30
 
 
 class Form(forms.Form):
-    # Fields that are folded away until someone asks for them.
+    # Fields that the dialog shows only once its folded section is opened.
     advanced: tuple[str, ...] = ()
 
     def choose_from(self, field: str, choices: Iterable[tuple[str, str]]) -> None:
         self.fields[field].choices = list(choices)  # type: ignore[attr-defined]
 
 
-class Count(forms.IntegerField):
+class LimitField(forms.IntegerField):
     def __init__(self, label: str, help_text: str = "") -> None:
-        super().__init__(label=label, help_text=help_text, min_value=0, max_value=MAX_COUNT, required=False)
+        super().__init__(label=label, help_text=help_text, min_value=0, max_value=MAX_LIMIT, required=False)
 
 
-class GpuHours(forms.DecimalField):
+class GpuHoursField(forms.DecimalField):
     def __init__(self, label: str, **options: Any) -> None:
         super().__init__(label=f"{label}, in GPU-hours", min_value=0, decimal_places=9, **options)
 
@@ -44,13 +44,13 @@ def _validate_year(value: date) -> None:
         raise forms.ValidationError(f"Use a year from {YEARS[0]} to {YEARS[-1]}.")
 
 
-class Moment(forms.DateTimeField):
+class UtcTimeField(forms.DateTimeField):
     def __init__(self, label: str, **options: Any) -> None:
         widget = forms.DateTimeInput({"type": "datetime-local", "step": 1}, "%Y-%m-%dT%H:%M:%S")
         super().__init__(label=f"{label} (UTC)", widget=widget, validators=[_validate_year], **options)
 
 
-class Items(forms.CharField):
+class ListField(forms.CharField):
     """A list, with commas, semicolons or line breaks between its items."""
 
     def __init__(self, label: str, *, lines: int = 1, **options: Any) -> None:
@@ -61,13 +61,13 @@ class Items(forms.CharField):
         return [item.strip() for item in re.findall(r"[^,;\r\n]+", super().clean(value)) if item.strip()]
 
 
-class Day(forms.DateField):
+class DayField(forms.DateField):
     def __init__(self, label: str) -> None:
         super().__init__(label=label, widget=forms.DateInput({"type": "date"}), validators=[_validate_year])
 
 
-class Filters(Form):
-    """Bound to the query string, with each field's `initial` for what that leaves out."""
+class FilterForm(Form):
+    """A form that reads the query string. A field that is missing there takes its `initial`."""
 
     def __init__(self, query: Any) -> None:
         super().__init__({}, auto_id="filter-%s")
@@ -75,9 +75,9 @@ class Filters(Form):
         self.data = initial | query.dict()
 
 
-class Search(Filters):
+class SearchForm(FilterForm):
     q = forms.CharField(label="Search", required=False, max_length=200, widget=forms.SearchInput)
-    # What can be searched for.
+    # The search box's placeholder.
     hint = "Name"
 
     def __init__(self, query: Any) -> None:
@@ -85,7 +85,7 @@ class Search(Filters):
         self.fields["q"].widget.attrs["placeholder"] = self.hint
 
     def narrow(self, rows: QuerySet[Any], *columns: str) -> QuerySet[Any]:
-        """Each word must be in one of the columns."""
+        """The rows that have each searched word in one of the columns, and that meet `condition`."""
         if not self.is_valid():
             return rows.none()
         for word in self.cleaned_data["q"].split():
@@ -97,18 +97,18 @@ class Search(Filters):
         return Q()
 
 
-class StateSearch(Search):
+class StateSearch(SearchForm):
     state = forms.ChoiceField(choices=[("active", "Active"), ("disabled", "Disabled")], initial="active")
 
     def condition(self) -> Q:
         return Q(disabled_at__isnull=self.cleaned_data["state"] == "active")
 
 
-class Days(Filters):
+class DayRangeForm(FilterForm):
     """Whole UTC days. Both ends are included, as people expect of a calendar."""
 
-    first = Day("First day")
-    last = Day("Last day")
+    first = DayField("First day")
+    last = DayField("Last day")
 
     def get_initial_for_field(self, field: forms.Field, field_name: str) -> Any:
         today = timezone.now().date()
@@ -130,8 +130,8 @@ def whole_days(first: date, last: date) -> Range:
     return Range(start, end + timedelta(days=1))
 
 
-def usual_periods(query: Any, form: Days) -> list[PageLink]:
-    """Links that keep the rest of the query."""
+def period_shortcuts(query: Any, form: DayRangeForm) -> list[PageLink]:
+    """Links to common ranges of days, which keep the other filters."""
     today = timezone.now().date()
     last_month_end = today.replace(day=1) - timedelta(days=1)
     periods = {

@@ -1,4 +1,4 @@
-"""Budgets as people read them: spent, held, and when they will run out."""
+"""The bar that shows a budget: what is spent, what is held, and when it will run out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from django.utils import timezone
 from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team
-from budgets.models import Budget, Kind
+from budgets.models import Budget, ScopeKind
 from budgets.models.budgets import BudgetQuerySet
 from budgets.reports.scope_spend import spending_rates
 from llmflow.console import lookups
@@ -24,7 +24,7 @@ from proxy.live import Balance, Cap
 
 
 @dataclass(frozen=True)
-class Gauge:
+class BudgetGauge:
     budget: Budget
     spent: int
     held: int
@@ -46,7 +46,7 @@ class Gauge:
 
     @property
     def runs_out_at(self) -> datetime | None:
-        """None if it lasts until it resets. The end of an increase may be what exhausts it."""
+        """None if the budget lasts until it resets. It may run out at the moment that an increase ends."""
         budget = self.budget
         seconds = self._seconds_until(budget.max_cost)
         if self.is_raised and budget.increase_expires_at:
@@ -69,7 +69,7 @@ class Gauge:
 
 
 def in_service(budgets: BudgetQuerySet) -> BudgetQuerySet:
-    """Leaves out those of a disabled organisation, team or person, and of a revoked key."""
+    """Leaves out the budgets of a disabled organisation, team or person, and of a revoked key."""
     return budgets.filter(
         org__disabled_at=None, team__disabled_at=None, user__disabled_at=None, key__revoked_at=None
     )
@@ -78,19 +78,19 @@ def in_service(budgets: BudgetQuerySet) -> BudgetQuerySet:
 def fullest_first(budgets: BudgetQuerySet) -> BudgetQuerySet:
     raised = When(increase_expires_at__gt=timezone.now(), then=F("max_cost") + F("increase"))
     limit = Case(raised, default=F("max_cost"), output_field=BigIntegerField())
-    # One more on both sides makes a limit of zero a full budget, rather than a division by zero.
+    # Adding 1 to both avoids dividing by zero, and ranks a limit of zero as full.
     used = (Cast("spent", FloatField()) + 1) / (Cast(limit, FloatField()) + 1)
     return budgets.order_by(used.desc(), "pk")
 
 
-def gauges_of(actor: Actor, with_spend: Iterable[Budget]) -> list[Gauge]:
+def gauges_of(actor: Actor, with_spend: Iterable[Budget]) -> list[BudgetGauge]:
     """One query, however many budgets there are."""
     budgets = list(with_spend)
     rates = spending_rates(budgets, timezone.now())
     balances = async_to_sync(_balances)([Cap.of(budget, budget.as_of.timestamp()) for budget in budgets])
     return [
-        # The gateway has counted what is still on its way to the database.
-        Gauge(
+        # The live count includes records that have not reached the database yet.
+        BudgetGauge(
             budget,
             max(budget.spent, spent),
             held,
@@ -106,8 +106,8 @@ async def _balances(caps: Sequence[Cap]) -> list[Balance]:
 
 
 def budget_panel(actor: Actor, holder: Organisation | Team | Project | Key) -> dict[str, Any]:
-    """What the template console/parts/budgets.html needs."""
-    kind = Kind.PROJECT if isinstance(holder, Project) else Kind(holder.kind)
+    """The budgets on one entity, as context for the template console/parts/budgets.html."""
+    kind = ScopeKind.PROJECT if isinstance(holder, Project) else ScopeKind(holder.kind)
     team = holder.team if isinstance(holder, Project | Key) else holder if isinstance(holder, Team) else None
     may_set = not has_ended(holder) and rights.may_set_budget(actor, kind, team)
     own = lookups.budgets(actor).filter(scope=f"{kind}:{holder}").order_by("model")

@@ -1,4 +1,4 @@
-"""Where each object's pages are."""
+"""The addresses of the console's pages, and the name under which it shows each entity."""
 
 from typing import NamedTuple, TypeAlias
 from urllib.parse import urlencode
@@ -8,10 +8,13 @@ from django.urls import reverse
 from accounts.models import Key, Organisation, Project, Team, User
 from budgets.models import Budget
 
+# Whatever has a page of its own in the console.
 Entity: TypeAlias = Organisation | Team | Project | User | Key | Budget
 
 
 class PageLink(NamedTuple):
+    """A link to a page, shown as a button, a tab or a breadcrumb."""
+
     label: str
     url: str
     # "plain", "primary" or "danger" for a button, and "current" for the choice that is shown.

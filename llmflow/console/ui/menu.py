@@ -1,11 +1,11 @@
-"""The sections of the console. Everyone has them all, each narrowed to what they may see."""
+"""The console's menu. Everyone gets every section, and each shows only what they may see."""
 
 from typing import Any
 
-from llmflow.console.ui.headers import Header
 from llmflow.console.ui.links import url
+from llmflow.console.ui.page_headers import PageHeader
 
-# A route's name is also its icon's.
+# For each heading, route names and their labels. A section's icon has the name of its route.
 _GROUPS = {
     "": {"overview": "Overview", "fair-share": "Fair share"},
     "Build": {"models": "Models", "playground": "Playground", "keys": "Keys"},
@@ -14,8 +14,8 @@ _GROUPS = {
 }
 
 
-def menu_for(path: str, header: Header) -> list[tuple[str, list[dict[str, Any]]]]:
-    here = header.trail[0].url if header.trail else path
+def menu_for(path: str, header: PageHeader) -> list[tuple[str, list[dict[str, Any]]]]:
+    here = header.breadcrumbs[0].url if header.breadcrumbs else path
     return [
         (group, [_entry(route, label, here) for route, label in sections.items()])
         for group, sections in _GROUPS.items()

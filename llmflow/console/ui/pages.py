@@ -1,4 +1,4 @@
-"""What every page has in common: who is asking, the headers that protect it, and its frame."""
+"""What every page has in common: the sign-in check, security headers, error pages and the menu."""
 
 import logging
 from collections.abc import Callable
@@ -19,15 +19,15 @@ from accounts.actor import Actor
 from accounts.identity import sessions
 from budgets.reports.download import download
 from budgets.reports.spend import Report
-from llmflow.console.ui.headers import Header
 from llmflow.console.ui.links import url
 from llmflow.console.ui.menu import menu_for
+from llmflow.console.ui.page_headers import PageHeader
 from llmflow.core.http import GatewayRequest
 
 logger = logging.getLogger(__name__)
 
 PER_PAGE = 25
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
@@ -36,14 +36,14 @@ View = Callable[..., HttpResponseBase]
 
 
 class PageRequest(GatewayRequest):
-    """A request as a view under `page` sees it."""
+    """The request that a view with the `@page` decorator receives."""
 
     actor: Actor
     csrf_token: str
 
 
 def public(view: View) -> View:
-    """For a page that anyone may open. It answers a refusal with a page too."""
+    """Decorates a view that needs no sign-in. It adds security headers, and turns errors into pages."""
 
     @wraps(view)
     @require_http_methods(["GET", "HEAD", "POST"])
@@ -51,13 +51,15 @@ def public(view: View) -> View:
         response = _explaining_refusals(view, request, names)
         # A page may hold a secret, and must not outlive its session in a shared browser.
         response["Cache-Control"] = "no-store"
-        response["Content-Security-Policy"] = POLICY
+        response["Content-Security-Policy"] = CONTENT_SECURITY_POLICY
         return response
 
     return guarded
 
 
 def page(view: View) -> View:
+    """Decorates a view like `public`, and also requires a session and checks the CSRF token."""
+
     @public
     @wraps(view)
     def signed_in(request: PageRequest, **names: Any) -> HttpResponseBase:
@@ -71,7 +73,7 @@ def page(view: View) -> View:
 
 
 def show(
-    request: HttpRequest, template: str, header: Header, status: int = 200, **context: Any
+    request: HttpRequest, template: str, header: PageHeader, status: int = 200, **context: Any
 ) -> HttpResponse:
     context |= {
         "header": header,
@@ -85,14 +87,14 @@ def paged(request: HttpRequest, rows: Any, size: int = PER_PAGE) -> Page[Any]:
     return Paginator(rows, size).get_page(request.GET.get("page"))
 
 
-def spreadsheet(request: HttpRequest, report: Report, name: str) -> HttpResponseBase:
+def csv_download(request: HttpRequest, report: Report, name: str) -> HttpResponseBase:
     response = download(request, report, "csv", for_spreadsheet=True)
     response["Content-Disposition"] = content_disposition_header(True, f"{name}.csv") or ""
     return response
 
 
 def _to_sign_in(request: HttpRequest) -> HttpResponse:
-    # These are answered to a script, which would follow a redirect and use the sign-in page as its answer.
+    # These headers mark a script, which would follow a redirect and take the sign-in page for its answer.
     if "hx-request" in request.headers or "x-csrf-token" in request.headers:
         return HttpResponse(status=401, headers={"HX-Refresh": "true"})
     return HttpResponseRedirect(url("sign-in", next=request.get_full_path()), status=303)
@@ -100,7 +102,7 @@ def _to_sign_in(request: HttpRequest) -> HttpResponse:
 
 def _explaining_refusals(view: View, request: GatewayRequest, names: dict[str, Any]) -> HttpResponseBase:
     try:
-        # PostgreSQL cannot even compare with it.
+        # PostgreSQL refuses any query whose text holds a NUL.
         if "\0" in request.path:
             raise Http404
         return view(request, **names)
@@ -120,7 +122,7 @@ def _explaining_refusals(view: View, request: GatewayRequest, names: dict[str, A
 
 def _refusal(request: HttpRequest, status: int, title: str, reason: str) -> HttpResponse:
     template = "refusal" if hasattr(request, "actor") else "refusal-outside"
-    response = show(request, template, Header(title), status, reason=reason)
-    # Django would log a failure again, with its path, and that of a sign-in link is a secret.
+    response = show(request, template, PageHeader(title), status, reason=reason)
+    # Stops Django from logging the path, which for a sign-in link holds a secret.
     response._has_been_logged = True  # type: ignore[attr-defined]
     return response

@@ -15,7 +15,7 @@ _BULLET = re.compile(r"\A(?:[-*\u2022]|\d+[.)])\s+")
 
 
 def names_in(text: str) -> list[str]:
-    """In order, and each once whatever its case. Raises `ValidationError`, naming what is no name."""
+    """The names in order, each once whatever its case. A `ValidationError` lists any invalid ones."""
     # Copying from a page or a workbook brings byte-order marks and zero-width spaces along.
     visible = "".join(letter for letter in text if unicodedata.category(letter) != "Cf")
     entries = [entry for part in re.split(r"[;\t\r\n]", visible) for entry in _entries(part) if entry]
@@ -52,7 +52,7 @@ def _entries(part: str) -> list[str]:
 
 
 def _words(entry: str) -> list[str]:
-    """A space parts addresses only. Anywhere else it marks a full name, which is not two people."""
+    """Splits at spaces only between addresses, so that a full name is not read as two people."""
     entry = _BULLET.sub("", entry.strip()).strip(_QUOTES).strip().removeprefix("mailto:")
     return entry.split() if all("@" in word for word in entry.split()) else [entry]
 

@@ -14,14 +14,14 @@ from accounts.models import Key, Organisation, RoleBinding, Team
 from accounts.services import roles
 from budgets.reports.scope_spend import spend_of
 from llmflow.console import lookups
-from llmflow.console.ui.forms import Search, StateSearch
+from llmflow.console.ui.forms import SearchForm, StateSearch
 from llmflow.console.ui.pages import PageRequest, paged
 from llmflow.console.ui.warnings import EXPIRING_WITHIN
 
 UNUSED_FOR = timedelta(days=30)
 
 
-class KeySearch(Search):
+class KeySearch(SearchForm):
     state = forms.ChoiceField(
         choices={
             "live": "Live",
@@ -45,7 +45,6 @@ class KeySearch(Search):
 
 
 def key_table(request: PageRequest, within: Q) -> dict[str, Any]:
-    """What the template console/parts/keys.html needs."""
     form = KeySearch(request.GET)
     visible = lookups.keys(request.actor).filter(within).order_by("-created_at", "pk")
     found = form.narrow(visible, "id", "name", "team__name", "project__name", "owner__name")
@@ -73,7 +72,7 @@ def team_table(request: PageRequest, within: Q) -> dict[str, Any]:
 
 
 def role_rows(actor: Actor, bindings: Iterable[RoleBinding]) -> list[tuple[RoleBinding, bool]]:
-    """Each with whether the actor may remove it."""
+    """Each role, with whether the actor may remove it."""
     return [
         (held, held.source == roles.MANUAL and rights.may_grant(actor, held.role, held.scope))
         for held in bindings
@@ -85,7 +84,7 @@ def count_by(rows: QuerySet[Any], by: str, of: str = "pk") -> dict[int, int]:
 
 
 def spent_this_month(readable: QuerySet[Any], shown: Sequence[Organisation | Team]) -> dict[str, int]:
-    """By name. Those whose spend the actor may not read are left out."""
+    """The spend of each organisation or team that is shown, by name, if it is among the readable ones."""
     scopes = {
         f"{node.kind}:{node}": node.name for node in readable.filter(pk__in=[node.pk for node in shown])
     }

@@ -1,4 +1,4 @@
-"""What the overview asks someone to look at."""
+"""The warnings on the overview: servers that are down, budgets that run out, failures, expiring keys."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -11,9 +11,9 @@ from accounts.actor import Actor
 from accounts.models import Key
 from budgets.reports.timeline import Point
 from llmflow.console.ui.dialogs import counted
-from llmflow.console.ui.filters import soon
-from llmflow.console.ui.gauges import Gauge
+from llmflow.console.ui.gauges import BudgetGauge
 from llmflow.console.ui.links import name_of, url, url_of
+from llmflow.console.ui.template_filters import soon
 from proxy import runtime
 from proxy.api import pools_seen_by
 from proxy.scheduling.breaker import State
@@ -23,13 +23,14 @@ FAILING_FRACTION = 0.02
 
 
 class OverviewWarning(NamedTuple):
+    # "bad" or "warn", which is also its CSS class.
     tone: str
     title: str
     detail: str
     url: str
 
 
-def warnings_for(actor: Actor, gauges: Sequence[Gauge], today: Point) -> list[OverviewWarning]:
+def warnings_for(actor: Actor, gauges: Sequence[BudgetGauge], today: Point) -> list[OverviewWarning]:
     """The worst first."""
     found = [*_gateway(), *_servers(actor), *_budgets(gauges), *_failures(today), *_keys(actor)]
     return sorted(found, key=lambda warning: warning.tone != "bad")
@@ -55,7 +56,7 @@ def _servers(actor: Actor) -> Iterator[OverviewWarning]:
             yield OverviewWarning("bad", title, "Its models cannot answer.", url("models"))
 
 
-def _budgets(gauges: Sequence[Gauge]) -> Iterator[OverviewWarning]:
+def _budgets(gauges: Sequence[BudgetGauge]) -> Iterator[OverviewWarning]:
     for gauge in gauges:
         budget, reset = gauge.budget, soon(gauge.budget.resets_at)
         name = name_of(budget) + (f" on {budget.model}" if budget.model else "")

@@ -1,1 +1,1 @@
-"""One module for each subject. Reads start from `visible_to`, and writes call the services."""
+"""One module for each page and its dialogs. Reads start from `visible_to`, and writes call services."""

@@ -1,3 +1,5 @@
+"""The audit log, and the History tab of each entity."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +9,9 @@ from django.http import HttpResponse
 
 from accounts.models import AuditEntry, Organisation, Project, Team, User
 from budgets.models import Budget
-from llmflow.console.ui.forms import Search
-from llmflow.console.ui.headers import Header, header_of
+from llmflow.console.ui.forms import SearchForm
 from llmflow.console.ui.links import Entity
+from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 
 NEWEST = 10_000
@@ -26,7 +28,7 @@ _KINDS = {
 }
 
 
-class AuditSearch(Search):
+class AuditSearch(SearchForm):
     about = forms.ChoiceField(choices=_KINDS, required=False)
     hint = "Who, what, team or request ID"
 
@@ -36,7 +38,7 @@ class AuditSearch(Search):
 
 @page
 def audit_log(request: PageRequest) -> HttpResponse:
-    return _entries(request, Header("Audit log", "Who changed what, and when, in UTC"), Q())
+    return _entries(request, PageHeader("Audit log", "Who changed what, and when, in UTC"), Q())
 
 
 @page
@@ -45,7 +47,7 @@ def history(request: PageRequest, find: Callable[..., Entity], **names: Any) -> 
     return _entries(request, header_of(request.actor, entity), _concerning(entity))
 
 
-def _entries(request: PageRequest, header: Header, condition: Q) -> HttpResponse:
+def _entries(request: PageRequest, header: PageHeader, condition: Q) -> HttpResponse:
     form = AuditSearch(request.GET)
     visible = AuditEntry.objects.visible_to(request.actor).filter(condition).order_by("-number")
     entries = form.narrow(visible, "actor", "action", "target", "team", "request_id")
@@ -53,7 +55,7 @@ def _entries(request: PageRequest, header: Header, condition: Q) -> HttpResponse
 
 
 def _concerning(entity: Entity) -> Q:
-    """An organisation's or a team's history includes all that is inside it, and a person's what they did."""
+    """The entries about an entity, with all that is inside an organisation or team, or a person did."""
     match entity:
         case Organisation() | Team():
             return Q((entity.kind, entity.name))
@@ -69,7 +71,7 @@ def _concerning(entity: Entity) -> Q:
 
 
 def _under_their_names(user: User) -> Q:
-    """The log knows a person by their name at the time, which someone else may have had before or since."""
+    """Entries hold a person's name at the time, which someone else may have had before or since."""
     found, named = Q(), Q(target=user.name)
     for _ in range(FOLLOWED_RENAMES + 1):
         named &= Q(action__startswith="user.", at__gte=user.created_at)

@@ -1,3 +1,5 @@
+"""The list of budgets, one budget's page, and the dialogs that change budgets."""
+
 from typing import Any
 
 from django import forms
@@ -8,22 +10,22 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.rights import require
 from budgets import services
-from budgets.models import Budget, Kind, Period
+from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.ui.forms import Form, GpuHours, Moment, Search
+from llmflow.console.ui.forms import Form, GpuHoursField, SearchForm, UtcTimeField
 from llmflow.console.ui.gauges import fullest_first, gauges_of
-from llmflow.console.ui.headers import Header, header_of
 from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.core import config
 
 PER_PAGE = 24
 
 
-class BudgetSearch(Search):
-    kind = forms.ChoiceField(label="On", choices=[("", "Anything"), *Kind.choices], required=False)
+class BudgetSearch(SearchForm):
+    kind = forms.ChoiceField(label="On", choices=[("", "Anything"), *ScopeKind.choices], required=False)
     hint = "Name or model"
 
     def condition(self) -> Q:
@@ -31,11 +33,13 @@ class BudgetSearch(Search):
 
 
 class TermsForm(Form):
-    max_cost = GpuHours("Limit", help_text="Calls are refused once this much is spent.")
+    max_cost = GpuHoursField("Limit", help_text="Calls are refused once this much is spent.")
     period = forms.ChoiceField(
         label="For each", choices=Period, initial=Period.MONTH, help_text="In UTC. A week starts on Monday."
     )
-    soft_limit = GpuHours("Soft limit", required=False, help_text="Passing it sends an alert, and no more.")
+    soft_limit = GpuHoursField(
+        "Soft limit", required=False, help_text="Passing it sends an alert, and no more."
+    )
 
     def clean(self) -> None:
         limit, soft = self.cleaned_data.get("max_cost"), self.cleaned_data.get("soft_limit")
@@ -54,12 +58,14 @@ class BudgetForm(TermsForm):
 
 
 class IncreaseForm(Form):
-    amount = GpuHours("Extra", help_text="It replaces any earlier increase, and 0 takes that back.")
-    expires_at = Moment("Until", help_text="Within a year. It carries on into later periods until then.")
+    amount = GpuHoursField("Extra", help_text="It replaces any earlier increase, and 0 takes that back.")
+    expires_at = UtcTimeField(
+        "Until", help_text="Within a year. It carries on into later periods until then."
+    )
 
 
-def settable_kinds(actor: Actor) -> list[Kind]:
-    offered = (Kind.TEAM, Kind.ORG, Kind.PROJECT, Kind.USER, Kind.KEY, Kind.TAG)
+def settable_kinds(actor: Actor) -> list[ScopeKind]:
+    offered = (ScopeKind.TEAM, ScopeKind.ORG, ScopeKind.PROJECT, ScopeKind.USER, ScopeKind.KEY, ScopeKind.TAG)
     return [kind for kind in offered if rights.may_set_budget_somewhere(actor, kind)]
 
 
@@ -69,7 +75,7 @@ def budgets(request: PageRequest) -> HttpResponse:
     found = form.narrow(fullest_first(lookups.budgets(actor)), "scope", "model", "user__name", "key__name")
     listing = paged(request, found, PER_PAGE)
     actions = [PageLink("Set a budget", url("new-budget"), "primary")] * bool(settable_kinds(actor))
-    header = Header("Budgets", "In GPU-hours, the fullest first", actions=actions)
+    header = PageHeader("Budgets", "In GPU-hours, the fullest first", actions=actions)
     return show(request, "budgets", header, form=form, listing=listing, gauges=gauges_of(actor, listing))
 
 
@@ -142,8 +148,8 @@ def _changeable(request: PageRequest, number: int) -> Budget:
 
 
 def _usage_against(budget: Budget) -> str:
-    """The usage page, narrowed to what counts in this period. It cannot be narrowed to a tag."""
-    if budget.kind == Kind.TAG:
+    """The URL of the usage that counts against the budget. Empty for a tag, which is no filter there."""
+    if budget.kind == ScopeKind.TAG:
         return ""
     team, _, part = budget.name.rpartition("/")
     group = {"org": "team", "team": "user", "project": "user"}.get(budget.kind, "model")

@@ -1,4 +1,4 @@
-"""Who holds what now, and how each share was honoured over a period."""
+"""The fair-share page: who holds slots now, and how far each share was honoured over a period."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -9,10 +9,10 @@ from django.http import HttpResponse, HttpResponseBase
 from accounts.actor import Actor
 from budgets.periods import HOUR
 from budgets.reports.spend import Report
-from llmflow.console.ui.forms import Days, usual_periods
-from llmflow.console.ui.headers import Header
+from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
 from llmflow.console.ui.links import PageLink, url
-from llmflow.console.ui.pages import PageRequest, page, show, spreadsheet
+from llmflow.console.ui.page_headers import PageHeader
+from llmflow.console.ui.pages import PageRequest, csv_download, page, show
 from proxy.api import Row, pools_seen_by
 from proxy.models import SLOT_SECONDS, ShareHour
 
@@ -29,7 +29,7 @@ COLUMNS = (
 
 
 def pools_for_display(actor: Actor) -> list[Row]:
-    """With each bar's parts, and one scale for a pool, so that its bars can be compared."""
+    """The pools, with the parts of each organisation's bar, and one scale for all bars of a pool."""
     pools = pools_seen_by(actor)
     for pool in pools:
         for org in pool["orgs"]:
@@ -42,37 +42,37 @@ def pools_for_display(actor: Actor) -> list[Row]:
 
 @page
 def fair_share(request: PageRequest) -> HttpResponse:
-    return _show(request, Days(request.GET))
+    return _show(request, DayRangeForm(request.GET))
 
 
 @page
 def statement_download(request: PageRequest) -> HttpResponseBase:
-    form = Days(request.GET)
+    form = DayRangeForm(request.GET)
     if not form.is_valid():
         return _show(request, form)
     # Each row names its period, so that statements can be filed, renamed and pasted together.
     first, last = (str(form.cleaned_data[end]) for end in ("first", "last"))
     rows = [[first, last, *(line[column] for column in COLUMNS)] for line in _statement(request.actor, form)]
     report = Report(["first_day", "last_day", *COLUMNS], rows)
-    return spreadsheet(request, report, f"fair-share-{first}-to-{last}")
+    return csv_download(request, report, f"fair-share-{first}-to-{last}")
 
 
-def _show(request: PageRequest, form: Days) -> HttpResponse:
+def _show(request: PageRequest, form: DayRangeForm) -> HttpResponse:
     download = PageLink("Download statement", f"{url('statement-download')}?{request.GET.urlencode()}")
     return show(
         request,
         "fair-share",
-        Header("Fair share", "Slots held against each reservation", actions=[download]),
+        PageHeader("Fair share", "Slots held against each reservation", actions=[download]),
         status=200 if form.is_valid() else 400,
         pools=pools_for_display(request.actor),
         form=form,
-        periods=usual_periods(request.GET, form),
+        periods=period_shortcuts(request.GET, form),
         statement=list(_statement(request.actor, form)) if form.is_valid() else [],
     )
 
 
-def _statement(actor: Actor, form: Days) -> Iterator[dict[str, Any]]:
-    """What was borrowed does not make up for a share that was withheld at another time."""
+def _statement(actor: Actor, form: DayRangeForm) -> Iterator[dict[str, Any]]:
+    """Slot-hours by pool and organisation. Borrowed ones do not make up for a share that was withheld."""
     for line in ShareHour.objects.visible_to(actor).during(*form.period).totals("pool", "org"):
         seconds = {name: line[name] for name in SLOT_SECONDS}
         seconds["honoured"] = max(0.0, min(line["entitled"], line["received"] - line["borrowed"]))

@@ -1,4 +1,4 @@
-"""Which account at an identity provider a person is."""
+"""Links a person to their account at an identity provider, and unlinks them."""
 
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""The list of keys, one key's page, and the dialogs that create, edit and revoke keys."""
+
 from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
@@ -13,10 +15,10 @@ from budgets.reports.scope_spend import spend_by_period
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.ui.forms import Count, Form, Items, Moment
+from llmflow.console.ui.forms import Form, LimitField, ListField, UtcTimeField
 from llmflow.console.ui.gauges import budget_panel
-from llmflow.console.ui.headers import Header, header_of, trail_to
 from llmflow.console.ui.links import PageLink, name_of, url, url_of
+from llmflow.console.ui.page_headers import PageHeader, breadcrumbs_to, header_of
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.tables import key_table
 from llmflow.core import config
@@ -28,13 +30,13 @@ class TeamChoice(Form):
 
 class KeyForm(Form):
     name = forms.CharField(max_length=128, required=False, help_text="What it is for, such as a notebook.")
-    expires_at = Moment("Expires", required=False)
-    rpm = Count("Requests a minute")
-    tpm = Count("Tokens a minute")
-    max_inflight = Count("Requests at once")
-    tags = Items("Tags", help_text="With commas between them. A tag can have its own budget.")
+    expires_at = UtcTimeField("Expires", required=False)
+    rpm = LimitField("Requests a minute")
+    tpm = LimitField("Tokens a minute")
+    max_inflight = LimitField("Requests at once")
+    tags = ListField("Tags", help_text="With commas between them. A tag can have its own budget.")
 
-    def fit(self, actor: Actor, key: Key) -> None:
+    def adapt_to(self, actor: Actor, key: Key) -> None:
         if rights.may_administer_keys(actor, key.team):
             return
         del self.fields["tags"]
@@ -54,9 +56,9 @@ class NewKeyForm(KeyForm):
 
 
 def show_secret(request: PageRequest, key: Key, secret: str, title: str) -> HttpResponse:
-    """The one page that ever holds the secret. It answers the POST, so that nothing has to keep it."""
+    """Shows a key's secret, once. It answers the POST itself, so that the secret is never stored."""
     examples = snippets.for_key(request, key.team, secret)
-    header = Header(title, trail=trail_to(key))
+    header = PageHeader(title, breadcrumbs=breadcrumbs_to(key))
     return show(request, "secret", header, secret=secret, snippets=examples, then=url_of(key))
 
 
@@ -64,7 +66,7 @@ def show_secret(request: PageRequest, key: Key, secret: str, title: str) -> Http
 def all_keys(request: PageRequest) -> HttpResponse:
     may_create = rights.teams_for_new_keys(request.actor).exists()
     actions = [PageLink("New key", url("new-key"), "primary")] * may_create
-    header = Header("Keys", "What programs call the models with", actions=actions)
+    header = PageHeader("Keys", "What programs call the models with", actions=actions)
     return show(request, "keys", header, **key_table(request, Q()))
 
 
@@ -121,7 +123,7 @@ def edit_key(request: PageRequest, name: str) -> HttpResponse:
     require(rights.may_edit_key(request.actor, key), "edit this key")
     current = {field: getattr(key, field) for field in keys.EDITABLE}
     form = bind(request, KeyForm, **current | {"tags": ", ".join(key.tags)})
-    form.fit(request.actor, key)
+    form.adapt_to(request.actor, key)
     if form.is_valid():
         with errors_on(form, denied="expires_at"):
             changes = {field: form.cleaned_data[field] for field in form.changed_data}
@@ -155,14 +157,16 @@ def revoke_key(request: PageRequest, name: str) -> HttpResponse:
 def _choose_team(request: PageRequest, teams: dict[str, Team]) -> HttpResponse:
     form = TeamChoice()
     form.choose_from("team", zip(teams, teams, strict=True))
-    header = Header("New key", "Which team is it for?", trail=[PageLink("Keys", url("keys"))])
-    return show(request, "dialog", header, form=form, button="Continue", back=header.trail[0], method="get")
+    header = PageHeader("New key", "Which team is it for?", breadcrumbs=[PageLink("Keys", url("keys"))])
+    return show(
+        request, "dialog", header, form=form, button="Continue", back=header.breadcrumbs[0], method="get"
+    )
 
 
 def _new_key_form(request: PageRequest, team: Team, projects: list[str]) -> NewKeyForm:
     actor = request.actor
     form = bind(request, NewKeyForm, project=request.GET.get("project"))
-    form.fit(actor, Key(team=team, owner=actor.user))
+    form.adapt_to(actor, Key(team=team, owner=actor.user))
     form.choose_from("project", [("", "None"), *zip(projects, projects, strict=True)])
     if not projects:
         del form.fields["project"]

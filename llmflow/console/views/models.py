@@ -17,8 +17,8 @@ from fairshare.scheduler import ServerState
 from llmflow.console.playground import chat_as
 from llmflow.console.ui import snippets
 from llmflow.console.ui.forms import Form
-from llmflow.console.ui.headers import Header
 from llmflow.console.ui.links import PageLink, name_of, url
+from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.core import config
 from llmflow.core.config.schema import Model
@@ -41,7 +41,7 @@ def models(request: PageRequest) -> HttpResponse:
     may_try = rights.chargeable_keys(request.actor).exists()
     rows = [_row(model, up) for model in _usable_models(request.actor)]
     actions = [PageLink("Open the playground", url("playground"), "primary")] * may_try
-    header = Header("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
+    header = PageHeader("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
     return show(request, "models", header, rows=rows, may_try=may_try, base_url=snippets.base_url(request))
 
 
@@ -54,7 +54,7 @@ def playground(request: PageRequest) -> HttpResponse:
     form = PlaygroundForm(initial={"model": request.GET.get("model")})
     form.choose_from("key", [(key.id, f"{name_of(key)} ({key.team})") for key in keys])
     form.choose_from("model", [(model.name, model.name) for model in _usable_models(actor)])
-    header = Header(
+    header = PageHeader(
         "Playground", "Real calls: they queue, count against limits and are charged like any other"
     )
     may_create_key = rights.teams_for_new_keys(actor).exists()

@@ -1,3 +1,5 @@
+"""The list of organisations, one organisation's page, and their dialogs."""
+
 from django.db.models import Q
 from django.http import HttpResponse
 
@@ -9,8 +11,8 @@ from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, effects_of_disabling, errors_on
 from llmflow.console.ui.forms import Form, NameForm, StateSearch
 from llmflow.console.ui.gauges import budget_panel
-from llmflow.console.ui.headers import Header, header_of
 from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.console.ui.tables import count_by, spent_this_month, team_table
 from llmflow.core import config
@@ -32,7 +34,7 @@ def orgs(request: PageRequest) -> HttpResponse:
         for org in listing
     ]
     actions = [PageLink("New organisation", url("new-org"), "primary")] * rights.may_manage_orgs(actor)
-    header = Header("Organisations", "The institutions that share the cluster", actions=actions)
+    header = PageHeader("Organisations", "The institutions that share the cluster", actions=actions)
     return show(request, "orgs", header, form=form, listing=listing, rows=rows)
 
 

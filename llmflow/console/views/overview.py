@@ -1,3 +1,5 @@
+"""The first page: recent usage, the fullest budgets, and warnings."""
+
 from datetime import timedelta
 
 from django.http import HttpResponse
@@ -12,13 +14,13 @@ from llmflow.console.ui import charts
 from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.forms import DEFAULT_DAYS, whole_days
 from llmflow.console.ui.gauges import fullest_first, gauges_of, in_service
-from llmflow.console.ui.headers import Header
 from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.warnings import warnings_for
 from llmflow.console.views.usage import totals_of
 
-# The fullest budgets are examined for what needs attention, and the first few of them shown.
+# The fullest budgets are examined for warnings, and the first few of them are shown.
 EXAMINED_BUDGETS, SHOWN_BUDGETS, SHOWN_WARNINGS = 25, 6, 5
 
 
@@ -29,7 +31,7 @@ def overview(request: PageRequest) -> HttpResponse:
     points = timeline(actor, period, "day")
     group = "org" if actor.sees_everything else "team" if actor.readable_orgs else "model"
     totals = totals_of(points)
-    # Models need not have prices.
+    # Where no model has a price, a chart of cost would be empty.
     measure = "cost" if totals["cost"] else "requests"
     rows = largest(actor, period, [group], [measure], {}, charts.RANKED_ROWS)
     series = charts.split_by(actor, period, points, measure, rows, {})
@@ -40,7 +42,7 @@ def overview(request: PageRequest) -> HttpResponse:
     return show(
         request,
         "overview",
-        Header("Overview", f"The last {DEFAULT_DAYS} days, in UTC", actions=actions),
+        PageHeader("Overview", f"The last {DEFAULT_DAYS} days, in UTC", actions=actions),
         totals=totals,
         chart=charts.chart(period, points, measure, series) if rows else None,
         group=group,
@@ -52,7 +54,7 @@ def overview(request: PageRequest) -> HttpResponse:
 
 
 def _first_account(actor: Actor) -> PageLink | None:
-    """For someone who has no team to make a key in."""
+    """The first step for someone who has no team to make a key in."""
     if rights.orgs_for_new_teams(actor).exists():
         return PageLink("Create a team", url("new-team"))
     return PageLink("Create an organisation", url("new-org")) if rights.may_manage_orgs(actor) else None

@@ -1,3 +1,5 @@
+"""The list of people, one person's page, and their dialogs."""
+
 from django import forms
 from django.db.models import Prefetch, Q
 from django.http import HttpResponse
@@ -10,8 +12,8 @@ from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
 from llmflow.console.ui.forms import Form, StateSearch
 from llmflow.console.ui.gauges import gauges_of
-from llmflow.console.ui.headers import Header, header_of
 from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PER_PAGE, PageRequest, page, paged, show
 from llmflow.console.ui.tables import key_table, role_rows
 from llmflow.console.views.identities import identities_of
@@ -28,7 +30,7 @@ def everyone(request: PageRequest) -> HttpResponse:
     visible = User.objects.visible_to(actor).prefetch_related(Prefetch("bindings", roles, "roles"))
     listing = paged(request, form.narrow(visible, "name").order_by("name"))
     actions = [PageLink("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
-    header = Header("People", "To add several at once, open their team", actions=actions)
+    header = PageHeader("People", "To add several at once, open their team", actions=actions)
     return show(request, "people", header, form=form, listing=listing)
 
 

@@ -1,3 +1,5 @@
+"""One project's page, and the dialogs that create and disable projects."""
+
 from django.db.models import Q
 from django.http import HttpResponse
 
@@ -8,7 +10,7 @@ from llmflow.console import lookups
 from llmflow.console.ui.dialogs import DISABLING_NOTE, ask, bind, confirm, counted, done, errors_on
 from llmflow.console.ui.forms import Form, NameForm
 from llmflow.console.ui.gauges import budget_panel
-from llmflow.console.ui.headers import header_of
+from llmflow.console.ui.page_headers import header_of
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.tables import key_table
 

@@ -1,3 +1,5 @@
+"""The list of recent requests, and one request's page."""
+
 from datetime import timedelta
 
 from django import forms
@@ -10,12 +12,12 @@ from budgets.models import Outcome, UsageRecord
 from llmflow.console import lookups
 from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.explanations import NOTABLE_MS, explain, phases_of
-from llmflow.console.ui.forms import Form, Search
-from llmflow.console.ui.headers import Header
+from llmflow.console.ui.forms import Form, SearchForm
 from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 
-# Counting all of a busy day's requests would cost more than showing them.
+# The list stops at this many, since counting all of a busy day's requests for the pager is slow.
 NEWEST = 1000
 NOT_FOUND = (
     "You can see no request with this ID. A record appears just after its request ends. "
@@ -44,7 +46,7 @@ class RequestLookup(Form):
         return pasted.lower().removeprefix("x-request-id:").strip(" \t\"'")
 
 
-class RequestSearch(Search):
+class RequestSearch(SearchForm):
     outcome = forms.ChoiceField(
         choices={name: label for name, (label, _) in _OUTCOMES.items()}, required=False
     )
@@ -69,7 +71,9 @@ def requests(request: PageRequest) -> HttpResponse:
     records = form.narrow(visible.order_by("-finished_at"), "team", "key", "model", "error_code")
     listing = paged(request, records[:NEWEST])
     keys = lookups.keys(request.actor).in_bulk({record.key for record in listing})
-    header = Header("Requests", f"The newest {NEWEST:,} that match. Prompts and answers are never stored.")
+    header = PageHeader(
+        "Requests", f"The newest {NEWEST:,} that match. Prompts and answers are never stored."
+    )
     return show(
         request,
         "requests",
@@ -90,7 +94,7 @@ def request_detail(request: PageRequest, name: str) -> HttpResponse:
     return show(
         request,
         "request",
-        Header("Request", record.id, trail=[PageLink("Requests", url("requests"))]),
+        PageHeader("Request", record.id, breadcrumbs=[PageLink("Requests", url("requests"))]),
         record=record,
         person=User.objects.filter(pk=record.user_id).first(),
         key=lookups.keys(request.actor).filter(pk=record.key).first(),

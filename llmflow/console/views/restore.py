@@ -1,4 +1,4 @@
-"""Brings back what was disabled, and lifts the bar on a person's access tokens."""
+"""The dialog that re-enables a disabled entity, or accepts a person's access tokens again."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +42,7 @@ def restore(request: PageRequest, find: Callable[..., Restorable], **names: Any)
 
 
 def _restore(actor: Actor, entity: Restorable) -> None:
-    """To the services, bringing an account back is creating its name again."""
+    """The services restore a disabled entity when they are asked to create one with its name."""
     match entity:
         case Organisation():
             tree.create_org(actor, entity.name)

@@ -1,4 +1,4 @@
-"""Allowlists, model lists and members' limits."""
+"""The dialogs for allowed networks, allowed models and members' limits."""
 
 from collections.abc import Callable
 
@@ -12,13 +12,13 @@ from accounts.rights import require
 from accounts.services import restrictions
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on
-from llmflow.console.ui.forms import Count, Form, Items
+from llmflow.console.ui.forms import Form, LimitField, ListField
 from llmflow.console.ui.pages import PageRequest, page
 from llmflow.core import config
 
 
 class AllowlistForm(Form):
-    cidrs = Items(
+    cidrs = ListField(
         "Networks", lines=6, help_text="Addresses or prefixes, such as 192.0.2.0/24. Empty allows all."
     )
 
@@ -32,10 +32,10 @@ class ModelsForm(Form):
 
 
 class MemberLimitsForm(Form):
-    rpm = Count("Requests a minute")
-    tpm = Count("Tokens a minute")
-    max_inflight = Count("Requests at once")
-    max_keys = Count("Keys for each member")
+    rpm = LimitField("Requests a minute")
+    tpm = LimitField("Tokens a minute")
+    max_inflight = LimitField("Requests at once")
+    max_keys = LimitField("Keys for each member")
 
 
 @page

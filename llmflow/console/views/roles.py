@@ -1,3 +1,5 @@
+"""The People tab of an organisation or team, and the dialogs that give and remove roles."""
+
 from collections.abc import Callable, Iterable
 
 from django import forms
@@ -13,9 +15,9 @@ from accounts.services import people, roles
 from accounts.services.base import locked_transaction
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
-from llmflow.console.ui.forms import Form, Search
-from llmflow.console.ui.headers import header_of
+from llmflow.console.ui.forms import Form, SearchForm
 from llmflow.console.ui.links import PageLink, url, url_of
+from llmflow.console.ui.page_headers import header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.console.ui.pasted_names import listed, names_in
 from llmflow.console.ui.tables import role_rows
@@ -54,7 +56,7 @@ class AddPeopleForm(RoleForm):
 
 @page
 def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
-    actor, scope, form = request.actor, find(request.actor, name), Search(request.GET)
+    actor, scope, form = request.actor, find(request.actor, name), SearchForm(request.GET)
     held = RoleBinding.objects.visible_to(actor).filter(Q((scope.kind, scope))).order_by("user__name", "role")
     listing = paged(
         request, form.narrow(held.select_related("user", "org", "team__org"), "user__name", "role")
@@ -120,7 +122,7 @@ def remove_role(request: PageRequest, number: int) -> HttpResponse:
 
 
 def _grant_all(actor: Actor, names: list[str], role: Role, scope: Organisation | Team) -> int:
-    """To all of them or to none. Says how many people it had to create."""
+    """Gives the role to all of the people or to none. Returns how many of them had to be created."""
     with locked_transaction():
         known = {name: User.objects.named(name).first() for name in names}
         unknown = [name for name, user in known.items() if user is None]

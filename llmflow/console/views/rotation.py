@@ -1,3 +1,5 @@
+"""The dialogs that replace a key's secret, now or on a schedule."""
+
 from datetime import timedelta
 
 from django import forms
@@ -27,7 +29,7 @@ class RotateForm(Form):
     )
 
 
-class Hours(forms.IntegerField):
+class HoursField(forms.IntegerField):
     def __init__(self, label: str, initial: int, help_text: str) -> None:
         most = rotation.MAX_EVERY // HOUR
         super().__init__(
@@ -36,8 +38,8 @@ class Hours(forms.IntegerField):
 
 
 class ScheduleForm(Form):
-    every = Hours("Every", 720, "720 hours are 30 days.")
-    grace_period = Hours("Grace period", 24, "How long the old secret goes on working.")
+    every = HoursField("Every", 720, "720 hours are 30 days.")
+    grace_period = HoursField("Grace period", 24, "How long the old secret goes on working.")
     target = forms.CharField(
         label="Vault field", max_length=512, help_text="Where each new secret is written."
     )

@@ -10,8 +10,8 @@ from accounts.identity import sessions
 from accounts.identity.refusals import SignInRefused
 from llmflow.console.ui.dialogs import bind
 from llmflow.console.ui.forms import Form
-from llmflow.console.ui.headers import Header
 from llmflow.console.ui.links import url
+from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, public, show
 from llmflow.core import config
 
@@ -42,19 +42,21 @@ def sign_in(request: HttpRequest) -> HttpResponse:
             form.add_error("secret", str(refusal))
             status = refusal.status
     sso_url = config.current().sso and f"/admin/login?{urlencode({'next': then})}"
-    return show(request, "sign-in", Header("Sign in"), status, form=form, sso_url=sso_url)
+    return show(request, "sign-in", PageHeader("Sign in"), status, form=form, sso_url=sso_url)
 
 
 @public
 def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
-    """Only a POST spends it, since mail scanners and chat previews open every link that they see."""
+    """Only a POST uses the link up, since mail scanners and chat previews open every link they see."""
     if request.method != "POST":
-        return show(request, "link", Header("Sign in"))
+        return show(request, "link", PageHeader("Sign in"))
     response = HttpResponseRedirect(url("overview"), status=303)
     try:
         sessions.redeem_link(request, response, secret)
     except SignInRefused as refusal:
-        return show(request, "refusal-outside", Header("Not signed in"), refusal.status, reason=str(refusal))
+        return show(
+            request, "refusal-outside", PageHeader("Not signed in"), refusal.status, reason=str(refusal)
+        )
     return response
 
 
@@ -62,10 +64,12 @@ def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
 def sign_out(request: PageRequest) -> HttpResponse:
     if request.method != "POST":
         return HttpResponseRedirect(url("overview"))
-    # A page rather than a redirect, which the policy would stop on its way to the identity provider.
+    # A page, since the Content-Security-Policy would block a form's redirect to the identity provider.
     response = HttpResponse()
     provider_url = sessions.sign_out(request, response)
-    response.content = show(request, "signed-out", Header("Signed out"), provider_url=provider_url).content
+    response.content = show(
+        request, "signed-out", PageHeader("Signed out"), provider_url=provider_url
+    ).content
     return response
 
 

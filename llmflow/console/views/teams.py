@@ -1,3 +1,5 @@
+"""The list of teams, one team's page, and their dialogs."""
+
 from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
@@ -10,8 +12,8 @@ from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, effects_of_disabling, errors_on
 from llmflow.console.ui.forms import Form, NameForm, StateSearch
 from llmflow.console.ui.gauges import budget_panel
-from llmflow.console.ui.headers import Header, header_of
 from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.console.ui.tables import count_by, team_table
 
@@ -24,7 +26,7 @@ class TeamForm(NameForm):
 def teams(request: PageRequest) -> HttpResponse:
     may_create = rights.orgs_for_new_teams(request.actor).exists()
     actions = [PageLink("New team", url("new-team"), "primary")] * may_create
-    header = Header("Teams", "Labs and groups, with their people, projects and keys", actions=actions)
+    header = PageHeader("Teams", "Labs and groups, with their people, projects and keys", actions=actions)
     return show(request, "teams", header, **team_table(request, Q()))
 
 

@@ -11,15 +11,15 @@ from accounts.services import tokens
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
-from llmflow.console.ui.forms import Form, Moment
-from llmflow.console.ui.headers import Header, trail_to
+from llmflow.console.ui.forms import Form, UtcTimeField
 from llmflow.console.ui.links import url, url_of
+from llmflow.console.ui.page_headers import PageHeader, breadcrumbs_to
 from llmflow.console.ui.pages import PageRequest, page, show
 
 
 class TokenForm(Form):
     name = forms.CharField(max_length=128, required=False, help_text="What it is for.")
-    expires_at = Moment("Expires", required=False)
+    expires_at = UtcTimeField("Expires", required=False)
 
 
 @page
@@ -29,7 +29,7 @@ def new_token(request: PageRequest, name: str) -> HttpResponse:
     if form.is_valid():
         with errors_on(form):
             _, secret = tokens.create_token(request.actor, user, **form.cleaned_data)
-            header = Header("The admin token is ready", trail=trail_to(user))
+            header = PageHeader("The admin token is ready", breadcrumbs=breadcrumbs_to(user))
             examples = snippets.for_token(request, secret)
             return show(request, "secret", header, secret=secret, snippets=examples, then=url_of(user))
     note = f"It signs in to the console and calls the admin API with the roles of {user}. It calls no model."
@@ -47,7 +47,7 @@ def new_sign_in_link(request: PageRequest, name: str) -> HttpResponse:
             link = snippets.base_url(request) + url(
                 "link", session_store.create_login_link(request.actor, user)
             )
-            header = Header("The link is ready", note, trail=trail_to(user))
+            header = PageHeader("The link is ready", note, breadcrumbs=breadcrumbs_to(user))
             return show(request, "secret", header, secret=link, then=url_of(user))
     return ask(request, form, "Sign-in link", user, "Create link", note)
 

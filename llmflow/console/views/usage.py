@@ -1,3 +1,5 @@
+"""The usage page: totals, a chart and a table by any grouping, and its download."""
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,10 +15,10 @@ from budgets.reports.timeline import Point, timeline
 from llmflow.console.ui import charts
 from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.dialogs import errors_on
-from llmflow.console.ui.forms import Days, usual_periods
-from llmflow.console.ui.headers import Header
+from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
 from llmflow.console.ui.links import PageLink, url
-from llmflow.console.ui.pages import PageRequest, page, paged, show, spreadsheet
+from llmflow.console.ui.page_headers import PageHeader
+from llmflow.console.ui.pages import PageRequest, csv_download, page, paged, show
 
 GROUPS = {
     "org": "Organisation",
@@ -34,7 +36,7 @@ MAX_ROWS = 1000
 RANGE_FIELDS = {"from": "first", "to": "last"}
 
 
-class UsageFilters(Days):
+class UsageFilters(DayRangeForm):
     group = forms.ChoiceField(label="Group by", choices=GROUPS, initial="team")
     then = forms.ChoiceField(label="Then by", choices={"": "Nothing", **GROUPS, "day": "Day"}, required=False)
     measure = forms.ChoiceField(label="Chart", choices=charts.MEASURES, initial="cost")
@@ -55,7 +57,7 @@ class UsageFilters(Days):
     def where(self) -> dict[str, Any]:
         where: dict[str, Any] = self.narrowed
         if name := where.pop("user", None):
-            # No usage has a negative ID, so an unknown name reads like someone whose usage is not visible.
+            # -1 matches no usage, so the page does not reveal whether a person with this name exists.
             where["user_id"] = User.objects.named(name).values_list("pk", flat=True).first() or -1
         return where
 
@@ -67,11 +69,11 @@ def totals_of(points: Sequence[Point]) -> dict[str, int]:
 
 @page
 def usage(request: PageRequest) -> HttpResponse:
-    form, view = UsageFilters(request.GET), {}
+    form, results = UsageFilters(request.GET), {}
     if form.is_valid():
         with errors_on(form, RANGE_FIELDS):
-            view = _view(request, form)
-    return _show(request, form, view)
+            results = _results(request, form)
+    return _show(request, form, results)
 
 
 @page
@@ -81,25 +83,25 @@ def usage_download(request: PageRequest) -> HttpResponseBase:
     if form.is_valid():
         with errors_on(form, RANGE_FIELDS):
             report = spend.report(request.actor, form.period, form.groups, **form.where())
-            return spreadsheet(request, report, "usage-{first}-to-{last}".format(**form.cleaned_data))
+            return csv_download(request, report, "usage-{first}-to-{last}".format(**form.cleaned_data))
     return _show(request, form, {})
 
 
-def _show(request: PageRequest, form: UsageFilters, view: dict[str, Any]) -> HttpResponse:
+def _show(request: PageRequest, form: UsageFilters, results: dict[str, Any]) -> HttpResponse:
     download = PageLink("Download CSV", f"{url('usage-download')}?{request.GET.urlencode()}")
     return show(
         request,
         "usage",
-        Header("Usage", "Days begin at midnight UTC", actions=[download]),
+        PageHeader("Usage", "Days begin at midnight UTC", actions=[download]),
         status=400 if form.errors else 200,
         form=form,
-        periods=usual_periods(request.GET, form),
+        periods=period_shortcuts(request.GET, form),
         narrowed=[_without(request, name, value) for name, value in form.narrowed.items()],
-        **view,
+        **results,
     )
 
 
-def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
+def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     actor, period, groups, where = request.actor, form.period, form.groups, form.where()
     group, measure = form.cleaned_data["group"], form.cleaned_data["measure"]
     points = timeline(actor, period, charts.span_of(period), **where)
@@ -124,12 +126,12 @@ def _view(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
 
 
 def _with_team_if_project(*groups: str) -> list[str]:
-    """Projects of two teams may have the same name."""
+    """Adds the team to a grouping by project, since projects of two teams may have the same name."""
     return spend.parse_groups(",".join([*groups, "team" if "project" in groups else ""]))
 
 
 def _key_labels(actor: Actor, rows: Iterable[RankedRow]) -> dict[str, str]:
-    """The ledger knows a key by its ID, and people by its name. Names repeat, so the ID's end is kept."""
+    """A label for each key's ID: its name and, since names repeat, the end of the ID."""
     shown = [row.names["key"] for row in rows if "key" in row.names]
     named = Key.objects.visible_to(actor).filter(pk__in=shown).exclude(name="")
     return {key.id: f"{key.name[:40]} (\u2026{key.id[-6:]})" for key in named}

@@ -35,7 +35,7 @@ class Command(base.Command):
             for piece in formats.FORMATS[options["format"]](report):
                 self.stdout.write(piece, ending="")
         except Error as error:
-            self.stdout.write(formats.BROKEN_OFF, ending="")
+            self.stdout.write(formats.FAILURE_LINE, ending="")
             raise CommandError(f"the report is incomplete: {str(error).splitlines()[0]}") from None
         except BrokenPipeError:
             # The reader has had enough, as `head` does. Python's last flush must not complain again.

@@ -59,7 +59,7 @@ def test_a_download_that_fails_part_way_says_so(world, monkeypatch):
     monkeypatch.setattr(download, "ROWS_PER_PIECE", 5)
     with pytest.raises(ConnectionError):
         pieces.extend(world.visit().get("usage.csv", **MARCH, then="day"))
-    assert pieces[-1].decode() == formats.BROKEN_OFF
+    assert pieces[-1].decode() == formats.FAILURE_LINE
 
 
 @pytest.mark.parametrize("group", ["org", "team", "project", "user", "key", "model", "pool"])

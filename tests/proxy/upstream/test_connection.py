@@ -2,17 +2,14 @@
 
 import asyncio
 import contextlib
-import datetime
 import ssl
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from llmflow.core.config.schema import Limits
 from proxy.upstream import client as module
 from proxy.upstream.client import EngineClient, NotConnected
+from tests.support.certificates import self_signed
 from tests.support.clock import eventually
 from tests.support.processes import free_port
 
@@ -149,17 +146,6 @@ async def test_an_unread_answer_holds_the_engine_back_and_still_arrives_whole(pa
 async def test_a_closed_port_is_told_apart_from_a_broken_answer():
     with pytest.raises(NotConnected):
         await fetch(EngineClient(f"http://127.0.0.1:{free_port()}", Limits()))
-
-
-def self_signed(path):
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=localhost")
-    valid = [datetime.datetime(year, 1, 1, tzinfo=datetime.UTC) for year in (2020, 2120)]
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *valid)
-    certificate = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(certificate.sign(key, hashes.SHA256()).public_bytes(pem) + private)
-    return path
 
 
 async def test_https_needs_a_certificate_that_is_trusted_and_names_the_host(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ register.simple_tag(assets.url_of_asset, name="asset")
 
 @register.filter
 def hours(cost: int) -> str:
-    """From nano-GPU-hours."""
+    """A cost in nano-GPU-hours, as rounded GPU-hours."""
     return amount(gpu_hours(cost))
 
 
@@ -53,7 +53,7 @@ def compact(number: int) -> str:
 
 @register.filter
 def percent_of(part: float, whole: float) -> str:
-    """For a bar: from 0 to 100."""
+    """The width of a bar, from 0 to 100."""
     return f"{min(100, 100 * float(part) / float(whole)) if whole else 100 * bool(part):.2f}"
 
 
@@ -74,7 +74,7 @@ def when(moment: datetime | None, otherwise: str = "Never") -> str:
 
 @register.filter
 def soon(moment: datetime) -> str:
-    """Within a day the date says too little, and further off the time claims too much."""
+    """A future moment: its time if it is within a day, and otherwise its date."""
     is_near = moment - timezone.now() < timedelta(days=1)
     return f"at {moment:%H:%M} UTC" if is_near else f"on {moment.day} {moment:%b}"
 

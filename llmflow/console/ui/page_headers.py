@@ -1,4 +1,4 @@
-"""The top of an object's pages: where it is, its tabs, and what the actor may do to it."""
+"""The top of a page: its title, breadcrumbs, tabs and buttons."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,35 +20,35 @@ _SECTIONS = {
 
 
 @dataclass(frozen=True)
-class Header:
+class PageHeader:
     title: str
     subtitle: str = ""
     # Such as "Disabled". Empty for what is in service.
     state: str = ""
-    trail: Sequence[PageLink] = ()
+    breadcrumbs: Sequence[PageLink] = ()
     tabs: Sequence[PageLink] = ()
     actions: Sequence[PageLink] = ()
-    # The destructive action, which sits apart at the foot of the summary.
-    ending: PageLink | None = None
+    # Disable, revoke or remove. It is shown apart, at the foot of the Summary tab.
+    danger_action: PageLink | None = None
 
 
-def header_of(actor: Actor, entity: Entity) -> Header:
+def header_of(actor: Actor, entity: Entity) -> PageHeader:
     offered = offers_on(actor, entity)
-    return Header(
+    return PageHeader(
         title=name_of(entity),
         subtitle=_subtitle(entity),
         state=state_of(entity),
-        trail=trail_to(entity)[:-1],
+        breadcrumbs=breadcrumbs_to(entity)[:-1],
         tabs=[PageLink(label, url_of(entity, page)) for label, page in _tabs(entity)],
         actions=[link for link in offered if link.style != "danger"],
-        ending=next((link for link in offered if link.style == "danger"), None),
+        danger_action=next((link for link in offered if link.style == "danger"), None),
     )
 
 
-def trail_to(entity: Entity) -> list[PageLink]:
+def breadcrumbs_to(entity: Entity) -> list[PageLink]:
     here = PageLink(name_of(entity), url_of(entity))
     if isinstance(entity, Project):
-        return [*trail_to(entity.team), here]
+        return [*breadcrumbs_to(entity.team), here]
     label, route = _SECTIONS[type(entity)]
     return [PageLink(label, url(route)), here]
 
