@@ -1,1 +1,1 @@
-"""Who gets the next slot. No Django and no I/O; the time is always an argument."""
+"""The rules that decide which request gets the next slot. No Django and no I/O; the time is an argument."""

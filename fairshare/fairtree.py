@@ -1,7 +1,7 @@
 """Orders borrowers as Slurm's Fair Tree orders siblings: by level fairshare, LF = S / U.
 
-S is an organisation's part of all shares and U its part of all usage. Above 1 it has had less than
-its due. With a share and no usage LF is infinite; with no share it is 0, whatever the usage.
+S is an organisation's part of all shares and U its part of all usage. An LF above 1 means that it
+has used less than its share. With a share and no usage LF is infinite; with no share it is always 0.
 """
 
 import math

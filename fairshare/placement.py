@@ -1,91 +1,95 @@
-"""Who goes next, and to which server. It only chooses; the scheduler acts."""
+"""Chooses which waiting ticket goes next, and on which server. It changes nothing; the scheduler does."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fairshare.claims import Claims
-from fairshare.holdings import Tally, Turns
-from fairshare.queue import Queue
-from fairshare.ranking import Key
+from fairshare.counts import Counts
+from fairshare.kept_slots import KeptSlots
+from fairshare.org_queues import OrgQueues
 from fairshare.servers import Servers
-from fairshare.shares import Shares, Standing
-from fairshare.tickets import Need, Ticket
+from fairshare.shares import Shares, ShareStatus
+from fairshare.sorted_items import SortKey
+from fairshare.tickets import SlotNeed, Ticket
+from fairshare.turns import Turns
 
 
-class Move(NamedTuple):
+class Choice(NamedTuple):
     ticket: Ticket
     server: str
-    standing: Standing
-    # If not, it is wide and the server starts keeping slots for it.
+    status: ShareStatus
+    # False when the ticket needs more slots than are free, so the server should start keeping them for it.
     fits: bool
 
 
 @dataclass(frozen=True)
 class Placement:
-    queue: Queue
+    queue: OrgQueues
     servers: Servers
     shares: Shares
-    claims: Claims
+    kept: KeptSlots
     turns: Turns
 
-    def next_move(self, now: float) -> Move | None:
+    def next_choice(self, now: float) -> Choice | None:
         if not self.servers.any_free():
             return None
-        if move := self._met_claim():
-            return move
-        moves = [move for org in self.queue.orgs() if (move := self._choice_of(org, now))]
-        if len(moves) < 2:
-            return moves[0] if moves else None
-        return min(moves, key=lambda move: self.turn(move.ticket.org, move.standing, now))
+        if choice := self._ready_with_kept_slots():
+            return choice
+        choices = [choice for org in self.queue.orgs() if (choice := self._choice_for_org(org, now))]
+        if len(choices) < 2:
+            return choices[0] if choices else None
+        return min(choices, key=lambda choice: self.org_order(choice.ticket.org, choice.status, now))
 
-    def move(self, ticket: Ticket, now: float) -> Move | None:
-        """What could be done for this ticket, were it its turn."""
+    def choice_for(self, ticket: Ticket, now: float) -> Choice | None:
+        """Where this ticket would go if it were its turn, or None if it would have to wait."""
         need = ticket.need
-        standing = self.shares.standing(ticket.org, need.slots, now)
-        if standing is Standing.BORROWING:
-            awaits_own_slot = need.reclaimed_enough and self.shares.reserved.get(ticket.org)
+        status = self.shares.status(ticket.org, need.slots, now)
+        if status is ShareStatus.BORROWING:
+            awaits_own_slot = need.at_reclaim_limit and self.shares.reserved.get(ticket.org)
             if awaits_own_slot or not self.servers.may_lend(need.slots):
                 return None
         if (server := self._with_room(need)) is not None:
-            return Move(ticket, server, standing, True)
-        if need.slots > 1 and standing <= Standing.OWED:
-            keepers = [name for name in need.servers if self.servers.is_up(name) and self._room(name) > 0]
-            if keepers:
-                return Move(ticket, max(keepers, key=self._room), standing, False)
+            return Choice(ticket, server, status, True)
+        if need.slots > 1 and status <= ShareStatus.OWED:
+            candidates = [name for name in need.servers if self.servers.is_up(name) and self._room(name) > 0]
+            if candidates:
+                return Choice(ticket, max(candidates, key=self._room), status, False)
         return None
 
-    def turn(self, org: str, standing: Standing, now: float) -> Key:
+    def org_order(self, org: str, status: ShareStatus, now: float) -> SortKey:
+        """Sorts the organisations that want a slot: the lowest goes first."""
         committed, reserved = self.shares.committed(org), self.shares.reserved.get(org, 0)
-        if standing <= Standing.OWED:
-            # Furthest below as a fraction. Counted in slots, a large owner would always be further
-            # below than a small one when they compete for a part of the pool.
-            return standing, committed / reserved, self.turns.last((org,))
-        return Standing.BORROWING, self.shares.rank(org, now), committed - reserved, self.turns.last((org,))
+        last_turn = self.turns.last((org,))
+        if status <= ShareStatus.OWED:
+            # The smallest fraction of its reservation goes first. If missing slots were counted instead,
+            # a large organisation would always go before a small one.
+            return status, committed / reserved, last_turn
+        return ShareStatus.BORROWING, self.shares.rank(org, now), committed - reserved, last_turn
 
-    def _choice_of(self, org: str, now: float) -> Move | None:
-        """Its first waiter that is owed a slot, or else its first that can run."""
+    def _choice_for_org(self, org: str, now: float) -> Choice | None:
+        """The organisation's first ticket that is owed a slot, or else its first that can run."""
         first = None
         for ticket in self.queue.heads(org):
-            if move := self.move(ticket, now):
-                if move.standing <= Standing.OWED:
-                    return move
-                first = first or move
+            if choice := self.choice_for(ticket, now):
+                if choice.status <= ShareStatus.OWED:
+                    return choice
+                first = first or choice
         return first
 
-    def _met_claim(self) -> Move | None:
-        ahead: Tally[str] = Tally()
-        for ticket, server in self.claims:
+    def _ready_with_kept_slots(self) -> Choice | None:
+        """The first ticket with kept slots that can now run, on their server or on another."""
+        ahead: Counts[str] = Counts()
+        for ticket, server in self.kept:
             if self.servers.free(server) - ahead[server] >= ticket.need.slots:
-                return Move(ticket, server, Standing.OWED, True)
+                return Choice(ticket, server, ShareStatus.OWED, True)
             if (other := self._with_room(ticket.need)) is not None:
-                return Move(ticket, other, Standing.OWED, True)
+                return Choice(ticket, other, ShareStatus.OWED, True)
             ahead.add(server, ticket.need.slots)
         return None
 
     def _room(self, server: str) -> float:
-        return self.servers.free(server) - self.claims.on_server[server]
+        return self.servers.free(server) - self.kept.on_server[server]
 
-    def _with_room(self, need: Need) -> str | None:
+    def _with_room(self, need: SlotNeed) -> str | None:
         roomy = [name for name in need.servers if self._room(name) >= need.slots]
         if len(roomy) < 2:
             return roomy[0] if roomy else None

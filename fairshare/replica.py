@@ -1,13 +1,13 @@
-"""The scheduler of one replica among several. It is told of every replica's tickets, and acts on its own.
+"""The scheduler of one replica among several. It knows every replica's tickets, and acts only on its own.
 
-Each replica runs the same rules on the same tickets, so they agree on who is next and who makes way. When
-it is a remote ticket's turn, its slots are left free, and the ticket is listed in `expected`. A Reclaim
-or a Refusal of a remote ticket is likewise only what its replica is expected to do.
+Each replica runs the same rules on the same tickets, so they agree on who is next and who is reclaimed.
+When it is a remote ticket's turn, its slots are left free and the ticket is listed in `expected`. A Reclaim
+or a Refusal of a remote ticket only predicts what that ticket's replica will do.
 
-Replicas can still decide at the same moment. So a Dispatch stands only once an arbiter has checked its
-`limits` against the true counts: then `confirm` it, or else `undo` it.
+Two replicas can still decide at the same moment. So the caller must check each Dispatch's `limits` against
+the counts that all replicas share, and then `confirm` it or `undo` it.
 
-The `note_` methods take news and decide nothing. Call `tick` after them.
+The `note_` methods record what another replica reported, and decide nothing. Call `tick` after them.
 """
 
 from dataclasses import dataclass
@@ -21,13 +21,14 @@ class RemoteTicket(Ticket):
     replica: str
 
 
-class Limits(NamedTuple):
-    """What the counts may reach with one dispatch."""
+class DispatchLimits(NamedTuple):
+    """The most that the shared counts of slots may be once a dispatch is added to them."""
 
+    # For the slots on the dispatch's server.
     max_active: int | None
-    # For the organisation's within-share slots, unless it borrows.
+    # For the organisation's within-share slots. Applies to a dispatch that does not borrow.
     within_share: int
-    # If it does, for all the slots on the servers in service.
+    # For all the slots on the servers in `in_service`. Applies to a dispatch that borrows.
     borrowing: int
     in_service: list[str]
 
@@ -38,9 +39,9 @@ class ReplicaScheduler(Scheduler):
         super().__init__(settings, now)
 
     def tick(self, now: float) -> list[Decision]:
-        """Remote tickets start like any other, so that what follows takes them into account, and are then
-        put back. Between calls, only what their replicas have reported counts."""
-        claims = [(ticket, server, ticket in self._claims.covered) for ticket, server in self._claims]
+        """Dispatches remote tickets too, so that later decisions in this call allow for them, and then
+        undoes that. A remote ticket counts as running only once its replica has reported it."""
+        kept = [(ticket, server, ticket in self._kept.with_reclaim) for ticket, server in self._kept]
         decisions: list[Decision] = []
         self.expected = []
         for decision in super().tick(now):
@@ -50,17 +51,17 @@ class ReplicaScheduler(Scheduler):
                 decisions.append(decision)
         for expected in reversed(self.expected):
             self.undo(expected, now)
-        for ticket, server, covered in claims:
+        for ticket, server, with_reclaim in kept:
             if ticket in self.expected:
                 self._queue.remove(ticket)
-                self._claims.add(ticket, server, covered)
+                self._kept.add(ticket, server, with_reclaim)
         return decisions
 
-    def limits(self, dispatch: Dispatch) -> Limits:
+    def limits(self, dispatch: Dispatch) -> DispatchLimits:
         org = dispatch.ticket.org
-        # Whether a wide request may cross the reservation has been decided here. It may not cross further.
-        crossed = self._holdings.within_share[org] if dispatch.slots > 1 else 0
-        return Limits(
+        # A request for several slots may have been let past the reservation; the limit is then that total.
+        crossed = self._held_slots.within_share[org] if dispatch.slots > 1 else 0
+        return DispatchLimits(
             self.settings.servers[dispatch.server],
             max(self.reserved(org), crossed),
             self._servers.limit_for(dispatch.slots),
@@ -68,13 +69,13 @@ class ReplicaScheduler(Scheduler):
         )
 
     def confirm(self, dispatch: Dispatch) -> None:
-        """Makes it the newest start, as it is for the replicas that hear of it now."""
+        """Counts the dispatch as starting now, since that is when the other replicas hear of it."""
         self._turns.take(dispatch.ticket)
-        self._queue.rerank(dispatch.ticket)
+        self._queue.reorder(dispatch.ticket)
         self._reclaimer.make_newest(dispatch)
 
     def is_waiting(self, ticket: Ticket) -> bool:
-        return ticket in self._backlog.tickets
+        return ticket in self._waiters.tickets
 
     def reserved(self, org: str) -> int:
         return self._shares.reserved.get(org, 0)
@@ -83,7 +84,7 @@ class ReplicaScheduler(Scheduler):
         return self._shares.usage.totals(now)
 
     def note_waiting(self, ticket: RemoteTicket, now: float) -> None:
-        """It is left out if none of its servers is in service here."""
+        """The ticket is ignored if this replica has none of its servers in service."""
         ticket.arrival = ticket.arrival or next(self._arrivals)
         ticket.queued_at, ticket.need = now, self._servers.need(ticket)
         if ticket.need.servers:

@@ -17,15 +17,15 @@ A ticket's life:
     answer_began  Call it before the first byte of the answer goes to the client. From then on only
                   `reclaim_streams` can reclaim it. If it comes after a Reclaim that was not carried
                   out, that reclaim is called off, and another victim is sought.
-    finish        It stopped running or waiting, for whatever reason. `cancel` is the same call. Both
-                  accept a ticket in any state, any number of times, so they belong in a `finally`.
+    finish        It stopped running or waiting, for whatever reason. This call accepts a ticket in
+                  any state, any number of times, so it belongs in a `finally`.
     requeue       After a failed attempt or a reclaim: frees its slots and puts it ahead of its person's
-                  other requests, with a fresh timeout, where no flood can shed it. Set `ticket.avoid`
-                  first. `finish` and then `submit` of the same ticket does this in two steps.
+                  other requests, with a fresh timeout; new requests cannot push it out. Set
+                  `ticket.avoid` first. `finish` and then `submit` does the same in two steps.
     undo          Takes back a dispatch that was never carried out.
 
 Servers are known by name and start UP. One on TRIAL runs a single request, marked `Dispatch.trial`,
-and gets another when that one finishes; so report the verdict with `set_server_state` before `finish`.
+and gets another when that one finishes; so report how it went with `set_server_state` before `finish`.
 Organisations and teams that the settings do not name have no share and weigh 1.
 """
 
@@ -35,18 +35,19 @@ from dataclasses import replace
 from itertools import count
 
 from fairshare import priority
-from fairshare.backlog import Backlog
-from fairshare.claims import Claims
-from fairshare.entitlement import SlotSeconds
-from fairshare.holdings import Holdings, Turns
-from fairshare.placement import Move, Placement
-from fairshare.queue import Queue
+from fairshare.held_slots import HeldSlots
+from fairshare.kept_slots import KeptSlots
+from fairshare.org_queues import OrgQueues
+from fairshare.placement import Choice, Placement
 from fairshare.reclaim import Reclaimer
 from fairshare.servers import MAX_RECLAIMS, Servers, ServerState
 from fairshare.settings import Settings
-from fairshare.shares import Shares, Standing
+from fairshare.shares import Shares, ShareStatus
+from fairshare.slot_time import SlotSeconds
 from fairshare.snapshot import Snapshot, take_snapshot
 from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
+from fairshare.turns import Turns
+from fairshare.waiters import Waiters
 
 __all__ = [
     "Decision",
@@ -67,31 +68,32 @@ class Scheduler:
     def __init__(self, settings: Settings, now: float) -> None:
         self.settings = settings
         self.next_tick: float | None = None
-        self._holdings, self._turns, self._claims = Holdings(), Turns(), Claims()
-        self._servers = Servers(self._holdings)
-        self._shares = Shares(self._holdings, self._claims, settings.half_life)
-        # Every waiter is in the backlog, and either in the queue or among the claims.
-        self._backlog = Backlog()
-        self._queue = Queue(self._holdings, self._turns, lambda team: self.settings.weight(team))
-        self._placement = Placement(self._queue, self._servers, self._shares, self._claims, self._turns)
-        self._reclaimer = Reclaimer(self._placement, self._holdings)
+        self._held_slots, self._turns, self._kept = HeldSlots(), Turns(), KeptSlots()
+        self._servers = Servers(self._held_slots)
+        self._shares = Shares(self._held_slots, self._kept, settings.half_life)
+        # Every waiting ticket is in `_waiters`, and also in either `_queue` or `_kept`.
+        self._waiters = Waiters()
+        self._queue = OrgQueues(self._held_slots, self._turns, lambda team: self.settings.weight(team))
+        self._placement = Placement(self._queue, self._servers, self._shares, self._kept, self._turns)
+        self._reclaimer = Reclaimer(self._placement, self._held_slots)
         self._running: dict[Ticket, Dispatch] = {}
         self._turns_before: dict[Ticket, list[int]] = {}
         self._arrivals = count(1)
         self.reconfigure(settings, now)
 
     def submit(self, ticket: Ticket, now: float) -> list[Decision]:
-        if ticket in self._running or ticket in self._backlog.tickets:
+        if ticket in self._running or ticket in self._waiters.tickets:
             raise ValueError("this ticket is waiting or running already")
         ticket.arrival = ticket.arrival or next(self._arrivals)
         ticket.need = self._servers.need(ticket)
-        # One with no reservation can be reclaimed again and again, and must still come to an end.
+        # A ticket whose organisation has no reservation can be reclaimed without end, so its timeout
+        # stops being renewed.
         if ticket.reclaims <= MAX_RECLAIMS:
             ticket.queued_at = now
         if not ticket.need.servers:
             return [Refusal(ticket, Reason.NO_SERVER), *self.tick(now)]
-        if not self._backlog.tickets and (move := self._placement.move(ticket, now)) and move.fits:
-            return [self._start(move, now), *self.tick(now)]
+        if not self._waiters.tickets and (choice := self._placement.choice_for(ticket, now)) and choice.fits:
+            return [self._start(choice, now), *self.tick(now)]
         self._enqueue(ticket, now)
         return self.tick(now)
 
@@ -104,14 +106,12 @@ class Scheduler:
         self._withdraw(ticket, now)
         return self.tick(now)
 
-    cancel = finish
-
     def requeue(self, ticket: Ticket, now: float) -> list[Decision]:
         self._withdraw(ticket, now)
         return self.submit(ticket, now)
 
     def undo(self, ticket: Ticket, now: float) -> None:
-        """It waits again in its old place. Nothing is decided until the next call, which may pick it anew."""
+        """Puts a dispatched ticket back in its old place. The next call may dispatch it again."""
         self._turns.restore(ticket, self._turns_before[ticket])
         self._stop(ticket, now)
         ticket.attempts -= 1
@@ -121,16 +121,16 @@ class Scheduler:
 
     def tick(self, now: float) -> list[Decision]:
         decisions: list[Decision] = []
-        if self._backlog.tickets:
-            self._serve(decisions, now)
+        if self._waiters.tickets:
+            self._dispatch_and_refuse(decisions, now)
         elif self.next_tick is None and not self._reclaimer.silent_since:
             return decisions
-        self._reclaimer.watch(self._backlog.slots, now)
+        self._reclaimer.track_waiting(self._waiters.slots, now)
         while (reclaims := self._reclaimer.for_waiter(self.settings, now)) is not None:
             decisions += reclaims
-            # A claim that moved, or went ahead of another, may have let someone in.
+            # The reclaim may have moved kept slots to another server or ticket, so that someone can run now.
             self._dispatch(decisions, now)
-            self._reclaimer.watch(self._backlog.slots, now)
+            self._reclaimer.track_waiting(self._waiters.slots, now)
         decisions += self._reclaimer.for_silent_streams(self.settings, now)
         self._set_timer(now)
         return decisions
@@ -150,30 +150,30 @@ class Scheduler:
     def reconfigure(
         self, settings: Settings, now: float, states: Mapping[str, ServerState] | None = None
     ) -> list[Decision]:
-        """What runs goes on, even on a server that is gone. Those not in `states` keep their state."""
+        """Running requests go on, even on a server that is gone. Servers not in `states` keep their state."""
         before, self.settings = self.settings, settings
         reserved = self._shares.reserved
         self._servers.configure(settings, states or {})
         self._shares.configure(settings, self._servers.capacity, now)
-        lapsed = {
+        loses_kept_slots = {
             ticket
-            for ticket, server in self._claims
+            for ticket, server in self._kept
             if not self._servers.is_up(server)
             or settings.servers[server] != before.servers[server]
             or self._shares.reserved.get(ticket.org, 0) < reserved.get(ticket.org, 0)
         }
         reweighed = settings.weights != before.weights
         refusals: list[Decision] = []
-        for ticket in list(self._backlog.tickets):
+        for ticket in list(self._waiters.tickets):
             need = self._servers.need(ticket)
             if not need.servers:
                 refusals.append(self._refuse(ticket, Reason.NO_SERVER, now))
-            elif need != ticket.need or ticket in lapsed:
+            elif need != ticket.need or ticket in loses_kept_slots:
                 self._dequeue(ticket, now)
                 ticket.need = need
                 self._enqueue(ticket, now)
             elif reweighed:
-                self._queue.rerank(ticket)
+                self._queue.reorder(ticket)
         return refusals + self.tick(now)
 
     def charge(self, org: str, usage: float, now: float) -> None:
@@ -181,36 +181,36 @@ class Scheduler:
         self._shares.charge(org, usage, now)
 
     def snapshot(self, now: float) -> Snapshot:
-        running, waiters = self._running.values(), self._backlog.tickets
+        running, waiters = self._running.values(), self._waiters.tickets
         return take_snapshot(
-            self.settings, self._servers, self._shares, self._holdings, running, waiters, now
+            self.settings, self._servers, self._shares, self._held_slots, running, waiters, now
         )
 
     def drain_slot_seconds(self, now: float) -> dict[str, SlotSeconds]:
-        """By organisation, since the last call. Those with nothing to report are left out."""
-        return self._shares.entitlements.drain(now)
+        """By organisation, since the last call. Organisations with none are left out."""
+        return self._shares.slot_time.take_totals(now)
 
-    def _serve(self, decisions: list[Decision], now: float) -> None:
-        while ticket := self._backlog.expired(self.settings, now):
+    def _dispatch_and_refuse(self, decisions: list[Decision], now: float) -> None:
+        while ticket := self._waiters.expired(self.settings, now):
             decisions.append(self._refuse(ticket, Reason.TIMEOUT, now))
         self._dispatch(decisions, now)
-        while ticket := self._backlog.excess(self.settings):
-            had_claim = ticket in self._claims
+        while ticket := self._waiters.excess(self.settings):
+            had_kept_slots = ticket in self._kept
             decisions.append(self._refuse(ticket, Reason.SHED, now))
-            if had_claim:
+            if had_kept_slots:
                 self._dispatch(decisions, now)
 
     def _dispatch(self, decisions: list[Decision], now: float) -> None:
-        while move := self._placement.next_move(now):
-            if move.fits:
-                self._dequeue(move.ticket, now)
-                decisions.append(self._start(move, now))
+        while choice := self._placement.next_choice(now):
+            if choice.fits:
+                self._dequeue(choice.ticket, now)
+                decisions.append(self._start(choice, now))
             else:
-                self._queue.remove(move.ticket)
-                self._claims.add(move.ticket, move.server, covered=False)
+                self._queue.remove(choice.ticket)
+                self._kept.add(choice.ticket, choice.server, with_reclaim=False)
 
     def _set_timer(self, now: float) -> None:
-        deadlines = (deadline for deadline, _ in self._backlog.deadlines(self.settings))
+        deadlines = (deadline for deadline, _ in self._waiters.deadlines(self.settings))
         due = min([self._reclaimer.next_due(self.settings, now), *deadlines])
         self.next_tick = None if due == math.inf else due
 
@@ -221,28 +221,28 @@ class Scheduler:
     def _withdraw(self, ticket: Ticket, now: float) -> None:
         if ticket in self._running:
             self._stop(ticket, now)
-        elif ticket in self._backlog.tickets:
+        elif ticket in self._waiters.tickets:
             self._dequeue(ticket, now)
 
     def _enqueue(self, ticket: Ticket, now: float) -> None:
-        self._backlog.add(ticket)
+        self._waiters.add(ticket)
         self._queue.add(ticket)
-        self._account(ticket.org, now)
+        self._record_slot_time(ticket.org, now)
 
     def _dequeue(self, ticket: Ticket, now: float) -> None:
-        self._backlog.remove(ticket)
-        (self._claims if ticket in self._claims else self._queue).remove(ticket)
-        self._account(ticket.org, now)
+        self._waiters.remove(ticket)
+        (self._kept if ticket in self._kept else self._queue).remove(ticket)
+        self._record_slot_time(ticket.org, now)
 
-    def _start(self, move: Move, now: float) -> Dispatch:
-        ticket, server = move.ticket, self._servers.by_name[move.server]
-        if borrowed := move.standing is Standing.BORROWING:
+    def _start(self, choice: Choice, now: float) -> Dispatch:
+        ticket, server = choice.ticket, self._servers.by_name[choice.server]
+        if borrowed := choice.status is ShareStatus.BORROWING:
             number = priority.borrowing(self._shares.rank(ticket.org, now), ticket.batch)
         else:
             number = priority.within_share(ticket.batch)
         if trial := server.state is ServerState.TRIAL:
             server.trial = ticket
-        dispatch = Dispatch(ticket, move.server, ticket.need.slots, number, borrowed, trial)
+        dispatch = Dispatch(ticket, choice.server, ticket.need.slots, number, borrowed, trial)
         ticket.attempts += 1
         self._run(dispatch, now)
         return dispatch
@@ -251,20 +251,20 @@ class Scheduler:
         ticket = dispatch.ticket
         self._running[ticket] = dispatch
         self._turns_before[ticket] = self._turns.take(ticket)
-        self._holdings.take(dispatch)
+        self._held_slots.take(dispatch)
         self._reclaimer.started(dispatch, now)
-        self._queue.rerank(ticket)
-        self._account(ticket.org, now)
+        self._queue.reorder(ticket)
+        self._record_slot_time(ticket.org, now)
 
     def _stop(self, ticket: Ticket, now: float) -> None:
         dispatch = self._running.pop(ticket)
         del self._turns_before[ticket]
         if (server := self._servers.by_name.get(dispatch.server)) and server.trial is ticket:
             server.trial = None
-        self._holdings.release(dispatch)
+        self._held_slots.release(dispatch)
         self._reclaimer.ended(dispatch)
-        self._queue.rerank(ticket)
-        self._account(ticket.org, now)
+        self._queue.reorder(ticket)
+        self._record_slot_time(ticket.org, now)
 
-    def _account(self, org: str, now: float) -> None:
-        self._shares.entitlements.record(org, self._holdings.of(org), self._backlog.slots[org], now)
+    def _record_slot_time(self, org: str, now: float) -> None:
+        self._shares.slot_time.record(org, self._held_slots.of(org), self._waiters.slots[org], now)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
 
-from fairshare.holdings import Holdings
+from fairshare.held_slots import HeldSlots
 from fairshare.settings import Settings
-from fairshare.tickets import Need, Ticket
+from fairshare.tickets import SlotNeed, Ticket
 
-# After this many, a request waits for a slot that cannot be taken from it, if its organisation has any.
+# After this many reclaims, a request stops borrowing, unless its organisation has no reservation.
 MAX_RECLAIMS = 2
 
 
@@ -18,7 +18,7 @@ class ServerState(StrEnum):
     UP = "up"
     # One request at a time, as a half-open breaker allows.
     TRIAL = "trial"
-    # Failing or draining: it gets nothing new, and what runs on it goes on.
+    # Failing or draining: the server gets no new requests, and its running ones go on.
     DOWN = "down"
 
 
@@ -27,12 +27,12 @@ class Server:
     max_active: int | None = None
     state: ServerState = ServerState.UP
     trial: Ticket | None = None
-    weight: float = 1.0
+    size: float = 1.0
 
 
 class Servers:
-    def __init__(self, holdings: Holdings) -> None:
-        self._held = holdings.on_server
+    def __init__(self, held_slots: HeldSlots) -> None:
+        self._held = held_slots.on_server
         self.by_name: dict[str, Server] = {}
         self._serving: dict[str, Server] = {}
         self.capacity = self._borrowing_limit = self._headroom = 0
@@ -45,33 +45,33 @@ class Servers:
             if states.get(name, server.state) is not server.state:
                 server.state, server.trial = states[name], None
             # A server with no limit is taken to be as large as the others are on average.
-            server.weight = server.max_active or (sum(limits) / len(limits) if limits else 1.0)
+            server.size = server.max_active or (sum(limits) / len(limits) if limits else 1.0)
         self._serving = {
             name: server for name, server in self.by_name.items() if server.state is not ServerState.DOWN
         }
-        self.capacity = self._healthy_part(settings.capacity)
+        self.capacity = self._capacity_in_service(settings.capacity)
         ceiling = sum(server.max_active or math.inf for server in self._serving.values())
         limit = math.ceil(min(round(self.capacity * settings.overcommit, 6), ceiling))
         self._borrowing_limit, self._headroom = limit - settings.headroom, settings.headroom
 
-    def _healthy_part(self, capacity: int) -> int:
+    def _capacity_in_service(self, capacity: int) -> int:
         if not self._serving:
             return 0
-        serving = sum(Fraction(server.weight) for server in self._serving.values())
-        return max(1, capacity * serving // sum(Fraction(server.weight) for server in self.by_name.values()))
+        serving = sum(Fraction(server.size) for server in self._serving.values())
+        return max(1, capacity * serving // sum(Fraction(server.size) for server in self.by_name.values()))
 
-    def need(self, ticket: Ticket) -> Need:
-        """Names its servers that are in service, in the order of the settings, which settles ties."""
+    def need(self, ticket: Ticket) -> SlotNeed:
+        """The slots that the ticket needs, and the servers that could run it, in the settings' order."""
         names = [name for name in self._serving if name in ticket.servers]
         if ticket.avoid:
-            # It waits for another server rather than take this one: a dead server always has room.
+            # A retry waits for another server, since the one that failed it would always have room.
             names = [name for name in names if name not in ticket.avoid] or names
         slots = ticket.slots
         if slots > 1 and names:
             sizes = {name: self._serving[name].max_active or slots for name in names}
             slots = min(slots, max(sizes.values()))
             names = [name for name in names if sizes[name] >= slots]
-        return Need(tuple(names), slots, ticket.reclaims >= MAX_RECLAIMS)
+        return SlotNeed(tuple(names), slots, ticket.reclaims >= MAX_RECLAIMS)
 
     def free(self, name: str) -> float:
         server = self._serving[name]
@@ -86,7 +86,7 @@ class Servers:
         return any(self.free(name) > 0 for name in self._serving)
 
     def load(self, name: str) -> float:
-        return self._held[name] / self._serving[name].weight
+        return self._held[name] / self._serving[name].size
 
     def is_up(self, name: str) -> bool:
         return name in self._serving and self._serving[name].state is ServerState.UP
@@ -95,14 +95,15 @@ class Servers:
         return name in self._serving and self._serving[name].max_active is None
 
     def limit_for(self, slots: int) -> int:
-        """What the pool may hold with this borrower. A wide one may pass the limit, unless into headroom.
+        """The most slots that the pool may hold once a borrower of this many slots has started.
 
-        Slots come free one at a time, so narrow borrowers would otherwise take them all, whatever its rank.
+        Slots come free one at a time, so one-slot borrowers would take them all before a larger one fitted.
+        A larger one may therefore start on one free slot, unless the pool keeps headroom.
         """
         return self._borrowing_limit + (0 if self._headroom else slots - 1)
 
     def may_lend(self, slots: int) -> bool:
-        # What still runs on a draining server takes nothing from the others.
+        # Requests that still run on a draining server use none of the capacity that is in service.
         held = sum(self._held[name] for name in self._serving)
         # An empty pool takes anyone, or a request wider than the limit could never run.
         return held + slots <= self.limit_for(slots) or not held

@@ -1,9 +1,9 @@
-"""What a pool's scheduler is told. The names are those of the configuration file."""
+"""The settings of one pool's scheduler, under the names that the configuration file gives them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fairshare.apportion import Share
+from fairshare.reservations import Share
 
 
 @dataclass(frozen=True, kw_only=True)

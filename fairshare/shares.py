@@ -1,36 +1,39 @@
-"""Where an organisation stands: its reservation, whether a request is within it, and its rank."""
+"""Each organisation's reservation, its rank among borrowers, and whether a request is within its share."""
 
 from enum import IntEnum
 
 from fairshare import fairtree
-from fairshare.apportion import reservations
-from fairshare.claims import Claims
-from fairshare.entitlement import Entitlements
-from fairshare.holdings import Holdings
+from fairshare.held_slots import HeldSlots
+from fairshare.kept_slots import KeptSlots
+from fairshare.reservations import reservations
 from fairshare.settings import Settings
+from fairshare.slot_time import SlotTime
 from fairshare.usage import DecayedUsage
 
-# An organisation that holds exactly its reservation has an average that nears it for ever, possibly
-# from above. Without this margin its own narrow requests would then shut out its wide ones.
+# If an organisation holds exactly its reservation, its moving average may stay just above that for ever.
+# Without this margin, its requests for one slot would then keep out its requests for several.
 AVERAGE_MARGIN = 1.01
 
 
-class Standing(IntEnum):
-    # Wide, crossing the reservation, and the organisation has lately had less than that.
+class ShareStatus(IntEnum):
+    """How a request compares with its organisation's reservation. A lower value is served sooner."""
+
+    # The request needs several slots and would pass the reservation, which is allowed because the
+    # organisation has held less than its reservation on average.
     CROSSING = 0
-    # Fits the reservation beside all that the organisation holds.
+    # The request fits the reservation, counting every slot that the organisation holds.
     OWED = 1
-    # Fits it beside the within-share slots alone: it has an owner's priority, but a borrower's turn.
-    # Were borrowed slots counted for the priority, an organisation with many clients would never
-    # drop below its reservation again, and would borrow everything.
+    # The request fits the reservation only if borrowed slots are not counted. It waits with the borrowers,
+    # but runs as an owner. Otherwise an organisation with many clients would stay above its reservation,
+    # and all its requests would run as borrowers.
     WITHIN = 2
     BORROWING = 3
 
 
 class Shares:
-    def __init__(self, holdings: Holdings, claims: Claims, half_life: float) -> None:
-        self._holdings, self._claims = holdings, claims
-        self.entitlements = Entitlements()
+    def __init__(self, held_slots: HeldSlots, kept: KeptSlots, half_life: float) -> None:
+        self._held_slots, self._kept = held_slots, kept
+        self.slot_time = SlotTime()
         self.usage = DecayedUsage(half_life)
         self.reserved: dict[str, int] = {}
         self._shares: dict[str, float] = {}
@@ -39,7 +42,7 @@ class Shares:
 
     def configure(self, settings: Settings, capacity: int, now: float) -> None:
         self.reserved = reservations(settings.shares, capacity)
-        self.entitlements.configure(self.reserved, capacity, now)
+        self.slot_time.configure(self.reserved, capacity, now)
         self.usage.set_half_life(settings.half_life, now)
         self._shares = {org: float(share) for org, share in settings.shares.items()}
         self._ranks = {}
@@ -61,19 +64,20 @@ class Shares:
         return self._ranks[org]
 
     def committed(self, org: str) -> int:
-        """What it holds, and what servers are keeping for it."""
-        return self._holdings.of(org) + self._claims.by_org[org]
+        """The slots that the organisation holds, and those that servers are keeping for it."""
+        return self._held_slots.of(org) + self._kept.by_org[org]
 
-    def standing(self, org: str, slots: int, now: float) -> Standing:
+    def status(self, org: str, slots: int, now: float) -> ShareStatus:
         reserved, committed = self.reserved.get(org, 0), self.committed(org)
         if committed + slots <= reserved:
-            return Standing.OWED
-        within = self._holdings.within_share[org] + self._claims.by_org[org]
+            return ShareStatus.OWED
+        within = self._held_slots.within_share[org] + self._kept.by_org[org]
         crosses = slots > 1 and within < reserved
-        if crosses and self.entitlements.average(org, now) < reserved * AVERAGE_MARGIN:
-            return Standing.CROSSING if committed < reserved else Standing.WITHIN
-        return Standing.WITHIN if within + slots <= reserved else Standing.BORROWING
+        if crosses and self.slot_time.average(org, now) < reserved * AVERAGE_MARGIN:
+            return ShareStatus.CROSSING if committed < reserved else ShareStatus.WITHIN
+        return ShareStatus.WITHIN if within + slots <= reserved else ShareStatus.BORROWING
 
     def may_cross_at(self, org: str) -> float:
-        # A moment late, so that rounding cannot leave the average on the wrong side.
-        return self.entitlements.average_falls_to(org, self.reserved.get(org, 0) * AVERAGE_MARGIN) + 1e-3
+        """When the organisation's average will be low enough for a request to be CROSSING."""
+        # A millisecond late, so that rounding cannot leave the average on the wrong side.
+        return self.slot_time.average_falls_to(org, self.reserved.get(org, 0) * AVERAGE_MARGIN) + 1e-3

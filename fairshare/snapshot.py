@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fairshare.holdings import Holdings
+from fairshare.held_slots import HeldSlots
 from fairshare.servers import Servers, ServerState
 from fairshare.settings import Settings
 from fairshare.shares import Shares
-from fairshare.tickets import Dispatch, Member, Ticket
+from fairshare.tickets import Dispatch, Ticket, TreePath
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +28,10 @@ class OrgSnapshot:
     borrowed: int
     waiting: int
     usage: float
-    # Infinite with a share and no usage.
+    # Fair Tree's level fairshare. It is infinite for an organisation with a share and no usage.
     level: float
     rank: int
-    # Those that hold or wait.
+    # Only the teams that hold slots or have waiting requests.
     teams: dict[str, TeamSnapshot]
 
 
@@ -57,31 +57,31 @@ def take_snapshot(
     settings: Settings,
     servers: Servers,
     shares: Shares,
-    holdings: Holdings,
+    held_slots: HeldSlots,
     running: Collection[Dispatch],
     waiters: Collection[Ticket],
     now: float,
 ) -> Snapshot:
-    waiting = Counter(ticket.lineage[1] for ticket in waiters)
-    borrowed: Counter[Member] = Counter()
+    waiting = Counter(ticket.paths[1] for ticket in waiters)
+    borrowed: Counter[TreePath] = Counter()
     for dispatch in running:
-        borrowed[dispatch.ticket.lineage[1]] += dispatch.slots if dispatch.borrowed else 0
+        borrowed[dispatch.ticket.paths[1]] += dispatch.slots if dispatch.borrowed else 0
     teams: defaultdict[str, dict[str, TeamSnapshot]] = defaultdict(dict)
-    for member in sorted({*waiting, *borrowed}):
-        org, team = member
+    for path in sorted({*waiting, *borrowed}):
+        org, team = path
         teams[org][team] = TeamSnapshot(
             weight=settings.weight(team),
-            held=holdings.by_member[member],
-            borrowed=borrowed[member],
-            waiting=waiting[member],
+            held=held_slots.by_path[path],
+            borrowed=borrowed[path],
+            waiting=waiting[path],
         )
     levels = dict.fromkeys(teams, 0.0) | shares.levels(now)
     orgs = {
         org: OrgSnapshot(
             share=float(settings.shares.get(org, 0)),
             reserved=shares.reserved.get(org, 0),
-            held=holdings.of(org),
-            borrowed=holdings.of(org) - holdings.within_share[org],
+            held=held_slots.of(org),
+            borrowed=held_slots.of(org) - held_slots.within_share[org],
             waiting=sum(team.waiting for team in teams[org].values()),
             usage=shares.usage.of(org, now),
             level=level,
@@ -92,13 +92,13 @@ def take_snapshot(
     }
     return Snapshot(
         capacity=servers.capacity,
-        held=sum(holdings.on_server.values()),
+        held=sum(held_slots.on_server.values()),
         waiting=len(waiters),
         waiting_bytes=sum(ticket.size for ticket in waiters),
         orgs=orgs,
         servers={
             name: ServerSnapshot(
-                state=server.state, max_active=server.max_active, held=holdings.on_server[name]
+                state=server.state, max_active=server.max_active, held=held_slots.on_server[name]
             )
             for name, server in servers.by_name.items()
         },

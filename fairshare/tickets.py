@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-# An organisation is (org,), a team (org, team) and a person (org, team, person).
-Member = tuple[str, ...]
+# A place in the tree of accounts: an organisation is (org,), a team (org, team), and a person
+# (org, team, person).
+TreePath = tuple[str, ...]
 
 
-class Need(NamedTuple):
+class SlotNeed(NamedTuple):
     """What a ticket waits for. Of one organisation's tickets with the same need, all can run or none."""
 
     servers: tuple[str, ...]
     slots: int
-    reclaimed_enough: bool
+    # The ticket has been reclaimed `MAX_RECLAIMS` times.
+    at_reclaim_limit: bool
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -27,17 +29,17 @@ class Ticket:
     servers: Collection[str]
     slots: int = 1
     batch: bool = False
-    # The bytes that it occupies while it waits.
+    # The bytes of the request's body, which count against `queue_bytes`.
     size: int = 0
     streams: bool = False
-    # Those that it is expected to use. No rule depends on them.
+    # Estimated tokens, for metrics only.
     tokens: int = 0
-    # Used only when none of its other servers is in service. Change it between attempts.
+    # Servers to use only if no other is in service. Change this only between attempts.
     avoid: Collection[str] = ()
 
-    # The rest is the scheduler's to write.
-    lineage: tuple[Member, Member, Member] = field(init=False, repr=False)
-    need: Need = field(init=False, default=Need((), 0, False))
+    # Only the scheduler writes the fields below.
+    paths: tuple[TreePath, TreePath, TreePath] = field(init=False, repr=False)
+    need: SlotNeed = field(init=False, default=SlotNeed((), 0, False))
     arrival: int = field(init=False, default=0)
     queued_at: float = field(init=False, default=0.0)
     attempts: int = field(init=False, default=0)
@@ -46,19 +48,19 @@ class Ticket:
     def __post_init__(self) -> None:
         if self.slots < 1:
             raise ValueError(f"a ticket needs at least one slot, not {self.slots}")
-        self.lineage = (self.org,), (self.org, self.team), (self.org, self.team, self.person)
+        self.paths = (self.org,), (self.org, self.team), (self.org, self.team, self.person)
 
 
 @dataclass(eq=False, slots=True)
 class Dispatch:
-    """Run it. `slots` is what it holds: the ticket's, capped at what one server has."""
+    """The server, priority and slots for one attempt. `slots` is the ticket's, capped at one server's."""
 
     ticket: Ticket
     server: str
     slots: int
     priority: int
     borrowed: bool
-    # It is the one request that a server on trial gets.
+    # True for the one request that a server on trial gets.
     trial: bool
 
 
@@ -74,13 +76,13 @@ class Reason(StrEnum):
     SHED = "shed"
     TIMEOUT = "timeout"
     NO_SERVER = "no_server"
-    # Never the scheduler's own: the replica cannot reach the counts that it shares with the others.
+    # Given by a replica that cannot reach Redis, never by the scheduler.
     CUT_OFF = "cut_off"
 
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
-    """It has left the queue without running."""
+    """The ticket has left the queue without running."""
 
     ticket: Ticket
     reason: Reason

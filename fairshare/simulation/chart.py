@@ -1,9 +1,9 @@
-"""Outcomes as an SVG: one panel of stacked slots over time for each."""
+"""Results as an SVG: one panel of stacked slots over time for each."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from fairshare.simulation.scenario import Outcome, Policy, Scenario
+from fairshare.simulation.scenario import Policy, Result, Scenario
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999"]
@@ -18,13 +18,13 @@ TITLES = {
 }
 
 
-def chart(scenario: Scenario, outcomes: Sequence[Outcome]) -> str:
-    # Where the engines ignore priorities, the two controls are one picture.
-    if len(outcomes) > 1 and outcomes[-1].running == outcomes[-2].running:
-        outcomes = outcomes[:-1]
+def chart(scenario: Scenario, results: Sequence[Result]) -> str:
+    # Where the engines ignore priorities, the last two policies give the same picture.
+    if len(results) > 1 and results[-1].running == results[-2].running:
+        results = results[:-1]
     top = 76 + LINE_HEIGHT * (1 + (len(scenario.orgs) - 1) // LEGEND_COLUMNS)
-    height = top + PANEL_HEIGHT * len(outcomes) - 24
-    peak = max(1, *(round(sum(second.values())) for outcome in outcomes for second in outcome.running))
+    height = top + PANEL_HEIGHT * len(results) - 24
+    peak = max(1, *(round(sum(second.values())) for result in results for second in result.running))
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img" '
         'font-family="system-ui, sans-serif" font-size="13" fill="#24292f">',
@@ -33,8 +33,8 @@ def chart(scenario: Scenario, outcomes: Sequence[Outcome]) -> str:
         _text(LEFT, 30, "Slots in use by each organisation (simulated)", 'font-size="17" font-weight="600"'),
         *_legend(scenario),
     ]
-    for number, outcome in enumerate(outcomes):
-        panel = _panel(scenario, outcome, peak)
+    for number, result in enumerate(results):
+        panel = _panel(scenario, result, peak)
         parts += [f'<g transform="translate(0 {top + number * PANEL_HEIGHT})">', *panel, "</g>"]
     return "\n".join([*parts, "</svg>", ""])
 
@@ -47,7 +47,7 @@ def _legend(scenario: Scenario) -> Iterator[str]:
         yield _text(x + 18, y, f"{org}, share {float(scenario.settings.shares.get(org, 0)):.1%}")
 
 
-def _panel(scenario: Scenario, outcome: Outcome, peak: int) -> Iterator[str]:
+def _panel(scenario: Scenario, result: Result, peak: int) -> Iterator[str]:
     def x(second: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * second / scenario.seconds, 1)
 
@@ -59,14 +59,16 @@ def _panel(scenario: Scenario, outcome: Outcome, peak: int) -> Iterator[str]:
     times = [0, *((span.start + span.stop) / 2 for span in spans), scenario.seconds]
     floor = [0.0] * len(times)
     for number, org in enumerate(scenario.orgs):
-        means = [outcome.mean_running(org, span) for span in [spans[0], *spans, spans[-1]]]
+        means = [result.mean_running(org, span) for span in [spans[0], *spans, spans[-1]]]
         roof = [below + mean for below, mean in zip(floor, means, strict=True)]
         outline = [*zip(times, roof, strict=True), *reversed([*zip(times, floor, strict=True)])]
         points = " ".join(f"{x(second):g},{y(slots):g}" for second, slots in outline)
         yield f'<polygon points="{points}" fill="{_colour(number)}"/>'
         floor = roof
-    received = " : ".join(f"{outcome.part(org, scenario.contested):.1%}" for org in scenario.orgs[:6])
-    yield _text(LEFT, -9, TITLES[outcome.policy], 'font-size="14" font-weight="600"')
+    received = " : ".join(
+        f"{result.fraction_received(org, scenario.contested):.1%}" for org in scenario.orgs[:6]
+    )
+    yield _text(LEFT, -9, TITLES[result.policy], 'font-size="14" font-weight="600"')
     yield _text(RIGHT, -9, f"while all compete, {received}", 'text-anchor="end"')
     for slots in (0, peak // 2, peak):
         yield _text(LEFT - 8, y(slots) + 4, str(slots), 'text-anchor="end" fill="#57606a"')

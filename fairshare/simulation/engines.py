@@ -19,18 +19,19 @@ class Sequence:
     priority: int
     borrowed: bool
     blocks: int
-    left: int
+    blocks_left: int
     arrival: int = 0
 
 
 class Engine:
-    """As it stands, llama.cpp: fixed slots, filled in order of arrival."""
+    """Fixed slots, filled in order of arrival, as in llama.cpp."""
 
     def __init__(self, slots: int | None) -> None:
         self.slots = slots or math.inf
         self.kv_blocks = 0
         self.running: list[Sequence] = []
-        # "borrower", "owner", or "owner before a borrower", which priorities should rule out.
+        # By who was preempted: "borrower", "owner", or "owner before a borrower". Priorities should
+        # rule out the last.
         self.preemptions: Counter[str] = Counter()
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
         self._arrivals = count()
@@ -48,17 +49,17 @@ class Engine:
             self.running.append(heapq.heappop(self._waiting)[1])
 
     def step(self) -> list[Sequence]:
-        """Returns those that finished."""
+        """Generates one block for each running sequence, and returns the sequences that finished."""
         for sequence in self.running:
             sequence.blocks += 1
-            sequence.left -= 1
-        finished = [sequence for sequence in self.running if not sequence.left]
+            sequence.blocks_left -= 1
+        finished = [sequence for sequence in self.running if not sequence.blocks_left]
         if finished:
-            self.running = [sequence for sequence in self.running if sequence.left]
+            self.running = [sequence for sequence in self.running if sequence.blocks_left]
         return finished
 
     def kv_used(self) -> int:
-        """With the block that each is about to write."""
+        """The KV blocks of the running sequences, counting the one that each is about to write."""
         return sum(sequence.blocks + 1 for sequence in self.running) if self.kv_blocks else 0
 
     def _order(self, sequence: Sequence) -> tuple[int, int]:
@@ -69,11 +70,11 @@ class Engine:
 
 
 class Vllm(Engine):
-    """The priority policy: a waiting heap, and preemption only when a running sequence lacks a block."""
+    """vLLM's priority policy, which preempts only when a running sequence finds no free KV block."""
 
     def __init__(self, slots: int | None, capacity: float) -> None:
         super().__init__(slots)
-        # By the meaning of `capacity`, that many of the longest sequences just fit.
+        # The KV cache is sized so that exactly `capacity` of the longest sequences fit.
         self.kv_blocks = math.ceil(max(1, capacity) * (PROMPT_BLOCKS[1] + OUTPUT_BLOCKS[1]))
 
     def schedule(self) -> None:

@@ -11,7 +11,7 @@ from fairshare.scheduler import Settings
 
 class Policy(StrEnum):
     LLMFLOW = "llmflow"
-    # The controls send every request on at once, and leave the waiting to the engine.
+    # For comparison, these two send every request on at once and leave the waiting to the engine.
     PRIORITIES_ONLY = "priorities, no queue"
     NO_PRIORITIES = "no priorities"
 
@@ -43,13 +43,13 @@ class Scenario:
 
     @property
     def contested(self) -> range:
-        """The seconds in which every load is on; the whole run, if there are none."""
+        """The seconds in which every load is sending; the whole run, if the loads never all overlap."""
         stop = int(min(self.seconds, *(load.stop for load in self.loads)))
         return range(max(load.start for load in self.loads), stop) or range(self.seconds)
 
 
 @dataclass
-class Outcome:
+class Result:
     policy: Policy
     # For each second, the slot-seconds that each organisation ran in an engine; waiting there is not counted.
     running: list[defaultdict[str, float]] = field(default_factory=list)
@@ -67,6 +67,7 @@ class Outcome:
     def mean_running(self, org: str, seconds: range) -> float:
         return sum(self.running[second].get(org, 0) for second in seconds) / len(seconds)
 
-    def part(self, org: str, seconds: range) -> float:
+    def fraction_received(self, org: str, seconds: range) -> float:
+        """The organisation's fraction of all the slot-seconds that ran in these seconds."""
         total = sum(sum(self.running[second].values()) for second in seconds)
         return self.mean_running(org, seconds) * len(seconds) / total if total else 0.0

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairshare import fairtree, priority
-from fairshare.apportion import reservations
+from fairshare.reservations import reservations
 from fairshare.usage import DecayedUsage
 
 

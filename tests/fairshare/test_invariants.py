@@ -142,7 +142,7 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(pick=picks)
     def cancel(self, pick):
         self.forget(ticket := one_of(self.waiting, pick))
-        self.apply(self.scheduler.cancel(ticket, self.now))
+        self.apply(self.scheduler.finish(ticket, self.now))
 
     @precondition(lambda self: self.running)
     @rule(pick=picks)
@@ -206,16 +206,16 @@ class PoolMachine(RuleBasedStateMachine):
     @invariant()
     def nothing_waits_while_it_could_run(self):
         snapshot = self.scheduler.snapshot(self.now)
-        # The one look inside: what is kept for whom. It must be for a waiter, and no more than it needs.
+        # No public call shows kept slots. They must be for a waiting ticket, and no more than it needs.
         kept, promised = Counter(), Counter()
-        claims = dict(iter(self.scheduler._claims))
-        for ticket, server in claims.items():
+        kept_for = dict(iter(self.scheduler._kept))
+        for ticket, server in kept_for.items():
             assert ticket in self.waiting and snapshot.orgs[ticket.org].reserved
             kept[server] += min(ticket.slots, self.pool.servers[server] or ticket.slots)
             promised[ticket.org] += min(ticket.slots, self.pool.servers[server] or ticket.slots)
-        for server in set(claims.values()):
+        for server in set(kept_for.values()):
             assert self.free(server) < kept[server]
-        for ticket in self.waiting.keys() - claims:
+        for ticket in self.waiting.keys() - kept_for:
             usable = [name for name in ticket.servers if name in self.serving()]
             usable = [name for name in usable if name not in ticket.avoid] or usable
             slots = min(ticket.slots, max(self.pool.servers[name] or math.inf for name in usable))

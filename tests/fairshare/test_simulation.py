@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 
 from fairshare.scheduler import Settings
-from fairshare.simulation.run import simulate
 from fairshare.simulation.scenario import Load, Policy, Scenario
+from fairshare.simulation.simulator import simulate
 
 SHARES = {"a": 0.8125, "b": 0.1875}
 BOTH = (Load("a", 64), Load("b", 64, start=20))
@@ -21,8 +21,8 @@ def play(engine, loads=BOTH, policy=Policy.LLMFLOW, capacity=16, seconds=400):
     return simulate(scenario, policy)
 
 
-def part_of_b(outcome):
-    return outcome.part("b", range(20, len(outcome.running)))
+def part_of_b(result):
+    return result.fraction_received("b", range(20, len(result.running)))
 
 
 @pytest.mark.parametrize("org", SHARES)
@@ -39,13 +39,13 @@ def test_two_floods_each_get_their_share(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_shares_hold_when_the_small_one_sends_wide_requests(engine):
-    outcome = play(engine, (Load("a", 64), Load("b", 64, start=20, slots=8)), seconds=1200)
-    assert part_of_b(outcome) == pytest.approx(SHARES["b"], abs=0.03)
+    result = play(engine, (Load("a", 64), Load("b", 64, start=20, slots=8)), seconds=1200)
+    assert part_of_b(result) == pytest.approx(SHARES["b"], abs=0.03)
 
 
 def test_wide_requests_get_their_part_of_what_is_lent():
-    outcome = play("vllm", (Load("a", 64, slots=4), Load("b", 64)))
-    assert part_of_b(outcome) == pytest.approx(SHARES["b"], abs=0.03)
+    result = play("vllm", (Load("a", 64, slots=4), Load("b", 64)))
+    assert part_of_b(result) == pytest.approx(SHARES["b"], abs=0.03)
 
 
 def test_no_owner_is_preempted_while_a_borrower_runs():
@@ -64,6 +64,6 @@ def test_without_priorities_slots_follow_the_number_of_clients():
 
 
 def test_without_the_queue_priorities_do_nothing_on_llamacpp():
-    outcome = play("llamacpp", policy=Policy.PRIORITIES_ONLY)
-    assert part_of_b(outcome) == pytest.approx(0.5, abs=0.03)
-    assert outcome.first_wait["b"] > 10 > 2.5 > play("llamacpp", seconds=1200).first_wait["b"]
+    result = play("llamacpp", policy=Policy.PRIORITIES_ONLY)
+    assert part_of_b(result) == pytest.approx(0.5, abs=0.03)
+    assert result.first_wait["b"] > 10 > 2.5 > play("llamacpp", seconds=1200).first_wait["b"]

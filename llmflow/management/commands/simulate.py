@@ -6,8 +6,8 @@ from typing import Any
 from django.core.management import CommandError, CommandParser
 
 from fairshare.simulation.chart import chart
-from fairshare.simulation.run import simulate
-from fairshare.simulation.scenario import Load, Outcome, Policy, Scenario
+from fairshare.simulation.scenario import Load, Policy, Result, Scenario
+from fairshare.simulation.simulator import simulate
 from fairshare.simulation.table import table
 from llmflow.core import config
 from llmflow.core.config.schema import Config, Pool
@@ -39,15 +39,15 @@ class Command(base.Command):
 
     def handle(self, *args: Any, **options: Any) -> None:
         scenario = _scenario(config.load(config.config_path()), options)
-        outcomes = [self._simulate(scenario, policy) for policy in Policy]
-        self.stdout.write(table(scenario, outcomes))
+        results = [self._simulate(scenario, policy) for policy in Policy]
+        self.stdout.write(table(scenario, results))
         if path := options["svg"]:
             try:
-                path.write_text(chart(scenario, outcomes), encoding="utf-8")
+                path.write_text(chart(scenario, results), encoding="utf-8")
             except OSError as error:
                 raise CommandError(f"cannot write {path}: {error.strerror}") from None
 
-    def _simulate(self, scenario: Scenario, policy: Policy) -> Outcome:
+    def _simulate(self, scenario: Scenario, policy: Policy) -> Result:
         def progress(second: int) -> None:
             if self.stderr.isatty():
                 self.stderr.write(f"{second / scenario.seconds:.0%}\r", style_func=str, ending="")

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from fairshare.scheduler import Decision, Dispatch, Reclaim, Scheduler, Settings, Ticket
 from fairshare.simulation.engines import OUTPUT_BLOCKS, PROMPT_BLOCKS, Engine, Sequence, Vllm
-from fairshare.simulation.scenario import Load, Outcome, Policy, Scenario
+from fairshare.simulation.scenario import Load, Policy, Result, Scenario
 
 STEPS_PER_SECOND = 10
 UNBOUNDED = 1 << 30
 
-# Told of each simulated second as it begins.
+# Called with each simulated second as it begins.
 Progress = Callable[[int], None]
 
 
@@ -29,7 +29,7 @@ class _Request:
 
 def simulate(
     scenario: Scenario, policy: Policy = Policy.LLMFLOW, progress: Progress = lambda second: None
-) -> Outcome:
+) -> Result:
     return _Run(scenario, policy).play(progress)
 
 
@@ -56,7 +56,7 @@ def _settings(scenario: Scenario, engines: dict[str, Engine], policy: Policy) ->
 
 class _Run:
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
-        self._scenario, self._outcome = scenario, Outcome(policy)
+        self._scenario, self._result = scenario, Result(policy)
         self._random = random.Random(scenario.seed)
         self._engines = _engines(scenario)
         self._now = 0.0
@@ -70,22 +70,22 @@ class _Run:
         self._random.shuffle(self._idle)
         self._kv_used = 0
 
-    def play(self, progress: Progress) -> Outcome:
+    def play(self, progress: Progress) -> Result:
         for second in range(self._scenario.seconds):
             progress(second)
             self._now = second
-            self._outcome.running.append(defaultdict(float))
-            self._come_and_go()
+            self._result.running.append(defaultdict(float))
+            self._start_and_stop_clients()
             for step in range(1, STEPS_PER_SECOND + 1):
                 self._step(second + step / STEPS_PER_SECOND)
         return self._summarise()
 
-    def _come_and_go(self) -> None:
+    def _start_and_stop_clients(self) -> None:
         if any(load.stop == self._now for load in self._scenario.loads):
             for ticket in [ticket for ticket, sent in self._requests.items() if sent.load.stop <= self._now]:
                 self._abort(ticket)
                 del self._requests[ticket]
-                self._carry_out(self._scheduler.cancel(ticket, self._now))
+                self._carry_out(self._scheduler.finish(ticket, self._now))
         idle, self._idle = self._idle, []
         for load in idle:
             if load.start > self._now:
@@ -98,8 +98,8 @@ class _Run:
             engine.schedule()
             self._kv_used += engine.kv_used()
             for org, slots in Counter(sequence.ticket.org for sequence in engine.running).items():
-                self._outcome.running[-1][org] += slots / STEPS_PER_SECOND
-                self._outcome.first_wait.setdefault(org, self._now - self._first_sent[org])
+                self._result.running[-1][org] += slots / STEPS_PER_SECOND
+                self._result.first_wait.setdefault(org, self._now - self._first_sent[org])
         self._now = end
         writers = [sequence.ticket for engine in self._engines.values() for sequence in engine.running]
         for ticket in writers:
@@ -123,14 +123,14 @@ class _Run:
         self._carry_out(self._scheduler.submit(ticket, self._now))
 
     def _finish_sequence(self, ticket: Ticket) -> None:
-        # It may have been reclaimed in this same step, by an earlier finish.
+        # Another request that finished in this step may have caused this one to be reclaimed.
         request = self._requests.get(ticket)
         if request is None or request.dispatch is None:
             return
         request.unfinished -= 1
         if request.unfinished:
             return
-        self._outcome.answered[ticket.org] += 1
+        self._result.answered[ticket.org] += 1
         self._scheduler.charge(ticket.org, request.output * request.dispatch.slots, self._now)
         self._abort(ticket)
         del self._requests[ticket]
@@ -148,25 +148,25 @@ class _Run:
             elif isinstance(decision, Reclaim):
                 self._reclaim(decision)
             else:
-                self._outcome.refused[decision.ticket.org] += 1
+                self._result.refused[decision.ticket.org] += 1
                 self._idle.append(self._requests.pop(decision.ticket).load)
 
     def _start(self, dispatch: Dispatch) -> None:
         ticket, request = dispatch.ticket, self._requests[dispatch.ticket]
         request.dispatch, request.unfinished = dispatch, dispatch.slots
-        priority = 0 if self._outcome.policy is Policy.NO_PRIORITIES else dispatch.priority
+        priority = 0 if self._result.policy is Policy.NO_PRIORITIES else dispatch.priority
         for _ in range(dispatch.slots):
             sequence = Sequence(ticket, priority, dispatch.borrowed, request.prompt, request.output)
             self._engines[dispatch.server].add(sequence)
         if not dispatch.borrowed:
             self._within_share[ticket.org] += dispatch.slots
-            self._outcome.most_within_share |= self._within_share
+            self._result.most_within_share |= self._within_share
 
     def _reclaim(self, reclaim: Reclaim) -> None:
         ticket = reclaim.ticket
         if self._requests[ticket].answering and not reclaim.mid_answer:
             return
-        self._outcome.reclaimed[ticket.org] += 1
+        self._result.reclaimed[ticket.org] += 1
         self._abort(ticket)
         if reclaim.mid_answer:
             self._idle.append(self._requests.pop(ticket).load)
@@ -182,11 +182,11 @@ class _Run:
             self._within_share[ticket.org] -= 0 if dispatch.borrowed else dispatch.slots
             request.dispatch = None
 
-    def _summarise(self) -> Outcome:
-        outcome, engines, seconds = self._outcome, self._engines.values(), self._scenario.seconds
+    def _summarise(self) -> Result:
+        result, engines, seconds = self._result, self._engines.values(), self._scenario.seconds
         if (slots := sum(engine.slots for engine in engines)) < math.inf:
-            outcome.slots_busy = sum(sum(second.values()) for second in outcome.running) / slots / seconds
+            result.slots_busy = sum(sum(second.values()) for second in result.running) / slots / seconds
         if blocks := sum(engine.kv_blocks for engine in engines):
-            outcome.kv_full = self._kv_used / blocks / seconds / STEPS_PER_SECOND
-        outcome.preemptions = sum((engine.preemptions for engine in engines), Counter())
-        return outcome
+            result.kv_full = self._kv_used / blocks / seconds / STEPS_PER_SECOND
+        result.preemptions = sum((engine.preemptions for engine in engines), Counter())
+        return result

@@ -12,7 +12,7 @@ MAX_DENOMINATOR = 10**9
 
 
 def reservations(shares: Mapping[str, Share], capacity: int) -> dict[str, int]:
-    """Each gets floor(share * capacity), and the largest remainders get one more.
+    """Each organisation gets floor(share * capacity) slots, and those with the largest remainders one more.
 
     Slots are handed out up to floor(sum of shares * capacity), so what nobody owns stays unreserved.
     Equal remainders go to the larger share, then by name, so that every replica agrees.

@@ -1,0 +1,98 @@
+"""Each organisation's slots over time: its slot-seconds, and a moving average of the slots that it holds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# The time constant of the moving average, as in a Unix load average.
+AVERAGE_SECONDS = 60.0
+
+
+@dataclass(slots=True)
+class SlotSeconds:
+    # The organisation's reservation, or the slots that it held and waited for if those were fewer.
+    entitled: float = 0.0
+    # All the slots that the organisation held, borrowed ones included.
+    received: float = 0.0
+    # The part of the organisation's reservation that others used.
+    lent: float = 0.0
+    # The slots that the organisation held beyond its reservation.
+    borrowed: float = 0.0
+
+
+@dataclass(slots=True)
+class _OrgFigures:
+    reserved: int = 0
+    held: int = 0
+    waiting: int = 0
+    average: float = 0.0
+    since: float = 0.0
+    lent_per_idle_slot: float = 0.0
+    totals: SlotSeconds = field(default_factory=SlotSeconds)
+
+
+class SlotTime:
+    """Counts borrowed slots as lent evenly by all the slots that no owner is using.
+
+    `_lent_per_idle_slot` is the seconds for which one such slot has been lent so far. An organisation's
+    `lent` follows from the growth of that total, so a dispatch or a finish updates only its own figures.
+    """
+
+    def __init__(self) -> None:
+        self._by_org: defaultdict[str, _OrgFigures] = defaultdict(_OrgFigures)
+        self._capacity = self._owned = self._borrowed = 0
+        self._lent_per_idle_slot = self._since = 0.0
+
+    def configure(self, reserved: Mapping[str, int], capacity: int, now: float) -> None:
+        for org in {**self._by_org, **reserved}:
+            self._advance(org, now).reserved = reserved.get(org, 0)
+        self._capacity = capacity
+        self._owned = sum(min(figures.held, figures.reserved) for figures in self._by_org.values())
+        self._borrowed = sum(figures.held for figures in self._by_org.values()) - self._owned
+
+    def record(self, org: str, held: int, waiting: int, now: float) -> None:
+        figures = self._advance(org, now)
+        owned = min(held, figures.reserved) - min(figures.held, figures.reserved)
+        self._owned += owned
+        self._borrowed += held - figures.held - owned
+        figures.held, figures.waiting = held, waiting
+
+    def average(self, org: str, now: float) -> float:
+        return self._advance(org, now).average
+
+    def average_falls_to(self, org: str, level: float) -> float:
+        """When the average reaches `level` if the slots held stay the same; infinite if never or past."""
+        figures = self._by_org[org]
+        if not figures.held < level <= figures.average:
+            return math.inf
+        gaps = (figures.average - figures.held) / (level - figures.held)
+        return figures.since + AVERAGE_SECONDS * math.log(gaps)
+
+    def take_totals(self, now: float) -> dict[str, SlotSeconds]:
+        """The slot-seconds of each organisation since the last call."""
+        taken = {}
+        for org in self._by_org:
+            figures = self._advance(org, now)
+            if figures.totals != SlotSeconds():
+                taken[org], figures.totals = figures.totals, SlotSeconds()
+        return taken
+
+    def _advance(self, org: str, now: float) -> _OrgFigures:
+        """Brings the organisation's figures up to `now`, and returns them."""
+        if self._borrowed:
+            unused = max(self._capacity - self._owned, self._borrowed)
+            self._lent_per_idle_slot += (now - self._since) * self._borrowed / unused
+        self._since = now
+        figures = self._by_org[org]
+        if (elapsed := now - figures.since) > 0:
+            held, reserved, totals = figures.held, figures.reserved, figures.totals
+            totals.entitled += elapsed * min(reserved, held + figures.waiting)
+            totals.received += elapsed * held
+            if held > reserved:
+                totals.borrowed += elapsed * (held - reserved)
+            else:
+                totals.lent += (self._lent_per_idle_slot - figures.lent_per_idle_slot) * (reserved - held)
+            figures.average = held + (figures.average - held) * math.exp(-elapsed / AVERAGE_SECONDS)
+        figures.since, figures.lent_per_idle_slot = now, self._lent_per_idle_slot
+        return figures
