@@ -1,4 +1,4 @@
-"""The command line: Django's own, with `-c FILE`, hyphens in names, and no traceback for a mistake."""
+"""The command line: Django's own, with `-c FILE`, hyphens in names, and no traceback for a user's error."""
 
 import difflib
 import io
@@ -15,8 +15,8 @@ from llmflow.core.config.secrets import SecretError
 from llmflow.management import commands
 from llmflow.server.reload_signal import postpone_reloads
 
-# These read the file themselves, if at all, and must work when it is missing or wrong.
-STANDALONE = {"init", "quickstart", "check_config", "doctor", "simulate", "makemigrations", "help"}
+# These commands must work when the configuration file is missing or wrong, so they read it themselves.
+RUN_WITHOUT_CONFIG = {"init", "quickstart", "check_config", "doctor", "simulate", "makemigrations", "help"}
 COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 
@@ -32,7 +32,7 @@ def main() -> None:
         arguments[0] = arguments[0].replace("-", "_")
     if arguments[0] == "serve":
         postpone_reloads()
-    if arguments[0] in STANDALONE or {"-h", "--help"} & set(arguments):
+    if arguments[0] in RUN_WITHOUT_CONFIG or {"-h", "--help"} & set(arguments):
         config.activate(Config(store=Store(kind="memory")))
     os.environ["DJANGO_SETTINGS_MODULE"] = "llmflow.settings"
     try:
@@ -63,7 +63,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _overview() -> str:
-    """Django's own would bury our few commands among its thirty."""
+    """The help text. Django's own would list llmflow's few commands among thirty others."""
     import django
     from django.core.management import load_command_class
 
@@ -76,7 +76,7 @@ def _overview() -> str:
 
 
 def _refuse_misspelling(name: str) -> None:
-    """Django would do this only once the configuration had loaded."""
+    """Suggests the nearest command. Django would do so only after loading the configuration file."""
     from django.core import management
 
     if name in COMMANDS or name in management.find_commands(management.__path__[0]):
@@ -88,7 +88,7 @@ def _refuse_misspelling(name: str) -> None:
 def _version() -> str:
     try:
         return metadata.version("llmflow")
-    except metadata.PackageNotFoundError:  # A checkout.
+    except metadata.PackageNotFoundError:  # Run from a checkout, not installed.
         project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text("utf-8"))
         return str(project["project"]["version"])
 

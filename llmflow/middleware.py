@@ -14,7 +14,7 @@ from llmflow.core.addresses import client_address, is_within
 from llmflow.core.http import WRONG_NETWORK, GatewayRequest, network_refusal
 from llmflow.core.request_ids import new_request_id
 
-# These have networks of their own in `routes`, which their views apply.
+# The views of these paths apply their own `routes` block, in place of `routes.admin`.
 MONITORING_PATHS = {"/healthz", "/metrics"}
 SCIM_PREFIX = "/scim/v2/"
 
@@ -32,16 +32,16 @@ class RequestOriginMiddleware:
         request = cast(GatewayRequest, request)
         if self.is_async:
             return self._call_async(request)
-        return _stamp(request, _screen(request) or self.get_response(request))
+        return _with_request_id(request, _check_origin(request) or self.get_response(request))
 
     async def _call_async(self, request: GatewayRequest) -> HttpResponseBase:
-        return _stamp(request, _screen(request) or await self.get_response(request))
+        return _with_request_id(request, _check_origin(request) or await self.get_response(request))
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
         return database_unavailable() if isinstance(error, OperationalError | InterfaceError) else None
 
 
-def _screen(request: GatewayRequest) -> HttpResponseBase | None:
+def _check_origin(request: GatewayRequest) -> HttpResponseBase | None:
     active = config.current()
     peer, forwarded_for = request.META.get("REMOTE_ADDR", ""), request.headers.get("x-forwarded-for", "")
     request.request_id = new_request_id()
@@ -53,6 +53,6 @@ def _screen(request: GatewayRequest) -> HttpResponseBase | None:
     return network_refusal()
 
 
-def _stamp(request: GatewayRequest, response: HttpResponseBase) -> HttpResponseBase:
+def _with_request_id(request: GatewayRequest, response: HttpResponseBase) -> HttpResponseBase:
     response["X-Request-Id"] = request.request_id
     return response

@@ -15,7 +15,7 @@ from accounts.rights import require
 from accounts.services.base import conflict, locked_transaction
 from accounts.services.keys import require_usable
 from llmflow.core import config
-from llmflow.core.config.references import VaultReference, vault_reference
+from llmflow.core.config.secret_references import VaultReference, vault_reference
 from llmflow.core.config.secrets import SecretError, write_secret
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ MAX_ADDRESS_LENGTH = 45
 def client_address(peer: str, forwarded_for: str, trusted_proxies: Iterable[Network]) -> IPAddress | None:
     """Reads X-Forwarded-For from the right, for as long as each hop is a trusted proxy.
 
-    Entries further left were written by the client. One that is no plain address ends the walk.
+    Entries further left could be forged by the client. Reading also stops at one that is not an IP address.
     """
     client = _parse(peer.partition("%")[0])
     if not forwarded_for:

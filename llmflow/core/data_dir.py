@@ -8,7 +8,7 @@ from pathlib import Path
 from django.core.exceptions import ImproperlyConfigured
 
 from llmflow.core.config import Config
-from llmflow.core.config.references import FileReference
+from llmflow.core.config.secret_references import FileReference
 from llmflow.core.config.secrets import create_secret_file, read_secret
 
 

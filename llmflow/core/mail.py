@@ -8,7 +8,7 @@ from django.core.mail import EmailMessage
 from django.core.mail.backends.smtp import EmailBackend
 
 from llmflow.core.config import Config
-from llmflow.core.config.schema.services import Smtp
+from llmflow.core.config.schema.dependencies import Smtp
 from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.outbound import machine_trust
 

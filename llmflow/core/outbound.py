@@ -1,4 +1,4 @@
-"""How the gateway and its commands call the servers that a configuration names, inference aside."""
+"""HTTP calls to Vault and identity providers, and the certificate authorities that all calls trust."""
 
 import ssl
 import time
@@ -18,7 +18,7 @@ class NoAnswer(Exception):
 
 @cache
 def machine_trust() -> ssl.SSLContext:
-    """The machine's authorities, among which an institution puts its private one. httpx has its own list."""
+    """Trusts the machine's certificate authorities, which unlike httpx's include an institution's own."""
     return ssl.create_default_context()
 
 

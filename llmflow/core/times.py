@@ -1,4 +1,4 @@
-"""Times as people write them, in a body, a query or an option."""
+"""Parses a date or time from a request body, a query string or a command-line option."""
 
 import re
 from datetime import UTC, datetime
@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 YEARS = range(1970, 9000)
 FORMS = "2026-10-01 (UTC) or 2026-10-01T08:00:00+02:00"
 
-# An unescaped + in a query string arrives as a space. PostgreSQL refuses offsets that no place has.
+# An unescaped + in a query string arrives as a space. Offsets stop at 14 hours, as real ones do;
+# PostgreSQL refuses much larger ones.
 _TIME = re.compile(
     r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|(?P<sign>[-+ ])(?:0\d|1[0-4]):[0-5]\d))?", re.ASCII
 )

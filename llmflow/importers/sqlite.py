@@ -20,8 +20,8 @@ from accounts.models import AuditHead
 
 Table = type[models.Model]
 
-# `migrate` fills these itself, and nothing of ours refers to them.
-GENERATED = {"auth", "contenttypes"}
+# `migrate` fills these apps' tables itself, and no table of llmflow's refers to them.
+SKIPPED_APPS = {"auth", "contenttypes"}
 
 
 class ImportFailed(Exception):
@@ -33,7 +33,7 @@ def import_sqlite(path: Path, progress: Callable[[str], None]) -> AuditHead:
     tables = [
         table
         for table in apps.get_models(include_auto_created=True)
-        if table._meta.can_migrate(connection) and table._meta.app_label not in GENERATED
+        if table._meta.can_migrate(connection) and table._meta.app_label not in SKIPPED_APPS
     ]
     with contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as source:
         source.execute("BEGIN")
@@ -68,8 +68,8 @@ def _copy(source: sqlite3.Connection, cursor: Any, table: Table, totals: tuple[i
     fields, name = table._meta.local_concrete_fields, table._meta.db_table
     columns = ", ".join(f'"{field.column}"' for field in fields)
     rows = source.execute(f'SELECT {columns} FROM "{name}"')
-    # PostgreSQL reads all else as SQLite wrote it: times as UTC text, JSON as text, truth as 0 and 1.
-    durations = {place for place, field in enumerate(fields) if isinstance(field, models.DurationField)}
+    # Only durations need converting. PostgreSQL reads SQLite's times, JSON and booleans as they are.
+    durations = {column for column, field in enumerate(fields) if isinstance(field, models.DurationField)}
     with connection.wrap_database_errors, cursor.copy(f'COPY "{name}" ({columns}) FROM STDIN') as copy:
         for row in _with_durations(rows, durations) if durations else rows:
             copy.write_row(row)
@@ -79,9 +79,9 @@ def _copy(source: sqlite3.Connection, cursor: Any, table: Table, totals: tuple[i
         raise ImportFailed(f"the copy of {name} does not add up to the original")
 
 
-def _with_durations(rows: sqlite3.Cursor, places: set[int]) -> Iterator[list[Any]]:
+def _with_durations(rows: sqlite3.Cursor, columns: set[int]) -> Iterator[list[Any]]:
     for row in rows:
         yield [
-            timedelta(microseconds=value) if place in places and value is not None else value
-            for place, value in enumerate(row)
+            timedelta(microseconds=value) if column in columns and value is not None else value
+            for column, value in enumerate(row)
         ]

@@ -8,7 +8,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has templates/ and static/ inside the package, and a checkout has them beside it.
 FRONT_END_DIR = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
-# Django would put a larger body in a file, and a prompt from the playground must not reach the disk.
+# Django writes a body above this size to a file, and a playground prompt must never reach the disk.
 FILE_UPLOAD_MAX_MEMORY_SIZE = config.current().limits.max_body_bytes
 
 MESSAGE_STORAGE = "django.contrib.messages.storage.cookie.CookieStorage"

@@ -7,7 +7,7 @@ from aiohttp import web
 from django.utils import timezone
 
 from accounts.models import AuditEntry, RotationSchedule
-from llmflow.core.config.references import vault_reference
+from llmflow.core.config.secret_references import vault_reference
 from llmflow.core.config.secrets import SecretError, read_secret, write_secret
 from llmflow.core.config.vault import NotInVault, VaultError
 from llmflow.core.config.vault_cache import VaultCache

@@ -5,8 +5,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from llmflow.doctor.dependencies import check_database, check_identity, check_redis
 from llmflow.doctor.engines import check_engines
-from llmflow.doctor.services import check_database, check_identity, check_redis
 from tests.support.configuration import model, pool, write_config
 from tests.support.engine import answer, replay
 from tests.support.oidc import public_jwk, rsa_key

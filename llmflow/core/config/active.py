@@ -15,7 +15,7 @@ def config_path() -> Path:
 
 
 def current() -> Config:
-    """The active configuration, loaded on first use. Ask again rather than keeping the answer."""
+    """The active configuration, loaded on first use. A reload replaces it, so do not keep it."""
     return _active or activate(load(config_path()))
 
 

@@ -1,4 +1,4 @@
-"""Static evaluation: constants and operators, but no variable and no function."""
+"""Evaluates an HCL expression. Constants and operators are allowed; variables and functions are not."""
 
 import decimal
 import operator
@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 from lark import Token, Tree
 
 from llmflow.core.config.grammar import parse, position_of, subtrees
-from llmflow.core.config.problems import Mistake
+from llmflow.core.config.problems import ProblemError
 
 Value: TypeAlias = "str | bool | Decimal | list[Value] | dict[str, Value] | None"
 Node: TypeAlias = Tree[Token]
 
-# Chains of operators nest without brackets, so the lexer's limit does not see them.
+# Chains of operators nest without brackets, so the limit on nesting in grammar.py does not apply.
 MAX_DEPTH = 100
 
 _NUMBERS = decimal.Context(
@@ -47,11 +47,11 @@ _NO_DIRECTIVES = "template directives are not allowed; write %%{ for a literal %
 
 def evaluate(node: Node, depth: int = 0) -> Value:
     if depth > MAX_DEPTH:
-        raise Mistake(position_of(node), "this expression is too long")
+        raise ProblemError(position_of(node), "this expression is too long")
     try:
         return _RULES.get(node.data, _unsupported)(node, depth + 1)
     except decimal.DecimalException:
-        raise Mistake(position_of(node), "a number out of range, or a division by zero") from None
+        raise ProblemError(position_of(node), "a number out of range, or a division by zero") from None
 
 
 def source_text(node: Node) -> str:
@@ -59,25 +59,25 @@ def source_text(node: Node) -> str:
 
 
 def _unsupported(node: Node, depth: int) -> Value:
-    # For `env.HOME` or `file("x")[0]`, the variable or the call is the better thing to name.
+    # For `env.HOME` or `file("x")[0]`, evaluating the first part reports the variable or the call.
     if node.data.endswith("_expr_term"):
         evaluate(subtrees(node)[0], depth)
-    raise Mistake(position_of(node), "only constants and operators are allowed here")
+    raise ProblemError(position_of(node), "only constants and operators are allowed here")
 
 
 def _variable(node: Node, depth: int) -> Value:
     advice = "put text in double quotes, and write $${ for a literal ${"
-    raise Mistake(position_of(node), f"Variables not allowed; {advice}")
+    raise ProblemError(position_of(node), f"Variables not allowed; {advice}")
 
 
 def _call(node: Node, depth: int) -> Value:
-    raise Mistake(position_of(node), "Function calls not allowed")
+    raise ProblemError(position_of(node), "Function calls not allowed")
 
 
 def _expect(kind: type, node: Node, depth: int) -> Any:
     value = evaluate(node, depth)
     if not isinstance(value, kind):
-        raise Mistake(position_of(node), f"expected {'true or false' if kind is bool else 'a number'}")
+        raise ProblemError(position_of(node), f"expected {'true or false' if kind is bool else 'a number'}")
     return value
 
 
@@ -121,7 +121,7 @@ def _string_part(part: Node | Token, depth: int) -> str:
     if isinstance(part, Token):
         return _unescape(part) if part.type == "STRING_CHARS" else part[1:]
     if part.data != "interpolation":
-        raise Mistake(position_of(part), _NO_DIRECTIVES)
+        raise ProblemError(position_of(part), _NO_DIRECTIVES)
     return _as_text(evaluate(part, depth), part)
 
 
@@ -132,7 +132,7 @@ def _as_text(value: Value, node: Node) -> str:
         return f"{_NUMBERS.normalize(value):f}"
     if isinstance(value, str):
         return value
-    raise Mistake(position_of(node), "only text, a number or a boolean can stand inside a string")
+    raise ProblemError(position_of(node), "only text, a number or a boolean can stand inside a string")
 
 
 def _unescape(token: Token) -> str:
@@ -142,17 +142,17 @@ def _unescape(token: Token) -> str:
             return _SHORT_ESCAPES[code]
         if len(code) > 1 and (point := int(code[1:], 16)) <= 0x10FFFF and not 0xD800 <= point <= 0xDFFF:
             return chr(point)
-        raise Mistake(position_of(token), f"unknown escape \\{code}; write \\\\ for a backslash")
+        raise ProblemError(position_of(token), f"unknown escape \\{code}; write \\\\ for a backslash")
 
     if "\n" in token:
-        raise Mistake(position_of(token), "this string has no closing quote on its line")
+        raise ProblemError(position_of(token), "this string has no closing quote on its line")
     return _ESCAPE.sub(replace, token)
 
 
 def _heredoc(node: Node, depth: int) -> Value:
     def replace(match: re.Match[str]) -> str:
         if match[0] == "%{":
-            raise Mistake(position_of(node), _NO_DIRECTIVES)
+            raise ProblemError(position_of(node), _NO_DIRECTIVES)
         return match[0][1:] if match[1] is None else _as_text(_embedded(match[0], node, depth), node)
 
     text = "".join(f"{line}\n" for line in source_text(node).split("\n")[1:-2])
@@ -160,12 +160,12 @@ def _heredoc(node: Node, depth: int) -> Value:
 
 
 def _embedded(interpolation: str, heredoc: Node, depth: int) -> Value:
-    """The grammar takes a heredoc as one token, so what it interpolates is parsed apart."""
+    """The grammar takes a heredoc as one token, so each ${...} in it is parsed separately."""
     try:
         attribute = next(parse(f'value = "{interpolation}"').find_data("attribute"))
         return evaluate(subtrees(attribute)[1], depth)
-    except Mistake as mistake:
-        raise Mistake(position_of(heredoc), mistake.problem.message) from None
+    except ProblemError as error:
+        raise ProblemError(position_of(heredoc), error.problem.message) from None
 
 
 def _inner(node: Node, depth: int) -> Value:

@@ -13,7 +13,7 @@ from lark import Lark, Token, Tree
 from lark.exceptions import UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 from lark.lexer import PatternStr, TerminalDef
 
-from llmflow.core.config.problems import Mistake, Position
+from llmflow.core.config.problems import Position, ProblemError
 
 MAX_DEPTH = 32
 # Lark's cache key ignores `edit_terminals`, so raise this whenever `_shorten_escapes` changes.
@@ -35,7 +35,7 @@ def parse(text: str) -> Tree[Token]:
         return _parser().parse(text + "\n")
     except UnexpectedInput as error:
         position = Position(max(error.line, 1), max(error.column, 1))
-        raise Mistake(position, f"syntax error: {_explain(error)}") from None
+        raise ProblemError(position, f"syntax error: {_explain(error)}") from None
 
 
 def position_of(node: Tree[Token] | Token) -> Position:
@@ -45,7 +45,7 @@ def position_of(node: Tree[Token] | Token) -> Position:
 
 
 def subtrees(node: Tree[Token]) -> list[Tree[Token]]:
-    """A node's children, less punctuation and comments."""
+    """A node's children, without punctuation and comments."""
     trees = (child for child in node.children if isinstance(child, Tree))
     return [tree for tree in trees if tree.data != "new_line_or_comment"]
 
@@ -63,27 +63,27 @@ def _explain(error: UnexpectedInput) -> str:
 
 
 class _BoundedPostLexer(PostLexer):
-    """Stops at absurd nesting before a tree is built, and lets /* */ stand anywhere."""
+    """Refuses nesting past `MAX_DEPTH` before a tree is built, and allows /* */ comments anywhere."""
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        return super().process(self._screen(stream))
+        return super().process(self._filter(stream))
 
     @property
     def always_accept(self) -> Any:
         return ("NL_OR_COMMENT",)
 
-    def _screen(self, stream: Iterator[Token]) -> Iterator[Token]:
+    def _filter(self, stream: Iterator[Token]) -> Iterator[Token]:
         depth = 0
         for token in stream:
             depth += (token.type in _OPENERS) - (token.type in _CLOSERS)
             if depth > MAX_DEPTH:
-                raise Mistake(position_of(token), f"nested more than {MAX_DEPTH} levels deep")
+                raise ProblemError(position_of(token), f"nested more than {MAX_DEPTH} levels deep")
             if not (token.type == "NL_OR_COMMENT" and token.startswith("/*")):
                 yield token
 
 
 def _shorten_escapes(terminal: TerminalDef) -> None:
-    # As shipped, `$${` swallows everything up to the next brace, across quotes and lines.
+    # In python-hcl2's grammar, `$${` swallows everything up to the next brace, across quotes and lines.
     if terminal.name in _ESCAPES:
         terminal.pattern = PatternStr(_ESCAPES[terminal.name])
 
@@ -104,7 +104,7 @@ def _parser() -> Lark:
 def _cache_file() -> str | None:
     """Where the compiled grammar is kept, since compiling takes seconds.
 
-    It is a pickle, so only a folder that nobody else can write to will do.
+    The file is a pickle, which can run code when loaded, so nobody else may be able to write to its folder.
     """
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     for folder in (user_cache / "llmflow", Path(tempfile.gettempdir(), f"llmflow-{os.getuid()}")):

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from llmflow.core.config.problems import ConfigError, Mistake, Position, Problem
+from llmflow.core.config.problems import ConfigError, Position, Problem, ProblemError
 from llmflow.core.config.schema import Config
 from llmflow.core.config.sections import Decoder
 from llmflow.core.config.syntax import read_blocks
@@ -19,8 +19,8 @@ def load(path: Path, *checks: Check) -> Config:
     """Raises `ConfigError` with every problem in the file, and any that `checks` find."""
     try:
         return loads(_decode(_read(path)), path, *checks)
-    except Mistake as mistake:
-        raise ConfigError(path, [mistake.problem]) from None
+    except ProblemError as error:
+        raise ConfigError(path, [error.problem]) from None
 
 
 def loads(text: str, path: Path = Path("gateway.hcl"), *checks: Check) -> Config:
@@ -29,8 +29,8 @@ def loads(text: str, path: Path = Path("gateway.hcl"), *checks: Check) -> Config
     text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
     try:
         parsed = read_blocks(text, problems)
-    except Mistake as mistake:
-        raise ConfigError(path, [mistake.problem]) from None
+    except ProblemError as error:
+        raise ConfigError(path, [error.problem]) from None
     config = Decoder(path.absolute().parent, problems).decode(Config, parsed, path=path)
     for check in checks:
         problems.extend(check(config))
@@ -44,11 +44,13 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except FileNotFoundError:
-        raise Mistake(Position(), "no such file; name one with -c FILE, or write one with `init`") from None
+        raise ProblemError(
+            Position(), "no such file; name one with -c FILE, or write one with `init`"
+        ) from None
     except OSError as error:
-        raise Mistake(Position(), f"cannot read the file: {error.strerror}") from None
+        raise ProblemError(Position(), f"cannot read the file: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
-        raise Mistake(Position(), f"the file is larger than {MAX_FILE_BYTES} bytes")
+        raise ProblemError(Position(), f"the file is larger than {MAX_FILE_BYTES} bytes")
     return content
 
 
@@ -58,4 +60,6 @@ def _decode(content: bytes) -> str:
         return content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         lines = content[: error.start].split(b"\n")
-        raise Mistake(Position(len(lines), len(lines[-1]) + 1), "not UTF-8; save the file as UTF-8") from None
+        raise ProblemError(
+            Position(len(lines), len(lines[-1]) + 1), "not UTF-8; save the file as UTF-8"
+        ) from None

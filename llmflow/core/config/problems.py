@@ -20,8 +20,8 @@ class Problem:
         return f"{file}:{self.position.line}:{self.position.column}: {self.message}"
 
 
-class Mistake(Exception):
-    """Abandons one expression or file; whoever catches it lists it with the other problems."""
+class ProblemError(Exception):
+    """One problem that stops the reading of an expression or file. `ConfigError` lists all problems."""
 
     def __init__(self, position: Position, message: str) -> None:
         super().__init__(message)
@@ -37,6 +37,6 @@ class ConfigError(Exception):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message that offers the nearest known name, or nothing."""
+    """The "did you mean" ending for a message about an unknown name; empty if no known name is close."""
     nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1)
     return f'; did you mean "{nearest[0]}"?' if nearest else ""

@@ -1,4 +1,4 @@
-"""Reads the file again for a process that is running."""
+"""Reads the configuration file again in a running gateway."""
 
 import dataclasses
 
@@ -7,9 +7,9 @@ from llmflow.core.config.schema import Config
 from llmflow.core.config.secret_checks import secret_problems
 
 NEED_RESTART = (
-    # Sockets, connections and Django's settings were made from these,
+    # Sockets, connections and Django's settings are made from these at start-up.
     *("listen", "workers", "data_dir", "secret_key_file", "log_format", "store", "redis"),
-    # and caches and background loops from these.
+    # Caches and background jobs are set up from these at start-up.
     *("budget_refresh", "key_cache_ttl", "key_rotation", "jwt"),
 )
 

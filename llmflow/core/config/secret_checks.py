@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from llmflow.core.config.problems import Problem
-from llmflow.core.config.references import SecretReference
 from llmflow.core.config.schema import Config, Scim
+from llmflow.core.config.secret_references import SecretReference
 from llmflow.core.config.secrets import SecretError, read_secret, read_secret_bytes, read_token
 from llmflow.core.config.sections import Section
 
 MIN_KEY_BYTES = 32
 
+# Attributes whose secret is sent in an HTTP header.
 _TOKENS = {"key_file", "master_key_file", "metrics_token_file", "token_file", "webhook_token_file"}
+# Attributes whose secret is a cryptographic key.
 _KEYS = {"cache_salt_key_file", "secret_key_file"}
-# The schemes that each may have, and the form to show.
+# Attribute -> the schemes that its URL may have, and an example for the error message.
 _URLS = {
     "dsn_file": ({"postgres", "postgresql", "psql", "pgsql"}, "postgres://user:password@host/database"),
     "url_file": ({"redis", "rediss", "unix"}, "redis://:password@host:port/0"),

@@ -1,14 +1,15 @@
 """Reads the secrets that a configuration refers to, and writes new ones."""
 
+import contextlib
 import os
 import secrets
 import tempfile
 from pathlib import Path
 
 from llmflow.core.config import vault
-from llmflow.core.config.references import FileReference, SecretReference, VaultReference
 from llmflow.core.config.schema import Config
-from llmflow.core.config.schema.services import Vault
+from llmflow.core.config.schema.dependencies import Vault
+from llmflow.core.config.secret_references import FileReference, SecretReference, VaultReference
 from llmflow.core.config.vault_cache import VaultCache
 
 MAX_SECRET_BYTES = 64 * 1024
@@ -39,7 +40,7 @@ def read_token(reference: SecretReference, config: Config) -> str:
 
 
 def read_secret_bytes(reference: SecretReference, config: Config) -> bytes:
-    """A secret that may be binary, less the white space that editors put around it."""
+    """A secret that may be binary, without the white space that editors put around it."""
     content = (
         _read_file(reference) if isinstance(reference, FileReference) else _read_vault(reference, config)
     )
@@ -87,24 +88,21 @@ def _vault_of(reference: VaultReference, config: Config) -> Vault:
 
 
 def _vault_token(settings: Vault, config: Config) -> str:
-    """Read for each call, since an agent may renew the file."""
+    """The token is read for each call, since a Vault agent may replace it in the file."""
     try:
         return read_token(settings.token_file, config)
     except SecretError as error:
         raise vault.VaultError(str(error)) from None
 
 
-def create_secret_file(path: Path) -> bool:
-    """Writes a new random secret with mode 0600, unless the file exists. Says whether it did."""
+def create_secret_file(path: Path) -> None:
+    """Writes a new random secret with mode 0600, unless the file exists."""
     if path.exists():
-        return False
+        return
     # Linking a finished file into place means that processes starting together agree on one secret.
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         draft.write(secrets.token_urlsafe(48) + "\n")
         draft.flush()
         os.fsync(draft.fileno())
-        try:
+        with contextlib.suppress(FileExistsError):
             os.link(draft.name, path)
-        except FileExistsError:
-            return False
-    return True

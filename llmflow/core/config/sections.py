@@ -8,14 +8,14 @@ from typing import Any, Literal, TypeVar
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Position, Problem, suggestion
-from llmflow.core.config.references import FileReference
+from llmflow.core.config.secret_references import FileReference
 from llmflow.core.config.syntax import Block
 
 S = TypeVar("S", bound="Section")
 
 
 @dataclass(frozen=True)
-class Source:
+class Positions:
     """Where a section and its attributes were written."""
 
     position: Position = field(default_factory=Position)
@@ -27,10 +27,12 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
-    source: Source = field(default_factory=Source, compare=False, repr=False)
+    """The validated settings of one block of the file."""
+
+    source: Positions = field(default_factory=Positions, compare=False, repr=False)
 
     def check(self) -> Iterator[Problem]:
-        """Problems between attributes. One that was itself refused is None or its default here."""
+        """Problems that involve several attributes. An invalid attribute is None or its default here."""
         return iter(())
 
     def walk(self) -> Iterator["Section"]:
@@ -95,7 +97,7 @@ def rules_of(section: type[Section]) -> dict[str, tuple[str, AttributeRule | Blo
 
 
 class Decoder:
-    """Goes on after a problem, so that one run lists them all."""
+    """Turns parsed blocks into sections. It goes on after a problem, so that one run lists them all."""
 
     def __init__(self, folder: Path, problems: list[Problem]) -> None:
         self._folder = folder
@@ -111,7 +113,7 @@ class Decoder:
             elif found := [child for child in parsed.blocks if child.kind == name]:
                 given[field_name] = self._blocks(rule, found)
         positions = {name: written.position for name, written in parsed.attributes.items()}
-        decoded = section(source=Source(parsed.position, positions), **given)
+        decoded = section(source=Positions(parsed.position, positions), **given)
         self._problems.extend(decoded.check())
         return decoded
 
@@ -148,16 +150,16 @@ class Decoder:
         written = parsed.attributes.get(name)
         if written and written.value is not None:
             try:
-                return self._anchor(rule.read(written.value))
+                return self._resolve_path(rule.read(written.value))
             except ValueError as error:
                 self._report(written.position, f"{name} {error}")
         elif rule.default is MISSING and (written is None or written.evaluated):
             self._report(parsed.position, f'{parsed.kind} needs "{name}"')
         if isinstance(rule.default, str | list):
-            return self._anchor(rule.read(rule.default))
+            return self._resolve_path(rule.read(rule.default))
         return None if rule.default is MISSING else rule.default
 
-    def _anchor(self, value: object) -> object:
+    def _resolve_path(self, value: object) -> object:
         """Paths are relative to the configuration file, not to where the command was run."""
         if isinstance(value, FileReference):
             return FileReference(self._folder / value.path)

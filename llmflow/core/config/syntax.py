@@ -6,14 +6,14 @@ from lark import Token
 
 from llmflow.core.config.expressions import Node, Value, evaluate, source_text
 from llmflow.core.config.grammar import parse, position_of, subtrees
-from llmflow.core.config.problems import Mistake, Position, Problem
+from llmflow.core.config.problems import Position, Problem, ProblemError
 
 
 @dataclass(frozen=True)
 class Attribute:
     position: Position
     value: Value
-    # False when the expression has been reported already, so that it is not also called missing.
+    # False if the expression had an error, so that the attribute is not also reported as missing.
     evaluated: bool = True
 
 
@@ -27,7 +27,7 @@ class Block:
 
 
 def read_blocks(text: str, problems: list[Problem]) -> Block:
-    """The file as one unnamed block. Raises `Mistake` if it does not parse at all."""
+    """The file as one unnamed block. Raises `ProblemError` if it does not parse at all."""
     (body,) = subtrees(parse(text))
     return _fill(Block(), body, problems)
 
@@ -46,7 +46,7 @@ def _fill(block: Block, body: Node, problems: list[Problem]) -> Block:
 
 
 def _last_line(node: Node) -> int:
-    # Heredocs and operations take in the line ends that follow them.
+    # The node of a heredoc or an operation includes the line ends after it, so its own end is too late.
     tokens = (token for tree in node.iter_subtrees() for token in tree.children if isinstance(token, Token))
     written = (token for token in tokens if token.type != "NL_OR_COMMENT")
     return max((token.line or 0) + token.rstrip().count("\n") for token in written)
@@ -60,8 +60,8 @@ def _add_attribute(block: Block, node: Node, problems: list[Problem]) -> None:
         return
     try:
         block.attributes[name] = Attribute(position, evaluate(expression))
-    except Mistake as mistake:
-        problems.append(mistake.problem)
+    except ProblemError as error:
+        problems.append(error.problem)
         block.attributes[name] = Attribute(position, None, evaluated=False)
 
 
@@ -77,9 +77,9 @@ def _read_block(node: Node, problems: list[Problem]) -> Block:
 def _read_label(node: Node, problems: list[Problem]) -> str:
     try:
         if any(node.find_data("interpolation")):
-            raise Mistake(position_of(node), "a label cannot be a template; write $${ for a literal ${")
+            raise ProblemError(position_of(node), "a label cannot be a template; write $${ for a literal ${")
         if node.data == "string":
             return str(evaluate(node))
-    except Mistake as mistake:
-        problems.append(mistake.problem)
+    except ProblemError as error:
+        problems.append(error.problem)
     return source_text(node).strip('"')

@@ -71,6 +71,8 @@ def boolean(value: object) -> bool:
 
 
 def exact(low: int, high: int) -> Callable[[object], Decimal]:
+    """A number kept as a decimal, for shares and prices that a float would round."""
+
     def read(value: object) -> Decimal:
         # HCL converts "8" to 8 where a number is wanted.
         if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,30}(\.[0-9]{1,30})?", value):
@@ -119,11 +121,11 @@ def list_of(read_item: Callable[[object], T]) -> Callable[[object], tuple[T, ...
         if not isinstance(value, list):
             raise ValueError("must be a list, in square brackets")
         items = []
-        for place, item in enumerate(value, start=1):
+        for number, item in enumerate(value, start=1):
             try:
                 items.append(read_item(item))
             except ValueError as error:
-                raise ValueError(f"item {place} {error}") from None
+                raise ValueError(f"item {number} {error}") from None
         return tuple(items)
 
     return read

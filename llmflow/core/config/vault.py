@@ -3,8 +3,8 @@
 import ssl
 from typing import Any
 
-from llmflow.core.config.references import VaultReference
-from llmflow.core.config.schema.services import Vault
+from llmflow.core.config.schema.dependencies import Vault
+from llmflow.core.config.secret_references import VaultReference
 from llmflow.core.outbound import NoAnswer, call_json
 
 _REFUSALS = {
@@ -26,8 +26,8 @@ def read_field(vault: Vault, token: str, reference: VaultReference) -> str:
     status, answer = _call(vault, token, "GET", reference, params=version)
     if status == 404:
         raise NotInVault("there is no such secret or version in a KV v2 mount")
-    _check(status)
-    if not isinstance(value := _dig(answer, "data", "data", reference.field), str):
+    _require_success(status)
+    if not isinstance(value := _nested_field(answer, "data", "data", reference.field), str):
         raise NotInVault(f'the secret has no text field "{reference.field}"')
     return value
 
@@ -37,10 +37,11 @@ def write_field(vault: Vault, token: str, reference: VaultReference, value: str)
     body = {"data": {reference.field: value}}
     status, answer = _call(vault, token, "PATCH", reference, json=body)
     if status == 404:
-        # It is new, or its latest version is deleted. Naming that version keeps another writer's work.
-        options = {"cas": _dig(answer, "data", "version") or 0}
+        # The secret is new, or its latest version is deleted. With `cas`, the write fails rather than
+        # replace what someone else has written since.
+        options = {"cas": _nested_field(answer, "data", "version") or 0}
         status, _ = _call(vault, token, "POST", reference, json={**body, "options": options})
-    _check(status)
+    _require_success(status)
 
 
 def _call(vault: Vault, token: str, method: str, secret: VaultReference, **request: Any) -> tuple[int, Any]:
@@ -51,26 +52,26 @@ def _call(vault: Vault, token: str, method: str, secret: VaultReference, **reque
     if method == "PATCH":
         headers["Content-Type"] = b"application/merge-patch+json"
     try:
-        return call_json(method, url, headers, _trust(vault), **request)
+        return call_json(method, url, headers, _ssl_context(vault), **request)
     except NoAnswer as error:
         raise VaultError(str(error)) from None
 
 
-def _trust(vault: Vault) -> ssl.SSLContext | None:
+def _ssl_context(vault: Vault) -> ssl.SSLContext | None:
     try:
         return ssl.create_default_context(cafile=vault.ca_file) if vault.ca_file else None
     except OSError as error:
         raise VaultError(f"cannot use ca_file {vault.ca_file}: {error.strerror}") from None
 
 
-def _check(status: int) -> None:
+def _require_success(status: int) -> None:
     if 300 <= status < 400:
         raise VaultError("Vault redirects, which is never followed; give the active node's address")
     if status not in (200, 204):
         raise VaultError(_REFUSALS.get(status, f"Vault answered {status}"))
 
 
-def _dig(answer: Any, *names: str) -> Any:
+def _nested_field(answer: Any, *names: str) -> Any:
     for name in names:
         answer = answer.get(name) if isinstance(answer, dict) else None
     return answer

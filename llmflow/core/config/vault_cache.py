@@ -26,7 +26,7 @@ class _Entry:
 class VaultCache:
     """Holds one entry for each reference in the configuration.
 
-    While Vault fails, the last value stays in use. One that Vault says is gone does not.
+    While Vault fails, the last value stays in use. A secret that Vault reports as missing is dropped.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

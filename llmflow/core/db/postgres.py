@@ -1,4 +1,4 @@
-"""PostgreSQL's pool, and connections on which no worker thread waits for good."""
+"""PostgreSQL's connection pool, with a deadline on every wait in a worker thread."""
 
 import contextlib
 import logging
@@ -12,12 +12,13 @@ from psycopg_pool import ConnectionPool
 
 POOL_SIZE = 16
 MAX_WAITING = 256
-# The pool doubles its pauses for as long as one run of attempts lasts. Short runs find a returned server.
+# The pool doubles its pause between attempts to reconnect. Starting over this often keeps the pauses short,
+# so that a server that is back is found soon.
 RECONNECT_SECONDS = 2
 LOG_SECONDS = 30
 
-# With these, the server frees the locks of a replica that has hung, or has given up on a statement.
-SESSION = {"idle_in_transaction_session_timeout": "60s", "client_connection_check_interval": "2s"}
+# With these settings, PostgreSQL frees the locks of a replica that has hung, or has given up on a statement.
+SESSION_SETTINGS = {"idle_in_transaction_session_timeout": "60s", "client_connection_check_interval": "2s"}
 
 
 def pool_options(wait_seconds: float) -> dict[str, Any]:
@@ -40,15 +41,15 @@ def _try_again(pool: ConnectionPool[Any]) -> None:
 
 
 class _Connection(psycopg.Connection[Any]):
-    """The deadline is kept on this side, since a frozen server enforces no `statement_timeout`."""
+    """Enforces the deadline in the client, since a frozen server would not enforce `statement_timeout`."""
 
     deadline_seconds: float
 
     @classmethod
     def connect(cls, *args: Any, **options: Any) -> Self:
         connection = super().connect(*args, **options)
-        for name, value in SESSION.items():
-            # Not every platform has both.
+        for name, value in SESSION_SETTINGS.items():
+            # PostgreSQL does not support both settings on every platform.
             with contextlib.suppress(psycopg.errors.InvalidParameterValue):
                 connection.execute("SELECT set_config(%s, %s, false)", [name, value])
         return connection
@@ -61,13 +62,13 @@ class _Connection(psycopg.Connection[Any]):
         try:
             return super().wait(gen, *args, **options)
         except psycopg.OperationalError:
-            # The idle ones are as dead, and the pool would pause for longer after finding each.
+            # The pool's idle connections are broken too, and it would pause longer after finding each one.
             if self.closed and (pool := getattr(self, "_pool", None)):
                 pool.drain()
             raise
 
     def _within_deadline(self, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """psycopg resumes it ten times a second, even when nothing has arrived."""
+        """psycopg resumes this generator ten times a second, so the deadline is seen even in silence."""
         deadline, ready = time.monotonic() + self.deadline_seconds, None
         while time.monotonic() < deadline:
             try:
@@ -79,8 +80,8 @@ class _Connection(psycopg.Connection[Any]):
         raise psycopg.OperationalError(f"no answer within {self.deadline_seconds:g} s")
 
 
-class _Seldom(logging.Filter):
-    """During an outage the pool repeats the same few warnings every second."""
+class _RepeatFilter(logging.Filter):
+    """Logs each warning once in `LOG_SECONDS`. During an outage the pool repeats them every second."""
 
     def __init__(self) -> None:
         self._quiet_until: dict[tuple[str, int], float] = {}
@@ -92,4 +93,4 @@ class _Seldom(logging.Filter):
         return passes
 
 
-logging.getLogger("psycopg.pool").addFilter(_Seldom())
+logging.getLogger("psycopg.pool").addFilter(_RepeatFilter())

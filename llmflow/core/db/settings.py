@@ -38,7 +38,7 @@ def postgres(url: str, wait_seconds: int = DATABASE_WAIT_SECONDS) -> dict[str, A
     from llmflow.core.db.postgres import pool_options
 
     try:
-        # django-environ quotes a URL that it dislikes, password included.
+        # django-environ's warning about an invalid URL would print it, password included.
         with warnings.catch_warnings(action="error"):
             parsed = environ.Env.db_url_config(url)
     except (ValueError, Warning):

@@ -1,8 +1,8 @@
 from typing import Any
 
 from llmflow.core import config
-from llmflow.core.config.advice import warnings
 from llmflow.core.config.secret_checks import secret_problems
+from llmflow.core.config.warnings import warnings
 from llmflow.management import base
 
 

@@ -5,7 +5,7 @@ from django.core.management import CommandError, CommandParser
 
 from llmflow.core import config
 from llmflow.core.config import values
-from llmflow.core.config.references import FileReference
+from llmflow.core.config.secret_references import FileReference
 from llmflow.core.config.secrets import read_token
 from llmflow.management import base
 from llmflow.setup import first_config

@@ -1,4 +1,4 @@
-"""Who shares the cluster, and what runs on it."""
+"""The blocks for organisations, teams, pools and models, and for fair share and health checks."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem
-from llmflow.core.config.references import SecretReference, secret
+from llmflow.core.config.secret_references import SecretReference, secret
 from llmflow.core.config.sections import Section, attribute, block, label, labelled_blocks
 
 MAX_SLOTS = 1 << 20

@@ -1,16 +1,16 @@
-"""How people are recognised: access tokens, single sign-on and SCIM."""
+"""The blocks for identity providers: access tokens, single sign-on and SCIM."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem
-from llmflow.core.config.references import SecretReference, secret
+from llmflow.core.config.secret_references import SecretReference, secret
 from llmflow.core.config.sections import Section, attribute, label, labelled_blocks, repeated_blocks
 
 MAX_SESSION_SECONDS = 168 * 3600
 
-# The scopes that each role can be held on; "" is the whole gateway.
+# Where each role can be held; "" is the whole gateway.
 ROLE_SCOPES = {
     "proxy_admin": ("",),
     "proxy_viewer": ("",),

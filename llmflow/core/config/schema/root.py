@@ -8,11 +8,11 @@ from pathlib import Path
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem, suggestion
-from llmflow.core.config.references import SecretReference, secret
 from llmflow.core.config.schema.cluster import FairShare, Health, Model, Org, Pool, Upstream
+from llmflow.core.config.schema.dependencies import Alerts, KeyRotation, Redis, Store, Vault
 from llmflow.core.config.schema.identity import Jwt, Scim, Sso
-from llmflow.core.config.schema.services import Alerts, KeyRotation, Redis, Store, Vault
 from llmflow.core.config.schema.serving import Cors, Limits, Routes, Tags
+from llmflow.core.config.secret_references import SecretReference, secret
 from llmflow.core.config.sections import Section, attribute, block, labelled_blocks, optional_block
 from llmflow.core.config.values import Address, Network
 

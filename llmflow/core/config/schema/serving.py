@@ -1,4 +1,4 @@
-"""What clients may send, and from where."""
+"""The blocks that say what clients may send, and from which networks."""
 
 from dataclasses import dataclass
 

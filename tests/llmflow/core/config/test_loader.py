@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from llmflow.core.config import ConfigError, load, loads
-from llmflow.core.config.references import VaultReference
 from llmflow.core.config.secret_checks import secret_problems
+from llmflow.core.config.secret_references import VaultReference
 from tests.support.configuration import BASE, model, pool, write_config
 
 EXAMPLE = Path(__file__).parents[4] / "examples" / "gateway.hcl"

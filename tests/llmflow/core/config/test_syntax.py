@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmflow.core.config import ConfigError, loads
-from llmflow.core.config.problems import Mistake
+from llmflow.core.config.problems import ProblemError
 from llmflow.core.config.syntax import read_blocks
 from tests.support.configuration import BASE, model, pool
 
@@ -16,8 +16,8 @@ def read(text):
     problems = []
     try:
         attributes = read_blocks(text, problems).attributes
-    except Mistake as mistake:
-        return {}, [mistake.problem]
+    except ProblemError as error:
+        return {}, [error.problem]
     return {name: attribute.value for name, attribute in attributes.items()}, problems
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from llmflow.core.config import loads
-from llmflow.core.config.advice import warnings
+from llmflow.core.config.warnings import warnings
 from tests.support.configuration import BASE
 
 

@@ -1,4 +1,4 @@
-"""The other servers that the gateway uses."""
+"""The blocks for what the gateway depends on: the database, Redis, Vault, and where alerts are sent."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem
-from llmflow.core.config.references import (
+from llmflow.core.config.secret_references import (
     FileReference,
     SecretReference,
     file_reference,

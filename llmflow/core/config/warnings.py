@@ -34,7 +34,7 @@ def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
 
 
 def _team_warnings(config: Config) -> Iterator[Problem]:
-    """A team may have been made through the API, so only a name that looks like a slip is pointed out."""
+    """A team may have been made through the API, so only a name that looks mistyped gets a warning."""
     teams = [team for org in config.orgs.values() for team in org.teams]
     for section in config.walk():
         if not (team := getattr(section, "team", None)) or team in teams:

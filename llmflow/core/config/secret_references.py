@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from llmflow.core.config import values
 
-# A segment of dots alone would climb out of the mount.
+# One part of a Vault path. A part made only of dots is refused, since ".." would leave the mount.
 _SEGMENT = r"(?!\.+(?:[/#]|$))[A-Za-z0-9._-]+"
 _VAULT_PATH = rf"(?P<mount>{_SEGMENT})/(?P<path>{_SEGMENT}(?:/{_SEGMENT})*)"
 _VAULT = re.compile(

@@ -1,4 +1,4 @@
-"""The secrets, the stores and the identity provider."""
+"""Checks the secrets, the database, Redis and the identity provider."""
 
 import os
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def check_database(config: Config) -> Iterator[Finding]:
 def _try_database(settings: dict[str, Any]) -> Finding:
     if settings["ENGINE"].endswith("sqlite3") and not settings["NAME"].exists():
         return Finding(Verdict.OK, "database", f"`serve` will create {settings['NAME']}")
-    # A pool would hide why it cannot connect.
+    # A connection pool would report a timeout in place of the reason why it cannot connect.
     settings["OPTIONS"].pop("pool", None)
     # Django reads the applied migrations through the alias, and "default" is a throwaway database here.
     connection = connections[ALIAS] = ConnectionHandler({"default": {}, ALIAS: settings})[ALIAS]
