@@ -22,7 +22,6 @@ DEBUG = environ.Env().bool("LLMFLOW_DEBUG", default=False)
 ALLOWED_HOSTS = ["*"]
 APPEND_SLASH = False
 ROOT_URLCONF = "llmflow.urls"
-ASGI_APPLICATION = "llmflow.asgi.application"
 
 INSTALLED_APPS = [
     "django.contrib.auth",
