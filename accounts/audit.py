@@ -1,4 +1,4 @@
-"""Writes the audit log, and checks it."""
+"""Writes the audit log, a chain in which each entry's digest covers the entry before, and verifies it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,9 +25,9 @@ def record(
     before: Mapping[str, Any] | None = None,
     after: Mapping[str, Any] | None = None,
 ) -> AuditEntry:
-    """Call it inside the change's own transaction. `within` decides who may read the entry.
+    """Adds an entry. Call it inside the change's transaction. `within` decides who may read the entry.
 
-    An action reads `key.created`; its first word and the target together name the object.
+    An action is written like `key.created`: the kind of the target, then what happened to it.
     """
     org, team = (within.org, within) if isinstance(within, Team) else (within, None)
     head = lock_head()
@@ -52,16 +52,16 @@ def record(
 
 
 def lock_head() -> AuditHead:
-    """Holds back every other audited change until this transaction ends."""
+    """Makes every other audited change wait until this transaction ends."""
     return AuditHead.objects.select_for_update().get_or_create(pk=1)[0]
 
 
 def verify(kept: AuditHead | None = None) -> AuditHead:
-    """Returns the head, or names the first entry that is wrong.
+    """Returns the head of the chain, or raises `BrokenChain` naming the first entry that is wrong.
 
-    Whoever cuts off the log's end can move the stored head back too. Only one `kept` elsewhere shows that.
+    Whoever deletes the last entries can move the stored head back too. `kept`, an earlier head, shows that.
     """
-    # Read first, so that entries written during the check only make the log longer than it says.
+    # The head is read before the entries, so that one written during the check does not seem missing.
     heads = [head for head in (AuditHead.objects.first(), kept) if head]
     last = AuditHead()
     for entry in AuditEntry.objects.order_by("number").iterator():

@@ -34,7 +34,7 @@ class Caller:
 
     @property
     def person(self) -> str:
-        """Who takes turns inside a team: the key's owner, or else the key."""
+        """The name under which the caller queues inside its team: the key's owner, or else the key."""
         return self.key_id if self.user_id is None else f"user-{self.user_id}"
 
     def may_use(self, model: str) -> bool:
@@ -49,7 +49,7 @@ class Caller:
 
 
 def find_caller(secret_hash: str) -> Caller | None:
-    """The comparison's timing can give away a hash at most, which leads to no secret."""
+    """The lookup need not take constant time: its timing could reveal only a hash, never a secret."""
     held = Q(secret_hash=secret_hash) | Q(previous_secret_hash=secret_hash) | Q(next_secret_hash=secret_hash)
     key = Key.objects.select_related("team__org", "project", "owner").filter(held).first()
     if key is None or (caller := caller_of(key)) is None:
@@ -62,7 +62,8 @@ def find_caller(secret_hash: str) -> Caller | None:
 def caller_of(key: Key) -> Caller | None:
     """None for a key that is revoked, or that belongs to anything disabled."""
     team = key.team
-    if key.revoked_at or any(node and node.disabled for node in (team.org, team, key.project, key.owner)):
+    accounts = (team.org, team, key.project, key.owner)
+    if key.revoked_at or any(account and account.disabled for account in accounts):
         return None
     allowlists = (team.org.allowlist, team.allowlist, key.allowlist)
     return Caller(

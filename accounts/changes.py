@@ -1,4 +1,4 @@
-"""Tells the caches on the inference path that something they hold has changed."""
+"""Tells the inference path's caches that an account, a key or a budget has changed."""
 
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,7 @@ class Change(NamedTuple):
     name: str | None
 
 
-# For a replica that may have missed changes. It concerns every caller and every budget.
+# Empties every cache, for a replica that may have missed changes.
 EVERYTHING = Change("everything", None)
 
 # Sent with `change=`, on the thread that made the change or heard of it from another replica.
@@ -20,5 +20,5 @@ changed = Signal()
 
 
 def announce(change: Change) -> None:
-    """Waits for the commit, or a cache could read the old state again and keep it."""
+    """Sends `changed` after the commit. Any sooner, a cache could read the old state again and keep it."""
     transaction.on_commit(lambda: changed.send(sender=None, change=change))

@@ -1,4 +1,4 @@
-"""Bearer secrets: 256 random bits, shown once and kept as a SHA-256."""
+"""Makes and compares secrets. Each has 256 random bits, is shown once and is stored as its SHA-256."""
 
 import hashlib
 import hmac
@@ -17,7 +17,7 @@ def digest(secret: str) -> str:
 
 
 def matches(offered: str, expected: str) -> bool:
-    """Hashing first keeps the comparison from giving away even the length."""
+    """Compares in constant time. Hashing both first hides even the expected secret's length."""
     return hmac.compare_digest(digest(offered), digest(expected))
 
 

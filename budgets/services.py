@@ -38,7 +38,7 @@ def set_budget(
     max_cost: Decimal | int,
     soft_limit: Decimal | int | None = None,
 ) -> Budget:
-    """Creates or replaces it, keeping any increase. A soft limit of 0 means none."""
+    """Creates or replaces a budget, keeping any increase. A soft limit of 0 means none."""
     draft = _draft(actor, kind, name, model)
     if draft.model and draft.model not in config.current().models:
         raise ValidationError({"model": "There is no such model."})
@@ -63,7 +63,7 @@ def set_budget(
 def increase_budget(
     actor: Actor, *, kind: str, name: str, model: str = "", amount: Decimal | int, expires_at: datetime
 ) -> Budget:
-    """It replaces an earlier increase, so that a repeated call adds nothing and 0 takes it back."""
+    """Replaces any earlier increase, so that a repeated call adds nothing and 0 takes it back."""
     budget = _existing(actor, kind, name, model)
     if not timedelta(0) < expires_at - timezone.now() <= LONGEST_INCREASE:
         raise ValidationError({"expires_at": "It must be in the future, and within a year."})
@@ -93,7 +93,7 @@ def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
     known = config.current().models_by_name.get(model)
     draft = Budget(kind=kind, scope=f"{kind}:{name}", model=known.name if known else model)
     _find_owners(draft, name)
-    # The right comes first, so that the answer does not tell an outsider which names exist.
+    # The right is checked first, so that the answer does not tell an outsider which names exist.
     require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {kind} budget")
     team, _, part = name.partition("/")
     if kind != ScopeKind.TAG:
@@ -107,7 +107,7 @@ def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
 
 
 def _people_for(actor: Actor, team: Team) -> UserQuerySet:
-    """Someone who has left may still have keys or a budget here. A stranger must not be shown one."""
+    """The people whom the actor may see, and former members who still have keys or a budget in the team."""
     tied = Q(pk__in=team.keys.values("owner")) | Q(pk__in=team.budgets.values("user"))
     return User.objects.filter(tied | Q(pk__in=User.objects.visible_to(actor).values("pk")))
 

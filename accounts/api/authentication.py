@@ -33,7 +33,7 @@ class BearerAuthentication(BaseAuthentication):
 
 
 class HasActor(BasePermission):
-    """What the actor may do is for the services and `visible_to` to decide."""
+    """Requires only authentication. The services and `visible_to` decide what the actor may do."""
 
     def has_permission(self, request: Request, view: Any) -> bool:
         return isinstance(request.auth, Actor)

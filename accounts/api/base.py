@@ -1,4 +1,4 @@
-"""What admin views are built from."""
+"""The base classes of the admin API's views and request bodies."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -8,7 +8,7 @@ from rest_framework import generics, serializers
 from rest_framework.response import Response
 
 from accounts.actor import Actor
-from accounts.api.wire import body_of
+from accounts.api.bodies import body_of
 
 MAX_INTEGER = 2**31 - 1
 PAGING = ("cursor", "limit")
@@ -54,7 +54,7 @@ class AdminView(generics.GenericAPIView[Any]):
         return dict(serializer.validated_data)
 
     def query(self, parameters: type[Input]) -> dict[str, Any]:
-        """The query parameters that are not empty, and not for paging."""
+        """Validates and returns the query parameters, without empty ones and those for paging."""
         declared = parameters().get_fields()
         self.refuse_parameters_but({*declared, *PAGING})
         given = {name: value for name in declared if (value := self.request.GET.get(name))}
@@ -63,11 +63,10 @@ class AdminView(generics.GenericAPIView[Any]):
         return dict(serializer.validated_data)
 
     def refuse_parameters_but(self, known: set[str]) -> None:
-        """A misspelt filter would otherwise select everything."""
+        """Unknown parameters are refused, since ignoring a misspelt filter would select everything."""
         if unknown := sorted(set(self.request.GET) - known):
-            raise serializers.ValidationError(
-                {unknown[0]: f"Unknown parameter. Use: {', '.join(sorted(known))}."}
-            )
+            problem = f"Unknown parameter. Use: {', '.join(sorted(known))}."
+            raise serializers.ValidationError({unknown[0]: problem})
 
     def listing(
         self, rows: QuerySet[Any], output: type[serializers.BaseSerializer[Any]], filters: type[Input] = Input

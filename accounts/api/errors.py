@@ -1,4 +1,4 @@
-"""Errors in the same envelope as the inference API's."""
+"""Turns exceptions into error responses of the same shape as the inference API's."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""Values that the accounts routes read and write."""
+"""Serializer fields and small helpers that the admin API's views share."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
@@ -42,7 +42,7 @@ class Time(serializers.DateTimeField):
 
 
 def referred_to(rows: QuerySet[M], field: str, what: str) -> M:
-    """The row that a field of the request names."""
+    """The first of `rows`, or a validation error on the request's `field` that named it."""
     if (row := rows.first()) is None:
         raise serializers.ValidationError({field: f"There is no such {what}."})
     return row

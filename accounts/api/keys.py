@@ -83,7 +83,7 @@ class KeyList(AdminView):
     def post(self, request: Request) -> Response:
         fields = self.read(NewKey)
         team = referred_to(Team.objects.filter(name=fields.pop("team")), "team", "team")
-        # Before looking further, or an outsider could learn the team's projects.
+        # The right is checked before the project is looked up, or an outsider could learn which exist.
         require(rights.may_create_key(self.actor, team), f"create keys for {team}")
         project = owner = None
         if name := fields.pop("project", None):

@@ -14,12 +14,12 @@ from rest_framework.utils.urls import replace_query_param
 
 from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import referred_to
-from accounts.api.wire import BAD_CURSOR, Listing, url_of
+from accounts.api.pagination import BAD_CURSOR, Pagination, url_of
 from accounts.models import Key, Organisation, Team
 from accounts.services import restrictions
 
-# What may have an allowlist, and the column that names it.
-HOLDERS: dict[str, tuple[Any, str]] = {
+# For each kind of object with an allowlist: its model, and the column that identifies it.
+ALLOWLIST_KINDS: dict[str, tuple[Any, str]] = {
     "org": (Organisation, "name"),
     "team": (Team, "name"),
     "key": (Key, "id"),
@@ -27,14 +27,14 @@ HOLDERS: dict[str, tuple[Any, str]] = {
 
 
 class Allowlist(Input):
-    kind = serializers.ChoiceField(list(HOLDERS))
+    kind = serializers.ChoiceField(list(ALLOWLIST_KINDS))
     name = Text()
     cidrs = serializers.ListField(child=Text())
 
 
-class Place(Input):
+class AllowlistCursor(Input):
     cursor = serializers.RegexField(
-        f"^({'|'.join(HOLDERS)}):", required=False, error_messages={"invalid": BAD_CURSOR}
+        f"^({'|'.join(ALLOWLIST_KINDS)}):", required=False, error_messages={"invalid": BAD_CURSOR}
     )
 
 
@@ -52,23 +52,24 @@ class MemberLimits(Input):
 class AllowlistList(AdminView):
     @extend_schema(responses=Allowlist(many=True))
     def get(self, request: Request) -> Response:
-        size = Listing().get_page_size(request) or Listing.page_size
-        rows = list(islice(self._after(self.query(Place).get("cursor", "org:"), size + 1), size + 1))
-        page, link = rows[:size], None
+        size = Pagination().get_page_size(request) or Pagination.page_size
+        cursor = self.query(AllowlistCursor).get("cursor", "org:")
+        rows = list(islice(self._after(cursor, size + 1), size + 1))
+        page, next_url = rows[:size], None
         if len(rows) > size:
-            link = replace_query_param(url_of(request), "cursor", "{kind}:{name}".format(**page[-1]))
-        return Response({"data": page, "next": link})
+            next_url = replace_query_param(url_of(request), "cursor", "{kind}:{name}".format(**page[-1]))
+        return Response({"data": page, "next": next_url})
 
     def _after(self, cursor: str, most: int) -> Iterator[dict[str, Any]]:
-        """The lists are in three tables, so DRF cannot page them."""
+        """The allowlists that follow the cursor. They are in three tables, so DRF cannot page them."""
         readable: dict[str, QuerySet[Any]] = {
             "org": Organisation.objects.readable_by(self.actor),
             "team": Team.objects.readable_by(self.actor),
             "key": Key.objects.visible_to(self.actor).filter(revoked_at=None),
         }
         first, _, last_name = cursor.partition(":")
-        for kind in dropwhile(first.__ne__, HOLDERS):
-            column = HOLDERS[kind][1]
+        for kind in dropwhile(first.__ne__, ALLOWLIST_KINDS):
+            column = ALLOWLIST_KINDS[kind][1]
             later = readable[kind].filter(**{f"{column}__gt": last_name if kind == first else ""})
             for name, cidrs in (
                 later.exclude(allowlist=[]).order_by(column).values_list(column, "allowlist")[:most]
@@ -78,10 +79,10 @@ class AllowlistList(AdminView):
     @extend_schema(request=Allowlist, responses=Allowlist)
     def put(self, request: Request) -> Response:
         fields = self.read(Allowlist)
-        model, column = HOLDERS[fields["kind"]]
-        holder = referred_to(model.objects.filter(**{column: fields["name"]}), "name", fields["kind"])
-        restrictions.set_allowlist(self.actor, holder, fields["cidrs"])
-        return Response({**fields, "cidrs": holder.allowlist})
+        model, column = ALLOWLIST_KINDS[fields["kind"]]
+        target = referred_to(model.objects.filter(**{column: fields["name"]}), "name", fields["kind"])
+        restrictions.set_allowlist(self.actor, target, fields["cidrs"])
+        return Response({**fields, "cidrs": target.allowlist})
 
 
 class TeamModels(AdminView):

@@ -1,4 +1,4 @@
-"""How the OpenAPI schema is derived. The settings name what is here."""
+"""Adjusts the OpenAPI schema that drf-spectacular generates for the admin API."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _REFUSAL = {
 
 class AdminSchema(AutoSchema):
     def get_auth(self) -> list[Any]:
-        """A browser's session is for the console. Programs send a token."""
+        """Only bearer tokens are listed, since sessions are for the console and not for programs."""
         return [{"bearer": []}]
 
     def get_tags(self) -> list[str]:

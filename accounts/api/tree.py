@@ -10,7 +10,7 @@ from accounts import rights
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.fields import Named, referred_to
 from accounts.models import Organisation, Team
-from accounts.models.tree import Node
+from accounts.models.tree import Account
 from accounts.rights import require
 from accounts.services import tree
 from llmflow.core import config
@@ -24,14 +24,14 @@ class TeamFilter(Input):
     org = Text(required=False, allow_blank=True, source="org__name")
 
 
-class NodeOutput(serializers.Serializer[Node]):
+class AccountOutput(serializers.Serializer[Account]):
     name = serializers.CharField()
     disabled = serializers.BooleanField()
     created_at = serializers.DateTimeField()
     disabled_at = serializers.DateTimeField(allow_null=True)
 
 
-class OrgOutput(NodeOutput):
+class OrgOutput(AccountOutput):
     share = serializers.SerializerMethodField()
 
     def get_share(self, org: Organisation) -> float:
@@ -39,11 +39,11 @@ class OrgOutput(NodeOutput):
         return float(declared.share) if declared else 0.0
 
 
-class TeamOutput(NodeOutput):
+class TeamOutput(AccountOutput):
     org = serializers.CharField(source="org.name")
 
 
-class ProjectOutput(NodeOutput):
+class ProjectOutput(AccountOutput):
     team = serializers.CharField(source="team.name")
 
 
@@ -100,7 +100,7 @@ class ProjectDetail(AdminView):
     @extend_schema(responses={204: None})
     def delete(self, request: Request, team: str, name: str) -> Response:
         found = get_object_or_404(Team, name=team)
-        # Before looking further, or an outsider could learn the team's projects.
+        # The right is checked before the project is looked up, or an outsider could learn which exist.
         require(rights.may_configure_team(self.actor, found), f"disable projects of {found}")
         tree.disable_project(self.actor, get_object_or_404(found.projects, name=name))
         return Response(status=204)

@@ -7,7 +7,7 @@ from accounts.api import audit, keys, people, restrictions, tree
 
 
 class NameConverter(StringConverter):
-    # PostgreSQL cannot be asked about a NUL.
+    # A NUL is excluded, since PostgreSQL refuses a query that contains one.
     regex = r"[^/\x00]+"
 
 

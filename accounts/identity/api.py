@@ -1,4 +1,4 @@
-"""A browser's own session, each person's links to identity providers, and their tokens' key."""
+"""Admin API routes for the current session, a person's identities, and restoring a synthetic key."""
 
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
@@ -19,7 +19,7 @@ from llmflow.core import config
 
 
 class BrowserView(AdminView):
-    """Of no use to a program, so left out of the OpenAPI schema."""
+    """A route for signed-in browsers only, and so left out of the OpenAPI schema."""
 
     authentication_classes = [SessionAuthentication]
     schema = None
@@ -46,36 +46,36 @@ class Logout(BrowserView):
         return response
 
 
-class NewLink(Input):
+class NewIdentity(Input):
     issuer = Text()
     subject = Text(max_length=linking.MAX_SUBJECT_LENGTH)
 
     def validate_issuer(self, issuer: str) -> str:
-        """A link with a slip in it would guard nothing, and look as if it did."""
+        """An identity with a mistyped issuer would never match a sign-in, and so would protect nobody."""
         active = config.current()
         if issuer not in [block.issuer for block in (active.sso, active.jwt) if block]:
             raise serializers.ValidationError("Give the issuer of the sso or the jwt block, exactly.")
         return issuer
 
 
-class LinkOutput(serializers.ModelSerializer[Identity]):
+class IdentityOutput(serializers.ModelSerializer[Identity]):
     class Meta:
         model = Identity
         fields = ["issuer", "subject", "created_at"]
 
 
 class IdentityList(AdminView):
-    @extend_schema(responses=LinkOutput(many=True))
+    @extend_schema(responses=IdentityOutput(many=True))
     def get(self, request: Request, name: str) -> Response:
         user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
         require(rights.may_list_credentials(self.actor, user), "list someone else's identities")
-        return self.listing(user.identities.order_by("created_at"), LinkOutput)
+        return self.listing(user.identities.order_by("created_at"), IdentityOutput)
 
-    @extend_schema(request=NewLink, responses=LinkOutput)
+    @extend_schema(request=NewIdentity, responses=IdentityOutput)
     def put(self, request: Request, name: str) -> Response:
         require(rights.may_manage_users(self.actor), "link users")
         user = get_object_or_404(User.objects.named(name))
-        return Response(LinkOutput(linking.link(self.actor, user, **self.read(NewLink))).data)
+        return Response(IdentityOutput(linking.link(self.actor, user, **self.read(NewIdentity))).data)
 
     @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str) -> Response:

@@ -1,4 +1,4 @@
-"""Reads what a provider says about a person."""
+"""Reads the claims of a token: what an identity provider says about a person."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -6,25 +6,25 @@ from typing import Any, TypeAlias
 TokenClaims: TypeAlias = Mapping[str, Any]
 
 
-def holds(claims: TokenClaims, name: str, value: str) -> bool:
-    """Whether a claim, which is a string or a list of them, holds the value.
+def has_value(claims: TokenClaims, name: str, value: str) -> bool:
+    """Whether a claim, which is a string or a list of strings, is or contains the value.
 
-    Keycloak writes a group as "lab" or as its path, "/lab". The rest of a path tells groups apart.
+    Keycloak writes a group as "lab" or as a path, "/lab", so a leading slash is ignored.
     """
     found = lookup(claims, name)
-    held = found if isinstance(found, list) else [found]
-    return any(isinstance(item, str) and item.removeprefix("/") == value.removeprefix("/") for item in held)
+    items = found if isinstance(found, list) else [found]
+    return any(isinstance(item, str) and item.removeprefix("/") == value.removeprefix("/") for item in items)
 
 
 def is_withheld(claims: TokenClaims, name: str) -> bool:
-    """Entra ID leaves out the groups of someone who has many. They are then unknown, not none."""
-    elsewhere = claims.get("_claim_names")
-    pointed_to = isinstance(elsewhere, dict) and name in elsewhere
-    return name not in claims and (pointed_to or (name == "groups" and bool(claims.get("hasgroups"))))
+    """Whether the provider left the claim out, as Entra ID does with someone who has many groups."""
+    external_claims = claims.get("_claim_names")
+    is_external = isinstance(external_claims, dict) and name in external_claims
+    return name not in claims and (is_external or (name == "groups" and bool(claims.get("hasgroups"))))
 
 
 def lookup(claims: TokenClaims, name: str) -> Any:
-    """A name that is no claim is tried as a path into one, such as `realm_access.roles`."""
+    """A claim's value. A dotted name, such as `realm_access.roles`, may also be a path into a claim."""
     if name in claims:
         return claims[name]
     found: Any = claims

@@ -1,4 +1,4 @@
-"""Which person a provider's subject is: found by name once, and by the link from then on."""
+"""Links a provider's subject to a person: by name at first, and by the stored `Identity` from then on."""
 
 import time
 from typing import NamedTuple, TypeGuard
@@ -18,41 +18,41 @@ from accounts.services import people
 from accounts.services.base import conflict, locked_transaction
 
 MAX_SUBJECT_LENGTH = 255
-# For an access token that does not say when it was issued.
+# The age assumed for an access token that has no `iat`.
 ASSUMED_AGE_SECONDS = 24 * 3600
 
 
-class Subject(NamedTuple):
+class ProviderSubject(NamedTuple):
     issuer: str
     id: str
-    # What they are called here, if this is the first time.
+    # The name of the person to link or create, if the subject has no identity yet.
     name: str
-    # When the provider called them that.
-    named_at: float
+    # The token's `iat`.
+    issued_at: float
 
     @property
     def digest(self) -> str:
         return credentials.digest(f"{self.issuer}\n{self.id}")[:32]
 
 
-def subject_of(claims: TokenClaims, subject_claim: str, username_claim: str) -> Subject:
-    """The name is the first of the user name, a verified address and the subject that can be one."""
+def subject_of(claims: TokenClaims, subject_claim: str, username_claim: str) -> ProviderSubject:
+    """The name is the first valid one of the user name, a verified email address and the subject's ID."""
     found = lookup(claims, subject_claim)
     if not (isinstance(found, str) and found.isprintable() and 0 < len(found) <= MAX_SUBJECT_LENGTH):
         raise SignInRefused(f'The identity provider sent no usable "{subject_claim}" claim.')
-    subject = Subject(claims["iss"], found, "", claims.get("iat", time.time() - ASSUMED_AGE_SECONDS))
+    subject = ProviderSubject(claims["iss"], found, "", claims.get("iat", time.time() - ASSUMED_AGE_SECONDS))
     email = claims.get("email") if claims.get("email_verified") in (True, "true") else None
     is_unproven = username_claim == "email" and claims.get("email_verified") in (False, "false")
     names = filter(_can_be_name, (None if is_unproven else lookup(claims, username_claim), email, found))
     return subject._replace(name=next(names, f"person-{subject.digest[:16]}"))
 
 
-def identity_of(subject: Subject) -> Identity | None:
+def identity_of(subject: ProviderSubject) -> Identity | None:
     return Identity.objects.select_related("user").filter(issuer=subject.issuer, subject=subject.id).first()
 
 
-def person_for(actor: Actor, subject: Subject) -> User:
-    """Links them, and creates them if need be. To take that back, raise inside your own transaction."""
+def person_for(actor: Actor, subject: ProviderSubject) -> User:
+    """The subject's person, linked or created if need be. To undo that, raise in an outer transaction."""
     with locked_transaction():
         identity = identity_of(subject)
         if identity and reused_names.was_recreated(identity, subject.name):
@@ -66,7 +66,7 @@ def person_for(actor: Actor, subject: Subject) -> User:
 
 
 def link(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
-    """Ahead of their first login, so that nobody else at that provider can take the account by its name."""
+    """Links a person before their first sign-in, so that nobody else can take the account by its name."""
     require(rights.may_manage_users(actor), "link users")
     with locked_transaction(user):
         at_issuer = Identity.objects.filter(issuer=issuer)
@@ -80,7 +80,7 @@ def link(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
 
 
 def unlink(actor: Actor, user: User) -> None:
-    """Lets the next subject that brings their name be them, as after a provider has been rebuilt."""
+    """Lets the next subject with this person's name be linked to them, as after a provider is rebuilt."""
     require(rights.may_manage_users(actor), "unlink users")
     with locked_transaction():
         for identity in user.identities.all():
@@ -89,9 +89,9 @@ def unlink(actor: Actor, user: User) -> None:
         announce(Change("user", str(user.pk)))
 
 
-def _link_by_name(actor: Actor, subject: Subject) -> User:
-    # It would claim the name's next holder, or make a second person whom SCIM cannot deactivate.
-    if reused_names.changed_hands_since(subject.name, subject.named_at):
+def _link_by_name(actor: Actor, subject: ProviderSubject) -> User:
+    # An older token could take over the name's next user, or create a duplicate unknown to SCIM.
+    if reused_names.was_given_up_since(subject.name, subject.issued_at):
         raise SignInRefused(f"The name {subject.name} was given up after this token was issued. Try again.")
     user = User.objects.named(subject.name).first() or people.create_user(actor, subject.name)
     if user.identities.filter(issuer=subject.issuer).exists():

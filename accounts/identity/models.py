@@ -16,11 +16,11 @@ class Session(models.Model):
     method = models.CharField(max_length=16, choices=Method)
     user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="sessions")
     token = models.ForeignKey(AdminToken, models.CASCADE, null=True, blank=True, related_name="+")
-    # A keyed hash of what the sign-in rested on. The session ends when that changes.
+    # An HMAC of the master key, or of the person's password field. The session ends when that changes.
     fingerprint = models.CharField(max_length=64)
-    # The claims that matched a role block. Their roles are not kept, so the blocks stay in charge.
+    # The claims that matched a `role` block. Roles are derived on each request, so edited blocks apply.
     claims = models.JSONField(default=dict, blank=True)
-    # Providers ask for it at logout. It is encrypted with the cookie, which only the browser has.
+    # The ID token, which providers ask for at sign-out. Its key is the cookie, which only the browser has.
     sealed_id_token = models.TextField(blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(db_index=True)
@@ -30,7 +30,7 @@ class Session(models.Model):
 
 
 class LoginLink(models.Model):
-    """Signs its holder in once. Without a user, as the operator."""
+    """A one-time link that signs in as its user or, without one, as the operator."""
 
     secret_hash = models.CharField(primary_key=True, max_length=64, editable=False)
     user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="+")
@@ -42,7 +42,7 @@ class LoginLink(models.Model):
 
 
 class SpentState(models.Model):
-    """The state of a login that has come back from the provider, until it would be too old anyway."""
+    """An OAuth `state` that has been used. It is kept until it expires, so that it cannot be replayed."""
 
     state_hash = models.CharField(primary_key=True, max_length=64, editable=False)
     expires_at = models.DateTimeField(db_index=True)
@@ -52,12 +52,12 @@ class SpentState(models.Model):
 
 
 class Identity(models.Model):
-    """Who a person is to one provider. Names are changed and reused there; subjects are not."""
+    """Ties a person to their subject at one provider. Providers change and reuse names, but not subjects."""
 
     issuer = models.CharField(max_length=512)
     subject = models.CharField(max_length=255)
     user = models.ForeignKey(User, models.CASCADE, related_name="identities")
-    # Set when SCIM deletes the person: a hash of their externalId, by which the account is known on return.
+    # Set when SCIM deletes the person: a hash of their externalId, to recognise them if they are re-created.
     deleted_as = models.CharField(max_length=64, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
 
@@ -72,7 +72,7 @@ class Identity(models.Model):
 
 
 class FormerName(models.Model):
-    """A name, in lower case, that SCIM has taken from someone. Their tokens may still carry it."""
+    """A name, in lower case, that a person had until SCIM renamed them. Older tokens may still carry it."""
 
     name = models.CharField(primary_key=True, max_length=128)
     given_up_at = models.DateTimeField()

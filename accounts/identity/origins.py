@@ -1,4 +1,4 @@
-"""Where browsers reach the gateway, and what follows from that for cookies and origins."""
+"""The origins at which browsers reach the gateway, and the cookies that it sets there."""
 
 from collections.abc import Mapping
 from urllib.parse import urlsplit
@@ -9,7 +9,7 @@ from llmflow.core import config
 
 SESSION_COOKIE = "llmflow-session"
 LOGIN_COOKIE = "llmflow-login"
-# Browsers let only this very host, over TLS, set a cookie whose name starts so.
+# Browsers accept a cookie with this prefix only over TLS, and only from the host that it is for.
 HOST_PREFIX = "__Host-"
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -23,13 +23,13 @@ def base_url() -> str:
 
 
 def origin_of(url: str) -> str:
-    """As a browser would write it."""
+    """The URL's origin, as a browser would write it in the Origin header."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.lower().removesuffix(_DEFAULT_PORTS[parts.scheme])}"
 
 
 def is_own_origin(origin: str, host: str) -> bool:
-    """Where the configuration names no address, the gateway is wherever the request was sent."""
+    """If the configuration names no address, the request's Host header counts as the gateway's."""
     return origin in (_origins() or (f"http://{host}", f"https://{host}"))
 
 
@@ -38,8 +38,8 @@ def read_cookie(cookies: Mapping[str, str], name: str) -> str:
 
 
 def set_cookie(request: HttpRequest, response: HttpResponseBase, name: str, value: str, seconds: int) -> None:
-    """Over plain http it cannot be Secure, so has no prefix: Safari drops such a cookie even on loopback."""
-    # A client that lies about the protocol only loses its own cookie.
+    """Over plain HTTP the cookie is neither Secure nor prefixed, or Safari drops it, even on loopback."""
+    # X-Forwarded-Proto can be trusted here, since a client that forges it only loses its own cookie.
     secure = _is_https() or request.is_secure() or request.headers.get("x-forwarded-proto") == "https"
     name = HOST_PREFIX + name if secure else name
     response.set_cookie(name, value, max_age=seconds, secure=secure, httponly=True, samesite="Lax")

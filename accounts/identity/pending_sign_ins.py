@@ -1,6 +1,6 @@
-"""Logins that have left for the provider and not come back.
+"""Single sign-ons that have been redirected to the identity provider, and have not come back yet.
 
-The browser carries them in a signed cookie, so that a stranger's request writes nothing here.
+The browser carries them in a signed cookie, so that an anonymous request writes nothing to the database.
 """
 
 import time
@@ -17,14 +17,14 @@ from accounts.identity import origins, session_store
 from accounts.identity.refusals import SignInRefused
 
 LIFETIME_SECONDS = 600
-# One for each tab. These two keep the cookie under the 4096 bytes that browsers allow.
-MAX_ATTEMPTS = 3
+# Each tab may have a sign-in pending. These two bounds keep the cookie under browsers' 4096 bytes.
+MAX_PENDING = 3
 MAX_NEXT_LENGTH = 700
 
 _SALT = "llmflow.login"
 
 
-class Attempt(NamedTuple):
+class PendingSignIn(NamedTuple):
     state: str
     nonce: str
     code_verifier: str
@@ -33,38 +33,38 @@ class Attempt(NamedTuple):
 
 
 def local_path(url: str) -> str:
-    """Empty unless it leads to this gateway."""
+    """The URL if it is a path on this gateway, and otherwise empty."""
     is_local = url.startswith("/") and url.isprintable() and url_has_allowed_host_and_scheme(url, None)
     return iri_to_uri(url) if is_local and len(iri_to_uri(url)) <= MAX_NEXT_LENGTH else ""
 
 
-def add(request: HttpRequest, response: HttpResponseBase, attempt: Attempt) -> None:
-    _write(request, response, [*_read(request), attempt][-MAX_ATTEMPTS:])
+def add(request: HttpRequest, response: HttpResponseBase, sign_in: PendingSignIn) -> None:
+    _write(request, response, [*_read(request), sign_in][-MAX_PENDING:])
 
 
-def drop(request: HttpRequest, response: HttpResponseBase, attempt: Attempt) -> None:
-    _write(request, response, [other for other in _read(request) if other != attempt])
+def drop(request: HttpRequest, response: HttpResponseBase, sign_in: PendingSignIn) -> None:
+    _write(request, response, [other for other in _read(request) if other != sign_in])
 
 
-def spend(request: HttpRequest, state: str) -> Attempt:
-    attempt = next((attempt for attempt in _read(request) if credentials.matches(state, attempt.state)), None)
-    if attempt is None:
+def take(request: HttpRequest, state: str) -> PendingSignIn:
+    sign_in = next((sign_in for sign_in in _read(request) if credentials.matches(state, sign_in.state)), None)
+    if sign_in is None:
         raise SignInRefused("This sign-in began over 10 minutes ago, or not in this browser.", 400)
-    # Twice as long, for a replica whose clock is behind.
+    # A used state is remembered for twice its lifetime, in case a replica's clock is behind.
     if not session_store.use_state(state, timedelta(seconds=2 * LIFETIME_SECONDS)):
         raise SignInRefused("This sign-in has been used already.", 400)
-    return attempt
+    return sign_in
 
 
-def _read(request: HttpRequest) -> list[Attempt]:
+def _read(request: HttpRequest) -> list[PendingSignIn]:
     try:
         rows = signing.loads(origins.read_cookie(request.COOKIES, origins.LOGIN_COOKIE), salt=_SALT)
     except signing.BadSignature:
         return []
-    attempts = (Attempt(*row) for row in rows)
-    return [attempt for attempt in attempts if time.time() - attempt.added_on < LIFETIME_SECONDS]
+    pending = (PendingSignIn(*row) for row in rows)
+    return [sign_in for sign_in in pending if time.time() - sign_in.added_on < LIFETIME_SECONDS]
 
 
-def _write(request: HttpRequest, response: HttpResponseBase, attempts: list[Attempt]) -> None:
-    value, seconds = (signing.dumps(attempts, salt=_SALT), LIFETIME_SECONDS) if attempts else ("", 0)
+def _write(request: HttpRequest, response: HttpResponseBase, pending: list[PendingSignIn]) -> None:
+    value, seconds = (signing.dumps(pending, salt=_SALT), LIFETIME_SECONDS) if pending else ("", 0)
     origins.set_cookie(request, response, origins.LOGIN_COOKIE, value, seconds)

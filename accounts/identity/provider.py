@@ -1,4 +1,4 @@
-"""An OpenID provider: its discovery document and its keys, each fetched seldom and kept through outages."""
+"""Fetches an OpenID provider's discovery document and signing keys, and caches them through outages."""
 
 import logging
 import math
@@ -15,14 +15,14 @@ from llmflow.core.outbound import NoAnswer, call_json
 logger = logging.getLogger(__name__)
 
 DISCOVERY_RETRY_SECONDS = 5
-# How long a key that the provider has withdrawn can go on being trusted, while the provider answers.
+# How often the document and keys are fetched again, and so how long a withdrawn key is still trusted.
 FRESH_SECONDS = 15 * 60
-# And while it does not.
+# How long cached keys are trusted while the provider cannot be reached.
 MAX_KEY_AGE_SECONDS = 24 * 3600
 
 
 class ProviderError(Exception):
-    """The message quotes nothing of the provider's answer but an error's code, since it may hold a token."""
+    """The provider's answer may contain a token, so the message quotes only its error code."""
 
     def __init__(self, message: str, code: object = "") -> None:
         super().__init__(message)
@@ -31,7 +31,7 @@ class ProviderError(Exception):
 
 @dataclass(frozen=True)
 class Metadata:
-    """An endpoint that the provider lacks is empty."""
+    """What the discovery document says. A URL that the provider does not offer is empty."""
 
     jwks_uri: str
     authorization_endpoint: str
@@ -80,7 +80,7 @@ class Provider:
         return self._may_refresh_at <= self._clock()
 
     def refresh_keys(self) -> None:
-        """Fetches once in `min_refresh` at most, whether or not that succeeds."""
+        """Fetches the keys at most once in `min_refresh` seconds, whether or not that succeeds."""
         with self._lock:
             if not self.may_refresh_keys():
                 return
@@ -100,7 +100,7 @@ class Provider:
 
 
 def call(method: str, url: str, *, authorization: str = "", form: Any = None) -> dict[str, Any]:
-    """Returns the JSON object that a success holds."""
+    """Returns the JSON object of a 200 response, or raises `ProviderError`."""
     headers = {"Authorization": authorization} if authorization else {}
     try:
         status, answer = call_json(method, url, headers, data=form)
@@ -115,7 +115,7 @@ def call(method: str, url: str, *, authorization: str = "", form: Any = None) ->
 
 
 def discover(issuer: str) -> Metadata:
-    # A closing slash is part of the issuer's name, and is dropped for this URL alone.
+    # A trailing slash is part of the issuer's name, and is dropped only to build this URL.
     document = call("GET", f"{issuer.rstrip('/')}/.well-known/openid-configuration")
     if document.get("issuer") != issuer:
         raise ProviderError(f"it calls itself {document.get('issuer')!r:.200}; `issuer` must be exactly that")

@@ -1,4 +1,4 @@
-"""A sign-in that is turned down, and the limit on how many one network may fail."""
+"""The error for a refused sign-in, and the counting of such errors against the client's network."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from llmflow.core.http import GatewayRequest
 
 
 class SignInRefused(Exception):
-    """Its text is for the person. `status` is for the page that shows it."""
+    """The message is shown to the person, on a page whose HTTP status is `status`."""
 
     def __init__(self, message: str, status: int = 403) -> None:
         super().__init__(message)

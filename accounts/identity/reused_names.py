@@ -1,4 +1,4 @@
-"""What SCIM's renames and deletions mean for a subject that arrives after them."""
+"""Remembers whom SCIM has renamed or deleted, so that a token is linked to the right person afterwards."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ def note_former_name(name: str) -> None:
     FormerName.objects.update_or_create(name=name.lower(), defaults={"given_up_at": timezone.now()})
 
 
-def changed_hands_since(name: str, moment: float) -> bool:
+def was_given_up_since(name: str, moment: float) -> bool:
     former = FormerName.objects.filter(name=name.lower()).first()
-    # A token's times are whole seconds.
+    # Rounded down, since a token's times are whole seconds.
     return former is not None and moment < int(former.given_up_at.timestamp())
 
 

@@ -1,4 +1,4 @@
-"""Sessions and one-time links in the database. Only a hash of each secret is kept."""
+"""Stores sessions, one-time sign-in links and used OAuth states. Only a hash of each secret is kept."""
 
 import base64
 from dataclasses import replace
@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Any
 
 from cryptography.fernet import Fernet
-from django.core.exceptions import ValidationError
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
@@ -16,14 +15,14 @@ from accounts.identity import sso_roles
 from accounts.identity.models import LoginLink, Session, SpentState
 from accounts.models import AdminToken, User
 from accounts.rights import require
-from accounts.services.base import locked_transaction
+from accounts.services.base import check_active, locked_transaction
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
 
-# Where there is no `sso` block to say.
+# A session's lifetime if the configuration has no `sso` block.
 DEFAULT_SESSION_SECONDS = 8 * 3600
 LOGIN_LINK_LIFETIME = timedelta(minutes=10)
-# For one person. A further sign-in ends their oldest session.
+# The most sessions that one person may have. A further sign-in ends their oldest.
 MAX_SESSIONS = 50
 
 
@@ -34,11 +33,11 @@ def session_seconds() -> int:
 
 def start_session(
     method: str, user: User | None, request_id: str, *, id_token: str = "", **fields: Any
-) -> tuple[Session, str]:
-    """Returns the session and its secret. The caller has made sure of who this is."""
+) -> str:
+    """Returns the new session's secret. Authenticate the person before calling it."""
     secret = credentials.new_secret("")
     with locked_transaction():
-        _purge()
+        _delete_expired()
         surplus = Session.objects.filter(user=user).order_by("-created_at")[MAX_SESSIONS - 1 :]
         Session.objects.filter(pk__in=list(surplus.values_list("pk", flat=True))).delete()
         session = Session.objects.create(
@@ -52,13 +51,13 @@ def start_session(
         )
         after = {"method": method, "token": session.token, "claims": session.claims}
         _record(session, "signed_in", request_id, {name: value for name, value in after.items() if value})
-    return session, secret
+    return secret
 
 
 def find_session(secret: str) -> Session | None:
     live = Session.objects.select_related("user").filter(expires_at__gt=timezone.now())
     session = live.filter(pk=credentials.digest(secret)).first() if secret else None
-    if session is None or not _still_holds(session.method, session.user, session.fingerprint):
+    if session is None or not _is_still_valid(session.method, session.user, session.fingerprint):
         return None
     if session.token_id and not AdminToken.objects.live().filter(pk=session.token_id).exists():
         return None
@@ -90,9 +89,8 @@ def create_login_link(actor: Actor, user: User | None = None) -> str:
     require(rights.may_manage_users(actor), "create login links")
     secret = credentials.new_secret("")
     with locked_transaction(user):
-        if user and user.disabled:
-            raise ValidationError({"user": f"{user} is disabled."})
-        _purge()
+        check_active(user)
+        _delete_expired()
         link = LoginLink.objects.create(
             secret_hash=credentials.digest(secret),
             user=user,
@@ -107,27 +105,27 @@ def create_login_link(actor: Actor, user: User | None = None) -> str:
 def use_login_link(secret: str) -> LoginLink | None:
     live = LoginLink.objects.filter(pk=credentials.digest(secret), expires_at__gt=timezone.now())
     link = live.select_related("user").first()
-    # Of two requests that bring it at once, only one deletes a row.
-    if link and live.delete()[0] and _still_holds(Session.Method.LINK, link.user, link.fingerprint):
+    # If two requests use the link at once, only one of them deletes the row.
+    if link and live.delete()[0] and _is_still_valid(Session.Method.LINK, link.user, link.fingerprint):
         return link
     return None
 
 
 def use_state(state: str, lifetime: timedelta) -> bool:
-    """Says whether this was its first use."""
+    """Marks an OAuth `state` as used, and returns whether this was its first use."""
     SpentState.objects.filter(expires_at__lte=timezone.now()).delete()
     expiry = {"expires_at": timezone.now() + lifetime}
     return SpentState.objects.get_or_create(pk=credentials.digest(state), defaults=expiry)[1]
 
 
-def _purge() -> None:
-    """Whatever adds a row removes the expired ones, so the tables need no background job."""
+def _delete_expired() -> None:
+    """Called whenever a session or a link is added, so that these tables need no periodic job."""
     for model in (Session, LoginLink):
         model.objects.filter(expires_at__lte=timezone.now()).delete()
 
 
 def _fingerprint(method: str, user: User | None) -> str:
-    """Disabling a person changes their password field, so bringing them back revives no session."""
+    """What must stay the same for a session to be valid. Disabling a person changes their password field."""
     active = config.current()
     if user is None:
         basis = read_secret(active.master_key_file, active) if active.master_key_file else ""
@@ -138,7 +136,7 @@ def _fingerprint(method: str, user: User | None) -> str:
     return salted_hmac("llmflow.session", basis, algorithm="sha256").hexdigest()
 
 
-def _still_holds(method: str, user: User | None, fingerprint: str) -> bool:
+def _is_still_valid(method: str, user: User | None, fingerprint: str) -> bool:
     return not (user and user.disabled) and credentials.matches(fingerprint, _fingerprint(method, user))
 
 

@@ -1,4 +1,4 @@
-"""mozilla-django-oidc's code flow, with the checks that it leaves out put in through its hooks.
+"""Single sign-on through mozilla-django-oidc, whose hooks add the checks that the library leaves out.
 
 Its settings come from the `sso` block and from discovery, and its HTTP goes through `provider.call`.
 """
@@ -27,7 +27,7 @@ from llmflow.core.config.secrets import read_secret
 
 logger = logging.getLogger(__name__)
 
-# An ID token comes from the provider itself, so an unknown key is far likelier new than forged.
+# Signing keys may be refetched this often: an ID token with an unknown key is far likelier new than forged.
 MIN_REFRESH_SECONDS = 5
 
 
@@ -43,7 +43,7 @@ def provider_of(issuer: str) -> Provider:
 
 
 def logout_url(id_token: str) -> str | None:
-    """Where the browser ends its session at the provider too, if the provider has such a place."""
+    """The URL at which the browser signs out of the provider too, if the provider has one."""
     sso = settings()
     try:
         endpoint = provider_of(sso.issuer).metadata().end_session_endpoint
@@ -53,7 +53,7 @@ def logout_url(id_token: str) -> str | None:
     return f"{endpoint}{'&' if '?' in endpoint else '?'}{query}" if endpoint else None
 
 
-class Configured:
+class SsoSettingsMixin:
     def __init__(self, **options: Any) -> None:
         self.sso = settings()
         self.provider = provider_of(self.sso.issuer)
@@ -68,7 +68,7 @@ class Configured:
             "OIDC_OP_TOKEN_ENDPOINT": self.metadata.token_endpoint,
             "OIDC_OP_USER_ENDPOINT": self.metadata.userinfo_endpoint,
             "OIDC_RP_CLIENT_ID": self.sso.client_id,
-            # `get_token` reads it, at the moment of use.
+            # `get_token` reads the secret from its file each time that it is needed.
             "OIDC_RP_CLIENT_SECRET": None,
             "OIDC_RP_SCOPES": " ".join(self.sso.scopes),
             "OIDC_AUTHENTICATION_CALLBACK_URL": "sso-callback",
@@ -77,15 +77,15 @@ class Configured:
         return known[name] if name in known else default[0]
 
 
-class AuthorizationRequest(Configured, OIDCAuthenticationRequestView):
+class AuthorizationRequest(SsoSettingsMixin, OIDCAuthenticationRequestView):
     def get_extra_params(self, request: HttpRequest) -> dict[str, str]:
-        """The library would build `redirect_uri` from the Host header."""
+        """Sets `redirect_uri` from the configuration. The library would build it from the Host header."""
         own = dict(parse_qsl(urlsplit(self.metadata.authorization_endpoint).query))
         return own | {"redirect_uri": self.sso.redirect_url}
 
 
-class Backend(Configured, OIDCAuthenticationBackend):
-    """Serves one login. `authenticate` returns the person or raises, and leaves `id_token` and `claims`."""
+class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
+    """Handles one sign-in. `authenticate` returns the person or raises, and sets `id_token` and `claims`."""
 
     id_token = ""
     claims: TokenClaims = {}
@@ -104,7 +104,7 @@ class Backend(Configured, OIDCAuthenticationBackend):
         try:
             return call("POST", self.metadata.token_endpoint, authorization=authorization, form=form)
         except ProviderError as error:
-            # Anyone can make up a code, so this is no outage, and has to count as their failure.
+            # Anyone can make up a code, so this counts as the client's failure and not as an outage.
             if error.code == "invalid_grant":
                 raise SignInRefused(
                     "The identity provider did not accept this sign-in's code.", 400
@@ -126,35 +126,35 @@ class Backend(Configured, OIDCAuthenticationBackend):
         self.id_token = id_token
 
     def get_userinfo(self, access_token: Any, id_token: str, payload: TokenClaims) -> TokenClaims:
-        """Providers differ in which of the two places they put a claim. The signed one wins."""
+        """Merges the userinfo endpoint's claims with the ID token's. The signed token's win."""
         if not (self.metadata.userinfo_endpoint and access_token):
             return payload
         try:
-            more = call("GET", self.metadata.userinfo_endpoint, authorization=f"Bearer {access_token}")
+            userinfo = call("GET", self.metadata.userinfo_endpoint, authorization=f"Bearer {access_token}")
         except ProviderError as error:
-            # Going on without their name would link them, for good, to a new person named otherwise.
+            # Without the user name, the subject would be linked for good to a new person with another name.
             if lookup(payload, self.sso.username_claim) is None:
                 raise
             logger.warning("signing in on the ID token's claims alone: %s", error)
             return payload
-        if more.get("sub") != payload["sub"]:
+        if userinfo.get("sub") != payload["sub"]:
             raise InvalidToken("userinfo describes another subject")
-        if "email" in payload and more.get("email") != payload["email"]:
-            more.pop("email_verified", None)
-        return {**more, **payload}
+        if "email" in payload and userinfo.get("email") != payload["email"]:
+            userinfo.pop("email_verified", None)
+        return {**userinfo, **payload}
 
     def get_or_create_user(self, access_token: Any, id_token: str, payload: TokenClaims) -> User:
         self.claims = self.get_userinfo(access_token, id_token, payload)
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
         subject = linking.subject_of(self.claims, self.sso.subject_claim, self.sso.username_claim)
         try:
-            return self._admit(actor, subject)
+            return self._person_with_a_role(actor, subject)
         except SignInRefused as refusal:
             refusal_audit.record_refusal(actor, subject, str(refusal))
             raise
 
-    def _admit(self, actor: Actor, subject: linking.Subject) -> User:
-        """A refusal rolls back the link and the new person, so nobody appears just by trying."""
+    def _person_with_a_role(self, actor: Actor, subject: linking.ProviderSubject) -> User:
+        """A refusal rolls back the new identity and person, so that a failed sign-in creates no account."""
         with locked_transaction():
             user = linking.person_for(actor, subject)
             if not (user.bindings.exists() or sso_roles.roles_for(self.sso, self.claims)):

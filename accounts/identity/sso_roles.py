@@ -1,23 +1,23 @@
-"""The roles that the `role` blocks of `sso` give for as long as a session lasts."""
+"""The roles that the configuration's `sso.role` blocks give to a session, from its claims."""
 
-from accounts.identity.claims import TokenClaims, holds
+from accounts.identity.claims import TokenClaims, has_value
 from accounts.models import Organisation, Team
 from accounts.roles import ScopedRole
 from llmflow.core.config.schema.identity import Sso
 
 
 def matched_claims(sso: Sso, claims: TokenClaims) -> dict[str, list[str]]:
-    """The part of the claims that the blocks ask about, which is all that a session keeps."""
+    """The claim values that match a `role` block. A session stores these and no others."""
     matched: dict[str, list[str]] = {}
     for block in sso.roles:
-        if holds(claims, block.claim, block.value):
+        if has_value(claims, block.claim, block.value):
             matched.setdefault(block.claim, []).append(block.value)
     return matched
 
 
 def roles_for(sso: Sso, claims: TokenClaims) -> frozenset[ScopedRole]:
-    """Like a stored role, one of these ends with its organisation or team."""
-    blocks = [block for block in sso.roles if holds(claims, block.claim, block.value)]
+    """Leaves out roles on a disabled organisation or team, whose stored roles would be removed too."""
+    blocks = [block for block in sso.roles if has_value(claims, block.claim, block.value)]
     orgs = Organisation.objects.filter(name__in=[block.org for block in blocks], disabled_at=None)
     teams = Team.objects.filter(name__in=[block.team for block in blocks], disabled_at=None)
     active_orgs = {None, *orgs.values_list("name", flat=True)}

@@ -1,4 +1,4 @@
-"""The one key that stands for all of a person's access tokens."""
+"""Keeps each person's synthetic key: the key without a secret that stands for their access tokens."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from accounts.actor import Actor
 from accounts.callers import Caller, caller_of
 from accounts.changes import Change, announce
 from accounts.identity import linking, reused_names
-from accounts.identity.claims import TokenClaims, holds, is_withheld
-from accounts.identity.linking import Subject
+from accounts.identity.claims import TokenClaims, has_value, is_withheld
+from accounts.identity.linking import ProviderSubject
 from accounts.identity.refusals import SignInRefused
 from accounts.models import Key, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
@@ -24,13 +24,13 @@ _ACTOR = Actor.operator("access token", "system")
 
 
 def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
-    """For verified claims. It writes only when the person is new, or their team or limits have changed."""
+    """Verify the claims first. It writes only if the person is new, or their team or limits have changed."""
     subject = linking.subject_of(claims, settings.subject_claim, settings.username_claim)
     linked = Key.objects.filter(
         owner__identities__issuer=subject.issuer, owner__identities__subject=subject.id
     )
     key = linked.select_related("team__org", "project", "owner").filter(pk=_key_id(subject)).first()
-    if key is None or _has_new_owner(key, subject) or _differs(key, settings, claims):
+    if key is None or _has_new_owner(key, subject) or _is_out_of_date(key, settings, claims):
         key = _bring_up_to_date(settings, claims, subject)
     if not (caller := caller_of(key)):
         raise SignInRefused(f"{key} of {key.owner} is revoked, or its person, project or team is disabled")
@@ -38,7 +38,7 @@ def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
 
 
 def restore_key(actor: Actor, key: Key) -> None:
-    """Lifts the bar on a person's tokens. Their key cannot be replaced, as its ID follows from theirs."""
+    """Undoes a synthetic key's revocation. It cannot be replaced, as its ID is derived from the subject."""
     with locked_transaction(key):
         require(rights.may_administer_keys(actor, key.team), "restore this key")
         if not key.is_synthetic:
@@ -50,12 +50,12 @@ def restore_key(actor: Actor, key: Key) -> None:
             announce(Change("key", key.id))
 
 
-def _has_new_owner(key: Key, subject: Subject) -> bool:
+def _has_new_owner(key: Key, subject: ProviderSubject) -> bool:
     identity = linking.identity_of(subject) if key.owner and key.owner.deactivated_at else None
     return identity is not None and reused_names.was_recreated(identity, subject.name)
 
 
-def _key_id(subject: Subject) -> str:
+def _key_id(subject: ProviderSubject) -> str:
     return SYNTHETIC_PREFIX + subject.digest
 
 
@@ -63,7 +63,7 @@ def _mapping(settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMappi
     withheld = False
     for mapping in settings.maps:
         claim = mapping.claim or settings.groups_claim
-        if holds(claims, claim, mapping.value):
+        if has_value(claims, claim, mapping.value):
             return mapping
         if is_withheld(claims, claim):
             withheld = True
@@ -84,13 +84,13 @@ def _describe(key: Key) -> dict[str, Any]:
     return where | {limit: getattr(key, limit) for limit in LIMITS}
 
 
-def _differs(key: Key, settings: Jwt, claims: TokenClaims) -> bool:
+def _is_out_of_date(key: Key, settings: Jwt, claims: TokenClaims) -> bool:
     mapping = _mapping(settings, claims, key.owner)
     return _describe(key) != {"team": mapping.team, "project": mapping.project, **_limits(settings)}
 
 
-def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: Subject) -> Key:
-    """A refusal rolls it all back, so a token that is not let in leaves no person behind."""
+def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: ProviderSubject) -> Key:
+    """Creates or updates the person and their key. A refusal rolls both back."""
     with locked_transaction():
         owner = linking.person_for(_ACTOR, subject)
         key = Key.objects.filter(pk=_key_id(subject)).first()
@@ -99,10 +99,10 @@ def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: Subject) -> K
         before = _describe(key) | {"owner": key.owner} if key else None
         mapping = _mapping(settings, claims, owner)
         key = key or Key(id=_key_id(subject), name=NAME)
-        key.owner, (key.team, key.project) = owner, _place(mapping)
+        key.owner, (key.team, key.project) = owner, _team_and_project(mapping)
         for limit, value in _limits(settings).items():
             setattr(key, limit, value)
-        # Nothing is announced: a cached token keeps the team that its own claims map to.
+        # Caches are not told: a cached token should keep the team that its own claims map to.
         if (after := _describe(key) | {"owner": owner}) != before:
             key.save()
             action = "key.edited" if before else "key.created"
@@ -110,8 +110,8 @@ def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: Subject) -> K
     return key
 
 
-def _place(mapping: TeamMapping) -> tuple[Team, Project | None]:
-    """A project can be declared nowhere else in the configuration, so is created on first use."""
+def _team_and_project(mapping: TeamMapping) -> tuple[Team, Project | None]:
+    """The project is created on first use, since the configuration has no other way to declare one."""
     team = Team.objects.select_related("org").filter(name=mapping.team).first()
     if team is None or team.disabled or team.org.disabled:
         raise SignInRefused(f"it maps to the team {mapping.team}, which does not exist or is disabled")

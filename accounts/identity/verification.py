@@ -1,4 +1,4 @@
-"""Checks signed tokens against keys that are at hand. No I/O."""
+"""Verifies ID tokens and access tokens against signing keys that have been fetched already. No I/O."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +13,10 @@ MAX_TOKEN_LENGTH = 32 * 1024
 MAX_KEYS = 100
 MIN_RSA_BITS = 2048
 ID_TOKEN_SKEW_SECONDS = 60
-# The year 10000.
+# The year 10000, as a Unix time. Python's dates end there.
 MAX_TIME = 253_402_300_800
 
-# Each algorithm's type of key, or curve. HMAC is absent, or a public key could serve as its secret.
+# The key type or curve of each algorithm. HMAC is left out, or a public key could serve as its secret.
 KEY_TYPES = {
     **dict.fromkeys(("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"), "RSA"),
     "ES256": "P-256",
@@ -25,7 +25,7 @@ KEY_TYPES = {
     "EdDSA": "OKP",
 }
 
-# On odd input, PyJWT lets through more than its own errors.
+# On malformed input, PyJWT raises these built-in errors as well as its own.
 _MALFORMED = (jwt.PyJWTError, ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
@@ -49,18 +49,18 @@ class SigningKey(NamedTuple):
 
 
 def signing_keys(key_set: Mapping[str, Any]) -> tuple[SigningKey, ...]:
-    """Passes over keys that are for encryption, symmetric, weak or malformed."""
+    """The keys of a JWKS, without those that are for encryption, symmetric, weak or malformed."""
     listed = key_set.get("keys")
     return tuple(filter(None, map(_signing_key, listed[:MAX_KEYS]))) if isinstance(listed, list) else ()
 
 
 def verify_id_token(token: Any, keys: Sequence[SigningKey], sso: Sso, nonce: str) -> TokenClaims:
-    """OpenID Connect Core, 3.1.3.7."""
+    """Makes the checks of OpenID Connect Core, 3.1.3.7."""
     _, claims = _verify(token, keys, sso.issuer, sso.client_id, ID_TOKEN_SKEW_SECONDS)
     if "iat" not in claims:
         raise InvalidToken("it has no iat")
-    shared = isinstance(claims["aud"], list) and len(claims["aud"]) > 1
-    if claims.get("azp", None if shared else sso.client_id) != sso.client_id:
+    has_other_audiences = isinstance(claims["aud"], list) and len(claims["aud"]) > 1
+    if claims.get("azp", None if has_other_audiences else sso.client_id) != sso.client_id:
         raise InvalidToken("its azp is not this client")
     if not isinstance(claims.get("nonce"), str) or not credentials.matches(claims["nonce"], nonce):
         raise InvalidToken("its nonce is not this login's")
@@ -71,7 +71,7 @@ def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -
     header, claims = _verify(token, keys, settings.issuer, settings.audience, settings.clock_skew)
     if settings.type and _media_type(header.get("typ")) != _media_type(settings.type):
         raise InvalidToken(f"its typ is not {settings.type}")
-    # Keycloak gives both kinds the same header, and tells them apart here.
+    # Keycloak gives ID and access tokens the same header, and tells them apart by this claim.
     if claims.get("typ") == "ID":
         raise InvalidToken("it is an ID token")
     return claims
@@ -107,7 +107,7 @@ def _decode(
             return jwt.decode(token, key.public_key, [algorithm], {"require": ["exp", "sub"]}, **expected)
         except jwt.InvalidSignatureError:
             continue
-    # Without a kid, a new key looks just like a forgery.
+    # Without a `kid`, a bad signature may only mean that the provider has a new key.
     raise (InvalidToken if "kid" in header else UnknownKey)("its signature is wrong")
 
 

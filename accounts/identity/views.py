@@ -1,4 +1,4 @@
-"""The two ends of a login at the provider, and the page for one that is refused."""
+"""The views that begin and finish a single sign-on, and the page that explains a refusal."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ from django.views.decorators.http import require_GET
 
 from accounts.identity import origins, pending_sign_ins, sessions, sso, sso_roles
 from accounts.identity.models import Session
-from accounts.identity.pending_sign_ins import Attempt
+from accounts.identity.pending_sign_ins import PendingSignIn
 from accounts.identity.provider import ProviderError
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.identity.verification import InvalidToken
@@ -27,7 +27,7 @@ from llmflow.core.http import GatewayRequest
 
 logger = logging.getLogger(__name__)
 
-# The page stands alone, with its style inside it, since this app knows nothing of the console's files.
+# The refusal page has its own template engine and inline style, since accounts may not use the console's.
 _TEMPLATES = Path(__file__).parent / "templates" / "identity"
 _ENGINE = Engine(dirs=[str(_TEMPLATES)])
 _STYLE = (_TEMPLATES / "refused.css").read_text()
@@ -54,42 +54,43 @@ def explains_refusals(view: Callable[[GatewayRequest], HttpResponse]) -> Callabl
 @require_GET
 @explains_refusals
 def login(request: GatewayRequest) -> HttpResponse:
-    # The library notes the attempt in Django's session. A dictionary stands in, and is moved to our cookie.
+    """Reach it by a link, since `form-action 'self'` stops a form's redirect to the provider."""
+    # The library writes the sign-in to Django's session, so give it a dictionary and copy that to our cookie.
     noted: dict[str, Any] = {}
     request.session = noted  # type: ignore[assignment]
     response: HttpResponse = sso.AuthorizationRequest().get(request)
     ((state, details),) = noted["oidc_states"].items()
     next_path = pending_sign_ins.local_path(request.GET.get("next", ""))
-    pending_sign_ins.add(request, response, Attempt(state=state, next=next_path, **details))
+    pending_sign_ins.add(request, response, PendingSignIn(state=state, next=next_path, **details))
     return response
 
 
 @require_GET
 @explains_refusals
 def callback(request: GatewayRequest) -> HttpResponse:
-    """In place of the library's view, whose states never expire and which any page can sign one out with."""
+    """Replaces the library's view, in which states never expire and any site can sign a visitor out."""
     backend = sso.Backend()
     with counting_failures(request):
         try:
-            attempt = pending_sign_ins.spend(request, request.GET.get("state", ""))
-            _check_answer(request, backend.sso.issuer)
-            user = backend.authenticate(request, nonce=attempt.nonce, code_verifier=attempt.code_verifier)
+            sign_in = pending_sign_ins.take(request, request.GET.get("state", ""))
+            _check_callback(request, backend.sso.issuer)
+            user = backend.authenticate(request, nonce=sign_in.nonce, code_verifier=sign_in.code_verifier)
         except (SignInRefused, InvalidToken) as error:
-            # Their names alone: the values are personal.
-            arrived = f"{sorted(backend.claims)!s:.1000}"
+            # Only the claims' names are logged, since their values are personal data.
+            claim_names = f"{sorted(backend.claims)!s:.1000}"
             extra = {"request_id": request.request_id}
-            logger.warning("refused a login: %s (claims: %s)", error, arrived, extra=extra)
+            logger.warning("refused a login: %s (claims: %s)", error, claim_names, extra=extra)
             if isinstance(error, InvalidToken):
                 raise SignInRefused(f"The identity provider's token was not accepted: {error}.") from None
             raise
-    response = HttpResponseRedirect(attempt.next or reverse("session"))
+    response = HttpResponseRedirect(sign_in.next or reverse("session"))
     claims = sso_roles.matched_claims(backend.sso, backend.claims)
     sessions.begin(request, response, Session.Method.SSO, user, claims=claims, id_token=backend.id_token)
-    pending_sign_ins.drop(request, response, attempt)
+    pending_sign_ins.drop(request, response, sign_in)
     return response
 
 
-def _check_answer(request: GatewayRequest, issuer: str) -> None:
+def _check_callback(request: GatewayRequest, issuer: str) -> None:
     if request.GET.get("iss", issuer) != issuer:
         raise SignInRefused("The answer came from another identity provider.")
     if error := request.GET.get("error"):
@@ -104,7 +105,7 @@ def _refused(request: GatewayRequest, refusal: SignInRefused) -> HttpResponse:
     context = {
         "reason": str(refusal),
         "request_id": request.request_id,
-        # On the callback's own host, in case having begun on another is what went wrong.
+        # The retry uses the callback's host, since a sign-in that began on another lacks its cookie.
         "retry_url": settings and f"{origins.origin_of(settings.redirect_url)}{reverse('sso-login')}",
         "style": mark_safe(_STYLE),
     }

@@ -17,7 +17,7 @@ class AuditEntryQuerySet(models.QuerySet["AuditEntry"]):
 
 
 class AuditEntry(models.Model):
-    """One change or login. It holds names rather than foreign keys, so that it never has to change."""
+    """One change or sign-in. It stores names rather than foreign keys, so that it never has to change."""
 
     number = models.BigIntegerField(primary_key=True)
     at = models.DateTimeField()
@@ -39,7 +39,7 @@ class AuditEntry(models.Model):
         return f"{self.number}: {self.actor} {self.action} {self.target}"
 
     def compute_digest(self, previous_digest: str) -> str:
-        """Keyed, so that someone who can write to the database cannot mend the chain after an edit."""
+        """An HMAC, so that someone who can write to the database cannot recompute the chain after an edit."""
         who = [self.actor, self.actor_id, self.surface, self.request_id]
         what = [self.action, self.target, self.org, self.team, self.before, self.after]
         content = orjson.dumps(
@@ -49,7 +49,7 @@ class AuditEntry(models.Model):
 
 
 class AuditHead(models.Model):
-    """The end of the chain. Writers lock its one row, which puts their entries in one order."""
+    """The last entry's number and digest. Writers lock this one row, which puts their entries in order."""
 
     number = models.BigIntegerField(default=0)
     digest = models.CharField(max_length=64, blank=True)

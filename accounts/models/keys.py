@@ -62,7 +62,7 @@ class Key(models.Model):
     rpm = models.PositiveIntegerField("requests a minute", null=True, blank=True)
     tpm = models.PositiveIntegerField("tokens a minute", null=True, blank=True)
     max_inflight = models.PositiveIntegerField("requests at once", null=True, blank=True)
-    # The limits that an admin chose for this key. Its owner may go up to these instead of the team's.
+    # The limits that an admin chose for this key. For its owner, they replace the team's member limits.
     granted_limits = models.JSONField(default=dict, blank=True)
     tags = models.JSONField(default=list, blank=True, validators=[validate_tags])
     allowlist = models.JSONField(default=list, blank=True)
@@ -83,7 +83,7 @@ class Key(models.Model):
         return self.id.startswith(SYNTHETIC_PREFIX)
 
     def ceiling(self, limit: str) -> int | None:
-        """The most that its owner may set one of `LIMITS` to."""
+        """The highest value that the key's owner may give one of `LIMITS`; None if there is no bound."""
         return self.granted_limits.get(limit, self.team.member_limits.get(limit)) if self.owner_id else None
 
     def exceeds_ceiling(self, limit: str, value: int | None) -> bool:

@@ -8,7 +8,7 @@ from django.db.models import Q, Value
 from django.db.models.functions import Coalesce, Lower
 from django.utils import timezone
 
-from accounts.models.tree import Node, Organisation, Team
+from accounts.models.tree import Account, Organisation, Team
 from accounts.roles import Role, RoleHolder
 
 # A name of dots alone could not stand in a URL's path.
@@ -23,7 +23,7 @@ def new_token_id() -> str:
 
 class UserQuerySet(models.QuerySet["User"]):
     def visible_to(self, actor: RoleHolder) -> Self:
-        """Oneself, whoever has a role where one may read, and those one created, who start with none."""
+        """The actor, people with a role that the actor may see, and those whom an org admin created."""
         if actor.sees_everything:
             return self
         readable = Q(pk__in=RoleBinding.objects.visible_to(actor).values("user"))
@@ -34,20 +34,20 @@ class UserQuerySet(models.QuerySet["User"]):
         return self.filter(readable)
 
     def named(self, name: str) -> Self:
-        """Without regard to case, and in the form that the unique index serves."""
+        """Matches the name in any case, with an expression that can use the unique index."""
         return self.alias(folded=Lower("name")).filter(folded=Lower(Value(name)))
 
 
 UserManager = BaseUserManager.from_queryset(UserQuerySet)
 
 
-class User(Node, AbstractBaseUser):
+class User(Account, AbstractBaseUser):
     """A person. They sign in with a token or through an identity provider, never with a password."""
 
     name = models.CharField(max_length=128, unique=True, validators=[validate_user_name])
     password = models.CharField(max_length=128, default="!", editable=False)
     created_by = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="+")
-    # The identity provider sets and clears this one, and admins `disabled_at`. Neither undoes the other.
+    # Set and cleared by SCIM, as `disabled_at` is by admins. Clearing one leaves the other in force.
     deactivated_at = models.DateTimeField(null=True, blank=True)
 
     objects = UserManager()
@@ -76,7 +76,7 @@ class RoleBindingQuerySet(models.QuerySet["RoleBinding"]):
 
 class RoleBinding(models.Model):
     class Source(models.TextChoices):
-        # Each source keeps its own row, so provisioning never takes away what was granted by hand.
+        # A role has one row for each source, so SCIM never takes away what was granted by hand.
         MANUAL = "manual"
         SCIM = "scim"
 
@@ -114,7 +114,7 @@ class AdminTokenQuerySet(models.QuerySet["AdminToken"]):
 
 
 class AdminToken(models.Model):
-    """What a person calls the admin API with. It has whatever roles they hold at the time."""
+    """A person's secret for the admin API. It acts with whatever roles they have at the time."""
 
     id = models.CharField(primary_key=True, max_length=64, default=new_token_id, editable=False)
     name = models.CharField(max_length=128, blank=True)

@@ -1,4 +1,4 @@
-"""The account tree. Its nodes are disabled and never deleted or renamed, so a name is an identity."""
+"""Organisations, teams and projects. None is ever deleted or renamed, so its name identifies it for good."""
 
 from typing import Final, Self
 
@@ -12,7 +12,9 @@ from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
 validate_name = RegexValidator(rf"\A{NAME_PATTERN.pattern}\Z", f"Use {NAME_RULE}.")
 
 
-class Node(models.Model):
+class Account(models.Model):
+    """An organisation, a team, a project or a person. It can be disabled, and is never deleted."""
+
     created_at = models.DateTimeField(auto_now_add=True)
     disabled_at = models.DateTimeField(null=True, blank=True)
 
@@ -32,11 +34,11 @@ class OrganisationQuerySet(models.QuerySet["Organisation"]):
         return self.filter(Q(name__in=actor.readable_orgs) | Q(pk__in=through_teams))
 
     def readable_by(self, actor: RoleHolder) -> Self:
-        """Those in which the actor may read everything, and not just the name."""
+        """The organisations in which the actor may read everything, and not just the name."""
         return self if actor.sees_everything else self.filter(name__in=actor.readable_orgs)
 
 
-class Organisation(Node):
+class Organisation(Account):
     kind: Final = "org"
 
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
@@ -55,13 +57,13 @@ class TeamQuerySet(models.QuerySet["Team"]):
         return self.filter(Q(org__name__in=actor.readable_orgs) | Q(name__in=actor.teams_as(*Role)))
 
     def readable_by(self, actor: RoleHolder) -> Self:
-        """Those in which the actor may read everything, which a member may not."""
+        """The teams in which the actor may read everything. Being a member is not enough."""
         if actor.sees_everything:
             return self
         return self.filter(Q(org__name__in=actor.readable_orgs) | Q(name__in=actor.readable_teams))
 
 
-class Team(Node):
+class Team(Account):
     kind: Final = "team"
 
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
@@ -82,7 +84,7 @@ class ProjectQuerySet(models.QuerySet["Project"]):
         return self.filter(team__in=Team.objects.visible_to(actor))
 
 
-class Project(Node):
+class Project(Account):
     name = models.CharField(max_length=64, validators=[validate_name])
     team = models.ForeignKey(Team, models.PROTECT, related_name="projects")
 

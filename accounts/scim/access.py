@@ -1,4 +1,4 @@
-"""Who may call, and at which address they do."""
+"""Authenticates the identity provider's SCIM requests, and knows the URL that it calls."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ from llmflow.core.http import GatewayRequest
 logger = logging.getLogger(__name__)
 
 
-def provider(request_id: str = "") -> Actor:
+def provider_actor(request_id: str = "") -> Actor:
     return Actor.operator("identity provider", "scim", request_id)
 
 

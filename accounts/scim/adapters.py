@@ -1,14 +1,13 @@
-"""Between django-scim2's views and what is stored."""
+"""django-scim2's adapters: they convert between SCIM's JSON and the stored users and groups."""
 
 from functools import cached_property
 
 from django_scim.adapters import SCIMMixin
 from django_scim.constants import SchemaURI
-from django_scim.utils import get_base_scim_location_getter
 
 from accounts.actor import Actor
 from accounts.scim import documents, operations
-from accounts.scim.access import provider
+from accounts.scim.access import base_url, provider_actor
 from accounts.scim.models import Kind, Resource
 from accounts.scim.query import Query
 from accounts.scim.schemas import CORE, ENTERPRISE, Document
@@ -17,14 +16,14 @@ from llmflow.core.http import GatewayRequest
 
 
 class ScimRequest(GatewayRequest):
-    """A request as adapters see it, after `Boundary`."""
+    """A request to which `ErrorHandlingView` has added the parsed query parameters."""
 
     query: Query
 
 
 class Adapter(SCIMMixin):
     kind: str
-    # The attribute that is made of memberships, and so is read only when it is asked for.
+    # "groups" or "members". It comes from `Membership` rows, and so is read only when it is asked for.
     relation: str
     extensions: tuple[str, ...] = ()
     obj: Resource
@@ -34,7 +33,7 @@ class Adapter(SCIMMixin):
 
     @classmethod
     def resource_type_dict(cls, request: ScimRequest) -> Document:
-        location = f"{get_base_scim_location_getter()(request)}/ResourceTypes/{cls.kind}"
+        location = f"{base_url(request)}/ResourceTypes/{cls.kind}"
         return {
             "schemas": [SchemaURI.RESOURCE_TYPE],
             "id": cls.kind,
@@ -47,11 +46,11 @@ class Adapter(SCIMMixin):
 
     @property
     def actor(self) -> Actor:
-        return provider(self.request.request_id)
+        return provider_actor(self.request.request_id)
 
     @cached_property
     def base_url(self) -> str:
-        return get_base_scim_location_getter()(self.request)
+        return base_url(self.request)
 
     @property
     def location(self) -> str:
@@ -74,7 +73,7 @@ class Adapter(SCIMMixin):
             "location": self.location,
         }
         whole = {"schemas": [], "id": self.id, **stored.document, "meta": meta}
-        shown = query.project(whole | {self.relation: related} if related else whole)
+        shown = query.select_attributes(whole | {self.relation: related} if related else whole)
         return shown | {"schemas": [CORE[self.kind], *(name for name in self.extensions if name in shown)]}
 
     def validate_dict(self, body: Document) -> None:

@@ -30,7 +30,7 @@ class ServiceProviderConfig:
 
 
 def schemas() -> list[Document]:
-    """Without what is accepted but not stored: a password, and the name shown for a member."""
+    """The schemas, without the attributes that are accepted but not stored: password and members.display."""
     user, enterprise, group = (
         model.to_schema().model_dump(scim_ctx=Context.RESOURCE_QUERY_RESPONSE)
         for model in (User, EnterpriseUser, Group)

@@ -1,4 +1,4 @@
-"""Turns what the provider sends into the documents that are stored. Members never pass through here."""
+"""Validates and patches documents: the stored attributes of a user or a group, without its members."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ MAX_DOCUMENT_BYTES = 32 * 1024
 MAX_ENTRIES = 100
 MAX_ATTRIBUTE_OPERATIONS = 100
 
-# Providers send these back as they read them. Okta also makes up a password for every user.
+# Providers echo these attributes from our own responses. Okta also makes up a password for every user.
 NOT_STORED = {"schemas", "id", "meta", "groups", "members", "password"}
 
 
@@ -32,7 +32,7 @@ def load(body: bytes) -> Document:
 
 
 def lowered(mapping: Document) -> Document:
-    """SCIM's attribute names take any case."""
+    """The mapping with lower-case keys, since SCIM's attribute names ignore case."""
     return {name.lower(): value for name, value in mapping.items()}
 
 
@@ -74,7 +74,7 @@ def _dump(resource: Any) -> Document:
 
 
 def _pruned(value: Any) -> Any:
-    """Null, an empty list and an empty object all mean unassigned (RFC 7643 §2.5)."""
+    """Drops nulls, empty lists and empty objects, which all mean unassigned (RFC 7643 §2.5)."""
     if isinstance(value, dict):
         return {name: kept for name, item in value.items() if (kept := _pruned(item)) is not None} or None
     if isinstance(value, list):
@@ -83,7 +83,7 @@ def _pruned(value: Any) -> Any:
 
 
 def _check_size(attributes: object) -> None:
-    """Also bounds the time that pydantic takes from the streams in this process."""
+    """The limit also bounds how long pydantic's validation can stall this process's streams."""
     try:
         size = len(orjson.dumps(attributes))
     except orjson.JSONEncodeError:

@@ -1,4 +1,4 @@
-"""Filters (RFC 7644 §3.4.2.2). scim2-models parses them, and the database runs them whole."""
+"""Turns SCIM filters (RFC 7644 §3.4.2.2), as parsed by scim2-models, into database queries."""
 
 import operator
 from dataclasses import replace
@@ -18,18 +18,18 @@ from accounts.scim.models import MAX_INDEXED_LENGTH, Kind, Membership, Resource,
 from accounts.scim.schemas import ENTERPRISE, MODELS, parsing, short_path
 from accounts.scim.search_terms import comparable
 
-Test: TypeAlias = Comparison | Present
+Predicate: TypeAlias = Comparison | Present
 
 MAX_LENGTH = 4096
 MAX_DEPTH = 8
-MAX_TESTS = 20
+MAX_COMPARISONS = 20
 
 NOTHING = Q(pk__in=[])
 ORDERINGS = {"eq": "exact", "gt": "gt", "ge": "gte", "lt": "lt", "le": "lte"}
 NAMES = {Kind.USER.value: "username", Kind.GROUP.value: "displayname"}
 COLUMNS = {"id": "scim_id", "meta.created": "created_at", "meta.lastmodified": "modified_at"}
-# Attributes that are rows of `Membership`: the side that has the attribute, and the columns.
-SIDES = {"members": "group", "groups": "member"}
+# For attributes stored as `Membership` rows: the column of the resource that has them, and of each value.
+MEMBERSHIP_SIDES = {"members": "group", "groups": "member"}
 MEMBERSHIP_COLUMNS = {
     "members.value": "member__scim_id",
     "groups.value": "group__scim_id",
@@ -38,7 +38,7 @@ MEMBERSHIP_COLUMNS = {
 
 
 class Search:
-    """What django-scim2 calls a filter parser."""
+    """Finds the resources that match a filter. django-scim2 calls this a filter parser."""
 
     kinds: tuple[str, ...] = tuple(Kind.values)
     attr_map: dict[Any, str] = {}
@@ -48,11 +48,11 @@ class Search:
         if not text:
             return Resource.objects.filter(kind__in=cls.kinds)
         if len(text) > MAX_LENGTH:
-            raise _refusal(f"A filter is limited to {MAX_LENGTH} characters.")
+            raise _invalid_filter(f"A filter is limited to {MAX_LENGTH} characters.")
         with parsing("invalidFilter"):
             tree: FilterNode = ScimFilter(text).ast
             _check_bounds(tree)
-            by_kind = [Q(kind=kind) & OnResource(kind, tree, cls.kinds).visit(tree) for kind in cls.kinds]
+            by_kind = [Q(kind=kind) & ResourceFilter(kind, tree, cls.kinds).visit(tree) for kind in cls.kinds]
         return Resource.objects.filter(reduce(operator.or_, by_kind))
 
 
@@ -69,13 +69,13 @@ def members_matching(inner: FilterNode) -> Q:
     _check_bounds(inner)
     whole = syntax.ValuePath(AttrPath("members"), inner)
     with parsing("invalidFilter"):
-        return OnEntry(OnResource(Kind.GROUP, whole, (Kind.GROUP,)), whole.attr_path).visit(inner)
+        return EntryFilter(ResourceFilter(Kind.GROUP, whole, (Kind.GROUP,)), whole.attr_path).visit(inner)
 
 
-class Condition(syntax.FilterVisitor[Q]):
-    """Leaves its subclasses only the tests that an absent attribute fails."""
+class BaseFilter(syntax.FilterVisitor[Q]):
+    """Builds a `Q` from a filter. `test` never sees `ne` or null, which are rewritten as negations."""
 
-    def test(self, node: Test) -> Q:
+    def test(self, node: Predicate) -> Q:
         raise NotImplementedError
 
     def visit_logical_expr(self, node: syntax.LogicalExpr) -> Q:
@@ -91,23 +91,23 @@ class Condition(syntax.FilterVisitor[Q]):
         if node.op == CompareOperator.ne:
             return ~self.visit_comparison(replace(node, op=CompareOperator.eq))
         if node.value is None and node.op != CompareOperator.eq:
-            raise _refusal("Only eq and ne compare with null.")
+            raise _invalid_filter("Only eq and ne compare with null.")
         return ~self.test(Present(node.attr_path)) if node.value is None else self.test(node)
 
 
-class OnResource(Condition):
+class ResourceFilter(BaseFilter):
     def __init__(self, kind: str, tree: FilterNode, searched: tuple[str, ...]) -> None:
         self.kind = kind
         self._filters = {each: ScimFilter.__class_getitem__(MODELS[each])(tree) for each in searched}
 
-    def bind(self, node: Test) -> AttributeBinding | None:
-        """None for an attribute that only another of the kinds being searched has."""
+    def bind(self, node: Predicate) -> AttributeBinding | None:
+        """The attribute that the node names, or None if only another of the searched kinds has it."""
         bindings = {kind: _resolve(bound, node) for kind, bound in self._filters.items()}
         if not any(bindings.values()):
-            raise _refusal(f"There is no attribute {node.attr_path}.")
+            raise _invalid_filter(f"There is no attribute {node.attr_path}.")
         return bindings[self.kind]
 
-    def test(self, node: Test) -> Q:
+    def test(self, node: Predicate) -> Q:
         if not (binding := self.bind(node)):
             return NOTHING
         path = short_path(binding.urn)
@@ -115,56 +115,56 @@ class OnResource(Condition):
             return _compare(column, binding, node)
         if path == "meta.resourcetype":
             return _compare("kind", binding, node)
-        if binding.field_name in SIDES:
+        if binding.field_name in MEMBERSHIP_SIDES:
             return _having_membership(binding, _on_membership(binding, node))
         if binding.field_name in ("meta", "schemas"):
-            raise _refusal(f"{node.attr_path} cannot be searched.")
+            raise _invalid_filter(f"{node.attr_path} cannot be searched.")
         terms = _terms(binding, node)
-        if _identifies(binding, node):
+        if _is_selective(binding, node):
             return Q(pk__in=terms.values("resource"))
         return _any(terms.filter(resource=OuterRef("pk")))
 
     def visit_value_path(self, node: syntax.ValuePath) -> Q:
         if not (binding := self.bind(Present(node.attr_path))):
             return NOTHING
-        entry = OnEntry(self, node.attr_path)
+        entry = EntryFilter(self, node.attr_path)
         condition = entry.visit(node.val_filter)
-        if binding.field_name in SIDES:
+        if binding.field_name in MEMBERSHIP_SIDES:
             return _having_membership(binding, condition)
         if (candidates := entry.candidates(node.val_filter)) is not None:
             return Q(pk__in=candidates.filter(condition).values("resource"))
         return _any(_terms(binding, Present(node.attr_path)).filter(condition, resource=OuterRef("pk")))
 
 
-class OnEntry(Condition):
-    """What stands in the brackets of `emails[…]`: a condition on a term of the entry, or a membership."""
+class EntryFilter(BaseFilter):
+    """For the filter in the brackets of `emails[…]`, which must match within one entry or one membership."""
 
-    def __init__(self, outer: OnResource, attribute: AttrPath) -> None:
+    def __init__(self, outer: ResourceFilter, attribute: AttrPath) -> None:
         self._outer, self._attribute = outer, attribute
 
-    def test(self, node: Test) -> Q:
+    def test(self, node: Predicate) -> Q:
         binding = self._bind(node)
-        if binding.field_name in SIDES:
+        if binding.field_name in MEMBERSHIP_SIDES:
             return _on_membership(binding, node)
         return _any(
             _terms(binding, node).filter(resource=OuterRef("resource"), position=OuterRef("position"))
         )
 
     def candidates(self, tree: FilterNode) -> QuerySet[Term] | None:
-        """The few terms to start from, if the filter requires a value that the index can find."""
+        """The few `Term` rows to start from, if the filter requires a value that the index can find."""
         for node in tree.terms if isinstance(tree, syntax.LogicalExpr) and tree.op == "and" else [tree]:
-            if isinstance(node, Comparison) and _identifies(binding := self._bind(node), node):
+            if isinstance(node, Comparison) and _is_selective(binding := self._bind(node), node):
                 return _terms(binding, node)
         return None
 
-    def _bind(self, node: Test) -> AttributeBinding:
+    def _bind(self, node: Predicate) -> AttributeBinding:
         binding = self._outer.bind(Present(replace(self._attribute, sub_attr=node.attr_path.attr)))
         if binding is None or node.attr_path.sub_attr:
-            raise _refusal(f"{self._attribute} has no {node.attr_path}.")
+            raise _invalid_filter(f"{self._attribute} has no {node.attr_path}.")
         return binding
 
 
-def _resolve(bound: ScimFilter[Any], node: Test) -> AttributeBinding | None:
+def _resolve(bound: ScimFilter[Any], node: Predicate) -> AttributeBinding | None:
     """Entra ID names the enterprise extension's attributes without their URN."""
     resolve = bound.resolve if isinstance(node, Present) else bound.resolve_comparison
     path = node.attr_path
@@ -173,13 +173,13 @@ def _resolve(bound: ScimFilter[Any], node: Test) -> AttributeBinding | None:
     return resolve(path, strict=False) or resolve(replace(path, uri=path.uri or ENTERPRISE), strict=False)
 
 
-def _identifies(binding: AttributeBinding, node: Test) -> bool:
+def _is_selective(binding: AttributeBinding, node: Predicate) -> bool:
     """Whether few resources can be expected to pass, so that the search should start from the index."""
     is_equality = isinstance(node, Comparison) and node.op == CompareOperator.eq and node.value is not None
     return is_equality and binding.target_field_name not in ("active", "primary", "type")
 
 
-def _terms(binding: AttributeBinding, node: Test) -> QuerySet[Term]:
+def _terms(binding: AttributeBinding, node: Predicate) -> QuerySet[Term]:
     path = short_path(binding.urn)
     if isinstance(node, Present):
         return Term.objects.filter(Q(path=path) | Q(path__startswith=f"{path}."))
@@ -187,34 +187,34 @@ def _terms(binding: AttributeBinding, node: Test) -> QuerySet[Term]:
 
 
 def _any(terms: QuerySet[Term]) -> Q:
-    """PostgreSQL would make a join of a bare EXISTS, and take minutes to order a few dozen of them."""
+    """Without COALESCE, PostgreSQL turns each EXISTS into a join, and takes minutes to plan a few dozen."""
     return Q(Coalesce(Exists(terms), False))
 
 
 def _having_membership(binding: AttributeBinding, condition: Q) -> Q:
-    return Q(pk__in=Membership.objects.filter(condition).values(SIDES[binding.field_name]))
+    return Q(pk__in=Membership.objects.filter(condition).values(MEMBERSHIP_SIDES[binding.field_name]))
 
 
-def _on_membership(binding: AttributeBinding, node: Test) -> Q:
+def _on_membership(binding: AttributeBinding, node: Predicate) -> Q:
     path = short_path(binding.urn)
     if isinstance(node, Present):
         return NOTHING if path == "members.display" else ~NOTHING
     if path == "members.type" and node.op == CompareOperator.eq:
         return Q(member__kind=str(node.value).capitalize())
     if path not in MEMBERSHIP_COLUMNS:
-        raise _refusal(f"{path} cannot be searched with {node.op}.")
+        raise _invalid_filter(f"{path} cannot be searched with {node.op}.")
     return _compare(MEMBERSHIP_COLUMNS[path], binding, node)
 
 
-def _compare(column: str, binding: AttributeBinding, node: Test) -> Q:
+def _compare(column: str, binding: AttributeBinding, node: Predicate) -> Q:
     if isinstance(node, Present):
         return ~NOTHING
     value = _operand(binding, node)
     if lookup := ORDERINGS.get(node.op):
         return Q(**{f"{column}__{lookup}": value})
     if not isinstance(value, str):
-        raise _refusal(f"{node.attr_path} cannot be searched with {node.op}.")
-    # Django's `contains` and its like ignore case on SQLite.
+        raise _invalid_filter(f"{node.attr_path} cannot be searched with {node.op}.")
+    # Django's `contains`, `startswith` and `endswith` are avoided, since they ignore case on SQLite.
     if node.op == CompareOperator.ew and value:
         return Q(Exact(Right(F(column), len(value)), value))
     found_at = StrIndex(F(column), Value(value))
@@ -225,30 +225,30 @@ def _operand(binding: AttributeBinding, node: Comparison) -> str | datetime:
     if binding.target_type is datetime:
         moment = syntax.coerce_value(binding, node.value, CompareOperator.eq)
         if not 1 < moment.year < 9999:
-            raise _refusal("The date is out of range.")
+            raise _invalid_filter("The date is out of range.")
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
     value = syntax.coerce_value(binding, node.value, node.op) if binding.target_type is bool else node.value
     text = comparable(value, binding.case_exact)
     if len(text) >= MAX_INDEXED_LENGTH:
-        raise _refusal(f"A value in a filter must be shorter than {MAX_INDEXED_LENGTH} characters.")
+        raise _invalid_filter(f"A value in a filter must be shorter than {MAX_INDEXED_LENGTH} characters.")
     if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in text):
-        raise _refusal("A value in a filter may not hold a NUL character or half a surrogate pair.")
+        raise _invalid_filter("A value in a filter may not hold a NUL character or half a surrogate pair.")
     return text
 
 
 def _check_bounds(node: FilterNode, depth: int = 0) -> int:
-    """Returns how many tests the filter makes."""
+    """Refuses a filter that is too deep or too long. Returns how many comparisons it makes."""
     if depth > MAX_DEPTH:
-        raise _refusal(f"A filter may be nested {MAX_DEPTH} deep at most.")
+        raise _invalid_filter(f"A filter may be nested {MAX_DEPTH} deep at most.")
     match node:
         case syntax.Not(inner) | syntax.ValuePath(_, inner):
             return _check_bounds(inner, depth + 1)
         case syntax.LogicalExpr(_, terms):
-            if (tests := sum(_check_bounds(term, depth + 1) for term in terms)) > MAX_TESTS:
-                raise _refusal(f"A filter is limited to {MAX_TESTS} comparisons.")
+            if (tests := sum(_check_bounds(term, depth + 1) for term in terms)) > MAX_COMPARISONS:
+                raise _invalid_filter(f"A filter is limited to {MAX_COMPARISONS} comparisons.")
             return tests
     return 1
 
 
-def _refusal(detail: str) -> Exception:
+def _invalid_filter(detail: str) -> Exception:
     return invalid(detail, "invalidFilter")

@@ -1,4 +1,4 @@
-"""What the provider has pushed. The gateway's own people and roles are derived from it."""
+"""The users and groups that the identity provider has sent. People and their roles are derived from them."""
 
 import unicodedata
 import uuid
@@ -23,7 +23,7 @@ def new_scim_id() -> str:
 
 
 def fold(text: str) -> str:
-    """The form in which text is compared without regard to case. The databases disagree beyond ASCII."""
+    """Folds case in Python for comparisons, since SQLite and PostgreSQL disagree beyond ASCII."""
     return unicodedata.normalize("NFC", text.lower())
 
 
@@ -58,7 +58,7 @@ class Resource(models.Model):
     person = models.OneToOneField(
         settings.AUTH_USER_MODEL, models.PROTECT, null=True, blank=True, related_name="provisioned"
     )
-    # Set with the change that may alter the person's roles, and cleared once they have been adjusted.
+    # Set by any change that may alter the person's roles, and cleared once `reconcile` has adjusted them.
     roles_due = models.BooleanField(default=False)
     version = models.BigIntegerField(default=0)
     created_at = models.DateTimeField(auto_now_add=True)
@@ -105,7 +105,7 @@ def user_model() -> type[User]:
 class Membership(models.Model):
     group = models.ForeignKey(Resource, models.CASCADE, related_name="members", db_index=False)
     member = models.ForeignKey(Resource, models.CASCADE, related_name="memberships")
-    # Repeats the member's kind, so that finding the groups in a group does not read its users.
+    # Whether the member is a group, so that finding a group's subgroups does not read its users.
     is_nested = models.BooleanField(default=False)
 
     class Meta:
@@ -117,11 +117,11 @@ class Membership(models.Model):
 
 
 class Term(models.Model):
-    """One value of a document, in the form that filters compare. This lets the database run any filter."""
+    """A search term: one value of a resource's document, in the form in which filters compare it."""
 
     resource = models.ForeignKey(Resource, models.CASCADE, related_name="terms", db_index=False)
     path = models.CharField(max_length=128)
-    # Which entry of a multi-valued attribute it belongs to.
+    # The index of the entry that the value is in, for a multi-valued attribute such as `emails`.
     position = models.PositiveSmallIntegerField()
     text = models.CharField(max_length=MAX_INDEXED_LENGTH)
 

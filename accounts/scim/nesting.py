@@ -1,4 +1,4 @@
-"""Walks through groups that hold groups. Each is visited once, so a cycle is harmless."""
+"""Follows groups that are members of groups. Each is visited once, so a cycle is harmless."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ def groups_within(groups: Iterable[int]) -> set[int]:
     return found
 
 
-def names_around(members: list[int]) -> dict[int, set[str]]:
+def names_of_groups_above(members: list[int]) -> dict[int, set[str]]:
     """For each member, the folded names of the groups that it is in, at any depth."""
     parents: dict[int, dict[int, str]] = {}
     frontier = set(members)
@@ -26,10 +26,10 @@ def names_around(members: list[int]) -> dict[int, set[str]]:
             for member, group, name in rows.values_list("member", "group", "group__folded_name"):
                 parents[member][group] = name
         frontier = {group for member in frontier for group in parents[member] if group not in parents}
-    return {member: _climb(parents, member) for member in members}
+    return {member: _names_above(parents, member) for member in members}
 
 
-def _climb(parents: dict[int, dict[int, str]], member: int) -> set[str]:
+def _names_above(parents: dict[int, dict[int, str]], member: int) -> set[str]:
     reached: dict[int, str] = {}
     pending = [member]
     while pending:

@@ -1,4 +1,4 @@
-"""Sorts a PATCH's operations: those on members go to the database, and the rest to scim2-models."""
+"""Splits a PATCH's operations: those on members go to the database, and the rest to scim2-models."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -44,7 +44,7 @@ def member_ids(members: object) -> list[str]:
 
 
 def _steps(operation: object) -> Iterator[tuple[str, str, Document]]:
-    """Gives the verb, the path and the `value`, if any. An operation with no path is one per attribute."""
+    """Yields the op, the path and any `value`. An operation without a path yields once for each attribute."""
     fields = lowered(operation) if isinstance(operation, dict) else {}
     op, path = str(fields.get("op")).lower(), fields.get("path")
     if op not in VALID_PATCH_OPS:
@@ -68,7 +68,7 @@ def _on_members(op: str, text: str, given: Document) -> MemberChange | None:
         path = Path.__class_getitem__(MODELS[Kind.GROUP])(text)
         binding = path.resolve()
     if path.model and op != "remove":
-        # scim2-models would take members from the value, and they would be lost.
+        # The path is a whole schema. scim2-models would read members from the value, and they would be lost.
         raise invalid("Name an attribute, or leave the path out.", "invalidPath")
     if binding is None or binding.field_name != "members":
         return None

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 from accounts.scim.errors import invalid
 from accounts.scim.schemas import ENTERPRISE, Document, short_path
 
-# Attribute names in lower case, each with the sub-attributes that were named. None is all of them.
+# Attribute names in lower case, each with the sub-attributes that were asked for, or None for all.
 Names: TypeAlias = dict[str, "Names | None"]
 
 DEFAULT_PAGE_SIZE = 100
@@ -33,8 +33,8 @@ class Query:
             raise invalid("The filter must be text.", "invalidFilter")
         return cls(
             filter=given.get("filter"),
-            start=min(max(_whole(given, "startIndex", 1), 1), MAX_START),
-            count=min(max(_whole(given, "count", DEFAULT_PAGE_SIZE), 0), MAX_PAGE_SIZE),
+            start=min(max(_integer(given, "startIndex", 1), 1), MAX_START),
+            count=min(max(_integer(given, "count", DEFAULT_PAGE_SIZE), 0), MAX_PAGE_SIZE),
             attributes=_names(given, "attributes"),
             excluded=_names(given, "excludedAttributes"),
         )
@@ -47,12 +47,12 @@ class Query:
         is_excluded = attribute in self.excluded and self.excluded[attribute] is None
         return not is_excluded and (attribute in self.attributes or not self.attributes)
 
-    def project(self, document: Document) -> Document:
+    def select_attributes(self, document: Document) -> Document:
         shown = _pick(document, self.attributes) if self.attributes else document
         return {name: document[name] for name in ALWAYS_RETURNED} | _omit(shown, self.excluded)
 
 
-def _whole(given: Document, name: str, default: int) -> int:
+def _integer(given: Document, name: str, default: int) -> int:
     try:
         return int(str(given.get(name.lower(), default)))
     except ValueError:

@@ -1,8 +1,8 @@
-"""Gives provisioned people the roles that their groups map to, and takes away those that they no longer do.
+"""Keeps the roles of people whom SCIM manages in step with the groups that they are in.
 
-A change marks the people whom it may affect, in its own transaction. Their roles are then adjusted a batch
-at a time, each from what the database holds under the accounts' lock. So replicas can do this at once, and
-whatever a crash leaves marked is finished after the next change or at the next start.
+A change sets `roles_due` on the users whom it may affect, in its own transaction. Their roles are then
+adjusted in batches, each under the accounts' lock. So several replicas can do this at once, and what a
+crash leaves undone is finished after the next change or at the next start.
 """
 
 import logging
@@ -16,7 +16,7 @@ from django.db.models import QuerySet
 from accounts.actor import Actor
 from accounts.models import RoleBinding, Team
 from accounts.scim import nesting
-from accounts.scim.access import provider
+from accounts.scim.access import provider_actor
 from accounts.scim.models import Kind, Resource, chunks, fold
 from accounts.services import roles
 from accounts.services.base import locked_transaction
@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 SCIM = RoleBinding.Source.SCIM
 BATCH_SIZE = 25
-# After a batch, the share of its duration for which other writers and the streams are left alone.
-REST = 0.25
+# The pause after a batch, as a fraction of its duration, so that other writers and streams can run.
+PAUSE_RATIO = 0.25
 
 
 class TeamRole(NamedTuple):
@@ -36,7 +36,7 @@ class TeamRole(NamedTuple):
 
 
 def reconcile_all(config: Config) -> None:
-    """For start-up and reload. It writes nothing when every role is as it should be."""
+    """Checks everyone's roles, at start-up and on reload. It writes nothing if they are all correct."""
     rules = _rules(config, warn=True)
     wanted = {
         (user, role, team.pk)
@@ -48,7 +48,7 @@ def reconcile_all(config: Config) -> None:
     held = set(bindings.values_list("user__provisioned", "role", "team"))
     for chunk in chunks({user for user, _, _ in wanted ^ held}):
         mark(Resource.objects.filter(pk__in=chunk))
-    catch_up(provider(), config)
+    catch_up(provider_actor(), config)
 
 
 def mark(resources: QuerySet[Resource]) -> None:
@@ -61,15 +61,15 @@ def mark_members(groups: Iterable[int]) -> None:
 
 
 def catch_up(actor: Actor, config: Config) -> None:
-    """Call it outside any transaction, so that the lock is given up between batches."""
+    """Adjusts all roles that are due. Call it outside any transaction, so that batches release the lock."""
     while Resource.objects.filter(roles_due=True).exists():
         started = time.monotonic()
         if adjust_batch(actor, config):
-            time.sleep((time.monotonic() - started) * REST)
+            time.sleep((time.monotonic() - started) * PAUSE_RATIO)
 
 
 def adjust_batch(actor: Actor, config: Config) -> bool:
-    """Returns whether more people may be marked."""
+    """Adjusts one batch of users' roles, and returns whether more may be due."""
     with locked_transaction():
         due = list(
             Resource.objects.filter(roles_due=True).order_by("pk").values_list("pk", flat=True)[:BATCH_SIZE]
@@ -81,7 +81,7 @@ def adjust_batch(actor: Actor, config: Config) -> bool:
 
 
 def _adjust(actor: Actor, users: list[int], rules: dict[str, set[TeamRole]]) -> None:
-    groups = nesting.names_around(users)
+    groups = nesting.names_of_groups_above(users)
     people = {
         user.pk: user.person
         for user in Resource.objects.filter(pk__in=users).select_related("person")
@@ -101,7 +101,7 @@ def _adjust(actor: Actor, users: list[int], rules: dict[str, set[TeamRole]]) -> 
 
 
 def _rules(config: Config, *, warn: bool = False) -> dict[str, set[TeamRole]]:
-    """What each group's name gives. Keycloak writes a group as a path, so a leading slash is left out."""
+    """The roles for each group's name. Keycloak writes a group as a path, so a leading slash is dropped."""
     mappings = list(config.scim.groups.values()) if config.scim else []
     usable = Team.objects.filter(disabled_at=None, org__disabled_at=None)
     teams = usable.in_bulk({mapping.team for mapping in mappings}, field_name="name")

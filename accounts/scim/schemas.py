@@ -26,12 +26,12 @@ POLICY = ScimPolicy(
 
 
 class Email(scim.Email):
-    # The library refuses addresses that directories do hold, such as those under .local.
+    # scim2-models refuses addresses that real directories contain, such as those under .local.
     value: str | None = None
 
 
 class Manager(scim.ComplexAttribute):
-    # The library requires both, and neither Entra ID nor Okta sends `$ref`.
+    # scim2-models requires `value` and `$ref`, but neither Entra ID nor Okta sends `$ref`.
     value: Annotated[str | None, scim.CaseExact.true] = None
     display_name: str | None = None
 
@@ -61,12 +61,12 @@ def short_path(urn: str) -> str:
 
 @contextlib.contextmanager
 def parsing(scim_type: str | None = None) -> Iterator[None]:
-    """Applies the policy to scim2-models, and turns its refusals into django-scim2's."""
+    """Runs scim2-models under `POLICY`, and turns its errors into django-scim2's."""
     try:
         with POLICY:
             yield
     except scim.SCIMException as error:
-        # A wrapped error of pydantic's would quote the value, which may be a password.
+        # The detail of an error that wraps pydantic's would quote the value, which may be a password.
         cause = error.__cause__
         detail = _from_pydantic(cause).detail if isinstance(cause, pydantic.ValidationError) else error.detail
         raise invalid(detail, scim_type or error.scim_type or "invalidValue") from None

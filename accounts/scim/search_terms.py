@@ -1,4 +1,4 @@
-"""Keeps the `Term` rows that filters search in step with a document."""
+"""Turns a resource's document into the `Term` rows that filters search."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -12,10 +12,10 @@ from accounts.scim.schemas import ENTERPRISE, MODELS, Document
 
 def index(resource: Resource) -> None:
     resource.terms.all().delete()
-    Term.objects.bulk_create(of(resource))
+    Term.objects.bulk_create(terms_of(resource))
 
 
-def of(resource: Resource) -> list[Term]:
+def terms_of(resource: Resource) -> list[Term]:
     return [
         Term(resource=resource, path=path, position=position, text=text[:MAX_INDEXED_LENGTH])
         for path, position, value in _leaves(resource.document)
@@ -41,5 +41,5 @@ def _leaves(document: Document, prefix: str = "", position: int = 0) -> Iterator
 
 @cache
 def _is_case_exact(kind: str, path: str) -> bool:
-    """Only the schemas' own paths get this far, which bounds the cache."""
+    """Documents are validated, so only the schemas' own paths get here, which bounds the cache."""
     return Path.__class_getitem__(MODELS[kind])(path).resolve().case_exact

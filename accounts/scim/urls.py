@@ -8,7 +8,7 @@ from llmflow.core import config
 
 @csrf_exempt
 def enter(request: HttpRequest, rest: str = "") -> HttpResponseBase:
-    """The routes are a URLconf of their own, so that only a gateway that is sent SCIM imports pydantic."""
+    """Resolves the route on demand, so that a gateway that gets no SCIM request never imports pydantic."""
     if config.current().scim is None:
         return error_response(404, "This gateway has no scim block.")
     route = resolve(f"/{rest.strip('/')}", urlconf="accounts.scim.routes")

@@ -1,4 +1,4 @@
-"""django-scim2's views, with transactions, versions, paging, projection and errors added."""
+"""django-scim2's views, with transactions, versions, paging, attribute selection and errors added."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from django_scim.constants import SchemaURI
 from django_scim.exceptions import NotFoundError, SCIMException
 
 from accounts.scim import documents, filters, reconcile
-from accounts.scim.access import base_url, provider
+from accounts.scim.access import base_url, provider_actor
 from accounts.scim.adapters import ADAPTERS, ScimRequest
 from accounts.scim.errors import error_response, response_to, scim_response
 from accounts.scim.models import Kind, Resource
@@ -19,14 +19,14 @@ from accounts.scim.schemas import Document
 from accounts.services.base import locked_transaction
 from llmflow.core import config
 
-# A page of groups ends early once it lists this many.
+# A page of groups ends early once it lists this many members.
 MAX_MEMBERS_PER_PAGE = 50_000
 
 
-class Boundary(View):
-    """Stands after `SCIMView` among a view's bases, so it runs after the token check.
+class ErrorHandlingView(View):
+    """Parses the query and turns exceptions into responses, since django-scim2 would log their messages.
 
-    No exception may get past it, since django-scim2 would log its message.
+    It comes after `SCIMView` among a view's bases, so that it runs after the token check.
     """
 
     def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> HttpResponseBase:
@@ -45,13 +45,13 @@ class Boundary(View):
         return response
 
 
-class Endpoint(stock.SCIMView, Boundary):
+class ScimView(stock.SCIMView, ErrorHandlingView):
     def load_body(self, body: bytes) -> Document:
         return documents.load(body)
 
 
-class ResourceEndpoint(Endpoint):
-    # The one that the request is about, once it is known.
+class ResourceView(ScimView):
+    # The user or group that the request is about, once it is known.
     resource: Resource | None = None
 
     def handle(self, request: ScimRequest, **kwargs: Any) -> HttpResponseBase:
@@ -64,8 +64,8 @@ class ResourceEndpoint(Endpoint):
         return response
 
     def _write(self, request: ScimRequest, **kwargs: Any) -> HttpResponseBase:
-        """Unless the change affects more than one batch of people, their roles commit with it."""
-        actor = provider(request.request_id)
+        """Changes to roles commit with the write, unless it affects more than one batch of people."""
+        actor = provider_actor(request.request_id)
         with locked_transaction():
             response = super().handle(request, **kwargs)
             unfinished = reconcile.adjust_batch(actor, config.current())
@@ -75,13 +75,13 @@ class ResourceEndpoint(Endpoint):
 
     def get_object(self) -> Resource:
         self.resource = resource = super().get_object()
-        if (expected := self.request.headers.get("if-match")) and not _is_listed(resource, expected):
+        if (expected := self.request.headers.get("if-match")) and not _matches_etag(resource, expected):
             raise SCIMException("The resource has changed since that version.", status=412)
         return resource
 
     def get_single(self, request: ScimRequest) -> HttpResponseBase:
         known = request.headers.get("if-none-match")
-        if known and _is_listed(self.get_object(), known):
+        if known and _matches_etag(self.get_object(), known):
             return HttpResponseNotModified()
         return super().get_single(request)
 
@@ -101,21 +101,21 @@ class ResourceEndpoint(Endpoint):
     def patch(self, request: ScimRequest, uuid: str) -> HttpResponse:
         adapter = self.scim_adapter(self.get_object(), request)
         adapter.handle_operations(documents.lowered(self.load_body(request.body)).get("operations"))
-        # Answering with the group would read every member.
+        # Returning the group would mean reading every member, so it is left out unless asked for.
         if adapter.kind == Kind.GROUP and not request.query.selects:
             return HttpResponse(status=204)
         return scim_response(adapter.to_dict())
 
 
-class Users(ResourceEndpoint, stock.UsersView):
+class Users(ResourceView, stock.UsersView):
     pass
 
 
-class Groups(ResourceEndpoint, stock.GroupsView):
+class Groups(ResourceView, stock.GroupsView):
     pass
 
 
-class RootSearch(Endpoint):
+class SearchView(ScimView):
     http_method_names = ["post"]
     parser = filters.Search
 
@@ -127,24 +127,16 @@ class RootSearch(Endpoint):
         return self.get(request)
 
 
-class UserSearch(RootSearch):
-    parser = filters.UserSearch
-
-
-class GroupSearch(RootSearch):
-    parser = filters.GroupSearch
-
-
-class ServiceProviderConfig(Endpoint, stock.ServiceProviderConfigView):
+class ServiceProviderConfig(ScimView, stock.ServiceProviderConfigView):
     pass
 
 
-class ResourceTypes(Endpoint, stock.ResourceTypesView):
+class ResourceTypes(ScimView, stock.ResourceTypesView):
     def get(self, request: ScimRequest, uuid: str | None = None) -> HttpResponse:
         return _one_or_all(request, self.type_dict_by_type_id(request), uuid)
 
 
-class Schemas(Endpoint, stock.SchemasView):
+class Schemas(ScimView, stock.SchemasView):
     def get(self, request: ScimRequest, uuid: str | None = None) -> HttpResponse:
         located = {
             uri: schema
@@ -154,7 +146,7 @@ class Schemas(Endpoint, stock.SchemasView):
         return _one_or_all(request, located, uuid)
 
 
-class Refusal(Endpoint):
+class NoRoute(ScimView):
     status = 404
     detail = ""
 
@@ -162,8 +154,8 @@ class Refusal(Endpoint):
         return error_response(self.status, self.detail)
 
 
-def _is_listed(resource: Resource, header: str) -> bool:
-    """SCIM compares weak tags even in If-Match, where HTTP, and so Django, would not."""
+def _matches_etag(resource: Resource, header: str) -> bool:
+    """Whether the header lists the resource's ETag. Unlike Django, SCIM accepts weak tags in If-Match."""
     tags = {tag.strip().removeprefix("W/") for tag in header.split(",")}
     return bool(tags & {"*", resource.etag.removeprefix("W/")})
 

@@ -1,4 +1,4 @@
-"""What the services share."""
+"""The transaction and the checks that the services share."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,15 +9,16 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from accounts import audit
-from accounts.models import Organisation, Project, Team
+from accounts.models import Organisation, Team
+from accounts.models.tree import Account
 
 
 @contextlib.contextmanager
 def locked_transaction(*rows: models.Model | None) -> Iterator[None]:
     """A transaction that no other change of accounts overlaps, with `rows` read afresh inside it.
 
-    Every change has to lock the audit log's head in the end. Taking that lock first costs little more,
-    and leaves no order of locks to get wrong: a key cannot slip into a team that is being disabled.
+    The lock is the audit log's head, which every change needs anyway. Taking it first leaves no order
+    of locks to get wrong: for example, a key cannot be added to a team that is being disabled.
     """
     with transaction.atomic():
         audit.lock_head()
@@ -30,12 +31,12 @@ def conflict(field: str, message: str) -> ValidationError:
     return ValidationError({field: ValidationError(message, code="conflict")})
 
 
-def check_active(node: Organisation | Team | Project | None) -> None:
-    if isinstance(node, Team):
-        check_active(node.org)
-    if node and node.disabled:
-        field = "org" if isinstance(node, Organisation) else type(node).__name__.lower()
-        raise ValidationError({field: f"{node} is disabled."})
+def check_active(account: Account | None) -> None:
+    if isinstance(account, Team):
+        check_active(account.org)
+    if account and account.disabled:
+        field = "org" if isinstance(account, Organisation) else type(account).__name__.lower()
+        raise ValidationError({field: f"{account} is disabled."})
 
 
 def check_expiry(expires_at: datetime | None) -> None:

@@ -1,6 +1,6 @@
-"""What ends with an organisation, a team, a project or a person. The caller has checked the right.
+"""Ends the keys, tokens and roles of an account that is being disabled. Check the right before calling.
 
-Keys and roles are ended one by one, not merely hidden, so re-creating the name brings none of them back.
+Each is revoked or deleted, not merely hidden, so that restoring the account brings none of them back.
 """
 
 from django.db.models import QuerySet
@@ -13,7 +13,7 @@ from accounts.models import AdminToken, Key, RoleBinding
 
 
 def revoke_keys(actor: Actor, keys: QuerySet[Key]) -> None:
-    """Synthetic keys are left: they stop while their team or owner is disabled, and cannot be reissued."""
+    """Skips synthetic keys: they cannot be reissued, and do not work while their account is disabled."""
     for key in keys.filter(revoked_at=None).exclude(secret_hash=None).select_related("team__org"):
         revoke(actor, key)
 

@@ -29,9 +29,9 @@ def create_key(
     tags: Sequence[str] = (),
     expires_at: datetime | None = None,
 ) -> tuple[Key, str]:
-    """Returns the key and its secret, which is kept nowhere. A member's key is their own.
+    """Returns the key and its secret, which is stored nowhere. A key that a member creates is owned by them.
 
-    A limit of 0 means none. One that is left out is the members' limit if the key has an owner.
+    A limit of 0 means none. In a key with an owner, a limit that is left out is the team's member limit.
     """
     with locked_transaction(team, project, owner):
         require(rights.may_create_key(actor, team), f"create keys for {team}")
@@ -61,12 +61,12 @@ def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
     if "tags" in changes:
         changes["tags"] = sorted(set(changes["tags"]))
     with locked_transaction(key):
-        require_usable(key, rights.may_edit_key(actor, key), "edit this key")
+        check_changeable(key, rights.may_edit_key(actor, key), "edit this key")
         changes = {field: value for field, value in changes.items() if value != getattr(key, field)}
         before = _describe(key, list(changes))
         check_expiry(changes.get("expires_at"))
         if not rights.may_administer_keys(actor, key.team):
-            _check_owner_may(key, changes)
+            _check_member_changes(key, changes)
         _set_limits(actor, key, {field: changes.pop(field) for field in LIMITS if field in changes})
         for field, value in changes.items():
             setattr(key, field, value)
@@ -85,8 +85,8 @@ def revoke_key(actor: Actor, key: Key) -> None:
             announce(Change("key", key.id))
 
 
-def require_usable(key: Key, allowed: bool, action: str) -> None:
-    """The checks before any change to a key that is not its end."""
+def check_changeable(key: Key, allowed: bool, action: str) -> None:
+    """Refuses a change that the actor has no right to make, or one to a revoked key."""
     require(allowed, f"{action}, which stands for a person's access tokens" if key.is_synthetic else action)
     if key.revoked_at:
         raise conflict("id", "This key is revoked.")
@@ -98,7 +98,7 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
             raise ValidationError({"owner": "There is no such active person. Give them a role first."})
         return chosen
     require(chosen in (None, actor.user), "create keys for someone else")
-    # They may have been disabled since their request began.
+    # The member may have been disabled since their request was authenticated.
     require(User.objects.filter(name=actor.name, disabled_at=None).exists(), "create keys")
     most = team.member_limits.get("max_keys")
     if most and team.keys.live().filter(owner=actor.user).exclude(secret_hash=None).count() >= most:
@@ -115,8 +115,8 @@ def _set_limits(actor: Actor, key: Key, limits: Mapping[str, int | None]) -> Non
         setattr(key, field, limit or None)
 
 
-def _check_owner_may(key: Key, changes: Mapping[str, Any]) -> None:
-    # Dropping a tag would slip out from under its budget.
+def _check_member_changes(key: Key, changes: Mapping[str, Any]) -> None:
+    # Removing a tag would let the key escape that tag's budget.
     require("tags" not in changes, "change a key's tags; ask the team's admins")
     if key.expires_at and "expires_at" in changes:
         sooner = changes["expires_at"] is not None and changes["expires_at"] < key.expires_at

@@ -1,4 +1,3 @@
-from django.db.models import Q
 from django.utils import timezone
 
 from accounts import audit, rights
@@ -11,7 +10,7 @@ from accounts.services.base import conflict, locked_transaction
 
 
 def create_user(actor: Actor, name: str) -> User:
-    """The name of someone whom an admin disabled brings them back, without roles, tokens or keys."""
+    """Given the name of a disabled person, it restores them, without roles, tokens or keys."""
     require(rights.may_create_users(actor), "create users")
     user = User(name=name, created_by=actor.user)
     user.clean_fields()
@@ -27,11 +26,11 @@ def create_user(actor: Actor, name: str) -> User:
 
 
 def rename_user(actor: Actor, user: User, name: str) -> None:
-    """They keep their roles, tokens, keys and history."""
+    """The person keeps their roles, tokens, keys and history."""
     require(rights.may_manage_users(actor), "rename users")
     User(name=name).clean_fields()
     with locked_transaction(user):
-        if User.objects.named(name).filter(~Q(pk=user.pk)).exists():
+        if User.objects.named(name).exclude(pk=user.pk).exists():
             raise conflict("name", "Someone has this name already.")
         if name != user.name:
             before, user.name = {"name": user.name}, name
@@ -41,23 +40,23 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
 
 
 def disable_user(actor: Actor, user: User) -> None:
-    """An admin's decision, which no identity provider can undo. Keys that they made for a team stay."""
+    """For admins; no identity provider can undo it. Keys that the person made but does not own stay."""
     require(rights.may_manage_users(actor), "disable users")
     with locked_transaction(user):
         if not user.disabled_at:
             user.disabled_at = timezone.now()
-            _shut_out(actor, user, "user.disabled")
+            _end_access(actor, user, "user.disabled")
             cascade.revoke_keys(actor, user.keys.all())
             cascade.remove_roles(actor, user.bindings.all())
 
 
 def deactivate_user(actor: Actor, user: User) -> None:
-    """The identity provider's decision. Their keys and roles are only suspended, as it may be reversed."""
+    """For the identity provider. The person's keys and roles are only suspended, since it may be undone."""
     require(rights.may_manage_users(actor), "deactivate users")
     with locked_transaction(user):
         if not user.deactivated_at:
             user.deactivated_at = timezone.now()
-            _shut_out(actor, user, "user.deactivated")
+            _end_access(actor, user, "user.deactivated")
 
 
 def reactivate_user(actor: Actor, user: User) -> None:
@@ -71,8 +70,8 @@ def reactivate_user(actor: Actor, user: User) -> None:
             announce(Change("user", str(user.pk)))
 
 
-def _shut_out(actor: Actor, user: User, action: str) -> None:
-    # A session is tied to the password field, so a new unusable value ends their sessions for good.
+def _end_access(actor: Actor, user: User, action: str) -> None:
+    # Sessions are fingerprinted with the password field, so a new unusable value ends them for good.
     user.set_unusable_password()
     user.save()
     audit.record(actor, action, user)

@@ -1,4 +1,4 @@
-"""Where calls may come from, which models they may name, and how much members may give themselves."""
+"""Sets allowlists of networks, a team's models, and the limits on its members' keys."""
 
 from collections.abc import Sequence
 
@@ -19,18 +19,18 @@ MAX_NETWORKS = 256
 MEMBER_LIMITS = (*LIMITS, "max_keys")
 
 
-def set_allowlist(actor: Actor, holder: Organisation | Team | Key, cidrs: Sequence[str]) -> None:
+def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequence[str]) -> None:
     """An empty list lets every network call."""
-    with locked_transaction(holder):
-        require(rights.may_set_allowlist(actor, holder), f"set the allowlist of {holder}")
-        before, after = {"cidrs": holder.allowlist}, {"cidrs": _networks(cidrs)}
+    with locked_transaction(target):
+        require(rights.may_set_allowlist(actor, target), f"set the allowlist of {target}")
+        before, after = {"cidrs": target.allowlist}, {"cidrs": _networks(cidrs)}
         if after != before:
-            holder.allowlist = after["cidrs"]
-            holder.save(update_fields=["allowlist"])
-            within = holder.team if isinstance(holder, Key) else holder
-            action = f"{holder.kind}.allowlist_set"
-            audit.record(actor, action, holder, within=within, before=before, after=after)
-            announce(Change(holder.kind, str(holder)))
+            target.allowlist = after["cidrs"]
+            target.save(update_fields=["allowlist"])
+            within = target.team if isinstance(target, Key) else target
+            action = f"{target.kind}.allowlist_set"
+            audit.record(actor, action, target, within=within, before=before, after=after)
+            announce(Change(target.kind, str(target)))
 
 
 def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
@@ -48,7 +48,7 @@ def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
 
 
 def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
-    """Replaces all of `MEMBER_LIMITS`; absent or 0 means none. Members' keys come down to the new ones."""
+    """Replaces all of `MEMBER_LIMITS` (absent or 0 means none), and lowers members' keys that exceed them."""
     with locked_transaction(team):
         require(rights.may_configure_team(actor, team), f"set the members' limits of {team}")
         check_active(team)
@@ -87,7 +87,7 @@ def _model_name(name: str, team: Team) -> str:
     known = config.current().models_by_name
     if name in known:
         return known[name].name
-    # One that has left the file may stay on the list, so that editing the rest does not fail.
+    # A model that is no longer configured may stay on the list, so that editing the rest does not fail.
     if name in team.allowed_models:
         return name
     raise ValidationError({"models": f"There is no model {name[:200]!r}{suggestion(name, known) or '.'}"})

@@ -34,7 +34,7 @@ def grant_role(
 def remove_role(
     actor: Actor, user: User, role: str, scope: Organisation | Team | None = None, *, source: str = MANUAL
 ) -> None:
-    """Removing one that they do not hold is harmless."""
+    """Removing a role that the person does not have is harmless."""
     with locked_transaction(scope):
         _check(actor, role, scope, source, "remove")
         held = user.bindings.filter(role=role, **_columns(scope))

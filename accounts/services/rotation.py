@@ -13,7 +13,7 @@ from accounts.changes import Change, announce
 from accounts.models import Key, RotationSchedule
 from accounts.rights import require
 from accounts.services.base import conflict, locked_transaction
-from accounts.services.keys import require_usable
+from accounts.services.keys import check_changeable
 from llmflow.core import config
 from llmflow.core.config.secret_references import VaultReference, vault_reference
 from llmflow.core.config.secrets import SecretError, write_secret
@@ -22,19 +22,19 @@ logger = logging.getLogger(__name__)
 
 MAX_GRACE = timedelta(hours=720)
 MIN_EVERY, MAX_EVERY = timedelta(hours=1), timedelta(hours=8784)
-# How long other replicas leave a key to the one that claimed it. Writing to Vault takes far less.
-LEASE = timedelta(minutes=5)
+# How long other replicas wait before retrying a rotation that has begun. Writing to Vault takes far less.
+RETRY_AFTER = timedelta(minutes=5)
 
 
 def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) -> str:
     """Returns the new secret. The one it replaces works until `key.previous_expires_at`."""
     with locked_transaction(key):
-        require_usable(key, rights.may_edit_key(actor, key), "rotate this key")
+        check_changeable(key, rights.may_edit_key(actor, key), "rotate this key")
         if not timedelta() <= grace_period <= MAX_GRACE:
             raise ValidationError({"grace_period": "Use at most 720h."})
         secret = credentials.new_secret(credentials.KEY_PREFIX)
         _replace_secret(actor, key, credentials.digest(secret), grace_period)
-        # Vault now holds a secret that is on its way out, so the next check must write another.
+        # A scheduled key's secret in Vault is now the old one, so its next rotation is due at once.
         RotationSchedule.objects.filter(key=key).update(due_at=timezone.now())
     return secret
 
@@ -43,7 +43,7 @@ def schedule_rotation(
     actor: Actor, key: Key, *, every: timedelta, grace_period: timedelta, target: str
 ) -> RotationSchedule:
     with locked_transaction(key):
-        require_usable(key, rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
+        check_changeable(key, rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
         _check_periods(every, grace_period)
         _target_of(key, target)
         if RotationSchedule.objects.filter(target=target, key__revoked_at=None).exclude(key=key).exists():
@@ -72,22 +72,22 @@ def due_keys(most: int) -> list[Key]:
 
 
 def rotate_if_due(actor: Actor, key: Key) -> bool:
-    """Claims the key, writes to Vault with no lock held, and only then starts the grace period.
+    """Stores the new secret's hash, writes the secret to Vault with no lock held, then retires the old one.
 
     Both secrets work in between, so neither a failed write nor a crash leaves a client without one.
     """
     require(rights.may_run_scheduled_rotations(actor), "run scheduled rotations")
     secret = credentials.new_secret(credentials.KEY_PREFIX)
     digest = credentials.digest(secret)
-    if not (schedule := _claim(key, digest)):
+    if not (schedule := _begin_rotation(key, digest)):
         return False
     try:
         write_secret(_target_of(key, schedule.target), secret, config.current())
     except (SecretError, ValidationError) as error:
-        _give_up(actor, key, error.messages[0] if isinstance(error, ValidationError) else str(error))
+        _record_failure(actor, key, error.messages[0] if isinstance(error, ValidationError) else str(error))
         return False
     with locked_transaction(key):
-        # It may have been revoked, or rotated by hand, meanwhile.
+        # The key may have been revoked, or rotated by hand, while Vault was being written.
         if key.revoked_at or key.next_secret_hash != digest:
             return False
         _replace_secret(actor, key, digest, schedule.grace_period)
@@ -95,19 +95,19 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
     return True
 
 
-def _claim(key: Key, digest: str) -> RotationSchedule | None:
+def _begin_rotation(key: Key, digest: str) -> RotationSchedule | None:
     with locked_transaction(key):
         now = timezone.now()
         due = RotationSchedule.objects.filter(key=key, key__revoked_at=None, due_at__lte=now)
         if schedule := due.first():
-            _set_due(key, now + LEASE)
+            _set_due(key, now + RETRY_AFTER)
             key.next_secret_hash = digest
             key.save(update_fields=["next_secret_hash"])
         return schedule
 
 
-def _give_up(actor: Actor, key: Key, reason: str) -> None:
-    """The new secret stays valid until the next try: a write that timed out may still have landed."""
+def _record_failure(actor: Actor, key: Key, reason: str) -> None:
+    """The new secret stays valid until the next try, since a write that timed out may have succeeded."""
     logger.error("cannot rotate %s: %s", key, reason)
     with locked_transaction():
         _set_due(key, timezone.now())
@@ -138,7 +138,7 @@ def _check_periods(every: timedelta, grace_period: timedelta) -> None:
 
 
 def _target_of(key: Key, target: str) -> VaultReference:
-    """A team's admins write only where that team's secrets live."""
+    """The target must be in the team's own folder, so that its admins cannot overwrite others' secrets."""
     if not (settings := config.current().key_rotation):
         raise ValidationError("Scheduled rotation needs a key_rotation block in the configuration.")
     try:

@@ -1,4 +1,4 @@
-"""Admin tokens, and the master key that stands above them."""
+"""Creates, revokes and recognises admin tokens, and recognises the master key."""
 
 from datetime import datetime, timedelta
 
@@ -10,12 +10,12 @@ from accounts.actor import Actor
 from accounts.models import AdminToken, User
 from accounts.rights import require
 from accounts.services import cascade
-from accounts.services.base import check_expiry, locked_transaction
+from accounts.services.base import check_active, check_expiry, locked_transaction
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
 
 MAX_LIVE_TOKENS = 100
-# A token's use is noted this often at most, so that reading through the API seldom writes.
+# `last_used_at` is updated this often at most, so that reading through the API seldom writes.
 USE_PRECISION = timedelta(minutes=1)
 
 
@@ -26,8 +26,7 @@ def create_token(
     require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
     check_expiry(expires_at)
     with locked_transaction(user):
-        if user.disabled:
-            raise ValidationError({"user": f"{user} is disabled."})
+        check_active(user)
         if user.tokens.live().count() >= MAX_LIVE_TOKENS:
             raise ValidationError(f"{user} has {MAX_LIVE_TOKENS} tokens already. Revoke one first.")
         secret = credentials.new_secret(credentials.TOKEN_PREFIX)
@@ -47,7 +46,7 @@ def revoke_token(actor: Actor, token: AdminToken) -> None:
 
 
 def user_of_token(secret: str) -> User | None:
-    """The active person whose live token this is. Notes the use."""
+    """The person whose token this is, if both are active. Updates the token's `last_used_at`."""
     if not secret.startswith(credentials.TOKEN_PREFIX):
         return None
     live = AdminToken.objects.live().select_related("user")

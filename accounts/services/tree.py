@@ -18,7 +18,7 @@ N = TypeVar("N", Organisation, Team, Project)
 
 
 def create_org(actor: Actor, name: str) -> Organisation:
-    """It has no share unless the configuration gives it one, so it only borrows."""
+    """Unless the configuration gives the organisation a share, it can only borrow."""
     require(rights.may_manage_orgs(actor), "create organisations")
     with locked_transaction():
         org = _create(Organisation(name=name), Organisation.objects.all())
@@ -80,29 +80,29 @@ def disable_project(actor: Actor, project: Project) -> None:
 
 
 def _create(draft: N, siblings: QuerySet[N]) -> N:
-    """A disabled node of that name comes back with its history and restrictions, and nothing inside."""
+    """A disabled account of that name is restored instead, with its history and restrictions, but empty."""
     draft.clean_fields()
-    node = siblings.filter(name=draft.name).first() or draft
-    if node.pk and not node.disabled:
+    account = siblings.filter(name=draft.name).first() or draft
+    if account.pk and not account.disabled:
         raise conflict("name", "This name is in use.")
-    node.disabled_at = None
-    node.save()
-    return node
+    account.disabled_at = None
+    account.save()
+    return account
 
 
-def _disable(actor: Actor, node: N, action: str, *, within: Organisation | Team) -> bool:
-    """Says whether it was active."""
-    if node.disabled:
+def _disable(actor: Actor, account: N, action: str, *, within: Organisation | Team) -> bool:
+    """Returns False if the account was disabled already."""
+    if account.disabled:
         return False
-    node.disabled_at = timezone.now()
-    node.save(update_fields=["disabled_at"])
-    audit.record(actor, action, node, within=within)
+    account.disabled_at = timezone.now()
+    account.save(update_fields=["disabled_at"])
+    audit.record(actor, action, account, within=within)
     return True
 
 
 @locked_transaction()
 def create_declared(actor: Actor, config: Config) -> None:
-    """Creates the organisations and teams that the file declares. One that an admin disabled stays so."""
+    """Creates the organisations and teams in the configuration. One that an admin disabled stays so."""
     require(rights.may_manage_orgs(actor), "declare organisations")
     teams = Team.objects.select_related("org").in_bulk(field_name="name")
     for declared in config.orgs.values():

@@ -1,4 +1,4 @@
-"""Finds what a URL names among what the actor may see. Anything else is not found, like what never was."""
+"""Finds what a URL names among what the actor may see. Anything else gets a 404, as if it did not exist."""
 
 from typing import Any, TypeVar
 

@@ -43,7 +43,9 @@ def seed(users, members):
             Resource(scim_id=id_of(n), kind="User", folded_name=person.name, document=user(n), person=person)
             for n, person in enumerate(people)
         )
-        Term.objects.bulk_create((term for row in rows for term in search_terms.of(row)), batch_size=2000)
+        Term.objects.bulk_create(
+            (term for row in rows for term in search_terms.terms_of(row)), batch_size=2000
+        )
         lab = Resource.objects.create(
             scim_id=id_of(users), kind="Group", folded_name="lab nlp", document={"displayName": "Lab NLP"}
         )

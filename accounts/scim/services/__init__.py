@@ -1,1 +1,1 @@
-"""Every write that the provider asks for. Call them inside `locked_transaction`, and reconcile afterwards."""
+"""Every write that SCIM asks for. Call them inside `locked_transaction`, and reconcile roles afterwards."""

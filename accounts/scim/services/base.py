@@ -1,4 +1,4 @@
-"""What writing a user and writing a group share."""
+"""Saving and deleting a resource, which is the same for users and groups."""
 
 from django.core.exceptions import ValidationError
 
@@ -10,7 +10,7 @@ from accounts.services.base import conflict
 MAX_NAME_LENGTH = 256
 
 
-def store(resource: Resource, kind: str, document: Document, name_attribute: str) -> None:
+def save_resource(resource: Resource, kind: str, document: Document, name_attribute: str) -> None:
     name = fold(document.get(name_attribute, ""))
     if not name.strip() or len(name) > MAX_NAME_LENGTH:
         raise ValidationError({name_attribute: f"Use 1 to {MAX_NAME_LENGTH} characters."})
@@ -22,11 +22,11 @@ def store(resource: Resource, kind: str, document: Document, name_attribute: str
     search_terms.index(resource)
 
 
-def erase(resource: Resource) -> None:
+def delete_resource(resource: Resource) -> None:
     Resource.objects.filter(pk__in=resource.memberships.values("group")).touch()
     resource.delete()
 
 
 def changed_attributes(before: Document, after: Document) -> list[str]:
-    """The audit log is kept for good, so it gets their names and not what they said about someone."""
+    """The names of the attributes that differ. Their values are personal, so stay out of the audit log."""
     return sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))

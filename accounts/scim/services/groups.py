@@ -11,7 +11,7 @@ from accounts.actor import Actor
 from accounts.scim import reconcile
 from accounts.scim.models import Kind, Membership, Resource, chunks
 from accounts.scim.schemas import Document
-from accounts.scim.services.base import changed_attributes, erase, store
+from accounts.scim.services.base import changed_attributes, delete_resource, save_resource
 
 MAX_AUDITED_NAMES = 100
 
@@ -32,25 +32,25 @@ class Member(NamedTuple):
 
 def save_group(actor: Actor, group: Resource, document: Document, changes: Sequence[MemberChange]) -> None:
     if group.pk is None:
-        store(group, Kind.GROUP, document, "displayName")
+        save_resource(group, Kind.GROUP, document, "displayName")
         audit.record(actor, "group.created", group, after={"scim_id": group.scim_id})
     elif changed := changed_attributes(group.document, document):
         before = {"name": str(group)}
-        store(group, Kind.GROUP, document, "displayName")
+        save_resource(group, Kind.GROUP, document, "displayName")
         audit.record(
             actor, "group.changed", group, before=before, after={"name": group, "attributes": changed}
         )
         if "displayName" in changed:
-            _note_all_members(group)
+            _mark_all_members(group)
     for change in changes:
         _apply(actor, group, change)
     group.refresh_from_db(fields=["version", "modified_at"])
 
 
 def delete_group(actor: Actor, group: Resource) -> None:
-    _note_all_members(group)
+    _mark_all_members(group)
     audit.record(actor, "group.deleted", group, before={"scim_id": group.scim_id})
-    erase(group)
+    delete_resource(group)
 
 
 def _apply(actor: Actor, group: Resource, change: MemberChange) -> None:
@@ -59,7 +59,7 @@ def _apply(actor: Actor, group: Resource, change: MemberChange) -> None:
     elif change.op == "add":
         _add(actor, group, change.ids)
     elif change.op == "remove":
-        _remove(actor, group, _already_in(group, _known(change.ids)))
+        _remove(actor, group, _already_in(group, _members_by_id(change.ids)))
     else:
         present = {member.scim_id: member for member in _members(group.members.all())}
         _add(actor, group, [scim_id for scim_id in change.ids if scim_id not in present])
@@ -67,7 +67,7 @@ def _apply(actor: Actor, group: Resource, change: MemberChange) -> None:
 
 
 def _add(actor: Actor, group: Resource, ids: Sequence[str]) -> None:
-    named = _known(ids)
+    named = _members_by_id(ids)
     if unknown := set(ids) - {member.scim_id for member in named}:
         raise ValidationError({"members": f"No user or group has the id {min(unknown)}."})
     present = set(_already_in(group, named))
@@ -77,21 +77,21 @@ def _add(actor: Actor, group: Resource, ids: Sequence[str]) -> None:
             Membership(group=group, member_id=member.pk, is_nested=member.kind == Kind.GROUP)
             for member in chunk
         )
-    _note(actor, "group.members_added", group, joining)
+    _record_member_change(actor, "group.members_added", group, joining)
 
 
 def _remove(actor: Actor, group: Resource, leaving: list[Member]) -> None:
     for chunk in chunks(member.pk for member in leaving):
         group.members.filter(member__in=chunk).delete()
-    _note(actor, "group.members_removed", group, leaving)
+    _record_member_change(actor, "group.members_removed", group, leaving)
 
 
-def _note(actor: Actor, action: str, group: Resource, members: list[Member]) -> None:
+def _record_member_change(actor: Actor, action: str, group: Resource, members: list[Member]) -> None:
     if not members:
         return
     Resource.objects.filter(pk=group.pk).touch()
     for chunk in chunks(member.pk for member in members if member.kind == Kind.USER):
-        # A user shows its groups, so it has a new version too.
+        # A user's representation lists its groups, so the user gets a new version too.
         Resource.objects.filter(pk__in=chunk).touch()
         reconcile.mark(Resource.objects.filter(pk__in=chunk))
     reconcile.mark_members(member.pk for member in members if member.kind == Kind.GROUP)
@@ -99,12 +99,12 @@ def _note(actor: Actor, action: str, group: Resource, members: list[Member]) -> 
     audit.record(actor, action, group, after={"count": len(members), "members": names})
 
 
-def _note_all_members(group: Resource) -> None:
+def _mark_all_members(group: Resource) -> None:
     Resource.objects.members_of([group.pk]).filter(kind=Kind.USER).touch()
     reconcile.mark_members([group.pk])
 
 
-def _known(ids: Sequence[str]) -> list[Member]:
+def _members_by_id(ids: Sequence[str]) -> list[Member]:
     rows = Resource.objects.values_list(*Member._fields)
     found = {row[1]: Member(*row) for chunk in chunks(ids) for row in rows.filter(scim_id__in=chunk)}
     return [found[scim_id] for scim_id in ids if scim_id in found]

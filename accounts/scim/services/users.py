@@ -1,4 +1,4 @@
-"""A provisioned user, and the person whom it stands for."""
+"""Writes SCIM users, and keeps the person behind each in step."""
 
 from typing import cast
 
@@ -8,19 +8,19 @@ from accounts.identity import reused_names
 from accounts.models import RoleBinding, User
 from accounts.scim.models import Kind, Resource
 from accounts.scim.schemas import Document
-from accounts.scim.services.base import changed_attributes, erase, store
+from accounts.scim.services.base import changed_attributes, delete_resource, save_resource
 from accounts.services import cascade, people
 from accounts.services.base import conflict
 
-# Leaves room for a suffix within the length of a name.
-KEPT_OF_A_RETIRED_NAME = 90
+# How much of a name `_retire_name` keeps, so that its suffix still fits the column.
+RETIRED_NAME_LENGTH = 90
 
 
 def create_user(actor: Actor, user: Resource, document: Document) -> None:
     user.person = _person_for(actor, document["userName"])
-    store(user, Kind.USER, {"active": True, **document}, "userName")
+    save_resource(user, Kind.USER, {"active": True, **document}, "userName")
     audit.record(actor, "user.provisioned", user.person, after={"scim_id": user.scim_id})
-    _follow_active(actor, user.person, user.document)
+    _apply_active(actor, user.person, user.document)
 
 
 def update_user(actor: Actor, user: Resource, document: Document) -> None:
@@ -28,17 +28,17 @@ def update_user(actor: Actor, user: Resource, document: Document) -> None:
         return
     person = cast(User, user.person)
     user.roles_due |= "active" in changed
-    store(user, Kind.USER, document, "userName")
+    save_resource(user, Kind.USER, document, "userName")
     if "userName" in changed:
         _rename(actor, person, document["userName"])
-    _follow_active(actor, person, document)
+    _apply_active(actor, person, document)
     audit.record(actor, "user.profile_changed", person, after={"attributes": changed})
 
 
 def delete_user(actor: Actor, user: Resource) -> None:
     """The person stays, deactivated for good, and keeps the name until the provider uses it again.
 
-    Were the name freed now, an access token that is still valid could make a new, active person of it.
+    If the name were freed now, an access token that is still valid could create a new, active person.
     """
     person = cast(User, user.person)
     people.deactivate_user(actor, person)
@@ -46,39 +46,39 @@ def delete_user(actor: Actor, user: Resource) -> None:
     cascade.remove_roles(actor, person.bindings.filter(source=RoleBinding.Source.SCIM))
     audit.record(actor, "user.deprovisioned", person, before={"scim_id": user.scim_id})
     reused_names.note_deletion(person, user.document)
-    erase(user)
+    delete_resource(user)
 
 
 def _person_for(actor: Actor, name: str) -> User:
-    """Whoever was given this name by hand or at a login, or else someone new. Never a deleted person."""
+    """The person who has this name from an admin or a sign-in, or else a new one. Never a deleted person."""
     User(name=name).clean_fields()
-    holder = User.objects.named(name).first()
-    if holder is None:
+    namesake = User.objects.named(name).first()
+    if namesake is None:
         return people.create_user(actor, name)
-    if _is_provisioned(holder):
+    if _is_provisioned(namesake):
         raise conflict("userName", "Another user has this name.")
-    if not _was_deleted(holder):
-        return holder
-    _retire_name(actor, holder)
+    if not _was_deleted(namesake):
+        return namesake
+    _retire_name(actor, namesake)
     person = people.create_user(actor, name)
-    if holder.disabled_at:
+    if namesake.disabled_at:
         # Otherwise deleting someone and pushing them again would undo an admin's decision.
         people.disable_user(actor, person)
     return person
 
 
 def _rename(actor: Actor, person: User, name: str) -> None:
-    """Two people are never merged, so a name that a hand-made user has is a conflict."""
-    holder = User.objects.named(name).first()
-    if holder and (_was_deleted(holder) or _is_disabled_double(holder)):
-        _retire_name(actor, holder)
-    if holder != person:
+    """People are never merged, so renaming to the name of another active person is a conflict."""
+    namesake = User.objects.named(name).first()
+    if namesake and (_was_deleted(namesake) or _is_disabled_duplicate(namesake)):
+        _retire_name(actor, namesake)
+    if namesake != person:
         reused_names.note_former_name(person.name)
     people.rename_user(actor, person, name)
 
 
-def _follow_active(actor: Actor, person: User, document: Document) -> None:
-    """Only an explicit `true` lets someone back in."""
+def _apply_active(actor: Actor, person: User, document: Document) -> None:
+    """Deactivates or reactivates the person to match `active`. If that is absent, nothing changes."""
     if document.get("active") is False and not person.deactivated_at:
         people.deactivate_user(actor, person)
     elif document.get("active") is True and person.deactivated_at:
@@ -90,15 +90,15 @@ def _is_provisioned(person: User) -> bool:
 
 
 def _was_deleted(person: User) -> bool:
-    """Only the provider deactivates, so nobody else is both deactivated and unknown to it."""
+    """Only SCIM deactivates people, so one who is deactivated and has no SCIM user was deleted by it."""
     return person.deactivated_at is not None and not _is_provisioned(person)
 
 
-def _is_disabled_double(person: User) -> bool:
-    """A login that outruns its rename makes a second person. An admin frees the name by disabling them."""
+def _is_disabled_duplicate(person: User) -> bool:
+    """Signing in under a new name before SCIM sends it creates a duplicate. Disabling that frees the name."""
     return person.disabled_at is not None and person.identities.exists() and not _is_provisioned(person)
 
 
 def _retire_name(actor: Actor, person: User) -> None:
     reused_names.note_former_name(person.name)
-    people.rename_user(actor, person, f"{person.name[:KEPT_OF_A_RETIRED_NAME]}+deleted-{person.pk}")
+    people.rename_user(actor, person, f"{person.name[:RETIRED_NAME_LENGTH]}+deleted-{person.pk}")

@@ -8,7 +8,7 @@ from llmflow.console.ui.links import Entity
 
 
 def state_of(entity: Entity) -> str:
-    """Empty for what is in service."""
+    """A label such as "Disabled", or empty for an object that is in service."""
     match entity:
         case Key():
             return _state_of_key(entity)
@@ -21,7 +21,7 @@ def state_of(entity: Entity) -> str:
 
 
 def has_ended(entity: Entity) -> bool:
-    """By an admin's or an owner's decision, and not by the clock or the identity provider."""
+    """Whether someone disabled or revoked it. Expiry and deactivation by SCIM do not count."""
     return state_of(entity) in ("Disabled", "Revoked")
 
 

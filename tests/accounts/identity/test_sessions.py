@@ -36,9 +36,9 @@ class Visitor:
 
     def call(self, function, *arguments, **headers):
         response = HttpResponse()
-        result = function(self.request(**headers), response, *arguments)
+        function(self.request(**headers), response, *arguments)
         self.cookies.update(response.cookies)
-        return result
+        return self.who
 
     @property
     def who(self):

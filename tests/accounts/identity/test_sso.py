@@ -211,7 +211,7 @@ def test_refusals_are_audited_once_an_hour_and_strangers_crowd_nobody_out(browse
         entries = AuditEntry.objects.filter(action="user.sign_in_refused").order_by("number")
         return [entry.target for entry in entries]
 
-    monkeypatch.setattr(refusal_audit, "MAX_STRANGERS", 2)
+    monkeypatch.setattr(refusal_audit, "MAX_UNLINKED", 2)
     browser.sign_in()
     browser.sign_in(key=rsa_key("forged"))
     for name in ("bo", "bo", "cy", "di"):

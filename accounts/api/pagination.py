@@ -1,0 +1,45 @@
+"""Pages the admin API's listings with a cursor."""
+
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import DataError
+from rest_framework import exceptions, pagination
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from llmflow.core import config
+
+BAD_CURSOR = "Use the `next` of the page before."
+
+
+class Pagination(pagination.CursorPagination):
+    request: Request
+    page_size = 200
+    page_size_query_param = "limit"
+    max_page_size = 1000
+
+    def get_ordering(self, request: Any, queryset: Any, view: Any) -> tuple[str, ...]:
+        return tuple(queryset.query.order_by) or ("pk",)
+
+    def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any] | None:
+        try:
+            return super().paginate_queryset(queryset, request, view)
+        except (ValueError, OverflowError, ValidationError, DataError):
+            raise exceptions.ValidationError({"cursor": BAD_CURSOR}) from None
+
+    def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
+        return {
+            "type": "object",
+            "properties": {"data": schema, "next": {"type": "string", "nullable": True}},
+        }
+
+    def get_paginated_response(self, data: Any) -> Response:
+        self.base_url = url_of(self.request)
+        return Response({"data": data, "next": self.get_next_link()})
+
+
+def url_of(request: Request) -> str:
+    # Behind a reverse proxy, the request's own scheme and host are not the client's.
+    public_url = config.current().public_url
+    return public_url + request.get_full_path() if public_url else request.build_absolute_uri()
