@@ -19,8 +19,8 @@ def spend_of(scopes: Collection[str], periods: Sequence[str], now: float) -> dic
     starts = {period: as_datetime(window_of(period, now).start) for period in periods}
     days = ScopeSpend.objects.filter(scope__in=scopes, start__range=(min(starts.values()), as_datetime(now)))
     sums = {period: Sum("cost", filter=Q(start__gte=start), default=0) for period, start in starts.items()}
-    found = {row.pop("scope"): row for row in days.values("scope").annotate(**sums)}
-    return {scope: found.get(scope, dict.fromkeys(periods, 0)) for scope in scopes}
+    found = {scope: costs for scope, *costs in days.values_list("scope").annotate(**sums)}
+    return {scope: dict(zip(periods, found.get(scope, [0] * len(periods)), strict=True)) for scope in scopes}
 
 
 def spend_by_period(scope: str, now: float) -> dict[str, int]:
@@ -39,8 +39,8 @@ def with_spend(budgets: BudgetQuerySet, now: datetime) -> BudgetQuerySet:
         scope=OuterRef("scope"), start__gte=OuterRef("since"), start__lt=OuterRef("until")
     )
     spent = Case(When(model="", then=_total(days)), default=_total(days.filter(model=OuterRef("model"))))
-    dated = budgets.select_related("user").alias(since=since, until=until)
-    return dated.annotate(spent=Coalesce(spent, 0, output_field=BigIntegerField()), as_of=Value(now))
+    fields = {"spent": Coalesce(spent, 0, output_field=BigIntegerField()), "as_of": Value(now)}
+    return budgets.select_related("user").alias(since=since, until=until).annotate(**fields)
 
 
 def spending_rates(budgets: Sequence[Budget], now: datetime) -> list[float]:

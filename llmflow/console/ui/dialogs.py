@@ -44,19 +44,33 @@ def errors_on(form: Form, renamed: Mapping[str, str] | None = None, denied: str 
 
 
 def ask(
-    request: HttpRequest, form: Form, title: str, under: Entity | PageLink, button: str, note: str = ""
+    request: HttpRequest,
+    form: Form,
+    title: str,
+    under: Entity | PageLink,
+    button: str,
+    note: str = "",
+    **context: Any,
 ) -> HttpResponse:
     """Shows a form. Cancelling leads back to `under`."""
-    return _dialog(request, form, PageHeader(title, note, breadcrumbs=_breadcrumbs(under)), button=button)
+    breadcrumbs = [under] if isinstance(under, PageLink) else breadcrumbs_to(under)
+    header, status = PageHeader(title, note, breadcrumbs=breadcrumbs), 400 if form.errors else 200
+    return show(request, "dialog", header, status, form=form, back=breadcrumbs[-1], button=button, **context)
 
 
 def confirm(
     request: HttpRequest, form: Form, title: str, under: Entity, button: str, effects: Sequence[str]
 ) -> HttpResponse:
     """Lists what a destructive change will do, and asks whether to make it."""
-    return _dialog(
-        request, form, PageHeader(title, breadcrumbs=_breadcrumbs(under)), button=button, effects=effects
-    )
+    return ask(request, form, title, under, button, effects=effects)
+
+
+def show_secret(
+    request: HttpRequest, title: str, under: Entity, secret: str, note: str = "", **context: Any
+) -> HttpResponse:
+    """Shows a new secret, once. It answers the POST itself, so that the secret is never stored."""
+    header = PageHeader(title, note, breadcrumbs=breadcrumbs_to(under))
+    return show(request, "secret", header, secret=secret, then=url_of(under), **context)
 
 
 def done(request: HttpRequest, message: str, then: Entity | str) -> HttpResponse:
@@ -76,12 +90,3 @@ def effects_of_disabling(inside: Q, roles: Q) -> list[str]:
         f"It removes {counted(RoleBinding.objects.filter(roles).count(), 'role')}.",
         DISABLING_NOTE,
     ]
-
-
-def _breadcrumbs(under: Entity | PageLink) -> list[PageLink]:
-    return [under] if isinstance(under, PageLink) else breadcrumbs_to(under)
-
-
-def _dialog(request: HttpRequest, form: Form, header: PageHeader, **context: Any) -> HttpResponse:
-    status = 400 if form.errors else 200
-    return show(request, "dialog", header, status, form=form, back=header.breadcrumbs[-1], **context)

@@ -14,11 +14,11 @@ from accounts.services import keys
 from budgets.reports.scope_spend import spend_by_period
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
-from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
 from llmflow.console.ui.forms import Form, LimitField, ListField, UtcTimeField
 from llmflow.console.ui.gauges import budget_panel
-from llmflow.console.ui.links import PageLink, name_of, url, url_of
-from llmflow.console.ui.page_headers import PageHeader, breadcrumbs_to, header_of
+from llmflow.console.ui.links import PageLink, name_of, url
+from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.tables import key_table
 from llmflow.core import config
@@ -53,13 +53,6 @@ class NewKeyForm(KeyForm):
 
     field_order = ["name", "project", "owner"]
     advanced = ("expires_at", *LIMITS, "tags")
-
-
-def show_secret(request: PageRequest, key: Key, secret: str, title: str) -> HttpResponse:
-    """Shows a key's secret, once. It answers the POST itself, so that the secret is never stored."""
-    examples = snippets.for_key(request, key.team, secret)
-    header = PageHeader(title, breadcrumbs=breadcrumbs_to(key))
-    return show(request, "secret", header, secret=secret, snippets=examples, then=url_of(key))
 
 
 @page
@@ -113,7 +106,9 @@ def new_key(request: PageRequest) -> HttpResponse:
                 "project": projects.get(given.get("project", "")),
                 "owner": _owner(actor, given.get("owner")),
             }
-            return show_secret(request, *keys.create_key(actor, team=team, **given), "Your key is ready")
+            key, secret = keys.create_key(actor, team=team, **given)
+            examples = snippets.for_key(request, team, secret)
+            return show_secret(request, "Your key is ready", key, secret, snippets=examples)
     return ask(request, form, "New key", team, "Create key", f"Its calls are charged to {team}.")
 
 
@@ -157,10 +152,8 @@ def revoke_key(request: PageRequest, name: str) -> HttpResponse:
 def _choose_team(request: PageRequest, teams: dict[str, Team]) -> HttpResponse:
     form = TeamChoice()
     form.choose_from("team", zip(teams, teams, strict=True))
-    header = PageHeader("New key", "Which team is it for?", breadcrumbs=[PageLink("Keys", url("keys"))])
-    return show(
-        request, "dialog", header, form=form, button="Continue", back=header.breadcrumbs[0], method="get"
-    )
+    under = PageLink("Keys", url("keys"))
+    return ask(request, form, "New key", under, "Continue", "Which team is it for?", method="get")
 
 
 def _new_key_form(request: PageRequest, team: Team, projects: list[str]) -> NewKeyForm:

@@ -10,10 +10,10 @@ from accounts.models import Key, RotationSchedule
 from accounts.rights import require
 from accounts.services import rotation
 from llmflow.console import lookups
-from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui import snippets
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.pages import PageRequest, page
-from llmflow.console.views.keys import show_secret
 from llmflow.core import config
 
 HOUR = timedelta(hours=1)
@@ -52,7 +52,8 @@ def rotate(request: PageRequest, name: str) -> HttpResponse:
     if form.is_valid():
         with errors_on(form):
             secret = rotation.rotate_key(request.actor, key, form.cleaned_data["grace_period"])
-            return show_secret(request, key, secret, "The new secret is ready")
+            examples = snippets.for_key(request, key.team, secret)
+            return show_secret(request, "The new secret is ready", key, secret, snippets=examples)
     note = "It gets a new secret, and keeps its limits, budgets and usage."
     return ask(request, form, "Rotate the key", key, "Rotate key", note)
 

@@ -10,11 +10,10 @@ from accounts.rights import require
 from accounts.services import tokens
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
-from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
 from llmflow.console.ui.forms import Form, UtcTimeField
-from llmflow.console.ui.links import url, url_of
-from llmflow.console.ui.page_headers import PageHeader, breadcrumbs_to
-from llmflow.console.ui.pages import PageRequest, page, show
+from llmflow.console.ui.links import url
+from llmflow.console.ui.pages import PageRequest, page
 
 
 class TokenForm(Form):
@@ -29,9 +28,8 @@ def new_token(request: PageRequest, name: str) -> HttpResponse:
     if form.is_valid():
         with errors_on(form):
             _, secret = tokens.create_token(request.actor, user, **form.cleaned_data)
-            header = PageHeader("The admin token is ready", breadcrumbs=breadcrumbs_to(user))
             examples = snippets.for_token(request, secret)
-            return show(request, "secret", header, secret=secret, snippets=examples, then=url_of(user))
+            return show_secret(request, "The admin token is ready", user, secret, snippets=examples)
     note = f"It signs in to the console and calls the admin API with the roles of {user}. It calls no model."
     return ask(request, form, "New admin token", user, "Create token", note)
 
@@ -47,8 +45,7 @@ def new_sign_in_link(request: PageRequest, name: str) -> HttpResponse:
             link = snippets.base_url(request) + url(
                 "link", session_store.create_login_link(request.actor, user)
             )
-            header = PageHeader("The link is ready", note, breadcrumbs=breadcrumbs_to(user))
-            return show(request, "secret", header, secret=link, then=url_of(user))
+            return show_secret(request, "The link is ready", user, link, note)
     return ask(request, form, "Sign-in link", user, "Create link", note)
 
 
