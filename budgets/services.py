@@ -14,7 +14,6 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Organisation, Team, User
 from accounts.models.people import UserQuerySet
-from accounts.rights import require
 from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours, nano
 from llmflow.core import config
@@ -94,7 +93,7 @@ def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
     draft = Budget(kind=kind, scope=f"{kind}:{name}", model=known.name if known else model)
     _find_owners(draft, name)
     # The right is checked first, so that the answer does not tell an outsider which names exist.
-    require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {kind} budget")
+    rights.require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {kind} budget")
     team, _, part = name.partition("/")
     if kind != ScopeKind.TAG:
         _found(draft.org or draft.team, kind)

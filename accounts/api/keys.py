@@ -10,7 +10,6 @@ from accounts import rights
 from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import Duration, Time, referred_to, shown_once
 from accounts.models import Key, Team, User
-from accounts.rights import require
 from accounts.services import keys, rotation
 
 KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation")
@@ -84,7 +83,7 @@ class KeyList(AdminView):
         fields = self.read(NewKey)
         team = referred_to(Team.objects.filter(name=fields.pop("team")), "team", "team")
         # The right is checked before the project is looked up, or an outsider could learn which exist.
-        require(rights.may_create_key(self.actor, team), f"create keys for {team}")
+        rights.require(rights.may_create_key(self.actor, team), f"create keys for {team}")
         project = owner = None
         if name := fields.pop("project", None):
             project = referred_to(team.projects.filter(name=name), "project", f"project in {team}")

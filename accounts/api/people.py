@@ -13,7 +13,6 @@ from accounts.actor import Actor
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.fields import Named, Time, referred_to, shown_once
 from accounts.models import AdminToken, Organisation, RoleBinding, Team, User
-from accounts.rights import require
 from accounts.roles import Role
 from accounts.services import people, roles, tokens
 
@@ -88,7 +87,7 @@ class TokenList(AdminView):
     @extend_schema(responses=TokenOutput(many=True))
     def get(self, request: Request, name: str) -> Response:
         user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
-        require(rights.may_list_credentials(self.actor, user), "list someone else's tokens")
+        rights.require(rights.may_list_credentials(self.actor, user), "list someone else's tokens")
         return self.listing(user.tokens.order_by("created_at"), TokenOutput)
 
     @extend_schema(request=NewToken, responses={201: CreatedToken})
@@ -101,7 +100,7 @@ class TokenDetail(AdminView):
     @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str, token_id: str) -> Response:
         user = _user(name)
-        require(rights.may_manage_tokens(self.actor, user), "revoke someone else's tokens")
+        rights.require(rights.may_manage_tokens(self.actor, user), "revoke someone else's tokens")
         tokens.revoke_token(self.actor, get_object_or_404(user.tokens, pk=token_id))
         return Response(status=204)
 

@@ -11,7 +11,6 @@ from accounts.api.base import AdminView, Input, Text
 from accounts.api.fields import Named, referred_to
 from accounts.models import Organisation, Team
 from accounts.models.tree import Account
-from accounts.rights import require
 from accounts.services import tree
 from llmflow.core import config
 
@@ -101,6 +100,6 @@ class ProjectDetail(AdminView):
     def delete(self, request: Request, team: str, name: str) -> Response:
         found = get_object_or_404(Team, name=team)
         # The right is checked before the project is looked up, or an outsider could learn which exist.
-        require(rights.may_configure_team(self.actor, found), f"disable projects of {found}")
+        rights.require(rights.may_configure_team(self.actor, found), f"disable projects of {found}")
         tree.disable_project(self.actor, get_object_or_404(found.projects, name=name))
         return Response(status=204)

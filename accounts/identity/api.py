@@ -14,7 +14,6 @@ from accounts.identity import linking, sessions, synthetic_keys
 from accounts.identity.authentication import SessionAuthentication
 from accounts.identity.models import Identity
 from accounts.models import Key, User
-from accounts.rights import require
 from llmflow.core import config
 
 
@@ -68,12 +67,12 @@ class IdentityList(AdminView):
     @extend_schema(responses=IdentityOutput(many=True))
     def get(self, request: Request, name: str) -> Response:
         user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
-        require(rights.may_list_credentials(self.actor, user), "list someone else's identities")
+        rights.require(rights.may_list_credentials(self.actor, user), "list someone else's identities")
         return self.listing(user.identities.order_by("created_at"), IdentityOutput)
 
     @extend_schema(request=NewIdentity, responses=IdentityOutput)
     def put(self, request: Request, name: str) -> Response:
-        require(rights.may_manage_users(self.actor), "link users")
+        rights.require(rights.may_manage_users(self.actor), "link users")
         user = get_object_or_404(User.objects.named(name))
         return Response(IdentityOutput(linking.link(self.actor, user, **self.read(NewIdentity))).data)
 

@@ -13,7 +13,6 @@ from accounts.identity.claims import TokenClaims, lookup
 from accounts.identity.models import Identity, Session
 from accounts.identity.refusals import SignInRefused
 from accounts.models import User
-from accounts.rights import require
 from accounts.services import people
 from accounts.services.base import conflict, locked_transaction
 
@@ -67,7 +66,7 @@ def person_for(actor: Actor, subject: ProviderSubject) -> User:
 
 def link(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
     """Links a person before their first sign-in, so that nobody else can take the account by its name."""
-    require(rights.may_manage_users(actor), "link users")
+    rights.require(rights.may_manage_users(actor), "link users")
     with locked_transaction(user):
         at_issuer = Identity.objects.filter(issuer=issuer)
         if identity := at_issuer.filter(subject=subject).first():
@@ -81,7 +80,7 @@ def link(actor: Actor, user: User, issuer: str, subject: str) -> Identity:
 
 def unlink(actor: Actor, user: User) -> None:
     """Lets the next subject with this person's name be linked to them, as after a provider is rebuilt."""
-    require(rights.may_manage_users(actor), "unlink users")
+    rights.require(rights.may_manage_users(actor), "unlink users")
     with locked_transaction():
         for identity in user.identities.all():
             _remove(actor, identity)

@@ -14,7 +14,6 @@ from accounts.actor import Actor
 from accounts.identity import sso_roles
 from accounts.identity.models import LoginLink, Session, SpentState
 from accounts.models import AdminToken, User
-from accounts.rights import require
 from accounts.services.base import check_active, locked_transaction
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
@@ -86,7 +85,7 @@ def id_token_of(session: Session, secret: str) -> str:
 
 def create_login_link(actor: Actor, user: User | None = None) -> str:
     """Returns the link's secret."""
-    require(rights.may_manage_users(actor), "create login links")
+    rights.require(rights.may_manage_users(actor), "create login links")
     secret = credentials.new_secret("")
     with locked_transaction(user):
         check_active(user)

@@ -12,7 +12,6 @@ from accounts.identity.linking import ProviderSubject
 from accounts.identity.refusals import SignInRefused
 from accounts.models import Key, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
-from accounts.rights import require
 from accounts.roles import Role
 from accounts.services.base import conflict, locked_transaction
 from accounts.services.tree import create_project
@@ -40,7 +39,7 @@ def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
 def restore_key(actor: Actor, key: Key) -> None:
     """Undoes a synthetic key's revocation. It cannot be replaced, as its ID is derived from the subject."""
     with locked_transaction(key):
-        require(rights.may_administer_keys(actor, key.team), "restore this key")
+        rights.require(rights.may_administer_keys(actor, key.team), "restore this key")
         if not key.is_synthetic:
             raise conflict("id", "Only a key that stands for access tokens can be restored. Create another.")
         if key.revoked_at:

@@ -9,7 +9,6 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Project, Team, User
 from accounts.models.keys import LIMITS
-from accounts.rights import require
 from accounts.services import cascade
 from accounts.services.base import check_active, check_expiry, conflict, locked_transaction
 
@@ -34,7 +33,7 @@ def create_key(
     A limit of 0 means none. In a key with an owner, a limit that is left out is the team's member limit.
     """
     with locked_transaction(team, project, owner):
-        require(rights.may_create_key(actor, team), f"create keys for {team}")
+        rights.require(rights.may_create_key(actor, team), f"create keys for {team}")
         check_active(team)
         if project and (project.team != team or project.disabled):
             raise ValidationError({"project": f"{team} has no active project of that name."})
@@ -79,7 +78,7 @@ def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
 
 def revoke_key(actor: Actor, key: Key) -> None:
     with locked_transaction(key):
-        require(rights.may_revoke_key(actor, key), "revoke this key")
+        rights.require(rights.may_revoke_key(actor, key), "revoke this key")
         if not key.revoked_at:
             cascade.revoke(actor, key)
             announce(Change("key", key.id))
@@ -87,7 +86,8 @@ def revoke_key(actor: Actor, key: Key) -> None:
 
 def check_changeable(key: Key, allowed: bool, action: str) -> None:
     """Refuses a change that the actor has no right to make, or one to a revoked key."""
-    require(allowed, f"{action}, which stands for a person's access tokens" if key.is_synthetic else action)
+    note = ", which stands for a person's access tokens" if key.is_synthetic else ""
+    rights.require(allowed, action + note)
     if key.revoked_at:
         raise conflict("id", "This key is revoked.")
 
@@ -97,9 +97,9 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
         if chosen and (chosen.disabled or not User.objects.visible_to(actor).contains(chosen)):
             raise ValidationError({"owner": "There is no such active person. Give them a role first."})
         return chosen
-    require(chosen in (None, actor.user), "create keys for someone else")
+    rights.require(chosen in (None, actor.user), "create keys for someone else")
     # The member may have been disabled since their request was authenticated.
-    require(User.objects.filter(name=actor.name, disabled_at=None).exists(), "create keys")
+    rights.require(User.objects.filter(name=actor.name, disabled_at=None).exists(), "create keys")
     most = team.member_limits.get("max_keys")
     if most and team.keys.live().filter(owner=actor.user).exclude(secret_hash=None).count() >= most:
         raise ValidationError(f"A member of {team} may have {most} live key(s). Revoke one first.")
@@ -117,10 +117,10 @@ def _set_limits(actor: Actor, key: Key, limits: Mapping[str, int | None]) -> Non
 
 def _check_member_changes(key: Key, changes: Mapping[str, Any]) -> None:
     # Removing a tag would let the key escape that tag's budget.
-    require("tags" not in changes, "change a key's tags; ask the team's admins")
+    rights.require("tags" not in changes, "change a key's tags; ask the team's admins")
     if key.expires_at and "expires_at" in changes:
         sooner = changes["expires_at"] is not None and changes["expires_at"] < key.expires_at
-        require(sooner, "extend a key's life; ask the team's admins")
+        rights.require(sooner, "extend a key's life; ask the team's admins")
 
 
 def _describe(key: Key, fields: Sequence[str]) -> dict[str, Any]:

@@ -4,14 +4,13 @@ from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import User
-from accounts.rights import require
 from accounts.services import cascade
 from accounts.services.base import conflict, locked_transaction
 
 
 def create_user(actor: Actor, name: str) -> User:
     """Given the name of a disabled person, it restores them, without roles, tokens or keys."""
-    require(rights.may_create_users(actor), "create users")
+    rights.require(rights.may_create_users(actor), "create users")
     user = User(name=name, created_by=actor.user)
     user.clean_fields()
     with locked_transaction():
@@ -27,7 +26,7 @@ def create_user(actor: Actor, name: str) -> User:
 
 def rename_user(actor: Actor, user: User, name: str) -> None:
     """The person keeps their roles, tokens, keys and history."""
-    require(rights.may_manage_users(actor), "rename users")
+    rights.require(rights.may_manage_users(actor), "rename users")
     User(name=name).clean_fields()
     with locked_transaction(user):
         if User.objects.named(name).exclude(pk=user.pk).exists():
@@ -41,7 +40,7 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
 
 def disable_user(actor: Actor, user: User) -> None:
     """For admins; no identity provider can undo it. Keys that the person made but does not own stay."""
-    require(rights.may_manage_users(actor), "disable users")
+    rights.require(rights.may_manage_users(actor), "disable users")
     with locked_transaction(user):
         if not user.disabled_at:
             user.disabled_at = timezone.now()
@@ -52,7 +51,7 @@ def disable_user(actor: Actor, user: User) -> None:
 
 def deactivate_user(actor: Actor, user: User) -> None:
     """For the identity provider. The person's keys and roles are only suspended, since it may be undone."""
-    require(rights.may_manage_users(actor), "deactivate users")
+    rights.require(rights.may_manage_users(actor), "deactivate users")
     with locked_transaction(user):
         if not user.deactivated_at:
             user.deactivated_at = timezone.now()
@@ -61,7 +60,7 @@ def deactivate_user(actor: Actor, user: User) -> None:
 
 def reactivate_user(actor: Actor, user: User) -> None:
     """Undoes `deactivate_user`. Someone whom an admin disabled stays disabled."""
-    require(rights.may_manage_users(actor), "reactivate users")
+    rights.require(rights.may_manage_users(actor), "reactivate users")
     with locked_transaction(user):
         if user.deactivated_at:
             user.deactivated_at = None

@@ -9,7 +9,6 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Organisation, Team
 from accounts.models.keys import LIMITS
-from accounts.rights import require
 from accounts.services.base import check_active, locked_transaction
 from llmflow.core import config
 from llmflow.core.config import values
@@ -22,7 +21,7 @@ MEMBER_LIMITS = (*LIMITS, "max_keys")
 def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequence[str]) -> None:
     """An empty list lets every network call."""
     with locked_transaction(target):
-        require(rights.may_set_allowlist(actor, target), f"set the allowlist of {target}")
+        rights.require(rights.may_set_allowlist(actor, target), f"set the allowlist of {target}")
         before, after = {"cidrs": target.allowlist}, {"cidrs": _networks(cidrs)}
         if after != before:
             target.allowlist = after["cidrs"]
@@ -36,7 +35,7 @@ def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequen
 def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
     """An empty list allows every model. An alias is stored as the model that it names."""
     with locked_transaction(team):
-        require(rights.may_configure_team(actor, team), f"choose the models of {team}")
+        rights.require(rights.may_configure_team(actor, team), f"choose the models of {team}")
         check_active(team)
         before = {"models": team.allowed_models}
         after = {"models": sorted({_model_name(name, team) for name in names})}
@@ -50,7 +49,7 @@ def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
 def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
     """Replaces all of `MEMBER_LIMITS` (absent or 0 means none), and lowers members' keys that exceed them."""
     with locked_transaction(team):
-        require(rights.may_configure_team(actor, team), f"set the members' limits of {team}")
+        rights.require(rights.may_configure_team(actor, team), f"set the members' limits of {team}")
         check_active(team)
         before = team.member_limits
         after = {name: limit for name, limit in limits.items() if limit}

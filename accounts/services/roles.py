@@ -6,7 +6,6 @@ from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Organisation, RoleBinding, Team, User
-from accounts.rights import require
 from accounts.roles import Role
 from accounts.services import cascade
 from accounts.services.base import check_active, conflict, locked_transaction
@@ -50,7 +49,7 @@ def _check(actor: Actor, role: str, scope: Organisation | Team | None, source: s
     if role not in rights.roles_on(scope):
         fitting = ", ".join(rights.roles_on(scope))
         raise ValidationError({"role": f"The roles on {where} are {fitting}. Check org and team."})
-    require(rights.may_grant(actor, role, scope, source), f"{verb} {role} on {where}")
+    rights.require(rights.may_grant(actor, role, scope, source), f"{verb} {role} on {where}")
 
 
 def _columns(scope: Organisation | Team | None) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from accounts import audit, credentials, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, RotationSchedule
-from accounts.rights import require
 from accounts.services.base import conflict, locked_transaction
 from accounts.services.keys import check_changeable
 from llmflow.core import config
@@ -61,7 +60,7 @@ def schedule_rotation(
 
 def clear_schedule(actor: Actor, key: Key) -> None:
     with locked_transaction(key):
-        require(rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
+        rights.require(rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
         if schedule := RotationSchedule.objects.filter(key=key).first():
             audit.record(actor, "key.rotation_scheduled", key, within=key.team, before=_describe(schedule))
             schedule.delete()
@@ -76,7 +75,7 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
 
     Both secrets work in between, so neither a failed write nor a crash leaves a client without one.
     """
-    require(rights.may_run_scheduled_rotations(actor), "run scheduled rotations")
+    rights.require(rights.may_run_scheduled_rotations(actor), "run scheduled rotations")
     secret = credentials.new_secret(credentials.KEY_PREFIX)
     digest = credentials.digest(secret)
     if not (schedule := _begin_rotation(key, digest)):

@@ -8,7 +8,6 @@ from django.utils import timezone
 from accounts import audit, credentials, rights
 from accounts.actor import Actor
 from accounts.models import AdminToken, User
-from accounts.rights import require
 from accounts.services import cascade
 from accounts.services.base import check_active, check_expiry, locked_transaction
 from llmflow.core import config
@@ -23,7 +22,7 @@ def create_token(
     actor: Actor, user: User, *, name: str = "", expires_at: datetime | None = None
 ) -> tuple[AdminToken, str]:
     """Returns the token and its secret, which is kept nowhere."""
-    require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
+    rights.require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
     check_expiry(expires_at)
     with locked_transaction(user):
         check_active(user)
@@ -40,7 +39,7 @@ def create_token(
 
 
 def revoke_token(actor: Actor, token: AdminToken) -> None:
-    require(rights.may_manage_tokens(actor, token.user), "revoke someone else's tokens")
+    rights.require(rights.may_manage_tokens(actor, token.user), "revoke someone else's tokens")
     with locked_transaction():
         cascade.revoke_tokens(actor, AdminToken.objects.filter(pk=token.pk))
 

@@ -9,7 +9,6 @@ from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Organisation, Project, Team
-from accounts.rights import require
 from accounts.services import cascade
 from accounts.services.base import check_active, conflict, locked_transaction
 from llmflow.core.config import Config
@@ -19,7 +18,7 @@ N = TypeVar("N", Organisation, Team, Project)
 
 def create_org(actor: Actor, name: str) -> Organisation:
     """Unless the configuration gives the organisation a share, it can only borrow."""
-    require(rights.may_manage_orgs(actor), "create organisations")
+    rights.require(rights.may_manage_orgs(actor), "create organisations")
     with locked_transaction():
         org = _create(Organisation(name=name), Organisation.objects.all())
         audit.record(actor, "org.created", org, within=org, after={"name": name})
@@ -28,7 +27,7 @@ def create_org(actor: Actor, name: str) -> Organisation:
 
 
 def create_team(actor: Actor, org: Organisation, name: str) -> Team:
-    require(rights.may_manage_teams(actor, org), f"create teams in {org}")
+    rights.require(rights.may_manage_teams(actor, org), f"create teams in {org}")
     with locked_transaction(org):
         check_active(org)
         # Even a disabled team keeps its name, or its history would pass to another organisation.
@@ -42,7 +41,7 @@ def create_team(actor: Actor, org: Organisation, name: str) -> Team:
 
 def create_project(actor: Actor, team: Team, name: str) -> Project:
     with locked_transaction(team):
-        require(rights.may_configure_team(actor, team), f"create projects in {team}")
+        rights.require(rights.may_configure_team(actor, team), f"create projects in {team}")
         check_active(team)
         project = _create(Project(name=name, team=team), team.projects.all())
         audit.record(actor, "project.created", project, within=team, after={"name": name})
@@ -51,7 +50,7 @@ def create_project(actor: Actor, team: Team, name: str) -> Project:
 
 
 def disable_org(actor: Actor, org: Organisation) -> None:
-    require(rights.may_manage_orgs(actor), "disable organisations")
+    rights.require(rights.may_manage_orgs(actor), "disable organisations")
     with locked_transaction(org):
         if _disable(actor, org, "org.disabled", within=org):
             for team in org.teams.filter(disabled_at=None):
@@ -62,7 +61,7 @@ def disable_org(actor: Actor, org: Organisation) -> None:
 
 def disable_team(actor: Actor, team: Team) -> None:
     with locked_transaction(team):
-        require(rights.may_manage_teams(actor, team.org), f"disable {team}")
+        rights.require(rights.may_manage_teams(actor, team.org), f"disable {team}")
         if _disable(actor, team, "team.disabled", within=team):
             for project in team.projects.filter(disabled_at=None):
                 _disable(actor, project, "project.disabled", within=team)
@@ -73,7 +72,7 @@ def disable_team(actor: Actor, team: Team) -> None:
 
 def disable_project(actor: Actor, project: Project) -> None:
     with locked_transaction(project):
-        require(rights.may_configure_team(actor, project.team), f"disable {project}")
+        rights.require(rights.may_configure_team(actor, project.team), f"disable {project}")
         if _disable(actor, project, "project.disabled", within=project.team):
             cascade.revoke_keys(actor, project.keys.all())
             announce(Change("team", project.team.name))
@@ -103,7 +102,7 @@ def _disable(actor: Actor, account: N, action: str, *, within: Organisation | Te
 @locked_transaction()
 def create_declared(actor: Actor, config: Config) -> None:
     """Creates the organisations and teams in the configuration. One that an admin disabled stays so."""
-    require(rights.may_manage_orgs(actor), "declare organisations")
+    rights.require(rights.may_manage_orgs(actor), "declare organisations")
     teams = Team.objects.select_related("org").in_bulk(field_name="name")
     for declared in config.orgs.values():
         org, created = Organisation.objects.get_or_create(name=declared.name)

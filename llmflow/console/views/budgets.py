@@ -8,7 +8,6 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.actor import Actor
-from accounts.rights import require
 from budgets import services
 from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours
@@ -90,7 +89,7 @@ def budget_detail(request: PageRequest, number: int) -> HttpResponse:
 @page
 def new_budget(request: PageRequest) -> HttpResponse:
     kinds = settable_kinds(request.actor)
-    require(bool(kinds), "set budgets")
+    rights.require(bool(kinds), "set budgets")
     form = bind(request, BudgetForm, kind=request.GET.get("kind"), name=request.GET.get("name"))
     form.choose_from("kind", [(kind.value, kind.label) for kind in kinds])
     form.choose_from(
@@ -143,7 +142,7 @@ def remove_budget(request: PageRequest, number: int) -> HttpResponse:
 
 def _changeable(request: PageRequest, number: int) -> Budget:
     budget = lookups.budget(request.actor, number)
-    require(rights.may_set_budget(request.actor, budget.kind, budget.team), "change this budget")
+    rights.require(rights.may_set_budget(request.actor, budget.kind, budget.team), "change this budget")
     return budget
 
 

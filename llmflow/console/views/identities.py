@@ -9,7 +9,6 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.identity import linking
 from accounts.models import User
-from accounts.rights import require
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
 from llmflow.console.ui.forms import Form
@@ -38,7 +37,7 @@ def identities_of(actor: Actor, user: User) -> dict[str, Any]:
 @page
 def link_identity(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, IdentityForm)
-    require(rights.may_manage_users(request.actor), "link users")
+    rights.require(rights.may_manage_users(request.actor), "link users")
     form.choose_from("issuer", [(issuer, issuer) for issuer in sorted(_issuers())])
     if form.is_valid():
         with errors_on(form):
@@ -51,7 +50,7 @@ def link_identity(request: PageRequest, name: str) -> HttpResponse:
 @page
 def unlink_identities(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, Form)
-    require(rights.may_manage_users(request.actor), "unlink users")
+    rights.require(rights.may_manage_users(request.actor), "unlink users")
     if form.is_valid():
         linking.unlink(request.actor, user)
         return done(request, f"{user} is unlinked.", user)

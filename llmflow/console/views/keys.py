@@ -9,7 +9,6 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
-from accounts.rights import require
 from accounts.services import keys
 from budgets.reports.scope_spend import spend_by_period
 from llmflow.console import lookups
@@ -91,11 +90,11 @@ def key_detail(request: PageRequest, name: str) -> HttpResponse:
 def new_key(request: PageRequest) -> HttpResponse:
     actor = request.actor
     teams = {team.name: team for team in rights.teams_for_new_keys(actor)}
-    require(bool(teams), "create keys")
+    rights.require(bool(teams), "create keys")
     chosen = request.GET.get("team") or (next(iter(teams)) if len(teams) == 1 else None)
     if chosen is None:
         return _choose_team(request, teams)
-    require(chosen in teams, "create keys for this team")
+    rights.require(chosen in teams, "create keys for this team")
     team = teams[chosen]
     projects = {project.name: project for project in team.projects.filter(disabled_at=None).order_by("name")}
     form = _new_key_form(request, team, list(projects))
@@ -115,7 +114,7 @@ def new_key(request: PageRequest) -> HttpResponse:
 @page
 def edit_key(request: PageRequest, name: str) -> HttpResponse:
     key = lookups.key(request.actor, name)
-    require(rights.may_edit_key(request.actor, key), "edit this key")
+    rights.require(rights.may_edit_key(request.actor, key), "edit this key")
     current = {field: getattr(key, field) for field in keys.EDITABLE}
     form = bind(request, KeyForm, **current | {"tags": ", ".join(key.tags)})
     form.adapt_to(request.actor, key)
@@ -130,7 +129,7 @@ def edit_key(request: PageRequest, name: str) -> HttpResponse:
 @page
 def revoke_key(request: PageRequest, name: str) -> HttpResponse:
     key, form = lookups.key(request.actor, name), bind(request, Form)
-    require(rights.may_revoke_key(request.actor, key), "revoke this key")
+    rights.require(rights.may_revoke_key(request.actor, key), "revoke this key")
     if form.is_valid():
         keys.revoke_key(request.actor, key)
         return done(request, "The key is revoked.", key)

@@ -5,7 +5,6 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.models import Organisation, Team
-from accounts.rights import require
 from accounts.services import tree
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, effects_of_disabling, errors_on
@@ -56,7 +55,7 @@ def org_detail(request: PageRequest, name: str) -> HttpResponse:
 
 @page
 def new_org(request: PageRequest) -> HttpResponse:
-    require(rights.may_manage_orgs(request.actor), "create organisations")
+    rights.require(rights.may_manage_orgs(request.actor), "create organisations")
     form = bind(request, NameForm)
     if form.is_valid():
         with errors_on(form):
@@ -71,7 +70,7 @@ def new_org(request: PageRequest) -> HttpResponse:
 @page
 def disable_org(request: PageRequest, name: str) -> HttpResponse:
     org, form = lookups.org(request.actor, name), bind(request, Form)
-    require(rights.may_manage_orgs(request.actor), "disable organisations")
+    rights.require(rights.may_manage_orgs(request.actor), "disable organisations")
     if form.is_valid():
         tree.disable_org(request.actor, org)
         return done(request, f"{org} is disabled.", org)

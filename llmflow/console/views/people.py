@@ -6,7 +6,6 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.models import AdminToken, RoleBinding, User
-from accounts.rights import require
 from accounts.services import people
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
@@ -55,7 +54,7 @@ def person_detail(request: PageRequest, name: str) -> HttpResponse:
 
 @page
 def new_person(request: PageRequest) -> HttpResponse:
-    require(rights.may_create_users(request.actor), "create users")
+    rights.require(rights.may_create_users(request.actor), "create users")
     form = bind(request, PersonForm)
     if form.is_valid():
         with errors_on(form):
@@ -67,7 +66,7 @@ def new_person(request: PageRequest) -> HttpResponse:
 @page
 def rename_person(request: PageRequest, name: str) -> HttpResponse:
     user = lookups.person(request.actor, name)
-    require(rights.may_manage_users(request.actor), "rename users")
+    rights.require(rights.may_manage_users(request.actor), "rename users")
     form = bind(request, PersonForm, name=user.name)
     if form.is_valid():
         with errors_on(form):
@@ -79,7 +78,7 @@ def rename_person(request: PageRequest, name: str) -> HttpResponse:
 @page
 def disable_person(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, Form)
-    require(rights.may_manage_users(request.actor), "disable users")
+    rights.require(rights.may_manage_users(request.actor), "disable users")
     if form.is_valid():
         people.disable_user(request.actor, user)
         return done(request, f"{user} is disabled.", user)

@@ -4,7 +4,6 @@ from django.db.models import Q
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.rights import require
 from accounts.services import tree
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import DISABLING_NOTE, ask, bind, confirm, counted, done, errors_on
@@ -25,7 +24,7 @@ def project_detail(request: PageRequest, team: str, name: str) -> HttpResponse:
 @page
 def new_project(request: PageRequest, name: str) -> HttpResponse:
     team, form = lookups.team(request.actor, name), bind(request, NameForm)
-    require(rights.may_configure_team(request.actor, team), f"create projects in {team}")
+    rights.require(rights.may_configure_team(request.actor, team), f"create projects in {team}")
     if form.is_valid():
         with errors_on(form):
             project = tree.create_project(request.actor, team, form.cleaned_data["name"])
@@ -37,7 +36,7 @@ def new_project(request: PageRequest, name: str) -> HttpResponse:
 @page
 def disable_project(request: PageRequest, team: str, name: str) -> HttpResponse:
     project, form = lookups.project(request.actor, team, name), bind(request, Form)
-    require(rights.may_configure_team(request.actor, project.team), f"disable {project}")
+    rights.require(rights.may_configure_team(request.actor, project.team), f"disable {project}")
     if form.is_valid():
         tree.disable_project(request.actor, project)
         return done(request, f"{project} is disabled.", project.team)

@@ -9,7 +9,6 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.identity import synthetic_keys
 from accounts.models import Key, Organisation, Project, Team, User
-from accounts.rights import require
 from accounts.services import people, tree
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on
 from llmflow.console.ui.forms import Form
@@ -33,7 +32,7 @@ def restore(request: PageRequest, find: Callable[..., Restorable], **names: Any)
     entity, form = find(request.actor, **names), bind(request, Form)
     name = name_of(entity)
     allowed = has_ended(entity) and rights.may_restore(request.actor, entity)
-    require(allowed, f"restore {name}, or it is in service already")
+    rights.require(allowed, f"restore {name}, or it is in service already")
     if form.is_valid():
         with errors_on(form):
             _restore(request.actor, entity)

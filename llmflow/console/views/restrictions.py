@@ -8,7 +8,6 @@ from django.http import HttpResponse
 from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Team
-from accounts.rights import require
 from accounts.services import restrictions
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on
@@ -43,7 +42,7 @@ def allowlist(
     request: PageRequest, find: Callable[[Actor, str], Organisation | Team | Key], name: str
 ) -> HttpResponse:
     holder = find(request.actor, name)
-    require(rights.may_set_allowlist(request.actor, holder), f"set the allowlist of {holder}")
+    rights.require(rights.may_set_allowlist(request.actor, holder), f"set the allowlist of {holder}")
     form = bind(request, AllowlistForm, cidrs="\n".join(holder.allowlist))
     if form.is_valid():
         with errors_on(form):
@@ -87,5 +86,5 @@ def member_limits(request: PageRequest, name: str) -> HttpResponse:
 
 def _configurable(request: PageRequest, name: str) -> Team:
     team = lookups.team(request.actor, name)
-    require(rights.may_configure_team(request.actor, team), f"configure {team}")
+    rights.require(rights.may_configure_team(request.actor, team), f"configure {team}")
     return team

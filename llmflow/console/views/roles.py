@@ -9,7 +9,6 @@ from django.http import HttpResponse
 from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Organisation, RoleBinding, Team, User
-from accounts.rights import require
 from accounts.roles import Role
 from accounts.services import people, roles
 from accounts.services.base import locked_transaction
@@ -78,7 +77,7 @@ def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
 def add_people(request: PageRequest, find: Find, name: str) -> HttpResponse:
     actor, scope, form = request.actor, find(request.actor, name), bind(request, AddPeopleForm)
     grantable = rights.grantable_roles(actor, scope)
-    require(bool(grantable), f"add people to {scope}")
+    rights.require(bool(grantable), f"add people to {scope}")
     form.offer(grantable)
     if form.is_valid():
         with errors_on(form, {"name": "names", "user": "names"}):
@@ -94,7 +93,7 @@ def add_people(request: PageRequest, find: Find, name: str) -> HttpResponse:
 def grant_gateway_role(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, RoleForm)
     grantable = rights.grantable_roles(request.actor, None)
-    require(bool(grantable), "grant roles on the whole gateway")
+    rights.require(bool(grantable), "grant roles on the whole gateway")
     form.offer(grantable)
     if form.is_valid():
         with errors_on(form):
@@ -108,7 +107,7 @@ def remove_role(request: PageRequest, number: int) -> HttpResponse:
     actor, form = request.actor, bind(request, Form)
     held = lookups.one_of(RoleBinding.objects.visible_to(actor), pk=number)
     user, scope = held.user, held.scope
-    require(rights.may_grant(actor, held.role, scope), f"remove {held}")
+    rights.require(rights.may_grant(actor, held.role, scope), f"remove {held}")
     if form.is_valid():
         with errors_on(form):
             roles.remove_role(actor, user, held.role, scope)

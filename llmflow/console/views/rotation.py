@@ -7,7 +7,6 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.models import Key, RotationSchedule
-from accounts.rights import require
 from accounts.services import rotation
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
@@ -48,7 +47,7 @@ class ScheduleForm(Form):
 @page
 def rotate(request: PageRequest, name: str) -> HttpResponse:
     key, form = lookups.key(request.actor, name), bind(request, RotateForm)
-    require(rights.may_edit_key(request.actor, key), "rotate this key")
+    rights.require(rights.may_edit_key(request.actor, key), "rotate this key")
     if form.is_valid():
         with errors_on(form):
             secret = rotation.rotate_key(request.actor, key, form.cleaned_data["grace_period"])
@@ -84,7 +83,7 @@ def unschedule(request: PageRequest, name: str) -> HttpResponse:
 
 def _schedulable(request: PageRequest, name: str) -> Key:
     key = lookups.key(request.actor, name)
-    require(rights.may_schedule_rotation(request.actor, key), "schedule this key's rotation")
+    rights.require(rights.may_schedule_rotation(request.actor, key), "schedule this key's rotation")
     return key
 
 

@@ -6,7 +6,6 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.models import Key, Team
-from accounts.rights import require
 from accounts.services import tree
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, effects_of_disabling, errors_on
@@ -53,7 +52,7 @@ def team_detail(request: PageRequest, name: str) -> HttpResponse:
 @page
 def new_team(request: PageRequest) -> HttpResponse:
     homes = {org.name: org for org in rights.orgs_for_new_teams(request.actor)}
-    require(bool(homes), "create teams")
+    rights.require(bool(homes), "create teams")
     form = bind(request, TeamForm, org=request.GET.get("org"))
     form.choose_from("org", zip(homes, homes, strict=True))
     if form.is_valid():
@@ -66,7 +65,7 @@ def new_team(request: PageRequest) -> HttpResponse:
 @page
 def disable_team(request: PageRequest, name: str) -> HttpResponse:
     team, form = lookups.team(request.actor, name), bind(request, Form)
-    require(rights.may_manage_teams(request.actor, team.org), f"disable {team}")
+    rights.require(rights.may_manage_teams(request.actor, team.org), f"disable {team}")
     if form.is_valid():
         tree.disable_team(request.actor, team)
         return done(request, f"{team} is disabled.", team)

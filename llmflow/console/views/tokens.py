@@ -6,7 +6,6 @@ from django.http import HttpResponse
 from accounts import rights
 from accounts.identity import session_store
 from accounts.models import AdminToken
-from accounts.rights import require
 from accounts.services import tokens
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
@@ -24,7 +23,7 @@ class TokenForm(Form):
 @page
 def new_token(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, TokenForm)
-    require(rights.may_manage_tokens(request.actor, user), "create tokens for someone else")
+    rights.require(rights.may_manage_tokens(request.actor, user), "create tokens for someone else")
     if form.is_valid():
         with errors_on(form):
             _, secret = tokens.create_token(request.actor, user, **form.cleaned_data)
@@ -37,7 +36,7 @@ def new_token(request: PageRequest, name: str) -> HttpResponse:
 @page
 def new_sign_in_link(request: PageRequest, name: str) -> HttpResponse:
     user, form = lookups.person(request.actor, name), bind(request, Form)
-    require(rights.may_manage_users(request.actor), "create login links")
+    rights.require(rights.may_manage_users(request.actor), "create login links")
     minutes = session_store.LOGIN_LINK_LIFETIME.seconds // 60
     note = f"Whoever opens it is signed in as {user}. It works once, within {minutes} minutes."
     if form.is_valid():
@@ -52,7 +51,7 @@ def new_sign_in_link(request: PageRequest, name: str) -> HttpResponse:
 @page
 def revoke_token(request: PageRequest, name: str) -> HttpResponse:
     token, form = lookups.one_of(AdminToken.objects.visible_to(request.actor), pk=name), bind(request, Form)
-    require(rights.may_manage_tokens(request.actor, token.user), "revoke someone else's tokens")
+    rights.require(rights.may_manage_tokens(request.actor, token.user), "revoke someone else's tokens")
     if form.is_valid():
         tokens.revoke_token(request.actor, token)
         return done(request, "The token is revoked.", token.user)
