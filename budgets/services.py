@@ -39,7 +39,7 @@ def set_budget(
 ) -> Budget:
     """Creates or replaces a budget, keeping any increase. A soft limit of 0 means none."""
     draft = _draft(actor, kind, name, model)
-    if draft.model and draft.model not in config.current().models:
+    if draft.model and draft.model not in config.current().model_names:
         raise ValidationError({"model": "There is no such model."})
     if period not in Period.values:
         raise ValidationError({"period": f"Use one of {', '.join(Period.values)}."})
@@ -89,8 +89,7 @@ def _existing(actor: Actor, kind: str, name: str, model: str) -> Budget:
 
 def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
     """An unsaved budget on what the names stand for, if the actor may set one there."""
-    known = config.current().models_by_name.get(model)
-    draft = Budget(kind=kind, scope=f"{kind}:{name}", model=known.name if known else model)
+    draft = Budget(kind=kind, scope=f"{kind}:{name}", model=config.current().model_names.get(model, model))
     _find_owners(draft, name)
     # The right is checked first, so that the answer does not tell an outsider which names exist.
     rights.require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {kind} budget")

@@ -1,4 +1,4 @@
-"""The ASGI application: inference goes straight to the proxy view, and everything else to Django."""
+"""The ASGI application: inference goes straight to `proxy.http`, and everything else to Django."""
 
 import contextlib
 import os
@@ -14,9 +14,14 @@ django_application: Any = get_asgi_application()
 # Models cannot be imported before Django is set up.
 from llmflow.console.urls import socket_patterns  # noqa: E402
 from llmflow.core.db.queries import DatabaseUnavailable  # noqa: E402
-from proxy import runtime, view  # noqa: E402
+from proxy import runtime  # noqa: E402
 from proxy.errors import unavailable  # noqa: E402
-from proxy.exchange import Receive, Scope, Send  # noqa: E402
+from proxy.http import routing  # noqa: E402
+from proxy.http.request import (  # noqa: E402
+    Receive,
+    Scope,
+    Send,
+)
 
 
 async def http(scope: Scope, receive: Receive, send: Send) -> None:
@@ -24,12 +29,12 @@ async def http(scope: Scope, receive: Receive, send: Send) -> None:
         # Not every server sends lifespan events, so the first request may be what starts the gateway.
         gateway = runtime.running or await runtime.start()
     except (runtime.NotReady, DatabaseUnavailable) as error:
-        await view.refuse(
+        await routing.refuse(
             scope, receive, send, unavailable("not_ready", f"The gateway is not ready: {error}.")
         )
         return
-    if view.handles(scope["path"]):
-        await view.serve(gateway, scope, receive, send)
+    if routing.handles(scope["path"]):
+        await routing.serve(gateway, scope, receive, send)
     else:
         await django_application(scope, receive, send)
 

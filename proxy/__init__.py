@@ -1,1 +1,1 @@
-"""The inference path: admit, rewrite, route, relay, meter. Start reading at `view.py`."""
+"""The inference path. docs/architecture.md follows one request through its folders."""

@@ -8,8 +8,8 @@ class ProxyConfig(AppConfig):
 
     def ready(self) -> None:
         if config.current().redis:
-            # Here, so that a gateway without Redis does not load its client for every command.
+            # Imported here, so that a gateway without Redis does not load its client for every command.
             from accounts.changes import changed
-            from proxy.shared.notices import publish
+            from proxy.redis.broadcasts import publish
 
             changed.connect(publish)

@@ -2,9 +2,7 @@
 
 import math
 
-import orjson
-
-from llmflow.core.http import error_type
+from llmflow.core.http import WRONG_NETWORK, error_type
 
 
 class ApiError(Exception):
@@ -42,25 +40,6 @@ class ClientGone(Exception):
     """The client closed its connection, so there is nobody to tell."""
 
 
-class Dialect:
-    """How an API spells its errors. This one is OpenAI's."""
-
-    # Where this API's clients look for the request's ID.
-    request_id_header = b"x-request-id"
-
-    def describe(self, error: ApiError) -> dict[str, str | None]:
-        return {"message": error.message, "type": error.type, "param": error.param, "code": error.code}
-
-    def error_body(self, error: ApiError) -> bytes:
-        return orjson.dumps({"error": self.describe(error)})
-
-    def error_event(self, error: ApiError) -> bytes:
-        return b"data: %s\n\n" % self.error_body(error)
-
-
-OPENAI = Dialect()
-
-
 def invalid(param: str | None, message: str) -> ApiError:
     return ApiError(400, "invalid_request", message, param=param)
 
@@ -80,10 +59,10 @@ def internal_error() -> ApiError:
 
 
 def network_not_allowed() -> ApiError:
-    return ApiError(403, "network_not_allowed", "Requests from your network are not allowed.")
+    return ApiError(403, "network_not_allowed", WRONG_NETWORK)
 
 
-def cut_off() -> ApiError:
+def redis_unavailable() -> ApiError:
     return unavailable("redis_unavailable", "The gateway cannot reach the limits that its replicas share.")
 
 

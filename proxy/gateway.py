@@ -1,103 +1,124 @@
-"""The long-lived parts that all requests share."""
+"""Builds the long-lived parts that all requests share, and starts, reloads and stops them."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
 from accounts.actor import Actor
 from accounts.services.tree import create_declared
+from budgets.alerts import delivery
+from budgets.ledger import Ledger, retention
 from llmflow.core.config import Config, activate
 from llmflow.core.db.queries import run_query
-from proxy.accounting import Accounting
+from llmflow.core.jobs import JobRunner
 from proxy.auth import Authenticator
-from proxy.live import LocalLive, SharedLive
-from proxy.metrics import Metrics
-from proxy.rewrite.isolation import Isolation
-from proxy.scheduling import Dispatcher
-from proxy.scheduling.dispatcher import engine_keys
+from proxy.endpoints.rewriting.isolation import Isolation
+from proxy.engines.catalogue import Catalogue
+from proxy.engines.cluster import Cluster, EngineKeys, read_engine_keys
+from proxy.limits.budgets import Budgets
+from proxy.limits.estimates import Estimator
+from proxy.limits.local_counters import LocalCounters
+from proxy.limits.redis_counters import RedisCounters
+from proxy.pipeline.ledger_metrics import LedgerMetrics
+from proxy.pipeline.metrics import RequestMetrics
+from proxy.pipeline.parts import Parts
+from proxy.pipeline.run import Pipeline
+from proxy.scheduling.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
-    from proxy.shared import Link
-
-logger = logging.getLogger(__name__)
-
-RESTART_SECONDS = 1
-
-
-class Part(Protocol):
-    async def start(self) -> None: ...
-
-    async def close(self) -> None: ...
+    from proxy.redis.client import RedisClient
 
 
 class Gateway:
     """Lives on one event loop."""
 
-    link: "Link | None"
-
     def __init__(self, config: Config, data_dir: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self.config = config
-        self.clock = clock
-        self.registry = CollectorRegistry()
-        self.metrics = Metrics(self.registry)
-        self.isolation = Isolation(config)
-        self.link, sharing = _sharing(config) if config.redis else (None, [])
-        live = SharedLive(self.link) if self.link else LocalLive(clock)
+        self.clock, self.registry = clock, CollectorRegistry()
+        self.redis: RedisClient | None = None
+        if config.redis:
+            # Imported here, so that a gateway without Redis does not pay for loading its library.
+            from proxy.redis import broadcasts, client
+
+            self.redis = client.RedisClient(config)
+            self._broadcasts = broadcasts.Broadcasts(self.redis)
+        self.jobs = JobRunner(is_leader=lambda: not self.redis or self.redis.is_leader)
         self.authenticator = Authenticator(config, clock)
-        self.accounting = Accounting(config, data_dir, live, clock, self.registry)
-        self.dispatcher = Dispatcher(config, live, clock, self.registry)
-        # Accounting comes first, so that the dispatcher's history includes what the spool held.
-        # Sharing comes last, so that the replica joins the others with what it has read from the ledger.
-        self._parts: list[Part] = [self.accounting, self.authenticator, self.dispatcher, *sharing]
-        self._tasks: list[asyncio.Task[None]] = []
+        self.counters = RedisCounters(self.redis) if self.redis else LocalCounters(clock)
+        self.ledger = Ledger(data_dir / "spool", config.store, before_storing=self.counters.settled)
+        self.budgets = Budgets(config, clock, self.ledger, self.counters)
+        self.cluster = Cluster(self.jobs, clock)
+        self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
+        self._estimator, self._metrics = Estimator(), RequestMetrics(self.registry)
+        self._ledger_metrics = LedgerMetrics(self.ledger, self.budgets, self.registry)
+        self._configure(config, *_read_secrets(config))
 
     async def start(self) -> None:
         await _create_declared(self.config)
-        for part in self._parts:
-            await part.start()
-        runs = (self.accounting.run, self.authenticator.run, self.dispatcher.run)
-        self._tasks = [asyncio.create_task(_keep_running(run)) for run in runs]
+        # Reading the budgets stores what the spool holds, so the usage that is loaded next includes it.
+        await self.ledger.adopt_orphans()
+        await self.budgets.start()
+        await self.dispatcher.load_usage(self.config.fairshare.half_life)
+        self.authenticator.start()
+        # Before the first request, which would otherwise queue inside the engine.
+        await self.cluster.count_slots()
+        if self.redis:
+            # Last, so that this replica joins the others with what it has read from the ledger.
+            self._broadcasts.start()
+            await self.redis.start()
+        self.cluster.start_health_checks(self.config.health.interval)
+        self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
+        self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""
-        isolation, keys = await asyncio.to_thread(lambda: (Isolation(config), engine_keys(config)))
+        secrets = await asyncio.to_thread(_read_secrets, config)
         await _create_declared(config)
-        self.config, self.isolation = activate(config), isolation
-        self.dispatcher.reload(config, keys)
+        self._configure(activate(config), *secrets)
+        self.cluster.start_health_checks(config.health.interval)
 
     def problem(self) -> str | None:
-        """Why a load balancer should send nothing here, if there is a reason."""
-        return self.accounting.problem() or (self.link.problem() if self.link else None)
+        """Why new requests are being refused, if they are. A load balancer should then send none here."""
+        if not self.ledger.spool.has_room():
+            return "the spool has no room for another record"
+        if self.budgets.are_stale:
+            return "the budgets cannot be read from the database"
+        return self.redis.problem() if self.redis else None
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        for part in reversed(self._parts):
-            await part.close()
+        # First, so that the other replicas get this one's slots without waiting for the database.
+        if self.redis:
+            await self.redis.close()
+            self._broadcasts.close()
+        await self.jobs.stop()
+        for part in (self.dispatcher, self.cluster, self.authenticator, self.budgets, self.ledger.spool):
+            part.close()
+
+    def _configure(self, config: Config, isolation: Isolation, keys: EngineKeys) -> None:
+        self.config, self.catalogue = config, Catalogue.of(config)
+        self.cluster.configure(self.catalogue, keys, config)
+        self.dispatcher.configure(self.catalogue, config)
+        parts = Parts(
+            config=config,
+            catalogue=self.catalogue,
+            isolation=isolation,
+            counters=self.counters,
+            budgets=self.budgets,
+            estimator=self._estimator,
+            dispatcher=self.dispatcher,
+            ledger=self.ledger,
+            metrics=self._metrics,
+            clock=self.clock,
+        )
+        self.pipeline = Pipeline(parts)
 
 
-def _sharing(config: Config) -> tuple["Link", list[Part]]:
-    # A gateway without Redis should not pay for loading its client.
-    from proxy.shared import Link, Notices
-
-    link = Link(config)
-    return link, [Notices(link), link]
+def _read_secrets(config: Config) -> tuple[Isolation, EngineKeys]:
+    return Isolation(config), read_engine_keys(Catalogue.of(config), config)
 
 
 async def _create_declared(config: Config) -> None:
     await run_query(create_declared, Actor.operator("configuration", "system"), config, deadline=120)
-
-
-async def _keep_running(run: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            return await run()
-        except Exception:
-            logger.exception("background work failed, and will start again")
-            await asyncio.sleep(RESTART_SECONDS)

@@ -83,9 +83,9 @@ def _networks(cidrs: Sequence[str]) -> list[str]:
 
 
 def _model_name(name: str, team: Team) -> str:
-    known = config.current().models_by_name
+    known = config.current().model_names
     if name in known:
-        return known[name].name
+        return known[name]
     # A model that is no longer configured may stay on the list, so that editing the rest does not fail.
     if name in team.allowed_models:
         return name

@@ -1,16 +1,14 @@
 """Deletes old request records. The rollups stay whole."""
 
 import asyncio
-import logging
 import time
 from datetime import datetime
 
 from budgets.models import Horizon, UsageRecord
 from budgets.periods import as_datetime, window_of
 from llmflow.core import config
-from llmflow.core.db.queries import DatabaseUnavailable, run_query
-
-logger = logging.getLogger(__name__)
+from llmflow.core.db.queries import run_query
+from llmflow.core.jobs import Job
 
 PRUNE_SECONDS = 600
 # Small batches with pauses between them, so that new records never wait long for the write lock.
@@ -18,14 +16,13 @@ BATCH_SIZE = 2000
 PAUSE_SECONDS = 0.05
 
 
-async def run() -> None:
-    while True:
-        if retention := config.current().store.retention:
-            try:
-                await prune(retention)
-            except DatabaseUnavailable as error:
-                logger.error("cannot delete old records: %s", error)
-        await asyncio.sleep(PRUNE_SECONDS)
+def job() -> Job:
+    return Job("prune-records", _prune_as_configured, PRUNE_SECONDS, at_start=True, on_one_replica=True)
+
+
+async def _prune_as_configured() -> None:
+    if retention := config.current().store.retention:
+        await prune(retention)
 
 
 async def prune(retention: float) -> None:

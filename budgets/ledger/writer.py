@@ -16,6 +16,7 @@ from budgets.ledger.spool import Spool
 from budgets.ledger.store import store
 from llmflow.core.config.schema import Store
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.jobs import Job
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,6 @@ class Ledger:
         self.written = self.failed_writes = self.dropped = 0
         self._batch_size, self._before_storing = settings.batch_size, before_storing
         self._flushing = asyncio.Lock()
-        self._failing = False
         self._since_snapshot: list[Record] | None = None
 
     def reserve(self) -> bool:
@@ -55,38 +55,37 @@ class Ledger:
         return True
 
     def append_if_room(self, record: Record) -> None:
-        """For a refusal, which costs nothing and must not crowd out records that do."""
+        """For a refused request. Its record has no cost, so it must not take the room of one that has."""
         if not self.spool.is_crowded and self.reserve():
             self.append(record)
 
-    async def run(self) -> None:
-        # Syncing has a loop of its own, so that a hanging database cannot delay it.
-        async with asyncio.TaskGroup() as loops:
-            for loop in (self._keep_flushing, self._keep_syncing, self._keep_adopting):
-                loops.create_task(loop())
+    def jobs(self) -> list[Job]:
+        return [
+            # Apart from storing, so that a database that hangs cannot delay it.
+            Job("sync-spool", self._sync, SYNC_SECONDS, at_stop=True),
+            Job("store-records", self.flush, FLUSH_SECONDS, at_stop=True),
+            Job("adopt-spools", self.adopt_orphans, ADOPT_SECONDS),
+        ]
 
-    async def flush(self) -> bool:
-        """Stores all that is in the spool now. Says whether the database took it."""
+    async def adopt_orphans(self) -> None:
+        self.spool.adopt_orphans()
+
+    async def flush(self) -> None:
+        """Stores all that is in the spool now, or raises `DatabaseUnavailable`."""
         async with self._flushing:
-            return await self._flush()
+            await self._flush()
 
     async def snapshot(self, query: Callable[..., T], *args: Any) -> tuple[T, list[Record]]:
-        """Runs a query that sees every record appended so far, but for exactly those returned with it."""
+        """Stores the spool and runs a query. Also returns the records that came too late for the query."""
         async with self._flushing:
             later = self._since_snapshot = []
             try:
-                if not await self._flush():
-                    raise DatabaseUnavailable("it does not take the spool's records")
+                await self._flush()
                 return await run_query(query, *args), later
             finally:
                 self._since_snapshot = None
 
-    async def close(self) -> None:
-        await self._sync()
-        await self.flush()
-        self.spool.close()
-
-    async def _flush(self) -> bool:
+    async def _flush(self) -> None:
         self.spool.rotate()
         try:
             # The ends are noted before the first wait, so that what arrives meanwhile stays out.
@@ -94,13 +93,9 @@ class Ledger:
                 await self._flush_segment(segment, end)
         except (DatabaseUnavailable, OSError) as error:
             self.failed_writes += 1
-            if not self._failing:
-                logger.error("records wait in the spool, as the database did not take them: %s", error)
-            self._failing = True
-        else:
-            self._failing = False
-        self.spool.remove_stored()
-        return not self._failing
+            raise DatabaseUnavailable(f"records wait in the spool: {error}") from error
+        finally:
+            self.spool.remove_stored()
 
     async def _flush_segment(self, segment: Segment, end: int) -> None:
         if segment.stored < end and self._before_storing:
@@ -109,21 +104,6 @@ class Ledger:
             offset, lines, new = await run_query(_store_next, segment, self._batch_size, end)
             self.spool.mark_stored(segment, offset, lines)
             self.written += new
-
-    async def _keep_flushing(self) -> None:
-        while True:
-            await asyncio.sleep(FLUSH_SECONDS)
-            await self.flush()
-
-    async def _keep_syncing(self) -> None:
-        while True:
-            await asyncio.sleep(SYNC_SECONDS)
-            await self._sync()
-
-    async def _keep_adopting(self) -> None:
-        while True:
-            await asyncio.sleep(ADOPT_SECONDS)
-            self.spool.adopt_orphans()
 
     async def _sync(self) -> None:
         for segment in self.spool.segments():
@@ -147,7 +127,7 @@ def _store_next(segment: Segment, batch_size: int, end: int) -> tuple[int, int, 
 
 
 def _store_what_fits(records: list[Record], segment: Segment) -> int:
-    """One record that no column can hold must not keep back all that follow, and so close the gateway."""
+    """Skips a record that the database rejects, or it would block the spool and then all requests."""
     try:
         return store(records)
     except (DataError, OverflowError, TypeError, ValueError):

@@ -1,67 +1,86 @@
-"""Runs the inference path for the playground, and hands its answer to Django as a stream of events."""
+"""The playground's sink. It hands the pipeline's answer to Django as a stream of events."""
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import orjson
 
 from accounts.callers import Caller
-from llmflow.core.addresses import IPAddress
-from proxy import runtime, view
-from proxy.exchange import Message
+from llmflow.core.addresses import IPAddress, is_within
+from llmflow.core.request_ids import new_request_id
+from proxy import runtime
+from proxy.endpoints import ENDPOINTS
+from proxy.errors import ApiError, network_not_allowed
+from proxy.pipeline.request import Request
 
-PATH = "/v1/chat/completions"
+CHAT = ENDPOINTS["/v1/chat/completions"]
+MAX_UNREAD_PIECES = 16
 
-# The loop holds tasks weakly, and a call must write its record even after its reader has gone.
+# The loop holds tasks weakly, and a request must write its record even after its reader has gone.
 _running: set[asyncio.Task[None]] = set()
 
 
 async def chat_as(caller: Caller, body: bytes, address: IPAddress | None) -> AsyncIterator[bytes]:
-    """The first event has the call's status and ID. A refusal follows it as an error event."""
-    client = _Client(body)
-    scope = {"type": "http", "method": "POST", "path": PATH, "headers": [], "client": (str(address), 0)}
-    call = view.serve(runtime.gateway(), scope, client.receive, client.send, caller)
-    task = asyncio.create_task(call, context=contextvars.Context())
+    """The first event has the request's status and ID. A refusal follows it as an error event."""
+    sink = _PlaygroundSink(new_request_id())
+    task = asyncio.create_task(_run(caller, body, address, sink), context=contextvars.Context())
     _running.add(task)
     task.add_done_callback(_running.discard)
     try:
-        start = await client.inbox.get()
-        headers = dict(start["headers"])
-        head = {"status": start["status"], "request_id": headers[b"x-request-id"].decode()}
-        yield b"data: %b\n\n" % orjson.dumps(head)
-        is_plain = b"event-stream" not in headers[b"content-type"]
-        yield b"data: " * is_plain
-        more = True
-        while more:
-            message = await client.inbox.get()
-            more = message.get("more_body", False)
-            yield message["body"]
-        yield b"\n\n" * is_plain
+        while piece := await sink.read():
+            yield piece
     finally:
-        client.leave()
+        sink.close()
 
 
-class _Client:
-    """The server's side of ASGI for one call. It holds one message, so a slow reader slows the call."""
+async def _run(caller: Caller, body: bytes, address: IPAddress | None, sink: "_PlaygroundSink") -> None:
+    async def read_body() -> bytes:
+        return body
 
-    def __init__(self, body: bytes) -> None:
-        self.inbox: asyncio.Queue[Message] = asyncio.Queue(1)
-        self._unsent = [body]
-        self._left = asyncio.Event()
+    gateway = runtime.gateway()
+    async with gateway.pipeline.reporting_errors(sink.request_id, sink):
+        if not is_within(address, gateway.config.routes.inference.allow):
+            raise network_not_allowed()
+        request = Request(id=sink.request_id, endpoint=CHAT, read_body=read_body, arrived_at=gateway.clock())
+        await gateway.pipeline.run(gateway.authenticator.let_in(caller, address), request, sink)
 
-    async def receive(self) -> Message:
-        if self._unsent:
-            return {"type": "http.request", "body": self._unsent.pop()}
-        await self._left.wait()
-        return {"type": "http.disconnect"}
 
-    async def send(self, message: Message) -> None:
-        if not self._left.is_set():
-            await self.inbox.put(message)
+class _PlaygroundSink:
+    def __init__(self, request_id: str) -> None:
+        self.request_id = request_id
+        self.headers: dict[bytes, bytes] = {}
+        # An empty piece marks the end.
+        self._pieces: asyncio.Queue[bytes] = asyncio.Queue()
+        self._has_begun = False
+        self._on_room: Callable[[], None] = lambda: None
+        self._closed = asyncio.get_running_loop().create_future()
 
-    def leave(self) -> None:
-        self._left.set()
-        # Frees a `send` that is waiting for room.
-        if self.inbox.full():
-            self.inbox.get_nowait()
+    def watch(self, on_room: Callable[[], None], on_close: Callable[[], None]) -> None:
+        self._on_room = on_room
+        self._closed.add_done_callback(lambda closed: on_close())
+
+    def write(self, events: bytes, status: int = 200) -> bool:
+        if not self._has_begun:
+            self._has_begun = True
+            events = (
+                b"data: %b\n\n" % orjson.dumps({"status": status, "request_id": self.request_id}) + events
+            )
+        self._pieces.put_nowait(events)
+        return self._pieces.qsize() < MAX_UNREAD_PIECES
+
+    async def finish(self, last: bytes, *, streamed: bool) -> None:
+        self.write(last if streamed else b"data: %b\n\n" % last)
+        self.write(b"")
+
+    async def fail(self, error: ApiError) -> None:
+        self.write(CHAT.error_format.error_event(error), error.status)
+        self.write(b"")
+
+    async def read(self) -> bytes:
+        if self._pieces.empty():
+            self._on_room()
+        return await self._pieces.get()
+
+    def close(self) -> None:
+        self._closed.set_result(None)

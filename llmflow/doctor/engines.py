@@ -10,7 +10,8 @@ from llmflow.core.config.schema import Model, Pool, Upstream
 from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.doctor.findings import Finding, Verdict
 from llmflow.setup.probe import EngineFacts, ProbeError, engine_client, probe
-from proxy.metering import count
+from proxy.endpoints.meter import count
+from proxy.engines.catalogue import Catalogue
 
 GENERATION_SECONDS = 60
 # Longer than a block of vLLM's cache, which keeps only whole blocks.
@@ -20,9 +21,10 @@ Note = tuple[Verdict, str]
 
 
 def check_engines(config: Config) -> Iterator[Finding]:
-    slots = {base_url: config.max_active(base_url) for base_url in config.servers}
-    for base_url, uses in config.servers.items():
-        for model, upstream in uses:
+    catalogue = Catalogue.of(config)
+    slots = {base_url: server.max_active for base_url, server in catalogue.servers.items()}
+    for base_url, server in catalogue.servers.items():
+        for model, upstream in server.uses:
             subject = f"{model.name} on {upstream.name}"
             try:
                 key = _key_of(model, upstream, config)
@@ -31,10 +33,10 @@ def check_engines(config: Config) -> Iterator[Finding]:
                 yield Finding(Verdict.FAILED, subject, str(error))
                 continue
             slots[base_url] = slots[base_url] or facts.slots
-            for verdict, message in _check_upstream(model, facts, key, config):
+            for verdict, message in _check_upstream(model, facts, key, server.max_active, config):
                 yield Finding(verdict, subject, message)
-    for pool in config.pools.values():
-        in_pool = [slots[url] for url, uses in config.servers.items() if uses[0][0].pool == pool.name]
+    for pool in catalogue.pools.values():
+        in_pool = [slots[server.base_url] for server in catalogue.servers_in(pool.name)]
         verdict, message = _check_capacity(pool, in_pool)
         yield Finding(verdict, f"pool {pool.name}", message)
 
@@ -44,7 +46,9 @@ def _key_of(model: Model, upstream: Upstream, config: Config) -> str | None:
     return read_token(key_file, config) if key_file else None
 
 
-def _check_upstream(model: Model, facts: EngineFacts, key: str | None, config: Config) -> Iterator[Note]:
+def _check_upstream(
+    model: Model, facts: EngineFacts, key: str | None, max_active: int | None, config: Config
+) -> Iterator[Note]:
     if facts.engine != model.engine:
         yield Verdict.FAILED, f'the server looks like {facts.engine}; set engine = "{facts.engine}"'
         return
@@ -53,7 +57,7 @@ def _check_upstream(model: Model, facts: EngineFacts, key: str | None, config: C
         yield Verdict.FAILED, f'"{model.served_name}" is not served; set upstream_model to one of: {served}'
         return
     yield Verdict.OK, f'it answers, accepts the key and serves "{model.served_name}"'
-    yield from _check_sizes(model, facts, config.max_active(facts.base_url))
+    yield from _check_sizes(model, facts, max_active)
     with engine_client(facts.base_url, key, GENERATION_SECONDS) as client:
         try:
             yield from _check_answers(client, model, config)

@@ -11,11 +11,11 @@ from twisted.web.http import HTTPChannel
 from llmflow.core import config
 from llmflow.core.request_ids import new_request_id
 from llmflow.server.head import Head, usual_head
-from llmflow.server.request import Request
+from llmflow.server.request import HttpRequest
 from llmflow.server.websocket import WebSocket
-from proxy import cors, view
-from proxy.endpoints import dialect_for
+from proxy.endpoints import error_format_for
 from proxy.errors import ApiError, body_too_large, invalid, shutting_down
+from proxy.http import cors, routing
 
 # Bodies are held in memory, since a prompt must not reach the disk. Together, those still
 # arriving may take this many times `max_body_bytes`; small ones are always let in.
@@ -25,15 +25,15 @@ SMALL_BODY_BYTES = 64 * 1024
 LINGER_SECONDS = 5
 
 
-class Connections:
+class OpenConnections:
     """All open connections."""
 
     def __init__(self) -> None:
-        self.members: set[Connection] = set()
+        self.members: set[ClientConnection] = set()
         self.upload_bytes = 0
         self.draining = False
 
-    def enforce_deadlines(self) -> None:
+    async def enforce_deadlines(self) -> None:
         now = time.monotonic()
         for connection in [member for member in self.members if member.is_overdue(now)]:
             connection.expire()
@@ -49,12 +49,12 @@ class Connections:
         return any(member.is_answering for member in self.members)
 
 
-class Connection(HTTPChannel):
-    requestFactory: Any = Request
+class ClientConnection(HTTPChannel):
+    requestFactory: Any = HttpRequest
     transport: Any
     _path: Any
 
-    def __init__(self, factory: Any, connections: Connections) -> None:
+    def __init__(self, factory: Any, connections: OpenConnections) -> None:
         super().__init__()
         self.factory = factory
         self.writable = asyncio.Event()
@@ -109,7 +109,7 @@ class Connection(HTTPChannel):
 
     def _begin_request(self, head: Head) -> None:
         """Leaves the connection as Twisted would, had it read the head itself."""
-        self.requests.append(request := Request(self))
+        self.requests.append(request := HttpRequest(self))
         request.fields = head.fields
         self._command, self._path, self._version = b"POST", head.target, b"HTTP/1.1"
         self._maybeChooseTransferDecoder(b"Content-Length", head.content_length)
@@ -197,6 +197,8 @@ class Connection(HTTPChannel):
         super().resumeProducing()
         self.writable.set()
         self._write_deadline = math.inf
+        if self.requests:
+            self.requests[0].on_room()
 
     @property
     def is_answering(self) -> bool:
@@ -229,16 +231,16 @@ class Connection(HTTPChannel):
 
     def _write_refusal(self, error: ApiError) -> None:
         path = getattr(self, "_path", b"").partition(b"?")[0].decode("latin-1")
-        dialect = dialect_for(path)
-        body = dialect.error_body(error)
+        error_format = error_format_for(path)
+        body = error_format.error_body(error)
         headers = {
             b"content-type": b"application/json",
             b"content-length": b"%d" % len(body),
             b"connection": b"close",
-            **dict.fromkeys([b"x-request-id", dialect.request_id_header], new_request_id().encode()),
+            **dict.fromkeys([b"x-request-id", error_format.request_id_header], new_request_id().encode()),
             **error.headers(),
         }
-        if view.handles(path):
+        if routing.handles(path):
             origin = (self.requests[-1].getHeader(b"origin") or b"").decode("latin-1")
             headers |= cors.headers_for(origin, config.current().cors.origins)
         phrase = HTTPStatus(error.status).phrase.encode()

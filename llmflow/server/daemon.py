@@ -1,4 +1,4 @@
-"""One process's life: start, serve, reload, drain, stop."""
+"""Runs one process: starts it, serves, reloads, drains and stops."""
 
 import asyncio
 import gc
@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
 from llmflow.core import config
-from llmflow.server.connection import Connection, Connections
+from llmflow.core.jobs import Job, JobRunner
+from llmflow.server.connection import ClientConnection, OpenConnections
 from llmflow.server.loop import Server, reactor
 from llmflow.server.reload_signal import handle_reloads
-from llmflow.server.request import Request
+from llmflow.server.request import HttpRequest
 from llmflow.server.transport import EagerTransport
 from llmflow.server.websocket import MAX_MESSAGE_BYTES, WebSocket
 
 logger = logging.getLogger(__name__)
 
+# One pass over all deadlines costs less than a timer for each phase of each request.
 SWEEP_SECONDS = 0.25
 # After the grace period: how long cancelled requests get to write their records and last words.
 CLOSING_SECONDS = 5
@@ -39,7 +41,7 @@ def run(application: Any, listener: socket.socket, hooks: Hooks) -> None:
     """Serves on `listener` until SIGTERM or SIGINT. A second signal cuts the grace period short."""
     server = GatewayServer(application, listener, hooks)
     server.run()
-    server.life.result()
+    server.task.result()
 
 
 class GatewayServer(Server):
@@ -49,12 +51,14 @@ class GatewayServer(Server):
         )
         # Daphne insists on an endpoint, but would listen on it before the gateway is ready.
         self.endpoints: list[str] = []
-        self.open_connections = Connections()
+        self.open_connections = OpenConnections()
         self._listener, self._hooks = listener, hooks
-        self._told_to_stop, self._told_to_reload = asyncio.Event(), asyncio.Event()
+        self._told_to_stop = asyncio.Event()
 
     def _begin(self) -> None:
-        self.http_factory.buildProtocol = lambda address: Connection(self.http_factory, self.open_connections)
+        self.http_factory.buildProtocol = lambda address: ClientConnection(
+            self.http_factory, self.open_connections
+        )
         self.ws_factory.protocol = WebSocket
         self.ws_factory.setProtocolOptions(
             maxMessagePayloadSize=MAX_MESSAGE_BYTES, maxFramePayloadSize=MAX_MESSAGE_BYTES
@@ -62,24 +66,26 @@ class GatewayServer(Server):
         # Twisted formats an access line for every request even when its log goes nowhere.
         self.http_factory.log = lambda request: None
         globalLogPublisher.addObserver(_log_twisted_error)  # type: ignore[arg-type]
-        self.life = asyncio.get_event_loop().create_task(self._live())
-        self.life.add_done_callback(lambda task: self.stop())
+        self.task = asyncio.get_event_loop().create_task(self._serve())
+        self.task.add_done_callback(lambda task: self.stop())
 
-    async def _live(self) -> None:
+    async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
-        handle_reloads(self._told_to_reload.set)
+        jobs, reload = JobRunner(), Job("reload", self._hooks.reload, None)
+        handle_reloads(reload.wake)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._told_to_stop.set)
         await self._hooks.start()
-        _shorten_pauses()
-        chores = [loop.create_task(self._sweep()), loop.create_task(self._reload_when_told())]
+        _shorten_loop_stalls()
+        jobs.start(
+            reload, Job("close-overdue-connections", self.open_connections.enforce_deadlines, SWEEP_SECONDS)
+        )
         port = self._listen()
         self._hooks.ready()
         await self._told_to_stop.wait()
         await self._drain()
         port.stopListening()
-        for chore in chores:
-            chore.cancel()
+        await jobs.stop()
         await self._hooks.stop()
 
     def _listen(self) -> Any:
@@ -88,20 +94,6 @@ class GatewayServer(Server):
             port = reactor.adoptStreamPort(listener.fileno(), listener.family, self.http_factory)
         port.transport = EagerTransport
         return port
-
-    async def _sweep(self) -> None:
-        """One pass over all deadlines costs less than a timer for each phase of each request."""
-        while True:
-            await asyncio.sleep(SWEEP_SECONDS)
-            self.open_connections.enforce_deadlines()
-
-    async def _reload_when_told(self) -> None:
-        while await self._told_to_reload.wait():
-            self._told_to_reload.clear()
-            try:
-                await self._hooks.reload()
-            except Exception:
-                logger.exception("the reload failed")
 
     async def _drain(self) -> None:
         """The port stays open meanwhile, so that /healthz and new requests are told 503."""
@@ -127,20 +119,19 @@ class GatewayServer(Server):
         return [task for task in tasks if task and not task.done()]
 
     def kill_all_applications(self) -> None:
-        """`_drain` has done this, and more gently."""
+        """Daphne would cancel every request here. `_drain` has already ended them."""
 
     async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
-        if not isinstance(protocol, Request):
+        if not isinstance(protocol, HttpRequest):
             await super().handle_reply(protocol, message)
             return
         protocol.handle_reply(message)
         # Back-pressure: the application waits here for as long as the client is not reading.
         # That includes the start of a response, or pipelined requests would pile their answers up.
-        if (connection := getattr(protocol, "channel", None)) and not connection.writable.is_set():
-            await connection.writable.wait()
+        await protocol.drain()
 
 
-def _shorten_pauses() -> None:
+def _shorten_loop_stalls() -> None:
     """Whatever stops the event loop stops every stream."""
     # A thread that stores records or renders a page would keep the interpreter for 5 ms at a time.
     sys.setswitchinterval(0.0002)

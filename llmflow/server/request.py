@@ -5,7 +5,9 @@ access log, and a second validation of headers that Twisted has validated. This 
 WebSocket upgrades to it.
 """
 
+import asyncio
 import re
+from collections.abc import Callable
 from io import BytesIO
 from typing import Any
 from urllib.parse import unquote
@@ -14,12 +16,13 @@ from daphne.http_protocol import WebRequest
 from twisted.web.http import NO_BODY_CODES, RESPONSES
 
 from llmflow.server.head import Fields
-from proxy.exchange import BODY_HAS_ARRIVED
+from proxy.http.request import BODY_HAS_ARRIVED, Message
+from proxy.http.writers import DIRECT_WRITES
 
 _UNSAFE_IN_HEADER = re.compile(rb"[\r\n\0]")
 
 
-class Request(WebRequest):
+class HttpRequest(WebRequest):
     _response_started: bool
     # Set for a head that Twisted has not read.
     fields: Fields | None = None
@@ -28,6 +31,7 @@ class Request(WebRequest):
         super().__init__(*args, parsePOSTFormSubmission=False)
         self._head = b""
         self._has_body = True
+        self.on_room = self._on_close = _do_nothing
 
     # From the client.
 
@@ -79,7 +83,7 @@ class Request(WebRequest):
             "headers": headers,
             "client": (self.client.host, self.client.port),
             "server": (self.host.host, self.host.port),
-            "extensions": {BODY_HAS_ARRIVED: {}},
+            "extensions": {BODY_HAS_ARRIVED: {}, DIRECT_WRITES: {"writer": self}},
         }
 
     def _upgrade(self, command: bytes, path: bytes, version: bytes) -> None:
@@ -91,9 +95,29 @@ class Request(WebRequest):
         if self.transport is None:  # Daphne has handed the socket to a WebSocket.
             connection.carry_websocket()
 
-    # To the client.
+    # To the client. `watch`, `write_message` and `drain` make this a `proxy.http.writers.Writer`.
 
-    def handle_reply(self, message: dict[str, Any]) -> None:
+    def watch(self, on_room: Callable[[], None], on_close: Callable[[], None]) -> None:
+        self.on_room, self._on_close = on_room, on_close
+        if self._disconnected:
+            asyncio.get_running_loop().call_soon(on_close)
+
+    def write_message(self, message: Message) -> bool:
+        self.handle_reply(message)
+        return not (connection := getattr(self, "channel", None)) or connection.writable.is_set()
+
+    async def drain(self) -> None:
+        if (connection := getattr(self, "channel", None)) and not connection.writable.is_set():
+            await connection.writable.wait()
+
+    def send_disconnect(self) -> None:
+        """Daphne calls this when the connection is lost, and when the response is complete."""
+        super().send_disconnect()
+        self._on_close()
+        # Daphne keeps this object for a while, and the callbacks would keep the request's body with it.
+        self.on_room = self._on_close = _do_nothing
+
+    def handle_reply(self, message: Message) -> None:
         if self.finished or self._disconnected:
             return
         if message["type"] == "http.response.start" and not self._response_started:
@@ -136,6 +160,10 @@ class Request(WebRequest):
             self.transport.abortConnection()
         else:
             super().handle_exception(exception)
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def _asks_for_websocket(headers: Fields) -> bool:

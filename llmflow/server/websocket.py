@@ -1,4 +1,4 @@
-"""A WebSocket. Its `Connection` stays between it and the socket, so the same deadlines apply."""
+"""A WebSocket. Its `ClientConnection` stays between it and the socket, so the same deadlines apply."""
 
 from typing import Any
 

@@ -14,6 +14,7 @@ from accounts.identity.refusals import SignInRefused
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_access_token
 from llmflow.core.config.schema.identity import Jwt
 from llmflow.core.db.queries import run_query
+from llmflow.core.jobs import Job
 from proxy.auth.cache import KeyCache
 
 logger = logging.getLogger(__name__)
@@ -40,13 +41,9 @@ class AccessTokens:
         self._settings = settings
         self._provider = Provider(settings.issuer, settings.min_refresh, settings.jwks_url, clock)
         self._fetch: asyncio.Task[None] | None = None
+        self.job = Job("refresh-signing-keys", self.refresh, CHECK_SECONDS, at_start=True)
 
-    async def run(self) -> None:
-        while True:
-            await self.keep_up()
-            await asyncio.sleep(CHECK_SECONDS)
-
-    async def keep_up(self) -> None:
+    async def refresh(self) -> None:
         self.cache.forget_expired()
         if self._provider.keys_are_stale():
             await self._refresh_keys()

@@ -1,3 +1,5 @@
+"""Turns a key or an access token into a caller, from the cache where it can."""
+
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
@@ -11,19 +13,19 @@ from accounts.identity.provider import ProviderError
 from llmflow.core.addresses import IPAddress
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.jobs import Job
+from proxy.auth import rotation
 from proxy.auth.access_tokens import AccessTokens
-from proxy.auth.cache import KeyCache, Known
+from proxy.auth.cache import CachedKey, KeyCache
+from proxy.auth.database_outage import DatabaseOutage
 from proxy.auth.last_use import LastUse
-from proxy.auth.outage import Outage
 from proxy.auth.renewal import Renewals
-from proxy.auth.rotation import keep_rotating
 from proxy.errors import ApiError, network_not_allowed, unavailable
-from proxy.exchange import Exchange
 
 # Lookups of unknown secrets that may wait for the database at once.
 MAX_LOOKUPS = 1024
 # How long a known key waits to be read again before it is served as it was.
-PATIENCE_SECONDS = 2.0
+REREAD_SECONDS = 2.0
 # A key that is used in this last part of its time in the cache is read again in the background.
 RENEWAL_PART = 1 / 5
 
@@ -34,31 +36,31 @@ class Authenticator:
     def __init__(self, config: Config, clock: Callable[[], float]) -> None:
         self.cache = KeyCache(config.key_cache_ttl, clock)
         self.last_use = LastUse()
-        self.outage = Outage()
+        self.outage = DatabaseOutage()
         self.renewals = Renewals(self._look_up_key)
         self.tokens = AccessTokens(config.jwt, config.key_cache_ttl, clock) if config.jwt else None
         self._config, self._clock = config, clock
         self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
 
-    async def start(self) -> None:
+    def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         changed.connect(self._on_change)
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.last_use.run())
-            tasks.create_task(self.outage.run())
-            tasks.create_task(self.renewals.run())
-            tasks.create_task(keep_rotating(self._config))
-            if self.tokens:
-                tasks.create_task(self.tokens.run())
+    def jobs(self) -> list[Job]:
+        optional = [self.tokens.job] if self.tokens else []
+        return [
+            self.last_use.job,
+            self.outage.job,
+            self.renewals.job,
+            *optional,
+            *rotation.jobs(self._config),
+        ]
 
-    async def close(self) -> None:
+    def close(self) -> None:
         changed.disconnect(self._on_change)
-        await self.last_use.flush()
 
     def _on_change(self, change: Change, **signal: Any) -> None:
-        # This is queued before the admin's response is, so it comes before their next request.
+        # Queued ahead of the admin's response, so that their next request already sees the change.
         self._loop.call_soon_threadsafe(self.invalidate, change)
 
     def invalidate(self, change: Change) -> None:
@@ -66,19 +68,19 @@ class Authenticator:
         if self.tokens:
             self.tokens.cache.invalidate(change)
 
-    async def authenticate(self, exchange: Exchange) -> Caller:
-        secret = credentials.bearer_token(exchange.header(b"authorization")) or exchange.header(b"x-api-key")
+    async def authenticate(self, secret: str, client: IPAddress | None) -> Caller:
         try:
-            caller = await self._identify(secret, exchange.client)
+            caller = await self._identify(secret, client)
         except ProviderError:
             # Not the client's failure: counting it would let a provider's outage block a network's keys.
             raise _refusal() from None
         if caller is None or caller.valid_until <= time.time():
-            auth_failures.limit.count(exchange.client)
+            auth_failures.limit.count(client)
             raise _refusal()
-        return self.let_in(caller, exchange.client)
+        return self.let_in(caller, client)
 
     def let_in(self, caller: Caller, client: IPAddress | None) -> Caller:
+        """Checks the caller's allowlists, and notes that the key was used."""
         if caller.allowlists and not caller.may_call_from(client):
             raise network_not_allowed()
         self.last_use.note(caller.key_id)
@@ -106,13 +108,13 @@ class Authenticator:
             look_up = partial(self._look_up_key, digest)
         return await (self._read_again(known, look_up) if known and not known.has_changed else look_up())
 
-    async def _read_again(self, known: Known, look_up: Find) -> Caller | None:
-        """Without the database it is served as it was. Failing closed is for the budgets to decide."""
+    async def _read_again(self, known: CachedKey, look_up: Find) -> Caller | None:
+        """If the database is down, the cached caller is served. Whether to refuse is up to the budgets."""
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(REREAD_SECONDS):
                 return await look_up()
         except TimeoutError:
-            self.outage.begin(f"no answer within {PATIENCE_SECONDS:g} s")
+            self.outage.begin(f"no answer within {REREAD_SECONDS:g} s")
         except ApiError:
             pass
         if known.has_changed:

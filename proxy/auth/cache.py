@@ -1,8 +1,9 @@
 """Remembers which secrets are keys, by their hash."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from cachetools import FIFOCache
 
 from accounts.callers import Caller
 from accounts.changes import Change
@@ -12,14 +13,14 @@ MAX_MISSES = 20_000
 
 
 @dataclass(slots=True)
-class Known:
+class CachedKey:
     caller: Caller
     # Hits never extend this, so `key_cache_ttl` bounds how long a change can go unseen.
     fresh_until: float
 
     @property
     def has_changed(self) -> bool:
-        """Not merely old: something was done to it, which may have been its revocation."""
+        """Whether a change, perhaps a revocation, has touched the key since it was read."""
         return not self.fresh_until
 
 
@@ -31,12 +32,12 @@ class KeyCache:
 
     def __init__(self, ttl: float, clock: Callable[[], float]) -> None:
         self._ttl, self._clock = ttl, clock
-        self._known: OrderedDict[str, Known] = OrderedDict()
-        self._misses: OrderedDict[str, float] = OrderedDict()
+        self._known: FIFOCache[str, CachedKey] = FIFOCache(MAX_KNOWN)
+        self._misses: FIFOCache[str, float] = FIFOCache(MAX_MISSES)
         # Counts changes, so that a lookup which overlapped one is not trusted afterwards.
         self.generation = 0
 
-    def known(self, digest: str) -> Known | None:
+    def known(self, digest: str) -> CachedKey | None:
         return self._known.get(digest)
 
     def is_recent_miss(self, digest: str) -> bool:
@@ -51,12 +52,9 @@ class KeyCache:
         self._known.pop(digest, None)
         self._misses.pop(digest, None)
         if caller:
-            self._known[digest] = Known(caller, fresh_until)
+            self._known[digest] = CachedKey(caller, fresh_until)
         else:
             self._misses[digest] = fresh_until
-        for entries, limit in ((self._known, MAX_KNOWN), (self._misses, MAX_MISSES)):
-            if len(entries) > limit:
-                entries.popitem(last=False)
 
     def invalidate(self, change: Change) -> None:
         self.generation += 1

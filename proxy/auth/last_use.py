@@ -1,7 +1,5 @@
 """When each key was last used, written in batches so that no request waits for the database."""
 
-import asyncio
-import logging
 from collections.abc import Iterable
 
 from django.db import transaction
@@ -9,8 +7,7 @@ from django.utils import timezone
 
 from accounts.models import Key
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
-
-logger = logging.getLogger(__name__)
+from llmflow.core.jobs import Job
 
 # Also how late a key's `last_used_at` can be.
 FLUSH_SECONDS = 5
@@ -21,14 +18,10 @@ class LastUse:
     def __init__(self) -> None:
         # Only valid keys are noted, so their number bounds this.
         self._used: set[str] = set()
+        self.job = Job("note-key-use", self.flush, FLUSH_SECONDS, at_stop=True)
 
     def note(self, key_id: str) -> None:
         self._used.add(key_id)
-
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(FLUSH_SECONDS)
-            await self.flush()
 
     async def flush(self) -> None:
         used, self._used = self._used, set()
@@ -36,9 +29,9 @@ class LastUse:
             return
         try:
             await run_query(_stamp, used, deadline=FLUSH_SECONDS)
-        except DatabaseUnavailable as error:
-            logger.warning("cannot note when keys were last used: %s", error)
+        except DatabaseUnavailable:
             self._used |= used
+            raise
 
 
 def _stamp(key_ids: Iterable[str]) -> None:

@@ -1,12 +1,12 @@
 """Reads keys that are in use again before they go stale, so that no request of theirs waits for it."""
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
+from llmflow.core.jobs import Job
 from proxy.errors import ApiError
 
-PASS_SECONDS = 1
+RENEWAL_SECONDS = 1
 
 
 class Renewals:
@@ -14,14 +14,10 @@ class Renewals:
         self._look_up = look_up
         # Only the hashes of known keys are noted, so the cache bounds this.
         self._due: set[str] = set()
+        self.job = Job("renew-keys", self.renew, RENEWAL_SECONDS)
 
     def note(self, digest: str) -> None:
         self._due.add(digest)
-
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(PASS_SECONDS)
-            await self.renew()
 
     async def renew(self) -> None:
         """One at a time, which leaves the other threads to lookups that a request is waiting for."""

@@ -1,27 +1,19 @@
 """Rotates the keys that are due. Every replica looks; the service lets one of them have each key."""
 
-import asyncio
-import logging
-
 from accounts.actor import Actor
 from accounts.services.rotation import due_keys, rotate_if_due
 from llmflow.core.config import Config
-from llmflow.core.db.queries import DatabaseUnavailable, run_query
-
-logger = logging.getLogger(__name__)
+from llmflow.core.db.queries import run_query
+from llmflow.core.jobs import Job
 
 MAX_KEYS_PER_CHECK = 10_000
 # Two calls to Vault and two transactions.
 DEADLINE_SECONDS = 60
 
 
-async def keep_rotating(config: Config) -> None:
-    while config.key_rotation:
-        try:
-            await rotate_due_keys()
-        except DatabaseUnavailable as error:
-            logger.error("cannot rotate keys: %s", error)
-        await asyncio.sleep(config.key_rotation.check_interval)
+def jobs(config: Config) -> list[Job]:
+    rotation = config.key_rotation
+    return [Job("rotate-keys", rotate_due_keys, rotation.check_interval, at_start=True)] if rotation else []
 
 
 async def rotate_due_keys() -> None:

@@ -1,12 +1,12 @@
-"""The only paths that reach an engine."""
+"""What differs by API: checking, rewriting, metering and errors. Only these paths reach an engine."""
 
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.completions import ChatCompletions, TextCompletions
+from proxy.endpoints.error_formats import OPENAI, ErrorFormat
 from proxy.endpoints.messages import ANTHROPIC, CountTokens, Messages
 from proxy.endpoints.pooling import Embeddings, Rerank, Score
 from proxy.endpoints.responses import Responses
 from proxy.endpoints.tokens import Detokenize, Tokenize
-from proxy.errors import OPENAI, Dialect
 
 ENDPOINTS: dict[str, Endpoint] = {
     path: endpoint
@@ -25,10 +25,10 @@ ENDPOINTS: dict[str, Endpoint] = {
     for path in (endpoint.path, *endpoint.aliases)
 }
 
-__all__ = ["ENDPOINTS", "Endpoint", "dialect_for"]
+__all__ = ["ENDPOINTS", "Endpoint", "error_format_for"]
 
 
-def dialect_for(path: str) -> Dialect:
+def error_format_for(path: str) -> ErrorFormat:
     if path in ENDPOINTS:
-        return ENDPOINTS[path].dialect
+        return ENDPOINTS[path].error_format
     return ANTHROPIC if path.startswith(f"{Messages.path}/") else OPENAI

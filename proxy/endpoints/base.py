@@ -1,14 +1,14 @@
 from abc import ABC, abstractmethod
 
 from llmflow.core.config.schema import Model
-from proxy.engines import ENGINES, Engine
-from proxy.errors import OPENAI, Dialect
-from proxy.metering import Meter
-from proxy.request import Body, Work
+from proxy.endpoints.error_formats import OPENAI, ErrorFormat
+from proxy.endpoints.meter import Meter
+from proxy.endpoints.prepared import Body, Work
+from proxy.engines.kinds import ENGINES, Engine
 
 
 class Endpoint(ABC):
-    """All that the relay needs to be told about one API."""
+    """All that the pipeline needs to know about one API."""
 
     # As it appears in records and metrics.
     name: str
@@ -21,7 +21,7 @@ class Endpoint(ABC):
     content_fields: tuple[str, ...] = ()
     # Removed here, besides those that are removed everywhere.
     removed_fields: tuple[str, ...] = ()
-    dialect: Dialect = OPENAI
+    error_format: ErrorFormat = OPENAI
     meter: type[Meter] = Meter
 
     @abstractmethod

@@ -10,10 +10,10 @@ from typing import Any
 import orjson
 
 from budgets.money import Tokens
-from proxy.metering import Meter, count, decode, openai_tokens
-from proxy.request import BYTES_PER_TOKEN, Request
-from proxy.upstream.failures import from_error_event
-from proxy.upstream.sse import data_of
+from proxy.endpoints.meter import Meter, count, decode, openai_tokens
+from proxy.endpoints.prepared import BYTES_PER_TOKEN
+from proxy.engines.failures import from_error_event
+from proxy.engines.sse import data_of
 
 DONE = b"data: [DONE]"
 
@@ -23,17 +23,17 @@ _RUNNING_COUNTS = {
     field: re.compile(rb'"%b": ?(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})' % field.encode())
     for field in ("usage", "timings")
 }
-# The way from a choice to all that was generated for it.
+# The fields of a choice, at any depth, that hold generated text.
 _OUTPUT_FIELDS = frozenset(
     {"text", "message", "content", "reasoning_content", "tool_calls", "function", "arguments"}
 )
 
 
 class CompletionMeter(Meter):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._work = request.work
-        self._field = request.engine.running_counts_field
+    def reset(self) -> None:
+        super().reset()
+        self._work = self.request.work
+        self._field = self.request.engine.running_counts_field
         self._pattern = _RUNNING_COUNTS[self._field]
         # The latest counts of each choice, and newer ones that have not been decoded.
         self._choices: dict[int, Tokens] = {}

@@ -6,9 +6,9 @@ from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.completion_meter import CompletionMeter
-from proxy.engines import Engine
+from proxy.endpoints.prepared import Body, Work
+from proxy.engines.kinds import Engine
 from proxy.errors import invalid
-from proxy.request import Body, Work
 
 
 class Completions(Endpoint):

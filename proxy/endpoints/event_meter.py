@@ -9,8 +9,8 @@ from typing import Any
 
 import orjson
 
-from proxy.metering import Meter, decode
-from proxy.upstream.sse import data_of
+from proxy.endpoints.meter import Meter, decode
+from proxy.engines.sse import data_of
 
 
 class EventMeter(Meter):

@@ -7,8 +7,8 @@ what was counted is what the engine sees.
 import re
 
 from llmflow.core.config.schema import Model
+from proxy.endpoints.prepared import Body
 from proxy.errors import invalid
-from proxy.request import Body
 
 MAX_INTEGER = 2**31 - 1
 # llama.cpp obeys these even in an API that has no such fields.

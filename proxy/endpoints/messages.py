@@ -11,12 +11,13 @@ from budgets.money import Tokens
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
+from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.event_meter import EventMeter, named_event
-from proxy.engines import Engine
-from proxy.errors import ApiError, Dialect, invalid
-from proxy.metering import FreeMeter, count, decode
-from proxy.request import Body, Request, Work
-from proxy.upstream.failures import from_error_event
+from proxy.endpoints.meter import FreeMeter, count, decode
+from proxy.endpoints.prepared import Body, Work
+from proxy.engines.failures import from_error_event
+from proxy.engines.kinds import Engine
+from proxy.errors import ApiError, invalid
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _STATUSES = {"invalid_request_error": 400, "overloaded_error": 503}
 _COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
 
 
-class AnthropicDialect(Dialect):
+class AnthropicErrors(ErrorFormat):
     request_id_header = b"request-id"
 
     def error_body(self, error: ApiError) -> bytes:
@@ -45,14 +46,14 @@ class AnthropicDialect(Dialect):
         return b"event: error\n" + super().error_event(error)
 
 
-ANTHROPIC = AnthropicDialect()
+ANTHROPIC = AnthropicErrors()
 
 
 class MessagesMeter(EventMeter):
     delta = re.compile(rb"event: content_block_delta\n")
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def reset(self) -> None:
+        super().reset()
         # A stream reports its usage in parts, and a later figure replaces an earlier one.
         self._usage: dict[str, int] = {}
         self._output_counted = False
@@ -99,7 +100,7 @@ class Messages(Endpoint):
     path = "/v1/messages"
     content_fields = ("messages", "system")
     removed_fields = fields.LLAMACPP_SIZES
-    dialect = ANTHROPIC
+    error_format = ANTHROPIC
     meter = MessagesMeter
 
     def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
@@ -119,7 +120,7 @@ class CountTokens(Endpoint):
     name = "count_tokens"
     path = "/v1/messages/count_tokens"
     content_fields = Messages.content_fields
-    dialect = ANTHROPIC
+    error_format = ANTHROPIC
     meter = FreeMeter
 
     def normalise(self, body: Body, model: Model, engine: Engine) -> Work:

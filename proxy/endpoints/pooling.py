@@ -6,9 +6,9 @@ from abc import abstractmethod
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
-from proxy.engines import Engine
+from proxy.endpoints.prepared import Body, Work
+from proxy.engines.kinds import Engine
 from proxy.errors import invalid
-from proxy.request import Body, Work
 
 # An input is pooled in one pass, so it is far less work than a generation.
 INPUTS_PER_SLOT = 32

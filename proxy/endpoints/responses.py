@@ -7,12 +7,13 @@ from budgets.money import Tokens
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
+from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.event_meter import EventMeter, named_event
-from proxy.engines import Engine
-from proxy.errors import ApiError, Dialect, invalid
-from proxy.metering import count
-from proxy.request import Body, Request, Work
-from proxy.upstream.failures import from_error_event
+from proxy.endpoints.meter import count
+from proxy.endpoints.prepared import Body, Work
+from proxy.engines.failures import from_error_event
+from proxy.engines.kinds import Engine
+from proxy.errors import ApiError, invalid
 
 # Given a tool server, vLLM runs these itself, and each turn that follows goes ahead in its queue.
 HOSTED_TOOLS = ("web_search", "code_interpreter", "container", "mcp")
@@ -20,7 +21,7 @@ HOSTED_TOOLS = ("web_search", "code_interpreter", "container", "mcp")
 _STATELESS = "The gateway stores no responses, since an engine would let any tenant read them."
 
 
-class ResponsesDialect(Dialect):
+class ResponsesErrors(ErrorFormat):
     def error_event(self, error: ApiError) -> bytes:
         # The API's own event is flat, but only a nested error makes OpenAI's SDK raise.
         described = self.describe(error)
@@ -30,8 +31,8 @@ class ResponsesDialect(Dialect):
 class ResponsesMeter(EventMeter):
     delta = re.compile(rb"event: response\.[a-z_.]+\.delta\n")
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def reset(self) -> None:
+        super().reset()
         self._opening: dict[str, bytes] = {}
 
     def read_usage(self, answer: dict[str, Any]) -> None:
@@ -70,7 +71,7 @@ class Responses(Endpoint):
     content_fields = ("input", "previous_input_messages")
     # Hidden reasoning sends no events, so a stream that was cut short would seem to have cost nothing.
     removed_fields = (*fields.LLAMACPP_SIZES, "max_tokens", "include_reasoning")
-    dialect = ResponsesDialect()
+    error_format = ResponsesErrors()
     meter = ResponsesMeter
 
     def normalise(self, body: Body, model: Model, engine: Engine) -> Work:

@@ -9,10 +9,10 @@ import orjson
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
-from proxy.engines import Engine
+from proxy.endpoints.meter import FreeMeter, decode
+from proxy.endpoints.prepared import Body, Work
+from proxy.engines.kinds import Engine
 from proxy.errors import invalid
-from proxy.metering import FreeMeter, decode
-from proxy.request import Body, Work
 
 
 class TokensMeter(FreeMeter):

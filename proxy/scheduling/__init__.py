@@ -1,6 +1,1 @@
-"""Gives each request its turn, a server and a priority, by the rules in `fairshare`."""
-
-from proxy.scheduling.dispatcher import Dispatcher
-from proxy.scheduling.places import Grant, Place, Reclaimed
-
-__all__ = ["Dispatcher", "Grant", "Place", "Reclaimed"]
+"""Waiting for a slot: gives each request its turn, a server and a priority, by the rules in `fairshare`."""

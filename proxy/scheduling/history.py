@@ -1,7 +1,5 @@
 """Adds the pools' slot-seconds to the database once a minute, so a killed process loses a minute at most."""
 
-import asyncio
-import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from operator import add
@@ -10,9 +8,8 @@ from django.db import transaction
 
 from budgets.ledger.store import add_to
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.jobs import Job
 from proxy.models import SLOT_SECONDS, ShareHour
-
-logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 60
 # What is kept for a database that is down. Beyond it, the oldest hours are dropped.
@@ -28,12 +25,13 @@ class ShareHistory:
         self._collect = collect
         self._since = time.time()
         self._unstored: Rows = {}
-
-    async def run(self) -> None:
-        while True:
-            # On the minute, so that no interval spans two hours.
-            await asyncio.sleep(INTERVAL_SECONDS - time.time() % INTERVAL_SECONDS)
-            await self.flush()
+        # On the minute, so that no interval spans two hours.
+        self.job = Job(
+            "store-shares",
+            self.flush,
+            lambda: INTERVAL_SECONDS - time.time() % INTERVAL_SECONDS,
+            at_stop=True,
+        )
 
     async def flush(self) -> None:
         now = time.time()
@@ -44,10 +42,10 @@ class ShareHistory:
             if rows:
                 await run_query(_store, rows)
         except DatabaseUnavailable as error:
-            logger.warning("the share history could not be stored: %s", error)
             # A write that only timed out may yet succeed, and must not be added twice.
             if error.__cause__:
                 self._keep(rows)
+            raise
 
     def _keep(self, rows: Rows) -> None:
         for key, seconds in rows.items():

@@ -10,8 +10,8 @@ from budgets.ledger import Record
 from budgets.money import NANO
 from fairshare.scheduler import Reason, Snapshot
 from fairshare.snapshot import OrgSnapshot
-from proxy.scheduling.breaker import State
-from proxy.scheduling.pools import PoolQueue
+from proxy.engines.breaker import State
+from proxy.scheduling.queue import PoolQueue
 
 WAIT_BUCKETS = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 

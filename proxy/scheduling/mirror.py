@@ -8,14 +8,14 @@ from typing import Any
 from fairshare.replica import RemoteTicket, ReplicaScheduler
 from fairshare.scheduler import Dispatch, Ticket
 
-# A ticket as it travels. Redis adds `replica` and `at`.
+# A ticket as it is stored in Redis. Redis adds `replica` and `at`.
 Entry = dict[str, Any]
 
 _COPIED = ("org", "team", "person", "batch", "size", "streams", "tokens")
 
 
 def entry_of(ticket: Ticket, **more: Any) -> Entry:
-    """A waiter's. A running ticket's also has `server`, `priority`, `borrowed` and perhaps `answered`."""
+    """A running ticket's entry also gets `server`, `priority`, `borrowed` and perhaps `answered`."""
     return {name: getattr(ticket, name) for name in _COPIED} | {
         "servers": ticket.need.servers,
         "slots": ticket.need.slots,
@@ -42,21 +42,21 @@ class Mirror:
         for ticket_id in [*self._waiting, *self._running]:
             self._forget(ticket_id)
         for entry in sorted(pool["tickets"], key=itemgetter("at")):
-            self.hear("ticket", entry)
+            self.apply("ticket", entry)
         for usage in pool["usage"]:
-            self.hear("usage", usage)
+            self.apply("usage", usage)
 
-    def hear(self, kind: str, news: Any) -> bool:
-        """Says whether it was news: a replica hears of its own tickets too."""
+    def apply(self, kind: str, event: Any) -> bool:
+        """Says whether anything changed: Redis reports this replica's own tickets too."""
         if kind == "usage":
-            org, amount, at = news
+            org, amount, at = event
             self._scheduler.note_usage(org, amount, at / 1000 + self._offset)
-        elif kind == "ticket" and news["replica"] != self._replica:
-            self._put(news)
-        elif kind == "answer" and news in self._running:
-            self._scheduler.note_answer(self._running[news])
+        elif kind == "ticket" and event["replica"] != self._replica:
+            self._put(event)
+        elif kind == "answer" and event in self._running:
+            self._scheduler.note_answer(self._running[event])
         else:
-            return kind == "gone" and self._forget(news) is not None
+            return kind == "gone" and self._forget(event) is not None
         return True
 
     def pass_over(self, replicas: Collection[str]) -> None:

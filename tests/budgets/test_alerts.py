@@ -8,7 +8,7 @@ from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
 from budgets.alerts import outbox
-from budgets.alerts.courier import deliver
+from budgets.alerts.delivery import deliver
 from budgets.ledger.store import store
 from budgets.models import Alert
 from llmflow.core import config

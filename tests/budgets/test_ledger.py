@@ -12,7 +12,7 @@ from django.db.models import Sum
 from budgets.ledger import Ledger, segments, spool, writer
 from budgets.models import Rollup, ScopeSpend, Span, TeamRollup, UsageRecord
 from llmflow.core.config.schema import Store
-from llmflow.core.db.queries import run_query
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from tests.support.configuration import model, pool
 from tests.support.usage import record
 
@@ -34,7 +34,8 @@ os.kill(os.getpid(), signal.SIGKILL)
 async def replay(folder):
     ledger = Ledger(folder, Store(batch_size=2))
     ledger.spool.adopt_orphans()
-    await ledger.close()
+    await ledger.flush()
+    ledger.spool.close()
 
 
 async def stored_cost():
@@ -89,7 +90,7 @@ async def test_a_living_writer_keeps_its_spool_and_deletes_what_is_stored(tmp_pa
     assert await stored_cost() == 0
     await ledger.flush()
     assert (await stored_cost(), first.exists(), ledger.spool.backlog) == (120, False, 0)
-    await ledger.close()
+    ledger.spool.close()
 
 
 async def test_records_wait_out_the_database_and_a_full_spool_gives_503(start_gateway, engine, monkeypatch):
@@ -100,7 +101,8 @@ async def test_records_wait_out_the_database_and_a_full_spool_gives_503(start_ga
     with monkeypatch.context() as patch:
         patch.setattr(writer, "store", down)
         assert [(await gateway.chat()).status for _ in range(3)] == [200, 200, 503]
-        assert not await gateway.gateway.accounting.ledger.flush()
+        with pytest.raises(DatabaseUnavailable):
+            await gateway.gateway.ledger.flush()
         assert (await gateway.get("/healthz")).status == 503
     assert len(await gateway.records()) == 2
     assert (await gateway.chat()).status == 200

@@ -9,7 +9,8 @@ import signal
 import pytest
 import redis
 
-from proxy.shared import Link, connection
+from proxy.redis import connection
+from proxy.redis.client import RedisClient
 from tests.support.clock import Clock, eventually
 from tests.support.processes import free_port, running, wait_until
 
@@ -101,21 +102,21 @@ def clock(redis_server, monkeypatch):
 
 @pytest.fixture
 async def join(redis_server, clock, configure):
-    """Gives `part(link)` for a new replica's link, once Redis grants. The links are in `join.links`."""
+    """Gives `part(client)` for a new replica, once Redis is ready. The clients are in `join.clients`."""
 
     async def join(part):
-        link = Link(configure(redis_server.hcl))
-        made, starting = part(link), asyncio.create_task(link.start())
-        await eventually(lambda: link.problem() != "Redis cannot be reached")
-        await link.ask("ping")
-        if not link.is_open:
+        client = RedisClient(configure(redis_server.hcl))
+        made, starting = part(client), asyncio.create_task(client.start())
+        await eventually(lambda: client.problem() != "Redis cannot be reached")
+        await client.ask("ping")
+        if not client.is_ready:
             clock.advance(1)
-            link.renew()
+            client.renew()
         await starting
-        join.links.append(link)
+        join.clients.append(client)
         return made
 
-    join.links = []
+    join.clients = []
     yield join
-    for link in join.links:
-        await link.close()
+    for client in join.clients:
+        await client.close()

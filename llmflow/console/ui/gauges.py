@@ -20,7 +20,7 @@ from llmflow.console import lookups
 from llmflow.console.ui.links import url
 from llmflow.console.ui.states import has_ended
 from proxy import runtime
-from proxy.live import Balance, Cap
+from proxy.limits.caps import Balance, Cap
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def gauges_of(actor: Actor, with_spend: Iterable[Budget]) -> list[BudgetGauge]:
 
 
 async def _balances(caps: Sequence[Cap]) -> list[Balance]:
-    return await runtime.gateway().accounting.live.balances(caps)
+    return await runtime.gateway().counters.balances(caps)
 
 
 def budget_panel(actor: Actor, holder: Organisation | Team | Project | Key) -> dict[str, Any]:

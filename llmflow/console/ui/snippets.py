@@ -8,6 +8,7 @@ from django.http import HttpRequest
 from accounts.identity import origins
 from accounts.models import Team
 from llmflow.core import config
+from proxy import runtime
 
 MESSAGES = [{"role": "user", "content": "Say hello."}]
 
@@ -22,7 +23,9 @@ def base_url(request: HttpRequest) -> str:
 
 def for_key(request: HttpRequest, team: Team, secret: str) -> dict[str, str]:
     # The configuration does not say which models chat, but one that only embeds has no price for output.
-    models = sorted(config.current().models.values(), key=lambda model: not model.cost.output_per_mtok)
+    models = sorted(
+        runtime.gateway().catalogue.models.values(), key=lambda model: not model.cost.output_per_mtok
+    )
     usable = (model.name for model in models if model.name in (team.allowed_models or [model.name]))
     model, api = next(usable, "MODEL"), f"{base_url(request)}/v1"
     curl = [

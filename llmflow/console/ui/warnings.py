@@ -15,8 +15,8 @@ from llmflow.console.ui.gauges import BudgetGauge
 from llmflow.console.ui.links import name_of, url, url_of
 from llmflow.console.ui.template_filters import soon
 from proxy import runtime
-from proxy.api import pools_seen_by
-from proxy.scheduling.breaker import State
+from proxy.engines.breaker import State
+from proxy.http.fairshare import pools_seen_by
 
 EXPIRING_WITHIN = timedelta(days=7)
 FAILING_FRACTION = 0.02

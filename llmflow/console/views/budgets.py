@@ -18,7 +18,7 @@ from llmflow.console.ui.gauges import fullest_first, gauges_of
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
-from llmflow.core import config
+from proxy import runtime
 
 PER_PAGE = 24
 
@@ -93,7 +93,7 @@ def new_budget(request: PageRequest) -> HttpResponse:
     form = bind(request, BudgetForm, kind=request.GET.get("kind"), name=request.GET.get("name"))
     form.choose_from("kind", [(kind.value, kind.label) for kind in kinds])
     form.choose_from(
-        "model", [("", "All models together"), *((name, name) for name in config.current().models)]
+        "model", [("", "All models together"), *((name, name) for name in runtime.gateway().catalogue.models)]
     )
     if form.is_valid():
         with errors_on(form, denied="name"):

@@ -13,7 +13,7 @@ from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, csv_download, page, show
-from proxy.api import Row, pools_seen_by
+from proxy.http.fairshare import Row, pools_seen_by
 from proxy.models import SLOT_SECONDS, ShareHour
 
 COLUMNS = (

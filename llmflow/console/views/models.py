@@ -20,7 +20,6 @@ from llmflow.console.ui.forms import Form
 from llmflow.console.ui.links import PageLink, name_of, url
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
-from llmflow.core import config
 from llmflow.core.config.schema import Model
 from llmflow.core.http import error_response
 from proxy import runtime
@@ -75,7 +74,7 @@ def chat(request: PageRequest, name: str) -> HttpResponseBase:
 
 
 def _usable_models(actor: Actor) -> list[Model]:
-    every = config.current().models.values()
+    every = runtime.gateway().catalogue.models.values()
     if actor.sees_everything:
         return list(every)
     lists = list(
@@ -85,7 +84,7 @@ def _usable_models(actor: Actor) -> list[Model]:
 
 
 async def _servers_up() -> set[str]:
-    servers = runtime.gateway().dispatcher.servers
+    servers = runtime.gateway().cluster.servers
     return {base_url for base_url, server in servers.items() if server.state is not ServerState.DOWN}
 
 

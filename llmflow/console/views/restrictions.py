@@ -13,7 +13,7 @@ from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on
 from llmflow.console.ui.forms import Form, LimitField, ListField
 from llmflow.console.ui.pages import PageRequest, page
-from llmflow.core import config
+from proxy import runtime
 
 
 class AllowlistForm(Form):
@@ -61,7 +61,7 @@ def team_models(request: PageRequest, name: str) -> HttpResponse:
     team = _configurable(request, name)
     form = bind(request, ModelsForm, models=team.allowed_models)
     form.choose_from(
-        "models", {name: name for name in (*config.current().models, *team.allowed_models)}.items()
+        "models", {name: name for name in (*runtime.gateway().catalogue.models, *team.allowed_models)}.items()
     )
     if form.is_valid():
         with errors_on(form):

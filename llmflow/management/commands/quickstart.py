@@ -18,6 +18,7 @@ from llmflow.core.config.values import Address
 from llmflow.management.commands import init
 from llmflow.setup import first_config, simulated
 from llmflow.setup.probe import EngineFacts
+from proxy.engines.catalogue import Catalogue
 
 # In a folder of its own, so that a later `init` or `serve` never picks up the simulated configuration.
 SIMULATED_CONFIG = Path(".run", "gateway.hcl")
@@ -48,7 +49,7 @@ class Command(init.Command):
         if not path.exists():
             self.initialise(path, options)
         loaded = config.load(path)
-        if options["upstream"] and options["upstream"] not in loaded.servers:
+        if options["upstream"] and options["upstream"] not in Catalogue.of(loaded).servers:
             raise CommandError(
                 f"{path} does not name {options['upstream']}; add it there, or remove the file"
             )
@@ -56,7 +57,7 @@ class Command(init.Command):
 
     async def _simulate(self, path: Path, listen: Address) -> asyncio.Server:
         """Starts the simulated engine on the port that `path` names, or writes `path` to name it."""
-        port = httpx.URL(next(iter(config.load(path).servers))).port if path.exists() else 0
+        port = httpx.URL(next(iter(Catalogue.of(config.load(path)).servers))).port if path.exists() else 0
         try:
             engine = await simulated.start(port or 0)
         except OSError as error:
@@ -95,12 +96,13 @@ class Command(init.Command):
 
     async def _print_how_to_connect(self, loaded: Config, url: str) -> None:
         team = next((team for org in loaded.orgs.values() for team in org.teams), None)
-        if not (team and loaded.models and loaded.master_key_file):
+        models = Catalogue.of(loaded).models
+        if not (team and models and loaded.master_key_file):
             self.tell(f"To get a key here, {loaded.path} needs a team, a model and master_key_file.")
             return
         key = await _create_key(url, read_secret(loaded.master_key_file, loaded), team)
         body = {
-            "model": next(iter(loaded.models)),
+            "model": next(iter(models)),
             "messages": [{"role": "user", "content": "Hello"}],
             "max_tokens": 50,
         }

@@ -12,7 +12,8 @@ from fairshare.simulation.table import table
 from llmflow.core import config
 from llmflow.core.config.schema import Config, Pool
 from llmflow.management import base
-from proxy.scheduling.pools import settings_of
+from proxy.engines.catalogue import Catalogue
+from proxy.scheduling.queue import settings_of
 
 MAX_SECONDS = 86_400
 MAX_CLIENTS = 100_000
@@ -71,15 +72,15 @@ def _load(text: str) -> Load:
 
 
 def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
-    name, seconds = options["pool"] or next(iter(file.pools), ""), options["seconds"]
-    if name not in file.pools:
-        raise CommandError(f'no pool "{name}"; the file has: {", ".join(file.pools) or "none"}')
+    catalogue = Catalogue.of(file)
+    name, seconds = options["pool"] or next(iter(catalogue.pools), ""), options["seconds"]
+    if name not in catalogue.pools:
+        raise CommandError(f'no pool "{name}"; the file has: {", ".join(catalogue.pools) or "none"}')
     if not 3 <= seconds <= MAX_SECONDS:
         raise CommandError(f"--seconds must be from 3 to {MAX_SECONDS}")
-    engines = {url: uses[0][0].engine for url, uses in file.servers.items() if uses[0][0].pool == name}
-    if not engines:
+    if not (servers := catalogue.servers_in(name)):
         raise CommandError(f'no model uses pool "{name}", so it has no servers')
-    loads = options["load"] or _default_loads(file, file.pools[name], seconds)
+    loads = options["load"] or _default_loads(file, catalogue.pools[name], seconds)
     for load in loads:
         if load.org not in file.orgs:
             message = f'org "{load.org}" is not in the file; to try a guest, add it with share = 0'
@@ -87,9 +88,11 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
         if load.start >= seconds:
             raise CommandError(f'the load of "{load.org}" starts after the run ends; raise --seconds')
     return Scenario(
-        settings=settings_of(file.pools[name], {url: file.max_active(url) for url in engines}, file),
+        settings=settings_of(
+            catalogue.pools[name], {server.base_url: server.max_active for server in servers}, file
+        ),
         loads=[replace(load, streams=options["streams"]) for load in loads],
-        llamacpp=[url for url, engine in engines.items() if engine == "llamacpp"],
+        llamacpp=[server.base_url for server in servers if server.engine == "llamacpp"],
         seconds=seconds,
         seed=options["seed"],
     )

@@ -12,7 +12,8 @@ from budgets.ledger.store import store
 from budgets.money import NANO
 from budgets.periods import DAY
 from proxy import runtime
-from proxy.live import Cap, Claim
+from proxy.limits.caps import Cap
+from proxy.limits.counters import Admission
 from tests.support.accounts import OPERATOR
 from tests.support.usage import record
 
@@ -49,8 +50,8 @@ def test_a_budget_runs_out_at_the_recent_rate(gauge_for, limit, increase, days, 
 
 
 def test_a_gauge_shows_what_the_gateway_holds_and_has_not_stored_yet(world):
-    live, cap = runtime.gateway().accounting.live, Cap.of(world.budget, time.time())
-    running, ended = (Claim(name, world.key.id, RateLimits(), 0) for name in ("running", "ended"))
+    live, cap = runtime.gateway().counters, Cap.of(world.budget, time.time())
+    running, ended = (Admission(name, world.key.id, RateLimits(), 0) for name in ("running", "ended"))
     async_to_sync(live.hold)(running, [cap], 2 * NANO)
     async_to_sync(live.settle)(ended, 0, [cap], 3 * NANO)
     text = strip_tags(world.visit("team_viewer").get("budgets").text)

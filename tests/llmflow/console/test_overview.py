@@ -16,7 +16,7 @@ def warnings_of(visitor):
 def test_a_server_that_is_down_is_named_to_operators_and_felt_by_members(world):
     operator, member = world.visit(), world.visit("member")
     assert warnings_of(operator) == []
-    (server,) = runtime.gateway().dispatcher.servers.values()
+    (server,) = runtime.gateway().cluster.servers.values()
     for _ in range(3):
         server.request_failed()
     assert warnings_of(operator) == ["1 server down in main"]
@@ -26,7 +26,7 @@ def test_a_server_that_is_down_is_named_to_operators_and_felt_by_members(world):
 
 def test_failures_and_a_gateway_that_refuses_calls_need_attention(world, monkeypatch):
     store([record(outcome="failed", status=502)])
-    monkeypatch.setattr(runtime.gateway().accounting.ledger.spool, "has_room", lambda: False)
+    monkeypatch.setattr(runtime.gateway().ledger.spool, "has_room", lambda: False)
     assert warnings_of(world.visit("team_admin")) == [
         "The gateway is refusing calls",
         "1 request failed today",

@@ -182,7 +182,7 @@ async def test_a_token_is_served_from_the_cache_until_it_expires(start, provider
     assert await status(gateway, token) == 200
     with time_machine.travel(time.time() + 361):
         assert await status(gateway, token) == 401
-        await tokens.keep_up()
+        await tokens.refresh()
     assert not tokens.cache._known
 
 
@@ -211,7 +211,7 @@ async def test_a_new_key_is_learnt_and_a_withdrawn_one_forgotten(start, provider
     assert await status(gateway, new) == 200
     del provider.keys[0]
     clock.advance(FRESH_SECONDS)
-    await gateway.gateway.authenticator.tokens.keep_up()
+    await gateway.gateway.authenticator.tokens.refresh()
     assert [await status(gateway, token) for token in (old, new)] == [401, 200]
 
 
@@ -232,7 +232,7 @@ async def test_known_keys_outlast_an_outage_by_a_day_and_failed_fetches_are_thro
     provider.down = {"jwks"}
     clock.advance(FRESH_SECONDS)
     for _ in range(3):
-        await gateway.gateway.authenticator.tokens.keep_up()
+        await gateway.gateway.authenticator.tokens.refresh()
     assert provider.calls == {"jwks": 2}
     assert await status(gateway, provider.token()) == 200
     clock.advance(MAX_KEY_AGE_SECONDS)

@@ -7,9 +7,10 @@ from aiohttp import web
 
 from llmflow.core import config
 from proxy.endpoints import ENDPOINTS
-from proxy.rewrite import prepare
-from proxy.rewrite.isolation import Isolation
-from proxy.upstream.sse import EventReader
+from proxy.endpoints.rewriting.isolation import Isolation
+from proxy.endpoints.rewriting.prepare import prepare
+from proxy.engines.catalogue import Catalogue
+from proxy.engines.sse import EventReader
 from tests.support.configuration import model, pool
 
 
@@ -51,7 +52,7 @@ def body_for(path, part=None, **fields):
 
 def rewrite(path, body):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return prepare(raw, ENDPOINTS[path], CALLER, CONFIG, Isolation(CONFIG))
+    return prepare(raw, ENDPOINTS[path], CALLER, Catalogue.of(CONFIG), CONFIG.limits, Isolation(CONFIG))
 
 
 def sent(path, **fields):
@@ -60,7 +61,7 @@ def sent(path, **fields):
 
 def meter_for(path, engine="vllm", **fields):
     request = rewrite(path, body_for(path, model=MODELS[engine], **fields))
-    return request.endpoint.meter(request)
+    return ENDPOINTS[path].meter(request)
 
 
 def relayed(meter, *chunks):

@@ -5,7 +5,7 @@ import time_machine
 from django.db import OperationalError
 
 from accounts.actor import Actor
-from llmflow.core.db.queries import run_query
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy.models import ShareHour
 from proxy.scheduling import history
 from proxy.scheduling.history import ShareHistory
@@ -47,7 +47,8 @@ async def test_what_the_database_refused_is_stored_with_the_next_minute(transact
     minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
     with monkeypatch.context() as patch:
         patch.setattr(history, "add_to", refuse)
-        await minutes.flush()
+        with pytest.raises(DatabaseUnavailable):
+            await minutes.flush()
     await minutes.flush()
     assert await stored("org") == [("north", 2, 4, 6, 8)]
 

@@ -36,7 +36,7 @@ def breaker(gateway, upstream="gpu1"):
 
 async def check(gateway, engine, times=1):
     for _ in range(times):
-        await gateway.gateway.dispatcher.servers[engine.url].check()
+        await gateway.gateway.cluster.servers[engine.url].check()
 
 
 @pytest.mark.parametrize("streamed", [False, True])

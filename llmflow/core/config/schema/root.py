@@ -64,9 +64,9 @@ class Config(Section):
     scim: Scim | None = optional_block(Scim)
 
     @cached_property
-    def models_by_name(self) -> Mapping[str, Model]:
-        """Models under their names and their aliases."""
-        return {name: model for model in self.models.values() for name in (model.name, *model.aliases)}
+    def model_names(self) -> Mapping[str, str]:
+        """Each model's name, under that name and under its aliases."""
+        return {name: model.name for model in self.models.values() for name in (model.name, *model.aliases)}
 
     @cached_property
     def servers(self) -> Mapping[str, list[tuple[Model, Upstream]]]:

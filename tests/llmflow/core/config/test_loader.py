@@ -23,7 +23,7 @@ def problems(*parts):
 def test_the_example_loads():
     example = load(EXAMPLE)
     assert example.orgs["university"].share == Decimal("0.8125")
-    assert example.models_by_name["default"].served_name == "meta-llama/Llama-3.3-70B-Instruct"
+    assert example.models[example.model_names["default"]].served_name == "meta-llama/Llama-3.3-70B-Instruct"
     assert example.pools["b300"].queue_timeout == 120
 
 

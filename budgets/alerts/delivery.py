@@ -1,0 +1,38 @@
+"""Raises the alerts that are due, and sends those in the outbox."""
+
+import logging
+
+from budgets.alerts import channels, outbox
+from budgets.models import Alert
+from llmflow.core import config
+from llmflow.core.config import Config
+from llmflow.core.db.queries import run_query
+from llmflow.core.jobs import Job
+
+logger = logging.getLogger(__name__)
+
+_SENDERS = {Alert.Channel.WEBHOOK: channels.post, Alert.Channel.SMTP: channels.mail}
+
+
+def job() -> Job:
+    return Job("send-alerts", lambda: deliver(config.current()), config.current().budget_refresh)
+
+
+async def deliver(active: Config) -> None:
+    targets = {Alert.Channel.WEBHOOK: active.alerts.webhook_url, Alert.Channel.SMTP: active.alerts.smtp}
+    if configured := [channel for channel, target in targets.items() if target]:
+        await run_query(outbox.raise_alerts, configured)
+        for channel in configured:
+            await _empty(channel, active)
+
+
+async def _empty(channel: Alert.Channel, active: Config) -> None:
+    """Stops at the first failure, so that a channel that is down delays the other by one timeout only."""
+    while alert := await run_query(outbox.claim, channel):
+        try:
+            await _SENDERS[channel](alert.content, active)
+        except channels.Undelivered as error:
+            logger.warning("attempt %d to send %s failed: %s", alert.attempts, alert, error)
+            await run_query(outbox.mark_failed, alert, str(error))
+            return
+        await run_query(outbox.mark_sent, alert)

@@ -1,0 +1,1 @@
+"""Turns what a client sent into what an engine may be given."""

@@ -1,0 +1,46 @@
+"""Which models, pools and servers exist now. The rest of the gateway asks here, and not the file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Self
+
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Model, Pool, Upstream
+
+
+@dataclass(frozen=True)
+class ServerEntry:
+    base_url: str
+    pool: str
+    engine: str
+    max_active: int | None
+    drain: bool
+    # Each model that it serves, with that model's upstream for it.
+    uses: tuple[tuple[Model, Upstream], ...]
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """A snapshot. It never changes, so any thread may read it; the gateway replaces it whole."""
+
+    models: Mapping[str, Model]
+    # Each model's name, under that name and under its aliases.
+    model_names: Mapping[str, str]
+    pools: Mapping[str, Pool]
+    # By base URL.
+    servers: Mapping[str, ServerEntry]
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        servers = {}
+        for url, uses in config.servers.items():
+            model, drain = uses[0][0], any(upstream.drain for _, upstream in uses)
+            servers[url] = ServerEntry(url, model.pool, model.engine, config.max_active(url), drain, (*uses,))
+        return cls(config.models, config.model_names, config.pools, MappingProxyType(servers))
+
+    def model(self, name_or_alias: str) -> Model | None:
+        return self.models.get(self.model_names.get(name_or_alias, ""))
+
+    def servers_in(self, pool: str) -> list[ServerEntry]:
+        return [server for server in self.servers.values() if server.pool == pool]

@@ -1,0 +1,125 @@
+"""The connections to one server.
+
+An engine needs little of HTTP: no cookies, redirects, proxies or compression. A general client has
+them all, and costs about a third of a request's CPU time.
+"""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from llmflow.core.config.schema import Limits
+from llmflow.core.outbound import machine_trust
+from proxy.engines.connection import EngineConnection, Response
+
+# Both engines close a connection that has been idle for 5 s.
+KEEPALIVE_SECONDS = 4
+# A longer page is cut short. llama.cpp's /props holds a whole chat template.
+MAX_PAGE_BYTES = 1 << 20
+TRANSPORT_ERRORS = (OSError,)
+
+
+class NotConnected(OSError):
+    """The request cannot have reached the server."""
+
+
+class EngineClient:
+    """Each server has connections of its own, so one that hangs holds up no other.
+
+    The dispatcher bounds the connections, by bounding the requests.
+    """
+
+    def __init__(self, base_url: str, limits: Limits) -> None:
+        self.base_url = base_url
+        url = urlsplit(base_url)
+        self._tls = machine_trust() if url.scheme == "https" else None
+        self._host, self._port = url.hostname or "", url.port or (443 if self._tls else 80)
+        self._authority, self._root = url.netloc, url.path
+        # Ordered as they became idle.
+        self._idle: dict[EngineConnection, None] = {}
+        self.set_limits(limits)
+
+    def set_limits(self, limits: Limits) -> None:
+        self._connect_timeout = limits.upstream_connect_timeout
+
+    async def send(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
+        """Returns with the headers of the answer, which the caller must close.
+
+        Nothing is escaped here: the path and the headers are the gateway's own, and hold no line break.
+        """
+        fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        length = f"content-length: {len(body)}\r\n" if body else ""
+        head = f"{method} {self._root}{path} HTTP/1.1\r\nhost: {self._authority}\r\n{length}{fields}\r\n"
+        connection = self._take_idle() or await self._connect()
+        connection.transport.writelines([head.encode(), body])
+        response = Response(connection, self._keep)
+        try:
+            await response.wait_for_headers()
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    async def get(self, path: str, key: str | None) -> bytes:
+        """A page that the gateway reads for itself."""
+        page = bytearray()
+
+        def append(piece: bytes) -> bool:
+            page.extend(piece)
+            return len(page) >= MAX_PAGE_BYTES
+
+        with contextlib.closing(await self.send("GET", path, _credentials(key))) as response:
+            await response.pass_body_to(append)
+        return bytes(page)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[0].transport.abort()
+
+    def _take_idle(self) -> EngineConnection | None:
+        while self._idle:
+            connection, _ = self._idle.popitem()
+            is_recent = time.monotonic() - connection.idle_since < KEEPALIVE_SECONDS
+            if is_recent and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        return None
+
+    def _keep(self, connection: EngineConnection) -> None:
+        connection.idle_since = time.monotonic()
+        self._idle[connection] = None
+
+    async def _connect(self) -> EngineConnection:
+        def protocol() -> EngineConnection:
+            return EngineConnection(on_lost=lambda connection: self._idle.pop(connection, None))
+
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(self._connect_timeout):
+                return (await loop.create_connection(protocol, self._host, self._port, ssl=self._tls))[1]
+        except (OSError, UnicodeError) as error:
+            raise NotConnected(str(error)) from error
+
+
+@dataclass(frozen=True)
+class UpstreamClient:
+    """Sends one model's requests to one server."""
+
+    name: str
+    client: EngineClient
+    key: str | None
+
+    async def post(self, path: str, body: bytes, priority: int, request_id: str) -> Response:
+        # Built from nothing: no header of the client's reaches an engine.
+        headers = {
+            "content-type": "application/json",
+            "x-vllm-priority": str(priority),
+            "x-request-id": request_id,
+        }
+        return await self.client.send("POST", path, headers | _credentials(self.key), body)
+
+
+def _credentials(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}

@@ -1,0 +1,76 @@
+"""Keeps a `Server`, with its connections and its health checks, for each server in the catalogue."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Model
+from llmflow.core.config.secrets import read_secret
+from llmflow.core.jobs import Job, JobRunner
+from proxy.engines.catalogue import Catalogue, ServerEntry
+from proxy.engines.client import EngineClient, UpstreamClient
+from proxy.engines.servers import Server
+
+# By the model's name and the server's base URL.
+EngineKeys = dict[tuple[str, str], str | None]
+
+
+def read_engine_keys(catalogue: Catalogue, config: Config) -> EngineKeys:
+    return {
+        (model.name, url): read_secret(file, config)
+        if (file := upstream.key_file or model.key_file)
+        else None
+        for url, server in catalogue.servers.items()
+        for model, upstream in server.uses
+    }
+
+
+class Cluster:
+    def __init__(self, jobs: JobRunner, clock: Callable[[], float]) -> None:
+        self.servers: dict[str, Server] = {}
+        self._jobs, self._clock = jobs, clock
+        # By pool and model, then by base URL. Waiting requests hold these, so they are changed in place.
+        self._upstreams: dict[tuple[str, str], dict[str, UpstreamClient]] = {}
+        # Kept after their server has left the catalogue, since a stream may still be running on one.
+        self._clients: dict[str, EngineClient] = {}
+        self._health_checks: list[Job] = []
+
+    def configure(self, catalogue: Catalogue, keys: EngineKeys, config: Config) -> None:
+        self.servers = {url: self._server(entry, config) for url, entry in catalogue.servers.items()}
+        for upstreams in self._upstreams.values():
+            upstreams.clear()
+        for model in catalogue.models.values():
+            for upstream in model.upstreams.values():
+                server = self.servers[url := upstream.base_url]
+                client = UpstreamClient(upstream.name, server.client, keys[model.name, url])
+                server.key = client.key
+                self._upstreams.setdefault((model.pool, model.name), {})[url] = client
+        self._upstreams = {where: upstreams for where, upstreams in self._upstreams.items() if upstreams}
+
+    def upstreams_of(self, model: Model) -> Mapping[str, UpstreamClient]:
+        """By base URL. The mapping follows later changes to the catalogue."""
+        return self._upstreams.get((model.pool, model.name), {})
+
+    async def count_slots(self) -> None:
+        await asyncio.gather(*(server.count_slots() for server in self.servers.values()))
+
+    def start_health_checks(self, interval: float) -> None:
+        self._jobs.cancel(*self._health_checks)
+        self._health_checks = [
+            Job("check-servers", server.check, interval, at_start=True) for server in self.servers.values()
+        ]
+        self._jobs.start(*self._health_checks)
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+
+    def _server(self, entry: ServerEntry, config: Config) -> Server:
+        url = entry.base_url
+        if url not in self._clients:
+            self._clients[url] = EngineClient(url, config.limits)
+        self._clients[url].set_limits(config.limits)
+        if (known := self.servers.get(url)) is None or known.pool != entry.pool:
+            return Server(self._clients[url], entry, config.health, self._clock)
+        known.configure(entry, config.health)
+        return known

@@ -1,0 +1,60 @@
+"""The sink that answers an HTTP client."""
+
+from proxy.endpoints.error_formats import ErrorFormat
+from proxy.errors import ApiError
+from proxy.http.writers import Writer
+
+# A large answer goes out in pieces, so that a slow reader can be told from one that has stopped.
+PIECE_BYTES = 256 * 1024
+STREAM_HEADERS = {
+    b"content-type": b"text/event-stream; charset=utf-8",
+    b"cache-control": b"no-cache",
+    b"x-accel-buffering": b"no",
+}
+
+
+class HttpSink:
+    def __init__(self, writer: Writer, error_format: ErrorFormat, request_id: str) -> None:
+        self._writer, self._error_format = writer, error_format
+        self.watch = writer.watch
+        self.headers = dict.fromkeys((b"x-request-id", error_format.request_id_header), request_id.encode())
+        self._is_streaming = self._is_ending = False
+
+    def write(self, events: bytes, *, more: bool = True) -> bool:
+        if not self._is_streaming:
+            self._is_streaming = True
+            self._start(200, STREAM_HEADERS)
+        return self._writer.write_message({"type": "http.response.body", "body": events, "more_body": more})
+
+    async def finish(self, last: bytes, *, streamed: bool) -> None:
+        if streamed:
+            self._is_ending = True
+            self.write(last, more=False)
+            await self._writer.drain()
+        else:
+            await self.respond(200, last)
+
+    async def fail(self, error: ApiError) -> None:
+        """Says nothing in the middle of a plain answer, whose length will show that it broke off."""
+        if self._is_ending:
+            return
+        if self._is_streaming:
+            await self.finish(self._error_format.error_event(error), streamed=True)
+        else:
+            self.headers |= error.headers()
+            await self.respond(error.status, self._error_format.error_body(error))
+
+    async def respond(self, status: int, body: bytes) -> None:
+        self._is_ending = True
+        content = {b"content-type": b"application/json", b"content-length": b"%d" % len(body)}
+        self._start(status, {} if status == 204 else content)
+        for start in range(0, len(body) or 1, PIECE_BYTES):
+            end = start + PIECE_BYTES
+            self._writer.write_message(
+                {"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)}
+            )
+            await self._writer.drain()
+
+    def _start(self, status: int, content_headers: dict[bytes, bytes]) -> None:
+        headers = [*content_headers.items(), *self.headers.items()]
+        self._writer.write_message({"type": "http.response.start", "status": status, "headers": headers})

@@ -1,0 +1,1 @@
+"""Rate limits, budgets and holds, and the estimates that they rest on."""

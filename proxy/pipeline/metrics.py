@@ -1,0 +1,74 @@
+"""What requests did, for Prometheus. Every label comes from the configuration or the accounts."""
+
+import asyncio
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from budgets.ledger import Record
+from budgets.money import NANO
+from proxy.engines.failures import UpstreamFailure
+from proxy.errors import ApiError
+
+OVERHEAD_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1)
+UPSTREAM_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+disable_created_metrics()
+
+
+class RequestMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"llmflow_{name}", description, labels, registry=registry)
+
+        who = ("org", "team", "model")
+        self._requests = counter("requests", "Requests by how they ended", *who, "outcome", "status")
+        self._tokens = counter("tokens", "Tokens that the engines counted", *who, "kind")
+        self._gpu_hours = counter("gpu_hours", "GPU-hours charged", *who)
+        self._estimated = counter("usage_estimated", "Requests charged by an estimate", *who)
+        self._denied = counter("denied", "Requests that the gateway or an engine refused", "reason")
+        self._retries = counter(
+            "upstream_retries", "Attempts made again after a failure", "model", "upstream"
+        )
+        self._overhead = Histogram(
+            "llmflow_overhead_seconds",
+            "Time in the gateway, queue aside",
+            buckets=OVERHEAD_BUCKETS,
+            registry=registry,
+        )
+        self._upstream = Histogram(
+            "llmflow_upstream_seconds",
+            "Time at the engine",
+            ["model"],
+            buckets=UPSTREAM_BUCKETS,
+            registry=registry,
+        )
+
+    def count_request(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
+        """Counts on the loop's next turn, when the client has its answer."""
+        asyncio.get_running_loop().call_soon(self._count, record, overhead_seconds, upstream_seconds)
+
+    def _count(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
+        who = (record.org, record.team, record.model)
+        self._requests.labels(*who, record.outcome, record.status).inc()
+        if not record.attempts:
+            return
+        self._overhead.observe(overhead_seconds)
+        self._upstream.labels(record.model).observe(upstream_seconds)
+        self._gpu_hours.labels(*who).inc(record.cost / NANO)
+        if record.estimated:
+            self._estimated.labels(*who).inc()
+        counts = {
+            "prompt": record.prompt_tokens,
+            "completion": record.completion_tokens,
+            "cached": record.cached_tokens,
+        }
+        for kind, tokens in counts.items():
+            if tokens:
+                self._tokens.labels(*who, kind).inc(tokens)
+
+    def count_retry(self, record: Record) -> None:
+        self._retries.labels(record.model, record.upstream).inc()
+
+    def count_error(self, error: ApiError) -> None:
+        if not isinstance(error, UpstreamFailure):
+            self._denied.labels(error.code).inc()

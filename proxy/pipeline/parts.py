@@ -1,0 +1,28 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from budgets.ledger import Ledger
+from llmflow.core.config import Config
+from proxy.endpoints.rewriting.isolation import Isolation
+from proxy.engines.catalogue import Catalogue
+from proxy.limits.budgets import Budgets
+from proxy.limits.counters import Counters
+from proxy.limits.estimates import Estimator
+from proxy.pipeline.metrics import RequestMetrics
+from proxy.scheduling.dispatcher import Dispatcher
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Parts:
+    """The parts of the gateway that a request uses. After a reload, it keeps those that it began with."""
+
+    config: Config
+    catalogue: Catalogue
+    isolation: Isolation
+    counters: Counters
+    budgets: Budgets
+    estimator: Estimator
+    dispatcher: Dispatcher
+    ledger: Ledger
+    metrics: RequestMetrics
+    clock: Callable[[], float]

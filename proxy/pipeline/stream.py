@@ -1,0 +1,46 @@
+"""The client's side of a stream. It outlasts an attempt, so that heartbeats go on during a retry's wait."""
+
+from collections.abc import Callable
+from typing import Self
+
+from proxy.pipeline.interrupts import IdleTimer
+from proxy.pipeline.request import Sink
+
+HEARTBEAT = b": keep-alive\n\n"
+
+
+class OutgoingStream:
+    def __init__(self, sink: Sink, heartbeat_seconds: float) -> None:
+        self._sink, self._heartbeat_seconds = sink, heartbeat_seconds
+        self._heartbeats: IdleTimer | None = None
+        self.is_full = False
+        # Set by the attempt that is writing to this stream.
+        self.on_room: Callable[[], None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._heartbeats:
+            self._heartbeats.__exit__()
+
+    def start_heartbeats(self) -> None:
+        """Keeps the proxies between the client and the gateway from closing a silent stream.
+
+        A heartbeat commits the status to 200, so call this only once an engine has accepted the request.
+        """
+        self._heartbeats = self._heartbeats or IdleTimer(self._heartbeat_seconds, self._send_heartbeat)
+
+    def write(self, events: bytes) -> None:
+        if self._heartbeats:
+            self._heartbeats.touch()
+        self.is_full = not self._sink.write(events)
+
+    def resume(self) -> None:
+        self.is_full = False
+        if self.on_room:
+            self.on_room()
+
+    def _send_heartbeat(self) -> None:
+        if not self.is_full:
+            self.write(HEARTBEAT)

@@ -1,0 +1,159 @@
+"""Keeps this replica's connection and lease. After any trouble it reconnects and sends what it holds."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import redis
+
+from llmflow.core.config import Config
+from llmflow.core.config.secrets import SecretError, read_secret
+from proxy.errors import ApiError, redis_unavailable
+from proxy.redis.connection import DEADLINE_SECONDS, OnAnswer, ScriptConnection
+
+logger = logging.getLogger(__name__)
+
+RENEWAL_MS = 1000
+LEASE_MS = 5000
+RECONNECT_SECONDS = 0.2
+
+FAILURES = (redis.RedisError, OSError, SecretError, ValueError)
+
+
+def url_of(config: Config) -> str:
+    assert config.redis
+    return read_secret(config.redis.url_file, config)
+
+
+def describe(error: Exception) -> str:
+    """In words of our own, since the client's may quote the URL."""
+    if isinstance(error, SecretError | redis.ResponseError):
+        return str(error)
+    if isinstance(error, ValueError):
+        return "url_file must hold a URL: redis://:password@host:port/0"
+    if isinstance(error, TimeoutError | redis.TimeoutError):
+        return "it does not answer"
+    if isinstance(error, redis.AuthenticationError):
+        return "it refuses the user name or the password"
+    return "the connection failed"
+
+
+class RedisClient:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        # Replica IDs sort by age.
+        self.replica = f"{time.time_ns()}-{os.getpid()}-{secrets.token_hex(4)}"
+        # Whether Redis answers, and is not waiting for the replicas to send their state again.
+        self.is_ready = False
+        # True on the oldest replica, which does the work that only one should do.
+        self.is_leader = False
+        # Redis forgets what this replica held when it reconnects, so each of these sends its part again.
+        self.on_connect: list[Callable[[], None]] = []
+        self.on_renewal: list[Callable[[], None]] = []
+        self.listeners: dict[str, Callable[[Any], None]] = {"closed": lambda event: self.renew()}
+        self._connection: ScriptConnection | None = None
+        self._session = self._expires = 0
+        self._next_renewal: asyncio.TimerHandle | None = None
+        self._failing = False
+        self._tried = asyncio.Event()
+
+    async def start(self) -> None:
+        """Waits for the first attempt only: without Redis the gateway starts, and says what is wrong."""
+        self._task = asyncio.create_task(self._stay_joined())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._tried.wait(), LEASE_MS / 1000)
+
+    async def close(self) -> None:
+        self._stop_renewing()
+        self.listeners.clear()
+        with contextlib.suppress(ApiError):
+            await self.ask("leave")
+        self._task.cancel()
+        await asyncio.gather(self._task, return_exceptions=True)
+
+    def problem(self) -> str | None:
+        if self.is_ready:
+            return None
+        return "the state in Redis is being rebuilt" if self._connection else "Redis cannot be reached"
+
+    def post(self, *step: Any, on_answer: OnAnswer | None = None) -> bool:
+        """Says whether there is a connection. The next reconnect makes up for a lost step."""
+        if self._connection:
+            self._connection.post(step, on_answer)
+        return self._connection is not None
+
+    async def ask(self, *step: Any) -> Any:
+        """The step's result, or a 503. It is carried out even if the caller is cancelled."""
+        answered: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+        def on_answer(result: Any) -> None:
+            if not answered.done():
+                answered.set_result(result)
+
+        if self.post(*step, on_answer=on_answer) and (result := await answered):
+            return result
+        raise redis_unavailable()
+
+    def renew(self) -> None:
+        self._stop_renewing()
+        self.post("renew", LEASE_MS, RENEWAL_MS, on_answer=self._note_renewal)
+
+    async def _stay_joined(self) -> None:
+        while True:
+            try:
+                await self._join()
+            except FAILURES as error:
+                if not self._failing:
+                    logger.error("new requests are refused, as Redis cannot be used: %s", describe(error))
+            except Exception:
+                logger.exception("the connection to Redis failed, and will start again")
+            self._failing = True
+            self._tried.set()
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _join(self) -> None:
+        self._session += 1
+        # Read each time, so that a new password or address needs no restart.
+        url = await asyncio.wait_for(asyncio.to_thread(url_of, self.config), 5 * DEADLINE_SECONDS)
+        connection = ScriptConnection(url, self.replica, self._session, self._on_event)
+        try:
+            await connection.open()
+            self._connection = connection
+            self.post("join", RENEWAL_MS, self._expires)
+            self.renew()
+            for send_state in self.on_connect:
+                send_state()
+            await connection.run()
+        finally:
+            self._connection, self.is_ready = None, False
+            self._stop_renewing()
+            await connection.close()
+
+    def _on_event(self, topic: str, event: Any) -> None:
+        if listener := self.listeners.get(topic):
+            listener(event)
+
+    def _note_renewal(self, lease: dict[str, Any] | None) -> None:
+        if not lease:
+            return
+        self._expires, self.is_ready = lease["expires"], not lease["opens_in"]
+        self.is_leader = lease["oldest"] == self.replica
+        self._stop_renewing()
+        delay = min(lease["opens_in"] or RENEWAL_MS, RENEWAL_MS) / 1000
+        self._next_renewal = asyncio.get_running_loop().call_later(delay, self.renew)
+        if self.is_ready:
+            if self._failing:
+                logger.info("Redis is in use again")
+            self._failing = False
+            self._tried.set()
+        for callback in self.on_renewal:
+            callback()
+
+    def _stop_renewing(self) -> None:
+        if self._next_renewal:
+            self._next_renewal.cancel()

@@ -1,0 +1,110 @@
+"""One connection to Redis, which carries all of a replica's steps and all the events published to it.
+
+A step is one function of the Lua script. Steps run in the order in which they were posted, and an answer
+comes after the events that preceded it. What is posted in one turn of the event loop travels as one call.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import orjson
+from redis.asyncio.connection import Connection, parse_url
+
+DEADLINE_SECONDS = 2.0
+DEADLINE_CHECKS = 8
+
+SCRIPT = "\n".join(
+    (Path(__file__).parent / "lua" / f"{name}.lua").read_text()
+    for name in ("prelude", "leases", "budgets", "rates", "slots", "main")
+)
+
+# Is given the step's result, or None if the connection ended first.
+OnAnswer = Callable[[Any], None]
+
+
+def channels_of(url: str) -> str:
+    """The prefix of our channels. Redis shares channels between databases, so it names the database."""
+    return f"llmflow:{parse_url(url).get('db', 0)}:"
+
+
+class ScriptConnection:
+    def __init__(self, url: str, replica: str, session: int, on_event: Callable[[str, Any], None]) -> None:
+        options: dict[str, Any] = {**parse_url(url), "protocol": 3, "socket_timeout": None}
+        self._redis = options.pop("connection_class", Connection)(**options)
+        self._channels, self._replica, self._session = channels_of(url), replica, session
+        self._on_event = on_event
+        self._steps: list[bytes] = []
+        self._unsent: list[OnAnswer | None] = []
+        self._unanswered: deque[list[OnAnswer | None]] = deque()
+        self._posted = asyncio.Event()
+        self._silent_checks = 0
+
+    async def open(self) -> None:
+        async with asyncio.timeout(DEADLINE_SECONDS):
+            await self._redis.send_command("SCRIPT", "LOAD", SCRIPT)
+            self._digest = await self._redis.read_response()
+            await self._redis.send_command("SUBSCRIBE", self._channels + self._replica)
+            await self._redis.read_response(push_request=True)
+
+    def post(self, step: tuple[Any, ...], on_answer: OnAnswer | None) -> None:
+        self._steps.append(orjson.dumps(step))
+        self._unsent.append(on_answer)
+        self._posted.set()
+
+    async def run(self) -> None:
+        """Runs until the connection fails, and raises the cause."""
+        loops = [asyncio.create_task(loop()) for loop in (self._write, self._read, self._watch)]
+        try:
+            await next(asyncio.as_completed(loops))
+        finally:
+            for loop in loops:
+                loop.cancel()
+            await asyncio.gather(*loops, return_exceptions=True)
+
+    async def close(self) -> None:
+        for call in (*self._unanswered, self._unsent):
+            for on_answer in filter(None, call):
+                on_answer(None)
+        await self._redis.disconnect(nowait=True)
+
+    async def _write(self) -> None:
+        head = ("EVALSHA", self._digest, 0, self._channels, self._replica, self._session)
+        while await self._posted.wait():
+            self._posted.clear()
+            self._unanswered.append(self._unsent)
+            steps, self._steps, self._unsent = self._steps, [], []
+            await self._redis.send_packed_command(self._redis.pack_command(*head, *steps), check_health=False)
+
+    async def _read(self) -> None:
+        while True:
+            received = await self._redis.read_response(push_request=True)
+            if isinstance(received, list):
+                self._pass_on(orjson.loads(received[2]))
+            else:
+                events, results = orjson.loads(received)
+                self._pass_on(events)
+                self._answer(results)
+
+    def _pass_on(self, events: list[Any]) -> None:
+        for topic, event in events:
+            self._on_event(topic, event)
+
+    def _answer(self, results: list[Any]) -> None:
+        self._silent_checks = 0
+        call = self._unanswered[0]
+        for place, result in enumerate(results):
+            # One at a time, so that `close` finds the rest if this one raises.
+            on_answer, call[place] = call[place], None
+            if on_answer:
+                on_answer(result)
+        self._unanswered.popleft()
+
+    async def _watch(self) -> None:
+        """Counts checks and not seconds, so that a pause of this process is not blamed on Redis."""
+        while self._silent_checks < DEADLINE_CHECKS:
+            await asyncio.sleep(DEADLINE_SECONDS / DEADLINE_CHECKS)
+            self._silent_checks += bool(self._unanswered)
+        raise TimeoutError

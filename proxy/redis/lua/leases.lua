@@ -1,0 +1,53 @@
+-- A replica has one lease on all that it holds or waits for. Times are in milliseconds.
+
+local leases, sessions = key('leases'), key('sessions')
+
+local function release(holder)
+  for _, releaser in ipairs(releasers) do
+    releaser(holder)
+  end
+end
+
+local function dismiss(holder)
+  release(holder)
+  redis.call('ZREM', leases, holder)
+  redis.call('HDEL', sessions, holder)
+end
+
+-- Grants nothing for a while, so that the replicas can send again what they hold.
+local function close(period)
+  redis.call('SET', key('opens_at'), now + period)
+  publish('closed', true)
+end
+
+function steps.renew(term, period)
+  local newest = tonumber(redis.call('ZRANGE', leases, -1, -1, 'WITHSCORES')[2])
+  redis.call('ZADD', leases, now + term, replica)
+  local expired = redis.call('ZRANGEBYSCORE', leases, '-inf', now)
+  -- If nobody at all has been heard from, it is Redis that was away, and the expired may well be alive.
+  if not newest or (#expired > 0 and newest - term + 2 * period < now) then
+    close(period)
+  end
+  for _, holder in ipairs(expired) do
+    dismiss(holder)
+  end
+  local oldest = replica
+  for _, holder in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
+    oldest = holder < oldest and holder or oldest
+  end
+  return { expires = now + term, opens_in = opens_in(), oldest = oldest }
+end
+
+-- The steps that follow in the same call say what the replica holds now.
+function steps.join(period, expires)
+  -- A lease that is shorter than the replica was told comes from an old copy of the data, or from none.
+  if expires > now and (tonumber(redis.call('ZSCORE', leases, replica)) or 0) < expires then
+    close(period)
+  end
+  release(replica)
+  redis.call('HSET', sessions, replica, session)
+end
+
+function steps.leave()
+  dismiss(replica)
+end

@@ -1,0 +1,122 @@
+"""One pool's scheduler on the event loop: its clock, its one timer, and the delivery of its decisions."""
+
+import asyncio
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+
+from fairshare.scheduler import Decision, Scheduler, Settings, SlotSeconds, Snapshot, Ticket
+from llmflow.core.config import Config
+from llmflow.core.config.schema import Pool
+from proxy.engines.servers import Server
+from proxy.limits.counters import Hold
+
+# uvloop's timers count in milliseconds, and a shorter one would spin.
+SHORTEST_DELAY = 0.001
+
+Listener = Callable[[Decision], None]
+# Gives the hold that a request needs, so that a `RedisQueue` can place it together with the slots.
+WantedHold = Callable[[], Hold | None]
+
+
+class PoolQueue:
+    scheduler_class = Scheduler
+
+    def __init__(
+        self, pool: Pool, servers: Collection[Server], config: Config, clock: Callable[[], float]
+    ) -> None:
+        self.name = pool.name
+        # By address, which is how the scheduler and the other replicas know a server.
+        self.servers: dict[str, Server] = {}
+        self.tokens_in_flight: Counter[str] = Counter()
+        self._clock = clock
+        self._scheduler = self.scheduler_class(_settings(pool, servers, config), clock())
+        self._listeners: dict[Ticket, Listener] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+        self.configure(pool, servers, config)
+
+    def configure(self, pool: Pool, servers: Collection[Server], config: Config) -> None:
+        self._adopt(_settings(pool, servers, config), servers)
+
+    def withdraw(self) -> None:
+        self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
+
+    def _adopt(self, settings: Settings, servers: Collection[Server]) -> None:
+        for former in self.servers.values():
+            former.on_change = lambda server: None
+        self.servers = {server.base_url: server for server in servers}
+        for server in servers:
+            server.on_change = self._follow
+        states = {server.base_url: server.state for server in servers}
+        self._carry_out(self._scheduler.reconfigure(settings, self._clock(), states))
+
+    def submit(self, ticket: Ticket, listener: Listener, wanted_hold: WantedHold) -> None:
+        """Queues a ticket, or queues it again. The listener may hear of it before this returns."""
+        enter = self._scheduler.requeue if ticket in self._listeners else self._scheduler.submit
+        self._listeners[ticket] = listener
+        self._carry_out(enter(ticket, self._clock()))
+
+    def answer_began(self, ticket: Ticket) -> None:
+        self._carry_out(self._scheduler.answer_began(ticket, self._clock()))
+
+    def finish(self, ticket: Ticket) -> None:
+        if self._listeners.pop(ticket, None):
+            self._carry_out(self._scheduler.finish(ticket, self._clock()))
+
+    def charge(self, org: str, usage: float) -> None:
+        self._scheduler.charge(org, usage, self._clock())
+
+    def snapshot(self) -> Snapshot:
+        return self._scheduler.snapshot(self._clock())
+
+    def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
+        return self._scheduler.drain_slot_seconds(self._clock())
+
+    def tick(self) -> None:
+        self.stop_timer()
+        self._carry_out(self._scheduler.tick(self._clock()))
+
+    def stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._timer_due = None, math.inf
+
+    def _follow(self, server: Server) -> None:
+        self._carry_out(self._scheduler.set_max_active(server.base_url, server.max_active, self._clock()))
+        self._carry_out(self._scheduler.set_server_state(server.base_url, server.state, self._clock()))
+
+    def _deliver(self, decision: Decision) -> None:
+        self._listeners[decision.ticket](decision)
+
+    def _carry_out(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            self._deliver(decision)
+        # A timer that has become too early is left to run: a needless tick costs less than moving it.
+        if (due := self._scheduler.next_tick) is not None and due < self._timer_due:
+            self.stop_timer()
+            delay = max(due - self._clock(), SHORTEST_DELAY)
+            self._timer, self._timer_due = asyncio.get_running_loop().call_later(delay, self.tick), due
+
+
+def _settings(pool: Pool, servers: Collection[Server], config: Config) -> Settings:
+    return settings_of(pool, {server.base_url: server.max_active for server in servers}, config)
+
+
+def settings_of(pool: Pool, max_active: Mapping[str, int | None], config: Config) -> Settings:
+    return Settings(
+        capacity=pool.capacity,
+        shares={org.name: org.share for org in config.orgs.values()},
+        servers=max_active,
+        weights={team.name: team.weight for org in config.orgs.values() for team in org.teams.values()},
+        overcommit=pool.overcommit,
+        headroom=pool.headroom,
+        queue_size=pool.queue_size,
+        queue_bytes=pool.queue_bytes,
+        queue_timeout=pool.queue_timeout,
+        batch_queue_timeout=pool.batch_queue_timeout,
+        reclaim_after=pool.reclaim_after,
+        reclaim_streams=pool.reclaim_streams,
+        half_life=config.fairshare.half_life,
+    )

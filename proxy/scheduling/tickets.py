@@ -1,0 +1,152 @@
+"""One request's ticket in its pool's queue, from its first wait to the end of its last attempt."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from accounts.callers import Caller
+from fairshare.scheduler import Decision, Dispatch, Reason, Reclaim, Refusal, ServerState, Ticket
+from proxy.endpoints.prepared import PreparedRequest
+from proxy.engines.client import UpstreamClient
+from proxy.engines.servers import Server
+from proxy.errors import ApiError, redis_unavailable, unavailable
+from proxy.scheduling.metrics import QueueMetrics
+from proxy.scheduling.queue import PoolQueue, WantedHold
+
+# A client may ask for any number, and the other replicas must be able to read it.
+MAX_TOKENS = 10**12
+
+
+@dataclass(slots=True)
+class Assignment:
+    """The server, priority and slots for one attempt."""
+
+    upstream: UpstreamClient
+    priority: int
+    borrowed: bool
+    server: Server
+    slots: int
+    trial: bool
+
+
+class Reclaimed(ApiError):
+    """An owner needs the slots. A client hears of it only if its answer had begun."""
+
+    def __init__(self) -> None:
+        message = (
+            "This stream ran on borrowed capacity, and its owner needed it back. Send the request again."
+        )
+        super().__init__(503, "reclaimed", message, retry_after=1)
+
+
+class TicketHolder:
+    """Leaving the block gives up whatever the request holds or waits for."""
+
+    def __init__(
+        self,
+        queue: PoolQueue,
+        upstreams: Mapping[str, UpstreamClient],
+        caller: Caller,
+        request: PreparedRequest,
+        metrics: QueueMetrics,
+    ) -> None:
+        self._queue, self._upstreams, self._metrics = queue, upstreams, metrics
+        self._ticket = Ticket(
+            org=caller.org,
+            team=caller.team,
+            person=caller.person,
+            servers=upstreams,
+            slots=request.work.sequences,
+            batch=request.batch,
+            size=len(request.body),
+            streams=request.work.stream,
+            tokens=min(request.expected_tokens, MAX_TOKENS),
+        )
+        self._tokens_in_flight = 0
+        self._decision: Dispatch | Refusal | None = None
+        self._decided: asyncio.Future[None] | None = None
+        self._interrupt: Callable[[Exception], None] | None = None
+        self._is_reclaimed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._count_tokens(0)
+        self._queue.finish(self._ticket)
+
+    def ask(self, wanted_hold: WantedHold) -> bool:
+        """Asks for slots, giving up any that it holds. Says whether it has to `wait`."""
+        self._count_tokens(0)
+        self._decision, self._is_reclaimed = None, False
+        self._queue.submit(self._ticket, self._on_decision, wanted_hold)
+        return self._decision is None
+
+    async def wait(self) -> None:
+        self._decided = asyncio.get_running_loop().create_future()
+        await self._decided
+
+    def assignment(self) -> Assignment:
+        """The scheduler's decision. If that is a refusal, it is raised."""
+        decision = self._decision
+        assert decision is not None
+        if isinstance(decision, Refusal):
+            self._metrics.count_refusal(self._queue.name, self._ticket.org, decision.reason)
+            raise _refusal(decision.reason)
+        if decision.server not in self._upstreams:  # A reload took it away while this task was waking.
+            raise _refusal(Reason.NO_SERVER)
+        self._count_tokens(self._ticket.tokens)
+        upstream, server = self._upstreams[decision.server], self._queue.servers[decision.server]
+        return Assignment(
+            upstream, decision.priority, decision.borrowed, server, decision.slots, decision.trial
+        )
+
+    def begin_attempt(self, interrupt: Callable[[Exception], None]) -> None:
+        """From now on, a reclaim calls `interrupt` with `Reclaimed`."""
+        if self._is_reclaimed:
+            raise Reclaimed
+        self._interrupt = interrupt
+
+    def answer_began(self) -> None:
+        # A reclaim that has not yet been carried out is called off: the scheduler seeks another victim.
+        self._is_reclaimed = False
+        self._queue.answer_began(self._ticket)
+
+    def avoid(self, server: Server) -> None:
+        self._ticket.avoid = {*self._ticket.avoid, server.base_url}
+
+    def has_other_server(self) -> bool:
+        untried = self._upstreams.keys() - self._ticket.avoid
+        return any(self._queue.servers[url].state is not ServerState.DOWN for url in untried)
+
+    def _on_decision(self, decision: Decision) -> None:
+        if isinstance(decision, Reclaim):
+            self._is_reclaimed = True
+            # Not at once: this may be the victim's own task, which cannot be interrupted while it runs.
+            asyncio.get_running_loop().call_soon(self._stop_attempt)
+        else:
+            self._decision = decision
+            if self._decided and not self._decided.done():
+                self._decided.set_result(None)
+
+    def _stop_attempt(self) -> None:
+        if self._is_reclaimed and self._interrupt:
+            self._interrupt(Reclaimed())
+
+    def _count_tokens(self, tokens: int) -> None:
+        self._queue.tokens_in_flight[self._ticket.org] += tokens - self._tokens_in_flight
+        self._tokens_in_flight = tokens
+
+
+def _refusal(reason: Reason) -> ApiError:
+    if reason is Reason.SHED:
+        message = (
+            "The queue is full, and you have the most in it for your share. Send fewer requests at once."
+        )
+        return ApiError(429, "queue_full", message, retry_after=5)
+    if reason is Reason.CUT_OFF:
+        return redis_unavailable()
+    if reason is Reason.TIMEOUT:
+        return unavailable("queue_timeout", "No slot became free within the time that a request may wait.")
+    return unavailable("no_healthy_upstream", "No engine for this model is available.")

@@ -1,1 +1,0 @@
-"""Talking to an engine: the connection, its event stream, and what its failures mean."""

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from proxy.endpoints import ENDPOINTS
+from proxy.endpoints.rewriting.parsing import MAX_CONTAINERS, parse
+from proxy.endpoints.rewriting.prepare import REMOVED_FIELDS
+from proxy.errors import ApiError
+from tests.proxy.endpoints.samples import body_for, rewrite
+from tests.support.configuration import model, pool
+
+READ = [
+    *("n", "n_cmpl", "n_predict", "best_of", "max_tokens", "max_completion_tokens", "max_output_tokens"),
+    *("stream", "stream_options", "messages", "prompt", "input", "content", "tools", "type", "tokens"),
+    *("documents", "query", "data_1", "url", "uuid", "data", "encoding_format", "background", "add_special"),
+]
+PATHS = st.sampled_from(sorted(ENDPOINTS))
+TEXT = st.text('a"\\{,:\n\0é🙂', max_size=8)
+
+
+def values(keys):
+    leaves = st.none() | st.booleans() | st.integers(-2, 200) | st.sampled_from([2.0, 0.5, "8", "true", "é"])
+    return st.recursive(
+        leaves,
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+        max_leaves=5,
+    )
+
+
+KEYS = st.sampled_from(READ + sorted(REMOVED_FIELDS))
+
+
+@given(PATHS, st.dictionaries(KEYS, values(KEYS), max_size=4))
+def test_any_body_is_refused_clearly_or_sent_as_it_was_counted(path, fields):
+    try:
+        request = rewrite(path, body_for(path, model="limited") | fields)
+    except ApiError as error:
+        assert error.status == 400
+        return
+    body, work = json.loads(request.body), request.work
+    assert not REMOVED_FIELDS & set(body)
+    assert body.get("stream", False) is work.stream
+    if work.generates:
+        assert not {"n_cmpl", "n_predict", "max_completion_tokens"} & set(body)
+        assert body.get("n", 1) * work.prompts <= work.sequences
+        assert body.get("max_tokens", body.get("max_output_tokens")) == work.max_tokens <= 100
+
+
+@given(PATHS, st.dictionaries(TEXT.map("x-{}".format), values(TEXT), max_size=3))
+def test_unknown_fields_pass_through(path, fields):
+    assert fields.items() <= json.loads(rewrite(path, body_for(path) | fields).body_with(3)).items()
+
+
+@given(PATHS, st.integers(0, 200), st.integers(0, 3), st.binary(max_size=4))
+def test_a_damaged_body_is_refused_or_sent_as_sound_json(path, at, lost, junk):
+    raw = json.dumps(body_for(path)).encode()
+    at %= len(raw)
+    try:
+        request = rewrite(path, raw[:at] + junk + raw[at + lost :])
+    except ApiError as error:
+        assert error.status in (400, 404)
+    else:
+        assert json.loads(request.body)["model"] == "smollm2"
+
+
+def bad_bodies(path):
+    def plus(field):
+        return json.dumps(body_for(path)).encode()[:-1] + b", " + field + b"}"
+
+    return [
+        (b"", 400, "not valid JSON"),
+        (b"model=chat", 400, "not valid JSON"),
+        (b"\xff\xfe{}", 400, "UTF-8"),
+        (b'["chat"]', 400, "JSON object"),
+        (plus(b'"seed": NaN'), 400, "NaN"),
+        (plus(b'"seed": ' + b"9" * 5000), 400, "long number"),
+        (plus(b'"user": "\\ud800"'), 400, "cannot be passed on"),
+        (plus(b'"model": "chat"'), 400, "duplicate"),
+        (plus(b'"a": {"b": 1, "b": 2}'), 400, "duplicate"),
+        (plus(b'"pri\\u006frity": -1'), 400, "escapes"),
+        (plus(b'"a": ' + b"[" * 300 + b"]" * 300), 400, "nested"),
+        (plus(b'"a": ' + b"[" * 20_000 + b"]" * 20_000), 400, "nested"),
+        (plus(b'"a": "' + b"a" * 50_000 + b'"'), 413, "50000 bytes"),
+        (body_for(path, model=["chat"]), 400, '"model"'),
+        (body_for(path, model="absent"), 404, "does not exist"),
+        (body_for(path, stream="perhaps"), 400, '"stream"'),
+        (dict.fromkeys(body_for(path), 7) | {"model": "chat"}, 400, "required"),
+        ({"model": "chat"}, 400, '"'),
+    ]
+
+
+async def test_bad_input_is_refused_in_the_endpoints_dialect_and_takes_nothing(start_gateway, engine):
+    gateway = await start_gateway("limits { max_body_bytes = 50000 }", pool(capacity=1), model(engine.url))
+    gateway.key = await gateway.new_key(max_inflight=1)
+    for path in ENDPOINTS:
+        for body, status, cause in bad_bodies(path):
+            reply = await gateway.post(path, body)
+            assert (reply.status, cause in reply.error["message"]) == (status, True), (path, reply.error)
+            if path.startswith("/v1/messages"):
+                assert reply.json()["type"] == "error"
+            else:
+                assert set(reply.error) == {"message", "type", "param", "code"}
+    assert engine.received == []
+    assert (await gateway.chat()).status == 200
+
+
+def test_objects_are_bounded_and_brackets_in_a_prompt_are_not():
+    body = {"path": "C:\\", "prompt": '"{[' * MAX_CONTAINERS}
+    assert parse(json.dumps(body).encode()) == body
+    with pytest.raises(ApiError) as raised:
+        parse(json.dumps(body | {"messages": [{}] * MAX_CONTAINERS}).encode())
+    assert "objects and lists" in raised.value.message

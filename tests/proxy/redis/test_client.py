@@ -1,0 +1,113 @@
+"""Leases and recovery, on a real Redis whose script reads a clock that the test moves."""
+
+import asyncio
+
+import pytest
+
+from proxy.errors import ApiError
+from proxy.limits.redis_counters import RedisCounters
+from proxy.redis.client import RedisClient
+from tests.proxy.limits.test_counters import admission, cap, refuser
+from tests.support.clock import eventually
+from tests.support.redis import PASSWORD
+
+REBUILDING = "the state in Redis is being rebuilt"
+
+
+async def renew(client):
+    client.renew()
+    await client.ask("ping")
+
+
+async def reopen(clients, clock):
+    await eventually(lambda: all(client.problem() == REBUILDING for client in clients))
+    for client in clients:
+        await renew(client)
+    clock.advance(1)
+    for client in clients:
+        await renew(client)
+
+
+async def test_what_a_dead_replica_held_returns_when_its_lease_ends(join, clock, redis_server):
+    alive, dead = await join(RedisCounters), await join(RedisCounters)
+    await dead.admit(running := admission(max_inflight=1), [])
+    await dead.hold(running, [cap(10)], 10)
+    join.clients.pop()._task.cancel()
+    for _ in range(5):
+        assert await refuser(alive, admission(max_inflight=1)) == "max_inflight"
+        clock.advance(1)
+        await renew(join.clients[0])
+    assert redis_server.held() == {}
+    assert await refuser(alive, admission(max_inflight=1)) is None
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["empty", "an old copy"])
+async def test_lost_state_is_said_again_and_nothing_is_granted_meanwhile(join, clock, redis_server, saved):
+    first, second = await join(RedisCounters), await join(RedisCounters)
+    if saved:
+        redis_server.client.save()
+    clock.advance(1)
+    for client in join.clients:
+        await renew(client)
+    await first.catch_up([(cap(10), 3)])
+    await first.admit(running := admission(max_inflight=1), [])
+    await first.hold(running, [cap(10)], 4)
+    redis_server.stop()
+    await eventually(lambda: not any(client.is_ready for client in join.clients))
+    redis_server.start()
+    clock.advance(0)
+    await eventually(lambda: all(client.problem() == REBUILDING for client in join.clients))
+    with pytest.raises(ApiError, match="redis_unavailable"):
+        await second.admit(admission(), [])
+    await reopen(join.clients, clock)
+    assert await second.balances([cap(10)]) == [(3, 4)]
+    assert await refuser(second, admission(max_inflight=1)) == "max_inflight"
+    await first.settle(running, 0, [], 0)
+    assert redis_server.held() == {}
+
+
+async def test_a_frozen_redis_refuses_and_keeps_nothing_of_what_it_was_sent(join, redis_server):
+    live = await join(RedisCounters)
+    await live.admit(ending := admission(max_inflight=2), [])
+    redis_server.freeze()
+    with pytest.raises(ApiError, match="redis_unavailable"):
+        await live.admit(admission(max_inflight=2), [])
+    assert join.clients[0].problem() == "Redis cannot be reached"
+    await live.settle(ending, 0, [], 0)
+    redis_server.thaw()
+    await eventually(lambda: join.clients[0].is_ready)
+    assert redis_server.held() == {}
+
+
+async def test_a_request_that_leaves_before_the_answer_keeps_nothing(join, redis_server):
+    live, leaving = await join(RedisCounters), admission(max_inflight=1)
+    asking = asyncio.create_task(live.admit(leaving, []))
+    await asyncio.sleep(0)
+    asking.cancel()
+    await live.settle(leaving, 0, [], 0)
+    assert redis_server.held() == {}
+
+
+async def test_no_request_can_overflow_a_count(join):
+    live = await join(RedisCounters)
+    await live.admit(huge := admission(10**30, tpm=10), [cap(10)])
+    assert await live.hold(huge, [cap(10)], 10**30) is None
+    await live.settle(huge, 0, [], 0)
+    assert await live.balances([cap(10)]) == [(0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("url", "said"),
+    [
+        ("redis://:wrong-{password}@127.0.0.1:{port}", "refuses the user name or the password"),
+        ("redis://:{password}", "must hold a URL"),
+        ("http://:{password}@127.0.0.1:{port}", "must hold a URL"),
+    ],
+)
+async def test_a_bad_url_is_explained_and_never_logged(redis_server, configure, caplog, url, said):
+    (redis_server.folder / "url").write_text(url.format(password=PASSWORD, port=redis_server.port))
+    client = RedisClient(configure(redis_server.hcl))
+    await client.start()
+    await client.close()
+    assert said in caplog.text
+    assert PASSWORD not in caplog.text and "127.0.0.1" not in caplog.text

@@ -1,0 +1,92 @@
+"""A whole gateway on a real Redis, in this process."""
+
+import asyncio
+
+import pytest
+
+from accounts.models import Key
+from llmflow.core.db.queries import run_query
+from tests.support.clock import eventually
+from tests.support.configuration import model, pool
+from tests.support.engine import after
+from tests.support.usage import put_budget
+
+
+@pytest.fixture
+async def replica(start_gateway, engine, redis_server, monkeypatch):
+    monkeypatch.setattr("proxy.redis.client.RENEWAL_MS", 100)
+    return await start_gateway(redis_server.hcl, pool(), model(engine.url, upstream="max_active = 4"))
+
+
+def round_trips(redis_server):
+    """The steps of each call since this was last asked, by Redis's own log, less the background's."""
+    commands = [entry["command"] for entry in reversed(redis_server.client.slowlog_get(10_000))]
+    redis_server.client.slowlog_reset()
+    steps = ("admit", "hold", "take", "answer_began", "end_ticket", "charge", "settle", "put_ticket")
+    calls = [[step for step in steps if f'["{step}"' in str(command)] for command in commands]
+    return [call for call, command in zip(calls, commands, strict=True) if call and "EVALSHA" in str(command)]
+
+
+async def test_a_request_with_limits_and_a_budget_takes_two_round_trips_and_one_to_end(
+    replica, engine, redis_server
+):
+    await put_budget(replica, 1)
+    key, engine.reply = (
+        await replica.new_key(rpm=10, tpm=100_000, max_inflight=1),
+        after(gate := asyncio.Event()),
+    )
+    redis_server.client.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 10_000)
+    reply = replica.chat(key=key)
+    await eventually(lambda: engine.running)
+    assert round_trips(redis_server) == [["admit"], ["take"]]
+    assert "llmflow:held" in redis_server.held()
+    gate.set()
+    assert (await reply).status == 200
+    assert round_trips(redis_server) == [["end_ticket", "charge", "settle"]]
+    assert redis_server.held() == {}
+
+
+async def test_an_answer_does_not_wait_for_its_cost_to_be_settled_but_its_record_does(
+    replica, engine, redis_server
+):
+    await put_budget(replica, 1)
+    ledger, engine.reply = replica.gateway.ledger, after(gate := asyncio.Event())
+    reply = replica.chat()
+    await eventually(lambda: engine.running)
+    redis_server.freeze()
+    gate.set()
+    assert (await reply).status == 200
+    flushed = asyncio.create_task(ledger.flush())
+    await asyncio.wait([flushed], timeout=0.3)
+    assert ledger.written == 0
+    redis_server.thaw()
+    await flushed
+    assert ledger.written == 1
+
+
+async def test_a_replica_that_may_have_missed_a_change_trusts_no_cached_key(replica, redis_server):
+    assert (await replica.chat()).status == 200
+    await run_query(lambda: Key.objects.update(secret_hash="changed unannounced"))
+    assert (await replica.chat()).status == 200
+    redis_server.client.client_kill_filter(_type="pubsub")
+    await eventually(lambda: replica.gateway.problem())
+    await eventually(lambda: not replica.gateway.problem())
+    assert (await replica.chat()).status == 401
+
+
+async def test_a_huge_max_tokens_harms_nobody(replica, redis_server):
+    await put_budget(replica, 1)
+    assert (await replica.chat(key=await replica.new_key(tpm=10), max_tokens=2**63 - 1)).status in (200, 400)
+    assert ((await replica.chat()).status, redis_server.held()) == (200, {})
+
+
+async def test_a_gateway_starts_without_redis_and_serves_once_it_is_there(
+    start_gateway, engine, redis_server, monkeypatch
+):
+    monkeypatch.setattr("proxy.redis.client.RENEWAL_MS", 100)
+    redis_server.stop()
+    gateway = await start_gateway(redis_server.hcl, pool(), model(engine.url))
+    assert (await gateway.chat()).error["code"] == "redis_unavailable"
+    redis_server.start()
+    await eventually(lambda: not gateway.gateway.problem())
+    assert (await gateway.chat()).status == 200
