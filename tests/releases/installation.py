@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import httpx
@@ -134,11 +135,22 @@ class Installation:
         return self.client.post("/v1/chat/completions", json=body, headers=bearer(key) | (headers or {}))
 
     def wait_for_records(self, request_ids):
-        def stored():
-            paths, headers = [f"/admin/requests/{id}" for id in request_ids], self.bearer("master.key")
-            return all(self.client.get(path, headers=headers).is_success for path in paths)
+        headers = self.bearer("master.key")
+        for id in request_ids:
+            self._wait(
+                lambda id=id: self.client.get(f"/admin/requests/{id}", headers=headers).is_success,
+                f"the record of {id} was not stored",
+            )
 
-        wait_until(stored, self.process, self.folder / "serve.log", timeout=30)
+    def wait_for_replay(self, spool_files):
+        paths = [self.folder / "data/spool" / name for name in spool_files]
+        self._wait(lambda: not any(path.exists() for path in paths), "the spool was not replayed")
+
+    def _wait(self, done, failure):
+        deadline = time.monotonic() + 30
+        while not done():
+            assert time.monotonic() < deadline, f"{failure}:\n{(self.folder / 'serve.log').read_text()}"
+            time.sleep(0.05)
 
     def ask(self, path, headers):
         """The answer to a GET. Of an error only the status is kept, since its wording may change."""

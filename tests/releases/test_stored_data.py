@@ -1,7 +1,5 @@
 """What a release stored opens whole with today's code. README.md says how the data was made."""
 
-import time
-
 import pytest
 
 from tests.releases.installation import (
@@ -63,7 +61,7 @@ def test_what_a_release_stored_opens_whole_and_stays_in_use(saved, tmp_path, req
         # As after a crash between storing the spool's records and deleting its file.
         restore_spool(saved, tmp_path)
         with today.serving():
-            wait_for_replay(saved, tmp_path)
+            today.wait_for_replay(read_json(saved / "spool-sizes.json"))
             assert changed_answers(today, read_json(saved / "credentials.json")) == []
             assert list(differences(old_export, today.export(), "export")) == []
 
@@ -74,13 +72,6 @@ def test_what_a_release_stored_opens_whole_and_stays_in_use(saved, tmp_path, req
 
     new_head = today.run("audit", "verify", "--head", facts["audit_head"])
     assert int(new_head.partition(":")[0]) > int(facts["audit_head"].partition(":")[0])
-
-
-def wait_for_replay(saved, folder):
-    deadline = time.monotonic() + 30
-    while any((folder / "data/spool" / file.name).exists() for file in (saved / "spool").glob("*.spool")):
-        assert time.monotonic() < deadline, "the release's spool was not replayed"
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(
