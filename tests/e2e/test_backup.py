@@ -29,7 +29,9 @@ SPEND = "spend?from=2000-01-01&to=2100-01-01&group_by=org,project,user,key,tag"
 
 def chat(served, key):
     headers = {"authorization": f"Bearer {key}"}
-    reply = httpx.post(f"{served.url}/v1/chat/completions", json=CHAT, headers=headers, trust_env=False)
+    reply = httpx.post(
+        f"{served.url}/v1/chat/completions", json=CHAT, headers=headers, trust_env=False, timeout=60
+    )
     return reply.raise_for_status().headers["x-request-id"]
 
 

@@ -31,7 +31,9 @@ class Vault:
     def call(self, method, path, **options):
         url = f"{self.url}/v1/secret/data/{self.folder}/{path}"
         headers = {"x-vault-token": ROOT_TOKEN}
-        return httpx.request(method, url, headers=headers, trust_env=False, verify=False, **options)
+        return httpx.request(
+            method, url, headers=headers, trust_env=False, verify=False, timeout=60, **options
+        )
 
     def put(self, path, **fields):
         self.call("POST", path, json={"data": fields}).raise_for_status()
