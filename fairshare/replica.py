@@ -13,7 +13,9 @@ The `note_` methods record what another replica reported, and decide nothing. Ca
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fairshare.scheduler import Decision, Dispatch, Scheduler, Settings, Ticket
+from fairshare.scheduler import Scheduler
+from fairshare.settings import Settings
+from fairshare.tickets import Decision, Dispatch, Ticket
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

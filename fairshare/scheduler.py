@@ -1,4 +1,4 @@
-"""One pool's admission queue. Import everything from here; docs/fair-share.md explains the rules.
+"""One pool's admission queue. docs/fair-share.md explains the rules.
 
 The scheduler does nothing by itself. Each call takes `now`, in seconds on a clock that never goes
 back, and returns decisions, which may concern any ticket. Carry them all out, in order:
@@ -45,23 +45,9 @@ from fairshare.settings import Settings
 from fairshare.shares import Shares, ShareStatus
 from fairshare.slot_time import SlotSeconds
 from fairshare.snapshot import Snapshot, take_snapshot
-from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
+from fairshare.tickets import Decision, Dispatch, Reason, Refusal, Ticket
 from fairshare.turns import Turns
 from fairshare.waiters import Waiters
-
-__all__ = [
-    "Decision",
-    "Dispatch",
-    "Reason",
-    "Reclaim",
-    "Refusal",
-    "Scheduler",
-    "ServerState",
-    "Settings",
-    "SlotSeconds",
-    "Snapshot",
-    "Ticket",
-]
 
 
 class Scheduler:

@@ -15,7 +15,7 @@ from budgets.ledger import Ledger, retention
 from llmflow.core.config import Config, activate
 from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import JobRunner
-from proxy.auth import Authenticator
+from proxy.auth.authenticator import Authenticator
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, EngineKeys, read_engine_keys

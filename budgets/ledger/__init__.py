@@ -2,5 +2,3 @@
 
 from budgets.ledger.record import Record
 from budgets.ledger.writer import Ledger
-
-__all__ = ["Ledger", "Record"]

@@ -9,18 +9,3 @@ from budgets.models.usage import (
     TeamRollup,
     UsageRecord,
 )
-
-__all__ = [
-    "Alert",
-    "Budget",
-    "Horizon",
-    "Outcome",
-    "Period",
-    "PoolUsage",
-    "Rollup",
-    "ScopeKind",
-    "ScopeSpend",
-    "Span",
-    "TeamRollup",
-    "UsageRecord",
-]

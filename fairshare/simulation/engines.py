@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
-from fairshare.scheduler import Ticket
+from fairshare.tickets import Ticket
 
 # Lengths in blocks, drawn evenly from these ranges.
 PROMPT_BLOCKS = (8, 24)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from fairshare.scheduler import Settings
+from fairshare.settings import Settings
 
 
 class Policy(StrEnum):

@@ -6,9 +6,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fairshare.scheduler import Decision, Dispatch, Reclaim, Scheduler, Settings, Ticket
+from fairshare.scheduler import Scheduler
+from fairshare.settings import Settings
 from fairshare.simulation.engines import OUTPUT_BLOCKS, PROMPT_BLOCKS, Engine, Sequence, Vllm
 from fairshare.simulation.scenario import Load, Policy, Result, Scenario
+from fairshare.tickets import Decision, Dispatch, Reclaim, Ticket
 
 STEPS_PER_SECOND = 10
 UNBOUNDED = 1 << 30

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from llmflow.core.config import Config
 from llmflow.doctor.dependencies import check_database, check_identity, check_redis, check_secrets
 from llmflow.doctor.engines import check_engines
-from llmflow.doctor.findings import Finding, Verdict
-
-__all__ = ["Verdict", "examine"]
+from llmflow.doctor.findings import Finding
 
 
 def examine(config: Config) -> Iterator[Finding]:

@@ -1,5 +1,1 @@
-"""Who is calling the inference API."""
-
-from proxy.auth.authenticator import Authenticator
-
-__all__ = ["Authenticator"]
+"""A key or an access token becomes a caller."""

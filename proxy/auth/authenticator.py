@@ -1,6 +1,7 @@
 """Turns a key or an access token into a caller, from the cache where it can."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -19,7 +20,6 @@ from proxy.auth.access_tokens import AccessTokens
 from proxy.auth.cache import CachedKey, KeyCache
 from proxy.auth.database_outage import DatabaseOutage
 from proxy.auth.last_use import LastUse
-from proxy.auth.renewal import Renewals
 from proxy.errors import ApiError, network_not_allowed, unavailable
 
 # Lookups of unknown secrets that may wait for the database at once.
@@ -28,6 +28,7 @@ MAX_LOOKUPS = 1024
 REREAD_SECONDS = 2.0
 # A key that is used in this last part of its time in the cache is read again in the background.
 RENEWAL_PART = 1 / 5
+RENEWAL_SECONDS = 1
 
 Find = Callable[[], Awaitable[Caller | None]]
 
@@ -37,7 +38,8 @@ class Authenticator:
         self.cache = KeyCache(config.key_cache_ttl, clock)
         self.last_use = LastUse()
         self.outage = DatabaseOutage()
-        self.renewals = Renewals(self._look_up_key)
+        # The hashes of cached keys that are in use and about to go stale.
+        self._to_renew: set[str] = set()
         self.tokens = AccessTokens(config.jwt, config.key_cache_ttl, clock) if config.jwt else None
         self._config, self._clock = config, clock
         self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
@@ -47,14 +49,16 @@ class Authenticator:
         changed.connect(self._on_change)
 
     def jobs(self) -> list[Job]:
-        optional = [self.tokens.job] if self.tokens else []
-        return [
-            self.last_use.job,
-            self.outage.job,
-            self.renewals.job,
-            *optional,
-            *rotation.jobs(self._config),
-        ]
+        jobs = [self.last_use.job, self.outage.job, Job("renew-keys", self.renew_keys, RENEWAL_SECONDS)]
+        return jobs + rotation.jobs(self._config) + ([self.tokens.job] if self.tokens else [])
+
+    async def renew_keys(self) -> None:
+        """One at a time, which leaves the other threads to lookups that a request is waiting for."""
+        for digest in list(self._to_renew):
+            # If it cannot be read it goes stale, and its next request deals with that.
+            with contextlib.suppress(ApiError):
+                await self._look_up_key(digest)
+            self._to_renew.discard(digest)
 
     def close(self) -> None:
         changed.disconnect(self._on_change)
@@ -93,7 +97,7 @@ class Authenticator:
         if known := cache.known(digest):
             if (left := known.fresh_until - self._clock()) > 0:
                 if not tokens and left < self._config.key_cache_ttl * RENEWAL_PART:
-                    self.renewals.note(digest)
+                    self._to_renew.add(digest)
                 return known.caller
         elif wait := auth_failures.limit.retry_after(client):
             message = "Too many failed authentications from your network. Check your key, then wait."

@@ -8,24 +8,12 @@ from proxy.endpoints.pooling import Embeddings, Rerank, Score
 from proxy.endpoints.responses import Responses
 from proxy.endpoints.tokens import Detokenize, Tokenize
 
-ENDPOINTS: dict[str, Endpoint] = {
-    path: endpoint
-    for endpoint in (
-        ChatCompletions(),
-        TextCompletions(),
-        Responses(),
-        Messages(),
-        CountTokens(),
-        Embeddings(),
-        Rerank(),
-        Score(),
-        Tokenize(),
-        Detokenize(),
-    )
-    for path in (endpoint.path, *endpoint.aliases)
-}
+_GENERATING = ChatCompletions(), TextCompletions(), Responses(), Messages()
+_OTHERS = CountTokens(), Embeddings(), Rerank(), Score(), Tokenize(), Detokenize()
 
-__all__ = ["ENDPOINTS", "Endpoint", "error_format_for"]
+ENDPOINTS: dict[str, Endpoint] = {
+    path: endpoint for endpoint in (*_GENERATING, *_OTHERS) for path in (endpoint.path, *endpoint.aliases)
+}
 
 
 def error_format_for(path: str) -> ErrorFormat:

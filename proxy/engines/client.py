@@ -18,7 +18,6 @@ from proxy.engines.connection import EngineConnection, Response
 KEEPALIVE_SECONDS = 4
 # A longer page is cut short. llama.cpp's /props holds a whole chat template.
 MAX_PAGE_BYTES = 1 << 20
-TRANSPORT_ERRORS = (OSError,)
 
 
 class NotConnected(OSError):

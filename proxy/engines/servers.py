@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import orjson
 
-from fairshare.scheduler import ServerState
+from fairshare.servers import ServerState
 from llmflow.core.config.schema import Health
 from llmflow.core.config.schema.cluster import MAX_SLOTS
 from proxy.engines.breaker import Breaker, State
 from proxy.engines.catalogue import ServerEntry
-from proxy.engines.client import TRANSPORT_ERRORS, EngineClient
+from proxy.engines.client import EngineClient
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Server:
     async def count_slots(self) -> None:
         if not self._reports_slots:
             return
-        with contextlib.suppress(*TRANSPORT_ERRORS, orjson.JSONDecodeError):
+        with contextlib.suppress(OSError, orjson.JSONDecodeError):
             async with asyncio.timeout(self._health.timeout):
                 props = orjson.loads(await self.client.get("/props", self.key))
             slots = props.get("total_slots") if isinstance(props, dict) else None
@@ -86,7 +86,7 @@ class Server:
             async with asyncio.timeout(self._health.timeout):
                 response = await self.client.send("GET", self._health.path, {})
                 response.close()
-        except TRANSPORT_ERRORS:
+        except OSError:
             return False
         return response.is_success
 

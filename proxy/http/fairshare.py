@@ -1,7 +1,6 @@
 """GET /admin/fairshare: who holds, borrows and waits for what, at this moment."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -14,8 +13,7 @@ from accounts.actor import Actor
 from accounts.api.base import AdminView
 from accounts.models import Organisation, Team
 from budgets.money import NANO
-from fairshare.scheduler import Snapshot
-from fairshare.snapshot import OrgSnapshot
+from fairshare.snapshot import OrgSnapshot, Snapshot
 from proxy import runtime
 from proxy.engines.breaker import State
 from proxy.scheduling.queue import PoolQueue
@@ -23,21 +21,21 @@ from proxy.scheduling.queue import PoolQueue
 Row = dict[str, Any]
 
 
-class TeamShare(serializers.Serializer[Row]):
+class SlotCounts(serializers.Serializer[Row]):
+    inflight = serializers.IntegerField(source="held", help_text="Slots held.")
+    borrowing = serializers.IntegerField(source="borrowed", help_text="Slots held at a borrower's priority.")
+    queued = serializers.IntegerField(source="waiting", help_text="Requests waiting.")
+
+
+class TeamShare(SlotCounts):
     team = serializers.CharField()
     weight = serializers.FloatField()
-    inflight = serializers.IntegerField(help_text="Slots held.")
-    borrowing = serializers.IntegerField(help_text="Slots held at a borrower's priority.")
-    queued = serializers.IntegerField(help_text="Requests waiting.")
 
 
-class OrgShare(serializers.Serializer[Row]):
+class OrgShare(SlotCounts):
     org = serializers.CharField()
     share = serializers.FloatField()
     reserved = serializers.IntegerField(help_text="Slots, of the capacity that is in service.")
-    inflight = serializers.IntegerField(help_text="Slots held.")
-    borrowing = serializers.IntegerField(help_text="Slots held at a borrower's priority.")
-    queued = serializers.IntegerField(help_text="Requests waiting.")
     usage = serializers.FloatField(
         help_text="Decayed GPU-hours; millions of tokens for a model with no price."
     )
@@ -53,15 +51,15 @@ class ServerStatus(serializers.Serializer[Row]):
     breaker = serializers.ChoiceField([state.value for state in State])
     draining = serializers.BooleanField()
     max_active = serializers.IntegerField(allow_null=True)
-    inflight = serializers.IntegerField()
+    inflight = serializers.IntegerField(source="held")
 
 
 class PoolShare(serializers.Serializer[Row]):
     pool = serializers.CharField()
     capacity = serializers.IntegerField(help_text="Slots, with the servers that are in service.")
-    inflight = serializers.IntegerField()
-    queued = serializers.IntegerField()
-    queued_bytes = serializers.IntegerField()
+    inflight = serializers.IntegerField(source="held")
+    queued = serializers.IntegerField(source="waiting")
+    queued_bytes = serializers.IntegerField(source="waiting_bytes")
     orgs = OrgShare(many=True, help_text="Those in which the caller has a role.")
     servers = ServerStatus(many=True, help_text="Empty for a caller whose only roles are on teams.")
 
@@ -78,15 +76,7 @@ class FairShare(AdminView):
         summary="Read each pool's shares and queues", tags=["fairshare"], responses=FairShareOutput
     )
     def get(self, request: Request) -> Response:
-        return Response(FairShareOutput({"data": pools_seen_by(self.actor), "next": None}).data)
-
-
-@dataclass(frozen=True)
-class _Visible:
-    # False for someone with roles on teams only: a server's name shows a model that their team may not use.
-    servers: bool
-    orgs: set[str]
-    teams: set[str]
+        return Response({"data": pools_seen_by(self.actor), "next": None})
 
 
 def pools_seen_by(actor: Actor) -> list[Row]:
@@ -94,58 +84,31 @@ def pools_seen_by(actor: Actor) -> list[Row]:
     orgs, teams = (
         set(node.objects.visible_to(actor).values_list("name", flat=True)) for node in (Organisation, Team)
     )
-    return async_to_sync(_pools)(_Visible(actor.sees_everything or bool(actor.readable_orgs), orgs, teams))
+    pools = async_to_sync(_pools)()
+    for pool in pools:
+        pool["orgs"] = [_org(name, org, teams) for name, org in pool["orgs"].items() if name in orgs]
+        # A server is named after a model, which someone with roles on teams alone may not be allowed.
+        if not (actor.sees_everything or actor.readable_orgs):
+            pool["servers"] = []
+    return [PoolShare(pool).data for pool in pools]
 
 
-async def _pools(visible: _Visible) -> list[Row]:
-    return [_pool(queue, queue.snapshot(), visible) for queue in runtime.gateway().dispatcher.pools.values()]
+async def _pools() -> list[Row]:
+    snapshots = [(queue, queue.snapshot()) for queue in runtime.gateway().dispatcher.pools.values()]
+    return [
+        vars(state) | {"pool": queue.name, "servers": _servers(queue, state)} for queue, state in snapshots
+    ]
 
 
-def _pool(queue: PoolQueue, snapshot: Snapshot, visible: _Visible) -> Row:
-    return {
-        "pool": queue.name,
-        "capacity": snapshot.capacity,
-        "inflight": snapshot.held,
-        "queued": snapshot.waiting,
-        "queued_bytes": snapshot.waiting_bytes,
-        "orgs": [_org(name, org, visible) for name, org in snapshot.orgs.items() if name in visible.orgs],
-        "servers": _servers(queue, snapshot) if visible.servers else [],
-    }
-
-
-def _org(name: str, org: OrgSnapshot, visible: _Visible) -> Row:
-    return {
-        "org": name,
-        "share": org.share,
-        "reserved": org.reserved,
-        "inflight": org.held,
-        "borrowing": org.borrowed,
-        "queued": org.waiting,
-        "usage": org.usage / NANO,
-        "level": org.level if math.isfinite(org.level) else None,
-        "rank": org.rank,
-        "teams": [
-            {
-                "team": team,
-                "weight": state.weight,
-                "inflight": state.held,
-                "borrowing": state.borrowed,
-                "queued": state.waiting,
-            }
-            for team, state in org.teams.items()
-            if team in visible.teams
-        ],
-    }
+def _org(name: str, org: OrgSnapshot, visible_teams: set[str]) -> Row:
+    teams = [vars(state) | {"team": team} for team, state in org.teams.items() if team in visible_teams]
+    level = org.level if math.isfinite(org.level) else None
+    return vars(org) | {"org": name, "usage": org.usage / NANO, "level": level, "teams": teams}
 
 
 def _servers(queue: PoolQueue, snapshot: Snapshot) -> list[Row]:
     return [
-        {
-            "name": server.name,
-            "breaker": server.breaker.state.value,
-            "draining": server.draining,
-            "max_active": server.max_active,
-            "inflight": snapshot.servers[url].held,
-        }
+        vars(snapshot.servers[url])
+        | {"name": server.name, "breaker": server.breaker.state.value, "draining": server.draining}
         for url, server in queue.servers.items()
     ]

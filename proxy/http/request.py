@@ -43,10 +43,8 @@ class AsgiRequest:
 
     async def read_body(self) -> bytes:
         limits = self.config.limits
-        if self._body_has_arrived:
-            return await self._read_pieces(limits.max_body_bytes)
         try:
-            async with asyncio.timeout(limits.read_timeout):
+            async with asyncio.timeout(None if self._body_has_arrived else limits.read_timeout):
                 return await self._read_pieces(limits.max_body_bytes)
         except TimeoutError:
             raise ApiError(408, "request_timeout", "The request did not arrive in time.") from None

@@ -24,10 +24,8 @@ class _Buckets:
     def refill(self, limits: RateLimits, now: float) -> None:
         if limits != self.limits:
             # What was drawn under a far higher limit would take days to come back at this one.
-            self.requests, self.tokens = (
-                min(self.requests, limits.rpm or 0),
-                min(self.tokens, limits.tpm or 0),
-            )
+            self.requests = min(self.requests, limits.rpm or 0)
+            self.tokens = min(self.tokens, limits.tpm or 0)
             self.limits = limits
         minutes, self.at = (now - self.at) / MINUTE, now
         self.requests = max(0.0, self.requests - minutes * limits.rpm) if limits.rpm else 0.0

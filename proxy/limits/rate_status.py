@@ -24,11 +24,8 @@ class RateStatus:
 
     def headers(self) -> dict[bytes, bytes]:
         headers = {}
-        buckets = (
-            (b"requests", self.limits.rpm, self.requests_left),
-            (b"tokens", self.limits.tpm, self.tokens_left),
-        )
-        for name, limit, left in buckets:
+        rpm, tpm, _ = self.limits
+        for name, limit, left in ((b"requests", rpm, self.requests_left), (b"tokens", tpm, self.tokens_left)):
             if limit:
                 headers[b"x-ratelimit-limit-" + name] = b"%d" % limit
                 headers[b"x-ratelimit-remaining-" + name] = b"%d" % max(0, left)
@@ -41,10 +38,8 @@ class RateStatus:
         if self.refused_by == "rpm" and rpm:
             limit, wait = f"{rpm} requests a minute", _seconds_until(1, self.requests_left, rpm)
         elif self.refused_by == "tpm" and tpm:
-            limit, wait = (
-                f"{tpm} tokens a minute",
-                _seconds_until(min(self.tokens, tpm), self.tokens_left, tpm),
-            )
+            limit = f"{tpm} tokens a minute"
+            wait = _seconds_until(min(self.tokens, tpm), self.tokens_left, tpm)
         elif self.refused_by:
             limit, wait = f"{max_inflight} requests at once", 1
         else:

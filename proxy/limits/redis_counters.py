@@ -35,11 +35,9 @@ class RedisCounters:
         shortfall, refused_by = shortfall_of(caps, _balances(answer)), answer.get("refused_by")
         if not (shortfall or refused_by):
             self._admitted[admission.id] = admission.key_id
-        requests_left, tokens_left = answer["left"]
-        status = RateStatus(
-            admission.key_id, admission.limits, admission.tokens, requests_left, tokens_left, refused_by
-        )
-        return status, shortfall
+        left = answer["left"]
+        rates = RateStatus(admission.key_id, admission.limits, admission.tokens, left[0], left[1], refused_by)
+        return rates, shortfall
 
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
         if admission.id in self._holds:
@@ -88,15 +86,8 @@ def arguments_of(hold: Hold) -> tuple[Any, ...]:
 
 
 def _admission(admission: Admission) -> dict[str, Any]:
-    rpm, tpm, max_inflight = admission.limits
-    return {
-        "id": admission.id,
-        "key": admission.key_id,
-        "rpm": rpm or 0,
-        "tpm": tpm or 0,
-        "max_inflight": max_inflight or 0,
-        "tokens": float(admission.tokens),
-    }
+    limits = {name: limit or 0 for name, limit in admission.limits._asdict().items()}
+    return {"id": admission.id, "key": admission.key_id, "tokens": float(admission.tokens), **limits}
 
 
 def _cap(cap: Cap) -> tuple[str, str, int, str]:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 
 from proxy.engines import failures
-from proxy.engines.client import TRANSPORT_ERRORS, NotConnected
+from proxy.engines.client import NotConnected
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.pipeline.blame import Blame
 from proxy.pipeline.interrupts import IdleTimer, Interruptible
@@ -63,7 +63,7 @@ class Attempts:
             with Interruptible() as attempt:
                 self._ticket.begin_attempt(attempt.interrupt)
                 last = await self._call_engine(attempt)
-        except TRANSPORT_ERRORS as error:
+        except OSError as error:
             raise failures.unreachable(connected=not isinstance(error, NotConnected)) from None
         finally:
             running.end_attempt()

@@ -1,6 +1,6 @@
 """Copies the ledger's plain counts into metrics, since only those can be summed over the workers."""
 
-from typing import Literal
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 
@@ -13,12 +13,8 @@ UPDATE_SECONDS = 0.5
 
 class LedgerMetrics:
     def __init__(self, ledger: Ledger, budgets: Budgets, registry: CollectorRegistry) -> None:
-        def counter(name: str, description: str) -> Counter:
-            return Counter(f"llmflow_accounting_{name}", description, registry=registry)
-
-        def gauge(name: str, description: str, mode: Literal["livesum", "livemax"]) -> Gauge:
-            return Gauge(f"llmflow_{name}", description, registry=registry, multiprocess_mode=mode)
-
+        counter = partial(Counter, namespace="llmflow_accounting", registry=registry)
+        gauge = partial(Gauge, namespace="llmflow", registry=registry)
         self._ledger, self._budgets = ledger, budgets
         # Registered before the metrics, so that a scrape calls `collect` first and sees fresh values.
         registry.register(self)
@@ -28,8 +24,10 @@ class LedgerMetrics:
             counter("dropped", "Records that the disk refused"),
         )
         self._copied = (0, 0, 0)
-        self._backlog = gauge("accounting_queue_length", "Records in the spool", "livesum")
-        self._stale = gauge("budgets_stale", "1 while requests are refused for want of budgets", "livemax")
+        self._backlog = gauge("accounting_queue_length", "Records in the spool", multiprocess_mode="livesum")
+        self._stale = gauge(
+            "budgets_stale", "1 while the budgets cannot be read", multiprocess_mode="livemax"
+        )
         self.job = Job("update-metrics", self._update, UPDATE_SECONDS, at_start=True, at_stop=True)
 
     async def _update(self) -> None:

@@ -1,6 +1,7 @@
 """What requests did, for Prometheus. Every label comes from the configuration or the accounts."""
 
 import asyncio
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
@@ -9,39 +10,25 @@ from budgets.money import NANO
 from proxy.engines.failures import UpstreamFailure
 from proxy.errors import ApiError
 
-OVERHEAD_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1)
-UPSTREAM_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+SHORT_TIMES = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1)
+LONG_TIMES = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 disable_created_metrics()
 
 
 class RequestMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"llmflow_{name}", description, labels, registry=registry)
-
+        counter = partial(Counter, namespace="llmflow", registry=registry)
+        histogram = partial(Histogram, namespace="llmflow", registry=registry)
         who = ("org", "team", "model")
-        self._requests = counter("requests", "Requests by how they ended", *who, "outcome", "status")
-        self._tokens = counter("tokens", "Tokens that the engines counted", *who, "kind")
-        self._gpu_hours = counter("gpu_hours", "GPU-hours charged", *who)
-        self._estimated = counter("usage_estimated", "Requests charged by an estimate", *who)
-        self._denied = counter("denied", "Requests that the gateway or an engine refused", "reason")
-        self._retries = counter(
-            "upstream_retries", "Attempts made again after a failure", "model", "upstream"
-        )
-        self._overhead = Histogram(
-            "llmflow_overhead_seconds",
-            "Time in the gateway, queue aside",
-            buckets=OVERHEAD_BUCKETS,
-            registry=registry,
-        )
-        self._upstream = Histogram(
-            "llmflow_upstream_seconds",
-            "Time at the engine",
-            ["model"],
-            buckets=UPSTREAM_BUCKETS,
-            registry=registry,
-        )
+        self._requests = counter("requests", "Requests by how they ended", (*who, "outcome", "status"))
+        self._tokens = counter("tokens", "Tokens that the engines counted", (*who, "kind"))
+        self._gpu_hours = counter("gpu_hours", "GPU-hours charged", who)
+        self._estimated = counter("usage_estimated", "Requests charged by an estimate", who)
+        self._denied = counter("denied", "Requests that the gateway or an engine refused", ["reason"])
+        self._retries = counter("upstream_retries", "Attempts repeated after failing", ["model", "upstream"])
+        self._overhead = histogram("overhead_seconds", "Time outside queue and engine", buckets=SHORT_TIMES)
+        self._upstream = histogram("upstream_seconds", "Time at the engine", ["model"], buckets=LONG_TIMES)
 
     def count_request(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
         """Counts on the loop's next turn, when the client has its answer."""
@@ -57,13 +44,8 @@ class RequestMetrics:
         self._gpu_hours.labels(*who).inc(record.cost / NANO)
         if record.estimated:
             self._estimated.labels(*who).inc()
-        counts = {
-            "prompt": record.prompt_tokens,
-            "completion": record.completion_tokens,
-            "cached": record.cached_tokens,
-        }
-        for kind, tokens in counts.items():
-            if tokens:
+        for kind in ("prompt", "completion", "cached"):
+            if tokens := getattr(record, f"{kind}_tokens"):
                 self._tokens.labels(*who, kind).inc(tokens)
 
     def count_retry(self, record: Record) -> None:

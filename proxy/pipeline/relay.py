@@ -11,7 +11,6 @@ from collections.abc import Callable
 from llmflow.core.config.schema import Limits
 from proxy.endpoints.meter import Meter
 from proxy.engines import failures
-from proxy.engines.client import TRANSPORT_ERRORS
 from proxy.engines.connection import Response
 from proxy.engines.sse import EventReader
 from proxy.errors import ApiError
@@ -59,7 +58,7 @@ class Relay:
         if not self._closing:
             return self._meter.end_of_stream()
         if not self._response.is_complete:
-            with contextlib.suppress(*TRANSPORT_ERRORS):
+            with contextlib.suppress(OSError):
                 async with asyncio.timeout(TRAILER_SECONDS):
                     await self._response.pass_body_to(lambda piece: True)
         return self._closing

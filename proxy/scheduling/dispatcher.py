@@ -7,12 +7,10 @@ from prometheus_client import CollectorRegistry
 from accounts.callers import Caller
 from budgets.ledger.history import decayed_usage
 from llmflow.core.config import Config
-from llmflow.core.config.schema import Pool
 from llmflow.core.db.queries import run_query
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster
-from proxy.engines.servers import Server
 from proxy.errors import unavailable
 from proxy.limits.counters import Counters
 from proxy.limits.redis_counters import RedisCounters
@@ -42,8 +40,10 @@ class Dispatcher:
             servers = [self._cluster.servers[entry.base_url] for entry in catalogue.servers_in(pool.name)]
             if pool.name in self.pools:
                 self.pools[pool.name].configure(pool, servers, config)
+            elif isinstance(self._counters, RedisCounters):
+                self.pools[pool.name] = RedisQueue(pool, servers, config, self._clock, self._counters)
             else:
-                self.pools[pool.name] = self._new_queue(pool, servers, config)
+                self.pools[pool.name] = PoolQueue(pool, servers, config, self._clock)
 
     async def load_usage(self, half_life: float) -> None:
         for (pool, org), usage in (await run_query(decayed_usage, half_life)).items():
@@ -61,11 +61,6 @@ class Dispatcher:
     def charge(self, pool: str, org: str, usage: float) -> None:
         if queue := self.pools.get(pool):
             queue.charge(org, usage)
-
-    def _new_queue(self, pool: Pool, servers: list[Server], config: Config) -> PoolQueue:
-        if isinstance(self._counters, RedisCounters):
-            return RedisQueue(pool, servers, config, self._clock, self._counters)
-        return PoolQueue(pool, servers, config, self._clock)
 
     def _slot_seconds(self) -> Iterator[tuple[str, str, Sequence[float]]]:
         for pool, queue in self.pools.items():

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from budgets.ledger import Record
 from budgets.money import NANO
-from fairshare.scheduler import Reason, Snapshot
-from fairshare.snapshot import OrgSnapshot
+from fairshare.snapshot import OrgSnapshot, Snapshot
+from fairshare.tickets import Reason
 from proxy.engines.breaker import State
 from proxy.scheduling.queue import PoolQueue
 
@@ -30,21 +31,17 @@ Pools = list[tuple[PoolQueue, Snapshot]]
 
 class QueueMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"llmflow_{name}", description, labels, registry=registry)
-
-        def histogram(name: str, description: str, *labels: str) -> Histogram:
-            return Histogram(f"llmflow_{name}", description, labels, buckets=WAIT_BUCKETS, registry=registry)
-
+        counter = partial(Counter, namespace="llmflow", registry=registry)
+        histogram = partial(Histogram, namespace="llmflow", buckets=WAIT_BUCKETS, registry=registry)
         whose = ("pool", "org")
-        self._waits = histogram("queue_wait_seconds", "Each stay in the queue, however it ended", *whose)
+        self._waits = histogram("queue_wait_seconds", "Each stay in the queue, however it ended", whose)
         self._first_tokens = histogram(
-            "time_to_first_token_seconds", "From a stream's arrival to its first event", "model", "org"
+            "time_to_first_token_seconds", "From a stream's arrival to its first event", ["model", "org"]
         )
-        self._reclaims = counter("reclaims", "Borrowers stopped for an owner", *whose)
-        self._lost = counter("reclaimed_slot_seconds", "Slot time thrown away by reclaims", *whose)
-        self._shed = counter("shed", "Requests turned away by a full queue", *whose)
-        self._timeouts = counter("queue_timeouts", "Requests that waited too long", *whose)
+        self._reclaims = counter("reclaims", "Borrowers stopped for an owner", whose)
+        self._lost = counter("reclaimed_slot_seconds", "Slot time thrown away by reclaims", whose)
+        self._shed = counter("shed", "Requests turned away by a full queue", whose)
+        self._timeouts = counter("queue_timeouts", "Requests that waited too long", whose)
 
     def count_wait(self, record: Record, seconds: float) -> None:
         _observe_soon(self._waits, seconds, record.pool, record.org)

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from fairshare.replica import RemoteTicket, ReplicaScheduler
-from fairshare.scheduler import Dispatch, Ticket
+from fairshare.tickets import Dispatch, Ticket
 
 # A ticket as it is stored in Redis. Redis adds `replica` and `at`.
 Entry = dict[str, Any]

@@ -4,11 +4,16 @@ import asyncio
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
-from fairshare.scheduler import Decision, Scheduler, Settings, SlotSeconds, Snapshot, Ticket
+from fairshare.scheduler import Scheduler
+from fairshare.settings import Settings
+from fairshare.slot_time import SlotSeconds
+from fairshare.snapshot import Snapshot
+from fairshare.tickets import Decision, Ticket
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Pool
+from proxy.engines.catalogue import ServerEntry
 from proxy.engines.servers import Server
 from proxy.limits.counters import Hold
 
@@ -31,14 +36,14 @@ class PoolQueue:
         self.servers: dict[str, Server] = {}
         self.tokens_in_flight: Counter[str] = Counter()
         self._clock = clock
-        self._scheduler = self.scheduler_class(_settings(pool, servers, config), clock())
+        self._scheduler = self.scheduler_class(settings_of(pool, servers, config), clock())
         self._listeners: dict[Ticket, Listener] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self.configure(pool, servers, config)
 
     def configure(self, pool: Pool, servers: Collection[Server], config: Config) -> None:
-        self._adopt(_settings(pool, servers, config), servers)
+        self._adopt(settings_of(pool, servers, config), servers)
 
     def withdraw(self) -> None:
         self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
@@ -100,15 +105,11 @@ class PoolQueue:
             self._timer, self._timer_due = asyncio.get_running_loop().call_later(delay, self.tick), due
 
 
-def _settings(pool: Pool, servers: Collection[Server], config: Config) -> Settings:
-    return settings_of(pool, {server.base_url: server.max_active for server in servers}, config)
-
-
-def settings_of(pool: Pool, max_active: Mapping[str, int | None], config: Config) -> Settings:
+def settings_of(pool: Pool, servers: Collection[Server | ServerEntry], config: Config) -> Settings:
     return Settings(
         capacity=pool.capacity,
         shares={org.name: org.share for org in config.orgs.values()},
-        servers=max_active,
+        servers={server.base_url: server.max_active for server in servers},
         weights={team.name: team.weight for org in config.orgs.values() for team in org.teams.values()},
         overcommit=pool.overcommit,
         headroom=pool.headroom,

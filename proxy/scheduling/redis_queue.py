@@ -9,7 +9,8 @@ from itertools import count
 from typing import Any
 
 from fairshare.replica import RemoteTicket, ReplicaScheduler
-from fairshare.scheduler import Decision, Dispatch, Reason, Reclaim, Refusal, SlotSeconds, Ticket
+from fairshare.slot_time import SlotSeconds
+from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Pool
 from proxy.engines.servers import Server

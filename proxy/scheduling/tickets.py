@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from accounts.callers import Caller
-from fairshare.scheduler import Decision, Dispatch, Reason, Reclaim, Refusal, ServerState, Ticket
+from fairshare.servers import ServerState
+from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.client import UpstreamClient
 from proxy.engines.servers import Server

@@ -7,7 +7,9 @@ import random
 import statistics
 import time
 
-from fairshare.scheduler import Scheduler, Settings, Ticket
+from fairshare.scheduler import Scheduler
+from fairshare.settings import Settings
+from fairshare.tickets import Ticket
 
 ORGS, TEAMS, PEOPLE, CAPACITY, ROUNDS = 10, 500, 4, 256, 2000
 WAITERS, PASSES = (10, 100, 1000, 10_000), 5

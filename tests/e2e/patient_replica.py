@@ -13,7 +13,7 @@ from llmflow.cli import main
 if __name__ == "__main__":
     os.environ.update(DJANGO_SETTINGS_MODULE="llmflow.settings", LLMFLOW_CONFIG=sys.argv[-1])
     django.setup()
-    from proxy.scheduling import shared
+    from proxy.scheduling import redis_queue
 
-    shared.PATIENCE_SECONDS *= 20
+    redis_queue.REPLICA_WAIT_SECONDS *= 20
     main()

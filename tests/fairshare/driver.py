@@ -1,6 +1,8 @@
 """A scheduler with a clock and a memory of its decisions. Unless told, a owns 3 of 4 slots and b owns 1."""
 
-from fairshare.scheduler import Dispatch, Reclaim, Scheduler, Settings, Ticket
+from fairshare.scheduler import Scheduler
+from fairshare.settings import Settings
+from fairshare.tickets import Dispatch, Reclaim, Ticket
 
 
 class Driver:

@@ -11,7 +11,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from fairshare.scheduler import Dispatch, Reason, Reclaim, Scheduler, ServerState, Settings, Ticket
+from fairshare.scheduler import Scheduler
+from fairshare.servers import ServerState
+from fairshare.settings import Settings
+from fairshare.tickets import Dispatch, Reason, Reclaim, Ticket
 
 SERVERS = ["one", "two"]
 picks = st.integers(0, 99)

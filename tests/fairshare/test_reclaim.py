@@ -1,4 +1,4 @@
-from fairshare.scheduler import Reason
+from fairshare.tickets import Reason
 from tests.fairshare.driver import Driver
 
 

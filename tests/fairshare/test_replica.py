@@ -3,7 +3,7 @@
 import pytest
 
 from fairshare.replica import RemoteTicket, ReplicaScheduler
-from fairshare.scheduler import Dispatch
+from fairshare.tickets import Dispatch
 from tests.fairshare.driver import Driver
 
 

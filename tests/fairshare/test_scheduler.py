@@ -3,7 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from fairshare.scheduler import Reason, ServerState, SlotSeconds
+from fairshare.servers import ServerState
+from fairshare.slot_time import SlotSeconds
+from fairshare.tickets import Reason
 from tests.fairshare.driver import Driver
 
 TWO = {"one": 2, "two": 2}

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from fairshare.scheduler import Settings
+from fairshare.settings import Settings
 from fairshare.simulation.scenario import Load, Policy, Scenario
 from fairshare.simulation.simulator import simulate
 

@@ -13,7 +13,7 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.callers import caller_of
 from accounts.models import Team
-from fairshare.scheduler import ServerState
+from fairshare.servers import ServerState
 from llmflow.console.playground import chat_as
 from llmflow.console.ui import snippets
 from llmflow.console.ui.forms import Form

@@ -4,5 +4,3 @@ from llmflow.core.config.active import activate, config_path, current
 from llmflow.core.config.loader import load, loads
 from llmflow.core.config.problems import ConfigError
 from llmflow.core.config.schema import Config
-
-__all__ = ["Config", "ConfigError", "activate", "config_path", "current", "load", "loads"]

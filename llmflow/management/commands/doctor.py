@@ -3,7 +3,8 @@ from typing import Any
 from django.core.management import CommandError
 
 from llmflow.core import config
-from llmflow.doctor import Verdict, examine
+from llmflow.doctor import examine
+from llmflow.doctor.findings import Verdict
 from llmflow.management import base
 
 

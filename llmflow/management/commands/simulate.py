@@ -88,9 +88,7 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
         if load.start >= seconds:
             raise CommandError(f'the load of "{load.org}" starts after the run ends; raise --seconds')
     return Scenario(
-        settings=settings_of(
-            catalogue.pools[name], {server.base_url: server.max_active for server in servers}, file
-        ),
+        settings=settings_of(catalogue.pools[name], servers, file),
         loads=[replace(load, streams=options["streams"]) for load in loads],
         llamacpp=[server.base_url for server in servers if server.engine == "llamacpp"],
         seconds=seconds,

@@ -56,7 +56,7 @@ async def test_a_key_in_use_is_read_again_before_a_request_has_to_wait_for_it(st
     for _ in range(2):
         await status(gateway)
         clock.advance(25)
-    await gateway.gateway.authenticator.renewals.renew()
+    await gateway.gateway.authenticator.renew_keys()
     monkeypatch.setattr(authenticator, "find_caller", lambda digest: None)
     assert await status(gateway) == 200
 

@@ -7,7 +7,7 @@ import time
 import pytest
 from prometheus_client import CollectorRegistry
 
-from fairshare.scheduler import Dispatch, Reason, Reclaim, Ticket
+from fairshare.tickets import Dispatch, Reason, Reclaim, Ticket
 from llmflow.core.jobs import JobRunner
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, read_engine_keys

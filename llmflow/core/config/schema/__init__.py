@@ -5,5 +5,3 @@ from llmflow.core.config.schema.dependencies import Store
 from llmflow.core.config.schema.identity import Scim
 from llmflow.core.config.schema.root import Config
 from llmflow.core.config.schema.serving import Limits
-
-__all__ = ["Config", "Cost", "Health", "Limits", "Model", "Pool", "Scim", "Store", "Upstream"]
