@@ -14,18 +14,17 @@ from llmflow.console.views import (
     identities,
     keys,
     models,
-    orgs,
     overview,
     people,
-    projects,
+    playground,
     requests,
     restore,
     restrictions,
     roles,
     rotation,
     sign_in,
-    teams,
     tokens,
+    tree,
     usage,
 )
 
@@ -35,12 +34,11 @@ app_name = "console"
 def _pages_of(
     kind: str, stem: str, find: Callable[..., Any], summary: View, pages: dict[str, View]
 ) -> list[URLPattern]:
-    """An entity's routes, named as `links.url_of` expects. A view for several kinds gets it with `find`."""
-    shared = (audit.history, restore.restore, restrictions.allowlist, roles.people_of, roles.add_people)
+    """An entity's routes, named as `links.url_of` expects. Each view gets the entity from `find`."""
     return [
-        path(stem, summary, name=kind),
+        path(stem, summary, {"find": find}, kind),
         *(
-            path(f"{stem}/{name}", view, {"find": find} if view in shared else {}, f"{kind}-{name}")
+            path(f"{stem}/{name}", view, {"find": find}, f"{kind}-{name}")
             for name, view in (pages | {"history": audit.history}).items()
         ),
     ]
@@ -52,16 +50,16 @@ _SCOPE_PAGES = {
     "allowlist": restrictions.allowlist,
     "restore": restore.restore,
 }
-_ORG_PAGES = {**_SCOPE_PAGES, "disable": orgs.disable_org}
+_ORG_PAGES = {**_SCOPE_PAGES, "disable": tree.disable_org}
 _TEAM_PAGES = {
     **_SCOPE_PAGES,
     "keys": keys.team_keys,
-    "new-project": projects.new_project,
+    "new-project": tree.new_project,
     "models": restrictions.team_models,
     "member-limits": restrictions.member_limits,
-    "disable": teams.disable_team,
+    "disable": tree.disable_team,
 }
-_PROJECT_PAGES = {"disable": projects.disable_project, "restore": restore.restore}
+_PROJECT_PAGES = {"disable": tree.disable_project, "restore": restore.restore}
 _PERSON_PAGES = {
     "rename": people.rename_person,
     "grant": roles.grant_gateway_role,
@@ -97,21 +95,21 @@ pages = [
     path("fair-share", fairshare.fair_share, name="fair-share"),
     path("fair-share.csv", fairshare.statement_download, name="statement-download"),
     path("models", models.models, name="models"),
-    path("playground", models.playground, name="playground"),
-    path("playground/<name>", models.chat, name="chat"),
+    path("playground", playground.playground, name="playground"),
+    path("playground/<name>", playground.chat, name="chat"),
     path("usage", usage.usage, name="usage"),
     path("usage.csv", usage.usage_download, name="usage-download"),
     path("requests", requests.requests, name="requests"),
     path("requests/<name>", requests.request_detail, name="request"),
     path("audit", audit.audit_log, name="audit"),
-    path("orgs", orgs.orgs, name="orgs"),
-    path("new/org", orgs.new_org, name="new-org"),
-    *_pages_of("org", "orgs/<name>", lookups.org, orgs.org_detail, _ORG_PAGES),
-    path("teams", teams.teams, name="teams"),
-    path("new/team", teams.new_team, name="new-team"),
-    *_pages_of("team", "teams/<name>", lookups.team, teams.team_detail, _TEAM_PAGES),
+    path("orgs", tree.orgs, name="orgs"),
+    path("new/org", tree.new_org, name="new-org"),
+    *_pages_of("org", "orgs/<name>", lookups.org, tree.org_detail, _ORG_PAGES),
+    path("teams", tree.teams, name="teams"),
+    path("new/team", tree.new_team, name="new-team"),
+    *_pages_of("team", "teams/<name>", lookups.team, tree.team_detail, _TEAM_PAGES),
     *_pages_of(
-        "project", "teams/<team>/projects/<name>", lookups.project, projects.project_detail, _PROJECT_PAGES
+        "project", "teams/<team>/projects/<name>", lookups.project, tree.project_detail, _PROJECT_PAGES
     ),
     path("people", people.everyone, name="people"),
     path("new/person", people.new_person, name="new-person"),

@@ -1,23 +1,19 @@
 """A page that asks for one change: a form, or a confirmation."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from django.contrib import messages
 from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied, ValidationError
-from django.db.models import Q
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from accounts.models import Key, Project, RoleBinding
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.links import Entity, PageLink, url_of
 from llmflow.console.ui.page_headers import PageHeader, breadcrumbs_to
 from llmflow.console.ui.pages import show
 
 F = TypeVar("F", bound=Form)
-
-DISABLING_NOTE = "Usage and history are kept. Restoring it brings back no key and no role."
 
 
 def bind(request: HttpRequest, form: type[F], **initial: Any) -> F:
@@ -58,11 +54,9 @@ def ask(
     return show(request, "dialog", header, status, form=form, back=breadcrumbs[-1], button=button, **context)
 
 
-def confirm(
-    request: HttpRequest, form: Form, title: str, under: Entity, button: str, effects: Sequence[str]
-) -> HttpResponse:
+def confirm(request: HttpRequest, title: str, under: Entity, button: str, effects: list[str]) -> HttpResponse:
     """Lists what a destructive change will do, and asks whether to make it."""
-    return ask(request, form, title, under, button, effects=effects)
+    return ask(request, Form(), title, under, button, effects=effects)
 
 
 def show_secret(
@@ -81,12 +75,3 @@ def done(request: HttpRequest, message: str, then: Entity | str) -> HttpResponse
 
 def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or f'{one}s'}"
-
-
-def effects_of_disabling(inside: Q, roles: Q) -> list[str]:
-    return [
-        f"It disables {counted(Project.objects.filter(inside, disabled_at=None).count(), 'project')}.",
-        f"It stops {counted(Key.objects.live().filter(inside).count(), 'key')} at once.",
-        f"It removes {counted(RoleBinding.objects.filter(roles).count(), 'role')}.",
-        DISABLING_NOTE,
-    ]

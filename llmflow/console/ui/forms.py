@@ -11,7 +11,6 @@ from django.utils import timezone
 
 from budgets.reports.ranges import Range
 from llmflow.console.ui.links import PageLink
-from llmflow.core.config.values import NAME_RULE
 from llmflow.core.times import YEARS
 
 MAX_LIMIT = 2**31 - 1
@@ -149,7 +148,3 @@ def period_shortcuts(query: Any, form: DayRangeForm) -> list[PageLink]:
         is_shown = (first, last) == (form.cleaned_data.get("first"), form.cleaned_data.get("last"))
         links.append(PageLink(label, f"?{kept.urlencode()}", "current" if is_shown else "plain"))
     return links
-
-
-class NameForm(Form):
-    name = forms.CharField(max_length=64, help_text=f"Use {NAME_RULE}. It cannot be changed later.")

@@ -17,8 +17,7 @@ from budgets.models import Budget, ScopeKind
 from budgets.models.budgets import BudgetQuerySet
 from budgets.reports.scope_spend import spending_rates
 from llmflow.console import lookups
-from llmflow.console.ui.links import url
-from llmflow.console.ui.states import has_ended
+from llmflow.console.ui.links import has_ended, url
 from proxy import runtime
 from proxy.limits.caps import Balance, Cap
 

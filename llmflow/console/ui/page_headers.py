@@ -1,14 +1,13 @@
-"""The top of a page: its title, breadcrumbs, tabs and buttons."""
+"""The top of a page: its title, breadcrumbs and tabs, and buttons for what the actor may do."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team, User
 from budgets.models import Budget
-from llmflow.console.ui.actions import offers_on
-from llmflow.console.ui.links import Entity, PageLink, name_of, url, url_of
-from llmflow.console.ui.states import state_of
+from llmflow.console.ui.links import Entity, PageLink, has_ended, name_of, state_of, url, url_of
 
 _SECTIONS = {
     Organisation: ("Organisations", "orgs"),
@@ -33,7 +32,7 @@ class PageHeader:
 
 
 def header_of(actor: Actor, entity: Entity) -> PageHeader:
-    offered = offers_on(actor, entity)
+    offered = _offers_on(actor, entity)
     return PageHeader(
         title=name_of(entity),
         subtitle=_subtitle(entity),
@@ -43,6 +42,13 @@ def header_of(actor: Actor, entity: Entity) -> PageHeader:
         actions=[link for link in offered if link.style != "danger"],
         danger_action=next((link for link in offered if link.style == "danger"), None),
     )
+
+
+def first_step(actor: Actor) -> PageLink | None:
+    """The actor's next step towards calling a model, for a page that has no calls to show."""
+    if rights.chargeable_keys(actor).exists():
+        return PageLink("Try a model", url("playground"))
+    return PageLink("Get a first key", url("new-key")) if rights.teams_for_new_keys(actor).exists() else None
 
 
 def breadcrumbs_to(entity: Entity) -> list[PageLink]:
@@ -74,3 +80,50 @@ def _tabs(entity: Entity) -> Iterator[tuple[str, str]]:
     if isinstance(entity, Team):
         yield "Keys", "keys"
     yield "History", "history"
+
+
+def _offers_on(actor: Actor, entity: Entity) -> list[PageLink]:
+    if has_ended(entity):
+        return [PageLink("Restore", url_of(entity, "restore"))] * rights.may_restore(actor, entity)
+    return [link for link, allowed in _actions(actor, entity) if allowed]
+
+
+def _actions(actor: Actor, entity: Entity) -> Iterator[tuple[PageLink, bool]]:
+    """Every button for an object that is in service, and whether the actor may use it."""
+
+    def button(label: str, page: str, style: str = "plain") -> PageLink:
+        return PageLink(label, url_of(entity, page), style)
+
+    match entity:
+        case Organisation() as org:
+            yield button("Add people", "add-people"), bool(rights.grantable_roles(actor, org))
+            new_team = url("new-team", org=org)
+            yield PageLink("New team", new_team, "primary"), rights.may_manage_teams(actor, org)
+            yield button("Disable organisation", "disable", "danger"), rights.may_manage_orgs(actor)
+        case Team() as team:
+            yield button("Add people", "add-people"), bool(rights.grantable_roles(actor, team))
+            new_key = url("new-key", team=team)
+            yield PageLink("New key", new_key, "primary"), rights.may_create_key(actor, team)
+            yield button("Disable team", "disable", "danger"), rights.may_manage_teams(actor, team.org)
+        case Project(team=team):
+            new_key = url("new-key", team=team, project=entity.name)
+            yield PageLink("New key", new_key, "primary"), rights.may_create_key(actor, team)
+            yield button("Disable project", "disable", "danger"), rights.may_configure_team(actor, team)
+        case User() as user:
+            yield button("Rename", "rename"), rights.may_manage_users(actor)
+            yield button("Grant a gateway role", "grant"), bool(rights.grantable_roles(actor, None))
+            if not user.disabled:
+                yield button("Sign-in link", "link"), rights.may_manage_users(actor)
+                yield button("New admin token", "new-token"), rights.may_manage_tokens(actor, user)
+            yield button("Disable person", "disable", "danger"), rights.may_manage_users(actor)
+        case Key() as key:
+            # Rotating an expired or suspended key would give a secret that is refused like the old one.
+            if not state_of(key):
+                yield button("Rotate", "rotate"), rights.may_edit_key(actor, key)
+            yield button("Edit", "edit", "primary"), rights.may_edit_key(actor, key)
+            yield button("Revoke key", "revoke", "danger"), rights.may_revoke_key(actor, key)
+        case Budget():
+            allowed = rights.may_set_budget(actor, entity.kind, entity.team)
+            yield button("Edit", "edit"), allowed
+            yield button("Raise for a while", "increase", "primary"), allowed
+            yield button("Remove budget", "remove", "danger"), allowed

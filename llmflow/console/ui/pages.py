@@ -58,16 +58,21 @@ def public(view: View) -> View:
 
 
 def page(view: View) -> View:
-    """Decorates a view like `public`, and also requires a session and checks the CSRF token."""
+    """Decorates a view like `public`, and also requires a session and checks the CSRF token.
+
+    If the route gives a lookup as `find`, the view gets what that finds, in place of the names in the URL.
+    """
 
     @public
     @wraps(view)
-    def signed_in(request: PageRequest, **names: Any) -> HttpResponseBase:
+    def signed_in(
+        request: PageRequest, find: Callable[..., Any] | None = None, **names: Any
+    ) -> HttpResponseBase:
         if not (who := sessions.current(request)):
             return _to_sign_in(request)
         request.actor, request.csrf_token = who.actor, who.csrf_token
         sessions.check_csrf(request, who)
-        return view(request, **names)
+        return view(request, find(who.actor, **names)) if find else view(request, **names)
 
     return signed_in
 

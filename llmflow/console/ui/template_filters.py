@@ -12,14 +12,14 @@ from django.utils.html import format_html
 
 from accounts.models import AuditEntry
 from budgets.money import gpu_hours
-from llmflow.console.ui import assets, links, states
+from llmflow.console.ui import assets, links
 
 _STORED_TIME = re.compile(r"\A(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)[.\d]*\+00:00\Z")
 
 register = template.Library()
 register.filter("url", links.url_of)
 register.filter("name", links.name_of)
-register.filter("state", states.state_of)
+register.filter("state", links.state_of)
 register.simple_tag(assets.url_of_asset, name="asset")
 
 

@@ -1,8 +1,5 @@
 """The audit log, and the History tab of each entity."""
 
-from collections.abc import Callable
-from typing import Any
-
 from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
@@ -42,8 +39,7 @@ def audit_log(request: PageRequest) -> HttpResponse:
 
 
 @page
-def history(request: PageRequest, find: Callable[..., Entity], **names: Any) -> HttpResponse:
-    entity = find(request.actor, **names)
+def history(request: PageRequest, entity: Entity) -> HttpResponse:
     return _entries(request, header_of(request.actor, entity), _concerning(entity))
 
 
@@ -64,10 +60,10 @@ def _concerning(entity: Entity) -> Q:
             return _under_their_names(entity) | tokens | Q(actor_id=entity.pk)
         case Project():
             return Q(action__startswith="project.", target=str(entity))
+        case Budget():
+            return Q(action__startswith="budget.", target=str(entity))
         case _:
-            return Q(
-                action__startswith="budget." if isinstance(entity, Budget) else "key.", target=str(entity)
-            )
+            return Q(action__startswith="key.", target=str(entity))
 
 
 def _under_their_names(user: User) -> Q:

@@ -12,7 +12,7 @@ from budgets import services
 from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours
 from llmflow.console import lookups
-from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
+from llmflow.console.ui.dialogs import ask, bind, done, errors_on
 from llmflow.console.ui.forms import Form, GpuHoursField, SearchForm, UtcTimeField
 from llmflow.console.ui.gauges import fullest_first, gauges_of
 from llmflow.console.ui.links import PageLink, url
@@ -79,8 +79,7 @@ def budgets(request: PageRequest) -> HttpResponse:
 
 
 @page
-def budget_detail(request: PageRequest, number: int) -> HttpResponse:
-    budget = lookups.budget(request.actor, number)
+def budget_detail(request: PageRequest, budget: Budget) -> HttpResponse:
     (gauge,) = gauges_of(request.actor, [budget])
     header = header_of(request.actor, budget)
     return show(request, "budget", header, budget=budget, gauge=gauge, usage_url=_usage_against(budget))
@@ -105,8 +104,8 @@ def new_budget(request: PageRequest) -> HttpResponse:
 
 
 @page
-def edit_budget(request: PageRequest, number: int) -> HttpResponse:
-    budget = _changeable(request, number)
+def edit_budget(request: PageRequest, budget: Budget) -> HttpResponse:
+    rights.require(rights.may_set_budget(request.actor, budget.kind, budget.team), "change this budget")
     limit, soft = (f"{gpu_hours(cost or 0).normalize():f}" for cost in (budget.max_cost, budget.soft_limit))
     form = bind(
         request, TermsForm, period=budget.period, max_cost=limit, soft_limit=budget.soft_limit and soft
@@ -119,8 +118,8 @@ def edit_budget(request: PageRequest, number: int) -> HttpResponse:
 
 
 @page
-def increase_budget(request: PageRequest, number: int) -> HttpResponse:
-    budget = _changeable(request, number)
+def increase_budget(request: PageRequest, budget: Budget) -> HttpResponse:
+    rights.require(rights.may_set_budget(request.actor, budget.kind, budget.team), "change this budget")
     form = bind(request, IncreaseForm, expires_at=budget.resets_at)
     if form.is_valid():
         with errors_on(form):
@@ -130,20 +129,15 @@ def increase_budget(request: PageRequest, number: int) -> HttpResponse:
 
 
 @page
-def remove_budget(request: PageRequest, number: int) -> HttpResponse:
-    budget, form = _changeable(request, number), bind(request, Form)
+def remove_budget(request: PageRequest, budget: Budget) -> HttpResponse:
+    rights.require(rights.may_set_budget(request.actor, budget.kind, budget.team), "change this budget")
+    form = bind(request, Form)
     if form.is_valid():
         with errors_on(form):
             services.remove_budget(request.actor, **_names(budget))
             return done(request, "The budget is removed.", url("budgets"))
     effects = [f"Spend of {budget} is capped only by other budgets.", "Its alerts and any increase end."]
-    return confirm(request, form, "Remove this budget?", budget, "Remove budget", effects)
-
-
-def _changeable(request: PageRequest, number: int) -> Budget:
-    budget = lookups.budget(request.actor, number)
-    rights.require(rights.may_set_budget(request.actor, budget.kind, budget.team), "change this budget")
-    return budget
+    return ask(request, form, "Remove this budget?", budget, "Remove budget", effects=effects)
 
 
 def _usage_against(budget: Budget) -> str:

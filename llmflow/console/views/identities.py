@@ -9,7 +9,6 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.identity import linking
 from accounts.models import User
-from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.pages import PageRequest, page
@@ -35,8 +34,8 @@ def identities_of(actor: Actor, user: User) -> dict[str, Any]:
 
 
 @page
-def link_identity(request: PageRequest, name: str) -> HttpResponse:
-    user, form = lookups.person(request.actor, name), bind(request, IdentityForm)
+def link_identity(request: PageRequest, user: User) -> HttpResponse:
+    form = bind(request, IdentityForm)
     rights.require(rights.may_manage_users(request.actor), "link users")
     form.choose_from("issuer", [(issuer, issuer) for issuer in sorted(_issuers())])
     if form.is_valid():
@@ -48,17 +47,16 @@ def link_identity(request: PageRequest, name: str) -> HttpResponse:
 
 
 @page
-def unlink_identities(request: PageRequest, name: str) -> HttpResponse:
-    user, form = lookups.person(request.actor, name), bind(request, Form)
+def unlink_identities(request: PageRequest, user: User) -> HttpResponse:
     rights.require(rights.may_manage_users(request.actor), "unlink users")
-    if form.is_valid():
+    if request.method == "POST":
         linking.unlink(request.actor, user)
         return done(request, f"{user} is unlinked.", user)
     effects = [
         "It ends their single sign-on sessions.",
         f"The next account called {user} at a provider becomes this person, with their roles and keys.",
     ]
-    return confirm(request, form, f"Unlink {user}?", user, "Unlink", effects)
+    return confirm(request, f"Unlink {user}?", user, "Unlink", effects)
 
 
 def _issuers() -> set[str]:

@@ -11,7 +11,6 @@ from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
 from accounts.services import keys
 from budgets.reports.scope_spend import spend_by_period
-from llmflow.console import lookups
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
 from llmflow.console.ui.forms import Form, LimitField, ListField, UtcTimeField
@@ -63,14 +62,13 @@ def all_keys(request: PageRequest) -> HttpResponse:
 
 
 @page
-def team_keys(request: PageRequest, name: str) -> HttpResponse:
-    team = lookups.team(request.actor, name)
+def team_keys(request: PageRequest, team: Team) -> HttpResponse:
     return show(request, "keys", header_of(request.actor, team), **key_table(request, Q(team=team)))
 
 
 @page
-def key_detail(request: PageRequest, name: str) -> HttpResponse:
-    actor, key = request.actor, lookups.key(request.actor, name)
+def key_detail(request: PageRequest, key: Key) -> HttpResponse:
+    actor = request.actor
     return show(
         request,
         "key",
@@ -112,8 +110,7 @@ def new_key(request: PageRequest) -> HttpResponse:
 
 
 @page
-def edit_key(request: PageRequest, name: str) -> HttpResponse:
-    key = lookups.key(request.actor, name)
+def edit_key(request: PageRequest, key: Key) -> HttpResponse:
     rights.require(rights.may_edit_key(request.actor, key), "edit this key")
     current = {field: getattr(key, field) for field in keys.EDITABLE}
     form = bind(request, KeyForm, **current | {"tags": ", ".join(key.tags)})
@@ -127,10 +124,9 @@ def edit_key(request: PageRequest, name: str) -> HttpResponse:
 
 
 @page
-def revoke_key(request: PageRequest, name: str) -> HttpResponse:
-    key, form = lookups.key(request.actor, name), bind(request, Form)
+def revoke_key(request: PageRequest, key: Key) -> HttpResponse:
     rights.require(rights.may_revoke_key(request.actor, key), "revoke this key")
-    if form.is_valid():
+    if request.method == "POST":
         keys.revoke_key(request.actor, key)
         return done(request, "The key is revoked.", key)
     used = f"It was last used on {key.last_used_at:%Y-%m-%d at %H:%M} UTC." if key.last_used_at else ""
@@ -145,7 +141,7 @@ def revoke_key(request: PageRequest, name: str) -> HttpResponse:
             "Any scheduled rotation stops. Usage and history are kept.",
             "This cannot be undone.",
         ]
-    return confirm(request, form, f"Revoke {name_of(key)}?", key, "Revoke key", effects)
+    return confirm(request, f"Revoke {name_of(key)}?", key, "Revoke key", effects)
 
 
 def _choose_team(request: PageRequest, teams: dict[str, Team]) -> HttpResponse:

@@ -11,11 +11,10 @@ from budgets.reports.rankings import largest
 from budgets.reports.timeline import timeline
 from llmflow.console import lookups
 from llmflow.console.ui import charts
-from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.forms import DEFAULT_DAYS, whole_days
 from llmflow.console.ui.gauges import fullest_first, gauges_of, in_service
 from llmflow.console.ui.links import PageLink, url
-from llmflow.console.ui.page_headers import PageHeader
+from llmflow.console.ui.page_headers import PageHeader, first_step
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.warnings import warnings_for
 from llmflow.console.views.usage import totals_of

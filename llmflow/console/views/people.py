@@ -34,8 +34,8 @@ def everyone(request: PageRequest) -> HttpResponse:
 
 
 @page
-def person_detail(request: PageRequest, name: str) -> HttpResponse:
-    actor, user = request.actor, lookups.person(request.actor, name)
+def person_detail(request: PageRequest, user: User) -> HttpResponse:
+    actor = request.actor
     roles = RoleBinding.objects.visible_to(actor).filter(user=user).select_related("user", "org", "team__org")
     return show(
         request,
@@ -64,22 +64,20 @@ def new_person(request: PageRequest) -> HttpResponse:
 
 
 @page
-def rename_person(request: PageRequest, name: str) -> HttpResponse:
-    user = lookups.person(request.actor, name)
+def rename_person(request: PageRequest, user: User) -> HttpResponse:
     rights.require(rights.may_manage_users(request.actor), "rename users")
     form = bind(request, PersonForm, name=user.name)
     if form.is_valid():
         with errors_on(form):
             people.rename_user(request.actor, user, form.cleaned_data["name"])
-            return done(request, f"{name} is now {user}.", user)
+            return done(request, f"{form.initial['name']} is now {user}.", user)
     return ask(request, form, "Rename", user, "Rename", "They keep their roles, tokens, keys and usage.")
 
 
 @page
-def disable_person(request: PageRequest, name: str) -> HttpResponse:
-    user, form = lookups.person(request.actor, name), bind(request, Form)
+def disable_person(request: PageRequest, user: User) -> HttpResponse:
     rights.require(rights.may_manage_users(request.actor), "disable users")
-    if form.is_valid():
+    if request.method == "POST":
         people.disable_user(request.actor, user)
         return done(request, f"{user} is disabled.", user)
     keys, tokens = user.keys.live().count(), user.tokens.live().count()
@@ -89,4 +87,4 @@ def disable_person(request: PageRequest, name: str) -> HttpResponse:
         f"It removes {counted(user.bindings.count(), 'role')}.",
         "Keys that belong to a team rather than to them keep working.",
     ]
-    return confirm(request, form, f"Disable {user}?", user, "Disable person", effects)
+    return confirm(request, f"Disable {user}?", user, "Disable person", effects)

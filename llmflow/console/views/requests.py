@@ -10,11 +10,10 @@ from django.utils import timezone
 from accounts.models import User
 from budgets.models import Outcome, UsageRecord
 from llmflow.console import lookups
-from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.explanations import NOTABLE_MS, explain, phases_of
 from llmflow.console.ui.forms import Form, SearchForm
 from llmflow.console.ui.links import PageLink, url
-from llmflow.console.ui.page_headers import PageHeader
+from llmflow.console.ui.page_headers import PageHeader, first_step
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 
 # The list stops at this many, since counting all of a busy day's requests for the pager is slow.

@@ -1,8 +1,5 @@
 """The dialog that re-enables a disabled entity, or accepts a person's access tokens again."""
 
-from collections.abc import Callable
-from typing import Any
-
 from django.http import HttpResponse
 
 from accounts import rights
@@ -12,9 +9,8 @@ from accounts.models import Key, Organisation, Project, Team, User
 from accounts.services import people, tree
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on
 from llmflow.console.ui.forms import Form
-from llmflow.console.ui.links import name_of
+from llmflow.console.ui.links import has_ended, name_of
 from llmflow.console.ui.pages import PageRequest, page
-from llmflow.console.ui.states import has_ended
 
 Restorable = Organisation | Team | Project | User | Key
 
@@ -28,9 +24,8 @@ _NOTES = {
 
 
 @page
-def restore(request: PageRequest, find: Callable[..., Restorable], **names: Any) -> HttpResponse:
-    entity, form = find(request.actor, **names), bind(request, Form)
-    name = name_of(entity)
+def restore(request: PageRequest, entity: Restorable) -> HttpResponse:
+    name, form = name_of(entity), bind(request, Form)
     allowed = has_ended(entity) and rights.may_restore(request.actor, entity)
     rights.require(allowed, f"restore {name}, or it is in service already")
     if form.is_valid():

@@ -1,15 +1,11 @@
 """The dialogs for allowed networks, allowed models and members' limits."""
 
-from collections.abc import Callable
-
 from django import forms
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import Actor
 from accounts.models import Key, Organisation, Team
 from accounts.services import restrictions
-from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on
 from llmflow.console.ui.forms import Form, LimitField, ListField
 from llmflow.console.ui.pages import PageRequest, page
@@ -38,10 +34,7 @@ class MemberLimitsForm(Form):
 
 
 @page
-def allowlist(
-    request: PageRequest, find: Callable[[Actor, str], Organisation | Team | Key], name: str
-) -> HttpResponse:
-    holder = find(request.actor, name)
+def allowlist(request: PageRequest, holder: Organisation | Team | Key) -> HttpResponse:
     rights.require(rights.may_set_allowlist(request.actor, holder), f"set the allowlist of {holder}")
     form = bind(request, AllowlistForm, cidrs="\n".join(holder.allowlist))
     if form.is_valid():
@@ -57,8 +50,8 @@ def allowlist(
 
 
 @page
-def team_models(request: PageRequest, name: str) -> HttpResponse:
-    team = _configurable(request, name)
+def team_models(request: PageRequest, team: Team) -> HttpResponse:
+    rights.require(rights.may_configure_team(request.actor, team), f"configure {team}")
     form = bind(request, ModelsForm, models=team.allowed_models)
     form.choose_from(
         "models", {name: name for name in (*runtime.gateway().catalogue.models, *team.allowed_models)}.items()
@@ -71,8 +64,8 @@ def team_models(request: PageRequest, name: str) -> HttpResponse:
 
 
 @page
-def member_limits(request: PageRequest, name: str) -> HttpResponse:
-    team = _configurable(request, name)
+def member_limits(request: PageRequest, team: Team) -> HttpResponse:
+    rights.require(rights.may_configure_team(request.actor, team), f"configure {team}")
     form = bind(request, MemberLimitsForm, **team.member_limits)
     if form.is_valid():
         with errors_on(form):
@@ -82,9 +75,3 @@ def member_limits(request: PageRequest, name: str) -> HttpResponse:
         "The most that members may give their own keys; empty is no limit. Existing keys come down to these."
     )
     return ask(request, form, "Members' limits", team, "Save", note)
-
-
-def _configurable(request: PageRequest, name: str) -> Team:
-    team = lookups.team(request.actor, name)
-    rights.require(rights.may_configure_team(request.actor, team), f"configure {team}")
-    return team

@@ -1,6 +1,6 @@
 """The People tab of an organisation or team, and the dialogs that give and remove roles."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from django import forms
 from django.db.models import Q
@@ -13,15 +13,13 @@ from accounts.roles import Role
 from accounts.services import people, roles
 from accounts.services.base import locked_transaction
 from llmflow.console import lookups
-from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
+from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
 from llmflow.console.ui.forms import Form, SearchForm
 from llmflow.console.ui.links import PageLink, url, url_of
 from llmflow.console.ui.page_headers import header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.console.ui.pasted_names import listed, names_in
 from llmflow.console.ui.tables import role_rows
-
-Find = Callable[[Actor, str], Organisation | Team]
 
 _MEANINGS = {
     Role.MEMBER: "creates and uses their own keys",
@@ -54,8 +52,8 @@ class AddPeopleForm(RoleForm):
 
 
 @page
-def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
-    actor, scope, form = request.actor, find(request.actor, name), SearchForm(request.GET)
+def people_of(request: PageRequest, scope: Organisation | Team) -> HttpResponse:
+    actor, form = request.actor, SearchForm(request.GET)
     held = RoleBinding.objects.visible_to(actor).filter(Q((scope.kind, scope))).order_by("user__name", "role")
     listing = paged(
         request, form.narrow(held.select_related("user", "org", "team__org"), "user__name", "role")
@@ -74,8 +72,8 @@ def people_of(request: PageRequest, find: Find, name: str) -> HttpResponse:
 
 
 @page
-def add_people(request: PageRequest, find: Find, name: str) -> HttpResponse:
-    actor, scope, form = request.actor, find(request.actor, name), bind(request, AddPeopleForm)
+def add_people(request: PageRequest, scope: Organisation | Team) -> HttpResponse:
+    actor, form = request.actor, bind(request, AddPeopleForm)
     grantable = rights.grantable_roles(actor, scope)
     rights.require(bool(grantable), f"add people to {scope}")
     form.offer(grantable)
@@ -90,8 +88,8 @@ def add_people(request: PageRequest, find: Find, name: str) -> HttpResponse:
 
 
 @page
-def grant_gateway_role(request: PageRequest, name: str) -> HttpResponse:
-    user, form = lookups.person(request.actor, name), bind(request, RoleForm)
+def grant_gateway_role(request: PageRequest, user: User) -> HttpResponse:
+    form = bind(request, RoleForm)
     grantable = rights.grantable_roles(request.actor, None)
     rights.require(bool(grantable), "grant roles on the whole gateway")
     form.offer(grantable)
@@ -117,7 +115,7 @@ def remove_role(request: PageRequest, number: int) -> HttpResponse:
     effects = [f"{user} is no longer {held.get_role_display().lower()} of {scope or 'the gateway'}."]
     if held.team and (keys := user.keys.live().filter(team=held.team).count()):
         effects.append(f"They have {counted(keys, 'key')} in {scope}, which will work until revoked.")
-    return confirm(request, form, "Remove this role?", scope or user, "Remove role", effects)
+    return ask(request, form, "Remove this role?", scope or user, "Remove role", effects=effects)
 
 
 def _grant_all(actor: Actor, names: list[str], role: Role, scope: Organisation | Team) -> int:

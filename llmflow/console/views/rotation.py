@@ -8,7 +8,6 @@ from django.http import HttpResponse
 from accounts import rights
 from accounts.models import Key, RotationSchedule
 from accounts.services import rotation
-from llmflow.console import lookups
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
 from llmflow.console.ui.forms import Form
@@ -45,8 +44,8 @@ class ScheduleForm(Form):
 
 
 @page
-def rotate(request: PageRequest, name: str) -> HttpResponse:
-    key, form = lookups.key(request.actor, name), bind(request, RotateForm)
+def rotate(request: PageRequest, key: Key) -> HttpResponse:
+    form = bind(request, RotateForm)
     rights.require(rights.may_edit_key(request.actor, key), "rotate this key")
     if form.is_valid():
         with errors_on(form):
@@ -58,8 +57,8 @@ def rotate(request: PageRequest, name: str) -> HttpResponse:
 
 
 @page
-def schedule(request: PageRequest, name: str) -> HttpResponse:
-    key = _schedulable(request, name)
+def schedule(request: PageRequest, key: Key) -> HttpResponse:
+    rights.require(rights.may_schedule_rotation(request.actor, key), "schedule this key's rotation")
     form = bind(request, ScheduleForm, **_terms_of(key))
     if form.is_valid():
         with errors_on(form):
@@ -72,19 +71,13 @@ def schedule(request: PageRequest, name: str) -> HttpResponse:
 
 
 @page
-def unschedule(request: PageRequest, name: str) -> HttpResponse:
-    key, form = _schedulable(request, name), bind(request, Form)
-    if form.is_valid():
+def unschedule(request: PageRequest, key: Key) -> HttpResponse:
+    rights.require(rights.may_schedule_rotation(request.actor, key), "schedule this key's rotation")
+    if request.method == "POST":
         rotation.clear_schedule(request.actor, key)
         return done(request, "The schedule is cleared.", key)
     effects = ["The key keeps its present secret, which stays in Vault."]
-    return confirm(request, form, "Stop rotating this key?", key, "Stop rotating", effects)
-
-
-def _schedulable(request: PageRequest, name: str) -> Key:
-    key = lookups.key(request.actor, name)
-    rights.require(rights.may_schedule_rotation(request.actor, key), "schedule this key's rotation")
-    return key
+    return confirm(request, "Stop rotating this key?", key, "Stop rotating", effects)
 
 
 def _terms_of(key: Key) -> dict[str, object]:

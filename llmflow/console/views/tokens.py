@@ -5,7 +5,7 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.identity import session_store
-from accounts.models import AdminToken
+from accounts.models import AdminToken, User
 from accounts.services import tokens
 from llmflow.console import lookups
 from llmflow.console.ui import snippets
@@ -21,8 +21,8 @@ class TokenForm(Form):
 
 
 @page
-def new_token(request: PageRequest, name: str) -> HttpResponse:
-    user, form = lookups.person(request.actor, name), bind(request, TokenForm)
+def new_token(request: PageRequest, user: User) -> HttpResponse:
+    form = bind(request, TokenForm)
     rights.require(rights.may_manage_tokens(request.actor, user), "create tokens for someone else")
     if form.is_valid():
         with errors_on(form):
@@ -34,8 +34,8 @@ def new_token(request: PageRequest, name: str) -> HttpResponse:
 
 
 @page
-def new_sign_in_link(request: PageRequest, name: str) -> HttpResponse:
-    user, form = lookups.person(request.actor, name), bind(request, Form)
+def new_sign_in_link(request: PageRequest, user: User) -> HttpResponse:
+    form = bind(request, Form)
     rights.require(rights.may_manage_users(request.actor), "create login links")
     minutes = session_store.LOGIN_LINK_LIFETIME.seconds // 60
     note = f"Whoever opens it is signed in as {user}. It works once, within {minutes} minutes."
@@ -50,10 +50,10 @@ def new_sign_in_link(request: PageRequest, name: str) -> HttpResponse:
 
 @page
 def revoke_token(request: PageRequest, name: str) -> HttpResponse:
-    token, form = lookups.one_of(AdminToken.objects.visible_to(request.actor), pk=name), bind(request, Form)
+    token = lookups.one_of(AdminToken.objects.visible_to(request.actor), pk=name)
     rights.require(rights.may_manage_tokens(request.actor, token.user), "revoke someone else's tokens")
-    if form.is_valid():
+    if request.method == "POST":
         tokens.revoke_token(request.actor, token)
         return done(request, "The token is revoked.", token.user)
     effects = ["Whatever uses it is refused at once.", "This cannot be undone."]
-    return confirm(request, form, f"Revoke {token.name or token}?", token.user, "Revoke token", effects)
+    return confirm(request, f"Revoke {token.name or token}?", token.user, "Revoke token", effects)

@@ -13,11 +13,10 @@ from budgets.reports import spend
 from budgets.reports.rankings import RankedRow, largest
 from budgets.reports.timeline import Point, timeline
 from llmflow.console.ui import charts
-from llmflow.console.ui.actions import first_step
 from llmflow.console.ui.dialogs import errors_on
 from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
 from llmflow.console.ui.links import PageLink, url
-from llmflow.console.ui.page_headers import PageHeader
+from llmflow.console.ui.page_headers import PageHeader, first_step
 from llmflow.console.ui.pages import PageRequest, csv_download, page, paged, show
 
 GROUPS = {

@@ -1,0 +1,54 @@
+"""The playground's page, and the route that its script sends each message to."""
+
+from django import forms
+from django.db import connection
+from django.db.models import F
+from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.views.decorators.http import require_POST
+
+from accounts import rights
+from accounts.callers import caller_of
+from llmflow.console.playground import chat_as
+from llmflow.console.ui.forms import Form
+from llmflow.console.ui.links import name_of
+from llmflow.console.ui.page_headers import PageHeader
+from llmflow.console.ui.pages import PageRequest, page, show
+from llmflow.console.views.models import usable_models
+from llmflow.core.http import error_response
+
+OFFERED_KEYS = 100
+EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
+
+
+class PlaygroundForm(Form):
+    model = forms.ChoiceField()
+    key = forms.ChoiceField(label="Charge to")
+    max_tokens = forms.IntegerField(label="Longest answer, in tokens", min_value=1, initial=512)
+
+
+@page
+def playground(request: PageRequest) -> HttpResponse:
+    actor = request.actor
+    own_first = F("owner").asc(nulls_last=True)
+    keys = rights.chargeable_keys(actor).order_by(own_first, "-created_at")[:OFFERED_KEYS]
+    form = PlaygroundForm(initial={"model": request.GET.get("model")})
+    form.choose_from("key", [(key.id, f"{name_of(key)} ({key.team})") for key in keys])
+    form.choose_from("model", [(model.name, model.name) for model in usable_models(actor)])
+    header = PageHeader(
+        "Playground", "Real calls: they queue, count against limits and are charged like any other"
+    )
+    may_create_key = rights.teams_for_new_keys(actor).exists()
+    return show(request, "playground", header, form=form, has_keys=bool(keys), may_create_key=may_create_key)
+
+
+@page
+@require_POST
+def chat(request: PageRequest, name: str) -> HttpResponseBase:
+    """Takes the body of a chat completion, and streams the inference path's answer."""
+    key = rights.chargeable_keys(request.actor).filter(pk=name).first()
+    if not (caller := key and caller_of(key)):
+        return error_response(404, "You have no live key with this ID.", code="not_found")
+    # Django would keep the connection until the stream ends.
+    if not connection.in_atomic_block:
+        connection.close()
+    return StreamingHttpResponse(chat_as(caller, request.body, request.client_address), headers=EVENT_STREAM)
