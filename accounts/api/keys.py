@@ -104,7 +104,6 @@ class KeyDetail(AdminView):
         keys.edit_key(self.actor, key, **self.read(KeyChanges))
         return Response(KeyOutput(key).data)
 
-    @extend_schema(responses={204: None})
     def delete(self, request: Request, key_id: str) -> Response:
         keys.revoke_key(self.actor, get_object_or_404(Key, pk=key_id))
         return Response(status=204)

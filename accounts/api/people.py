@@ -77,7 +77,6 @@ class UserList(AdminView):
 
 
 class UserDetail(AdminView):
-    @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str) -> Response:
         people.disable_user(self.actor, _user(name))
         return Response(status=204)
@@ -97,7 +96,6 @@ class TokenList(AdminView):
 
 
 class TokenDetail(AdminView):
-    @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str, token_id: str) -> Response:
         user = _user(name)
         rights.require(rights.may_manage_tokens(self.actor, user), "revoke someone else's tokens")
@@ -118,7 +116,7 @@ class RoleList(AdminView):
         binding = roles.grant_role(self.actor, _user(name), fields["role"], _scope(fields))
         return Response(RoleOutput(binding).data)
 
-    @extend_schema(parameters=[RoleOnScope], responses={204: None})
+    @extend_schema(parameters=[RoleOnScope])
     def delete(self, request: Request, name: str) -> Response:
         fields = self.query(RoleOnScope)
         roles.remove_role(self.actor, _user(name), fields["role"], _scope(fields))

@@ -23,6 +23,9 @@ class AdminSchema(AutoSchema):
     def get_tags(self) -> list[str]:
         return [self.path.split("/")[2].partition(".")[0]]
 
+    def get_response_serializers(self) -> Any:
+        return {204: None} if self.method == "DELETE" else super().get_response_serializers()
+
     def get_operation(self, *args: Any, **kwargs: Any) -> Any:
         if operation := super().get_operation(*args, **kwargs):
             operation["responses"].setdefault("default", _REFUSAL)

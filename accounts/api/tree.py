@@ -57,7 +57,6 @@ class OrgList(AdminView):
 
 
 class OrgDetail(AdminView):
-    @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str) -> Response:
         tree.disable_org(self.actor, get_object_or_404(Organisation, name=name))
         return Response(status=204)
@@ -77,7 +76,6 @@ class TeamList(AdminView):
 
 
 class TeamDetail(AdminView):
-    @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str) -> Response:
         tree.disable_team(self.actor, get_object_or_404(Team, name=name))
         return Response(status=204)
@@ -96,7 +94,6 @@ class ProjectList(AdminView):
 
 
 class ProjectDetail(AdminView):
-    @extend_schema(responses={204: None})
     def delete(self, request: Request, team: str, name: str) -> Response:
         found = get_object_or_404(Team, name=team)
         # The right is checked before the project is looked up, or an outsider could learn which exist.

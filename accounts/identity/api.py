@@ -76,7 +76,6 @@ class IdentityList(AdminView):
         user = get_object_or_404(User.objects.named(name))
         return Response(IdentityOutput(linking.link(self.actor, user, **self.read(NewIdentity))).data)
 
-    @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str) -> Response:
         linking.unlink(self.actor, get_object_or_404(User.objects.named(name)))
         return Response(status=204)

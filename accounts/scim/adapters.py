@@ -8,7 +8,7 @@ from django_scim.constants import SchemaURI
 from accounts.actor import Actor
 from accounts.scim import documents, operations
 from accounts.scim.access import base_url, provider_actor
-from accounts.scim.models import Kind, Resource
+from accounts.scim.models import Resource, ResourceKind
 from accounts.scim.query import Query
 from accounts.scim.schemas import CORE, ENTERPRISE, Document
 from accounts.scim.services import groups, users
@@ -86,7 +86,7 @@ class Adapter(SCIMMixin):
 
 
 class UserAdapter(Adapter):
-    kind = Kind.USER.value
+    kind = ResourceKind.USER.value
     relation = "groups"
     extensions = (ENTERPRISE,)
 
@@ -95,7 +95,7 @@ class UserAdapter(Adapter):
         return [
             {
                 "value": scim_id,
-                "$ref": self.location_of(Kind.GROUP, scim_id),
+                "$ref": self.location_of(ResourceKind.GROUP, scim_id),
                 "display": document["displayName"],
                 "type": "direct",
             }
@@ -115,7 +115,7 @@ class UserAdapter(Adapter):
 
 
 class GroupAdapter(Adapter):
-    kind = Kind.GROUP.value
+    kind = ResourceKind.GROUP.value
     relation = "members"
 
     def related(self) -> list[Document]:
@@ -136,4 +136,4 @@ class GroupAdapter(Adapter):
         groups.delete_group(self.actor, self.obj)
 
 
-ADAPTERS: dict[str, type[Adapter]] = {Kind.USER: UserAdapter, Kind.GROUP: GroupAdapter}
+ADAPTERS: dict[str, type[Adapter]] = {ResourceKind.USER: UserAdapter, ResourceKind.GROUP: GroupAdapter}

@@ -14,7 +14,7 @@ from scim2_models import path as syntax
 from scim2_models.path import AttributeBinding, AttrPath, CompareOperator, Comparison, FilterNode, Present
 
 from accounts.scim.errors import invalid
-from accounts.scim.models import MAX_INDEXED_LENGTH, Kind, Membership, Resource, Term
+from accounts.scim.models import MAX_INDEXED_LENGTH, Membership, Resource, ResourceKind, Term
 from accounts.scim.schemas import ENTERPRISE, MODELS, parsing, short_path
 from accounts.scim.search_terms import comparable
 
@@ -26,7 +26,7 @@ MAX_COMPARISONS = 20
 
 NOTHING = Q(pk__in=[])
 ORDERINGS = {"eq": "exact", "gt": "gt", "ge": "gte", "lt": "lt", "le": "lte"}
-NAMES = {Kind.USER.value: "username", Kind.GROUP.value: "displayname"}
+NAMES = {ResourceKind.USER.value: "username", ResourceKind.GROUP.value: "displayname"}
 COLUMNS = {"id": "scim_id", "meta.created": "created_at", "meta.lastmodified": "modified_at"}
 # For attributes stored as `Membership` rows: the column of the resource that has them, and of each value.
 MEMBERSHIP_SIDES = {"members": "group", "groups": "member"}
@@ -40,7 +40,7 @@ MEMBERSHIP_COLUMNS = {
 class Search:
     """Finds the resources that match a filter. django-scim2 calls this a filter parser."""
 
-    kinds: tuple[str, ...] = tuple(Kind.values)
+    kinds: tuple[str, ...] = tuple(ResourceKind.values)
     attr_map: dict[Any, str] = {}
 
     @classmethod
@@ -57,11 +57,11 @@ class Search:
 
 
 class UserSearch(Search):
-    kinds = (Kind.USER,)
+    kinds = (ResourceKind.USER,)
 
 
 class GroupSearch(Search):
-    kinds = (Kind.GROUP,)
+    kinds = (ResourceKind.GROUP,)
 
 
 def members_matching(inner: FilterNode) -> Q:
@@ -69,7 +69,8 @@ def members_matching(inner: FilterNode) -> Q:
     _check_bounds(inner)
     whole = syntax.ValuePath(AttrPath("members"), inner)
     with parsing("invalidFilter"):
-        return EntryFilter(ResourceFilter(Kind.GROUP, whole, (Kind.GROUP,)), whole.attr_path).visit(inner)
+        outer = ResourceFilter(ResourceKind.GROUP, whole, GroupSearch.kinds)
+        return EntryFilter(outer, whole.attr_path).visit(inner)
 
 
 class BaseFilter(syntax.FilterVisitor[Q]):

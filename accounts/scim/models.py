@@ -33,7 +33,7 @@ def chunks(values: Iterable[T]) -> Iterator[list[T]]:
         yield chunk
 
 
-class Kind(models.TextChoices):
+class ResourceKind(models.TextChoices):
     USER = "User"
     GROUP = "Group"
 
@@ -50,7 +50,7 @@ class Resource(models.Model):
     """A user or a group. They share a table, since either can be a member and one search covers both."""
 
     scim_id = models.CharField(max_length=36, unique=True, default=new_scim_id, editable=False)
-    kind = models.CharField(max_length=8, choices=Kind)
+    kind = models.CharField(max_length=8, choices=ResourceKind)
     # A user's userName or a group's displayName.
     folded_name = models.CharField(max_length=MAX_INDEXED_LENGTH)
     # Every attribute that the provider may write, but for `members`.
@@ -72,7 +72,7 @@ class Resource(models.Model):
         indexes = [models.Index(fields=["id"], condition=Q(roles_due=True), name="scim_roles_due")]
 
     def __str__(self) -> str:
-        return self.document.get("userName" if self.kind == Kind.USER else "displayName", "")
+        return self.document.get("userName" if self.kind == ResourceKind.USER else "displayName", "")
 
     @property
     def etag(self) -> str:

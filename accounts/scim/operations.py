@@ -10,7 +10,7 @@ from scim2_models import Path
 from accounts.scim import filters
 from accounts.scim.documents import NOT_STORED, lowered
 from accounts.scim.errors import invalid, too_large
-from accounts.scim.models import Kind
+from accounts.scim.models import ResourceKind
 from accounts.scim.schemas import ENTERPRISE, MODELS, Document, parsing, short_path
 from accounts.scim.services.groups import MemberChange
 
@@ -28,7 +28,7 @@ def split(kind: str, operations: object) -> tuple[list[Document], list[MemberCha
             raise too_large(f"A PATCH is limited to {MAX_OPERATIONS} operations.")
         if len(path) > MAX_PATH_LENGTH:
             raise invalid(f"A path is limited to {MAX_PATH_LENGTH} characters.", "invalidPath")
-        if kind == Kind.GROUP and (change := _on_members(op, path, given)):
+        if kind == ResourceKind.GROUP and (change := _on_members(op, path, given)):
             on_members.append(change)
         elif short_path(path) != "password":
             on_attributes.append(_on_attribute(op, path, given))
@@ -65,7 +65,7 @@ def _steps(operation: object) -> Iterator[tuple[str, str, Document]]:
 
 def _on_members(op: str, text: str, given: Document) -> MemberChange | None:
     with parsing():
-        path = Path.__class_getitem__(MODELS[Kind.GROUP])(text)
+        path = Path.__class_getitem__(MODELS[ResourceKind.GROUP])(text)
         binding = path.resolve()
     if path.model and op != "remove":
         # The path is a whole schema. scim2-models would read members from the value, and they would be lost.

@@ -17,7 +17,7 @@ from accounts.actor import Actor
 from accounts.models import RoleBinding, Team
 from accounts.scim import nesting
 from accounts.scim.access import provider_actor
-from accounts.scim.models import Kind, Resource, chunks, fold
+from accounts.scim.models import Resource, ResourceKind, chunks, fold
 from accounts.services import roles
 from accounts.services.base import locked_transaction
 from llmflow.core.config import Config
@@ -52,7 +52,7 @@ def reconcile_all(config: Config) -> None:
 
 
 def mark(resources: QuerySet[Resource]) -> None:
-    resources.filter(kind=Kind.USER).update(roles_due=True)
+    resources.filter(kind=ResourceKind.USER).update(roles_due=True)
 
 
 def mark_members(groups: Iterable[int]) -> None:
@@ -117,8 +117,9 @@ def _rules(config: Config, *, warn: bool = False) -> dict[str, set[TeamRole]]:
 
 
 def _active_users_in(name: str) -> set[int]:
-    named = Resource.objects.filter(kind=Kind.GROUP, folded_name__in=[name, f"/{name}"])
-    active = Resource.objects.filter(kind=Kind.USER, person__disabled_at=None, person__deactivated_at=None)
+    named = Resource.objects.filter(kind=ResourceKind.GROUP, folded_name__in=[name, f"/{name}"])
+    users = Resource.objects.filter(kind=ResourceKind.USER)
+    active = users.filter(person__disabled_at=None, person__deactivated_at=None)
     return {
         user
         for chunk in chunks(nesting.groups_within(named.values_list("pk", flat=True)))

@@ -11,12 +11,12 @@ from django_scim.exceptions import SCIMException
 from scim2_models import ScimPolicy
 
 from accounts.scim.errors import invalid
-from accounts.scim.models import Kind
+from accounts.scim.models import ResourceKind
 
 Document: TypeAlias = dict[str, Any]
 
 ENTERPRISE = SchemaURI.ENTERPRISE_USER
-CORE = {Kind.USER.value: SchemaURI.USER, Kind.GROUP.value: SchemaURI.GROUP}
+CORE = {ResourceKind.USER.value: SchemaURI.USER, ResourceKind.GROUP.value: SchemaURI.GROUP}
 
 POLICY = ScimPolicy(
     unknown=ScimPolicy.Unknown.ignore,
@@ -48,7 +48,7 @@ class User(scim.User[scim.AnyExtension]):
     emails: list[Email] | None = None  # type: ignore[assignment]
 
 
-MODELS: dict[str, Any] = {Kind.USER: User[EnterpriseUser], Kind.GROUP: scim.Group}
+MODELS: dict[str, Any] = {ResourceKind.USER: User[EnterpriseUser], ResourceKind.GROUP: scim.Group}
 
 
 def short_path(urn: str) -> str:

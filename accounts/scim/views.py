@@ -13,7 +13,7 @@ from accounts.scim import documents, filters, reconcile
 from accounts.scim.access import base_url, provider_actor
 from accounts.scim.adapters import ADAPTERS, ScimRequest
 from accounts.scim.errors import error_response, response_to, scim_response
-from accounts.scim.models import Kind, Resource
+from accounts.scim.models import Resource, ResourceKind
 from accounts.scim.query import Query
 from accounts.scim.schemas import Document
 from accounts.services.base import locked_transaction
@@ -102,7 +102,7 @@ class ResourceView(ScimView):
         adapter = self.scim_adapter(self.get_object(), request)
         adapter.handle_operations(documents.lowered(self.load_body(request.body)).get("operations"))
         # Returning the group would mean reading every member, so it is left out unless asked for.
-        if adapter.kind == Kind.GROUP and not request.query.selects:
+        if adapter.kind == ResourceKind.GROUP and not request.query.selects:
             return HttpResponse(status=204)
         return scim_response(adapter.to_dict())
 

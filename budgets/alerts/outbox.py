@@ -10,7 +10,7 @@ from django.utils import timezone
 from budgets.models import Alert, Budget
 from budgets.money import gpu_hours
 from budgets.periods import as_text
-from budgets.selectors import all_budgets_with_spend
+from budgets.reports.scope_spend import all_budgets_with_spend
 
 FIRST_RETRY = timedelta(seconds=30)
 LONGEST_RETRY = timedelta(hours=1)

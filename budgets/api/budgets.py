@@ -1,5 +1,6 @@
 """The routes that list, set, raise and remove budgets."""
 
+from decimal import Decimal
 from typing import Any
 
 from django.http import Http404
@@ -11,9 +12,21 @@ from rest_framework.response import Response
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.fields import Time
 from budgets import services
-from budgets.api.fields import GpuHours
 from budgets.models import Budget, Period, ScopeKind
-from budgets.selectors import budgets_with_spend
+from budgets.money import gpu_hours
+from budgets.reports.scope_spend import budgets_with_spend
+
+
+class GpuHours(serializers.FloatField):
+    """GPU-hours in JSON. Input becomes a `Decimal`, and output is converted from nano-GPU-hours."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if type(data) not in (int, float):
+            self.fail("invalid")
+        return Decimal(str(data))
+
+    def to_representation(self, value: Any) -> Any:
+        return float(gpu_hours(value))
 
 
 class BudgetName(Input):
@@ -71,7 +84,7 @@ class BudgetList(BudgetView):
     def put(self, request: Request) -> Response:
         return self.respond_with(services.set_budget(self.actor, **self.read(BudgetTerms)))
 
-    @extend_schema(summary="Remove a budget", parameters=[BudgetName], responses={204: None})
+    @extend_schema(summary="Remove a budget", parameters=[BudgetName])
     def delete(self, request: Request) -> Response:
         services.remove_budget(self.actor, **self.query(BudgetName))
         return Response(status=204)

@@ -9,7 +9,7 @@ from rest_framework.response import Response
 
 from accounts.api.base import AdminView
 from accounts.models import User
-from budgets.api.fields import GpuHours
+from budgets.api.budgets import GpuHours
 from budgets.models import UsageRecord
 from budgets.reports import spend
 from budgets.reports.download import download

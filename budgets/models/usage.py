@@ -27,9 +27,8 @@ class AttributedQuerySet(models.QuerySet[M]):
     def visible_to(self, actor: Actor) -> Self:
         if actor.sees_everything:
             return self
-        return self.filter(
-            readable_by(actor) | Q(user_id=actor.user.pk) if actor.user else readable_by(actor)
-        )
+        readable = readable_by(actor)
+        return self.filter(readable | Q(user_id=actor.user.pk) if actor.user else readable)
 
 
 class TeamAttributed(models.Model):

@@ -5,7 +5,9 @@ from datetime import datetime, timedelta
 
 from django.db.models import BigIntegerField, Case, OuterRef, Q, QuerySet, Subquery, Sum, Value, When
 from django.db.models.functions import Coalesce
+from django.utils import timezone
 
+from accounts.actor import Actor
 from budgets.models import Budget, Period, ScopeSpend
 from budgets.models.budgets import BudgetQuerySet
 from budgets.periods import HOUR, as_datetime, window_of
@@ -63,3 +65,12 @@ def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:
         return 0
     elapsed = (budget.as_of - min(day.start for day in own)).total_seconds()
     return sum(day.cost for day in own) / max(elapsed, HOUR)
+
+
+def budgets_with_spend(actor: Actor) -> BudgetQuerySet:
+    """The actor's budgets with `spent`, `effective_limit` and `resets_at`, in one query."""
+    return with_spend(Budget.objects.visible_to(actor), timezone.now())
+
+
+def all_budgets_with_spend() -> list[Budget]:
+    return list(with_spend(Budget.objects.all(), timezone.now()))

@@ -10,7 +10,7 @@ from accounts.models import Key, Organisation, Project, Team, User
 from accounts.models.keys import KeyQuerySet
 from budgets.models import Budget
 from budgets.models.budgets import BudgetQuerySet
-from budgets.selectors import budgets_with_spend
+from budgets.reports.scope_spend import budgets_with_spend
 
 M = TypeVar("M", bound=Model)
 

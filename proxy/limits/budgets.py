@@ -9,8 +9,7 @@ from accounts.changes import EVERYTHING, Change, changed
 from budgets.ledger import Ledger, Record
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Budget
-from budgets.reports.scope_spend import spend_by_period
-from budgets.selectors import all_budgets_with_spend
+from budgets.reports.scope_spend import all_budgets_with_spend, spend_by_period
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job

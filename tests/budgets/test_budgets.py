@@ -9,7 +9,7 @@ from accounts.models import AuditEntry, Project
 from budgets.ledger.store import store
 from budgets.models import Budget
 from budgets.periods import window_of
-from budgets.selectors import budgets_with_spend
+from budgets.reports.scope_spend import budgets_with_spend
 from budgets.services import set_budget
 from tests.support.accounts import OPERATOR, PEOPLE, make_key
 from tests.support.usage import at, record

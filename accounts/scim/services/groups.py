@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 from accounts import audit
 from accounts.actor import Actor
 from accounts.scim import reconcile
-from accounts.scim.models import Kind, Membership, Resource, chunks
+from accounts.scim.models import Membership, Resource, ResourceKind, chunks
 from accounts.scim.schemas import Document
 from accounts.scim.services.base import changed_attributes, delete_resource, save_resource
 
@@ -32,11 +32,11 @@ class Member(NamedTuple):
 
 def save_group(actor: Actor, group: Resource, document: Document, changes: Sequence[MemberChange]) -> None:
     if group.pk is None:
-        save_resource(group, Kind.GROUP, document, "displayName")
+        save_resource(group, ResourceKind.GROUP, document, "displayName")
         audit.record(actor, "group.created", group, after={"scim_id": group.scim_id})
     elif changed := changed_attributes(group.document, document):
         before = {"name": str(group)}
-        save_resource(group, Kind.GROUP, document, "displayName")
+        save_resource(group, ResourceKind.GROUP, document, "displayName")
         audit.record(
             actor, "group.changed", group, before=before, after={"name": group, "attributes": changed}
         )
@@ -74,7 +74,7 @@ def _add(actor: Actor, group: Resource, ids: Sequence[str]) -> None:
     joining = [member for member in named if member not in present]
     for chunk in chunks(joining):
         Membership.objects.bulk_create(
-            Membership(group=group, member_id=member.pk, is_nested=member.kind == Kind.GROUP)
+            Membership(group=group, member_id=member.pk, is_nested=member.kind == ResourceKind.GROUP)
             for member in chunk
         )
     _record_member_change(actor, "group.members_added", group, joining)
@@ -90,17 +90,17 @@ def _record_member_change(actor: Actor, action: str, group: Resource, members: l
     if not members:
         return
     Resource.objects.filter(pk=group.pk).touch()
-    for chunk in chunks(member.pk for member in members if member.kind == Kind.USER):
+    for chunk in chunks(member.pk for member in members if member.kind == ResourceKind.USER):
         # A user's representation lists its groups, so the user gets a new version too.
         Resource.objects.filter(pk__in=chunk).touch()
         reconcile.mark(Resource.objects.filter(pk__in=chunk))
-    reconcile.mark_members(member.pk for member in members if member.kind == Kind.GROUP)
+    reconcile.mark_members(member.pk for member in members if member.kind == ResourceKind.GROUP)
     names = [member.folded_name for member in members[:MAX_AUDITED_NAMES]]
     audit.record(actor, action, group, after={"count": len(members), "members": names})
 
 
 def _mark_all_members(group: Resource) -> None:
-    Resource.objects.members_of([group.pk]).filter(kind=Kind.USER).touch()
+    Resource.objects.members_of([group.pk]).filter(kind=ResourceKind.USER).touch()
     reconcile.mark_members([group.pk])
 
 

@@ -6,7 +6,7 @@ from accounts import audit
 from accounts.actor import Actor
 from accounts.identity import reused_names
 from accounts.models import RoleBinding, User
-from accounts.scim.models import Kind, Resource
+from accounts.scim.models import Resource, ResourceKind
 from accounts.scim.schemas import Document
 from accounts.scim.services.base import changed_attributes, delete_resource, save_resource
 from accounts.services import cascade, people
@@ -18,7 +18,7 @@ RETIRED_NAME_LENGTH = 90
 
 def create_user(actor: Actor, user: Resource, document: Document) -> None:
     user.person = _person_for(actor, document["userName"])
-    save_resource(user, Kind.USER, {"active": True, **document}, "userName")
+    save_resource(user, ResourceKind.USER, {"active": True, **document}, "userName")
     audit.record(actor, "user.provisioned", user.person, after={"scim_id": user.scim_id})
     _apply_active(actor, user.person, user.document)
 
@@ -28,7 +28,7 @@ def update_user(actor: Actor, user: Resource, document: Document) -> None:
         return
     person = cast(User, user.person)
     user.roles_due |= "active" in changed
-    save_resource(user, Kind.USER, document, "userName")
+    save_resource(user, ResourceKind.USER, document, "userName")
     if "userName" in changed:
         _rename(actor, person, document["userName"])
     _apply_active(actor, person, document)

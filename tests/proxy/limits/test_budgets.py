@@ -9,7 +9,7 @@ from django.db.backends.utils import CursorWrapper
 from accounts.models import Project, Team, User
 from budgets.ledger.store import store
 from budgets.models import Budget
-from budgets.selectors import all_budgets_with_spend
+from budgets.reports.scope_spend import all_budgets_with_spend
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool
