@@ -42,10 +42,9 @@ class RequestOriginMiddleware:
 
 
 def _check_origin(request: GatewayRequest) -> HttpResponseBase | None:
-    active = config.current()
-    peer, forwarded_for = request.META.get("REMOTE_ADDR", ""), request.headers.get("x-forwarded-for", "")
+    active, peer = config.current(), request.META.get("REMOTE_ADDR", "")
     request.request_id = new_request_id()
-    request.client_address = client_address(peer, forwarded_for, active.trusted_proxies)
+    request.client_address = client_address(peer, request.headers, active.trusted_proxies)
     if request.path in MONITORING_PATHS or is_within(request.client_address, active.routes.admin.allow):
         return None
     if f"{request.path}/".startswith(SCIM_PREFIX):

@@ -100,6 +100,7 @@ class Gateway:
     def _configure(self, config: Config, isolation: Isolation, keys: EngineKeys) -> None:
         self.config, self.catalogue = config, Catalogue.of(config)
         self.cluster.configure(self.catalogue, keys, config)
+        self.authenticator.tokens.configure(config.jwt)
         self.dispatcher.configure(self.catalogue, config)
         parts = Parts(
             config=config,

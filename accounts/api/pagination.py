@@ -9,6 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from llmflow.core import config
+from llmflow.core.http import own_origin
 
 BAD_CURSOR = "Use the `next` of the page before."
 
@@ -40,6 +41,4 @@ class Pagination(pagination.CursorPagination):
 
 
 def url_of(request: Request) -> str:
-    # Behind a reverse proxy, the request's own scheme and host are not the client's.
-    public_url = config.current().public_url
-    return public_url + request.get_full_path() if public_url else request.build_absolute_uri()
+    return (config.current().public_url or own_origin(request._request)) + request.get_full_path()

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from django.http import HttpRequest, HttpResponseBase
 
 from llmflow.core import config
+from llmflow.core.http import came_by_https
 
 SESSION_COOKIE = "llmflow-session"
 LOGIN_COOKIE = "llmflow-login"
@@ -39,8 +40,7 @@ def read_cookie(cookies: Mapping[str, str], name: str) -> str:
 
 def set_cookie(request: HttpRequest, response: HttpResponseBase, name: str, value: str, seconds: int) -> None:
     """Over plain HTTP the cookie is neither Secure nor prefixed, or Safari drops it, even on loopback."""
-    # X-Forwarded-Proto can be trusted here, since a client that forges it only loses its own cookie.
-    secure = _is_https() or request.is_secure() or request.headers.get("x-forwarded-proto") == "https"
+    secure = _is_https() or came_by_https(request) or HOST_PREFIX + name in request.COOKIES
     name = HOST_PREFIX + name if secure else name
     response.set_cookie(name, value, max_age=seconds, secure=secure, httponly=True, samesite="Lax")
     response["Cache-Control"] = "no-store"

@@ -71,10 +71,20 @@ def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -
     header, claims = _verify(token, keys, settings.issuer, settings.audience, settings.clock_skew)
     if settings.type and _media_type(header.get("typ")) != _media_type(settings.type):
         raise InvalidToken(f"its typ is not {settings.type}")
-    # Keycloak gives ID and access tokens the same header, and tells them apart by this claim.
-    if claims.get("typ") == "ID":
+    if _is_id_token(header, claims):
         raise InvalidToken("it is an ID token")
     return claims
+
+
+def _is_id_token(header: Mapping[str, Any], claims: TokenClaims) -> bool:
+    """An ID token is no secret: signing out puts it into a URL."""
+    # Keycloak and Cognito give both kinds the same header, and name the kind in a claim.
+    if claims.get("typ") == "ID" or claims.get("token_use") == "id":
+        return True
+    # Some providers copy the nonce into access tokens too.
+    is_typed = _media_type(header.get("typ")) == "at+jwt" or claims.get("typ") == "Bearer"
+    is_marked = is_typed or claims.get("scope") or claims.get("scp")
+    return not is_marked and any(name in claims for name in ("nonce", "at_hash", "c_hash"))
 
 
 def _verify(

@@ -12,7 +12,7 @@ from accounts.actor import Actor
 from accounts.scim.errors import error_response
 from llmflow.core import config
 from llmflow.core.config.secrets import SecretError, read_secret
-from llmflow.core.http import GatewayRequest
+from llmflow.core.http import GatewayRequest, own_origin
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def base_url(request: HttpRequest) -> str:
     active = config.current()
     if active.scim and active.scim.base_url:
         return active.scim.base_url
-    return f"{active.public_url}/scim/v2" if active.public_url else request.build_absolute_uri("/scim/v2")
+    return f"{active.public_url or own_origin(request)}/scim/v2"
 
 
 def provider_only(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:

@@ -14,7 +14,7 @@ from django.template.loader import render_to_string
 from accounts.identity import sessions
 from llmflow.console.views.fairshare import pools_for_display
 from llmflow.core import config
-from llmflow.core.addresses import client_address, is_within
+from llmflow.core.addresses import client_address, is_within, proxy_headers
 from proxy import runtime
 
 INTERVAL_SECONDS = 1.0
@@ -65,6 +65,5 @@ class FairShareSocket(AsyncWebsocketConsumer):
     def _network_is_allowed(self) -> bool:
         """A socket does not pass through the middleware that checks this for pages."""
         active, peer = config.current(), (self.scope.get("client") or [""])[0]
-        hops = b",".join(value for name, value in self.scope["headers"] if name == b"x-forwarded-for")
-        client = client_address(peer, hops.decode("latin-1"), active.trusted_proxies)
+        client = client_address(peer, proxy_headers(self.scope["headers"]), active.trusted_proxies)
         return is_within(client, active.routes.admin.allow)

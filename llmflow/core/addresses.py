@@ -1,37 +1,95 @@
 """Which address a request really came from."""
 
 import ipaddress
-from collections.abc import Iterable
-from functools import lru_cache
-from typing import TypeAlias
+import logging
+from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
+from typing import NamedTuple, TypeAlias
 
 from llmflow.core.config.values import Network
+
+logger = logging.getLogger(__name__)
 
 IPAddress: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 MAX_HOPS = 64
 MAX_ADDRESS_LENGTH = 45
+# Any of these shows that a proxy has passed the request on.
+PROXY_HEADERS = ("x-forwarded-for", "x-real-ip", "forwarded", "x-forwarded-proto", "x-forwarded-host", "via")
+
+_RAW_PROXY_HEADERS = {name.encode(): name for name in PROXY_HEADERS}
 
 
-def client_address(peer: str, forwarded_for: str, trusted_proxies: Iterable[Network]) -> IPAddress | None:
+class Sender(NamedTuple):
+    """The furthest address to which a request can be traced with certainty."""
+
+    address: IPAddress | None
+    # Whether it only passed the request on, for someone whose address is unknown.
+    is_proxy: bool
+
+    @property
+    def origin(self) -> IPAddress | None:
+        """Behind a proxy it is 0.0.0.0 or ::, which matches only a list that lets everyone in."""
+        return type(self.address)(0) if self.address and self.is_proxy else self.address
+
+
+def client_address(
+    peer: str, headers: Mapping[str, str], trusted_proxies: Iterable[Network]
+) -> IPAddress | None:
+    """A proxy elsewhere, such as a campus's, stands for its clients. One on this machine does not."""
+    sender = sender_of(peer, headers, trusted_proxies)
+    if sender.is_proxy and _is_loopback(sender.address):
+        _report_local_proxy()
+        return sender.origin
+    return sender.address
+
+
+def sender_of(peer: str, headers: Mapping[str, str], trusted_proxies: Iterable[Network]) -> Sender:
     """Reads X-Forwarded-For from the right, for as long as each hop is a trusted proxy.
 
     Entries further left could be forged by the client. Reading also stops at one that is not an IP address.
     """
-    client = _parse(peer.partition("%")[0])
-    if not forwarded_for:
-        return client
-    for entry in reversed(forwarded_for.rsplit(",", MAX_HOPS)[-MAX_HOPS:]):
-        if not is_within(client, trusted_proxies) or len(entry := entry.strip(" \t")) > MAX_ADDRESS_LENGTH:
-            break
-        if (hop := _parse(entry)) is None:
-            break
-        client = hop
-    return client
+    address = _parse(peer.partition("%")[0])
+    if not (forwarded_for := headers.get("x-forwarded-for")):
+        return Sender(address, bool(headers) and is_relayed(headers))
+    entries = [entry.strip(" \t") for entry in forwarded_for.rsplit(",", MAX_HOPS)]
+    for entry in reversed(entries[-MAX_HOPS:]):
+        is_believed = is_within(address, trusted_proxies) and len(entry) <= MAX_ADDRESS_LENGTH
+        if not is_believed or (hop := _parse(entry)) is None:
+            return Sender(address, True)
+        address = hop
+    # A proxy that writes only one of these two headers passes on the client's own X-Forwarded-For.
+    is_contradicted = "forwarded" in headers or headers.get("x-real-ip", entry) != entry
+    return Sender(address, len(entries) > MAX_HOPS or (is_contradicted and _is_loopback(address)))
+
+
+def is_relayed(headers: Mapping[str, str]) -> bool:
+    return any(name in headers for name in PROXY_HEADERS)
+
+
+def proxy_headers(asgi_headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    found: dict[str, list[bytes]] = {}
+    for name, value in asgi_headers:
+        if name in _RAW_PROXY_HEADERS:
+            found.setdefault(_RAW_PROXY_HEADERS[name], []).append(value)
+    return {name: b",".join(values).decode("latin-1") for name, values in found.items()}
 
 
 def is_within(address: IPAddress | None, networks: Iterable[Network]) -> bool:
     return address is not None and any(address in network for network in networks)
+
+
+def _is_loopback(address: IPAddress | None) -> bool:
+    return address is not None and address.is_loopback
+
+
+@cache
+def _report_local_proxy() -> None:
+    """Once for each process."""
+    logger.warning(
+        "a proxy on this machine passes on requests whose client is unknown, so they match no allowlist; "
+        "list it in trusted_proxies, and have it set X-Forwarded-For"
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -2,7 +2,7 @@
 
 from django.http import HttpRequest, JsonResponse
 
-from llmflow.core.addresses import IPAddress
+from llmflow.core.addresses import IPAddress, is_relayed
 
 WRONG_NETWORK = "Requests from your network are not allowed."
 
@@ -19,6 +19,19 @@ class GatewayRequest(HttpRequest):
 
     request_id: str
     client_address: IPAddress | None
+
+
+def came_by_https(request: HttpRequest) -> bool:
+    """These headers need no trust, since a client that forges one misleads only itself."""
+    stated = request.headers.get("origin", ""), request.headers.get("x-forwarded-proto", "")
+    return request.is_secure() or any(text.startswith("https") for text in stated)
+
+
+def own_origin(request: HttpRequest) -> str:
+    """For links that are followed with a secret. A proxy that names no scheme is taken to end TLS."""
+    is_stated = "origin" in request.headers or "x-forwarded-proto" in request.headers
+    is_https = came_by_https(request) or (not is_stated and is_relayed(request.headers))
+    return f"{'https' if is_https else 'http'}://{request.get_host()}"
 
 
 def error_type(status: int) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from accounts.callers import Caller
+from accounts.changes import EVERYTHING
 from accounts.identity import synthetic_keys
 from accounts.identity.claims import TokenClaims
 from accounts.identity.provider import Provider, ProviderError
@@ -36,41 +37,64 @@ class TokenCache(KeyCache):
 
 
 class AccessTokens:
-    def __init__(self, settings: Jwt, ttl: float, clock: Callable[[], float]) -> None:
+    """Without a `jwt` block it has no settings, and accepts nothing."""
+
+    def __init__(self, ttl: float, clock: Callable[[], float]) -> None:
         self.cache = TokenCache(ttl, clock)
-        self._settings = settings
-        self._provider = Provider(settings.issuer, settings.min_refresh, settings.jwks_url, clock)
-        self._fetch: asyncio.Task[None] | None = None
+        self.settings: Jwt | None = None
+        self._keys: _SigningKeys | None = None
+        self._clock = clock
         self.job = Job("refresh-signing-keys", self.refresh, CHECK_SECONDS, at_start=True)
+
+    def configure(self, settings: Jwt | None) -> None:
+        """After a change, every cached token is checked again. The same provider's keys are kept."""
+        if settings == self.settings:
+            return
+        source = settings and (settings.issuer, settings.min_refresh, settings.jwks_url)
+        if not (self._keys and self._keys.source == source):
+            self._keys = _SigningKeys(source, self._clock) if source else None
+        self.settings = settings
+        self.cache.invalidate(EVERYTHING)
+        self.job.wake()
 
     async def refresh(self) -> None:
         self.cache.forget_expired()
-        if self._provider.keys_are_stale():
-            await self._refresh_keys()
+        if self._keys and self._keys.provider.keys_are_stale():
+            await self._keys.refresh()
 
     async def find_caller(self, token: str) -> Caller | None:
         """Raises `ProviderError` if the provider's being down is why the token cannot be checked."""
+        # Read once, so that a reload meanwhile cannot pair one provider's token with another's settings.
+        settings, keys = self.settings, self._keys
+        if not (settings and keys):
+            return None
         try:
-            claims = await self._verify(token)
-            caller = await run_query(synthetic_keys.caller_for, self._settings, claims)
+            claims = await keys.verify(token, settings)
+            caller = await run_query(synthetic_keys.caller_for, settings, claims)
         except (InvalidToken, SignInRefused) as reason:
             logger.info("refused an access token: %s", reason)
             return None
-        return replace(caller, valid_until=claims["exp"] + self._settings.clock_skew)
+        return replace(caller, valid_until=claims["exp"] + settings.clock_skew)
 
-    async def _verify(self, token: str) -> TokenClaims:
+
+class _SigningKeys:
+    def __init__(self, source: tuple[str, float, str | None], clock: Callable[[], float]) -> None:
+        self.source, self.provider = source, Provider(*source, clock)
+        self._fetch: asyncio.Task[None] | None = None
+
+    async def verify(self, token: str, settings: Jwt) -> TokenClaims:
         try:
-            return verify_access_token(token, self._provider.keys(), self._settings)
+            return verify_access_token(token, self.provider.keys(), settings)
         except UnknownKey:
-            await self._refresh_keys()
-        if not (keys := self._provider.keys()):
+            await self.refresh()
+        if not (keys := self.provider.keys()):
             raise ProviderError("it has given no keys")
-        return verify_access_token(token, keys, self._settings)
+        return verify_access_token(token, keys, settings)
 
-    async def _refresh_keys(self) -> None:
+    async def refresh(self) -> None:
         """However many tokens are waiting, they share one fetch on one thread."""
         if self._fetch is None or self._fetch.done():
-            if not self._provider.may_refresh_keys():
+            if not self.provider.may_refresh_keys():
                 return
-            self._fetch = asyncio.create_task(asyncio.to_thread(self._provider.refresh_keys))
+            self._fetch = asyncio.create_task(asyncio.to_thread(self.provider.refresh_keys))
         await asyncio.shield(self._fetch)

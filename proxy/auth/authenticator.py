@@ -40,7 +40,7 @@ class Authenticator:
         self.outage = DatabaseOutage()
         # The hashes of cached keys that are in use and about to go stale.
         self._to_renew: set[str] = set()
-        self.tokens = AccessTokens(config.jwt, config.key_cache_ttl, clock) if config.jwt else None
+        self.tokens = AccessTokens(config.key_cache_ttl, clock)
         self._config, self._clock = config, clock
         self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
 
@@ -50,7 +50,7 @@ class Authenticator:
 
     def jobs(self) -> list[Job]:
         jobs = [self.last_use.job, self.outage.job, Job("renew-keys", self.renew_keys, RENEWAL_SECONDS)]
-        return jobs + rotation.jobs(self._config) + ([self.tokens.job] if self.tokens else [])
+        return jobs + rotation.jobs(self._config) + [self.tokens.job]
 
     async def renew_keys(self) -> None:
         """One at a time, which leaves the other threads to lookups that a request is waiting for."""
@@ -69,8 +69,7 @@ class Authenticator:
 
     def invalidate(self, change: Change) -> None:
         self.cache.invalidate(change)
-        if self.tokens:
-            self.tokens.cache.invalidate(change)
+        self.tokens.cache.invalidate(change)
 
     async def authenticate(self, secret: str, client: IPAddress | None) -> Caller:
         try:
@@ -92,7 +91,7 @@ class Authenticator:
 
     async def _identify(self, secret: str, client: IPAddress | None) -> Caller | None:
         digest = credentials.digest(secret)
-        tokens = self.tokens if secret.count(".") == 2 else None
+        tokens = self.tokens if self.tokens.settings and secret.count(".") == 2 else None
         cache = tokens.cache if tokens else self.cache
         if known := cache.known(digest):
             if (left := known.fresh_until - self._clock()) > 0:

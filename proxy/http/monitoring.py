@@ -13,7 +13,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from accounts import auth_failures, credentials
 from llmflow.core import config
-from llmflow.core.addresses import is_within
+from llmflow.core.addresses import Sender, is_within, sender_of
 from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.http import GatewayRequest, network_refusal
 from proxy import runtime
@@ -25,20 +25,27 @@ METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 @require_safe
 async def healthz(request: GatewayRequest) -> HttpResponseBase:
-    if not is_within(request.client_address, config.current().routes.healthz.allow):
+    """A load balancer's check may come through a proxy that is not trusted. It gets the status alone."""
+    sender, networks = _sender(request), config.current().routes.healthz.allow
+    if not is_within(sender.address, networks):
         return network_refusal()
     if problem := runtime.gateway().problem():
-        return JsonResponse({"status": "unavailable", "reason": problem}, status=503)
+        reason = {"reason": problem} if is_within(sender.origin, networks) else {}
+        return JsonResponse({"status": "unavailable", **reason}, status=503)
     return JsonResponse({"status": "ok"})
 
 
 @require_safe
 async def metrics(request: GatewayRequest) -> HttpResponseBase:
-    allowed = is_within(request.client_address, config.current().routes.metrics.allow)
+    allowed = is_within(_sender(request).origin, config.current().routes.metrics.allow)
     if not allowed and not await sync_to_async(_has_metrics_token)(request):
         return network_refusal()
     own = list(runtime.gateway().registry.collect())
     return HttpResponse(await sync_to_async(_page)(own), content_type=METRICS_CONTENT_TYPE)
+
+
+def _sender(request: GatewayRequest) -> Sender:
+    return sender_of(request.META.get("REMOTE_ADDR", ""), request.headers, config.current().trusted_proxies)
 
 
 def _page(own: list[Metric]) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from accounts import credentials
-from llmflow.core.addresses import client_address
+from llmflow.core.addresses import client_address, proxy_headers
 from llmflow.core.config import Config
 from llmflow.core.request_ids import new_request_id
 from proxy.errors import ApiError, ClientGone, body_too_large
@@ -26,8 +26,8 @@ class AsgiRequest:
         self.id, self.config, self._receive = new_request_id(), config, receive
         self._body_has_arrived = BODY_HAS_ARRIVED in scope.get("extensions", ())
         self._headers: list[tuple[bytes, bytes]] = scope["headers"]
-        forwarded_for = self.header(b"x-forwarded-for") if config.trusted_proxies else ""
-        self.client = client_address((scope.get("client") or [""])[0], forwarded_for, config.trusted_proxies)
+        peer = (scope.get("client") or [""])[0]
+        self.client = client_address(peer, proxy_headers(self._headers), config.trusted_proxies)
 
     def header(self, name: bytes, encoding: str = "latin-1") -> str:
         return b",".join([value for key, value in self._headers if key == name]).decode(encoding, "replace")

@@ -47,7 +47,7 @@ http {
 
 
 @contextlib.contextmanager
-def nginx(folder, gateway_port, plain_port, tls_port):
+def nginx(folder, gateway_port, plain_port, tls_port, further_changes=()):
     output(
         *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"),
         *("-subj", "/CN=llm.example", "-addext", "subjectAltName=IP:127.0.0.1"),
@@ -61,6 +61,7 @@ def nginx(folder, gateway_port, plain_port, tls_port):
         "listen [::]": "# listen [::]",
         "/etc/ssl/llm.example": folder,
         "/var/log/nginx": folder,
+        **dict(further_changes),
     }
     (folder / "site.conf").write_text(adapted("nginx.conf", changes))
     (folder / "nginx.conf").write_text(MAIN)

@@ -8,6 +8,7 @@ from django.http import HttpRequest
 from accounts.identity import origins
 from accounts.models import Team
 from llmflow.core import config
+from llmflow.core.http import own_origin
 from proxy import runtime
 
 MESSAGES = [{"role": "user", "content": "Say hello."}]
@@ -17,8 +18,7 @@ def base_url(request: HttpRequest) -> str:
     """Where the configuration names no address, the one that this browser reached is the best known."""
     if config.current().public_url or config.current().sso:
         return origins.base_url()
-    is_secure = request.is_secure() or request.headers.get("x-forwarded-proto") == "https"
-    return f"{'https' if is_secure else 'http'}://{request.get_host()}"
+    return own_origin(request)
 
 
 def for_key(request: HttpRequest, team: Team, secret: str) -> dict[str, str]:

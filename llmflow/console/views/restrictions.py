@@ -42,10 +42,11 @@ def allowlist(request: PageRequest, holder: Organisation | Team | Key) -> HttpRe
             cidrs = [cidr for item in form.cleaned_data["cidrs"] for cidr in item.split()]
             restrictions.set_allowlist(request.actor, holder, cidrs)
             return done(request, "The allowlist is saved.", holder)
-    note = (
-        "A call must pass the lists of its organisation, its team and its key. "
-        f"Your own address is {request.client_address}."
-    )
+    note = "A call must pass the lists of its organisation, its team and its key. "
+    if request.client_address and not request.client_address.is_unspecified:
+        note += f"Your own address is {request.client_address}."
+    else:
+        note += "Calls that come as yours did match no list until the operator sets trusted_proxies."
     return ask(request, form, "Allowed networks", holder, "Save", note)
 
 

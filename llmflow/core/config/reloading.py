@@ -10,7 +10,7 @@ NEED_RESTART = (
     # Sockets, connections and Django's settings are made from these at start-up.
     *("listen", "workers", "data_dir", "secret_key_file", "log_format", "store", "redis"),
     # Caches and background jobs are set up from these at start-up.
-    *("budget_refresh", "key_cache_ttl", "key_rotation", "jwt"),
+    *("budget_refresh", "key_cache_ttl", "key_rotation"),
 )
 
 

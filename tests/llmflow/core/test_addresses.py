@@ -3,11 +3,16 @@ from ipaddress import ip_address, ip_network
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmflow.core.addresses import MAX_HOPS, client_address
+from llmflow.core import addresses
+from llmflow.core.addresses import MAX_HOPS
 
 TRUSTED = [ip_network("192.0.2.0/24")]
 proxies = st.ip_addresses(network=TRUSTED[0]).map(str)
 clients = st.ip_addresses(network="198.51.100.0/24") | st.ip_addresses(network="2001:db8::/32")
+
+
+def client_address(peer, forwarded_for, trusted):
+    return addresses.client_address(peer, {"x-forwarded-for": forwarded_for}, trusted)
 
 
 @given(clients, st.text(), st.lists(proxies, max_size=MAX_HOPS - 1), proxies)

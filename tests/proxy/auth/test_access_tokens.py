@@ -10,9 +10,10 @@ from accounts.identity.provider import FRESH_SECONDS, MAX_KEY_AGE_SECONDS
 from accounts.models import Key, Team, User
 from accounts.services import people, roles
 from llmflow.core.db.queries import run_query
+from proxy import runtime
 from tests.support.accounts import OPERATOR
 from tests.support.clock import Clock, eventually
-from tests.support.configuration import model, pool
+from tests.support.configuration import model, pool, write_config
 from tests.support.oidc import public_jwk, rsa_key, segment
 
 MAPS = """
@@ -38,11 +39,14 @@ def clock():
     return Clock()
 
 
+def jwt_block(provider, settings="", maps=MAPS):
+    return f'jwt {{\nissuer = "{provider.issuer}"\naudience = "llmflow"\n{settings}\n{maps}\n}}'
+
+
 @pytest.fixture
 def start(start_gateway, engine, provider, clock):
     async def start(settings='type = "at+jwt"', top=""):
-        block = f'jwt {{\nissuer = "{provider.issuer}"\naudience = "llmflow"\n{settings}\n{MAPS}\n}}'
-        return await start_gateway(pool(), model(engine.url), top, block, clock=clock)
+        return await start_gateway(pool(), model(engine.url), top, jwt_block(provider, settings), clock=clock)
 
     return start
 
@@ -249,3 +253,40 @@ async def test_a_persons_first_requests_may_come_all_at_once(start, provider):
     tokens = [provider.token(jti=str(number), groups=None, department="chemistry") for number in range(8)]
     assert await asyncio.gather(*(status(gateway, token) for token in tokens)) == [200] * 8
     assert len(await synthetic_keys()) == 1
+
+
+async def test_an_id_token_is_refused_though_no_type_is_set(start, provider):
+    gateway, plain = await start(""), {"header": {"typ": "JWT"}}
+    for claim in ("nonce", "at_hash", "c_hash"):
+        for mark in (plain, plain | {"scope": ""}):
+            assert await status(gateway, provider.token(**mark, **{claim: "x"})) == 401, claim
+    assert await status(gateway, provider.token(**plain, token_use="id")) == 401
+    assert await status(gateway, provider.token(**plain)) == 200
+    for mark in ({"typ": "Bearer"}, {"scope": "openid"}, {"scp": ["use"]}, {"header": {"typ": "at+jwt"}}):
+        assert await status(gateway, provider.token(nonce="x", **plain | mark)) == 200, mark
+
+
+async def test_cached_tokens_follow_a_reload_that_adds_changes_or_removes_the_block(
+    gateway, engine, provider, tmp_path
+):
+    token = provider.token()
+
+    async def status_after(*block):
+        write_config(tmp_path, pool(), model(engine.url), *block)
+        await runtime.reload()
+        return (await gateway.chat(key=token)).status
+
+    assert await status_after() == 401
+    assert await status_after(jwt_block(provider)) == 200
+    # An edit that leaves the issuer alone keeps its signing keys.
+    provider.down.add("jwks")
+    assert await status_after(jwt_block(provider, maps=MAPS.replace('"lab"', '"other"'))) == 401
+    assert await status_after(jwt_block(provider, "rpm = 9", MAPS.replace('"nlp"', '"vision"'))) == 200
+    assert [(key.rpm, key.owner.name) for key in await synthetic_keys()] == [(9, "ada")]
+    assert [record.team for record in await gateway.records()] == ["nlp", "vision"]
+    assert await status_after(jwt_block(provider).replace('"llmflow"', '"other"')) == 401
+    assert await status_after(jwt_block(provider)) == 200
+    provider.down.clear()
+    assert await status_after() == 401
+    assert await status_after(jwt_block(provider)) == 200
+    assert await status_after(jwt_block(provider).replace(provider.issuer, f"{provider.issuer}v2")) == 401
