@@ -1,4 +1,4 @@
-"""Admin API routes for the current session, a person's identities, and restoring a synthetic key."""
+"""Admin API routes for the current session, identities and link requests, and restoring a synthetic key."""
 
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
@@ -7,14 +7,15 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts import rights
+from accounts.actor import Actor
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.keys import KeyOutput
 from accounts.api.people import roles_of
-from accounts.identity import linking, sessions, synthetic_keys
+from accounts.identity import link_requests, linking, proof, sessions, synthetic_keys
 from accounts.identity.authentication import SessionAuthentication
-from accounts.identity.models import Identity
+from accounts.identity.models import Identity, LinkRequest
+from accounts.identity.subjects import MAX_SUBJECT_LENGTH
 from accounts.models import Key, User
-from llmflow.core import config
 
 
 class BrowserView(AdminView):
@@ -47,12 +48,11 @@ class Logout(BrowserView):
 
 class NewIdentity(Input):
     issuer = Text()
-    subject = Text(max_length=linking.MAX_SUBJECT_LENGTH)
+    subject = Text(max_length=MAX_SUBJECT_LENGTH)
 
     def validate_issuer(self, issuer: str) -> str:
         """An identity with a mistyped issuer would never match a sign-in, and so would protect nobody."""
-        active = config.current()
-        if issuer not in [block.issuer for block in (active.sso, active.jwt) if block]:
+        if issuer not in proof.issuers():
             raise serializers.ValidationError("Give the issuer of the sso or the jwt block, exactly.")
         return issuer
 
@@ -60,7 +60,7 @@ class NewIdentity(Input):
 class IdentityOutput(serializers.ModelSerializer[Identity]):
     class Meta:
         model = Identity
-        fields = ["issuer", "subject", "created_at"]
+        fields = ["issuer", "subject", "address", "created_at"]
 
 
 class IdentityList(AdminView):
@@ -79,6 +79,44 @@ class IdentityList(AdminView):
     def delete(self, request: Request, name: str) -> Response:
         linking.unlink(self.actor, get_object_or_404(User.objects.named(name)))
         return Response(status=204)
+
+
+class LinkRequestOutput(serializers.ModelSerializer[LinkRequest]):
+    user = serializers.CharField(source="user.name")
+    user_identities = IdentityOutput(source="user.identities", many=True)
+    addresses = serializers.ListField(child=serializers.CharField())
+
+    class Meta:
+        model = LinkRequest
+        fields = ["id", "source", "user", "user_identities", "name", "issuer", "subject", "addresses"]
+        fields += ["created_at"]
+
+
+class LinkRequestList(AdminView):
+    @extend_schema(responses=LinkRequestOutput(many=True))
+    def get(self, request: Request) -> Response:
+        rights.require(self.actor.sees_everything, "see link requests")
+        waiting = link_requests.waiting_for(self.actor).prefetch_related("user__identities")
+        return self.listing(waiting, LinkRequestOutput)
+
+
+class LinkRequestConfirm(AdminView):
+    @extend_schema(request=None, responses={204: None})
+    def post(self, request: Request, code: str) -> Response:
+        link_requests.confirm(self.actor, _link_request(self.actor, code))
+        return Response(status=204)
+
+
+class LinkRequestReject(AdminView):
+    @extend_schema(request=None, responses={204: None})
+    def post(self, request: Request, code: str) -> Response:
+        link_requests.reject(self.actor, _link_request(self.actor, code))
+        return Response(status=204)
+
+
+def _link_request(actor: Actor, code: str) -> LinkRequest:
+    rights.require(rights.may_manage_users(actor), "link users")
+    return get_object_or_404(link_requests.waiting_for(actor), pk=code)
 
 
 class KeyRestore(AdminView):

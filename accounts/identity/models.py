@@ -1,6 +1,13 @@
-from django.db import models
+from datetime import timedelta
+from typing import Self
 
+from django.db import models
+from django.utils import timezone
+
+from accounts import credentials
 from accounts.models import AdminToken, User
+
+LINK_REQUEST_LIFETIME = timedelta(days=14)
 
 
 class Session(models.Model):
@@ -57,6 +64,8 @@ class Identity(models.Model):
     issuer = models.CharField(max_length=512)
     subject = models.CharField(max_length=255)
     user = models.ForeignKey(User, models.CASCADE, related_name="identities")
+    # The last e-mail address that the provider said it had verified, in lower case.
+    address = models.CharField(max_length=254, blank=True)
     # Set when SCIM deletes the person: a hash of their externalId, to recognise them if they are re-created.
     deleted_as = models.CharField(max_length=64, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
@@ -69,6 +78,53 @@ class Identity(models.Model):
 
     def __str__(self) -> str:
         return f"{self.subject} at {self.issuer}"
+
+
+class LinkRequestQuerySet(models.QuerySet["LinkRequest"]):
+    def live(self) -> Self:
+        return self.filter(created_at__gt=timezone.now() - LINK_REQUEST_LIFETIME)
+
+
+class LinkRequest(models.Model):
+    """A sign-in or a SCIM push that brought a person's name, and no proof of being them."""
+
+    class Source(models.TextChoices):
+        SIGN_IN = "sign_in", "A sign-in"
+        SCIM = "scim", "SCIM"
+
+    id = models.CharField(primary_key=True, max_length=32, editable=False)
+    source = models.CharField(max_length=16, choices=Source)
+    user = models.ForeignKey(User, models.CASCADE, related_name="link_requests")
+    name = models.CharField(max_length=128)
+    # A push has no issuer, and its externalId stands as the subject.
+    issuer = models.CharField(max_length=512, blank=True)
+    subject = models.TextField(blank=True)
+    addresses = models.JSONField(default=list, blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    # Only a push is kept once it is confirmed, until the provider sends it again.
+    confirmed_at = models.DateTimeField(null=True, blank=True)
+
+    objects = LinkRequestQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.id
+
+    @classmethod
+    def of(cls, user: User, name: str, issuer: str, subject: str, addresses: list[str]) -> Self:
+        """Unsaved. The ID comes from the details, so a repeat finds it, and an admin confirms just those."""
+        return cls(
+            id=f"link-{credentials.digest(repr((user.pk, issuer, subject, addresses)))[:12]}",
+            source=cls.Source.SIGN_IN if issuer else cls.Source.SCIM,
+            user=user,
+            name=name,
+            issuer=issuer,
+            subject=subject,
+            addresses=addresses,
+        )
+
+    @property
+    def is_from_scim(self) -> bool:
+        return self.source == self.Source.SCIM
 
 
 class FormerName(models.Model):

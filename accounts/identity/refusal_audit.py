@@ -7,7 +7,7 @@ from django.utils import timezone
 from accounts import audit
 from accounts.actor import Actor
 from accounts.identity import linking
-from accounts.identity.linking import ProviderSubject
+from accounts.identity.subjects import ProviderSubject
 from accounts.models import AuditEntry
 from accounts.services.base import locked_transaction
 

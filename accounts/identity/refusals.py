@@ -8,6 +8,7 @@ from typing import cast
 from django.http import HttpRequest
 
 from accounts import auth_failures
+from accounts.identity.models import LinkRequest
 from llmflow.core.http import GatewayRequest
 
 
@@ -17,6 +18,14 @@ class SignInRefused(Exception):
     def __init__(self, message: str, status: int = 403) -> None:
         super().__init__(message)
         self.status = status
+
+
+class NeedsConfirmation(SignInRefused):
+    """`link_requests.recording` stores the request, for an admin to decide."""
+
+    def __init__(self, message: str, request: LinkRequest) -> None:
+        super().__init__(message)
+        self.request = request
 
 
 @contextlib.contextmanager

@@ -43,6 +43,12 @@ def current(request: HttpRequest, surface: str = "console") -> SignedIn | None:
     return _find_signed_in(_secret_of(request), surface, _request_id(request))
 
 
+def link_holder(request: HttpRequest) -> User | None:
+    """The person whose one-time link began this browser's session. Having had it proves who they are."""
+    session = session_store.find_session(_secret_of(request))
+    return session.user if session and session.method == Session.Method.LINK else None
+
+
 def of_socket(scope: Mapping[str, Any]) -> SignedIn | None:
     """Who opened a WebSocket. The session may end while the socket is open, so ask again now and then."""
     headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in scope["headers"]}

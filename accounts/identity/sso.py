@@ -14,10 +14,11 @@ from mozilla_django_oidc.auth import OIDCAuthenticationBackend
 from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
 from accounts.actor import Actor
-from accounts.identity import linking, refusal_audit, sso_roles
+from accounts.identity import link_requests, linking, refusal_audit, sso_roles
 from accounts.identity.claims import TokenClaims, is_withheld, lookup
 from accounts.identity.provider import Provider, ProviderError, call
 from accounts.identity.refusals import SignInRefused
+from accounts.identity.subjects import ProviderSubject, subject_of
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_id_token
 from accounts.models import User
 from accounts.services.base import locked_transaction
@@ -89,6 +90,8 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
 
     id_token = ""
     claims: TokenClaims = {}
+    # The person whose sign-in link this browser has used.
+    link_holder: User | None = None
 
     def get_token(self, payload: dict[str, Any]) -> dict[str, Any]:
         form = payload | {"redirect_uri": self.sso.redirect_url}
@@ -139,24 +142,27 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
             return payload
         if userinfo.get("sub") != payload["sub"]:
             raise InvalidToken("userinfo describes another subject")
-        if "email" in payload and userinfo.get("email") != payload["email"]:
+        # `email_verified` speaks only of the address that came with it.
+        if "email" not in payload:
+            return {**userinfo, **payload, "email_verified": userinfo.get("email_verified")}
+        if userinfo.get("email") != payload["email"]:
             userinfo.pop("email_verified", None)
         return {**userinfo, **payload}
 
     def get_or_create_user(self, access_token: Any, id_token: str, payload: TokenClaims) -> User:
         self.claims = self.get_userinfo(access_token, id_token, payload)
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
-        subject = linking.subject_of(self.claims, self.sso.subject_claim, self.sso.username_claim)
+        subject = subject_of(self.claims, self.sso)
         try:
             return self._person_with_a_role(actor, subject)
         except SignInRefused as refusal:
             refusal_audit.record_refusal(actor, subject, str(refusal))
             raise
 
-    def _person_with_a_role(self, actor: Actor, subject: linking.ProviderSubject) -> User:
+    def _person_with_a_role(self, actor: Actor, subject: ProviderSubject) -> User:
         """A refusal rolls back the new identity and person, so that a failed sign-in creates no account."""
-        with locked_transaction():
-            user = linking.person_for(actor, subject)
+        with link_requests.recording(), locked_transaction():
+            user = linking.person_for(actor, subject, self.link_holder)
             if not (user.bindings.exists() or sso_roles.roles_for(self.sso, self.claims)):
                 raise SignInRefused(self._why_no_role(user))
         return user

@@ -6,10 +6,10 @@ from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.callers import Caller, caller_of
 from accounts.changes import Change, announce
-from accounts.identity import linking, reused_names
+from accounts.identity import link_requests, linking, reused_names
 from accounts.identity.claims import TokenClaims, has_value, is_withheld
-from accounts.identity.linking import ProviderSubject
 from accounts.identity.refusals import SignInRefused
+from accounts.identity.subjects import ProviderSubject, subject_of
 from accounts.models import Key, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
 from accounts.roles import Role
@@ -24,13 +24,16 @@ _ACTOR = Actor.operator("access token", "system")
 
 def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
     """Verify the claims first. It writes only if the person is new, or their team or limits have changed."""
-    subject = linking.subject_of(claims, settings.subject_claim, settings.username_claim)
+    subject = subject_of(claims, settings)
     linked = Key.objects.filter(
         owner__identities__issuer=subject.issuer, owner__identities__subject=subject.id
     )
     key = linked.select_related("team__org", "project", "owner").filter(pk=_key_id(subject)).first()
     if key is None or _has_new_owner(key, subject) or _is_out_of_date(key, settings, claims):
-        key = _bring_up_to_date(settings, claims, subject)
+        with link_requests.recording():
+            key = _bring_up_to_date(settings, claims, subject)
+    else:
+        linking.note_address(subject)
     if not (caller := caller_of(key)):
         raise SignInRefused(f"{key} of {key.owner} is revoked, or its person, project or team is disabled")
     return caller

@@ -8,5 +8,8 @@ urlpatterns = [
     path("session", api.CurrentSession.as_view(), name="session"),
     path("logout", api.Logout.as_view(), name="session-logout"),
     path("users/<name:name>/identities", api.IdentityList.as_view(), name="identities"),
+    path("link-requests", api.LinkRequestList.as_view(), name="link-requests"),
+    path("link-requests/<slug:code>/confirm", api.LinkRequestConfirm.as_view(), name="link-request-confirm"),
+    path("link-requests/<slug:code>/reject", api.LinkRequestReject.as_view(), name="link-request-reject"),
     path("keys/<slug:key_id>/restore", api.KeyRestore.as_view(), name="key-restore"),
 ]

@@ -70,6 +70,7 @@ def login(request: GatewayRequest) -> HttpResponse:
 def callback(request: GatewayRequest) -> HttpResponse:
     """Replaces the library's view, in which states never expire and any site can sign a visitor out."""
     backend = sso.Backend()
+    backend.link_holder = sessions.link_holder(request)
     with counting_failures(request):
         try:
             sign_in = pending_sign_ins.take(request, request.GET.get("state", ""))

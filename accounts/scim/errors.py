@@ -11,6 +11,8 @@ from django.http import HttpResponse
 from django_scim.constants import SCIM_CONTENT_TYPE, SchemaURI
 from django_scim.exceptions import SCIMException
 
+from accounts.identity.refusals import NeedsConfirmation
+
 logger = logging.getLogger(__name__)
 
 MAX_DETAIL_LENGTH = 500
@@ -40,6 +42,8 @@ def response_to(error: Exception, request_id: str) -> HttpResponse:
             return error_response(error.status, error.detail, error.scim_type)
         case ValidationError():
             return _from_service(error)
+        case NeedsConfirmation():
+            return error_response(409, str(error), "uniqueness")
         case RequestDataTooBig():
             return error_response(413, "The body is too large.")
         case SuspiciousOperation():

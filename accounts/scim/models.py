@@ -58,6 +58,8 @@ class Resource(models.Model):
     person = models.OneToOneField(
         settings.AUTH_USER_MODEL, models.PROTECT, null=True, blank=True, related_name="provisioned"
     )
+    # The name under which the push took over a person who existed already. Empty if it created them.
+    adopted_as = models.CharField(max_length=128, blank=True)
     # Set by any change that may alter the person's roles, and cleared once `reconcile` has adjusted them.
     roles_due = models.BooleanField(default=False)
     version = models.BigIntegerField(default=0)

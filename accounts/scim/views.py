@@ -9,6 +9,7 @@ from django_scim import views as stock
 from django_scim.constants import SchemaURI
 from django_scim.exceptions import NotFoundError, SCIMException
 
+from accounts.identity import link_requests
 from accounts.scim import documents, filters, reconcile
 from accounts.scim.access import base_url, provider_actor
 from accounts.scim.adapters import ADAPTERS, ScimRequest
@@ -66,7 +67,7 @@ class ResourceView(ScimView):
     def _write(self, request: ScimRequest, **kwargs: Any) -> HttpResponseBase:
         """Changes to roles commit with the write, unless it affects more than one batch of people."""
         actor = provider_actor(request.request_id)
-        with locked_transaction():
+        with link_requests.recording(), locked_transaction():
             response = super().handle(request, **kwargs)
             unfinished = reconcile.adjust_batch(actor, config.current())
         if unfinished:

@@ -67,6 +67,9 @@ ROWS = [
     Row("GET users/member/identities", PROXY | {"proxy_viewer", "member"}),
     Row("PUT users/member/identities", PROXY, {"issuer": "https://login.example", "subject": "s-1"}),
     Row("DELETE users/member/identities", PROXY),
+    Row("GET link-requests", PROXY | {"proxy_viewer"}),
+    Row("POST link-requests/link-1/confirm", PROXY),
+    Row("POST link-requests/link-1/reject", PROXY),
     Row("GET users/colleague/roles", INSIDERS - {"member"}),
     Row("PUT users/colleague/roles", PROXY, {"role": "proxy_admin"}),
     Row("PUT users/colleague/roles", PROXY, {"role": "proxy_viewer"}),
@@ -132,6 +135,7 @@ class World:
         tree.create_project(OPERATOR, cast.nlp, "parser")
         key, team_key = make_key(owner=cast.member)[0], make_key()[0]
         Key.objects.create(id="jwt-member", team=cast.nlp, owner=cast.member, revoked_at=timezone.now())
+        cast.member.link_requests.create(id="link-1", source="scim", name="member")
         for holder in (cast.north, cast.nlp, key):
             restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
         self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}

@@ -4,7 +4,9 @@ from typing import cast
 
 from accounts import audit
 from accounts.actor import Actor
-from accounts.identity import reused_names
+from accounts.identity import proof, reused_names
+from accounts.identity.models import LinkRequest
+from accounts.identity.refusals import NeedsConfirmation
 from accounts.models import RoleBinding, User
 from accounts.scim.models import Resource, ResourceKind
 from accounts.scim.schemas import Document
@@ -17,7 +19,11 @@ RETIRED_NAME_LENGTH = 90
 
 
 def create_user(actor: Actor, user: Resource, document: Document) -> None:
-    user.person = _person_for(actor, document["userName"])
+    if namesake := _person_to_adopt(document):
+        user.person, user.adopted_as = namesake, namesake.name
+        namesake.link_requests.filter(source=LinkRequest.Source.SCIM).delete()
+    else:
+        user.person = _create_person(actor, document["userName"])
     save_resource(user, ResourceKind.USER, {"active": True, **document}, "userName")
     audit.record(actor, "user.provisioned", user.person, after={"scim_id": user.scim_id})
     _apply_active(actor, user.person, user.document)
@@ -49,16 +55,29 @@ def delete_user(actor: Actor, user: Resource) -> None:
     delete_resource(user)
 
 
-def _person_for(actor: Actor, name: str) -> User:
-    """The person who has this name from an admin or a sign-in, or else a new one. Never a deleted person."""
-    User(name=name).clean_fields()
+def _person_to_adopt(document: Document) -> User | None:
+    """The person who has this name from an admin or a sign-in. Never a deleted person."""
+    User(name=(name := document["userName"])).clean_fields()
     namesake = User.objects.named(name).first()
-    if namesake is None:
-        return people.create_user(actor, name)
+    if namesake is None or _was_deleted(namesake):
+        return None
     if _is_provisioned(namesake):
         raise conflict("userName", "Another user has this name.")
-    if not _was_deleted(namesake):
+    request = LinkRequest.of(namesake, name, "", document.get("externalId", ""), proof.addresses_in(document))
+    confirmed = LinkRequest.objects.live().filter(pk=request.pk).exclude(confirmed_at=None)
+    if proof.may_adopt(namesake, document) or confirmed.exists():
         return namesake
+    raise NeedsConfirmation(
+        "userName: Someone signs in under this name, and neither externalId nor an address shows that "
+        f"this is them. Send it again once a gateway admin has decided the link request {request.pk}.",
+        request,
+    )
+
+
+def _create_person(actor: Actor, name: str) -> User:
+    """Only a deleted person can have the name at this point."""
+    if (namesake := User.objects.named(name).first()) is None:
+        return people.create_user(actor, name)
     _retire_name(actor, namesake)
     person = people.create_user(actor, name)
     if namesake.disabled_at:

@@ -5,15 +5,18 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from asgiref.sync import async_to_sync
+from django.http import HttpRequest
 from django.utils import timezone
 
 from accounts.actor import Actor
+from accounts.identity import link_requests, sessions
 from accounts.models import Key
 from budgets.reports.timeline import Point
 from llmflow.console.ui.dialogs import counted
 from llmflow.console.ui.gauges import BudgetGauge
 from llmflow.console.ui.links import name_of, url, url_of
 from llmflow.console.ui.template_filters import soon
+from llmflow.core import config
 from proxy import runtime
 from proxy.engines.breaker import State
 from proxy.http.fairshare import pools_seen_by
@@ -33,7 +36,25 @@ class OverviewWarning(NamedTuple):
 def warnings_for(actor: Actor, gauges: Sequence[BudgetGauge], today: Point) -> list[OverviewWarning]:
     """The worst first."""
     found = [*_gateway(), *_servers(actor), *_budgets(gauges), *_failures(today), *_keys(actor)]
+    found += _link_requests(actor)
     return sorted(found, key=lambda warning: warning.tone != "bad")
+
+
+def offer_to_link(request: HttpRequest) -> list[OverviewWarning]:
+    """For someone who came by a one-time link, which is their proof only while its session lasts."""
+    sso = config.current().sso
+    if not (sso and (user := sessions.link_holder(request))) or user.identities.filter(issuer=sso.issuer):
+        return []
+    detail = f"If it knows you as {user}, sign in there now, and you will need no link next time."
+    sign_in = f"/admin/login?next={url('overview')}"
+    return [OverviewWarning("warn", "Connect your institution's account", detail, sign_in)]
+
+
+def _link_requests(actor: Actor) -> Iterator[OverviewWarning]:
+    if waiting := link_requests.waiting_for(actor).count():
+        title = f"{counted(waiting, 'link request waits', 'link requests wait')} for a gateway admin"
+        detail = "A sign-in or a SCIM push brought someone's name without proof."
+        yield OverviewWarning("warn", title, detail, url("link-requests"))
 
 
 def _gateway() -> Iterator[OverviewWarning]:

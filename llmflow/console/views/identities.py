@@ -7,18 +7,18 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.actor import Actor
-from accounts.identity import linking
+from accounts.identity import link_requests, linking, proof
+from accounts.identity.subjects import MAX_SUBJECT_LENGTH
 from accounts.models import User
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.pages import PageRequest, page
-from llmflow.core import config
 
 
 class IdentityForm(Form):
     issuer = forms.ChoiceField(label="Provider")
     subject = forms.CharField(
-        max_length=linking.MAX_SUBJECT_LENGTH, help_text="The provider's lasting ID for them, exactly."
+        max_length=MAX_SUBJECT_LENGTH, help_text="The provider's lasting ID for them, exactly."
     )
 
 
@@ -28,8 +28,9 @@ def identities_of(actor: Actor, user: User) -> dict[str, Any]:
     may_change = rights.may_manage_users(actor)
     return {
         "identities": linked,
-        "may_link": may_change and _issuers() - {identity.issuer for identity in linked},
+        "may_link": may_change and proof.issuers() - {identity.issuer for identity in linked},
         "may_unlink": may_change and linked,
+        "link_requests": link_requests.waiting_for(actor).filter(user=user) if may_change else (),
     }
 
 
@@ -37,12 +38,12 @@ def identities_of(actor: Actor, user: User) -> dict[str, Any]:
 def link_identity(request: PageRequest, user: User) -> HttpResponse:
     form = bind(request, IdentityForm)
     rights.require(rights.may_manage_users(request.actor), "link users")
-    form.choose_from("issuer", [(issuer, issuer) for issuer in sorted(_issuers())])
+    form.choose_from("issuer", [(issuer, issuer) for issuer in sorted(proof.issuers())])
     if form.is_valid():
         with errors_on(form):
             linking.link(request.actor, user, **form.cleaned_data)
             return done(request, f"{user} is linked.", user)
-    note = f"Until then, the first account there that is called {user} becomes this person."
+    note = f"That account will sign in as {user}, whatever it is called there."
     return ask(request, form, "Link to an identity provider", user, "Link", note)
 
 
@@ -54,11 +55,6 @@ def unlink_identities(request: PageRequest, user: User) -> HttpResponse:
         return done(request, f"{user} is unlinked.", user)
     effects = [
         "It ends their single sign-on sessions.",
-        f"The next account called {user} at a provider becomes this person, with their roles and keys.",
+        "They keep their roles, tokens and keys. The next account to be linked needs proof, as a first does.",
     ]
     return confirm(request, f"Unlink {user}?", user, "Unlink", effects)
-
-
-def _issuers() -> set[str]:
-    active = config.current()
-    return {block.issuer for block in (active.sso, active.jwt) if block}

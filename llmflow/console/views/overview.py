@@ -16,7 +16,7 @@ from llmflow.console.ui.gauges import fullest_first, gauges_of, in_service
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader, first_step
 from llmflow.console.ui.pages import PageRequest, page, show
-from llmflow.console.ui.warnings import warnings_for
+from llmflow.console.ui.warnings import offer_to_link, warnings_for
 from llmflow.console.views.usage import totals_of
 
 # The fullest budgets are examined for warnings, and the first few of them are shown.
@@ -35,7 +35,7 @@ def overview(request: PageRequest) -> HttpResponse:
     rows = largest(actor, period, [group], [measure], {}, charts.RANKED_ROWS)
     series = charts.split_by(actor, period, points, measure, rows, {})
     gauges = gauges_of(actor, fullest_first(in_service(lookups.budgets(actor)))[:EXAMINED_BUDGETS])
-    found = warnings_for(actor, gauges, points[-1])
+    found = offer_to_link(request) + warnings_for(actor, gauges, points[-1])
     may_create_key = rights.teams_for_new_keys(actor).exists()
     actions = [PageLink("Create a key", url("new-key"), "primary")] * may_create_key
     return show(

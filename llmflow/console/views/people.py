@@ -19,7 +19,20 @@ from llmflow.console.views.identities import identities_of
 
 
 class PersonForm(Form):
-    name = forms.CharField(max_length=128, help_text="Their login or address, as single sign-on gives it.")
+    name = forms.CharField(
+        max_length=128,
+        help_text="Use their e-mail address if you can: a sign-in can prove that, but not a login.",
+    )
+
+
+class NewPersonForm(PersonForm):
+    def clean_name(self) -> str:
+        """Creating a disabled person restores them, and whoever is linked to them could sign in again."""
+        if User.objects.named(name := str(self.cleaned_data["name"])).exclude(disabled_at=None).exists():
+            raise forms.ValidationError(
+                "A disabled person has this name. A gateway admin can restore or rename them."
+            )
+        return name
 
 
 @page
@@ -29,6 +42,7 @@ def everyone(request: PageRequest) -> HttpResponse:
     visible = User.objects.visible_to(actor).prefetch_related(Prefetch("bindings", roles, "roles"))
     listing = paged(request, form.narrow(visible, "name").order_by("name"))
     actions = [PageLink("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
+    actions += [PageLink("Link requests", url("link-requests"))] * actor.sees_everything
     header = PageHeader("People", "To add several at once, open their team", actions=actions)
     return show(request, "people", header, form=form, listing=listing)
 
@@ -55,7 +69,7 @@ def person_detail(request: PageRequest, user: User) -> HttpResponse:
 @page
 def new_person(request: PageRequest) -> HttpResponse:
     rights.require(rights.may_create_users(request.actor), "create users")
-    form = bind(request, PersonForm)
+    form = bind(request, NewPersonForm)
     if form.is_valid():
         with errors_on(form):
             user = people.create_user(request.actor, form.cleaned_data["name"])

@@ -7,7 +7,7 @@ import pytest
 import time_machine
 from rest_framework.test import APIClient
 
-from accounts.identity import refusal_audit, sso
+from accounts.identity import linking, refusal_audit, sso
 from accounts.identity.models import Identity, Session, SpentState
 from accounts.models import AuditEntry, User
 from accounts.services import people, roles, tree
@@ -250,15 +250,16 @@ def test_groups_match_whole_with_or_without_a_leading_slash(browser, claims, gra
 def test_withheld_groups_are_explained_unless_provisioning_gives_a_role(browser, cast):
     overage = {"groups": None, "_claim_names": {"groups": "src1"}}
     assert "left out your groups" in reason(browser.sign_in(**overage))
-    roles.grant_role(OPERATOR, people.create_user(OPERATOR, "ada"), "member", cast.nlp, source="scim")
+    roles.grant_role(OPERATOR, ada := people.create_user(OPERATOR, "ada"), "member", cast.nlp, source="scim")
+    linking.link(OPERATOR, ada, browser.provider.issuer, "s-1")
     browser.sign_in(**overage)
     assert browser.roles == ["member"]
 
 
-def test_a_person_is_matched_by_name_once_and_then_by_subject(browser, cast):
+def test_a_person_is_matched_by_address_once_and_then_by_subject(browser, cast):
     people.rename_user(OPERATOR, cast.org_admin, "user@example.org")
     assert "no role" in reason(browser.sign_in(preferred_username="user@other.example", groups=None))
-    browser.sign_in(preferred_username="User@Example.org", groups=None)
+    browser.sign_in(email="User@Example.org", email_verified=True, groups=None)
     assert (browser.who["user"], browser.roles) == ("user@example.org", ["org_admin"])
     browser.sign_in(preferred_username="proxy_admin", groups=None)
     assert browser.who["user"] == "user@example.org"
@@ -284,6 +285,7 @@ def test_unlinking_ends_the_sessions_and_lets_a_new_subject_be_that_person(brows
     assert [link["subject"] for link in master.get("/admin/users/ada/identities").json()["data"]] == ["s-1"]
     assert master.delete("/admin/users/ada/identities").status_code == 204
     assert browser.who is None
+    master.put("/admin/users/ada/identities", {"issuer": browser.provider.issuer, "subject": "s-2"})
     browser.sign_in(sub="s-2")
     assert browser.who["user"] == "ada"
 
@@ -306,7 +308,8 @@ def test_the_name_falls_back_to_a_verified_address_and_then_the_subject(browser,
 
 
 def test_changes_of_roles_blocks_teams_and_people_act_on_the_next_request(browser, cast, configure, provider):
-    browser.sign_in(preferred_username="other_member", groups=["lab", "/a/admins"])
+    linking.link(OPERATOR, cast.other_member, provider.issuer, "s-1")
+    browser.sign_in(groups=["lab", "/a/admins"])
     assert browser.roles == ["member", "proxy_admin", "team_admin"]
     roles.remove_role(OPERATOR, cast.other_member, "member", cast.chem)
     tree.disable_team(OPERATOR, cast.nlp)

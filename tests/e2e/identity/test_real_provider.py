@@ -2,13 +2,15 @@
 
 import contextlib
 import hashlib
+import re
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import httpx
 import pytest
 
+from tests.accounts.scim.provider import USER
 from tests.support.browser import new_page
-from tests.support.configuration import model, pool, write_config
+from tests.support.configuration import MASTER_KEY, model, pool, write_config
 from tests.support.oidc import REAL_CLIENT_SECRET, real_provider, segment
 from tests.support.processes import answers, free_port, running, wait_until
 from tests.support.serve import MANAGE, Served
@@ -20,7 +22,7 @@ sso {{
   client_id          = "llmflow"
   client_secret_file = "sso.secret"
   redirect_url       = "{url}/admin/callback"
-  scopes             = ["openid", "profile", "groups"]
+  scopes             = ["openid", "profile", "email", "groups"]
   role {{
     value = "lab-nlp"
     role  = "member"
@@ -30,12 +32,12 @@ sso {{
 jwt {{
   issuer   = "{issuer}"
   audience = "llmflow"
-  type     = "at+jwt"
   map {{
     value = "lab-nlp"
     team  = "nlp"
   }}
 }}
+scim {{ token_file = "master.key" }}
 """
 
 POST = """async ([path, headers, body]) => {
@@ -63,6 +65,10 @@ def served(tmp_path, engine):
 async def sign_in(page, url, name):
     await page.goto(url)
     await page.get_by_role("link", name="Sign in with your institution").click()
+    return await sign_in_at_provider(page, name)
+
+
+async def sign_in_at_provider(page, name):
     await page.fill("[name=login]", name)
     await page.fill("[name=password]", "any")
     await page.get_by_role("button", name="Sign-in").click()
@@ -85,6 +91,26 @@ async def tokens_for_a_program(page, served, client):
     code = dict(parse_qsl(urlsplit((await consent(page)).url).query))["code"]
     form = common | {"grant_type": "authorization_code", "code": code, "code_verifier": verifier}
     return (await client.post(f"{served.issuer}/token", data=form)).raise_for_status().json()
+
+
+async def models_status(served, token):
+    async with httpx.AsyncClient(trust_env=False, timeout=30) as client:
+        bearer = {"authorization": f"Bearer {token}"}
+        return (await client.get(f"{served.url}/v1/models", headers=bearer)).status_code
+
+
+async def who(page):
+    session = await page.evaluate("fetch('/admin/session').then((response) => response.json())")
+    return session["user"], session["method"], [held["role"] for held in session["roles"]]
+
+
+async def operators_page(browser, served):
+    page = await new_page(browser)
+    await page.goto(f"{served.url}/console/")
+    await page.fill("[name=secret]", MASTER_KEY)
+    await page.keyboard.press("Enter")
+    await page.get_by_role("heading", name="Overview").wait_for()
+    return page
 
 
 async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
@@ -113,7 +139,10 @@ async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
     await page.goto(f"{served.url}/console/people/ada")
     await page.get_by_text(f"at {served.issuer}").wait_for()
     await page.get_by_role("button", name="Sign out").click()
-    await page.get_by_role("link", name="Sign out of your institution too").click()
+    sign_out = page.get_by_role("link", name="Sign out of your institution too")
+    id_token = dict(parse_qsl(urlsplit(await sign_out.get_attribute("href")).query))["id_token_hint"]
+    assert await models_status(served, id_token) == 401
+    await sign_out.click()
     await page.get_by_role("button", name="Yes, sign me out").click()
     await page.get_by_role("heading", name="Sign-out Success").wait_for()
     assert (await page.goto(f"{served.url}/admin/session")).status == 401
@@ -128,3 +157,59 @@ async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
     assert not any(
         secret in log for secret in (REAL_CLIENT_SECRET, tokens["access_token"], tokens["id_token"])
     )
+
+
+async def test_an_account_made_by_hand_needs_proof(served, browser):
+    console = f"{served.url}/console/"
+    for name in ("root", "kay@north.example", "lin"):
+        served.admin("POST", "users", {"name": name})
+        served.admin("PUT", f"users/{name}/roles", {"role": "proxy_admin"})
+    stranger, root, kay, lin = [await new_page(browser) for _ in range(4)]
+    assert (await sign_in(stranger, console, "guest-1/ROOT")).status == 403
+    async with httpx.AsyncClient(trust_env=False, timeout=30) as client:
+        token = (await tokens_for_a_program(stranger, served, client))["access_token"]
+    assert await models_status(served, token) == 401
+
+    assert (await sign_in(root, console, "guest-2/root/root@north.example")).status == 403
+    code = re.search(r"link-\w+", await root.get_by_text("a name alone").inner_text())[0]
+    operator = await operators_page(browser, served)
+    await operator.get_by_role("link", name="2 link requests wait").click()
+    await operator.get_by_role("link", name=code).click()
+    await operator.get_by_role("button", name="Same person").click()
+    await operator.get_by_text("Nobody is waiting").wait_for()
+    await root.get_by_role("link", name="Try again").click()
+    await root.wait_for_url(console)
+    assert await who(root) == ("root", "sso", ["proxy_admin"])
+
+    await sign_in(kay, console, "guest-3/kay/kay@north.example")
+    await kay.wait_for_url(console)
+    assert await who(kay) == ("kay@north.example", "sso", ["proxy_admin"])
+
+    await operator.goto(f"{console}people/lin/link")
+    await operator.get_by_role("button", name="Create link").click()
+    await lin.goto(await operator.locator("#secret").inner_text())
+    await lin.get_by_role("button", name="Sign in").click()
+    await lin.get_by_role("link", name="Connect your institution's account").click()
+    await sign_in_at_provider(lin, "guest-4/lin")
+    await lin.wait_for_url(console)
+    assert await who(lin) == ("lin", "sso", ["proxy_admin"])
+    assert operator.problems == []
+
+
+async def test_a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser, page):
+    def push():
+        user = {"userName": "prof", "externalId": "00u9", "emails": [{"value": "prof@north.example"}]}
+        bearer, url = {"authorization": f"Bearer {MASTER_KEY}"}, f"{served.url}/scim/v2/Users"
+        return httpx.post(url, json={"schemas": [USER], **user}, headers=bearer, trust_env=False).status_code
+
+    await sign_in(page, f"{served.url}/console/", "student/prof/student@north.example")
+    await page.wait_for_url(f"{served.url}/console/")
+    assert push() == 409
+    operator = await operators_page(browser, served)
+    await operator.goto(f"{served.url}/console/people/prof")
+    await operator.get_by_role("link", name="SCIM brought this name").click()
+    for address in ("student@north.example", "prof@north.example"):
+        await operator.get_by_text(address, exact=True).wait_for()
+    await operator.get_by_role("button", name="Someone else").click()
+    await operator.get_by_text("The person here is now prof+1").wait_for()
+    assert (push(), await who(page)) == (201, ("prof+1", "sso", ["member"]))

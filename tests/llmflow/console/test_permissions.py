@@ -71,6 +71,8 @@ ROWS = [
     Row("people/member/new-token", PROXY | {"member"}, {}),
     Row("people/colleague/link-identity", PROXY, {"issuer": ISSUER, "subject": "subject-2"}),
     Row("people/member/unlink", PROXY, {}),
+    Row("link-requests", PROXY | {"proxy_viewer"}),
+    *(Row("link-requests/link-1", PROXY, {"decision": decision}) for decision in ("confirm", "reject")),
     Row("people/member/disable", PROXY, {}),
     Row("people/former/restore", PROXY, {}),
     Row("tokens/{token}/revoke", PROXY | {"member"}, {}),

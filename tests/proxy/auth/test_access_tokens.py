@@ -6,6 +6,7 @@ import pytest
 import time_machine
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from accounts.identity import linking
 from accounts.identity.provider import FRESH_SECONDS, MAX_KEY_AGE_SECONDS
 from accounts.models import Key, Team, User
 from accounts.services import people, roles
@@ -121,6 +122,7 @@ async def test_the_first_matching_map_gives_the_team_and_the_key_follows_the_per
 async def test_provisioned_membership_stands_in_for_withheld_groups_only(start, provider):
     def provision():
         user = people.create_user(OPERATOR, "Ada")
+        linking.link(OPERATOR, user, provider.issuer, "s-1")
         roles.grant_role(OPERATOR, user, "member", Team.objects.get(name="nlp"), source="scim")
 
     gateway = await start()

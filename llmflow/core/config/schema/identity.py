@@ -37,6 +37,7 @@ class Jwt(Section):
     jwks_url: str | None = attribute(values.secure_url, None)
     subject_claim: str = attribute(values.text, "sub")
     username_claim: str = attribute(values.text, "preferred_username")
+    assigns_names: bool = attribute(values.boolean, False)
     groups_claim: str = attribute(values.text, "groups")
     clock_skew: float = attribute(values.duration, "1m")
     min_refresh: float = attribute(values.duration, "1m")
@@ -74,6 +75,7 @@ class Sso(Section):
     scopes: tuple[str, ...] = attribute(values.list_of(values.text), ["openid", "profile", "email"])
     subject_claim: str = attribute(values.text, "sub")
     username_claim: str = attribute(values.text, "preferred_username")
+    assigns_names: bool = attribute(values.boolean, False)
     session_ttl: float = attribute(values.duration, "8h")
     roles: tuple[RoleMapping, ...] = repeated_blocks("role", RoleMapping)
 
