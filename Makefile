@@ -4,7 +4,7 @@ PRODUCT := .venv/installed-product
 DEV_TOOLS := .venv/installed-dev
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-postgres lint format bench screenshot pins
+.PHONY: run test test-postgres test-kills lint format bench screenshot pins
 
 run: $(PRODUCT)
 	$(BIN)/python manage.py quickstart $(if $(UPSTREAM),--upstream $(UPSTREAM)) \
@@ -15,6 +15,10 @@ test: $(DEV_TOOLS)
 
 test-postgres: $(DEV_TOOLS)
 	$(BIN)/python -m tests.on_postgres $(PARALLEL) $(ARGS)
+
+# Too long for `make test`. The file's name keeps pytest from finding it there.
+test-kills: $(DEV_TOOLS)
+	$(BIN)/pytest -n 2 -rP tests/e2e/kills.py $(ARGS)
 
 lint: $(DEV_TOOLS)
 	$(BIN)/ruff check

@@ -20,13 +20,14 @@ from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, EngineKeys, read_engine_keys
 from proxy.limits.budgets import Budgets
-from proxy.limits.estimates import Estimator
+from proxy.limits.estimates import TokenRates
 from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
 from proxy.pipeline.ledger_metrics import LedgerMetrics
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.run import Pipeline
+from proxy.pipeline.unrecorded import Unrecorded
 from proxy.scheduling.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ class Gateway:
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
         self.cluster = Cluster(self.jobs, clock)
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
-        self._estimator, self._metrics = Estimator(), RequestMetrics(self.registry)
+        self.unrecorded = Unrecorded()
+        self._token_rates, self._metrics = TokenRates(), RequestMetrics(self.registry)
         self._ledger_metrics = LedgerMetrics(self.ledger, self.budgets, self.registry)
         self._configure(config, *_read_secrets(config))
 
@@ -71,6 +73,7 @@ class Gateway:
             await self.redis.start()
         self.cluster.start_health_checks(self.config.health.interval)
         self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
+        self.jobs.start(self.unrecorded.job)
         self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
 
     async def reload(self, config: Config) -> None:
@@ -93,6 +96,7 @@ class Gateway:
         if self.redis:
             await self.redis.close()
             self._broadcasts.close()
+        await self.unrecorded.finish_recounts()
         await self.jobs.stop()
         for part in (self.dispatcher, self.cluster, self.authenticator, self.budgets, self.ledger.spool):
             part.close()
@@ -108,9 +112,10 @@ class Gateway:
             isolation=isolation,
             counters=self.counters,
             budgets=self.budgets,
-            estimator=self._estimator,
+            token_rates=self._token_rates,
             dispatcher=self.dispatcher,
             ledger=self.ledger,
+            unrecorded=self.unrecorded,
             metrics=self._metrics,
             clock=self.clock,
         )

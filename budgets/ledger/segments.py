@@ -1,28 +1,37 @@
-"""The spool's files.
-
-Format 1 is one JSON record a line, followed by the zero bytes of space taken in advance. The
-writing process holds a lock on its file, so a file that can be locked has lost its writer.
-"""
+"""The spool's files. The writing process holds a lock on its own, so one that can be locked has no writer."""
 
 import fcntl
 import os
+import time
 import uuid
 from pathlib import Path
 
-SUFFIX = ".v1.spool"
+from budgets.ledger.lines import Place
+
+SUFFIX = ".v2.spool"
+FORMAT_1_SUFFIX = ".v1.spool"
 GROWTH_BYTES = 256 * 1024
-READ_BYTES = 1024 * 1024
+
+
+def spool_files(folder: Path) -> list[Path]:
+    return [path for suffix in (FORMAT_1_SUFFIX, SUFFIX) for path in folder.glob(f"*{suffix}")]
 
 
 class Segment:
-    def __init__(self, path: Path, descriptor: int, size: int) -> None:
-        self.path = path
-        self.size = self._allocated = size
-        # Everything before this offset is in the database.
-        self.stored = 0
+    def __init__(self, path: Path, descriptor: int, *, is_adopted: bool) -> None:
+        self.path, self.is_adopted, self.opened_at = path, is_adopted, time.time()
+        # A file object, so that a thread which outlives `close` fails rather than use another file's number.
+        self._file = os.fdopen(descriptor, "r+b", buffering=0)
+        self.size = self._allocated = os.fstat(descriptor).st_size
+        # Everything up to here is in the database.
+        self.stored = Place()
+        # Everything before this offset is on the disk.
+        self.synced = 0
+        # Linux drops what it failed to write, and reports success from then on. So one failure is final.
+        self.sync_failed = False
         self.damaged = False
-        self._descriptor = descriptor
-        self._synced = size
+        # The records that this process has appended, and that are not stored yet.
+        self.backlog = 0
 
     @classmethod
     def create(cls, folder: Path) -> "Segment":
@@ -32,7 +41,7 @@ class Segment:
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         draft.rename(path)
-        return cls(path, descriptor, 0)
+        return cls(path, descriptor, is_adopted=False)
 
     @classmethod
     def adopt(cls, path: Path) -> "Segment | None":
@@ -43,48 +52,56 @@ class Segment:
             return None
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return cls(path, descriptor, path.stat().st_size)
+            path.stat()
         except (BlockingIOError, FileNotFoundError):
             os.close(descriptor)
             return None
+        return cls(path, descriptor, is_adopted=True)
 
     def make_room(self, spare_bytes: int) -> None:
         """Takes disk space now, so that a later append cannot find the disk full. Raises OSError."""
         if (wanted := self.size + spare_bytes) > self._allocated:
-            _allocate(self._descriptor, self._allocated, wanted + GROWTH_BYTES)
+            _allocate(self._file.fileno(), self._allocated, wanted + GROWTH_BYTES)
             self._allocated = wanted + GROWTH_BYTES
 
-    def append(self, line: bytes) -> None:
-        if os.pwrite(self._descriptor, line, self.size) != len(line):
+    def append(self, lines: bytes) -> None:
+        if os.pwrite(self._file.fileno(), lines, self.size) != len(lines):
             raise OSError("short write")
-        self.size += len(line)
+        self.size += len(lines)
         self._allocated = max(self._allocated, self.size)
 
-    def unstored_lines(self, limit: int, end: int) -> tuple[list[bytes], int]:
-        """Up to `limit` lines before `end` that are not in the database yet, and the offset after them."""
-        data = os.pread(self._descriptor, min(READ_BYTES, end - self.stored), self.stored)
-        *lines, rest = data.split(b"\n", limit)
-        # With no line end, what is left is unused space, or a record that a crash cut short.
-        consumed = len(data) - len(rest) if lines else len(data)
-        return lines, self.stored + consumed
+    def read(self, start: int, end: int) -> bytes:
+        data = os.pread(self._file.fileno(), end - start, start)
+        # Where a dead writer stopped is not known, so the zeros at the end are taken for unused space.
+        return data.rstrip(b"\0") if self.is_adopted else data
 
-    @property
-    def needs_sync(self) -> bool:
-        return self._synced < self.size
+    def is_durable(self, end: int) -> bool:
+        return max(self.synced, self.stored.offset) >= end
+
+    def needs_sync(self, end: int) -> bool:
+        return not (self.is_durable(end) or self.sync_failed or self._file.closed)
 
     def sync(self) -> None:
+        """Blocks. Raises OSError, or ValueError if the file has been closed."""
         size = self.size
-        os.fsync(self._descriptor)
-        self._synced = size
+        os.fsync(self._file.fileno())
+        if not self.synced:
+            # A new file can only be found again if the folders that lead to it are on the disk too.
+            for folder in self.path.parents[:2]:
+                _sync_folder(folder)
+        self.synced = size
+
+    @property
+    def is_stored(self) -> bool:
+        return self.stored.offset == self.size
 
     def close(self) -> None:
         """Removes the file if all of it is stored. One with unreadable lines is kept for the operator."""
-        if self.stored == self.size:
-            if self.damaged:
+        with self._file:
+            if self.is_stored and self.damaged:
                 self.path.rename(self.path.with_suffix(".damaged"))
-            else:
+            elif self.is_stored:
                 self.path.unlink(missing_ok=True)
-        os.close(self._descriptor)
 
 
 def _allocate(descriptor: int, start: int, end: int) -> None:
@@ -92,3 +109,11 @@ def _allocate(descriptor: int, start: int, end: int) -> None:
         os.posix_fallocate(descriptor, start, end - start)
     elif os.pwrite(descriptor, bytes(end - start), start) != end - start:
         raise OSError("short write")
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

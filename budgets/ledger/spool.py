@@ -2,18 +2,20 @@
 
 import contextlib
 import logging
+import time
 from pathlib import Path
 
-import orjson
-
+from budgets.ledger.lines import VOID_NOTES, Place, note_line, record_line
 from budgets.ledger.record import Record
-from budgets.ledger.segments import SUFFIX, Segment
+from budgets.ledger.segments import Segment, spool_files
 
 logger = logging.getLogger(__name__)
 
 # Every name and tag at its longest, in four-byte characters, stays under this.
 MAX_RECORD_BYTES = 8 * 1024
 SEGMENT_BYTES = 4 * 1024 * 1024
+# So that on a quiet gateway too, what is stored does not stay in the spool for longer than it is retained.
+SEGMENT_SECONDS = 3600
 
 
 class Spool:
@@ -24,14 +26,16 @@ class Spool:
         self._folder = folder
         self._max_records = max_records
         self.current = Segment.create(folder)
-        self.sealed: list[Segment] = []
-        self.adopted: list[Segment] = []
+        # The files that nobody writes to any more: this process's older ones, and those of dead ones.
+        self._finished: list[Segment] = []
+        # The latest note of each request that has no record yet. All of them stand in the current file.
+        self._notes: dict[str, bytes] = {}
         self.reserved = 0
         # This process's own records that are not in the database yet.
         self.backlog = 0
 
     def has_room(self) -> bool:
-        if self.backlog + self.reserved >= self._max_records:
+        if self.backlog + self.reserved >= self._max_records or self.current.sync_failed:
             return False
         try:
             self.current.make_room((self.reserved + 1) * MAX_RECORD_BYTES)
@@ -47,47 +51,67 @@ class Spool:
     def append(self, record: Record) -> None:
         """Spends one reservation."""
         self.reserved -= 1
-        self.current.append(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+        self._notes.pop(record.id, None)
+        self.current.append(record_line(record))
+        self.current.backlog += 1
         self.backlog += 1
+
+    def note(self, record: Record) -> None:
+        """Raises OSError rather than take the room that is reserved for records."""
+        line = note_line(record)
+        self.current.make_room(self.reserved * MAX_RECORD_BYTES + len(line))
+        self.current.append(line)
+        self._notes[record.id] = line
 
     @property
     def is_crowded(self) -> bool:
         return self.backlog * 2 >= self._max_records
 
     def rotate(self) -> None:
-        """Starts a new file once this one is large, so that what is stored can be deleted."""
-        if self.current.size < SEGMENT_BYTES:
+        """Starts a new file once this one is large, old or unsafe, so that what is stored can be deleted."""
+        old = self.current
+        is_old = old.size and time.time() - old.opened_at >= SEGMENT_SECONDS
+        if not (old.size >= SEGMENT_BYTES or is_old or old.sync_failed):
             return
+        notes = b"".join(self._notes.values())
         with contextlib.suppress(OSError):
             fresh = Segment.create(self._folder)
             try:
-                fresh.make_room(self.reserved * MAX_RECORD_BYTES)
+                fresh.make_room(self.reserved * MAX_RECORD_BYTES + len(notes))
+                if notes:
+                    # Before they are written again, so that no kill leaves a note standing in two files.
+                    old.append(VOID_NOTES)
             except OSError:
                 fresh.close()
                 raise
-            self.sealed.append(self.current)
+            self._finished.append(old)
             self.current = fresh
+            fresh.append(notes)
 
     def adopt_orphans(self) -> None:
-        for path in self._folder.glob(f"*{SUFFIX}"):
+        for path in spool_files(self._folder):
             if segment := Segment.adopt(path):
                 logger.info("replaying %s, which a stopped process left", path.name)
-                self.adopted.append(segment)
+                self._finished.append(segment)
 
     def segments(self) -> list[Segment]:
-        return [*self.adopted, *self.sealed, self.current]
+        return [*self._finished, self.current]
 
-    def mark_stored(self, segment: Segment, offset: int, lines: int) -> None:
-        segment.stored = offset
-        if segment not in self.adopted:
-            self.backlog -= lines
+    def mark_stored(self, segment: Segment, end: Place, records: int) -> None:
+        segment.stored = end
+        # Damage can hide records from the count, but none waits in a file that is stored to its end.
+        done = segment.backlog if segment.is_stored else min(records, segment.backlog)
+        segment.backlog -= done
+        self.backlog -= done
 
     def remove_stored(self) -> None:
-        for finished in (self.adopted, self.sealed):
-            for segment in [segment for segment in finished if segment.stored == segment.size]:
-                finished.remove(segment)
-                segment.close()
+        for segment in [segment for segment in self._finished if segment.is_stored]:
+            self._finished.remove(segment)
+            segment.close()
 
     def close(self) -> None:
         for segment in self.segments():
+            # A standing note is not stored, so its file has to stay for the next process.
+            if segment is self.current and self._notes:
+                segment.stored = Place()
             segment.close()

@@ -26,7 +26,7 @@ _dimensions_of = attrgetter(*DIMENSIONS)
 
 @transaction.atomic
 def store(records: Iterable[Record]) -> int:
-    """Skips those already stored, since a spool may be replayed. Returns how many were new."""
+    """Skips those that are in the database already. Returns how many were new."""
     by_id = {record.id: record for record in records}
     known = set(UsageRecord.objects.filter(pk__in=by_id).values_list("pk", flat=True))
     new = [record for record in by_id.values() if record.id not in known]

@@ -7,15 +7,13 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import orjson
-from django.db import DataError
-
 from budgets.ledger.record import Record
+from budgets.ledger.replay import store_batch
 from budgets.ledger.segments import Segment
 from budgets.ledger.spool import Spool
-from budgets.ledger.store import store
+from budgets.ledger.syncing import Syncer
 from llmflow.core.config.schema import Store
-from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
 
 logger = logging.getLogger(__name__)
@@ -32,6 +30,7 @@ class Ledger:
         self, folder: Path, settings: Store, before_storing: Callable[[], Awaitable[None]] | None = None
     ) -> None:
         self.spool = Spool(folder, settings.queue_size)
+        self._syncer = Syncer(self.spool)
         self.written = self.failed_writes = self.dropped = 0
         self._batch_size, self._before_storing = settings.batch_size, before_storing
         self._flushing = asyncio.Lock()
@@ -59,10 +58,29 @@ class Ledger:
         if not self.spool.is_crowded and self.reserve():
             self.append(record)
 
+    def note(self, record: Record) -> bool:
+        """Says what to record for a request if this process dies before its `append`."""
+        try:
+            self.spool.note(record)
+        except OSError:
+            return False
+        return True
+
+    async def make_durable(self, segment: Segment) -> bool:
+        """Waits until a power cut could lose nothing that the file holds now, and says if that came about."""
+        end = segment.size
+        await self._syncer.sync()
+        if not segment.is_durable(end):
+            # The disk has failed or hangs, but the database's commit is as good.
+            with contextlib.suppress(DatabaseUnavailable, TimeoutError):
+                async with asyncio.timeout(DEADLINE_SECONDS):
+                    await self.flush()
+        return segment.is_durable(end)
+
     def jobs(self) -> list[Job]:
         return [
             # Apart from storing, so that a database that hangs cannot delay it.
-            Job("sync-spool", self._sync, SYNC_SECONDS, at_stop=True),
+            Job("sync-spool", self._syncer.sync, SYNC_SECONDS, at_stop=True),
             Job("store-records", self.flush, FLUSH_SECONDS, at_stop=True),
             Job("adopt-spools", self.adopt_orphans, ADOPT_SECONDS),
         ]
@@ -87,9 +105,12 @@ class Ledger:
 
     async def _flush(self) -> None:
         self.spool.rotate()
+        # The ends are noted before the first wait, so that what arrives meanwhile stays out.
+        ends = [(segment, segment.size) for segment in self.spool.segments()]
+        # First, or a power cut could leave a stored request's note in the file without its record.
+        await self._syncer.sync()
         try:
-            # The ends are noted before the first wait, so that what arrives meanwhile stays out.
-            for segment, end in [(segment, segment.size) for segment in self.spool.segments()]:
+            for segment, end in ends:
                 await self._flush_segment(segment, end)
         except (DatabaseUnavailable, OSError) as error:
             self.failed_writes += 1
@@ -98,45 +119,9 @@ class Ledger:
             self.spool.remove_stored()
 
     async def _flush_segment(self, segment: Segment, end: int) -> None:
-        if segment.stored < end and self._before_storing:
+        if segment.stored.offset < end and self._before_storing:
             await self._before_storing()
-        while segment.stored < end:
-            offset, lines, new = await run_query(_store_next, segment, self._batch_size, end)
-            self.spool.mark_stored(segment, offset, lines)
-            self.written += new
-
-    async def _sync(self) -> None:
-        for segment in self.spool.segments():
-            if segment.needs_sync:
-                # It may have been stored and closed meanwhile.
-                with contextlib.suppress(OSError):
-                    await asyncio.to_thread(segment.sync)
-
-
-def _store_next(segment: Segment, batch_size: int, end: int) -> tuple[int, int, int]:
-    """Stores one batch. Returns the offset after it, its lines, and how many of them were new."""
-    lines, offset = segment.unstored_lines(batch_size, end)
-    records = []
-    for line in lines:
-        try:
-            # A power cut can leave zero bytes where earlier records were to be.
-            records.append(Record(**orjson.loads(line.rpartition(b"\0")[2])))
-        except (orjson.JSONDecodeError, TypeError):
-            _skip(segment, "an unreadable line")
-    return offset, len(lines), _store_what_fits(records, segment)
-
-
-def _store_what_fits(records: list[Record], segment: Segment) -> int:
-    """Skips a record that the database rejects, or it would block the spool and then all requests."""
-    try:
-        return store(records)
-    except (DataError, OverflowError, TypeError, ValueError):
-        if half := len(records) // 2:
-            return sum(_store_what_fits(part, segment) for part in (records[:half], records[half:]))
-        _skip(segment, f"the record {records[0].id}, as the database cannot hold it,")
-        return 0
-
-
-def _skip(segment: Segment, what: str) -> None:
-    segment.damaged = True
-    logger.error("skipped %s in %s, which will be kept as .damaged", what, segment.path.name)
+        while segment.stored.offset < end:
+            batch = await run_query(store_batch, segment, segment.stored, end, self._batch_size)
+            self.spool.mark_stored(segment, batch.end, batch.records)
+            self.written += batch.new

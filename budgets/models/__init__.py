@@ -6,6 +6,7 @@ from budgets.models.usage import (
     Rollup,
     ScopeSpend,
     Span,
+    StoredPosition,
     TeamRollup,
     UsageRecord,
 )

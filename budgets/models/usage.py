@@ -170,6 +170,20 @@ class Horizon(models.Model):
         return str(self.at)
 
 
+class StoredPosition(models.Model):
+    """How far a spool file, or another source that may be read twice, has been stored.
+
+    It moves in the same transaction as what is stored, and unlike a record it is never deleted.
+    """
+
+    source = models.TextField(primary_key=True)
+    position = models.BigIntegerField(default=0)
+    damaged = models.BooleanField(default=False, help_text="Whether anything in it had to be skipped.")
+
+    def __str__(self) -> str:
+        return f"{self.source} up to {self.position}"
+
+
 class PoolUsage(models.Model):
     """An organisation's fair-share usage of a pool in one hour, to rank borrowers after a restart."""
 

@@ -40,7 +40,10 @@ class Counters(Protocol):
         """At dispatch. Holds the amount on every budget, or on none if one has nothing left."""
 
     async def settle(self, admission: Admission, used_tokens: int, caps: Sequence[Cap], cost: int) -> None:
-        """At the end, once. Gives back whatever the request took, and adds the cost to `caps`."""
+        """At the end. Gives back whatever the request took, and adds the cost to `caps`.
+
+        It does not wait before it acts. A second call only corrects the cost, by an amount of either sign.
+        """
 
     async def settled(self) -> None:
         """Waits until every `settle` so far has taken effect, which `settle` itself need not."""

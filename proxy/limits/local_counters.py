@@ -43,7 +43,7 @@ class LocalCounters:
         self._add_held(held_on, -amount)
         for cap in caps:
             tally = (cap.budget.id, cap.window)
-            self._spent[tally] = self._spent.get(tally, 0) + cost
+            self._spent[tally] = max(0, self._spent.get(tally, 0) + cost)
 
     async def settled(self) -> None:
         pass

@@ -22,7 +22,7 @@ class RequestMetrics:
         histogram = partial(Histogram, namespace="llmflow", registry=registry)
         who = ("org", "team", "model")
         self._requests = counter("requests", "Requests by how they ended", (*who, "outcome", "status"))
-        self._tokens = counter("tokens", "Tokens that the engines counted", (*who, "kind"))
+        self._tokens = counter("tokens", "Tokens charged for", (*who, "kind"))
         self._gpu_hours = counter("gpu_hours", "GPU-hours charged", who)
         self._estimated = counter("usage_estimated", "Requests charged by an estimate", who)
         self._denied = counter("denied", "Requests that the gateway or an engine refused", ["reason"])

@@ -7,8 +7,9 @@ from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
 from proxy.limits.budgets import Budgets
 from proxy.limits.counters import Counters
-from proxy.limits.estimates import Estimator
+from proxy.limits.estimates import TokenRates
 from proxy.pipeline.metrics import RequestMetrics
+from proxy.pipeline.unrecorded import Unrecorded
 from proxy.scheduling.dispatcher import Dispatcher
 
 
@@ -21,8 +22,9 @@ class Parts:
     isolation: Isolation
     counters: Counters
     budgets: Budgets
-    estimator: Estimator
+    token_rates: TokenRates
     dispatcher: Dispatcher
     ledger: Ledger
+    unrecorded: Unrecorded
     metrics: RequestMetrics
     clock: Callable[[], float]

@@ -1,4 +1,4 @@
-"""The whole inference path. For a known key it needs no query and no thread."""
+"""The whole inference path. For a known key it needs no query, and a quick request needs no thread."""
 
 import asyncio
 import contextlib

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
@@ -15,10 +16,12 @@ from proxy.endpoints.prepared import PreparedRequest
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down, unavailable
 from proxy.limits.caps import Cap
 from proxy.limits.counters import Admission, Hold
-from proxy.limits.estimates import hold_for
+from proxy.limits.estimates import Bill, Estimator, hold_for
+from proxy.limits.tokenizer import Tokenizer
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
 from proxy.pipeline.tags import tags_of
+from proxy.pipeline.unrecorded import NOTE_SECONDS
 from proxy.scheduling.tickets import Assignment
 
 # nginx's status for a request whose client left.
@@ -29,6 +32,10 @@ OVERRUNS = ("request_timeout", "response_too_large")
 # The most of a key's `tpm` that one request takes in advance. If its replica dies or loses Redis, that is
 # never given back, and a vast `max_tokens` would leave the key in debt for months.
 MAX_ADVANCE_MINUTES = 10
+# A request that has taken this long waits for the disk before its last byte. To a quicker one, the wait
+# would add much, and a power cut can lose little of what it cost.
+SYNC_AFTER_SECONDS = 0.1
+NO_BILL = Bill(Tokens())
 
 
 class RunningRequest:
@@ -37,6 +44,7 @@ class RunningRequest:
     # Set by `admit`.
     prepared: PreparedRequest
     meter: Meter
+    _estimator: Estimator
 
     def __init__(self, parts: Parts, caller: Caller, request: Request, sink: Sink) -> None:
         self.parts, self.request, self._caller, self._headers = parts, request, caller, sink.headers
@@ -46,9 +54,10 @@ class RunningRequest:
         self._scopes: list[str] = []
         # Set once the counters have been asked for anything.
         self._admission: Admission | None = None
-        self._billed = Tokens()
-        self._has_spool_room = self._has_billable_attempt = False
-        self._dispatched_at = self._queue_seconds = self._upstream_seconds = 0.0
+        # The latest attempt's, unless nobody is to pay for that.
+        self._billable: Assignment | None = None
+        self._has_spool_room = False
+        self._dispatched_at = self._queue_seconds = self._upstream_seconds = self._overhead_seconds = 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -57,6 +66,7 @@ class RunningRequest:
         """Takes room in the spool, checks the budgets and takes the key's limits, or raises the refusal."""
         self.prepared, self.meter = prepared, self.request.endpoint.meter(prepared)
         parts, record, work = self.parts, self.record, prepared.work
+        self._estimator = Estimator(self.meter, parts.token_rates)
         record.model, record.pool = prepared.model.name, prepared.model.pool
         record.streamed, record.sequences = work.stream, work.sequences
         record.tags = tags_of(self._caller, self.request.tags, parts.config.tags)
@@ -102,7 +112,8 @@ class RunningRequest:
         record.attempts += 1
         record.upstream = assignment.upstream.name
         record.priority, record.borrowed = assignment.priority, assignment.borrowed
-        self._dispatched_at, self._has_billable_attempt = self.parts.clock(), True
+        self._dispatched_at, self._billable = self.parts.clock(), assignment
+        self.parts.unrecorded.running.add(self)
         self._expose_overhead()
 
     def begin_answer(self) -> None:
@@ -114,22 +125,38 @@ class RunningRequest:
 
     def discard_attempt(self) -> None:
         """Nobody pays for an attempt that is to be made again."""
-        self._has_billable_attempt = False
+        self._billable = None
         self.meter.reset()
+
+    def note_progress(self) -> None:
+        """Spools the record that this request is to leave if the process dies now."""
+        if self._elapsed() < NOTE_SECONDS:
+            return
+        note = replace(self.record, outcome=Outcome.PARTIAL, status=503, error_code="gateway_stopped")
+        note.error_message = "The gateway stopped during this request. It is charged as far as was noted."
+        self._stamp(note)
+        self._price(note, self._estimator.bill(self._run_seconds()) if self._billable else NO_BILL)
+        note.estimated = True
+        self.parts.ledger.note(note)
 
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self.record.finished_at = time.time()
+        self.parts.unrecorded.running.discard(self)
+        bill, run_seconds, file = NO_BILL, self._run_seconds(), self.parts.ledger.spool.current
         try:
+            self._stamp(self.record)
+            self._overhead_seconds = self._expose_overhead()
             self._note_outcome(error)
-            if self._has_billable_attempt and self.record.outcome not in (Outcome.FAILED, Outcome.REFUSED):
-                self._bill()
-            elif self._has_billable_attempt and self.record.error_code in OVERRUNS:
-                self._count_usage(self._measure()[1])
+            bill = self._bill(run_seconds)
         finally:
-            recorded = await self._settle_and_record()
-        if not recorded and error is None:
+            # No wait may come between these two, or `Counters.catch_up` could read the cost from the ledger
+            # before it is settled, and count it twice.
+            recorded = self._begin_recount(bill, run_seconds) or self._write_record()
+            await self._settle(bill.tokens.total, self.record.cost)
+        if error is None and recorded and self.record.total_ms >= SYNC_AFTER_SECONDS * 1000:
+            recorded = await self.parts.ledger.make_durable(file)
+        if error is None and not recorded:
             raise unavailable("accounting_unavailable", "The gateway could not record this answer.")
 
     def _note_outcome(self, ending: BaseException | None) -> None:
@@ -147,44 +174,65 @@ class RunningRequest:
                     Outcome.FAILED if record.attempts and error.status >= 500 else Outcome.REFUSED
                 )
 
-    def _bill(self) -> None:
+    def _bill(self, run_seconds: float) -> Bill:
         record = self.record
-        counted, self._billed = self._measure()
-        if counted:
-            record.prompt_tokens, record.completion_tokens, record.cached_tokens = counted
-        record.estimated = counted != self._billed
-        record.cost = cost_of(self._billed, self.prepared.model.cost)
-        self._count_usage(self._billed)
+        if self._billable and record.outcome not in (Outcome.FAILED, Outcome.REFUSED):
+            bill = self._estimator.bill(run_seconds)
+            self._estimator.learn_rate(bill, run_seconds)
+            self._price(record, bill)
+            return bill
+        if self._billable and record.error_code in OVERRUNS:
+            record.usage = usage_of(self._estimator.bill(run_seconds).tokens, self.prepared.model.cost)
+        return NO_BILL
 
-    def _measure(self) -> tuple[Tokens | None, Tokens]:
-        return self.parts.estimator.bill(self.prepared, self.meter, self.parts.clock() - self._dispatched_at)
+    def _price(self, record: Record, bill: Bill) -> None:
+        tokens, prices = bill.tokens, self.prepared.model.cost
+        record.prompt_tokens, record.completion_tokens, record.cached_tokens = tokens
+        record.cost, record.usage = cost_of(tokens, prices), usage_of(tokens, prices)
+        record.estimated = bill.estimated
 
-    def _count_usage(self, tokens: Tokens) -> None:
-        record = self.record
-        record.usage = usage_of(tokens, self.prepared.model.cost)
-        self.parts.dispatcher.charge(record.pool, record.org, record.usage)
+    def _begin_recount(self, bill: Bill, run_seconds: float) -> bool:
+        """Leaves the record to a task that asks the tokenizer first. Until then, a note stands for it."""
+        if not (bill.prompt_is_guessed and self._billable):
+            return False
+        unrecorded, size = self.parts.unrecorded, len(self.prepared.body)
+        if not (unrecorded.has_room_to_recount(size) and self.parts.ledger.note(self.record)):
+            return False
+        tokenizer = Tokenizer(self._billable.upstream, self.prepared, self.record.id)
+        unrecorded.recount(lambda: self._recount(tokenizer, run_seconds), size)
+        return True
 
-    async def _settle_and_record(self) -> bool:
-        """Settles first, or `Counters.catch_up` could read the cost from the ledger and count it twice."""
-        record = self.record
+    async def _recount(self, tokenizer: Tokenizer, run_seconds: float) -> None:
+        settled = self.record.cost
         try:
-            caps = self._caps(record.finished_at) if record.cost else []
-            if caps or self._admission:
-                await self.parts.counters.settle(
-                    self._open_admission(), self._billed.total, caps, record.cost
-                )
+            if (tokens := await tokenizer.count_prompt(self.record.endpoint)) is not None:
+                self._estimator.use_tokenizers_count(tokens)
+                self._price(self.record, self._estimator.bill(run_seconds))
         finally:
-            recorded = self._write_record()
-        return recorded
+            self._write_record()
+            await self._settle(0, self.record.cost - settled)
+
+    async def _settle(self, tokens: int, cost: int) -> None:
+        caps = self._caps(self.record.finished_at) if cost else []
+        if caps or self._admission:
+            await self.parts.counters.settle(self._open_admission(), tokens, caps, cost)
 
     def _write_record(self) -> bool:
-        record, ledger = self.record, self.parts.ledger
-        record.queue_ms, record.total_ms = _milliseconds(self._queue_seconds), _milliseconds(self._elapsed())
-        self.parts.metrics.count_request(record, self._expose_overhead(), self._upstream_seconds)
+        record, parts = self.record, self.parts
+        if record.usage:
+            parts.dispatcher.charge(record.pool, record.org, record.usage)
+        parts.metrics.count_request(record, self._overhead_seconds, self._upstream_seconds)
         if self._has_spool_room:
-            return ledger.append(record)
-        ledger.append_if_room(record)
+            return parts.ledger.append(record)
+        parts.ledger.append_if_room(record)
         return True
+
+    def _stamp(self, record: Record) -> None:
+        record.finished_at = time.time()
+        record.queue_ms, record.total_ms = _milliseconds(self._queue_seconds), _milliseconds(self._elapsed())
+
+    def _run_seconds(self) -> float:
+        return self.parts.clock() - self._dispatched_at
 
     def _elapsed(self) -> float:
         return self.parts.clock() - self.request.arrived_at

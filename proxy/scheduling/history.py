@@ -1,17 +1,17 @@
-"""Adds the pools' slot-seconds to the database once a minute, so a killed process loses a minute at most."""
+"""Adds the pools' slot-seconds to the database every few seconds, which is all that a kill can lose."""
 
 import time
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from operator import add
 
-from django.db import transaction
-
+from budgets.ledger.positions import advancing
 from budgets.ledger.store import add_to
-from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import Job
 from proxy.models import SLOT_SECONDS, ShareHour
 
-INTERVAL_SECONDS = 60
+INTERVAL_SECONDS = 5
 # What is kept for a database that is down. Beyond it, the oldest hours are dropped.
 MAX_UNSTORED_ROWS = 10_000
 
@@ -25,7 +25,10 @@ class ShareHistory:
         self._collect = collect
         self._since = time.time()
         self._unstored: Rows = {}
-        # On the minute, so that no interval spans two hours.
+        # Numbered, and tried again unchanged, since a write that seemed to fail may have succeeded.
+        self._batch: Rows = {}
+        self._source, self._number = f"shares of {uuid.uuid4().hex}", 0
+        # At whole multiples, so that no interval spans two hours.
         self.job = Job(
             "store-shares",
             self.flush,
@@ -37,15 +40,11 @@ class ShareHistory:
         now = time.time()
         hour, self._since = (self._since + now) / 2 // 3600 * 3600, now
         self._keep({(hour, pool, org): seconds for pool, org, seconds in self._collect() if any(seconds)})
-        rows, self._unstored = self._unstored, {}
-        try:
-            if rows:
-                await run_query(_store, rows)
-        except DatabaseUnavailable as error:
-            # A write that only timed out may yet succeed, and must not be added twice.
-            if error.__cause__:
-                self._keep(rows)
-            raise
+        while self._batch or self._unstored:
+            if not self._batch:
+                self._batch, self._unstored, self._number = self._unstored, {}, self._number + 1
+            await run_query(_store, self._batch, self._source, self._number)
+            self._batch = {}
 
     def _keep(self, rows: Rows) -> None:
         for key, seconds in rows.items():
@@ -54,6 +53,8 @@ class ShareHistory:
             del self._unstored[key]
 
 
-@transaction.atomic
-def _store(rows: Rows) -> None:
-    add_to(ShareHour, ("start", "pool", "org"), SLOT_SECONDS, rows)
+def _store(rows: Rows, source: str, number: int) -> None:
+    with advancing(source) as stored:
+        if number > stored.position:
+            add_to(ShareHour, ("start", "pool", "org"), SLOT_SECONDS, rows)
+            stored.position = number

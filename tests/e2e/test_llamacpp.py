@@ -1,9 +1,12 @@
 """The official SDK, through `serve`, to a real llama-server."""
 
+import contextlib
+
+import httpx
 import openai
 import pytest
 
-from tests.support.configuration import model, pool
+from tests.support.configuration import ENGINE_KEY, model, pool
 
 HELLO = [{"role": "user", "content": "Count from one to fifty."}]
 
@@ -71,6 +74,45 @@ def test_an_aborted_stream_is_billed_by_the_engines_running_count(served):
     assert seen["predicted_n"] <= completion < 100
 
 
+def engine_post(url, path, body):
+    headers = {"authorization": f"Bearer {ENGINE_KEY}"}
+    reply = httpx.post(url + path, json=body, headers=headers, trust_env=False, timeout=60)
+    return reply.raise_for_status().json()
+
+
+def test_a_client_that_hangs_up_pays_for_the_prompt_as_the_engine_counts_it(served, llama_server):
+    text = "\n".join(["-" * 64] * 40)
+    messages = [{"role": "user", "content": text}]
+    bodies = {
+        "/v1/messages": {"messages": messages},
+        "/v1/chat/completions": {"messages": messages},
+        "/v1/completions": {"prompt": text},
+    }
+    expected = {}
+    for path, body in bodies.items():
+        usage = engine_post(llama_server, path, body | {"max_tokens": 1})["usage"]
+        key, client = client_for(served, path.rpartition("/")[2])
+        names = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
+        expected[key] = (sum(usage.get(name, 0) for name in names), 1)
+        # With both slots taken by others, the engine cannot answer before the client leaves.
+        with slots_taken(llama_server), pytest.raises(openai.APITimeoutError):
+            asked = body | {"model": "chat", "max_tokens": 9, "stream": True}
+            client.post(path.removeprefix("/v1"), body=asked, cast_to=str, options={"timeout": 1})
+
+    assert served.stop() == 0
+    assert {row["key"]: tokens(row)[::2] for row in served.export("key")} == expected
+
+
+@contextlib.contextmanager
+def slots_taken(url):
+    body = {"prompt": "Once", "max_tokens": 900, "ignore_eos": True, "stream": True}
+    options = {"json": body, "headers": {"authorization": f"Bearer {ENGINE_KEY}"}}
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as client, contextlib.ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(client.stream("POST", "/v1/completions", **options))
+        yield
+
+
 def test_every_choice_of_a_stream_is_counted_and_its_prompt_once(served):
     _, client = client_for(served, "wide")
     options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
@@ -90,7 +132,7 @@ def test_a_plain_answer_that_counts_one_choice_is_billed_for_both_as_an_estimate
 
     assert served.stop() == 0
     (row,) = served.export()
-    assert tokens(row) == (usage.prompt_tokens, 3, 1)
+    assert tokens(row) == (usage.prompt_tokens, 6, 1)
     assert round(float(row["gpu_hours"]) * 10**9) == usage.prompt_tokens * 1000 + 6 * 10_000
 
 

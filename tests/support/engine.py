@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from proxy.limits.tokenizer import ID_SUFFIX
+
 CAPTURES = Path(__file__).parent.parent / "captures"
 DONE = b"data: [DONE]\n\n"
 
@@ -26,6 +28,8 @@ class FakeEngine:
     def __init__(self):
         self.reply = answer()
         self.received = []
+        # What answers the gateway's own requests for a prompt's length.
+        self.tokenizer = error(404)
         self.health_status = 200
         self.props = {}
         self.running = self.most_running = self.cancelled = 0
@@ -54,6 +58,8 @@ class FakeEngine:
 
     async def _post(self, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
+        if headers.get("x-request-id", "").endswith(ID_SUFFIX):
+            return await self.tokenizer(request)
         self.received.append(Received(request.path, headers, await request.json()))
         self.running += 1
         self.most_running = max(self.most_running, self.running)

@@ -107,6 +107,7 @@ class Harness:
         return self.request(method, f"/admin/{path}", body, key=MASTER_KEY)
 
     async def records(self):
+        await self.gateway.unrecorded.finish_recounts()
         await self.gateway.ledger.flush()
         return await run_query(lambda: list(UsageRecord.objects.order_by("finished_at")))
 

@@ -4,7 +4,8 @@ import itertools
 import time
 from datetime import datetime
 
-from budgets.ledger import Record
+from budgets.ledger import Ledger, Record
+from llmflow.core.config.schema import Store
 
 _numbers = itertools.count()
 
@@ -25,6 +26,19 @@ def record(when=None, **fields):
     }
     identity = {"id": f"req_{next(_numbers)}", "finished_at": at(when) if when else time.time()}
     return Record(**identity | usual | fields)
+
+
+def kill(ledger):
+    """Leaves its files as a killed process does: unlocked, and with nothing tidied up."""
+    for segment in ledger.spool.segments():
+        segment._file.close()
+
+
+async def replay(folder, batch_size=2):
+    ledger = Ledger(folder, Store(batch_size=batch_size))
+    ledger.spool.adopt_orphans()
+    await ledger.flush()
+    ledger.spool.close()
 
 
 async def put_budget(gateway, max_cost, kind="team", name="nlp", **fields):

@@ -25,7 +25,8 @@ def sqlite(path: Path) -> dict[str, Any]:
         "NAME": path,
         "OPTIONS": {
             # A batch of records from many keys changes more pages than the default cache of 2 MB holds.
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA cache_size=-32000",
+            # Some builds do not sync a commit by default, but a spool file is deleted on the strength of one.
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA cache_size=-32000; PRAGMA synchronous=FULL",
             # A deferred transaction that starts to write fails at once if another is writing.
             "transaction_mode": "IMMEDIATE",
             "timeout": DATABASE_WAIT_SECONDS,

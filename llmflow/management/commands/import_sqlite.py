@@ -7,7 +7,7 @@ from django.core.management import CommandError, CommandParser, call_command
 from django.db import DataError, IntegrityError, connection
 
 from accounts.audit import BrokenChain
-from budgets.ledger.segments import SUFFIX, Segment
+from budgets.ledger.segments import Segment, spool_files
 from llmflow.importers.sqlite import ImportFailed, import_sqlite
 from llmflow.management import base
 
@@ -36,7 +36,7 @@ class Command(base.Command):
         self.stdout.write(str(head))
 
     def _check_spool(self, folder: Path) -> None:
-        for path in folder.glob(f"*{SUFFIX}"):
+        for path in spool_files(folder):
             if not (segment := Segment.adopt(path)):
                 raise CommandError("a gateway is still running on that data folder; stop it first")
             segment.close()

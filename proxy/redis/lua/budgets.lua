@@ -45,7 +45,10 @@ end
 
 local function spend(caps, cost)
   for _, cap in ipairs(caps) do
-    redis.call('INCRBY', spent_key(cap), cost)
+    -- A correction can be negative, and the count that it corrects may have been lost.
+    if redis.call('INCRBY', spent_key(cap), cost) < 0 then
+      redis.call('SET', spent_key(cap), '0')
+    end
     redis.call('EXPIREAT', spent_key(cap), cap[3])
   end
 end

@@ -34,7 +34,7 @@ def test_tool_calls_and_thinking_pass_unchanged_and_are_not_taken_for_counts():
 
 async def test_an_aborted_stream_is_billed_its_exact_prompt_and_its_deltas(gateway, engine):
     engine.reply = stream(START, WORD * 50, asyncio.Event())
-    reply = gateway.post(PATH, body_for(PATH, stream=True))
+    reply = gateway.post(PATH, body_for(PATH, stream=True, max_tokens=100))
     await reply.until(b'"word"', 50)
     await reply.disconnect()
     record = await gateway.record()

@@ -71,5 +71,5 @@ async def test_an_aborted_stream_is_estimated_from_its_deltas(gateway, engine):
     await reply.until(b'"word"', 50)
     await reply.disconnect()
     record = await gateway.record()
-    assert (record.outcome, record.estimated, record.completion_tokens) == ("aborted", True, None)
+    assert (record.outcome, record.estimated, record.completion_tokens) == ("aborted", True, 50)
     assert 50 * 10_000 < record.cost < 60 * 10_000

@@ -6,6 +6,7 @@ import pytest
 from django.db.backends.utils import CursorWrapper
 
 from budgets.ledger import writer
+from tests.support.clock import Clock
 from tests.support.configuration import model, pool
 
 
@@ -16,7 +17,7 @@ async def test_a_known_key_with_limits_and_budgets_needs_no_query_and_no_thread(
     # Background work does query, so it is kept out of the way.
     for period in ("FLUSH_SECONDS", "SYNC_SECONDS"):
         monkeypatch.setattr(writer, period, 3600)
-    gateway = await start_gateway('budget_refresh = "1h"', pool(), model(engine.url))
+    gateway = await start_gateway('budget_refresh = "1h"', pool(), model(engine.url), clock=Clock())
     key = await gateway.new_key(rpm=100, tpm=100_000, max_inflight=5)
     for kind, name in (("org", "north"), ("team", "nlp")):
         budget = {"kind": kind, "name": name, "period": "month", "max_cost": 10}

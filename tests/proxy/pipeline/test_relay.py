@@ -150,7 +150,7 @@ async def test_an_aborted_stream_without_counts_is_estimated_from_its_deltas(gat
     await reply.until(b"word", 50)
     await reply.disconnect()
     record = await gateway.record()
-    assert (record.completion_tokens, record.estimated) == (None, True)
+    assert (record.completion_tokens, record.estimated) == (50, True)
     assert 500_000 < record.cost < 550_000
 
 
@@ -164,8 +164,8 @@ async def test_a_plain_request_whose_client_leaves_is_closed_upstream_and_estima
     await reply.disconnect()
     await eventually(lambda: engine.cancelled)
     record = await gateway.record()
-    assert (record.outcome, record.estimated, record.completion_tokens) == ("aborted", True, None)
-    # One second at the default of 20 tokens a second, and a short prompt.
-    assert 200_000 < record.cost < 250_000
+    assert (record.outcome, record.estimated, record.completion_tokens) == ("aborted", True, 5)
+    # One second at the default of 5 tokens a second, and a short prompt.
+    assert 50_000 < record.cost < 60_000
     engine.reply = answer()
     assert (await gateway.chat()).status == 200

@@ -58,11 +58,11 @@ async def test_a_stream_left_after_fifty_deltas_is_billed_for_them(gateway, engi
     await reply.disconnect()
     record = await gateway.record()
     assert (record.outcome, record.estimated) == ("aborted", not counted)
-    assert record.completion_tokens == (50 if counted else None)
+    assert record.completion_tokens == 50
     assert 500_000 < record.cost < 530_000
 
 
-@pytest.mark.parametrize(("max_tokens", "billed"), [(1000, 40), (5, 5)])
+@pytest.mark.parametrize(("max_tokens", "billed"), [(1000, 10), (5, 5), (0, 0)])
 async def test_an_abandoned_plain_request_is_billed_by_its_run_time(
     start_gateway, engine, max_tokens, billed
 ):
@@ -73,7 +73,7 @@ async def test_an_abandoned_plain_request_is_billed_by_its_run_time(
     clock.advance(2)
     await reply.disconnect()
     record = await gateway.record()
-    assert (record.estimated, record.cost // 10_000 - 2) == (True, billed)
+    assert (record.estimated, record.completion_tokens, record.cost // 10_000) == (True, billed, billed)
 
 
 @pytest.mark.parametrize(

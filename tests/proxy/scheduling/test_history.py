@@ -40,9 +40,10 @@ async def test_each_minute_is_added_to_its_own_hour(transactional_db):
     assert await stored("start") == [(NOON - timedelta(hours=1), 2, 4, 6, 8), (NOON, 1, 2, 3, 4)]
 
 
-async def test_what_the_database_refused_is_stored_with_the_next_minute(transactional_db, monkeypatch):
+@pytest.mark.parametrize("failure", [OperationalError("down"), TimeoutError()])
+async def test_what_the_database_did_not_take_is_stored_later(transactional_db, monkeypatch, failure):
     def refuse(*arguments):
-        raise OperationalError("down")
+        raise failure
 
     minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
     with monkeypatch.context() as patch:
@@ -50,6 +51,21 @@ async def test_what_the_database_refused_is_stored_with_the_next_minute(transact
         with pytest.raises(DatabaseUnavailable):
             await minutes.flush()
     await minutes.flush()
+    assert await stored("org") == [("north", 2, 4, 6, 8)]
+
+
+@pytest.mark.parametrize("failure", [OperationalError("the connection broke"), TimeoutError()])
+async def test_a_commit_that_only_seemed_to_fail_counts_once(transactional_db, monkeypatch, failure):
+    def commit_then_fail(*arguments, store=history._store):
+        store(*arguments)
+        raise failure
+
+    shares = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
+    with monkeypatch.context() as patch:
+        patch.setattr(history, "_store", commit_then_fail)
+        with pytest.raises(DatabaseUnavailable):
+            await shares.flush()
+    await shares.flush()
     assert await stored("org") == [("north", 2, 4, 6, 8)]
 
 
