@@ -1,7 +1,7 @@
 """Writes the audit log, a chain in which each entry's digest covers the entry before, and verifies it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 from django.db import transaction
@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from accounts.actor import Actor
 from accounts.models import AuditEntry, AuditHead, Organisation, Team
+from accounts.models.audit import ALL_ORGS as ALL_ORGS
 
 
 class BrokenChain(Exception):
@@ -21,7 +22,7 @@ def record(
     action: str,
     target: object,
     *,
-    within: Organisation | Team | None = None,
+    within: Organisation | Team | Literal["*"] | None = None,
     before: Mapping[str, Any] | None = None,
     after: Mapping[str, Any] | None = None,
 ) -> AuditEntry:
@@ -40,7 +41,7 @@ def record(
         request_id=actor.request_id,
         action=action,
         target=str(target),
-        org=org.name if org else "",
+        org=str(org or ""),
         team=team.name if team else "",
         before=_as_stored(before),
         after=_as_stored(after),

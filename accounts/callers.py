@@ -8,7 +8,7 @@ from typing import NamedTuple
 from django.db.models import Q
 
 from accounts.changes import EVERYTHING, Change
-from accounts.models import Key
+from accounts.models import Key, Names
 from llmflow.core.addresses import IPAddress, is_within
 from llmflow.core.config.values import Network
 
@@ -66,6 +66,8 @@ def caller_of(key: Key) -> Caller | None:
     if key.revoked_at or any(account and account.disabled for account in accounts):
         return None
     allowlists = (team.org.allowlist, team.allowlist, key.allowlist)
+    # Under their former names too, which a replica that has not reloaded yet still uses.
+    models = Names.load().every("model", *team.allowed_models) if team.allowed_models else ()
     return Caller(
         key_id=key.id,
         org=team.org.name,
@@ -74,7 +76,7 @@ def caller_of(key: Key) -> Caller | None:
         user_id=key.owner_id,
         limits=RateLimits(key.rpm, key.tpm, key.max_inflight),
         tags=tuple(key.tags),
-        allowed_models=frozenset(team.allowed_models),
+        allowed_models=frozenset(models),
         allowlists=tuple(tuple(map(ipaddress.ip_network, cidrs)) for cidrs in allowlists if cidrs),
         valid_until=key.expires_at.timestamp() if key.expires_at else math.inf,
     )

@@ -29,11 +29,18 @@ def cost_of(tokens: Tokens, prices: Cost) -> int:
     return round(exact * NANO_PER_TOKEN)
 
 
+def rests_on_default_price(tokens: Tokens, prices: Cost) -> bool:
+    """Whether any of the cost comes from a price that the file leaves out, which makes it an estimate."""
+    return bool(
+        (prices.stated_input is None and tokens.prompt > tokens.cached)
+        or (prices.stated_output is None and tokens.completion)
+        or (prices.stated_cached is None and tokens.cached and prices.cached_per_mtok)
+    )
+
+
 def usage_of(tokens: Tokens, prices: Cost) -> int:
-    """What counts towards fair share: the cost, or a GPU-hour a million tokens for a model with no price."""
-    if prices.input_per_mtok or prices.output_per_mtok or prices.cached_per_mtok:
-        return cost_of(tokens, prices)
-    return tokens.total * NANO_PER_TOKEN
+    """What counts towards fair share: the cost, or a GPU-hour a million tokens for a model that is free."""
+    return tokens.total * NANO_PER_TOKEN if prices.is_free else cost_of(tokens, prices)
 
 
 def nano(hours: Decimal | int) -> int:

@@ -5,18 +5,22 @@ from decimal import Decimal
 from typing import Any, TypeVar
 
 from django.core.exceptions import ValidationError
-from django.db import models, transaction
-from django.db.models import Q
+from django.db import models
+from django.db.models import Q, Value
+from django.db.models.functions import Replace
 from django.utils import timezone
 
 from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import Key, Organisation, Team, User
+from accounts.models import Key, Names, Organisation, Team, User
 from accounts.models.people import UserQuerySet
+from accounts.services.base import locked_transaction
+from budgets.ledger.scopes import NAMED_AFTER
 from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours, nano
 from llmflow.core import config
+from llmflow.core.config.schema import Cost
 from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
 
 M = TypeVar("M", bound=models.Model)
@@ -26,7 +30,7 @@ MAX_GPU_HOURS = 10**9
 LONGEST_INCREASE = timedelta(days=366)
 
 
-@transaction.atomic
+@locked_transaction()
 def set_budget(
     actor: Actor,
     *,
@@ -39,16 +43,18 @@ def set_budget(
 ) -> Budget:
     """Creates or replaces a budget, keeping any increase. A soft limit of 0 means none."""
     draft = _draft(actor, kind, name, model)
-    if draft.model and draft.model not in config.current().model_names:
+    if draft.model and draft.model not in _prices():
         raise ValidationError({"model": "There is no such model."})
     if period not in Period.values:
         raise ValidationError({"period": f"Use one of {', '.join(Period.values)}."})
     limit, soft = _amount(max_cost, "max_cost"), _amount(soft_limit or 0, "soft_limit")
     if soft > limit:
         raise ValidationError({"soft_limit": "It may not be above max_cost."})
+    if limit:
+        _refuse_unspendable(draft, "max_cost")
     terms: dict[str, Any] = {"period": period, "max_cost": limit, "soft_limit": soft or None}
     owners = {field: getattr(draft, field) for field in ("kind", "org", "team", "user", "key")}
-    budget, created = Budget.objects.select_for_update().get_or_create(
+    budget, created = Budget.objects.get_or_create(
         scope=draft.scope, model=draft.model, defaults=owners | terms
     )
     before = None if created else _describe(budget)
@@ -58,7 +64,7 @@ def set_budget(
     return budget
 
 
-@transaction.atomic
+@locked_transaction()
 def increase_budget(
     actor: Actor, *, kind: str, name: str, model: str = "", amount: Decimal | int, expires_at: datetime
 ) -> Budget:
@@ -68,28 +74,59 @@ def increase_budget(
         raise ValidationError({"expires_at": "It must be in the future, and within a year."})
     before = _describe(budget)
     budget.increase = _amount(amount, "amount")
+    if budget.increase:
+        _refuse_unspendable(budget, "amount")
     budget.increase_expires_at = expires_at if budget.increase else None
     budget.save()
     _publish(actor, "budget.increased", budget, before, _describe(budget))
     return budget
 
 
-@transaction.atomic
+@locked_transaction()
 def remove_budget(actor: Actor, *, kind: str, name: str, model: str = "") -> None:
     budget = _existing(actor, kind, name, model)
     budget.delete()
     _publish(actor, "budget.removed", budget, _describe(budget), None)
 
 
+def follow_rename(kind: str, old: str, new: str) -> None:
+    """Call it after the rename, in its transaction. A budget keeps its ID, and so its counts and alerts."""
+    if kind == "model":
+        Budget.objects.filter(model=old).update(model=new)
+    elif scope_kinds := [scope_kind for scope_kind, account in NAMED_AFTER.items() if account == kind]:
+        renamed = Budget.objects.filter(kind__in=scope_kinds, **{f"{kind}__name": new})
+        renamed.update(scope=Replace("scope", Value(f":{old}"), Value(f":{new}")))
+
+
+def _prices() -> dict[str, Cost]:
+    """By each model's current name, which this replica's file may not have yet."""
+    names = Names.load()
+    return {names.current("model", name): model.cost for name, model in config.current().models.items()}
+
+
+def _refuse_unspendable(budget: Budget, field: str) -> None:
+    prices = _prices()
+    listed = [budget.model] if budget.model else (budget.team and budget.team.allowed_models) or prices
+    if (covered := [name for name in listed if name in prices]) and all(
+        prices[name].is_free for name in covered
+    ):
+        message = (
+            f"This budget could never run out, since every model that it covers is free ({covered[0]} has "
+            "prices of 0 in the configuration). Have a price set, or use 0 to bar the scope."
+        )
+        raise ValidationError({field: message})
+
+
 def _existing(actor: Actor, kind: str, name: str, model: str) -> Budget:
     """Raises `Budget.DoesNotExist`."""
     draft = _draft(actor, kind, name, model)
-    return Budget.objects.select_for_update().get(scope=draft.scope, model=draft.model)
+    return Budget.objects.get(scope=draft.scope, model=draft.model)
 
 
 def _draft(actor: Actor, kind: str, name: str, model: str) -> Budget:
     """An unsaved budget on what the names stand for, if the actor may set one there."""
-    draft = Budget(kind=kind, scope=f"{kind}:{name}", model=config.current().model_names.get(model, model))
+    model = Names.load().current("model", config.current().model_names.get(model, model))
+    draft = Budget(kind=kind, scope=f"{kind}:{name}", model=model)
     _find_owners(draft, name)
     # The right is checked first, so that the answer does not tell an outsider which names exist.
     rights.require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {kind} budget")

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
-from accounts.actor import Actor
-from accounts.services.tree import create_declared
 from budgets.alerts import delivery
 from budgets.ledger import Ledger, retention
 from llmflow.core.config import Config, activate
 from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import JobRunner
 from proxy.auth.authenticator import Authenticator
+from proxy.declared.apply import MasterKeyWatch, apply
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, EngineKeys, read_engine_keys
@@ -32,6 +31,8 @@ from proxy.scheduling.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
     from proxy.redis.client import RedisClient
+
+APPLY_SECONDS = 120
 
 
 class Gateway:
@@ -55,11 +56,12 @@ class Gateway:
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
         self.unrecorded = Unrecorded()
         self._token_rates, self._metrics = TokenRates(), RequestMetrics(self.registry)
+        self.budgets.on_rename = self.dispatcher.follow_renames
         self._ledger_metrics = LedgerMetrics(self.ledger, self.budgets, self.registry)
         self._configure(config, *_read_secrets(config))
 
     async def start(self) -> None:
-        await _create_declared(self.config)
+        await run_query(apply, self.config, deadline=APPLY_SECONDS)
         # Reading the budgets stores what the spool holds, so the usage that is loaded next includes it.
         await self.ledger.adopt_orphans()
         await self.budgets.start()
@@ -75,11 +77,14 @@ class Gateway:
         self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
         self.jobs.start(self.unrecorded.job)
         self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
+        self.jobs.start(MasterKeyWatch().job)
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""
         secrets = await asyncio.to_thread(_read_secrets, config)
-        await _create_declared(config)
+        names = await run_query(apply, config, deadline=APPLY_SECONDS)
+        if names.renames != self.budgets.names.renames:
+            await self.budgets.refresh()
         self._configure(activate(config), *secrets)
         self.cluster.start_health_checks(config.health.interval)
 
@@ -124,7 +129,3 @@ class Gateway:
 
 def _read_secrets(config: Config) -> tuple[Isolation, EngineKeys]:
     return Isolation(config), read_engine_keys(Catalogue.of(config), config)
-
-
-async def _create_declared(config: Config) -> None:
-    await run_query(create_declared, Actor.operator("configuration", "system"), config, deadline=120)

@@ -7,7 +7,7 @@ from django.db import models
 from django.db.models import Sum
 
 from accounts.actor import Actor
-from accounts.models import Organisation
+from accounts.models import Names, Organisation
 
 SLOT_SECONDS = ("entitled", "received", "lent", "borrowed")
 
@@ -16,7 +16,8 @@ class ShareHourQuerySet(models.QuerySet["ShareHour"]):
     def visible_to(self, actor: Actor) -> Self:
         if actor.sees_everything:
             return self
-        return self.filter(org__in=Organisation.objects.visible_to(actor).values("name"))
+        visible = Organisation.objects.visible_to(actor).values_list("name", flat=True)
+        return self.filter(org__in=Names.load().every("org", *visible))
 
     def during(self, start: datetime, end: datetime) -> Self:
         """The hours that begin at or after `start`, and before `end`."""
@@ -24,7 +25,10 @@ class ShareHourQuerySet(models.QuerySet["ShareHour"]):
 
     def totals(self, *group_by: str) -> list[dict[str, Any]]:
         """The slot-seconds summed for each value of the given fields: any of start, pool and org."""
-        sums = self.values_list(*group_by).annotate(*[Sum(name) for name in SLOT_SECONDS]).order_by(*group_by)
+        names = Names.load()
+        groups = {f"current_{field}": names.current_in_sql(field) for field in group_by}
+        rows = self.annotate(**groups).values_list(*groups)
+        sums = rows.annotate(*[Sum(name) for name in SLOT_SECONDS]).order_by(*groups)
         return [dict(zip((*group_by, *SLOT_SECONDS), row, strict=True)) for row in sums]
 
 

@@ -31,7 +31,13 @@ async def start() -> Gateway:
             if migration := await run_query(missing_migration):
                 raise NotReady(f"the database lacks migration {migration}; run `llmflow migrate`")
             gateway = Gateway(config.current(), settings.DATA_DIR)
-            await gateway.start()
+            try:
+                await gateway.start()
+            except config.ConfigError as error:
+                # Only in the log, since another ASGI server shows the reason to any client.
+                for problem in str(error).splitlines():
+                    logger.error("not started: %s", problem)
+                raise NotReady("the configuration does not fit the database; the log says why") from None
             await _reconcile_roles()
             running = gateway
         return running

@@ -4,7 +4,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts.api.base import AdminView, Input, Text
-from accounts.models import AuditEntry
+from accounts.models import AuditEntry, Names
+from accounts.models.audit import concerning_orgs
 
 
 class AuditFilter(Input):
@@ -25,4 +26,10 @@ class AuditList(AdminView):
     @extend_schema(parameters=[AuditFilter], responses=AuditOutput(many=True))
     def get(self, request: Request) -> Response:
         visible = AuditEntry.objects.visible_to(self.actor)
-        return self.listing(visible.order_by("-number"), AuditOutput, AuditFilter)
+        where, names = self.query(AuditFilter), Names.load()
+        if org := where.pop("org", None):
+            visible = visible.filter(concerning_orgs(names.every("org", org)))
+        if team := where.pop("team", None):
+            visible = visible.filter(team__in=names.every("team", team))
+        page = self.paginate_queryset(visible.filter(**where).order_by("-number"))
+        return self.get_paginated_response(AuditOutput(page, many=True).data)

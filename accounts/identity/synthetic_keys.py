@@ -10,7 +10,7 @@ from accounts.identity import link_requests, linking, reused_names
 from accounts.identity.claims import TokenClaims, has_value, is_withheld
 from accounts.identity.refusals import SignInRefused
 from accounts.identity.subjects import ProviderSubject, subject_of
-from accounts.models import Key, Project, RoleBinding, Team, User
+from accounts.models import Key, Names, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
 from accounts.roles import Role
 from accounts.services.base import conflict, locked_transaction
@@ -63,7 +63,7 @@ def _key_id(subject: ProviderSubject) -> str:
 
 def _mapping(settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMapping:
     withheld = False
-    for mapping in settings.maps:
+    for mapping in map(Names.load().applied_to, settings.maps):
         claim = mapping.claim or settings.groups_claim
         if has_value(claims, claim, mapping.value):
             return mapping

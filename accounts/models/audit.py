@@ -1,19 +1,33 @@
-from typing import Self
+from typing import Final, Self
 
 import orjson
 from django.db import models
 from django.db.models import Q
 from django.utils.crypto import salted_hmac
 
+from accounts.models.names import Names
 from accounts.roles import RoleHolder
+
+# In place of an organisation's name, for an entry that concerns them all. No name can be spelt so.
+ALL_ORGS: Final = "*"
+MOVED = "team.moved"
 
 
 class AuditEntryQuerySet(models.QuerySet["AuditEntry"]):
     def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
-        readable = Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
+        names = Names.load()
+        readable = Q(team__in=names.every("team", *actor.readable_teams))
+        if actor.readable_orgs:
+            readable |= concerning_orgs(names.every("org", *actor.readable_orgs)) | Q(org=ALL_ORGS)
         return self.filter(readable | Q(actor_id=actor.user_id) if actor.user_id else readable)
+
+
+def concerning_orgs(orgs: set[str]) -> Q:
+    """A move is filed under the organisation that gained the team, and concerns the one that lost it too."""
+    moves = AuditEntry.objects.filter(action=MOVED).values_list("number", "before")
+    return Q(org__in=orgs) | Q(number__in=[number for number, old in moves if old and old["org"] in orgs])
 
 
 class AuditEntry(models.Model):
@@ -34,6 +48,9 @@ class AuditEntry(models.Model):
     digest = models.CharField(max_length=64)
 
     objects = AuditEntryQuerySet.as_manager()
+
+    class Meta:
+        indexes = [models.Index(fields=["number"], condition=Q(action=MOVED), name="moves_of_teams")]
 
     def __str__(self) -> str:
         return f"{self.number}: {self.actor} {self.action} {self.target}"

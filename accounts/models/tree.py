@@ -1,4 +1,4 @@
-"""Organisations, teams and projects. None is ever deleted or renamed, so its name identifies it for good."""
+"""Organisations, teams and projects. A name that one has had never passes to another."""
 
 from typing import Final, Self
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from accounts.actor import Actor
-from accounts.models import RoleBinding, Team
+from accounts.models import Names, RoleBinding, Team
 from accounts.scim import nesting
 from accounts.scim.access import provider_actor
 from accounts.scim.models import Resource, ResourceKind, chunks, fold
@@ -102,7 +102,7 @@ def _adjust(actor: Actor, users: list[int], rules: dict[str, set[TeamRole]]) -> 
 
 def _rules(config: Config, *, warn: bool = False) -> dict[str, set[TeamRole]]:
     """The roles for each group's name. Keycloak writes a group as a path, so a leading slash is dropped."""
-    mappings = list(config.scim.groups.values()) if config.scim else []
+    mappings = list(map(Names.load().applied_to, config.scim.groups.values())) if config.scim else []
     usable = Team.objects.filter(disabled_at=None, org__disabled_at=None)
     teams = usable.in_bulk({mapping.team for mapping in mappings}, field_name="name")
     rules = defaultdict(set)

@@ -7,7 +7,7 @@ from django.core.exceptions import ValidationError
 from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import Key, Organisation, Team
+from accounts.models import Key, Names, Organisation, Team
 from accounts.models.keys import LIMITS
 from accounts.services.base import check_active, locked_transaction
 from llmflow.core import config
@@ -85,7 +85,7 @@ def _networks(cidrs: Sequence[str]) -> list[str]:
 def _model_name(name: str, team: Team) -> str:
     known = config.current().model_names
     if name in known:
-        return known[name]
+        return Names.load().current("model", known[name])
     # A model that is no longer configured may stay on the list, so that editing the rest does not fail.
     if name in team.allowed_models:
         return name

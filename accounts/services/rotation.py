@@ -10,7 +10,7 @@ from django.utils import timezone
 from accounts import audit, credentials, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import Key, RotationSchedule
+from accounts.models import Key, Names, RotationSchedule
 from accounts.services.base import conflict, locked_transaction
 from accounts.services.keys import check_changeable
 from llmflow.core import config
@@ -145,7 +145,11 @@ def _target_of(key: Key, target: str) -> VaultReference:
     except ValueError as error:
         raise ValidationError({"target": f"It {error}"}) from None
     folder = f"vault:{settings.vault_prefix}/{key.team}/"
-    if reference.version or not target.startswith(folder):
+    # A renamed team's programs still read its keys from the folder of its former name.
+    folders = tuple(
+        f"vault:{settings.vault_prefix}/{name}/" for name in Names.load().every("team", key.team.name)
+    )
+    if reference.version or not target.startswith(folders):
         raise ValidationError({"target": f"Use {folder}<name>#<field>, without a version."})
     return reference
 

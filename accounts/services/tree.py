@@ -1,6 +1,7 @@
 """Organisations, teams and projects."""
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -8,7 +9,8 @@ from django.utils import timezone
 from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import Organisation, Project, Team
+from accounts.models import Names, Organisation, Project, Team
+from accounts.models.audit import MOVED
 from accounts.services import cascade
 from accounts.services.base import check_active, conflict, locked_transaction
 from llmflow.core.config import Config
@@ -20,6 +22,7 @@ def create_org(actor: Actor, name: str) -> Organisation:
     """Unless the configuration gives the organisation a share, it can only borrow."""
     rights.require(rights.may_manage_orgs(actor), "create organisations")
     with locked_transaction():
+        _refuse_former_name("org", name)
         org = _create(Organisation(name=name), Organisation.objects.all())
         audit.record(actor, "org.created", org, within=org, after={"name": name})
         announce(Change("org", name))
@@ -33,6 +36,7 @@ def create_team(actor: Actor, org: Organisation, name: str) -> Team:
         # Even a disabled team keeps its name, or its history would pass to another organisation.
         if Team.objects.filter(name=name).exclude(org=org).exists():
             raise conflict("name", "This name is in use. Team names are global.")
+        _refuse_former_name("team", name)
         team = _create(Team(name=name, org=org), org.teams.all())
         audit.record(actor, "team.created", team, within=team, after={"name": name, "org": org})
         announce(Change("team", name))
@@ -99,26 +103,44 @@ def _disable(actor: Actor, account: N, action: str, *, within: Organisation | Te
     return True
 
 
+def _refuse_former_name(kind: str, name: str) -> None:
+    """Whoever took it would be shown the history that was written under it."""
+    if Names.load().current(kind, name) != name:
+        raise conflict("name", "This name was in use before a rename, and stays taken.")
+
+
 @locked_transaction()
-def create_declared(actor: Actor, config: Config) -> None:
-    """Creates the organisations and teams in the configuration. One that an admin disabled stays so."""
+def create_declared(
+    actor: Actor, config: Config, values: Mapping[str, Any] | None = None
+) -> set[tuple[str, str]]:
+    """Creates the file's organisations and teams that do not exist, and returns the kind and name of each.
+
+    One that an admin disabled stays so. `values` has more for their audit entries, by kind and name.
+    """
     rights.require(rights.may_manage_orgs(actor), "declare organisations")
-    teams = Team.objects.select_related("org").in_bulk(field_name="name")
+    teams, created = set(Team.objects.values_list("name", flat=True)), set()
+
+    def record(account: Organisation | Team, **after: object) -> None:
+        more = values[account.kind][account.name] if values else {}
+        audit.record(actor, f"{account.kind}.created", account, within=account, after=after | more)
+        created.add((str(account.kind), account.name))
+
     for declared in config.orgs.values():
-        org, created = Organisation.objects.get_or_create(name=declared.name)
-        if created:
-            audit.record(actor, "org.created", org, within=org, after={"name": org.name})
+        org, is_new = Organisation.objects.get_or_create(name=declared.name)
+        if is_new:
+            record(org, name=org.name)
         for name in declared.teams:
             if name not in teams:
-                team = Team.objects.create(name=name, org=org)
-                audit.record(actor, "team.created", team, within=team, after={"name": name, "org": org})
-            elif teams[name].org != org:
-                _move_team(actor, teams[name], org)
+                record(Team.objects.create(name=name, org=org), name=name, org=org)
+    return created
 
 
-def _move_team(actor: Actor, team: Team, org: Organisation) -> None:
-    before = {"org": team.org}
-    team.org = org
-    team.save(update_fields=["org"])
-    audit.record(actor, "team.moved", team, within=team, before=before, after={"org": org})
-    announce(Change("team", team.name))
+def move_team(actor: Actor, team: Team, org: str) -> None:
+    """Its keys, roles and budgets go with it. Its past usage stays with the organisation that paid."""
+    rights.require(rights.may_manage_orgs(actor), "move teams")
+    with locked_transaction(team):
+        before = {"org": team.org}
+        team.org = Organisation.objects.get(name=org)
+        team.save(update_fields=["org"])
+        audit.record(actor, MOVED, team, within=team, before=before, after={"org": org})
+        announce(Change("team", team.name))

@@ -8,7 +8,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts.api.base import AdminView
-from accounts.models import User
+from accounts.models import Names, User
 from budgets.api.budgets import GpuHours
 from budgets.models import UsageRecord
 from budgets.reports import spend
@@ -86,4 +86,4 @@ class RequestDetail(AdminView):
     def get(self, request: Request, request_id: str) -> Response:
         if not (record := UsageRecord.objects.visible_to(self.actor).filter(pk=request_id).first()):
             raise Http404("There is no such request. A record appears just after its request ends.")
-        return Response(RequestOutput(record).data)
+        return Response(RequestOutput(record.under_current_names(Names.load())).data)

@@ -6,6 +6,7 @@ from django.db import models
 from django.db.models import Q
 
 from accounts.actor import Actor
+from accounts.models.names import KINDS, Names
 
 M = TypeVar("M", bound="Attributed")
 
@@ -20,7 +21,9 @@ class Outcome(models.TextChoices):
 
 def readable_by(actor: Actor) -> Q:
     """Usage in the organisations and teams that the actor may read. Check `sees_everything` first."""
-    return Q(org__in=actor.readable_orgs) | Q(team__in=actor.readable_teams)
+    names = Names.load()
+    orgs, teams = names.every("org", *actor.readable_orgs), names.every("team", *actor.readable_teams)
+    return Q(org__in=orgs) | Q(team__in=teams)
 
 
 class AttributedQuerySet(models.QuerySet[M]):
@@ -92,6 +95,12 @@ class UsageRecord(Attributed):
 
     def __str__(self) -> str:
         return self.id
+
+    def under_current_names(self, names: Names) -> Self:
+        """For showing. The stored record keeps the names that it was written with."""
+        for kind in KINDS:
+            setattr(self, kind, names.current(kind, getattr(self, kind)))
+        return self
 
 
 class Span(models.TextChoices):

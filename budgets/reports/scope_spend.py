@@ -2,12 +2,28 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
-from django.db.models import BigIntegerField, Case, OuterRef, Q, QuerySet, Subquery, Sum, Value, When
-from django.db.models.functions import Coalesce
+from django.db.models import (
+    BigIntegerField,
+    Case,
+    CharField,
+    F,
+    Func,
+    OuterRef,
+    Q,
+    QuerySet,
+    Subquery,
+    Sum,
+    Value,
+    When,
+)
+from django.db.models.functions import Coalesce, Concat
 from django.utils import timezone
 
 from accounts.actor import Actor
+from accounts.models.names import NO_RENAMES, Names, Rename
+from budgets.ledger.scopes import NAMED_AFTER, spellings_of
 from budgets.models import Budget, Period, ScopeSpend
 from budgets.models.budgets import BudgetQuerySet
 from budgets.periods import HOUR, as_datetime, window_of
@@ -16,18 +32,24 @@ from budgets.periods import HOUR, as_datetime, window_of
 RATE_DAYS = 7
 
 
-def spend_of(scopes: Collection[str], periods: Sequence[str], now: float) -> dict[str, dict[str, int]]:
+def spend_of(
+    scopes: Collection[str], periods: Sequence[str], now: float, names: Names
+) -> dict[str, dict[str, int]]:
     """Each scope's spend so far in each of the periods ("day", "week" or "month"), in one query."""
     starts = {period: as_datetime(window_of(period, now).start) for period in periods}
-    days = ScopeSpend.objects.filter(scope__in=scopes, start__range=(min(starts.values()), as_datetime(now)))
+    meant = {spelling: scope for scope in scopes for spelling in spellings_of(scope, names)}
+    days = ScopeSpend.objects.filter(scope__in=meant, start__range=(min(starts.values()), as_datetime(now)))
     sums = {period: Sum("cost", filter=Q(start__gte=start), default=0) for period, start in starts.items()}
-    found = {scope: costs for scope, *costs in days.values_list("scope").annotate(**sums)}
-    return {scope: dict(zip(periods, found.get(scope, [0] * len(periods)), strict=True)) for scope in scopes}
+    spent = {scope: dict.fromkeys(periods, 0) for scope in scopes}
+    for spelling, *costs in days.values_list("scope").annotate(**sums):
+        for period, cost in zip(periods, costs, strict=True):
+            spent[meant[spelling]][period] += cost
+    return spent
 
 
 def spend_by_period(scope: str, now: float) -> dict[str, int]:
-    """One scope's spend in the current day, week and month."""
-    return spend_of([scope], Period.values, now)[scope]
+    """A key's spend in the current day, week and month."""
+    return spend_of([scope], Period.values, now, NO_RENAMES)[scope]
 
 
 def with_spend(budgets: BudgetQuerySet, now: datetime) -> BudgetQuerySet:
@@ -37,23 +59,43 @@ def with_spend(budgets: BudgetQuerySet, now: datetime) -> BudgetQuerySet:
         Case(*(When(period=name, then=Value(as_datetime(ends[side]))) for name, ends in windows.items()))
         for side in (0, 1)
     )
-    days = ScopeSpend.objects.filter(
-        scope=OuterRef("scope"), start__gte=OuterRef("since"), start__lt=OuterRef("until")
-    )
-    spent = Case(When(model="", then=_total(days)), default=_total(days.filter(model=OuterRef("model"))))
-    fields = {"spent": Coalesce(spent, 0, output_field=BigIntegerField()), "as_of": Value(now)}
-    return budgets.select_related("user").alias(since=since, until=until).annotate(**fields)
+    days = ScopeSpend.objects.filter(start__gte=OuterRef("since"), start__lt=OuterRef("until"))
+    spent = _spent(days.filter(scope=OuterRef("scope"))) + _spent(days.filter(scope__in=_former_scopes()))
+    account_kind = Case(*(When(kind=kind, then=Value(account)) for kind, account in NAMED_AFTER.items()))
+    account = {"account_kind": account_kind, "account_name": Coalesce("org__name", "team__name")}
+    fields = {"spent": spent, "as_of": Value(now)}
+    return budgets.select_related("user").alias(since=since, until=until, **account).annotate(**fields)
+
+
+def _former_scopes() -> QuerySet[Rename, Any]:
+    """`spellings_of` in SQL, without the present one, for a query of `ScopeSpend` inside one of `Budget`."""
+    kind, name, scope = (OuterRef(OuterRef(field)) for field in ("account_kind", "account_name", "scope"))
+    renames = Rename.objects.filter(kind=kind, current=name).exclude(former=F("current"))
+    current, former = (Concat(Value(":"), field) for field in ("current", "former"))
+    return renames.values(scope=Func(scope, current, former, function="REPLACE", output_field=CharField()))
+
+
+def _spent(days: QuerySet[ScopeSpend]) -> Coalesce:
+    former_models = Rename.objects.filter(kind="model", current=OuterRef(OuterRef("model"))).values("former")
+    on_model = days.filter(Q(model=OuterRef("model")) | Q(model__in=former_models))
+    spent = Case(When(model="", then=_total(days)), default=_total(on_model))
+    return Coalesce(spent, 0, output_field=BigIntegerField())
 
 
 def spending_rates(budgets: Sequence[Budget], now: datetime) -> list[float]:
-    """Nano-GPU-hours a second against each budget, in one query. The budgets come from `with_spend`."""
+    """Nano-GPU-hours a second against each budget. The budgets come from `with_spend`."""
     since = now - timedelta(days=RATE_DAYS)
-    days = list(ScopeSpend.objects.filter(scope__in={budget.scope for budget in budgets}, start__gt=since))
+    names = Names.load()
+    meant = {spelling: budget.scope for budget in budgets for spelling in spellings_of(budget.scope, names)}
+    days = list(ScopeSpend.objects.filter(scope__in=meant, start__gt=since))
+    for day in days:
+        day.scope, day.model = meant[day.scope], names.current("model", day.model)
     return [_rate(budget, days) for budget in budgets]
 
 
 def _total(days: QuerySet[ScopeSpend]) -> Subquery:
-    return Subquery(days.values("scope").annotate(total=Sum("cost")).values("total"))
+    # Django would group a `Sum` by some column, and a scope's spellings have none in common.
+    return Subquery(days.values(total=Func("cost", function="SUM")))
 
 
 def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:

@@ -30,7 +30,8 @@ def parse_groups(text: str) -> list[str]:
     groups = list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
     if not groups or set(groups) - set(GROUPS):
         raise ValidationError({"group_by": f"Group by one or more of {', '.join(GROUPS)}."})
-    return groups
+    # Two teams may name a project alike, and their sum would mean nothing.
+    return [*groups, "team"] if "project" in groups and "team" not in groups else groups
 
 
 def report(actor: Actor, period: Range, groups: Sequence[str], **where: Any) -> Report:

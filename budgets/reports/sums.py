@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from django.db.models import Count, Q, QuerySet, Sum
 
 from accounts.actor import Actor
+from accounts.models.names import KINDS, Names
 from budgets.models import Outcome, Span, UsageRecord
 from budgets.reports.ranges import Range
 from budgets.reports.sources import Part, parts_of, tables_for
@@ -37,7 +38,7 @@ def sum_usage(
     where: Mapping[str, Any],
     largest: int | None = None,
 ) -> Totals:
-    """Sums what the actor may see, in two queries at most. A request counts under each of its tags.
+    """Sums what the actor may see, under its current names. A request counts under each of its tags.
 
     `where` holds lookups on the ledger's columns, such as `team="nlp"` or `user_id__in=[7]`.
     `largest` keeps that many totals, ranked by the first measure, and needs a range of whole UTC days.
@@ -45,7 +46,13 @@ def sum_usage(
     # Django groups a sum only if it is given a column, and any will do.
     columns = [COLUMNS.get(group, group) for group in groups] or ["pool"]
     needed = {*columns, *(lookup.partition("__")[0] for lookup in where)} - {"start"}
-    tables = [[table.filter(**where) for table in pair] for pair in tables_for(actor, needed)]
+    names = Names.load()
+    current = {f"current_{kind}": names.current_in_sql(kind) for kind in KINDS if kind in columns}
+    columns = [f"current_{column}" if column in KINDS else column for column in columns]
+    condition = _under_every_name(where, names)
+    tables = [
+        [table.filter(condition).annotate(**current) for table in pair] for pair in tables_for(actor, needed)
+    ]
     parts = [Part(Span(group), period) for group in groups if group in Span.values] or list(parts_of(period))
     if not largest:
         queries = (_all_sums(rollups, records, parts, columns, measures) for rollups, records in tables)
@@ -63,6 +70,16 @@ def add_up(rows: Iterable[tuple[tuple[Any, ...], Sequence[int]]]) -> Totals:
     for values, amounts in rows:
         totals[values] = tuple(map(add, totals[values], amounts)) if values in totals else amounts
     return totals
+
+
+def _under_every_name(where: Mapping[str, Any], names: Names) -> Q:
+    condition = Q()
+    for lookup, value in where.items():
+        column, _, test = lookup.partition("__")
+        if column in KINDS:
+            lookup, value = f"{column}__in", names.every(column, *(value if test == "in" else [value]))
+        condition &= Q((lookup, value))
+    return condition
 
 
 def _all_sums(

@@ -30,7 +30,7 @@ class Point(NamedTuple):
 
 
 def timeline(actor: Actor, period: Range, span: Literal["hour", "day"], **where: Any) -> list[Point]:
-    """A point for each UTC hour or day that the range touches, in two queries at most."""
+    """A point for each UTC hour or day that the range touches."""
     step = HOUR if span == "hour" else DAY
     starts = range(int(period.start.timestamp() // step * step), ceil(period.end.timestamp()), step)
     if len(starts) > MAX_POINTS:

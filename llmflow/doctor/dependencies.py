@@ -6,9 +6,8 @@ from typing import Any
 
 import redis
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error, connections
+from django.db import Error
 from django.db.migrations.executor import MigrationExecutor
-from django.db.utils import ConnectionHandler
 
 from accounts.identity import provider
 from accounts.identity.verification import signing_keys
@@ -16,9 +15,9 @@ from llmflow.core.config import Config
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.db import settings as db_settings
+from llmflow.core.db.inspection import inspecting, is_yet_to_be_created
 from llmflow.doctor.findings import Finding, Verdict
 
-ALIAS = "doctor"
 REDIS_SECONDS = 10
 
 
@@ -49,18 +48,11 @@ def check_database(config: Config) -> Iterator[Finding]:
 
 
 def _try_database(settings: dict[str, Any]) -> Finding:
-    if settings["ENGINE"].endswith("sqlite3") and not settings["NAME"].exists():
+    if is_yet_to_be_created(settings):
         return Finding(Verdict.OK, "database", f"`serve` will create {settings['NAME']}")
-    # A connection pool would report a timeout in place of the reason why it cannot connect.
-    settings["OPTIONS"].pop("pool", None)
-    # Django reads the applied migrations through the alias, and "default" is a throwaway database here.
-    connection = connections[ALIAS] = ConnectionHandler({"default": {}, ALIAS: settings})[ALIAS]
-    try:
+    with inspecting(settings) as connection:
         executor = MigrationExecutor(connection)
         pending = executor.migration_plan(executor.loader.graph.leaf_nodes())
-    finally:
-        connection.close()
-        del connections[ALIAS]
     state = f"`serve` will apply {len(pending)} migrations" if pending else "up to date"
     return Finding(Verdict.OK, "database", f"{connection.display_name} answers; {state}")
 

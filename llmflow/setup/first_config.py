@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from llmflow.core.config.schema.cluster import DEFAULT_PRICE
 from llmflow.core.config.secrets import create_secret_file
 from llmflow.core.config.values import Address
 from llmflow.setup.probe import EngineFacts
@@ -35,12 +36,7 @@ pool "main" {{
 _MODEL = """
 model {name} {{
 {attributes}
-  # GPU-hours per million tokens. While all are 0, requests cost nothing and no budget runs out.
-  cost {{
-    input_per_mtok  = {prices.input}
-    cached_per_mtok = {prices.cached}
-    output_per_mtok = {prices.output}
-  }}
+{cost}
 
   upstream "engine" {{
     base_url   = {base_url}
@@ -49,18 +45,31 @@ model {name} {{
 }}
 """
 
+_COST = """\
+  # GPU-hours per million tokens.
+  cost {{
+    input_per_mtok  = {0.input}
+    cached_per_mtok = {0.cached}
+    output_per_mtok = {0.output}
+  }}"""
+
+_NO_COST = f"""\
+  # Until you state prices, a million tokens cost {DEFAULT_PRICE} GPU-hour, flagged as an estimate.
+  # cost {{
+  #   input_per_mtok  = 0.02
+  #   cached_per_mtok = 0.002
+  #   output_per_mtok = 0.2
+  # }}"""
+
 _EXAMPLE_ENGINE = EngineFacts("http://gpu01.example:8000", "vllm", {"my-model": None}, None)
 
 
 class Prices(NamedTuple):
     """In GPU-hours per million tokens."""
 
-    input: int = 0
-    cached: int = 0
-    output: int = 0
-
-
-FREE = Prices()
+    input: int
+    cached: int
+    output: int
 
 
 def write_installation(path: Path, text: str) -> None:
@@ -74,7 +83,9 @@ def write_installation(path: Path, text: str) -> None:
         file.write(text)
 
 
-def render(listen: Address, facts: EngineFacts | None, key_file: Path | None, prices: Prices = FREE) -> str:
+def render(
+    listen: Address, facts: EngineFacts | None, key_file: Path | None, prices: Prices | None = None
+) -> str:
     head = _HEAD.format(listen=_quote(listen), capacity=(facts and facts.slots) or VLLM_DEFAULT_SEQUENCES)
     if facts:
         return head + "".join(_model(name, facts, key_file, prices) for name in facts.models)
@@ -86,7 +97,7 @@ def render(listen: Address, facts: EngineFacts | None, key_file: Path | None, pr
     )
 
 
-def _model(name: str, facts: EngineFacts, key_file: Path | None, prices: Prices) -> str:
+def _model(name: str, facts: EngineFacts, key_file: Path | None, prices: Prices | None) -> str:
     attributes = {
         "engine": _quote(facts.engine),
         "pool": _quote("main"),
@@ -96,7 +107,7 @@ def _model(name: str, facts: EngineFacts, key_file: Path | None, prices: Prices)
     return _MODEL.format(
         name=_quote(name),
         attributes="".join(f"  {key:14} = {value}\n" for key, value in attributes.items() if value),
-        prices=prices,
+        cost=_COST.format(prices) if prices else _NO_COST,
         base_url=_quote(facts.base_url),
         slots=facts.slots or VLLM_DEFAULT_SEQUENCES,
         slots_meaning="the server's slots" if facts.slots else "set this to vLLM's --max-num-seqs",

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from accounts.changes import EVERYTHING, Change, changed
+from accounts.models.names import NO_RENAMES, Names
 from budgets.ledger import Ledger, Record
-from budgets.ledger.scopes import scopes_of
+from budgets.ledger.scopes import scopes_of, spellings_of
 from budgets.models import Budget
 from budgets.reports.scope_spend import all_budgets_with_spend, spend_by_period
 from llmflow.core.config import Config
@@ -46,6 +47,8 @@ class Budgets:
     ) -> None:
         self._config, self._clock, self._ledger, self._counters = config, clock, ledger, counters
         self._by_scope: dict[str, _Scope] = {}
+        self.names = NO_RENAMES
+        self.on_rename: Callable[[Names], None] = lambda names: None
         # When the first refresh began that has not succeeded.
         self._unread_since: float | None = None
         # Scopes with a change that has not been read yet, which their requests wait for. None is all scopes.
@@ -65,6 +68,7 @@ class Budgets:
 
     def caps(self, scopes: Sequence[str], model: str | None, now: float) -> list[Cap]:
         """The budgets on these scopes that cover the model or, with None, any model."""
+        model = model and self.names.current("model", model)
         return [
             cap
             for scope in scopes
@@ -111,17 +115,24 @@ class Budgets:
             if self._unread_since is None:
                 self._unread_since = self._clock()
             try:
-                await self._adopt(*await self._ledger.snapshot(all_budgets_with_spend))
+                await self._adopt(*await self._ledger.snapshot(_budgets_and_names))
                 self._unread_since = None
             finally:
                 for read in self._reading.values():
                     read.set()
                 self._reading = {}
 
-    async def _adopt(self, budgets: list[Budget], unstored: list[Record]) -> None:
+    async def _adopt(self, stored: tuple[list[Budget], Names], unstored: list[Record]) -> None:
+        budgets, names = stored
+        if names.renames != self.names.renames:
+            self.names = names
+            self.on_rename(names)
         self._by_scope = {}
         for budget in budgets:
-            self._by_scope.setdefault(budget.scope, _Scope()).budgets.append(budget)
+            budget.model = names.current("model", budget.model)
+            # A request that began before a rename is settled under the name that it began with.
+            for scope in spellings_of(budget.scope, names):
+                self._by_scope.setdefault(scope, _Scope()).budgets.append(budget)
         extra: Counter[tuple[Any, ...]] = Counter()
         for record in unstored:
             for cap in self.caps(scopes_of(record), record.model, record.finished_at):
@@ -140,3 +151,8 @@ class Budgets:
     def _note_change(self, scope: str | None) -> None:
         self._changed.setdefault(scope, asyncio.Event())
         self.job.wake()
+
+
+def _budgets_and_names() -> tuple[list[Budget], Names]:
+    """The names are read last, so that they know every name that the budgets use."""
+    return all_budgets_with_spend(), Names.load()

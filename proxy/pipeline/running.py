@@ -10,7 +10,7 @@ from accounts.callers import Caller
 from budgets.ledger import Record
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Outcome
-from budgets.money import Tokens, cost_of, usage_of
+from budgets.money import Tokens, cost_of, rests_on_default_price, usage_of
 from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down, unavailable
@@ -189,7 +189,7 @@ class RunningRequest:
         tokens, prices = bill.tokens, self.prepared.model.cost
         record.prompt_tokens, record.completion_tokens, record.cached_tokens = tokens
         record.cost, record.usage = cost_of(tokens, prices), usage_of(tokens, prices)
-        record.estimated = bill.estimated
+        record.estimated = bill.estimated or rests_on_default_price(tokens, prices)
 
     def _begin_recount(self, bill: Bill, run_seconds: float) -> bool:
         """Leaves the record to a task that asks the tokenizer first. Until then, a note stands for it."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client import CollectorRegistry
 
 from accounts.callers import Caller
+from accounts.models.names import NO_RENAMES, Names
 from budgets.ledger.history import decayed_usage
 from llmflow.core.config import Config
 from llmflow.core.db.queries import run_query
@@ -28,22 +29,32 @@ class Dispatcher:
     ) -> None:
         self._cluster, self._counters, self._clock = cluster, counters, clock
         self.pools: dict[str, PoolQueue] = {}
+        self._names = NO_RENAMES
+        self._by_first_name: dict[str, PoolQueue] = {}
         self.history = ShareHistory(self._slot_seconds)
         self.metrics = QueueMetrics(registry)
         registry.register(SchedulingCollector(self.pools))
 
     def configure(self, catalogue: Catalogue, config: Config) -> None:
         """Running requests go on. Waiting ones may use new servers, and are refused if none is left."""
-        for name in self.pools.keys() - catalogue.pools.keys():
-            self.pools.pop(name).withdraw()
-        for pool in catalogue.pools.values():
+        self._catalogue, self._config, names, queues = catalogue, config, self._names, self._by_first_name
+        pools = {names.first("pool", name): pool for name, pool in catalogue.pools.items()}
+        for gone in queues.keys() - pools.keys():
+            queues.pop(gone).withdraw()
+        self.pools.clear()
+        for first_name, pool in pools.items():
             servers = [self._cluster.servers[entry.base_url] for entry in catalogue.servers_in(pool.name)]
-            if pool.name in self.pools:
-                self.pools[pool.name].configure(pool, servers, config)
+            if first_name in queues:
+                queues[first_name].configure(pool, servers, config, names)
             elif isinstance(self._counters, RedisCounters):
-                self.pools[pool.name] = RedisQueue(pool, servers, config, self._clock, self._counters)
+                queues[first_name] = RedisQueue(pool, servers, config, self._clock, self._counters, names)
             else:
-                self.pools[pool.name] = PoolQueue(pool, servers, config, self._clock)
+                queues[first_name] = PoolQueue(pool, servers, config, self._clock, names)
+            self.pools[pool.name] = queues[first_name]
+
+    def follow_renames(self, names: Names) -> None:
+        self._names = names
+        self.configure(self._catalogue, self._config)
 
     async def load_usage(self, half_life: float) -> None:
         for (pool, org), usage in (await run_query(decayed_usage, half_life)).items():
@@ -56,11 +67,12 @@ class Dispatcher:
     def ticket_for(self, caller: Caller, request: PreparedRequest) -> TicketHolder:
         if not (upstreams := self._cluster.upstreams_of(request.model)):
             raise unavailable("no_healthy_upstream", "This model has just been moved or withdrawn.")
-        return TicketHolder(self.pools[request.model.pool], upstreams, caller, request, self.metrics)
+        queue = self._by_first_name[self._names.first("pool", request.model.pool)]
+        return TicketHolder(queue, upstreams, caller, request, self.metrics)
 
     def charge(self, pool: str, org: str, usage: float) -> None:
-        if queue := self.pools.get(pool):
-            queue.charge(org, usage)
+        if queue := self._by_first_name.get(self._names.first("pool", pool)):
+            queue.charge(self._names.first("org", org), usage)
 
     def _slot_seconds(self) -> Iterator[tuple[str, str, Sequence[float]]]:
         for pool, queue in self.pools.items():

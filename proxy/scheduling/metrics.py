@@ -96,7 +96,7 @@ def _org_gauges(pools: Pools) -> Iterator[Metric]:
         yield gauge
     tokens = _gauge("inflight_tokens", "Expected tokens of the running requests", "pool", "org")
     for queue, name, _ in orgs:
-        tokens.add_metric([queue.name, name], queue.tokens_in_flight[name])
+        tokens.add_metric([queue.name, name], queue.tokens_in_flight[queue.names.first("org", name)])
     yield tokens
 
 

@@ -1,4 +1,8 @@
-"""One pool's scheduler on the event loop: its clock, its one timer, and the delivery of its decisions."""
+"""One pool's scheduler on the event loop: its clock, its one timer, and the delivery of its decisions.
+
+The scheduler and Redis know a pool, an organisation and a team by its first name. So a rename changes nothing
+for running and waiting requests, for past usage, or between replicas that reload at different times.
+"""
 
 import asyncio
 import dataclasses
@@ -6,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection
 
+from accounts.models.names import NO_RENAMES, Names
 from fairshare.scheduler import Scheduler
 from fairshare.settings import Settings
 from fairshare.slot_time import SlotSeconds
@@ -29,21 +34,29 @@ class PoolQueue:
     scheduler_class = Scheduler
 
     def __init__(
-        self, pool: Pool, servers: Collection[Server], config: Config, clock: Callable[[], float]
+        self,
+        pool: Pool,
+        servers: Collection[Server],
+        config: Config,
+        clock: Callable[[], float],
+        names: Names = NO_RENAMES,
     ) -> None:
-        self.name = pool.name
+        self.first_name = names.first("pool", pool.name)
         # By address, which is how the scheduler and the other replicas know a server.
         self.servers: dict[str, Server] = {}
         self.tokens_in_flight: Counter[str] = Counter()
         self._clock = clock
-        self._scheduler = self.scheduler_class(settings_of(pool, servers, config), clock())
+        self._scheduler = self.scheduler_class(settings_of(pool, servers, config, names), clock())
         self._listeners: dict[Ticket, Listener] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self.configure(pool, servers, config)
+        self.configure(pool, servers, config, names)
 
-    def configure(self, pool: Pool, servers: Collection[Server], config: Config) -> None:
-        self._adopt(settings_of(pool, servers, config), servers)
+    def configure(
+        self, pool: Pool, servers: Collection[Server], config: Config, names: Names = NO_RENAMES
+    ) -> None:
+        self.name, self.names = pool.name, names
+        self._adopt(settings_of(pool, servers, config, names), servers)
 
     def withdraw(self) -> None:
         self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
@@ -74,7 +87,15 @@ class PoolQueue:
         self._scheduler.charge(org, usage, self._clock())
 
     def snapshot(self) -> Snapshot:
-        return self._scheduler.snapshot(self._clock())
+        """Under the current names."""
+        snapshot, current = self._scheduler.snapshot(self._clock()), self.names.current
+        orgs = {
+            current("org", name): dataclasses.replace(
+                org, teams={current("team", team): state for team, state in org.teams.items()}
+            )
+            for name, org in snapshot.orgs.items()
+        }
+        return dataclasses.replace(snapshot, orgs=orgs)
 
     def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
         return self._scheduler.drain_slot_seconds(self._clock())
@@ -105,12 +126,14 @@ class PoolQueue:
             self._timer, self._timer_due = asyncio.get_running_loop().call_later(delay, self.tick), due
 
 
-def settings_of(pool: Pool, servers: Collection[Server | ServerEntry], config: Config) -> Settings:
+def settings_of(
+    pool: Pool, servers: Collection[Server | ServerEntry], config: Config, names: Names = NO_RENAMES
+) -> Settings:
     return Settings(
         capacity=pool.capacity,
-        shares={org.name: org.share for org in config.orgs.values()},
+        shares={names.first("org", org.name): org.share for org in config.orgs.values()},
         servers={server.base_url: server.max_active for server in servers},
-        weights={team.name: team.weight for org in config.orgs.values() for team in org.teams.values()},
+        weights={names.first("team", name): team.weight for name, team in config.teams.items()},
         overcommit=pool.overcommit,
         headroom=pool.headroom,
         queue_size=pool.queue_size,

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from accounts.models.names import NO_RENAMES, Names
 from fairshare.replica import RemoteTicket, ReplicaScheduler
 from fairshare.slot_time import SlotSeconds
 from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
@@ -52,14 +53,15 @@ class RedisQueue(PoolQueue):
         config: Config,
         clock: Callable[[], float],
         counters: RedisCounters,
+        names: Names = NO_RENAMES,
     ) -> None:
         self._counters, self._redis = counters, counters.redis
         self._local: dict[Ticket, _LocalTicket] = {}
         self._events_seen = 0
         self._tick_is_due = self._is_awaiting_turns = self._keeps_history = False
-        super().__init__(pool, servers, config, clock)
+        super().__init__(pool, servers, config, clock, names)
         self._mirror = Mirror(self._redis.replica, self._scheduler, self.tokens_in_flight, clock)
-        self._redis.listeners[f"pool:{self.name}"] = self._on_event
+        self._redis.listeners[f"pool:{self.first_name}"] = self._on_event
         self._redis.on_connect.append(self._send_again)
         self._redis.on_renewal.append(self._on_renewal)
         self._send_again()
@@ -87,7 +89,9 @@ class RedisQueue(PoolQueue):
         super().finish(ticket)
 
     def charge(self, org: str, usage: float) -> None:
-        if not self._redis.post("charge", self.name, org, float(usage), self._scheduler.settings.half_life):
+        if not self._redis.post(
+            "charge", self.first_name, org, float(usage), self._scheduler.settings.half_life
+        ):
             super().charge(org, usage)
 
     def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
@@ -120,7 +124,7 @@ class RedisQueue(PoolQueue):
         """Asks for the slots, and in the same step for the hold."""
         local = self._local[dispatch.ticket]
         local.unconfirmed, hold = [dispatch], local.wanted_hold()
-        entry = entry_of(dispatch.ticket, id=local.id, pool=self.name)
+        entry = entry_of(dispatch.ticket, id=local.id, pool=self.first_name)
         entry |= {"server": dispatch.server, "priority": dispatch.priority, "borrowed": dispatch.borrowed}
         on_answer = partial(self._on_verdict, dispatch, entry, hold, self._events_seen)
         step = ("take", entry, [*self._scheduler.limits(dispatch)], hold and arguments_of(hold))
@@ -169,7 +173,7 @@ class RedisQueue(PoolQueue):
             ticket.need.servers,
             reserved,
         ):
-            local.entry = entry_of(ticket, id=local.id, pool=self.name, reserved=reserved)
+            local.entry = entry_of(ticket, id=local.id, pool=self.first_name, reserved=reserved)
             self._redis.post("put_ticket", local.entry)
 
     def _retract(self, ticket: Ticket) -> None:
@@ -204,7 +208,7 @@ class RedisQueue(PoolQueue):
             if local.entry:
                 self._redis.post("put_ticket", local.entry)
         usage, half_life = self._scheduler.usage(self._clock()), self._scheduler.settings.half_life
-        self._redis.post("read_pool", self.name, usage, half_life, on_answer=self._load)
+        self._redis.post("read_pool", self.first_name, usage, half_life, on_answer=self._load)
 
     def _load(self, pool: dict[str, Any] | None) -> None:
         if pool:

@@ -54,8 +54,8 @@ class TicketHolder:
     ) -> None:
         self._queue, self._upstreams, self._metrics = queue, upstreams, metrics
         self._ticket = Ticket(
-            org=caller.org,
-            team=caller.team,
+            org=queue.names.first("org", caller.org),
+            team=queue.names.first("team", caller.team),
             person=caller.person,
             servers=upstreams,
             slots=request.work.sequences,
@@ -93,7 +93,8 @@ class TicketHolder:
         decision = self._decision
         assert decision is not None
         if isinstance(decision, Refusal):
-            self._metrics.count_refusal(self._queue.name, self._ticket.org, decision.reason)
+            org = self._queue.names.current("org", self._ticket.org)
+            self._metrics.count_refusal(self._queue.name, org, decision.reason)
             raise _refusal(decision.reason)
         if decision.server not in self._upstreams:  # A reload took it away while this task was waking.
             raise _refusal(Reason.NO_SERVER)

@@ -193,3 +193,11 @@ def test_the_real_server_streams_what_the_command_exports_in_any_locale(serve, t
     assert reply.headers["transfer-encoding"] == "chunked"
     rows = list(csv.DictReader(io.StringIO(reply.text)))
     assert (len(rows), rows) == (1200, served.export("key"))
+
+
+def test_projects_of_one_name_in_two_teams_get_a_row_each(master):
+    store([record("2026-10-02T08:00", project="eval", team=team, cost=nano(1)) for team in ("nlp", "chem")])
+    from_api = json.loads(b"".join(master.get(f"/admin/spend?{OCTOBER}&group_by=project")))["data"]
+    for rows in (from_api, csv.DictReader(io.StringIO(export("--group-by", "project")))):
+        found = [(row["project"], row["team"], float(row["gpu_hours"])) for row in rows]
+        assert found == [("eval", "chem", 1), ("eval", "nlp", 1)]

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from accounts import rights
 from accounts.actor import Actor
-from accounts.models import Key, Organisation, RoleBinding, Team
+from accounts.models import Key, Names, Organisation, RoleBinding, Team
 from accounts.services import roles
 from budgets.reports.scope_spend import spend_of
 from llmflow.console import lookups
@@ -88,5 +88,5 @@ def spent_this_month(readable: QuerySet[Any], shown: Sequence[Organisation | Tea
     scopes = {
         f"{node.kind}:{node}": node.name for node in readable.filter(pk__in=[node.pk for node in shown])
     }
-    spent = spend_of(scopes, ["month"], timezone.now().timestamp())
+    spent = spend_of(scopes, ["month"], timezone.now().timestamp(), Names.load())
     return {name: spent[scope]["month"] for scope, name in scopes.items()}

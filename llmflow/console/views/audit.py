@@ -4,7 +4,9 @@ from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
 
-from accounts.models import AuditEntry, Organisation, Project, Team, User
+from accounts.models import AuditEntry, Names, Organisation, Project, Team, User
+from accounts.models.audit import concerning_orgs
+from budgets.ledger.scopes import spellings_of
 from budgets.models import Budget
 from llmflow.console.ui.forms import SearchForm
 from llmflow.console.ui.links import Entity
@@ -22,6 +24,9 @@ _KINDS = {
     "key": "Keys",
     "token": "Admin tokens",
     "budget": "Budgets",
+    "model": "Models and prices",
+    "pool": "Pools",
+    "master_key": "The master key",
 }
 
 
@@ -52,16 +57,23 @@ def _entries(request: PageRequest, header: PageHeader, condition: Q) -> HttpResp
 
 def _concerning(entity: Entity) -> Q:
     """The entries about an entity, with all that is inside an organisation or team, or a person did."""
+    names = Names.load()
     match entity:
-        case Organisation() | Team():
-            return Q((entity.kind, entity.name))
+        case Organisation():
+            return concerning_orgs(names.every("org", entity.name))
+        case Team():
+            return Q(team__in=names.every("team", entity.name))
         case User():
             tokens = Q(action__startswith="token.", target__in=entity.tokens.values("pk"))
             return _under_their_names(entity) | tokens | Q(actor_id=entity.pk)
         case Project():
-            return Q(action__startswith="project.", target=str(entity))
+            targets = [f"{team}/{entity.name}" for team in names.every("team", entity.team.name)]
+            return Q(action__startswith="project.", target__in=targets)
         case Budget():
-            return Q(action__startswith="budget.", target=str(entity))
+            scopes = spellings_of(f"{entity.kind}:{entity.name}", names)
+            models = [model and f" on {model}" for model in names.every("model", entity.model)]
+            targets = [scope.replace(":", " ", 1) + model for scope in scopes for model in models]
+            return Q(action__startswith="budget.", target__in=targets)
         case _:
             return Q(action__startswith="key.", target=str(entity))
 

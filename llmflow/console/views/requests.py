@@ -7,7 +7,7 @@ from django.db.models import Q
 from django.http import Http404, HttpResponse, HttpResponseRedirect
 from django.utils import timezone
 
-from accounts.models import User
+from accounts.models import Names, User
 from budgets.models import Outcome, UsageRecord
 from llmflow.console import lookups
 from llmflow.console.ui.explanations import NOTABLE_MS, explain, phases_of
@@ -67,7 +67,9 @@ def requests(request: PageRequest) -> HttpResponse:
         if visible.filter(pk=lookup.cleaned_data["id"]).exists():
             return HttpResponseRedirect(url("request", lookup.cleaned_data["id"]))
         lookup.add_error("id", NOT_FOUND)
-    records = form.narrow(visible.order_by("-finished_at"), "team", "key", "model", "error_code")
+    names = Names.load()
+    named = visible.alias(team_now=names.current_in_sql("team"), model_now=names.current_in_sql("model"))
+    records = form.narrow(named.order_by("-finished_at"), "team_now", "key", "model_now", "error_code")
     listing = paged(request, records[:NEWEST])
     keys = lookups.keys(request.actor).in_bulk({record.key for record in listing})
     header = PageHeader(
@@ -81,7 +83,7 @@ def requests(request: PageRequest) -> HttpResponse:
         lookup=lookup,
         form=form,
         listing=listing,
-        rows=[(record, keys.get(record.key)) for record in listing],
+        rows=[(record.under_current_names(names), keys.get(record.key)) for record in listing],
         step=first_step(request.actor),
     )
 
@@ -94,7 +96,7 @@ def request_detail(request: PageRequest, name: str) -> HttpResponse:
         request,
         "request",
         PageHeader("Request", record.id, breadcrumbs=[PageLink("Requests", url("requests"))]),
-        record=record,
+        record=record.under_current_names(Names.load()),
         person=User.objects.filter(pk=record.user_id).first(),
         key=lookups.keys(request.actor).filter(pk=record.key).first(),
         reasons=explain(record),

@@ -47,7 +47,7 @@ class UsageFilters(DayRangeForm):
 
     @property
     def groups(self) -> list[str]:
-        return _with_team_if_project(self.cleaned_data["group"], self.cleaned_data["then"])
+        return spend.parse_groups("{group},{then}".format(**self.cleaned_data))
 
     @property
     def narrowed(self) -> dict[str, str]:
@@ -106,8 +106,8 @@ def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     points = timeline(actor, period, charts.span_of(period), **where)
     measures = [measure, *(other for other in TABULATED if other != measure)]
     rows = charted = largest(actor, period, groups, measures, where, MAX_ROWS)
-    if groups != _with_team_if_project(group):
-        charted = largest(actor, period, _with_team_if_project(group), [measure], where, charts.RANKED_ROWS)
+    if groups != spend.parse_groups(group):
+        charted = largest(actor, period, spend.parse_groups(group), [measure], where, charts.RANKED_ROWS)
     series = charts.split_by(actor, period, points, measure, charted, where)
     listing = paged(request, rows)
     labels = _key_labels(actor, [*listing, *charted[: charts.MAX_SERIES]])
@@ -122,11 +122,6 @@ def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
         "step": None if rows else first_step(actor),
         "largest": rows[0].amounts[measure] if rows else 0,
     }
-
-
-def _with_team_if_project(*groups: str) -> list[str]:
-    """Adds the team to a grouping by project, since projects of two teams may have the same name."""
-    return spend.parse_groups(",".join([*groups, "team" if "project" in groups else ""]))
 
 
 def _key_labels(actor: Actor, rows: Iterable[RankedRow]) -> dict[str, str]:

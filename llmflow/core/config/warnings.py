@@ -35,7 +35,7 @@ def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
 
 def _team_warnings(config: Config) -> Iterator[Problem]:
     """A team may have been made through the API, so only a name that looks mistyped gets a warning."""
-    teams = [team for org in config.orgs.values() for team in org.teams]
+    teams = [*config.teams, *(team.renamed_from for team in config.teams.values() if team.renamed_from)]
     for section in config.walk():
         if not (team := getattr(section, "team", None)) or team in teams:
             continue

@@ -71,3 +71,9 @@ def test_a_key_that_no_header_could_carry_gets_one_line(tmp_path):
     (tmp_path / "key").write_text("clé")
     done = manage("init", "--upstream", f"http://127.0.0.1:{free_port()}", "--key-file", "key", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n"), "not ASCII" in done.stderr) == (1, 1, True)
+
+
+def test_no_model_that_init_describes_is_free():
+    facts = EngineFacts("http://a.example", "vllm", {"chat": 8}, None)
+    prices = loads(first_config.render(first_config.DEFAULT_LISTEN, facts, None)).models["chat"].cost
+    assert (prices.input_per_mtok, prices.cached_per_mtok, prices.output_per_mtok) == (1, 1, 1)

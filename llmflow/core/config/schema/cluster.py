@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem
@@ -11,18 +12,23 @@ from llmflow.core.config.sections import Section, attribute, block, label, label
 
 MAX_SLOTS = 1 << 20
 MAX_TOKENS = 1 << 30
+# GPU-hours per million tokens, where the file states no price.
+DEFAULT_PRICE = Decimal(1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Team(Section):
     name: str = label()
     weight: float = attribute(values.positive(1_000_000), 1.0)
+    renamed_from: str | None = attribute(values.name, None)
+    moved_from: str | None = attribute(values.name, None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Org(Section):
     name: str = label()
     share: Decimal = attribute(values.exact(0, 1))
+    renamed_from: str | None = attribute(values.name, None)
     teams: Mapping[str, Team] = labelled_blocks("team", Team)
 
 
@@ -38,6 +44,7 @@ class Pool(Section):
     batch_queue_timeout: float = attribute(values.duration, "8m")
     reclaim_after: float = attribute(values.duration, "2s")
     reclaim_streams: bool = attribute(values.boolean, False)
+    renamed_from: str | None = attribute(values.name, None)
 
     def check(self) -> Iterator[Problem]:
         if self.capacity and self.headroom >= self.capacity:
@@ -48,9 +55,25 @@ class Pool(Section):
 class Cost(Section):
     """GPU-hours per million tokens."""
 
-    input_per_mtok: Decimal = attribute(values.exact(0, 10_000), Decimal(0))
-    output_per_mtok: Decimal = attribute(values.exact(0, 10_000), Decimal(0))
-    cached_per_mtok: Decimal = attribute(values.exact(0, 10_000), Decimal(0))
+    stated_input: Decimal | None = attribute(values.exact(0, 10_000), None, name="input_per_mtok")
+    stated_output: Decimal | None = attribute(values.exact(0, 10_000), None, name="output_per_mtok")
+    stated_cached: Decimal | None = attribute(values.exact(0, 10_000), None, name="cached_per_mtok")
+
+    @cached_property
+    def input_per_mtok(self) -> Decimal:
+        return DEFAULT_PRICE if self.stated_input is None else self.stated_input
+
+    @cached_property
+    def output_per_mtok(self) -> Decimal:
+        return DEFAULT_PRICE if self.stated_output is None else self.stated_output
+
+    @cached_property
+    def cached_per_mtok(self) -> Decimal:
+        return self.input_per_mtok if self.stated_cached is None else self.stated_cached
+
+    @cached_property
+    def is_free(self) -> bool:
+        return not (self.input_per_mtok or self.output_per_mtok or self.cached_per_mtok)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +108,16 @@ class Model(Section):
     def check(self) -> Iterator[Problem]:
         if not self.upstreams:
             yield self.source.problem("", f'model "{self.name}" needs at least one upstream block')
+
+
+@dataclass(frozen=True, kw_only=True)
+class Removed(Section):
+    """Names that left the file on purpose, and not by a rename."""
+
+    orgs: tuple[str, ...] = attribute(values.list_of(values.name), [])
+    teams: tuple[str, ...] = attribute(values.list_of(values.name), [])
+    pools: tuple[str, ...] = attribute(values.list_of(values.name), [])
+    models: tuple[str, ...] = attribute(values.list_of(values.model_name), [])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem, suggestion
-from llmflow.core.config.schema.cluster import FairShare, Health, Model, Org, Pool, Upstream
+from llmflow.core.config.schema.cluster import FairShare, Health, Model, Org, Pool, Removed, Team, Upstream
 from llmflow.core.config.schema.dependencies import Alerts, KeyRotation, Redis, Store, Vault
 from llmflow.core.config.schema.identity import Jwt, Scim, Sso
 from llmflow.core.config.schema.serving import Cors, Limits, Routes, Tags
@@ -46,6 +46,7 @@ class Config(Section):
     orgs: Mapping[str, Org] = labelled_blocks("org", Org)
     pools: Mapping[str, Pool] = labelled_blocks("pool", Pool)
     models: Mapping[str, Model] = labelled_blocks("model", Model)
+    removed: Removed = block(Removed)
 
     store: Store = block(Store)
     fairshare: FairShare = block(FairShare)
@@ -62,6 +63,10 @@ class Config(Section):
     jwt: Jwt | None = optional_block(Jwt)
     sso: Sso | None = optional_block(Sso)
     scim: Scim | None = optional_block(Scim)
+
+    @cached_property
+    def teams(self) -> Mapping[str, Team]:
+        return {name: team for org in self.orgs.values() for name, team in org.teams.items()}
 
     @cached_property
     def model_names(self) -> Mapping[str, str]:
@@ -85,6 +90,7 @@ class Config(Section):
 
     def check(self) -> Iterator[Problem]:
         yield from self._check_orgs()
+        yield from self._check_old_names()
         yield from self._check_models()
         yield from self._check_servers()
         yield from self._check_prerequisites()
@@ -100,6 +106,26 @@ class Config(Section):
                 if (home := homes.setdefault(team.name, org.name)) != org.name:
                     message = f'team "{team.name}" is already in org "{home}"; team names are global'
                     yield team.source.problem("", message)
+
+    def _check_old_names(self) -> Iterator[Problem]:
+        kinds: dict[str, Mapping[str, Org | Team | Pool]] = {
+            "org": self.orgs,
+            "team": self.teams,
+            "pool": self.pools,
+        }
+        for kind, blocks in kinds.items():
+            taken = set(blocks)
+            for renamed in blocks.values():
+                if (old := renamed.renamed_from) in taken:
+                    message = f'{kind} "{old}" is still in this file, as a name or in another renamed_from'
+                    yield renamed.source.problem("renamed_from", message)
+                taken.add(old or renamed.name)
+            yield from self._check_removed(kind, taken)
+        yield from self._check_removed("model", set(self.model_names))
+
+    def _check_removed(self, kind: str, in_use: set[str]) -> Iterator[Problem]:
+        for name in in_use.intersection(getattr(self.removed, f"{kind}s")):
+            yield self.removed.source.problem(f"{kind}s", f'{kind} "{name}" is still in this file')
 
     def _check_models(self) -> Iterator[Problem]:
         taken = set(self.models)

@@ -1,0 +1,67 @@
+"""Carries out a file's plan in one short transaction, so a kill leaves all of it or none."""
+
+import asyncio
+
+from accounts.actor import Actor
+from accounts.models import Team
+from accounts.models.names import Declaration, Names
+from accounts.services import renames, tree
+from accounts.services.base import locked_transaction
+from budgets.services import follow_rename
+from llmflow.core.config import Config, ConfigError, current
+from llmflow.core.db.queries import run_query
+from llmflow.core.jobs import Job
+from proxy.declared.plan import Plan
+from proxy.declared.stored import ACTOR_NAME, SURFACE, Stored
+from proxy.declared.values import audit_changes, audit_master_key, master_key_fingerprint, values_of
+
+ACTOR = Actor.operator(ACTOR_NAME, SURFACE)
+MASTER_KEY_SECONDS = 10
+
+
+def apply(config: Config) -> Names:
+    """Raises `ConfigError`. Replicas take turns, so the first makes each change and the others find none."""
+    values = values_of(config)
+    with locked_transaction():
+        stored = Stored()
+        plan = Plan(config, stored)
+        if plan.problems:
+            raise ConfigError(config.path, plan.problems)
+        for name in plan.released:
+            renames.release_model_name(ACTOR, name)
+        for kind, renamed in plan.renames.items():
+            for old, new in renamed.items():
+                renames.rename(ACTOR, kind, old, new)
+                follow_rename(kind, old, new)
+        created = tree.create_declared(ACTOR, config, values)
+        for team, org in plan.moves.items():
+            tree.move_team(ACTOR, Team.objects.get(name=team), org)
+        names = Names.load()
+        if stored.values != values:
+            if stored.values:
+                audit_changes(ACTOR, stored.values, values, names, created)
+            Declaration.objects.update_or_create(pk=1, defaults={"values": values})
+    return names
+
+
+class MasterKeyWatch:
+    """The master key is read at each use, so one that is replaced acts without a reload."""
+
+    def __init__(self) -> None:
+        self._seen: str | None = None
+        self.job = Job("audit-master-key", self.check, MASTER_KEY_SECONDS)
+
+    async def check(self) -> None:
+        fingerprint = await asyncio.to_thread(master_key_fingerprint, current())
+        # Only what is news to this process, or two replicas with different keys would fill the log.
+        if fingerprint != self._seen:
+            await run_query(_note_master_key, fingerprint)
+            self._seen = fingerprint
+
+
+@locked_transaction()
+def _note_master_key(fingerprint: str | None) -> None:
+    if (last := Declaration.objects.first()) and last.values["master_key"] != fingerprint:
+        audit_master_key(ACTOR, last.values["master_key"], fingerprint)
+        last.values["master_key"] = fingerprint
+        last.save()

@@ -1,0 +1,83 @@
+"""What the database holds under the names that a file may add, drop or change.
+
+`check-config` reads this before an upgrade's migrations have run. So it asks only for columns that every
+release has, and never for whole rows.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.models import Count, QuerySet
+
+from accounts.models import AuditEntry, Key, Organisation, Project, RoleBinding, Team
+from accounts.models.names import KINDS, NO_RENAMES, Declaration, Names
+from budgets.models import Budget, PoolUsage, Span, TeamRollup
+from proxy.declared.values import Values
+
+# Who the audit log says made the changes that the file asked for.
+ACTOR_NAME, SURFACE = "configuration", "system"
+
+
+class Stored:
+    def __init__(self, using: str = DEFAULT_DB_ALIAS) -> None:
+        self._using = using
+        is_migrated = Declaration._meta.db_table in connections[using].introspection.table_names()
+        self.names = Names.load(using) if is_migrated else NO_RENAMES
+        last = self._rows(Declaration).first() if is_migrated else None
+        # None until a file has been loaded by a version that keeps them.
+        self.values: Values | None = last.values if last else None
+        self.orgs: set[str] = set(self._rows(Organisation).values_list("name", flat=True))
+        self.org_of_team: dict[str, str] = dict(self._rows(Team).values_list("name", "org__name"))
+        self._model_lists = dict(self._rows(Team).values_list("name", "allowed_models"))
+        self.declared = {kind: set(last.values[kind]) for kind in KINDS} if last else self._once_declared()
+
+    def exists(self, kind: str, name: str) -> bool:
+        if kind in ("org", "team"):
+            return name in (self.orgs if kind == "org" else self.org_of_team)
+        return name in self.declared[kind] or bool(self.holdings(kind, name)) or self.has_usage(kind, name)
+
+    def is_disabled(self, kind: str, name: str) -> bool:
+        table = {"org": Organisation, "team": Team}.get(kind)
+        return table is not None and self._rows(table, name=name, disabled_at__isnull=False).exists()
+
+    def holdings(self, kind: str, name: str) -> list[str]:
+        """In words, what is tied to the name, apart from its usage."""
+        found: dict[str, object] = {}
+        if kind == "model":
+            found["budgets"] = self._rows(Budget, model=name).exists()
+            found["place in teams' lists"] = any(name in models for models in self._model_lists.values())
+        elif kind != "pool":
+            account, tied = self._rows(Team if kind == "team" else Organisation, name=name), f"{kind}__name"
+            if kind == "team":
+                found["keys"] = self._rows(Key, team__name=name).exists()
+                found["projects"] = self._rows(Project, team__name=name).exists()
+                found["list of models"] = self._model_lists.get(name)
+                found["member limits"] = account.values_list("member_limits", flat=True).first()
+            found["budgets"] = self._rows(Budget, **{tied: name}).exists()
+            found["allowlist"] = account.values_list("allowlist", flat=True).first()
+            found["roles"] = self._rows(RoleBinding, **{tied: name}).exists()
+        return [what for what, is_held in found.items() if is_held]
+
+    def has_usage(self, kind: str, name: str) -> bool:
+        names = self.names.every(kind, name)
+        return self._rows(TeamRollup, span=Span.MONTH, **{f"{kind}__in": names}).exists()
+
+    def scope_with_budgets_on(self, models: Collection[str]) -> str | None:
+        """A scope that has a budget for more than one of these models."""
+        scopes = self._rows(Budget, model__in=models).values_list("scope", flat=True)
+        return scopes.annotate(budgets=Count("pk")).filter(budgets__gt=1).order_by("scope").first()
+
+    def _once_declared(self) -> dict[str, set[str]]:
+        """For a database that does not hold the last file's values, as far as its other tables tell."""
+        entries = self._rows(AuditEntry, actor=ACTOR_NAME, surface=SURFACE, actor_id=None)
+        teams = set(entries.exclude(team="").values_list("team", flat=True)) & self.org_of_team.keys()
+        orgs = set(entries.values_list("org", flat=True)) & self.orgs
+        # Which models and pools the last file had is unknown, so those that matter now stand in for them.
+        models = set(self._rows(Budget).exclude(model="").values_list("model", flat=True))
+        pools = set(self._rows(PoolUsage).order_by("-start").values_list("pool", flat=True)[:100])
+        return {"org": orgs, "team": teams, "model": models.union(*self._model_lists.values()), "pool": pools}
+
+    def _rows(self, table: Any, **where: Any) -> QuerySet[Any]:
+        rows: QuerySet[Any] = table.objects.using(self._using).filter(**where)
+        return rows
