@@ -89,9 +89,15 @@ def remove_budget(actor: Actor, *, kind: str, name: str, model: str = "") -> Non
     _publish(actor, "budget.removed", budget, _describe(budget), None)
 
 
-def follow_rename(kind: str, old: str, new: str) -> None:
+def follow_rename(actor: Actor, kind: str, old: str, new: str) -> None:
     """Call it after the rename, in its transaction. A budget keeps its ID, and so its counts and alerts."""
     if kind == "model":
+        # Its model had left the file, so it did not act, and an admin has set the one that does.
+        for replaced in Budget.objects.filter(
+            model=old, scope__in=Budget.objects.filter(model=new).values("scope")
+        ):
+            replaced.delete()
+            _publish(actor, "budget.removed", replaced, _describe(replaced), None)
         Budget.objects.filter(model=old).update(model=new)
     elif scope_kinds := [scope_kind for scope_kind, account in NAMED_AFTER.items() if account == kind]:
         renamed = Budget.objects.filter(kind__in=scope_kinds, **{f"{kind}__name": new})

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.utils import timezone
@@ -10,7 +10,7 @@ from django.utils import timezone
 from budgets.models import Alert, Budget
 from budgets.money import gpu_hours
 from budgets.periods import as_text
-from budgets.reports.scope_spend import all_budgets_with_spend
+from budgets.reports.scope_spend import with_spend
 
 FIRST_RETRY = timedelta(seconds=30)
 LONGEST_RETRY = timedelta(hours=1)
@@ -20,8 +20,9 @@ MAX_ATTEMPTS = 80
 CLAIM_TIMEOUT = timedelta(minutes=5)
 
 
-def raise_alerts(channels: Sequence[str]) -> None:
-    crossed = [(budget, event) for budget in all_budgets_with_spend() for event in _events(budget)]
+def raise_alerts(channels: Sequence[str], as_of: datetime | None = None) -> None:
+    budgets = with_spend(Budget.objects.all(), as_of or timezone.now())
+    crossed = [(budget, event) for budget in budgets for event in _events(budget)]
     if not crossed:
         return
     recent = Alert.objects.filter(period_start__gte=min(budget.period_start for budget, _ in crossed))

@@ -19,18 +19,17 @@ class Outcome(models.TextChoices):
     REFUSED = "refused", "Refused"
 
 
-def readable_by(actor: Actor) -> Q:
+def readable_by(actor: Actor, names: Names) -> Q:
     """Usage in the organisations and teams that the actor may read. Check `sees_everything` first."""
-    names = Names.load()
     orgs, teams = names.every("org", *actor.readable_orgs), names.every("team", *actor.readable_teams)
     return Q(org__in=orgs) | Q(team__in=teams)
 
 
 class AttributedQuerySet(models.QuerySet[M]):
-    def visible_to(self, actor: Actor) -> Self:
+    def visible_to(self, actor: Actor, names: Names | None = None) -> Self:
         if actor.sees_everything:
             return self
-        readable = readable_by(actor)
+        readable = readable_by(actor, names or Names.load())
         return self.filter(readable | Q(user_id=actor.user.pk) if actor.user else readable)
 
 

@@ -8,6 +8,7 @@ from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
 
 from accounts.actor import Actor
+from accounts.models import Names
 from budgets.ledger.retention import horizon
 from budgets.models import Rollup, Span, TeamRollup, UsageRecord
 from budgets.models.usage import TEAM_DIMENSIONS, readable_by
@@ -48,18 +49,20 @@ def require_records(parts: Sequence[Range]) -> None:
                 raise ValidationError({"to" if edge == parts[-1].end else "from": message})
 
 
-def tables_for(actor: Actor, columns: Collection[str]) -> Iterator[tuple[QuerySet[Any], QuerySet[Any]]]:
+def tables_for(
+    actor: Actor, columns: Collection[str], names: Names
+) -> Iterator[tuple[QuerySet[Any], QuerySet[Any]]]:
     """Pairs of rollups and records with these columns, which together hold what the actor may see, once.
 
     `TeamRollup` is far smaller than `Rollup`, so it is used wherever keys and people are not needed.
     """
     records = UsageRecord.objects.all()
     if not set(columns).issubset(TEAM_DIMENSIONS):
-        yield Rollup.objects.visible_to(actor), records.visible_to(actor)
+        yield Rollup.objects.visible_to(actor, names), records.visible_to(actor, names)
     elif actor.sees_everything:
         yield TeamRollup.objects.all(), records
     else:
-        readable = readable_by(actor)
+        readable = readable_by(actor, names)
         yield TeamRollup.objects.filter(readable), records.filter(readable)
         if actor.user:
             own = Q(user_id=actor.user.pk) & ~readable

@@ -51,7 +51,8 @@ def sum_usage(
     columns = [f"current_{column}" if column in KINDS else column for column in columns]
     condition = _under_every_name(where, names)
     tables = [
-        [table.filter(condition).annotate(**current) for table in pair] for pair in tables_for(actor, needed)
+        [table.filter(condition).annotate(**current) for table in pair]
+        for pair in tables_for(actor, needed, names)
     ]
     parts = [Part(Span(group), period) for group in groups if group in Span.values] or list(parts_of(period))
     if not largest:

@@ -32,7 +32,7 @@ def apply(config: Config) -> Names:
         for kind, renamed in plan.renames.items():
             for old, new in renamed.items():
                 renames.rename(ACTOR, kind, old, new)
-                follow_rename(kind, old, new)
+                follow_rename(ACTOR, kind, old, new)
         created = tree.create_declared(ACTOR, config, values)
         for team, org in plan.moves.items():
             tree.move_team(ACTOR, Team.objects.get(name=team), org)

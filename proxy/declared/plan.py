@@ -31,15 +31,18 @@ class Plan:
             self._refuse_unstated_renames(kind)
 
     def _plan_renames(self, kind: str, block: Any) -> None:
-        for old in self._old_names(kind, block):
-            self.renames[kind][old] = block.name
-        old_names = [old for old, new in self.renames[kind].items() if new == block.name]
+        # A model of the last file comes first, so that its budgets prevail over those that no longer act.
+        old_names = sorted(
+            self._old_names(kind, block), key=lambda old: old not in self._stored.declared[kind]
+        )
+        self.renames[kind] |= dict.fromkeys(old_names, block.name)
         holder = self._stored.names.current(kind, block.name)
         if holder not in (block.name, *old_names):
             self._plan_reuse(kind, block, holder)
         if old_names and kind == "model":
-            if scope := self._stored.scope_with_budgets_on([block.name, *old_names]):
-                both = " and ".join(f'"{name}"' for name in (block.name, *old_names))
+            acting = [old for old in old_names if self._stored.values and old in self._stored.declared[kind]]
+            if scope := self._stored.scope_with_budgets_on([block.name, *acting]):
+                both = _listed([f'"{name}"' for name in (block.name, *acting)])
                 message = f"{both} would become one model, but {scope} has a budget on each; remove one first"
                 self._refuse(block, "aliases", message)
         elif old_names and kind != "pool" and self._stored.exists(kind, block.name):

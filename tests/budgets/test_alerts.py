@@ -49,6 +49,19 @@ async def test_each_alert_is_sent_once_a_period_however_many_replicas_try(alerti
     assert first.headers["authorization"] == f"Bearer {ENGINE_KEY}"
 
 
+async def test_a_limit_crossed_in_the_last_seconds_of_a_period_raises_its_alert(
+    alerting, engine, time_machine
+):
+    time_machine.move_to(datetime(2027, 3, 10, 23, 59, 55, tzinfo=UTC))
+    await deliver(config.current())
+    await spend(2)
+    for _ in range(2):
+        time_machine.shift(10)
+        await deliver(config.current())
+    alerts = [(request.body["event"], request.body["period_start"][:10]) for request in engine.received]
+    assert alerts == [("budget.soft_limit", "2027-03-10"), ("budget.exhausted", "2027-03-10")]
+
+
 async def test_a_failed_alert_is_retried_with_back_off_under_one_id(alerting, engine, time_machine, caplog):
     engine.reply = error(500)
     for wait, attempts in [(0, 1), (10, 1), (21, 2), (31, 2), (30, 3)]:

@@ -75,6 +75,14 @@ async def test_a_change_that_needs_a_restart_is_named_and_left(gateway, engine, 
     assert (gateway.gateway.config.listen.port, gateway.gateway.config.retries) == (8080, 0)
 
 
+async def test_a_longer_retention_acts_without_a_restart(start_gateway, reload, caplog):
+    await start_gateway('store { retention = "1h" }')
+    await reload('store { retention = "2h" }')
+    assert (config.current().store.retention, "need a restart" in caplog.text) == (7200, False)
+    await reload("store { batch_size = 7 }")
+    assert (config.current().store.retention, config.current().store.batch_size) == (None, 500)
+
+
 async def test_provisioned_roles_follow_the_file_at_a_reload_and_at_start_up(start_gateway, reload):
     def scim(team):
         return f'scim {{\ntoken_file = "master.key"\ngroup "Lab" {{ team = "{team}" }}\n}}'

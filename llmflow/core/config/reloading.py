@@ -17,6 +17,9 @@ NEED_RESTART = (
 def reread(running: Config) -> tuple[Config, list[str]]:
     """The new configuration, and the changes in it that must wait for a restart. Raises `ConfigError`."""
     fresh = load(running.path, secret_problems)
+    # This one setting of `store` acts at once, or records that the operator has just asked to keep would go.
+    store = dataclasses.replace(running.store, retention=fresh.store.retention)
+    running = dataclasses.replace(running, store=store)
     kept = {
         name: getattr(running, name)
         for name in NEED_RESTART

@@ -149,6 +149,15 @@ def test_two_budgets_of_a_scope_are_never_merged(load):
         load('model "chat" {', 'model "large" {\naliases = ["chat"]')
 
 
+def test_an_upgrade_revives_a_renamed_models_budgets_unless_they_were_set_anew(load):
+    revived, replaced = budget(model="chat"), budget(name="chem", model="chat")
+    replaced.pk, replaced.model, replaced.max_cost = None, "chat-1", 1
+    replaced.save()
+    Declaration.objects.all().delete()
+    load(*RENAMED_MODEL)
+    assert set(Budget.objects.values_list("pk", "model")) == {(revived.pk, "chat-1"), (replaced.pk, "chat-1")}
+
+
 def test_a_former_name_passes_to_nobody_else_and_can_be_taken_back(load, master):
     budget()
     store([record(cost=7)])
