@@ -1,7 +1,7 @@
 """Writes the audit log, a chain in which each entry's digest covers the entry before, and verifies it."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import orjson
 from django.db import transaction
@@ -16,7 +16,16 @@ class BrokenChain(Exception):
     pass
 
 
-@transaction.atomic(savepoint=False)
+class Event(NamedTuple):
+    """What `record` takes, besides the actor."""
+
+    action: str
+    target: object
+    within: Organisation | Team | Literal["*"] | None = None
+    before: Mapping[str, Any] | None = None
+    after: Mapping[str, Any] | None = None
+
+
 def record(
     actor: Actor,
     action: str,
@@ -30,26 +39,37 @@ def record(
 
     An action is written like `key.created`: the kind of the target, then what happened to it.
     """
-    org, team = (within.org, within) if isinstance(within, Team) else (within, None)
-    head = lock_head()
-    entry = AuditEntry(
-        number=head.number + 1,
-        at=timezone.now(),
-        actor=actor.name,
-        actor_id=actor.user_id,
-        surface=actor.surface,
-        request_id=actor.request_id,
-        action=action,
-        target=str(target),
-        org=str(org or ""),
-        team=team.name if team else "",
-        before=_as_stored(before),
-        after=_as_stored(after),
-    )
-    entry.digest = entry.compute_digest(head.digest)
-    entry.save(force_insert=True)
-    AuditHead.objects.filter(pk=1).update(number=entry.number, digest=entry.digest)
-    return entry
+    return record_all(actor, [Event(action, target, within, before, after)])[0]
+
+
+@transaction.atomic(savepoint=False)
+def record_all(actor: Actor, events: Iterable[Event]) -> list[AuditEntry]:
+    """Adds an entry for each event, with a few queries in all."""
+    head, entries = lock_head(), []
+    for event in events:
+        within = event.within
+        org, team = (within.org, within) if isinstance(within, Team) else (within, None)
+        entry = AuditEntry(
+            number=head.number + 1,
+            at=timezone.now(),
+            actor=actor.name,
+            actor_id=actor.user_id,
+            surface=actor.surface,
+            request_id=actor.request_id,
+            action=event.action,
+            target=str(event.target),
+            org=str(org or ""),
+            team=team.name if team else "",
+            before=_as_stored(event.before),
+            after=_as_stored(event.after),
+        )
+        entry.digest = entry.compute_digest(head.digest)
+        head.number, head.digest = entry.number, entry.digest
+        entries.append(entry)
+    if entries:
+        AuditEntry.objects.bulk_create(entries)
+        AuditHead.objects.filter(pk=1).update(number=head.number, digest=head.digest)
+    return entries
 
 
 def lock_head() -> AuditHead:

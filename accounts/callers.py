@@ -31,6 +31,8 @@ class Caller:
     allowed_models: frozenset[str] = frozenset()
     allowlists: tuple[tuple[Network, ...], ...] = ()
     valid_until: float = math.inf
+    # Empty unless the key is suspended.
+    why_suspended: str = ""
 
     @property
     def person(self) -> str:
@@ -79,4 +81,5 @@ def caller_of(key: Key) -> Caller | None:
         allowed_models=frozenset(models),
         allowlists=tuple(tuple(map(ipaddress.ip_network, cidrs)) for cidrs in allowlists if cidrs),
         valid_until=key.expires_at.timestamp() if key.expires_at else math.inf,
+        why_suspended=key.why_suspended,
     )

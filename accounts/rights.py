@@ -8,6 +8,7 @@ from django.db.models import Model, Q, QuerySet
 
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, RoleBinding, Team, User
+from accounts.models.keys import Rank
 from accounts.roles import Role, ScopedRole
 
 
@@ -101,6 +102,21 @@ def may_revoke_key(actor: Actor, key: Key) -> bool:
     return _administers(actor, key.team) or (_owns(actor, key) and not key.is_synthetic)
 
 
+def rank_over(actor: Actor, key: Key) -> Rank | None:
+    """The rank with which the actor suspends the key; None if they may not."""
+    return Rank.OWNER if _owns(actor, key) else _admin_rank(actor, key.team)
+
+
+def may_suspend_key(actor: Actor, key: Key) -> bool:
+    return rank_over(actor, key) is not None
+
+
+def may_resume_key(actor: Actor, key: Key) -> bool:
+    """It takes the rank of whoever suspended it. Its owner must outrank an admin who did."""
+    rank, needed = _admin_rank(actor, key.team) or 0, key.suspended_by or Rank.OWNER
+    return (needed == Rank.OWNER or rank > needed) if _owns(actor, key) else rank >= needed
+
+
 def may_restore(actor: Actor, target: Model) -> bool:
     """A team or a project needs its parent in service. A revoked secret never works again."""
     match target:
@@ -148,7 +164,7 @@ def chargeable_keys(actor: Actor) -> QuerySet[Key]:
     A synthetic key is left out: its limits are not stored with it, and so would not apply.
     """
     unowned = Q(owner=None, team__in=_teams_with_role(actor, Role.TEAM_ADMIN))
-    live = Key.objects.visible_to(actor).live().exclude(secret_hash=None)
+    live = Key.objects.visible_to(actor).live().unsuspended().exclude(secret_hash=None)
     usable = live.filter(unowned | Q(owner=actor.user) if actor.user else unowned)
     return usable.select_related("team__org", "project__team", "owner")
 
@@ -167,6 +183,11 @@ def _administers(actor: Actor, scope: Organisation | Team | None) -> bool:
     if scope and scope.name in actor.orgs_as(Role.ORG_ADMIN):
         return True
     return ScopedRole(Role.PROXY_ADMIN) in actor.roles
+
+
+def _admin_rank(actor: Actor, team: Team) -> Rank | None:
+    scopes = {Rank.GATEWAY: None, Rank.ORG: team.org, Rank.TEAM: team}
+    return next((rank for rank, scope in scopes.items() if _administers(actor, scope)), None)
 
 
 def _is_member(actor: Actor, team: Team) -> bool:

@@ -15,7 +15,7 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, Organisation, Team, User
 from accounts.models.people import UserQuerySet
-from accounts.services.base import locked_transaction
+from accounts.services.base import locked_as
 from budgets.ledger.scopes import NAMED_AFTER
 from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours, nano
@@ -30,7 +30,6 @@ MAX_GPU_HOURS = 10**9
 LONGEST_INCREASE = timedelta(days=366)
 
 
-@locked_transaction()
 def set_budget(
     actor: Actor,
     *,
@@ -42,51 +41,52 @@ def set_budget(
     soft_limit: Decimal | int | None = None,
 ) -> Budget:
     """Creates or replaces a budget, keeping any increase. A soft limit of 0 means none."""
-    draft = _draft(actor, kind, name, model)
-    if draft.model and draft.model not in _prices():
-        raise ValidationError({"model": "There is no such model."})
-    if period not in Period.values:
-        raise ValidationError({"period": f"Use one of {', '.join(Period.values)}."})
-    limit, soft = _amount(max_cost, "max_cost"), _amount(soft_limit or 0, "soft_limit")
-    if soft > limit:
-        raise ValidationError({"soft_limit": "It may not be above max_cost."})
-    if limit:
-        _refuse_unspendable(draft, "max_cost")
-    terms: dict[str, Any] = {"period": period, "max_cost": limit, "soft_limit": soft or None}
-    owners = {field: getattr(draft, field) for field in ("kind", "org", "team", "user", "key")}
-    budget, created = Budget.objects.get_or_create(
-        scope=draft.scope, model=draft.model, defaults=owners | terms
-    )
-    before = None if created else _describe(budget)
-    budget.period, budget.max_cost, budget.soft_limit = terms.values()
-    budget.save()
-    _publish(actor, "budget.set", budget, before, _describe(budget))
-    return budget
+    with locked_as(actor) as actor:
+        draft = _draft(actor, kind, name, model)
+        if draft.model and draft.model not in _prices():
+            raise ValidationError({"model": "There is no such model."})
+        if period not in Period.values:
+            raise ValidationError({"period": f"Use one of {', '.join(Period.values)}."})
+        limit, soft = _amount(max_cost, "max_cost"), _amount(soft_limit or 0, "soft_limit")
+        if soft > limit:
+            raise ValidationError({"soft_limit": "It may not be above max_cost."})
+        if limit:
+            _refuse_unspendable(draft, "max_cost")
+        terms: dict[str, Any] = {"period": period, "max_cost": limit, "soft_limit": soft or None}
+        owners = {field: getattr(draft, field) for field in ("kind", "org", "team", "user", "key")}
+        budget, created = Budget.objects.get_or_create(
+            scope=draft.scope, model=draft.model, defaults=owners | terms
+        )
+        before = None if created else _describe(budget)
+        budget.period, budget.max_cost, budget.soft_limit = terms.values()
+        budget.save()
+        _publish(actor, "budget.set", budget, before, _describe(budget))
+        return budget
 
 
-@locked_transaction()
 def increase_budget(
     actor: Actor, *, kind: str, name: str, model: str = "", amount: Decimal | int, expires_at: datetime
 ) -> Budget:
     """Replaces any earlier increase, so that a repeated call adds nothing and 0 takes it back."""
-    budget = _existing(actor, kind, name, model)
-    if not timedelta(0) < expires_at - timezone.now() <= LONGEST_INCREASE:
-        raise ValidationError({"expires_at": "It must be in the future, and within a year."})
-    before = _describe(budget)
-    budget.increase = _amount(amount, "amount")
-    if budget.increase:
-        _refuse_unspendable(budget, "amount")
-    budget.increase_expires_at = expires_at if budget.increase else None
-    budget.save()
-    _publish(actor, "budget.increased", budget, before, _describe(budget))
-    return budget
+    with locked_as(actor) as actor:
+        budget = _existing(actor, kind, name, model)
+        if not timedelta(0) < expires_at - timezone.now() <= LONGEST_INCREASE:
+            raise ValidationError({"expires_at": "It must be in the future, and within a year."})
+        before = _describe(budget)
+        budget.increase = _amount(amount, "amount")
+        if budget.increase:
+            _refuse_unspendable(budget, "amount")
+        budget.increase_expires_at = expires_at if budget.increase else None
+        budget.save()
+        _publish(actor, "budget.increased", budget, before, _describe(budget))
+        return budget
 
 
-@locked_transaction()
 def remove_budget(actor: Actor, *, kind: str, name: str, model: str = "") -> None:
-    budget = _existing(actor, kind, name, model)
-    budget.delete()
-    _publish(actor, "budget.removed", budget, _describe(budget), None)
+    with locked_as(actor) as actor:
+        budget = _existing(actor, kind, name, model)
+        budget.delete()
+        _publish(actor, "budget.removed", budget, _describe(budget), None)
 
 
 def follow_rename(actor: Actor, kind: str, old: str, new: str) -> None:

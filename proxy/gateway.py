@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
+from accounts.services import upkeep
 from budgets.alerts import delivery
 from budgets.ledger import Ledger, retention
 from llmflow.core.config import Config, activate
@@ -77,7 +78,7 @@ class Gateway:
         self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
         self.jobs.start(self.unrecorded.job)
         self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
-        self.jobs.start(MasterKeyWatch().job)
+        self.jobs.start(MasterKeyWatch().job, upkeep.job())
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""

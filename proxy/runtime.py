@@ -6,6 +6,7 @@ import logging
 from django.conf import settings
 
 from accounts.scim.reconcile import reconcile_all
+from accounts.services.upkeep import review_access
 from llmflow.core import config
 from llmflow.core.config.reloading import reread
 from llmflow.core.config.secrets import SecretError
@@ -59,9 +60,10 @@ async def reload() -> None:
 
 
 async def _reconcile_roles() -> None:
-    """Follows a change to the `scim` block, and repairs a push that was cut short."""
+    """Follows a change to the blocks that give roles, and repairs a change that was cut short."""
     try:
         await run_query(reconcile_all, config.current(), deadline=RECONCILE_SECONDS)
+        await run_query(review_access, deadline=RECONCILE_SECONDS)
     except DatabaseUnavailable as error:
         logger.error("provisioned roles may be out of date until the next reload: %s", error)
 

@@ -8,7 +8,7 @@ from rest_framework.request import Request
 from accounts import auth_failures, credentials
 from accounts.actor import Actor
 from accounts.models import User
-from accounts.services.tokens import is_master_key, user_of_token
+from accounts.services.tokens import actor_of, find_token, is_master_key
 from llmflow.core.http import GatewayRequest
 
 
@@ -21,8 +21,8 @@ class BearerAuthentication(BaseAuthentication):
         origin = cast(GatewayRequest, request)
         if wait := auth_failures.limit.retry_after(origin.client_address):
             raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
-        if user := user_of_token(token):
-            return user, Actor.for_user(user, "api", origin.request_id)
+        if found := find_token(token):
+            return found.user, actor_of(found, origin.request_id)
         if is_master_key(token):
             return None, Actor.operator("master key", "api", origin.request_id)
         auth_failures.limit.count(origin.client_address)

@@ -32,7 +32,7 @@ class Text(serializers.CharField):
 
 class Count(serializers.IntegerField):
     def __init__(self, **options: Any) -> None:
-        super().__init__(min_value=0, max_value=MAX_INTEGER, **options)
+        super().__init__(max_value=MAX_INTEGER, **options)
 
     def to_internal_value(self, data: Any) -> int:
         if type(data) is not int:

@@ -10,9 +10,9 @@ from accounts import rights
 from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import Duration, Time, referred_to, shown_once
 from accounts.models import Key, Team, User
-from accounts.services import keys, rotation
+from accounts.services import keys, rotation, suspension
 
-KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation")
+KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation", "secret_given_to")
 
 
 class KeyFilter(Input):
@@ -40,6 +40,10 @@ class Rotation(Input):
     grace_period = Duration(required=False)
 
 
+class Suspension(Input):
+    note = Text(required=False, allow_blank=True, max_length=200)
+
+
 class RotatedKey(serializers.Serializer[Key]):
     id = serializers.CharField()
     key = serializers.CharField(required=False)
@@ -62,10 +66,22 @@ class KeyOutput(serializers.ModelSerializer[Key]):
     project = serializers.CharField(source="project.name", allow_null=True)
     owner = serializers.CharField(source="owner.name", allow_null=True)
     rotation = ScheduleOutput(allow_null=True)
+    secret_given_to = serializers.CharField(source="secret_given_to.name", allow_null=True)
+    suspended_for = serializers.CharField(allow_null=True)
 
     class Meta:
         model = Key
-        exclude = ["secret_hash", "previous_secret_hash", "next_secret_hash", "granted_limits", "allowlist"]
+        exclude = [
+            "secret_hash",
+            "previous_secret_hash",
+            "next_secret_hash",
+            "granted_limits",
+            "allowlist",
+            "previous_secret_given_to",
+            "suspended_by",
+            "needs_reach",
+            "role_problem",
+        ]
 
 
 class CreatedKey(KeyOutput):
@@ -93,6 +109,19 @@ class KeyList(AdminView):
         return shown_once({**KeyOutput(key).data, "key": secret})
 
 
+class KnownKeyList(AdminView):
+    """The keys, other than their own, for which a person was given a secret that still works."""
+
+    @extend_schema(responses=KeyOutput(many=True))
+    def get(self, request: Request, name: str) -> Response:
+        # A team's admin no longer sees someone who has left, so an unknown name must look the same.
+        user, visible = User.objects.named(name).first(), KEYS.visible_to(self.actor)
+        known = visible.known_to(user) if user else visible.none()
+        if not known.exists():
+            get_object_or_404(User.objects.visible_to(self.actor).named(name))
+        return self.listing(known.order_by("created_at"), KeyOutput)
+
+
 class KeyDetail(AdminView):
     @extend_schema(responses=KeyOutput)
     def get(self, request: Request, key_id: str) -> Response:
@@ -115,6 +144,23 @@ class KeyRotate(AdminView):
         key = get_object_or_404(Key, pk=key_id)
         secret = rotation.rotate_key(self.actor, key, **self.read(Rotation))
         return shown_once({**RotatedKey(key).data, "key": secret}, 200)
+
+
+class KeySuspend(AdminView):
+    @extend_schema(request=Suspension, responses=KeyOutput)
+    def post(self, request: Request, key_id: str) -> Response:
+        key = get_object_or_404(Key, pk=key_id)
+        suspension.suspend_key(self.actor, key, **self.read(Suspension))
+        return Response(KeyOutput(key).data)
+
+
+class KeyResume(AdminView):
+    @extend_schema(request=None, responses=KeyOutput)
+    def post(self, request: Request, key_id: str) -> Response:
+        key = get_object_or_404(Key, pk=key_id)
+        self.read(Input)
+        suspension.resume_key(self.actor, key)
+        return Response(KeyOutput(key).data)
 
 
 class KeySchedule(AdminView):

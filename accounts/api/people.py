@@ -31,9 +31,15 @@ class NewToken(Input):
 
 
 class TokenOutput(serializers.ModelSerializer[AdminToken]):
+    created_by = serializers.CharField(source="created_by.name", allow_null=True)
+    suspended = serializers.SerializerMethodField()
+
     class Meta:
         model = AdminToken
         exclude = ["secret_hash", "user"]
+
+    def get_suspended(self, token: AdminToken) -> bool:
+        return not token.revoked_at and tokens.is_suspended(token)
 
 
 class CreatedToken(TokenOutput):
@@ -87,7 +93,7 @@ class TokenList(AdminView):
     def get(self, request: Request, name: str) -> Response:
         user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
         rights.require(rights.may_list_credentials(self.actor, user), "list someone else's tokens")
-        return self.listing(user.tokens.order_by("created_at"), TokenOutput)
+        return self.listing(user.tokens.select_related("created_by").order_by("created_at"), TokenOutput)
 
     @extend_schema(request=NewToken, responses={201: CreatedToken})
     def post(self, request: Request, name: str) -> Response:

@@ -12,7 +12,7 @@ from accounts.identity import linking, reused_names
 from accounts.identity.models import LinkRequest
 from accounts.identity.refusals import NeedsConfirmation
 from accounts.services import people
-from accounts.services.base import check_active, locked_transaction
+from accounts.services.base import check_active, locked_as, locked_transaction
 
 # The most requests from sign-ins that are kept for one person. A further one replaces the oldest.
 MAX_SIGN_INS = 10
@@ -38,8 +38,8 @@ def waiting_for(actor: Actor) -> QuerySet[LinkRequest]:
 
 def confirm(actor: Actor, request: LinkRequest) -> None:
     """A sign-in's subject is linked now. A push is accepted when the provider sends it again."""
-    rights.require(rights.may_manage_users(actor), "link users")
-    with locked_transaction(request.user):
+    with locked_as(actor, request.user) as actor:
+        rights.require(rights.may_manage_users(actor), "link users")
         check_active(request.user)
         if request.is_from_scim:
             LinkRequest.objects.filter(pk=request.pk).update(confirmed_at=timezone.now())
@@ -50,8 +50,8 @@ def confirm(actor: Actor, request: LinkRequest) -> None:
 
 def reject(actor: Actor, request: LinkRequest) -> None:
     """For a push, the person here is renamed, so that the provider's next try creates a new one."""
-    rights.require(rights.may_manage_users(actor), "link users")
-    with locked_transaction(request.user):
+    with locked_as(actor, request.user) as actor:
+        rights.require(rights.may_manage_users(actor), "link users")
         _record(actor, "user.link_rejected", request)
         LinkRequest.objects.filter(pk=request.pk).delete()
         if request.is_from_scim and request.user.name.lower() == request.name.lower():

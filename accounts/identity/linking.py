@@ -10,8 +10,8 @@ from accounts.identity.models import Identity, LinkRequest, Session
 from accounts.identity.refusals import NeedsConfirmation, SignInRefused
 from accounts.identity.subjects import ProviderSubject
 from accounts.models import User
-from accounts.services import people
-from accounts.services.base import conflict, locked_transaction
+from accounts.services import people, provider_groups
+from accounts.services.base import conflict, locked_as, locked_transaction
 
 
 def identity_of(subject: ProviderSubject) -> Identity | None:
@@ -45,8 +45,8 @@ def note_address(subject: ProviderSubject) -> None:
 
 def link(actor: Actor, user: User, issuer: str, subject: str, address: str = "") -> Identity:
     """An admin's word that the subject is this person."""
-    rights.require(rights.may_manage_users(actor), "link users")
-    with locked_transaction(user):
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "link users")
         at_issuer = Identity.objects.filter(issuer=issuer)
         if identity := at_issuer.filter(subject=subject).first():
             if identity.user != user:
@@ -59,11 +59,12 @@ def link(actor: Actor, user: User, issuer: str, subject: str, address: str = "")
 
 def unlink(actor: Actor, user: User) -> None:
     """Lets another subject be linked to this person, as after a provider is rebuilt."""
-    rights.require(rights.may_manage_users(actor), "unlink users")
-    with locked_transaction():
+    with locked_as(actor) as actor:
+        rights.require(rights.may_manage_users(actor), "unlink users")
         for identity in user.identities.all():
             _remove(actor, identity)
         user.sessions.filter(method=Session.Method.SSO).delete()
+        provider_groups.forget(actor, user)
         announce(Change("user", str(user.pk)))
 
 

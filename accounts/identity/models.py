@@ -23,6 +23,8 @@ class Session(models.Model):
     method = models.CharField(max_length=16, choices=Method)
     user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="sessions")
     token = models.ForeignKey(AdminToken, models.CASCADE, null=True, blank=True, related_name="+")
+    # Who made the one-time link that began it.
+    link_made_by = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="+")
     # An HMAC of the master key, or of the person's password field. The session ends when that changes.
     fingerprint = models.CharField(max_length=64)
     # The claims that matched a `role` block. Roles are derived on each request, so edited blocks apply.
@@ -41,6 +43,7 @@ class LoginLink(models.Model):
 
     secret_hash = models.CharField(primary_key=True, max_length=64, editable=False)
     user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="+")
+    made_by = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="+")
     fingerprint = models.CharField(max_length=64)
     expires_at = models.DateTimeField(db_index=True)
 

@@ -9,12 +9,13 @@ from cryptography.fernet import Fernet
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from accounts import audit, credentials, rights
+from accounts import audit, credentials, rights, standing
 from accounts.actor import Actor
 from accounts.identity import sso_roles
 from accounts.identity.models import LoginLink, Session, SpentState
-from accounts.models import AdminToken, User
-from accounts.services.base import check_active, locked_transaction
+from accounts.models import User
+from accounts.services.base import check_active, locked_as, locked_transaction
+from accounts.services.tokens import working_token
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
 
@@ -54,13 +55,17 @@ def start_session(
 
 
 def find_session(secret: str) -> Session | None:
-    live = Session.objects.select_related("user").filter(expires_at__gt=timezone.now())
-    session = live.filter(pk=credentials.digest(secret)).first() if secret else None
+    return _valid_session(credentials.digest(secret)) if secret else None
+
+
+def _valid_session(secret_hash: str) -> Session | None:
+    live = Session.objects.select_related("user", "link_made_by").filter(expires_at__gt=timezone.now())
+    session = live.filter(pk=secret_hash).first()
     if session is None or not _is_still_valid(session.method, session.user, session.fingerprint):
         return None
-    if session.token_id and not AdminToken.objects.live().filter(pk=session.token_id).exists():
+    if session.token_id and not working_token(pk=session.token_id):
         return None
-    return session
+    return session if standing.may_know_secret(session.link_made_by, session.user) else None
 
 
 def end_session(session: Session, request_id: str) -> None:
@@ -70,6 +75,14 @@ def end_session(session: Session, request_id: str) -> None:
 
 
 def actor_of(session: Session, surface: str, request_id: str) -> Actor:
+    def read_again() -> Actor | None:
+        current = _valid_session(session.pk)
+        return actor_of(current, surface, request_id) if current else None
+
+    return replace(_actor_with_roles(session, surface, request_id), read_again=read_again)
+
+
+def _actor_with_roles(session: Session, surface: str, request_id: str) -> Actor:
     if session.user is None:
         name = "master key" if session.method == Session.Method.MASTER_KEY else "operator"
         return Actor.operator(name, surface, request_id)
@@ -85,14 +98,15 @@ def id_token_of(session: Session, secret: str) -> str:
 
 def create_login_link(actor: Actor, user: User | None = None) -> str:
     """Returns the link's secret."""
-    rights.require(rights.may_manage_users(actor), "create login links")
     secret = credentials.new_secret("")
-    with locked_transaction(user):
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "create login links")
         check_active(user)
         _delete_expired()
         link = LoginLink.objects.create(
             secret_hash=credentials.digest(secret),
             user=user,
+            made_by=actor.user,
             fingerprint=_fingerprint(Session.Method.LINK, user),
             expires_at=timezone.now() + LOGIN_LINK_LIFETIME,
         )
@@ -103,10 +117,10 @@ def create_login_link(actor: Actor, user: User | None = None) -> str:
 
 def use_login_link(secret: str) -> LoginLink | None:
     live = LoginLink.objects.filter(pk=credentials.digest(secret), expires_at__gt=timezone.now())
-    link = live.select_related("user").first()
+    link = live.select_related("user", "made_by").first()
     # If two requests use the link at once, only one of them deletes the row.
     if link and live.delete()[0] and _is_still_valid(Session.Method.LINK, link.user, link.fingerprint):
-        return link
+        return link if standing.may_know_secret(link.made_by, link.user) else None
     return None
 
 

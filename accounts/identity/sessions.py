@@ -2,7 +2,7 @@
 
 Signing in and out write the cookie onto the response that they are given, typically a redirect.
 A session ends at sign-out, after `sso.session_ttl` (8 hours), when its person is disabled or deactivated,
-and when the token or master key that began it is no longer valid.
+and when the token, link or master key that began it is no longer valid.
 """
 
 from collections.abc import Mapping
@@ -19,8 +19,8 @@ from accounts.actor import Actor
 from accounts.identity import origins, session_store, sso
 from accounts.identity.models import Session
 from accounts.identity.refusals import SignInRefused, counting_failures
-from accounts.models import AdminToken, User
-from accounts.services.tokens import is_master_key, user_of_token
+from accounts.models import User
+from accounts.services.tokens import find_token, is_master_key
 from llmflow.core.http import GatewayRequest
 from llmflow.core.request_ids import new_request_id
 
@@ -77,9 +77,8 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> No
         raise SignInRefused(_CROSS_SITE)
     secret = secret.strip()
     with counting_failures(request):
-        if user := user_of_token(secret):
-            token = AdminToken.objects.get(secret_hash=credentials.digest(secret))
-            return begin(request, response, Session.Method.TOKEN, user, token=token)
+        if token := find_token(secret):
+            return begin(request, response, Session.Method.TOKEN, token.user, token=token)
         if is_master_key(secret):
             return begin(request, response, Session.Method.MASTER_KEY, None)
         if secret.startswith(credentials.KEY_PREFIX):
@@ -92,7 +91,7 @@ def redeem_link(request: HttpRequest, response: HttpResponseBase, secret: str) -
     with counting_failures(request):
         if not (link := session_store.use_login_link(secret)):
             raise SignInRefused("This link has been used or has expired. `llmflow login-link` makes another.")
-    begin(request, response, Session.Method.LINK, link.user)
+    begin(request, response, Session.Method.LINK, link.user, link_made_by=link.made_by)
 
 
 def begin(

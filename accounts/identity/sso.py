@@ -21,6 +21,7 @@ from accounts.identity.refusals import SignInRefused
 from accounts.identity.subjects import ProviderSubject, subject_of
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_id_token
 from accounts.models import User
+from accounts.services import provider_groups
 from accounts.services.base import locked_transaction
 from llmflow.core import config
 from llmflow.core.config.schema.identity import Sso
@@ -92,6 +93,7 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
     claims: TokenClaims = {}
     # The person whose sign-in link this browser has used.
     link_holder: User | None = None
+    _lacks_userinfo = False
 
     def get_token(self, payload: dict[str, Any]) -> dict[str, Any]:
         form = payload | {"redirect_uri": self.sso.redirect_url}
@@ -139,6 +141,7 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
             if lookup(payload, self.sso.username_claim) is None:
                 raise
             logger.warning("signing in on the ID token's claims alone: %s", error)
+            self._lacks_userinfo = True
             return payload
         if userinfo.get("sub") != payload["sub"]:
             raise InvalidToken("userinfo describes another subject")
@@ -158,6 +161,21 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
         except SignInRefused as refusal:
             refusal_audit.record_refusal(actor, subject, str(refusal))
             raise
+        finally:
+            self._note_groups(actor, subject)
+
+    def _note_groups(self, actor: Actor, subject: ProviderSubject) -> None:
+        """After a refusal too, since that is how the gateway learns that someone has left their groups."""
+        if not (identity := linking.identity_of(subject)) or identity.user.disabled:
+            return
+        unknown = {
+            claim
+            for claim in {block.claim for block in self.sso.roles}
+            if is_withheld(self.claims, claim)
+            or (self._lacks_userinfo and lookup(self.claims, claim) is None)
+        }
+        matched = sso_roles.matched_claims(self.sso, self.claims)
+        provider_groups.note_sign_in(actor, identity.user, matched, unknown)
 
     def _person_with_a_role(self, actor: Actor, subject: ProviderSubject) -> User:
         """A refusal rolls back the new identity and person, so that a failed sign-in creates no account."""

@@ -13,7 +13,8 @@ from accounts.identity.subjects import ProviderSubject, subject_of
 from accounts.models import Key, Names, Project, RoleBinding, Team, User
 from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
 from accounts.roles import Role
-from accounts.services.base import conflict, locked_transaction
+from accounts.services import provider_groups
+from accounts.services.base import conflict, locked_as, locked_transaction
 from accounts.services.tree import create_project
 from llmflow.core.config.schema.identity import Jwt, TeamMapping
 
@@ -22,26 +23,37 @@ NAME = "access tokens"
 _ACTOR = Actor.operator("access token", "system")
 
 
+class _NoMapMatches(SignInRefused):
+    pass
+
+
 def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
-    """Verify the claims first. It writes only if the person is new, or their team or limits have changed."""
+    """Verify the claims first. It writes once a day, and if the person, team or limits are new."""
     subject = subject_of(claims, settings)
     linked = Key.objects.filter(
         owner__identities__issuer=subject.issuer, owner__identities__subject=subject.id
     )
     key = linked.select_related("team__org", "project", "owner").filter(pk=_key_id(subject)).first()
-    if key is None or _has_new_owner(key, subject) or _is_out_of_date(key, settings, claims):
-        with link_requests.recording():
-            key = _bring_up_to_date(settings, claims, subject)
-    else:
-        linking.note_address(subject)
+    try:
+        if key is None or _has_new_owner(key, subject) or _is_out_of_date(key, settings, claims):
+            with link_requests.recording():
+                key = _bring_up_to_date(settings, claims, subject)
+        else:
+            linking.note_address(subject)
+    except _NoMapMatches:
+        if key and key.owner:
+            provider_groups.note_access_token(_ACTOR, key.owner, None)
+        raise
     if not (caller := caller_of(key)):
         raise SignInRefused(f"{key} of {key.owner} is revoked, or its person, project or team is disabled")
+    if key.owner:
+        provider_groups.note_access_token(_ACTOR, key.owner, key.team)
     return caller
 
 
 def restore_key(actor: Actor, key: Key) -> None:
     """Undoes a synthetic key's revocation. It cannot be replaced, as its ID is derived from the subject."""
-    with locked_transaction(key):
+    with locked_as(actor, key) as actor:
         rights.require(rights.may_administer_keys(actor, key.team), "restore this key")
         if not key.is_synthetic:
             raise conflict("id", "Only a key that stands for access tokens can be restored. Create another.")
@@ -74,11 +86,12 @@ def _mapping(settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMappi
                 return mapping
     if withheld:
         raise SignInRefused(f"the provider withheld the groups of {user}, and SCIM gives them no mapped team")
-    raise SignInRefused(f"no map block matches {user}, whose claims are {sorted(claims)!s:.500}")
+    raise _NoMapMatches(f"no map block matches {user}, whose claims are {sorted(claims)!s:.500}")
 
 
-def _limits(settings: Jwt) -> dict[str, int | None]:
-    return {limit: getattr(settings, limit) or None for limit in LIMITS}
+def _limits(settings: Jwt, key: Key) -> dict[str, int | None]:
+    """A 0, which only a start lets through, lifts no limit that the key has."""
+    return {limit: getattr(key if getattr(settings, limit) == 0 else settings, limit) for limit in LIMITS}
 
 
 def _describe(key: Key) -> dict[str, Any]:
@@ -88,7 +101,7 @@ def _describe(key: Key) -> dict[str, Any]:
 
 def _is_out_of_date(key: Key, settings: Jwt, claims: TokenClaims) -> bool:
     mapping = _mapping(settings, claims, key.owner)
-    return _describe(key) != {"team": mapping.team, "project": mapping.project, **_limits(settings)}
+    return _describe(key) != {"team": mapping.team, "project": mapping.project, **_limits(settings, key)}
 
 
 def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: ProviderSubject) -> Key:
@@ -102,7 +115,7 @@ def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: ProviderSubje
         mapping = _mapping(settings, claims, owner)
         key = key or Key(id=_key_id(subject), name=NAME)
         key.owner, (key.team, key.project) = owner, _team_and_project(mapping)
-        for limit, value in _limits(settings).items():
+        for limit, value in _limits(settings, key).items():
             setattr(key, limit, value)
         # Caches are not told: a cached token should keep the team that its own claims map to.
         if (after := _describe(key) | {"owner": owner}) != before:

@@ -1,5 +1,5 @@
 from accounts.models.audit import AuditEntry, AuditHead
 from accounts.models.keys import Key, RotationSchedule
 from accounts.models.names import Names
-from accounts.models.people import AdminToken, RoleBinding, User
+from accounts.models.people import AdminToken, ProviderGroups, RoleBinding, User
 from accounts.models.tree import Organisation, Project, Team

@@ -31,6 +31,29 @@ def _secret_hash() -> "models.CharField[str | None, str | None]":
     return models.CharField(max_length=64, unique=True, null=True, blank=True, editable=False)
 
 
+class Rank(models.IntegerChoices):
+    """From where someone acts on a key. A suspension is never lifted from below."""
+
+    OWNER = 1, "its owner"
+    TEAM = 2, "an admin of its team"
+    ORG = 3, "an admin of its organisation"
+    GATEWAY = 4, "a gateway admin"
+
+
+class Reach(models.IntegerChoices):
+    """What a person's roles let them do in a team."""
+
+    NOTHING = 0
+    READ = 1
+    MAKE_KEYS = 2
+
+
+class RoleProblem(models.TextChoices):
+    NONE = "", ""
+    NO_ROLE = "no_role", "Its owner lost their role in its team. It resumes when they regain one."
+    LAPSED = "lapsed", "Its owner has not signed in for 90 days. It resumes at their next sign-in."
+
+
 class KeyQuerySet(models.QuerySet["Key"]):
     def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
@@ -40,6 +63,14 @@ class KeyQuerySet(models.QuerySet["Key"]):
 
     def live(self) -> Self:
         return self.filter(revoked_at=None).exclude(expires_at__lte=timezone.now())
+
+    def unsuspended(self) -> Self:
+        return self.filter(suspended_at=None, role_problem=RoleProblem.NONE)
+
+    def known_to(self, user: User) -> Self:
+        """The live keys, other than their own, for which the person was given a secret that still works."""
+        in_grace = Q(previous_secret_given_to=user, previous_expires_at__gt=timezone.now())
+        return self.live().filter(Q(secret_given_to=user) | in_grace).exclude(owner=user)
 
 
 class Key(models.Model):
@@ -56,6 +87,11 @@ class Key(models.Model):
     # The secret that a rotation replaced, and the one that a scheduled rotation is writing to Vault.
     previous_secret_hash = _secret_hash()
     next_secret_hash = _secret_hash()
+    # Who was shown each secret. Null for the operator, and for a secret that went to Vault.
+    secret_given_to = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="+")
+    previous_secret_given_to = models.ForeignKey(
+        User, models.PROTECT, null=True, blank=True, related_name="+"
+    )
     team = models.ForeignKey(Team, models.PROTECT, related_name="keys")
     project = models.ForeignKey(Project, models.PROTECT, null=True, blank=True, related_name="keys")
     owner = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="keys")
@@ -72,6 +108,15 @@ class Key(models.Model):
     rotated_at = models.DateTimeField(null=True, blank=True)
     previous_expires_at = models.DateTimeField(null=True, blank=True)
     revoked_at = models.DateTimeField(null=True, blank=True)
+    # A suspension by hand. It is apart from `role_problem`, so that ending one leaves the other in force.
+    suspended_at = models.DateTimeField(null=True, blank=True)
+    suspended_by = models.PositiveSmallIntegerField(choices=Rank, null=True, blank=True)
+    suspension_note = models.CharField(max_length=200, blank=True)
+    # The furthest that the owner has reached into the team while holding the key. With less, it is suspended.
+    needs_reach = models.PositiveSmallIntegerField(choices=Reach, default=Reach.NOTHING)
+    role_problem = models.CharField(max_length=16, choices=RoleProblem, blank=True)
+    # Set while the key rests on the identity provider's groups alone.
+    lapses_at = models.DateTimeField(null=True, blank=True)
 
     objects = KeyQuerySet.as_manager()
 
@@ -81,6 +126,19 @@ class Key(models.Model):
     @property
     def is_synthetic(self) -> bool:
         return self.id.startswith(SYNTHETIC_PREFIX)
+
+    @property
+    def suspended_for(self) -> str | None:
+        """One of "admin", "owner" and the `RoleProblem`s, or None if the key is not suspended."""
+        if self.suspended_by:
+            return "owner" if self.suspended_by == Rank.OWNER else "admin"
+        return self.role_problem or None
+
+    @property
+    def why_suspended(self) -> str:
+        """For whoever holds the key, so it names nobody and leaves out the note."""
+        by_hand = f"It was suspended by {Rank(self.suspended_by).label}." if self.suspended_by else ""
+        return f"{by_hand} {RoleProblem(self.role_problem).label}".strip()
 
     def ceiling(self, limit: str) -> int | None:
         """The highest value that the key's owner may give one of `LIMITS`; None if there is no bound."""

@@ -1,4 +1,5 @@
 import secrets
+from collections.abc import Iterable
 from typing import Self
 
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
@@ -36,6 +37,9 @@ class UserQuerySet(models.QuerySet["User"]):
     def named(self, name: str) -> Self:
         """Matches the name in any case, with an expression that can use the unique index."""
         return self.alias(folded=Lower("name")).filter(folded=Lower(Value(name)))
+
+    def named_any(self, names: Iterable[str]) -> Self:
+        return self.alias(folded=Lower("name")).filter(folded__in=[name.lower() for name in names])
 
 
 UserManager = BaseUserManager.from_queryset(UserQuerySet)
@@ -103,6 +107,29 @@ class RoleBinding(models.Model):
         return self.team or self.org
 
 
+class ProviderGroups(models.Model):
+    """What the identity provider last said of a person's groups. Their own keys can rest on it."""
+
+    class Source(models.TextChoices):
+        SSO = "sso"
+        JWT = "jwt"
+
+    user = models.ForeignKey(User, models.CASCADE, related_name="provider_groups")
+    source = models.CharField(max_length=8, choices=Source)
+    # From a sign-in: the values of each claim that matched an `sso.role` block.
+    claims = models.JSONField(default=dict, blank=True)
+    # From an access token: the team of the `jwt.map` block that it matched.
+    team = models.ForeignKey(Team, models.CASCADE, null=True, blank=True, related_name="+")
+    lapses_at = models.DateTimeField()
+    notice_given = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["user", "source"], name="groups_once_for_a_source")]
+
+    def __str__(self) -> str:
+        return f"{self.user} by {self.source}"
+
+
 class AdminTokenQuerySet(models.QuerySet["AdminToken"]):
     def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
@@ -120,6 +147,8 @@ class AdminToken(models.Model):
     name = models.CharField(max_length=128, blank=True)
     secret_hash = models.CharField(max_length=64, unique=True, editable=False)
     user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+    # Whoever made it has seen its secret. Null for the operator.
+    created_by = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="tokens_made")
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, blank=True)

@@ -94,10 +94,11 @@ def _adjust(actor: Actor, users: list[int], rules: dict[str, set[TeamRole]]) -> 
     for user, person in people.items():
         names = set() if person.disabled else groups[user]
         wanted = {granted for name in names for granted in rules.get(name.removeprefix("/"), ())}
-        for role, team in held[person.pk] - wanted:
-            roles.remove_role(actor, person, role, team, source=SCIM)
         for role, team in wanted - held[person.pk]:
             roles.grant_role(actor, person, role, team, source=SCIM)
+        # Last, so that exchanging one role for another suspends no key.
+        for role, team in held[person.pk] - wanted:
+            roles.remove_role(actor, person, role, team, source=SCIM)
 
 
 def _rules(config: Config, *, warn: bool = False) -> dict[str, set[TeamRole]]:

@@ -4,13 +4,13 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from accounts import audit, credentials, rights
+from accounts import audit, credentials, rights, standing
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Project, Team, User
 from accounts.models.keys import LIMITS
 from accounts.services import cascade
-from accounts.services.base import check_active, check_expiry, conflict, locked_transaction
+from accounts.services.base import check_active, check_expiry, check_limit, conflict, locked_as
 
 EDITABLE = ("name", "tags", "expires_at", *LIMITS)
 
@@ -30,9 +30,9 @@ def create_key(
 ) -> tuple[Key, str]:
     """Returns the key and its secret, which is stored nowhere. A key that a member creates is owned by them.
 
-    A limit of 0 means none. In a key with an owner, a limit that is left out is the team's member limit.
+    In a key with an owner, a limit that is left out is the team's member limit.
     """
-    with locked_transaction(team, project, owner):
+    with locked_as(actor, team, project, owner) as actor:
         rights.require(rights.may_create_key(actor, team), f"create keys for {team}")
         check_active(team)
         if project and (project.team != team or project.disabled):
@@ -45,7 +45,10 @@ def create_key(
             setattr(key, field, key.ceiling(field))
         _set_limits(actor, key, {field: limit for field, limit in limits.items() if limit is not None})
         secret = credentials.new_secret(credentials.KEY_PREFIX)
-        key.secret_hash = credentials.digest(secret)
+        key.secret_hash, key.secret_given_to = credentials.digest(secret), actor.user
+        if key.owner:
+            held = standing.roles_held([key.owner.pk])[key.owner.pk]
+            key.needs_reach, key.role_problem, key.lapses_at = standing.judge(held, team.org.name, team.name)
         key.clean_fields()
         key.save(force_insert=True)
         after = _describe(key, ("project", "owner", *EDITABLE))
@@ -54,12 +57,12 @@ def create_key(
 
 
 def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
-    """Takes any of `EDITABLE`. None, or a limit of 0, lifts a limit or the expiry."""
+    """Takes any of `EDITABLE`. None lifts a limit or the expiry."""
     if unknown := set(changes) - set(EDITABLE):
         raise ValidationError({min(unknown): "This cannot be changed."})
     if "tags" in changes:
         changes["tags"] = sorted(set(changes["tags"]))
-    with locked_transaction(key):
+    with locked_as(actor, key) as actor:
         check_changeable(key, rights.may_edit_key(actor, key), "edit this key")
         changes = {field: value for field, value in changes.items() if value != getattr(key, field)}
         before = _describe(key, list(changes))
@@ -77,10 +80,10 @@ def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
 
 
 def revoke_key(actor: Actor, key: Key) -> None:
-    with locked_transaction(key):
+    with locked_as(actor, key) as actor:
         rights.require(rights.may_revoke_key(actor, key), "revoke this key")
         if not key.revoked_at:
-            cascade.revoke(actor, key)
+            cascade.revoke(actor, [key])
             announce(Change("key", key.id))
 
 
@@ -98,8 +101,6 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
             raise ValidationError({"owner": "There is no such active person. Give them a role first."})
         return chosen
     rights.require(chosen in (None, actor.user), "create keys for someone else")
-    # The member may have been disabled since their request was authenticated.
-    rights.require(User.objects.filter(name=actor.name, disabled_at=None).exists(), "create keys")
     most = team.member_limits.get("max_keys")
     if most and team.keys.live().filter(owner=actor.user).exclude(secret_hash=None).count() >= most:
         raise ValidationError(f"A member of {team} may have {most} live key(s). Revoke one first.")
@@ -108,11 +109,12 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
 
 def _set_limits(actor: Actor, key: Key, limits: Mapping[str, int | None]) -> None:
     for field, limit in limits.items():
+        check_limit(field, limit)
         if rights.may_administer_keys(actor, key.team):
-            key.granted_limits[field] = limit or None
+            key.granted_limits[field] = limit
         elif key.exceeds_ceiling(field, limit):
             raise ValidationError({field: f"The team's admins allow at most {key.ceiling(field)}."})
-        setattr(key, field, limit or None)
+        setattr(key, field, limit)
 
 
 def _check_member_changes(key: Key, changes: Mapping[str, Any]) -> None:

@@ -5,18 +5,19 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import User
 from accounts.services import cascade
-from accounts.services.base import conflict, locked_transaction
+from accounts.services.base import conflict, locked_as
 
 
 def create_user(actor: Actor, name: str) -> User:
     """Given the name of a disabled person, it restores them, without roles, tokens or keys."""
-    rights.require(rights.may_create_users(actor), "create users")
-    user = User(name=name, created_by=actor.user)
-    user.clean_fields()
-    with locked_transaction():
+    with locked_as(actor) as actor:
+        rights.require(rights.may_create_users(actor), "create users")
+        user = User(name=name, created_by=actor.user)
+        user.clean_fields()
         if known := User.objects.named(name).first():
             if not (known.disabled_at and rights.may_manage_users(actor)):
                 raise conflict("name", "Someone has this name already.")
+            cascade.check_finished(known)
             user, user.disabled_at = known, None
         user.save()
         audit.record(actor, "user.created", user, after={"name": user.name})
@@ -24,11 +25,22 @@ def create_user(actor: Actor, name: str) -> User:
     return user
 
 
+def create_users(actor: Actor, names: list[str]) -> list[User]:
+    """Call it under the lock, with names that nobody has."""
+    rights.require(rights.may_create_users(actor), "create users")
+    users = [User(name=name, created_by=actor.user) for name in names]
+    for user in users:
+        user.clean_fields(exclude={"created_by"})
+    User.objects.bulk_create(users)
+    audit.record_all(actor, [audit.Event("user.created", user, after={"name": user.name}) for user in users])
+    return users
+
+
 def rename_user(actor: Actor, user: User, name: str) -> None:
     """The person keeps their roles, tokens, keys and history."""
-    rights.require(rights.may_manage_users(actor), "rename users")
-    User(name=name).clean_fields()
-    with locked_transaction(user):
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "rename users")
+        User(name=name).clean_fields()
         if User.objects.named(name).exclude(pk=user.pk).exists():
             raise conflict("name", "Someone has this name already.")
         if name != user.name:
@@ -39,20 +51,20 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
 
 
 def disable_user(actor: Actor, user: User) -> None:
-    """For admins; no identity provider can undo it. Keys that the person made but does not own stay."""
-    rights.require(rights.may_manage_users(actor), "disable users")
-    with locked_transaction(user):
+    """For admins; no identity provider can undo it. Keys that are only `known_to` the person stay."""
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "disable users")
         if not user.disabled_at:
             user.disabled_at = timezone.now()
             _end_access(actor, user, "user.disabled")
-            cascade.revoke_keys(actor, user.keys.all())
-            cascade.remove_roles(actor, user.bindings.all())
+            user.provider_groups.all().delete()
+            cascade.empty(actor, user)
 
 
 def deactivate_user(actor: Actor, user: User) -> None:
     """For the identity provider. The person's keys and roles are only suspended, since it may be undone."""
-    rights.require(rights.may_manage_users(actor), "deactivate users")
-    with locked_transaction(user):
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "deactivate users")
         if not user.deactivated_at:
             user.deactivated_at = timezone.now()
             _end_access(actor, user, "user.deactivated")
@@ -60,8 +72,8 @@ def deactivate_user(actor: Actor, user: User) -> None:
 
 def reactivate_user(actor: Actor, user: User) -> None:
     """Undoes `deactivate_user`. Someone whom an admin disabled stays disabled."""
-    rights.require(rights.may_manage_users(actor), "reactivate users")
-    with locked_transaction(user):
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "reactivate users")
         if user.deactivated_at:
             user.deactivated_at = None
             user.save(update_fields=["deactivated_at"])
@@ -74,5 +86,5 @@ def _end_access(actor: Actor, user: User, action: str) -> None:
     user.set_unusable_password()
     user.save()
     audit.record(actor, action, user)
-    cascade.revoke_tokens(actor, user.tokens.all())
+    cascade.revoke_tokens(actor, user.tokens.all() | user.tokens_made.all())
     announce(Change("user", str(user.pk)))

@@ -1,15 +1,17 @@
 """Sets allowlists of networks, a team's models, and the limits on its members' keys."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from django.core.exceptions import ValidationError
+from django.db.models import Q, QuerySet
 
 from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, Organisation, Team
 from accounts.models.keys import LIMITS
-from accounts.services.base import check_active, locked_transaction
+from accounts.services.base import BATCH_SIZE, check_active, check_limit, in_batches, locked_as
 from llmflow.core import config
 from llmflow.core.config import values
 from llmflow.core.config.problems import suggestion
@@ -20,7 +22,7 @@ MEMBER_LIMITS = (*LIMITS, "max_keys")
 
 def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequence[str]) -> None:
     """An empty list lets every network call."""
-    with locked_transaction(target):
+    with locked_as(actor, target) as actor:
         rights.require(rights.may_set_allowlist(actor, target), f"set the allowlist of {target}")
         before, after = {"cidrs": target.allowlist}, {"cidrs": _networks(cidrs)}
         if after != before:
@@ -34,7 +36,7 @@ def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequen
 
 def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
     """An empty list allows every model. An alias is stored as the model that it names."""
-    with locked_transaction(team):
+    with locked_as(actor, team) as actor:
         rights.require(rights.may_configure_team(actor, team), f"choose the models of {team}")
         check_active(team)
         before = {"models": team.allowed_models}
@@ -47,29 +49,44 @@ def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
 
 
 def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
-    """Replaces all of `MEMBER_LIMITS` (absent or 0 means none), and lowers members' keys that exceed them."""
-    with locked_transaction(team):
+    """Replaces all of `MEMBER_LIMITS` (absent means none), and lowers members' keys that exceed them."""
+    with locked_as(actor, team) as actor:
         rights.require(rights.may_configure_team(actor, team), f"set the members' limits of {team}")
         check_active(team)
         before = team.member_limits
-        after = {name: limit for name, limit in limits.items() if limit}
+        after = {name: limit for name, limit in limits.items() if limit is not None}
         for name, limit in after.items():
-            if name not in MEMBER_LIMITS or limit < 0:
+            if name not in MEMBER_LIMITS:
                 raise ValidationError({name: f"Give {', '.join(MEMBER_LIMITS)} as positive numbers."})
+            check_limit(name, limit)
         if after != before:
             team.member_limits = after
             team.save(update_fields=["member_limits"])
             audit.record(actor, "team.member_limits_set", team, within=team, before=before, after=after)
-            for key in team.keys.filter(revoked_at=None).exclude(owner=None).exclude(secret_hash=None):
-                _lower_to_ceilings(actor, key)
-            announce(Change("team", team.name))
+            in_batches(partial(lower_keys, actor, team))
 
 
-def _lower_to_ceilings(actor: Actor, key: Key) -> None:
-    before = {name: getattr(key, name) for name in LIMITS if key.exceeds_ceiling(name, getattr(key, name))}
-    if after := {name: key.ceiling(name) for name in before}:
+def keys_over_member_limits(team: Team) -> QuerySet[Key]:
+    over = Q(pk__in=[])
+    for name in team.member_limits.keys() & LIMITS:
+        is_higher = Q((name, None)) | Q((f"{name}__gt", team.member_limits[name]))
+        over |= is_higher & ~Q(granted_limits__has_key=name)
+    return team.keys.filter(over, revoked_at=None).exclude(owner=None).exclude(secret_hash=None)
+
+
+def lower_keys(actor: Actor, team: Team) -> bool:
+    """A `Batch` that brings members' keys down to the team's member limits."""
+    team.refresh_from_db()
+    keys, events = list(keys_over_member_limits(team)[:BATCH_SIZE]), []
+    for key in keys:
+        limits = {name: getattr(key, name) for name in LIMITS}
+        before = {name: limit for name, limit in limits.items() if key.exceeds_ceiling(name, limit)}
+        after = {name: key.ceiling(name) for name in before}
         Key.objects.filter(pk=key.pk).update(**after)
-        audit.record(actor, "key.edited", key, within=key.team, before=before, after=after)
+        events.append(audit.Event("key.edited", key, team, before, after))
+    audit.record_all(actor, events)
+    announce(Change("team", team.name))
+    return len(keys) == BATCH_SIZE
 
 
 def _networks(cidrs: Sequence[str]) -> list[str]:

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -7,8 +8,8 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Organisation, RoleBinding, Team, User
 from accounts.roles import Role
-from accounts.services import cascade
-from accounts.services.base import check_active, conflict, locked_transaction
+from accounts.services import cascade, people, provider_groups, suspension
+from accounts.services.base import check_active, conflict, locked_as
 
 MANUAL = RoleBinding.Source.MANUAL
 
@@ -17,7 +18,7 @@ def grant_role(
     actor: Actor, user: User, role: str, scope: Organisation | Team | None = None, *, source: str = MANUAL
 ) -> RoleBinding:
     """Without a scope, the role is on the whole gateway. Granting it twice is harmless."""
-    with locked_transaction(user, scope):
+    with locked_as(actor, user, scope) as actor:
         _check(actor, role, scope, source, "grant")
         check_active(scope)
         if user.disabled_at:
@@ -27,19 +28,47 @@ def grant_role(
             after = {"role": role, "source": source}
             audit.record(actor, "user.role_granted", user, within=scope, after=after)
             announce(Change("user", str(user.pk)))
+            suspension.follow_roles(actor, user)
     return binding
+
+
+def grant_to_all(actor: Actor, names: Sequence[str], role: str, scope: Organisation | Team) -> int:
+    """Gives the role to all of the people or to none, in a few queries. Returns how many are new."""
+    with locked_as(actor, scope) as actor:
+        _check(actor, role, scope, MANUAL, "grant")
+        check_active(scope)
+        known = list(User.objects.named_any(names))
+        if disabled := next((user for user in known if user.disabled_at), None):
+            raise ValidationError({"user": f"{disabled} is disabled."})
+        taken = {user.name.lower() for user in known}
+        unknown = {name.lower(): name for name in names if name.lower() not in taken}
+        created = people.create_users(actor, list(unknown.values())) if unknown else []
+        columns = {"role": role, "source": MANUAL, **_columns(scope)}
+        holders = set(RoleBinding.objects.filter(**columns).values_list("user", flat=True))
+        added = [user for user in known + created if user.pk not in holders]
+        RoleBinding.objects.bulk_create(RoleBinding(user=user, **columns) for user in added)
+        after = {"role": role, "source": MANUAL}
+        audit.record_all(
+            actor, [audit.Event("user.role_granted", user, scope, after=after) for user in added]
+        )
+        suspension.follow_roles(actor, *added)
+    return len(created)
 
 
 def remove_role(
     actor: Actor, user: User, role: str, scope: Organisation | Team | None = None, *, source: str = MANUAL
 ) -> None:
-    """Removing a role that the person does not have is harmless."""
-    with locked_transaction(scope):
+    """Suspends the person's keys that rested on the role. Removing one that they do not have is harmless."""
+    with locked_as(actor, scope) as actor:
         _check(actor, role, scope, source, "remove")
         held = user.bindings.filter(role=role, **_columns(scope))
         if source == MANUAL and held.exists() and not held.filter(source=MANUAL).exists():
             raise conflict("role", "The identity provider granted this role. Remove it from the group there.")
-        cascade.remove_roles(actor, held.filter(source=source))
+        if cascade.remove_roles(actor, held.filter(source=source)):
+            announce(Change("user", str(user.pk)))
+            if source != MANUAL and isinstance(scope, Team):
+                provider_groups.withdraw(user, role, scope)
+            suspension.follow_roles(actor, user)
 
 
 def _check(actor: Actor, role: str, scope: Organisation | Team | None, source: str, verb: str) -> None:

@@ -11,7 +11,7 @@ from accounts import audit, credentials, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, RotationSchedule
-from accounts.services.base import conflict, locked_transaction
+from accounts.services.base import conflict, locked_as, locked_transaction
 from accounts.services.keys import check_changeable
 from llmflow.core import config
 from llmflow.core.config.secret_references import VaultReference, vault_reference
@@ -27,7 +27,7 @@ RETRY_AFTER = timedelta(minutes=5)
 
 def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) -> str:
     """Returns the new secret. The one it replaces works until `key.previous_expires_at`."""
-    with locked_transaction(key):
+    with locked_as(actor, key) as actor:
         check_changeable(key, rights.may_edit_key(actor, key), "rotate this key")
         if not timedelta() <= grace_period <= MAX_GRACE:
             raise ValidationError({"grace_period": "Use at most 720h."})
@@ -41,7 +41,7 @@ def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) ->
 def schedule_rotation(
     actor: Actor, key: Key, *, every: timedelta, grace_period: timedelta, target: str
 ) -> RotationSchedule:
-    with locked_transaction(key):
+    with locked_as(actor, key) as actor:
         check_changeable(key, rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
         _check_periods(every, grace_period)
         _target_of(key, target)
@@ -59,7 +59,7 @@ def schedule_rotation(
 
 
 def clear_schedule(actor: Actor, key: Key) -> None:
-    with locked_transaction(key):
+    with locked_as(actor, key) as actor:
         rights.require(rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
         if schedule := RotationSchedule.objects.filter(key=key).first():
             audit.record(actor, "key.rotation_scheduled", key, within=key.team, before=_describe(schedule))
@@ -122,8 +122,10 @@ def _replace_secret(actor: Actor, key: Key, digest: str, grace_period: timedelta
     key.previous_secret_hash = key.secret_hash if grace_period else None
     key.previous_expires_at = key.rotated_at + grace_period
     key.secret_hash, key.next_secret_hash = digest, None
+    key.previous_secret_given_to, key.secret_given_to = key.secret_given_to, actor.user
     hashes = ["secret_hash", "previous_secret_hash", "next_secret_hash"]
-    key.save(update_fields=[*hashes, "previous_expires_at", "rotated_at"])
+    given_to = ["secret_given_to", "previous_secret_given_to"]
+    key.save(update_fields=[*hashes, *given_to, "previous_expires_at", "rotated_at"])
     after = {"previous_expires_at": key.previous_expires_at}
     audit.record(actor, "key.rotated", key, within=key.team, after=after)
     announce(Change("key", key.id))

@@ -1,15 +1,16 @@
 """Creates, revokes and recognises admin tokens, and recognises the master key."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
-from accounts import audit, credentials, rights
+from accounts import audit, credentials, rights, standing
 from accounts.actor import Actor
 from accounts.models import AdminToken, User
 from accounts.services import cascade
-from accounts.services.base import check_active, check_expiry, locked_transaction
+from accounts.services.base import check_active, check_expiry, locked_as
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
 
@@ -22,14 +23,14 @@ def create_token(
     actor: Actor, user: User, *, name: str = "", expires_at: datetime | None = None
 ) -> tuple[AdminToken, str]:
     """Returns the token and its secret, which is kept nowhere."""
-    rights.require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
-    check_expiry(expires_at)
-    with locked_transaction(user):
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
+        check_expiry(expires_at)
         check_active(user)
         if user.tokens.live().count() >= MAX_LIVE_TOKENS:
             raise ValidationError(f"{user} has {MAX_LIVE_TOKENS} tokens already. Revoke one first.")
         secret = credentials.new_secret(credentials.TOKEN_PREFIX)
-        token = AdminToken(user=user, name=name, expires_at=expires_at)
+        token = AdminToken(user=user, created_by=actor.user, name=name, expires_at=expires_at)
         token.secret_hash = credentials.digest(secret)
         token.full_clean()
         token.save(force_insert=True)
@@ -39,23 +40,38 @@ def create_token(
 
 
 def revoke_token(actor: Actor, token: AdminToken) -> None:
-    rights.require(rights.may_manage_tokens(actor, token.user), "revoke someone else's tokens")
-    with locked_transaction():
+    with locked_as(actor) as actor:
+        rights.require(rights.may_manage_tokens(actor, token.user), "revoke someone else's tokens")
         cascade.revoke_tokens(actor, AdminToken.objects.filter(pk=token.pk))
 
 
-def user_of_token(secret: str) -> User | None:
-    """The person whose token this is, if both are active. Updates the token's `last_used_at`."""
+def find_token(secret: str) -> AdminToken | None:
+    """The token with this secret, if it works. Updates its `last_used_at`."""
     if not secret.startswith(credentials.TOKEN_PREFIX):
         return None
-    live = AdminToken.objects.live().select_related("user")
-    token = live.filter(secret_hash=credentials.digest(secret)).first()
-    if token is None or token.user.disabled:
+    if not (token := working_token(secret_hash=credentials.digest(secret))):
         return None
     now = timezone.now()
     if not token.last_used_at or now - token.last_used_at >= USE_PRECISION:
         AdminToken.objects.filter(pk=token.pk).update(last_used_at=now)
-    return token.user
+    return token
+
+
+def working_token(**lookup: str) -> AdminToken | None:
+    token = AdminToken.objects.live().select_related("user", "created_by").filter(**lookup).first()
+    return token if token and not token.user.disabled and not is_suspended(token) else None
+
+
+def is_suspended(token: AdminToken) -> bool:
+    return not standing.may_know_secret(token.created_by, token.user)
+
+
+def actor_of(token: AdminToken, request_id: str) -> Actor:
+    def read_again() -> Actor | None:
+        current = working_token(pk=token.pk)
+        return actor_of(current, request_id) if current else None
+
+    return replace(Actor.for_user(token.user, "api", request_id), read_again=read_again)
 
 
 def is_master_key(secret: str) -> bool:

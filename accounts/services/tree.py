@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
 from accounts import audit, rights
 from accounts.actor import Actor
@@ -12,7 +11,7 @@ from accounts.changes import Change, announce
 from accounts.models import Names, Organisation, Project, Team
 from accounts.models.audit import MOVED
 from accounts.services import cascade
-from accounts.services.base import check_active, conflict, locked_transaction
+from accounts.services.base import check_active, conflict, locked_as, locked_transaction
 from llmflow.core.config import Config
 
 N = TypeVar("N", Organisation, Team, Project)
@@ -20,8 +19,8 @@ N = TypeVar("N", Organisation, Team, Project)
 
 def create_org(actor: Actor, name: str) -> Organisation:
     """Unless the configuration gives the organisation a share, it can only borrow."""
-    rights.require(rights.may_manage_orgs(actor), "create organisations")
-    with locked_transaction():
+    with locked_as(actor) as actor:
+        rights.require(rights.may_manage_orgs(actor), "create organisations")
         _refuse_former_name("org", name)
         org = _create(Organisation(name=name), Organisation.objects.all())
         audit.record(actor, "org.created", org, within=org, after={"name": name})
@@ -30,8 +29,8 @@ def create_org(actor: Actor, name: str) -> Organisation:
 
 
 def create_team(actor: Actor, org: Organisation, name: str) -> Team:
-    rights.require(rights.may_manage_teams(actor, org), f"create teams in {org}")
-    with locked_transaction(org):
+    with locked_as(actor, org) as actor:
+        rights.require(rights.may_manage_teams(actor, org), f"create teams in {org}")
         check_active(org)
         # Even a disabled team keeps its name, or its history would pass to another organisation.
         if Team.objects.filter(name=name).exclude(org=org).exists():
@@ -44,7 +43,7 @@ def create_team(actor: Actor, org: Organisation, name: str) -> Team:
 
 
 def create_project(actor: Actor, team: Team, name: str) -> Project:
-    with locked_transaction(team):
+    with locked_as(actor, team) as actor:
         rights.require(rights.may_configure_team(actor, team), f"create projects in {team}")
         check_active(team)
         project = _create(Project(name=name, team=team), team.projects.all())
@@ -54,32 +53,31 @@ def create_project(actor: Actor, team: Team, name: str) -> Project:
 
 
 def disable_org(actor: Actor, org: Organisation) -> None:
-    rights.require(rights.may_manage_orgs(actor), "disable organisations")
-    with locked_transaction(org):
-        if _disable(actor, org, "org.disabled", within=org):
-            for team in org.teams.filter(disabled_at=None):
-                disable_team(actor, team)
-            cascade.remove_roles(actor, org.bindings.all())
+    with locked_as(actor, org) as actor:
+        rights.require(rights.may_manage_orgs(actor), "disable organisations")
+        if not org.disabled:
+            cascade.disable(actor, [org])
+            cascade.disable(actor, list(org.teams.filter(disabled_at=None)))
             announce(Change("org", org.name))
+            cascade.empty(actor, org)
 
 
 def disable_team(actor: Actor, team: Team) -> None:
-    with locked_transaction(team):
+    with locked_as(actor, team) as actor:
         rights.require(rights.may_manage_teams(actor, team.org), f"disable {team}")
-        if _disable(actor, team, "team.disabled", within=team):
-            for project in team.projects.filter(disabled_at=None):
-                _disable(actor, project, "project.disabled", within=team)
-            cascade.revoke_keys(actor, team.keys.all())
-            cascade.remove_roles(actor, team.bindings.all())
+        if not team.disabled:
+            cascade.disable(actor, [team])
             announce(Change("team", team.name))
+            cascade.empty(actor, team)
 
 
 def disable_project(actor: Actor, project: Project) -> None:
-    with locked_transaction(project):
+    with locked_as(actor, project) as actor:
         rights.require(rights.may_configure_team(actor, project.team), f"disable {project}")
-        if _disable(actor, project, "project.disabled", within=project.team):
-            cascade.revoke_keys(actor, project.keys.all())
+        if not project.disabled:
+            cascade.disable(actor, [project])
             announce(Change("team", project.team.name))
+            cascade.empty(actor, project)
 
 
 def _create(draft: N, siblings: QuerySet[N]) -> N:
@@ -88,19 +86,11 @@ def _create(draft: N, siblings: QuerySet[N]) -> N:
     account = siblings.filter(name=draft.name).first() or draft
     if account.pk and not account.disabled:
         raise conflict("name", "This name is in use.")
+    if account.pk:
+        cascade.check_finished(account)
     account.disabled_at = None
     account.save()
     return account
-
-
-def _disable(actor: Actor, account: N, action: str, *, within: Organisation | Team) -> bool:
-    """Returns False if the account was disabled already."""
-    if account.disabled:
-        return False
-    account.disabled_at = timezone.now()
-    account.save(update_fields=["disabled_at"])
-    audit.record(actor, action, account, within=within)
-    return True
 
 
 def _refuse_former_name(kind: str, name: str) -> None:
@@ -137,8 +127,8 @@ def create_declared(
 
 def move_team(actor: Actor, team: Team, org: str) -> None:
     """Its keys, roles and budgets go with it. Its past usage stays with the organisation that paid."""
-    rights.require(rights.may_manage_orgs(actor), "move teams")
-    with locked_transaction(team):
+    with locked_as(actor, team) as actor:
+        rights.require(rights.may_manage_orgs(actor), "move teams")
         before = {"org": team.org}
         team.org = Organisation.objects.get(name=org)
         team.save(update_fields=["org"])

@@ -77,6 +77,8 @@ _KEY_PAGES = {
     "rotate": rotation.rotate,
     "schedule": rotation.schedule,
     "unschedule": rotation.unschedule,
+    "suspend": keys.suspend_key,
+    "resume": keys.resume_key,
     "revoke": keys.revoke_key,
     "restore": restore.restore,
 }

@@ -83,9 +83,11 @@ class Authenticator:
         return self.let_in(caller, client)
 
     def let_in(self, caller: Caller, client: IPAddress | None) -> Caller:
-        """Checks the caller's allowlists, and notes that the key was used."""
+        """Checks the caller's allowlists and that the key is not suspended, and notes its use."""
         if caller.allowlists and not caller.may_call_from(client):
             raise network_not_allowed()
+        if caller.why_suspended:
+            raise ApiError(403, "key_suspended", f"This key is suspended. {caller.why_suspended}")
         self.last_use.note(caller.key_id)
         return caller
 

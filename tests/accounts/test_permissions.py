@@ -11,7 +11,8 @@ from django.urls import resolve
 from django.utils import timezone
 from drf_spectacular.generators import EndpointEnumerator
 
-from accounts.models import AuditEntry, Key
+from accounts import audit
+from accounts.models import AdminToken, AuditEntry, Key, RoleBinding, User
 from accounts.services import people, restrictions, roles, tokens, tree
 from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
 from tests.support.configuration import MASTER_KEY
@@ -70,6 +71,7 @@ ROWS = [
     Row("GET link-requests", PROXY | {"proxy_viewer"}),
     Row("POST link-requests/link-1/confirm", PROXY),
     Row("POST link-requests/link-1/reject", PROXY),
+    Row("GET users/colleague/known-keys", INSIDERS - {"member"}),
     Row("GET users/colleague/roles", INSIDERS - {"member"}),
     Row("PUT users/colleague/roles", PROXY, {"role": "proxy_admin"}),
     Row("PUT users/colleague/roles", PROXY, {"role": "proxy_viewer"}),
@@ -109,6 +111,10 @@ ROWS = [
     Row("DELETE keys/{team_key}", TEAM),
     Row("POST keys/{key}/rotate", OWNER),
     Row("POST keys/{team_key}/rotate", TEAM),
+    Row("POST keys/{key}/suspend", OWNER),
+    Row("POST keys/{team_key}/suspend", TEAM, {"note": "leaked"}),
+    Row("POST keys/{key}/resume", OWNER),
+    Row("POST keys/{team_key}/resume", TEAM),
     Row("PUT keys/{key}/rotation", TEAM, SCHEDULE),
     Row("POST keys/jwt-member/restore", TEAM),
     Row("POST keys/{key}/restore", TEAM, status=409),
@@ -181,6 +187,25 @@ def test_a_route_serves_exactly_the_roles_in_its_row(world, row, request):
             else:
                 assert status in ([403, 404] if row.call.startswith("GET") else [403]), who
                 assert AuditEntry.objects.count() == entries
+            transaction.set_rollback(True)
+
+
+LOSSES = {
+    "disabled": lambda: User.objects.filter(name="proxy_admin").update(disabled_at=timezone.now()),
+    "demoted": lambda: RoleBinding.objects.filter(user__name="proxy_admin").delete(),
+    "token revoked": lambda: AdminToken.objects.update(revoked_at=timezone.now()),
+}
+
+
+@pytest.mark.parametrize("lose_access", LOSSES.values(), ids=LOSSES)
+def test_no_route_writes_for_an_admin_who_lost_access_while_waiting_for_the_lock(
+    world, lose_access, monkeypatch
+):
+    lock_head = audit.lock_head
+    monkeypatch.setattr(audit, "lock_head", lambda: (lose_access(), lock_head())[1])
+    for row in (row for row in ROWS if not row.call.startswith("GET")):
+        with transaction.atomic():
+            assert world.call("proxy_admin", row).status_code == 403, row.call
             transaction.set_rollback(True)
 
 

@@ -26,8 +26,17 @@ class Form(forms.Form):
 
 
 class LimitField(forms.IntegerField):
+    default_error_messages = {
+        "zero": "Use 1 or more, or leave it empty for no limit. To stop a key, use Suspend on its page."
+    }
+
     def __init__(self, label: str, help_text: str = "") -> None:
+        # The browser lets 0 through, so that the answer can say what to do instead.
         super().__init__(label=label, help_text=help_text, min_value=0, max_value=MAX_LIMIT, required=False)
+
+    def validate(self, value: int | None) -> None:
+        if value == 0:
+            raise forms.ValidationError(self.error_messages["zero"], code="zero")
 
 
 class GpuHoursField(forms.DecimalField):

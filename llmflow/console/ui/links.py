@@ -76,4 +76,13 @@ def _state_of_key(key: Key) -> str:
         return "Revoked"
     if key.expires_at and key.expires_at <= timezone.now():
         return "Expired"
-    return "Suspended" if any(node and node.disabled for node in (key.team, key.project, key.owner)) else ""
+    return "Suspended" if why_suspended(key) else ""
+
+
+def why_suspended(key: Key) -> str:
+    """Empty for a key that is not suspended."""
+    accounts = {"team": key.team, "project": key.project, "owner": key.owner}
+    out_of_service = [
+        f"Its {kind} is out of service." for kind, node in accounts.items() if node and node.disabled
+    ]
+    return " ".join([*out_of_service, key.why_suspended]).strip()

@@ -117,9 +117,12 @@ def _actions(actor: Actor, entity: Entity) -> Iterator[tuple[PageLink, bool]]:
                 yield button("New admin token", "new-token"), rights.may_manage_tokens(actor, user)
             yield button("Disable person", "disable", "danger"), rights.may_manage_users(actor)
         case Key() as key:
-            # Rotating an expired or suspended key would give a secret that is refused like the old one.
-            if not state_of(key):
+            # A key that may have leaked is suspended, rotated and resumed. Otherwise a new secret for one
+            # that is out of service would only be refused like the old one.
+            if not state_of(key) or key.suspended_at:
                 yield button("Rotate", "rotate"), rights.may_edit_key(actor, key)
+            yield button("Suspend", "suspend"), (rights.rank_over(actor, key) or 0) > (key.suspended_by or 0)
+            yield button("Resume", "resume"), bool(key.suspended_at) and rights.may_resume_key(actor, key)
             yield button("Edit", "edit", "primary"), rights.may_edit_key(actor, key)
             yield button("Revoke key", "revoke", "danger"), rights.may_revoke_key(actor, key)
         case Budget():

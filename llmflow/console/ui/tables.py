@@ -8,10 +8,11 @@ from django import forms
 from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
-from accounts import rights
+from accounts import rights, standing
 from accounts.actor import Actor
 from accounts.models import Key, Names, Organisation, RoleBinding, Team
 from accounts.services import roles
+from accounts.services.provider_groups import NOTICE
 from budgets.reports.scope_spend import spend_of
 from llmflow.console import lookups
 from llmflow.console.ui.forms import SearchForm, StateSearch
@@ -27,6 +28,9 @@ class KeySearch(SearchForm):
             "live": "Live",
             "expiring": "Expiring soon",
             "unused": "Unused for 30 days",
+            "suspended": "Suspended",
+            "lapsing": "Lapsing soon",
+            "known": "Known to a former admin",
             "ended": "Ended",
         },
         initial="live",
@@ -36,10 +40,15 @@ class KeySearch(SearchForm):
     def condition(self) -> Q:
         now = timezone.now()
         live = Q(revoked_at=None) & ~Q(expires_at__lte=now)
+        if self.cleaned_data["state"] == "known":
+            return Q(pk__in=standing.known_to_former_admins(Key.objects.all()).values("pk"))
         return {
             "live": live,
             "expiring": live & Q(expires_at__lte=now + EXPIRING_WITHIN),
             "unused": live & Q(created_at__lt=now - UNUSED_FOR) & ~Q(last_used_at__gte=now - UNUSED_FOR),
+            "suspended": live
+            & (~Q(pk__in=Key.objects.unsuspended()) | Q(owner__deactivated_at__isnull=False)),
+            "lapsing": live & Q(lapses_at__lte=now + NOTICE),
             "ended": ~live,
         }[self.cleaned_data["state"]]
 

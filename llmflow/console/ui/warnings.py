@@ -1,4 +1,4 @@
-"""The warnings on the overview: servers that are down, budgets that run out, failures, expiring keys."""
+"""The warnings on the overview: servers that are down, budgets that run out, failures, keys at risk."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -8,9 +8,11 @@ from asgiref.sync import async_to_sync
 from django.http import HttpRequest
 from django.utils import timezone
 
+from accounts import standing
 from accounts.actor import Actor
 from accounts.identity import link_requests, sessions
 from accounts.models import Key
+from accounts.services.provider_groups import NOTICE
 from budgets.reports.timeline import Point
 from llmflow.console.ui.dialogs import counted
 from llmflow.console.ui.gauges import BudgetGauge
@@ -105,4 +107,13 @@ def _keys(actor: Actor) -> Iterator[OverviewWarning]:
         title = f"{counted(expiring, 'key expires', 'keys expire')} within {EXPIRING_WITHIN.days} days"
         yield OverviewWarning(
             "warn", title, "Calls with an expired key are refused.", url("keys", state="expiring")
+        )
+    if lapsing := live.filter(lapses_at__lte=timezone.now() + NOTICE).count():
+        title = f"{counted(lapsing, 'key lapses', 'keys lapse')} within {NOTICE.days} days"
+        detail = "A key is suspended unless its owner signs in through their institution."
+        yield OverviewWarning("warn", title, detail, url("keys", state="lapsing"))
+    if known := standing.known_to_former_admins(live).count():
+        title = f"{counted(known, 'key is', 'keys are')} known to a former admin"
+        yield OverviewWarning(
+            "warn", title, "Rotating a key ends their use of it.", url("keys", state="known")
         )

@@ -1,4 +1,4 @@
-"""The list of keys, one key's page, and the dialogs that create, edit and revoke keys."""
+"""The list of keys, one key's page, and the dialogs that create, edit, suspend and revoke keys."""
 
 from django import forms
 from django.db.models import Q
@@ -9,13 +9,13 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
-from accounts.services import keys
+from accounts.services import keys, suspension
 from budgets.reports.scope_spend import spend_by_period
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
 from llmflow.console.ui.forms import Form, LimitField, ListField, UtcTimeField
 from llmflow.console.ui.gauges import budget_panel
-from llmflow.console.ui.links import PageLink, name_of, url
+from llmflow.console.ui.links import PageLink, name_of, url, url_of, why_suspended
 from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.tables import key_table
@@ -45,12 +45,19 @@ class KeyForm(Form):
 
 class NewKeyForm(KeyForm):
     project = forms.ChoiceField(required=False)
+    belongs_to = forms.ChoiceField(required=False)
     owner = forms.CharField(
-        max_length=128, required=False, help_text="A person's name. Left empty, the key belongs to the team."
+        label="Someone else's name", max_length=128, required=False, help_text="Only if the key is for them."
     )
 
-    field_order = ["name", "project", "owner"]
+    field_order = ["name", "project", "belongs_to", "owner"]
     advanced = ("expires_at", *LIMITS, "tags")
+
+
+class SuspendForm(Form):
+    note = forms.CharField(
+        max_length=200, required=False, help_text="Why. Whoever may see the key can read it."
+    )
 
 
 @page
@@ -74,6 +81,7 @@ def key_detail(request: PageRequest, key: Key) -> HttpResponse:
         "key",
         header_of(actor, key),
         key=key,
+        why_suspended="" if key.revoked_at else why_suspended(key),
         spend=spend_by_period(f"key:{key}", timezone.now().timestamp()),
         in_grace=key.previous_expires_at and key.previous_expires_at > timezone.now(),
         schedule=RotationSchedule.objects.filter(key=key).first(),
@@ -101,7 +109,7 @@ def new_key(request: PageRequest) -> HttpResponse:
             given = form.cleaned_data
             given |= {
                 "project": projects.get(given.get("project", "")),
-                "owner": _owner(actor, given.get("owner")),
+                "owner": _owner(actor, given.pop("belongs_to", ""), given.get("owner")),
             }
             key, secret = keys.create_key(actor, team=team, **given)
             examples = snippets.for_key(request, team, secret)
@@ -120,7 +128,34 @@ def edit_key(request: PageRequest, key: Key) -> HttpResponse:
             changes = {field: form.cleaned_data[field] for field in form.changed_data}
             keys.edit_key(request.actor, key, **changes)
             return done(request, "The key is saved.", key)
-    return ask(request, form, "Edit the key", key, "Save", "An empty limit is no limit.")
+    links = []
+    if any(form.has_error(limit, "zero") for limit in LIMITS):
+        links = [PageLink("Suspend this key instead", url_of(key, "suspend"))]
+    return ask(request, form, "Edit the key", key, "Save", "An empty limit is no limit.", links=links)
+
+
+@page
+def suspend_key(request: PageRequest, key: Key) -> HttpResponse:
+    rights.require(rights.may_suspend_key(request.actor, key), "suspend this key")
+    form = bind(request, SuspendForm)
+    if form.is_valid():
+        with errors_on(form):
+            suspension.suspend_key(request.actor, key, form.cleaned_data["note"])
+            return done(request, "The key is suspended.", key)
+    note = "Its calls are refused until it is resumed. It keeps its secret, limits and usage."
+    return ask(request, form, f"Suspend {name_of(key)}?", key, "Suspend key", note)
+
+
+@page
+def resume_key(request: PageRequest, key: Key) -> HttpResponse:
+    rights.require(rights.may_resume_key(request.actor, key), "resume this key")
+    form = bind(request, Form)
+    if form.is_valid():
+        with errors_on(form):
+            suspension.resume_key(request.actor, key)
+            still = "That suspension is lifted, but another remains."
+            return done(request, still if why_suspended(key) else "The key is resumed.", key)
+    return ask(request, form, f"Resume {name_of(key)}?", key, "Resume key", why_suspended(key))
 
 
 @page
@@ -158,14 +193,21 @@ def _new_key_form(request: PageRequest, team: Team, projects: list[str]) -> NewK
     form.choose_from("project", [("", "None"), *zip(projects, projects, strict=True)])
     if not projects:
         del form.fields["project"]
+    owners = [("me", "Me: it stops when I leave the team")] if actor.user else []
+    owners += [("team", "The team: it works on whoever leaves"), ("other", "Someone else")]
+    form.choose_from("belongs_to", owners)
     if not rights.may_administer_keys(actor, team):
-        del form.fields["owner"]
+        del form.fields["belongs_to"], form.fields["owner"]
     return form
 
 
-def _owner(actor: Actor, name: str | None) -> User | None:
+def _owner(actor: Actor, belongs_to: str, name: str | None) -> User | None:
     if not name:
-        return None
+        if belongs_to == "other":
+            raise forms.ValidationError({"owner": "Say whose key it is."})
+        return None if belongs_to == "team" else actor.user
+    if belongs_to in ("me", "team"):
+        raise forms.ValidationError({"owner": "Choose Someone else above, or leave this empty."})
     if user := User.objects.visible_to(actor).named(name).first():
         return user
     raise forms.ValidationError({"owner": "There is no such person. Give them a role first."})

@@ -5,12 +5,13 @@ from django.db.models import Prefetch, Q
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.models import AdminToken, RoleBinding, User
-from accounts.services import people
+from accounts.models import AdminToken, Key, RoleBinding, User
+from accounts.services import people, tokens
 from llmflow.console import lookups
-from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
+from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
 from llmflow.console.ui.forms import Form, StateSearch
 from llmflow.console.ui.gauges import gauges_of
+from llmflow.console.ui.leaving import known_keys, tokens_made_by
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PER_PAGE, PageRequest, page, paged, show
@@ -51,6 +52,9 @@ def everyone(request: PageRequest) -> HttpResponse:
 def person_detail(request: PageRequest, user: User) -> HttpResponse:
     actor = request.actor
     roles = RoleBinding.objects.visible_to(actor).filter(user=user).select_related("user", "org", "team__org")
+    own_tokens = (
+        AdminToken.objects.visible_to(actor).live().filter(user=user).select_related("user", "created_by")
+    )
     return show(
         request,
         "person",
@@ -59,7 +63,8 @@ def person_detail(request: PageRequest, user: User) -> HttpResponse:
         roles=role_rows(actor, roles.order_by("pk")),
         gauges=gauges_of(actor, lookups.budgets(actor).filter(user=user).order_by("pk")[:PER_PAGE]),
         sees_credentials=rights.may_list_credentials(actor, user),
-        tokens=AdminToken.objects.visible_to(actor).live().filter(user=user).order_by("-created_at"),
+        tokens=[(token, tokens.is_suspended(token)) for token in own_tokens.order_by("-created_at")],
+        **known_keys(actor, Key.objects.known_to(user)),
         may_manage_tokens=rights.may_manage_tokens(actor, user),
         **identities_of(actor, user),
         **key_table(request, Q(owner=user)),
@@ -94,11 +99,13 @@ def disable_person(request: PageRequest, user: User) -> HttpResponse:
     if request.method == "POST":
         people.disable_user(request.actor, user)
         return done(request, f"{user} is disabled.", user)
-    keys, tokens = user.keys.live().count(), user.tokens.live().count()
+    keys, own_tokens = user.keys.live().count(), user.tokens.live().count()
     effects = [
         "It signs them out everywhere.",
-        f"It stops {counted(keys, 'key')} and {counted(tokens, 'admin token')} at once.",
+        f"It stops {counted(keys, 'key')} and {counted(own_tokens, 'admin token')} at once.",
         f"It removes {counted(user.bindings.count(), 'role')}.",
-        "Keys that belong to a team rather than to them keep working.",
     ]
-    return confirm(request, f"Disable {user}?", user, "Disable person", effects)
+    if made := tokens_made_by(user):
+        effects.append(f"It revokes {made}.")
+    known = known_keys(request.actor, Key.objects.known_to(user))
+    return ask(request, Form(), f"Disable {user}?", user, "Disable person", effects=effects, **known)

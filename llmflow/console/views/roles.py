@@ -7,14 +7,13 @@ from django.db.models import Q
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import Actor
 from accounts.models import Organisation, RoleBinding, Team, User
 from accounts.roles import Role
-from accounts.services import people, roles
-from accounts.services.base import locked_transaction
+from accounts.services import roles
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
 from llmflow.console.ui.forms import Form, SearchForm
+from llmflow.console.ui.leaving import effects_of_losing, known_keys
 from llmflow.console.ui.links import PageLink, url, url_of
 from llmflow.console.ui.page_headers import header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
@@ -80,7 +79,9 @@ def add_people(request: PageRequest, scope: Organisation | Team) -> HttpResponse
     if form.is_valid():
         with errors_on(form, {"name": "names", "user": "names"}):
             names, role = form.cleaned_data["names"], Role(form.cleaned_data["role"])
-            created = _grant_all(actor, names, role, scope)
+            if not rights.may_create_users(actor):
+                _refuse_unknown(names)
+            created = roles.grant_to_all(actor, names, role, scope)
             added = f"Added {counted(len(names), 'person', 'people')} as {role.label.lower()}"
             new = f", {created} new to the gateway" if created else ""
             return done(request, f"{added}{new}.", url_of(scope, "people"))
@@ -106,26 +107,24 @@ def remove_role(request: PageRequest, number: int) -> HttpResponse:
     held = lookups.one_of(RoleBinding.objects.visible_to(actor), pk=number)
     user, scope = held.user, held.scope
     rights.require(rights.may_grant(actor, held.role, scope), f"remove {held}")
+    losses, still_known = effects_of_losing(actor, held)
     if form.is_valid():
         with errors_on(form):
             roles.remove_role(actor, user, held.role, scope)
             # Someone who gave up their own role may no longer see where it was.
             then = url("overview") if user == actor.user else url_of(scope, "people") if scope else user
+            if user != actor.user and still_known.exists():
+                message = f"The role is removed. Now rotate the keys whose secret {user} was given."
+                return done(request, message, url("keys", state="known"))
             return done(request, "The role is removed.", then)
     effects = [f"{user} is no longer {held.get_role_display().lower()} of {scope or 'the gateway'}."]
-    if held.team and (keys := user.keys.live().filter(team=held.team).count()):
-        effects.append(f"They have {counted(keys, 'key')} in {scope}, which will work until revoked.")
-    return ask(request, form, "Remove this role?", scope or user, "Remove role", effects=effects)
+    effects += losses
+    known = known_keys(actor, still_known)
+    return ask(request, form, "Remove this role?", scope or user, "Remove role", effects=effects, **known)
 
 
-def _grant_all(actor: Actor, names: list[str], role: Role, scope: Organisation | Team) -> int:
-    """Gives the role to all of the people or to none. Returns how many of them had to be created."""
-    with locked_transaction():
-        known = {name: User.objects.named(name).first() for name in names}
-        unknown = [name for name, user in known.items() if user is None]
-        if unknown and not rights.may_create_users(actor):
-            remedy = "Check the spelling, or ask an admin of your organisation to add them."
-            raise forms.ValidationError({"names": f"The gateway does not know {listed(unknown)}. {remedy}"})
-        for name, user in known.items():
-            roles.grant_role(actor, user or people.create_user(actor, name), role, scope)
-    return len(unknown)
+def _refuse_unknown(names: list[str]) -> None:
+    known = {user.name.lower() for user in User.objects.named_any(names)}
+    if unknown := [name for name in names if name.lower() not in known]:
+        remedy = "Check the spelling, or ask an admin of your organisation to add them."
+        raise forms.ValidationError({"names": f"The gateway does not know {listed(unknown)}. {remedy}"})

@@ -22,7 +22,6 @@ class RotateForm(Form):
         label="The old secret stops working",
         coerce=lambda hours: int(hours) * HOUR,
         choices={0: "At once", 1: "In an hour", 24: "In a day", 168: "In a week", 720: "In 30 days"},
-        initial=24,
         help_text="If it has leaked, choose at once.",
     )
 
@@ -45,7 +44,7 @@ class ScheduleForm(Form):
 
 @page
 def rotate(request: PageRequest, key: Key) -> HttpResponse:
-    form = bind(request, RotateForm)
+    form = bind(request, RotateForm, grace_period=0 if "at-once" in request.GET else 24)
     rights.require(rights.may_edit_key(request.actor, key), "rotate this key")
     if form.is_valid():
         with errors_on(form):

@@ -3,6 +3,7 @@
 import dataclasses
 
 from llmflow.core.config.loader import load
+from llmflow.core.config.problems import ConfigError
 from llmflow.core.config.schema import Config
 from llmflow.core.config.secret_checks import secret_problems
 
@@ -20,6 +21,9 @@ def reread(running: Config) -> tuple[Config, list[str]]:
     # This one setting of `store` acts at once, or records that the operator has just asked to keep would go.
     store = dataclasses.replace(running.store, retention=fresh.store.retention)
     running = dataclasses.replace(running, store=store)
+    had, has = (each.jwt.zero_limits() if each.jwt else {} for each in (running, fresh))
+    if added := has.keys() - had.keys():
+        raise ConfigError(fresh.path, [has[name] for name in added])
     kept = {
         name: getattr(running, name)
         for name in NEED_RESTART

@@ -23,6 +23,8 @@ class Command(base.Command):
         checked = config.load(path, secret_problems)
         if problems := self._conflicts_with_database(checked):
             raise config.ConfigError(path, problems)
+        if zeros := checked.jwt and checked.jwt.zero_limits():
+            raise config.ConfigError(path, zeros.values())
         for warning in sorted(warnings(checked)):
             self.tell(warning.describe(path))
         counts = {"organisations": checked.orgs, "pools": checked.pools, "models": checked.models}

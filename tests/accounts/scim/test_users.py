@@ -6,7 +6,7 @@ from accounts.changes import Change, changed
 from accounts.models import AuditEntry, Team, User
 from accounts.services import people
 from accounts.services.roles import grant_role
-from accounts.services.tokens import create_token, user_of_token
+from accounts.services.tokens import create_token, find_token
 from tests.accounts.scim.people import person, roles_of
 from tests.accounts.scim.provider import ENTERPRISE, USER, op, refusal
 from tests.support.accounts import OPERATOR, make_key
@@ -114,7 +114,7 @@ def test_deactivation_stops_keys_tokens_and_sessions(idp, operation):
     assert idp.change(f"Users/{ada}", operation)["active"] is False
 
     assert not key_works()
-    assert user_of_token(token) is None
+    assert find_token(token) is None
     assert person("ada").get_session_auth_hash() != session_hash
 
 

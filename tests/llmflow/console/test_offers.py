@@ -47,12 +47,12 @@ def test_nothing_that_would_be_refused_is_offered_for_a_deactivated_person(world
     people.deactivate_user(OPERATOR, world.member)
     operator = world.visit()
     assert top_of(operator, "people/member") == ("Deactivated", ["Rename", "Grant a gateway role"])
-    assert top_of(operator, f"keys/{world.key}") == ("Suspended", ["Edit"])
+    assert top_of(operator, f"keys/{world.key}") == ("Suspended", ["Suspend", "Edit"])
 
 
 def test_an_expired_key_can_be_extended_but_not_rotated(world):
     Key.objects.update(expires_at=timezone.now() - timedelta(days=1))
-    assert top_of(world.visit("team_admin"), f"keys/{world.key}") == ("Expired", ["Edit"])
+    assert top_of(world.visit("team_admin"), f"keys/{world.key}") == ("Expired", ["Suspend", "Edit"])
 
 
 def test_a_persons_identity_is_shown_only_to_them_and_to_gateway_roles(world):

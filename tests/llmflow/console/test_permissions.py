@@ -84,6 +84,8 @@ ROWS = [
     Row("keys/{key}/rotate", OWNER, {"grace_period": 0}),
     Row("keys/{key}/schedule", TEAM, SCHEDULE),
     Row("keys/{key}/unschedule", TEAM, {}),
+    Row("keys/{key}/suspend", OWNER, {}),
+    Row("keys/{key}/resume", OWNER),
     Row("keys/{key}/revoke", OWNER, {}),
     Row("keys/jwt-former/restore", TEAM, {}),
     Row(

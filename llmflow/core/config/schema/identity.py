@@ -50,6 +50,12 @@ class Jwt(Section):
         if not self.maps:
             yield self.source.problem("", "jwt needs at least one map block, or no token would be accepted")
 
+    def zero_limits(self) -> dict[str, Problem]:
+        """They are not among the block's problems, since a file that a release accepted must still start."""
+        remedy = "must be 1 or more: leave it out for no limit, and suspend a key to stop its person"
+        names = [name for name in ("rpm", "tpm", "max_inflight") if getattr(self, name) == 0]
+        return {name: self.source.problem(name, f"{name} {remedy}") for name in names}
+
 
 @dataclass(frozen=True, kw_only=True)
 class RoleMapping(Section):

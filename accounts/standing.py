@@ -1,0 +1,116 @@
+"""Whether a person still has the role on which a secret rests, without their being signed in."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from django.db.models import F, Q, QuerySet
+from django.utils import timezone
+
+from accounts.models import Key, Names, ProviderGroups, RoleBinding, User
+from accounts.models.keys import KeyQuerySet, Reach, RoleProblem
+from accounts.roles import Role, ScopedRole
+from llmflow.core import config
+from llmflow.core.config.schema.identity import RoleMapping
+
+ADMIN_ROLES = (Role.TEAM_ADMIN, Role.ORG_ADMIN, Role.PROXY_ADMIN)
+# The most pairs of a person and a team that one query names.
+MAX_FORMER_ADMINS = 200
+
+
+class HeldRole(NamedTuple):
+    scoped: ScopedRole
+    # None for a stored role. One from the identity provider's groups counts until this time.
+    lapses_at: datetime | None = None
+
+    @property
+    def has_lapsed(self) -> bool:
+        return self.lapses_at is not None and self.lapses_at <= timezone.now()
+
+    def reach(self, org: str, team: str) -> Reach:
+        if self.scoped.org not in ("", org) or self.scoped.team not in ("", team):
+            return Reach.NOTHING
+        return Reach.READ if self.scoped.role in (Role.VIEWER, Role.PROXY_VIEWER) else Reach.MAKE_KEYS
+
+
+class Standing(NamedTuple):
+    """The fields of a key that follow its owner's roles."""
+
+    needs_reach: int
+    role_problem: str = RoleProblem.NONE
+    lapses_at: datetime | None = None
+
+
+def roles_held(users: Collection[int] | QuerySet[Key, int]) -> Mapping[int, list[HeldRole]]:
+    """Each person's stored roles, and those that the configuration gives to their last known groups."""
+    held = defaultdict(list)
+    bindings = RoleBinding.objects.filter(user__in=users)
+    for user, role, org, team in bindings.values_list("user", "role", "org__name", "team__name"):
+        held[user].append(HeldRole(ScopedRole(role, org or "", team or "")))
+    if remembered := ProviderGroups.objects.filter(user__in=users).select_related("team"):
+        jwt, names, blocks = config.current().jwt, Names.load(), role_blocks()
+        mapped = {names.current("team", mapping.team) for mapping in (jwt.maps if jwt else ())}
+        for groups in remembered:
+            held[groups.user_id] += [
+                HeldRole(role, groups.lapses_at) for role in _roles_of(groups, blocks, mapped)
+            ]
+    return held
+
+
+def judge(held: Sequence[HeldRole], org: str, team: str, needs_reach: int = Reach.NOTHING) -> Standing:
+    """A key that an admin gave to someone with no role in the team rests on none, until they get one."""
+    needed = max([needs_reach, *(role.reach(org, team) for role in held if not role.has_lapsed)])
+    enough = [role for role in held if role.reach(org, team) >= needed]
+    lapses = [role.lapses_at for role in enough if role.lapses_at]
+    if needed == Reach.NOTHING or len(lapses) < len(enough):
+        return Standing(needed)
+    if all(role.has_lapsed for role in enough):
+        return Standing(needed, RoleProblem.LAPSED if enough else RoleProblem.NO_ROLE)
+    return Standing(needed, lapses_at=max(lapses))
+
+
+def may_know_secret(maker: User | None, holder: User | None) -> bool:
+    """Whoever made a token or a link for someone else can act as them, which only a gateway admin may."""
+    if maker is None or maker == holder:
+        return True
+    held = [] if maker.disabled else roles_held([maker.pk])[maker.pk]
+    return any(role.scoped.role == Role.PROXY_ADMIN and not role.has_lapsed for role in held)
+
+
+def known_to_former_admins(keys: KeyQuerySet) -> KeyQuerySet:
+    """The live keys whose secret was shown to someone who is not their owner and no longer their admin."""
+    shown = keys.live().filter(secret_given_to__isnull=False).exclude(owner=F("secret_given_to")).order_by()
+    held = roles_held(shown.values_list("secret_given_to", flat=True))
+    pairs = shown.values_list("secret_given_to", "team__org__name", "team__name").distinct()
+    former = [
+        Q(secret_given_to=user, team__name=team)
+        for user, org, team in pairs
+        if not administers(held[user], org, team)
+    ]
+    is_gone = Q(secret_given_to__deactivated_at__isnull=False)
+    return shown.filter(Q(is_gone, *former[:MAX_FORMER_ADMINS], _connector=Q.OR))
+
+
+def administers(held: Sequence[HeldRole], org: str, team: str) -> bool:
+    return any(
+        role.scoped.role in ADMIN_ROLES and role.reach(org, team) and not role.has_lapsed for role in held
+    )
+
+
+def matches(block: RoleMapping, claim: str, value: str) -> bool:
+    return block.claim == claim and block.value.removeprefix("/") == value.removeprefix("/")
+
+
+def role_blocks() -> list[RoleMapping]:
+    """With today's names, which this replica's file may not have yet."""
+    sso = config.current().sso
+    return list(map(Names.load().applied_to, sso.roles)) if sso else []
+
+
+def _roles_of(groups: ProviderGroups, blocks: list[RoleMapping], mapped: set[str]) -> Iterator[ScopedRole]:
+    for block in blocks:
+        if any(matches(block, block.claim, value) for value in groups.claims.get(block.claim, ())):
+            yield ScopedRole(block.role, block.org or "", block.team or "")
+    if groups.team and groups.team.name in mapped:
+        yield ScopedRole(Role.MEMBER, team=groups.team.name)
