@@ -11,7 +11,7 @@ import orjson
 
 from budgets.money import Tokens
 from proxy.endpoints.meter import Meter, count, decode, openai_tokens
-from proxy.endpoints.prepared import BYTES_PER_TOKEN
+from proxy.endpoints.prompts import Prompt
 from proxy.engines.failures import from_error_event
 from proxy.engines.sse import data_of
 
@@ -48,21 +48,20 @@ class CompletionMeter(Meter):
         if not self.total or self._work.sequences == 1 or not self.request.engine.usage_is_per_choice:
             return
         if self.total.completion == count(answer, "timings", "predicted_n"):
-            self._output_estimate = _output_bytes(answer.get("choices")) // BYTES_PER_TOKEN
+            choices = answer["choices"] if isinstance(answer.get("choices"), list) else []
+            self._output_estimate = sum(map(self._guess_output, choices))
+
+    def _guess_output(self, choice: object) -> int:
+        if self._work.max_tokens and isinstance(choice, dict) and choice.get("finish_reason") == "length":
+            return self._work.max_tokens
+        return Prompt(_output_texts(choice), 0).guess()
+
+    def counts_every_prompt(self) -> bool:
+        # A plain answer from llama.cpp counts the first prompt, and in some versions the first choice.
+        return self._work.prompts == 1 or self._work.stream or not self.request.engine.usage_is_per_choice
 
     def extrapolate(self, counted: Tokens) -> Tokens:
-        work = self._work
-        if work.stream or not self.request.engine.usage_is_per_choice:
-            return counted
-        # A plain answer from llama.cpp counts the first prompt, and in some versions the first choice.
-        # The others may be much longer, so they are billed by their length if that is more.
-        prompt = max(counted.prompt * work.prompts, self.request.prompt_estimate if work.prompts > 1 else 0)
-        if self._output_estimate is None:
-            return counted._replace(prompt=prompt)
-        completion = max(counted.completion * work.sequences, self._output_estimate)
-        return Tokens(
-            prompt, min(completion, (work.max_tokens or completion) * work.sequences), counted.cached
-        )
+        return counted._replace(completion=max(counted.completion, self._output_estimate or 0))
 
     def read_event(self, event: bytes) -> bytes | None:
         # The first chunk is decoded, because only there does vLLM say how much was cached.
@@ -158,9 +157,9 @@ class CompletionMeter(Meter):
             self._unread.pop(choice, None)
 
 
-def _output_bytes(node: object) -> int:
-    if isinstance(node, list):
-        return sum(map(_output_bytes, node))
+def _output_texts(node: object) -> list[str]:
     if isinstance(node, dict):
-        return sum(_output_bytes(node[field]) for field in _OUTPUT_FIELDS.intersection(node))
-    return len(node.encode()) if isinstance(node, str) else 0
+        node = [value for field, value in node.items() if field in _OUTPUT_FIELDS]
+    if isinstance(node, list):
+        return [text for item in node for text in _output_texts(item)]
+    return [node] if isinstance(node, str) else []

@@ -35,6 +35,9 @@ class Meter:
         """The engine's own count so far."""
         return self.total
 
+    def counts_every_prompt(self) -> bool:
+        return True
+
     def extrapolate(self, counted: Tokens) -> Tokens:
         """What to bill, where the engine is known to have counted only a part."""
         return counted

@@ -8,7 +8,7 @@ import orjson
 from budgets.money import Tokens, cost_of
 from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import TOKENS_PER_MEDIA, PreparedRequest
-from proxy.limits.prompts import prompt_of
+from proxy.endpoints.prompts import prompt_of
 
 # Tokens a second for one sequence, until the model has finished a request to learn from. Like every figure
 # that an estimate is billed by, it is low: a client should not pay for what the gateway does not know.
@@ -68,10 +68,11 @@ class Estimator:
         if (counted := meter.counted()) is None:
             tokens = Tokens(self._prompt(), self._completion(run_seconds))
             return Bill(self._possible(tokens, Tokens()), True, not self._is_tokenized)
-        if (tokens := meter.extrapolate(counted)) == counted:
-            return Bill(counted)
-        if is_part := tokens.prompt != counted.prompt:
+        tokens = meter.extrapolate(counted)
+        if is_part := not meter.counts_every_prompt():
             tokens = tokens._replace(prompt=self._prompt())
+        elif tokens == counted:
+            return Bill(counted)
         return Bill(self._possible(tokens, counted), True, is_part and not self._is_tokenized)
 
     def learn_rate(self, bill: Bill, run_seconds: float) -> None:

@@ -92,7 +92,9 @@ def _admission(admission: Admission) -> dict[str, Any]:
 
 def _cap(cap: Cap) -> tuple[str, str, int, str]:
     start, end = map(int, cap.window)
-    return str(cap.budget.id), f"{start}-{end}", end + DAY, str(cap.limit)
+    budget = cap.budget
+    # After a restore, a new budget can get the ID of a lost one, and must not inherit its spend.
+    return str(budget.id), f"{start}-{end}:{budget.scope}:{budget.model}", end + DAY, str(cap.limit)
 
 
 def _caps(caps: Sequence[Cap]) -> list[Any]:

@@ -8,8 +8,8 @@ import orjson
 
 from proxy.endpoints.meter import count
 from proxy.endpoints.prepared import Body, PreparedRequest
+from proxy.endpoints.prompts import prompt_of
 from proxy.engines.client import UpstreamClient
-from proxy.limits.prompts import prompt_of
 
 DEADLINE_SECONDS = 5
 # Room for the IDs of over a million tokens.

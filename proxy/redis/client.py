@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import redis
+from django.utils.crypto import salted_hmac
 
 from llmflow.core.config import Config
 from llmflow.core.config.secrets import SecretError, read_secret
@@ -48,6 +49,8 @@ class RedisClient:
         self.config = config
         # Replica IDs sort by age.
         self.replica = f"{time.time_ns()}-{os.getpid()}-{secrets.token_hex(4)}"
+        # The same on all replicas of one installation, since they share the secret key.
+        self.installation = salted_hmac("llmflow.redis", "installation", algorithm="sha256").hexdigest()
         # Whether Redis answers, and is not waiting for the replicas to send their state again.
         self.is_ready = False
         # True on the oldest replica, which does the work that only one should do.
@@ -124,7 +127,7 @@ class RedisClient:
         try:
             await connection.open()
             self._connection = connection
-            self.post("join", RENEWAL_MS, self._expires)
+            self.post("join", RENEWAL_MS, self._expires, self.installation)
             self.renew()
             for send_state in self.on_connect:
                 send_state()

@@ -1,5 +1,5 @@
 -- Spend and holds. Amounts travel as text, since Lua's numbers would lose the last digits of large ones.
--- A cap is { budget, window, when its count may be forgotten, limit }.
+-- A cap is { budget, window and scope, when its count may be forgotten, limit }.
 
 local held = key('held')
 

@@ -39,7 +39,13 @@ function steps.renew(term, period)
 end
 
 -- The steps that follow in the same call say what the replica holds now.
-function steps.join(period, expires)
+function steps.join(period, expires, installation)
+  -- Two installations would count each other's slots and spend, and could choose one leader between them.
+  local owner = redis.call('GET', key('installation'))
+  if owner and owner ~= installation and redis.call('ZCOUNT', leases, now, '+inf') > 0 then
+    error({ err = 'TAKEN a gateway with another secret key uses this database; give each its own number' })
+  end
+  redis.call('SET', key('installation'), installation)
   -- A lease that is shorter than the replica was told comes from an old copy of the data, or from none.
   if expires > now and (tonumber(redis.call('ZSCORE', leases, replica)) or 0) < expires then
     close(period)

@@ -106,7 +106,19 @@ def test_text_that_looks_like_counts_stays_text():
 @pytest.mark.parametrize(("reported", "billed"), [(1, 100), (70, 70)], ids=["first only", "summed"])
 def test_a_short_first_choice_does_not_hide_a_long_second_on_llamacpp(reported, billed):
     meter = meter_for(CHAT, "llamacpp", n=2)
-    choices = [{"message": {"role": "assistant", "content": text}} for text in ("", "word" * 100)]
+    choices = [{"message": {"role": "assistant", "content": text}} for text in ("", "word " * 100)]
     answer = {"choices": choices, "usage": usage(10, reported), "timings": {"predicted_n": 1}}
+    meter.read_answer(json.dumps(answer).encode())
+    assert meter.extrapolate(meter.counted()) == (10, billed, 0)
+
+
+@pytest.mark.parametrize(("ending", "billed"), [("stop", 102), ("length", 600)])
+def test_a_long_first_choice_is_not_charged_for_a_short_second_on_llamacpp(ending, billed):
+    meter = meter_for(CHAT, "llamacpp", n=2, max_tokens=500)
+    choices = [
+        {"message": {"content": "word " * 100}, "finish_reason": "stop"},
+        {"message": {"content": "No thanks"}, "finish_reason": ending},
+    ]
+    answer = {"choices": choices, "usage": usage(10, 100), "timings": {"predicted_n": 100}}
     meter.read_answer(json.dumps(answer).encode())
     assert meter.extrapolate(meter.counted()) == (10, billed, 0)

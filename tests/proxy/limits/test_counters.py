@@ -152,3 +152,11 @@ async def test_python_and_lua_agree_at_every_step_of_a_random_history(seed, cloc
             await on_both("balances", caps)
         else:
             clock.advance(chance.randrange(20))
+
+
+async def test_settling_again_corrects_the_cost_but_never_below_nothing(counters):
+    request, spends = admission(), []
+    for cost in (5, 2, -3, -9):
+        await counters.settle(request, 0, [cap(10)], cost)
+        spends += [balance.spent for balance in await counters.balances([cap(10)])]
+    assert spends == [5, 7, 4, 0]

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from proxy.endpoints.prompts import prompt_of
 from proxy.limits import tokenizer
 from proxy.limits.estimates import TokenRates
-from proxy.limits.prompts import prompt_of
 from proxy.pipeline import unrecorded
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool

@@ -177,3 +177,14 @@ async def test_an_answer_that_neither_the_disk_nor_the_database_took_is_not_whol
     # A new file has taken the place of the one that failed.
     (reply,) = await slow_requests(gateway, engine, clock)
     assert (await reply).status == 200
+
+
+async def test_no_cost_is_settled_before_its_record_is_spooled(gateway, monkeypatch):
+    spooled = []
+
+    async def settle(*arguments):
+        spooled.append(gateway.gateway.ledger.spool.backlog)
+
+    monkeypatch.setattr(gateway.gateway.counters, "settle", settle)
+    await gateway.chat(key=await gateway.new_key(rpm=5))
+    assert spooled == [1]

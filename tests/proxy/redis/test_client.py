@@ -111,3 +111,21 @@ async def test_a_bad_url_is_explained_and_never_logged(redis_server, configure, 
     await client.close()
     assert said in caplog.text
     assert PASSWORD not in caplog.text and "127.0.0.1" not in caplog.text
+
+
+async def test_another_installation_is_refused_the_database_while_it_is_in_use(join, settings, caplog):
+    await join(RedisCounters)
+    settings.SECRET_KEY = "the-secret-key-of-another-installation"
+    other = RedisClient(join.clients[0].config)
+    await other.start()
+    join.clients.append(other)
+    assert "another secret key uses this database" in caplog.text
+    await join.clients.pop(0).close()
+    await eventually(lambda: other.is_ready or other.problem() == REBUILDING)
+
+
+async def test_a_budget_that_gets_a_lost_ones_id_does_not_inherit_its_spend(join):
+    counters, lost, new = await join(RedisCounters), cap(10), cap(10)
+    lost.budget.scope, new.budget.scope = "team:nlp", "team:chem"
+    await counters.catch_up([(lost, 7)])
+    assert [balance.spent for balance in await counters.balances([lost, new])] == [7, 0]
