@@ -44,13 +44,21 @@ def provisioned_as(subject: ProviderSubject) -> User | None:
     created = User.objects.filter(provisioned__adopted_as="")
     if named := created.filter(provisioned__folded_name=subject.name.lower()).first():
         return named
-    # Two unrelated systems may both count their people from 1.
-    external_id = "" if subject.id.isdigit() else subject.id
+    external_id = subject.id if _is_distinctive(subject.id) else ""
     for path, text in (("externalid", external_id), ("emails.value", subject.address)):
         found = created.filter(provisioned__terms__path=path, provisioned__terms__text=text).distinct()
         if text and len(people := found[:2]) == 1:
             return people[0]
     return None
+
+
+def signed_in_as(document: dict[str, Any]) -> User | None:
+    """The one person, not yet provisioned, whose subject is this SCIM user's externalId."""
+    if not _is_distinctive(external_id := document.get("externalId", "")):
+        return None
+    unprovisioned = User.objects.filter(provisioned=None, deactivated_at=None)
+    people = unprovisioned.filter(identities__issuer__in=issuers(), identities__subject=external_id)
+    return found[0] if len(found := people.distinct()[:2]) == 1 else None
 
 
 def agrees(document: dict[str, Any], subject: str, address: str) -> bool:
@@ -65,3 +73,8 @@ def addresses_in(document: dict[str, Any]) -> list[str]:
 def issuers() -> set[str]:
     active = config.current()
     return {block.issuer for block in (active.sso, active.jwt) if block}
+
+
+def _is_distinctive(identifier: str) -> bool:
+    """Two unrelated systems may both count their people from 1."""
+    return bool(identifier) and not identifier.isdigit()

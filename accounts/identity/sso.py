@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from django.http import HttpRequest
+from django.utils import timezone
 from mozilla_django_oidc.auth import OIDCAuthenticationBackend
 from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
@@ -153,6 +154,7 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
         return {**userinfo, **payload}
 
     def get_or_create_user(self, access_token: Any, id_token: str, payload: TokenClaims) -> User:
+        self.began_at = timezone.now()
         self.claims = self.get_userinfo(access_token, id_token, payload)
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
         subject = subject_of(self.claims, self.sso)
@@ -192,4 +194,8 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
                 f"{known} left out your groups, as it does for someone who has very many. "
                 "Ask an admin to give you a role by name, or to provision your groups with SCIM."
             )
-        return f"{known} you have no role on this gateway. Ask your team's admin to add you by that name."
+        # An account that is made by hand under their address opens without a gateway admin.
+        address = subject_of(self.claims, self.sso).address
+        has_account = user.created_at < self.began_at
+        name = address if address and not has_account else user.name
+        return f"{known} you have no role on this gateway. Ask your team's admin to add you as {name}."

@@ -19,9 +19,11 @@ RETIRED_NAME_LENGTH = 90
 
 
 def create_user(actor: Actor, user: Resource, document: Document) -> None:
-    if namesake := _person_to_adopt(document):
-        user.person, user.adopted_as = namesake, namesake.name
-        namesake.link_requests.filter(source=LinkRequest.Source.SCIM).delete()
+    if known := _person_to_adopt(document):
+        user.person, user.adopted_as = known, known.name
+        known.link_requests.filter(source=LinkRequest.Source.SCIM).delete()
+        if known.name.lower() != document["userName"].lower():
+            _rename(actor, known, document["userName"])
     else:
         user.person = _create_person(actor, document["userName"])
     save_resource(user, ResourceKind.USER, {"active": True, **document}, "userName")
@@ -56,11 +58,11 @@ def delete_user(actor: Actor, user: Resource) -> None:
 
 
 def _person_to_adopt(document: Document) -> User | None:
-    """The person who has this name from an admin or a sign-in. Never a deleted person."""
+    """The person whom an admin or a sign-in has made for this user, if any. Never a deleted person."""
     User(name=(name := document["userName"])).clean_fields()
     namesake = User.objects.named(name).first()
     if namesake is None or _was_deleted(namesake):
-        return None
+        return None if namesake and namesake.disabled_at else proof.signed_in_as(document)
     if _is_provisioned(namesake):
         raise conflict("userName", "Another user has this name.")
     request = LinkRequest.of(namesake, name, "", document.get("externalId", ""), proof.addresses_in(document))

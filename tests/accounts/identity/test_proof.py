@@ -234,3 +234,18 @@ def test_the_console_does_not_hand_a_disabled_persons_link_to_a_new_holder_of_th
     form = {"name": "Ada", "csrf_token": admin.who["csrf_token"]}
     assert "A disabled person has this name" in admin.post("/console/new/person", form, "multipart").text
     assert User.objects.get(name="ada").disabled
+
+
+def test_a_push_finds_whoever_signed_in_first_under_another_name_by_their_subject(idp, call):
+    before = call(sub="00u1").user_id
+    idp.user("lovelace", externalId="00u1", active=False)
+    assert person("lovelace").pk == before
+    with pytest.raises(SignInRefused):
+        call(sub="00u1")
+
+
+def test_someone_without_a_role_is_told_to_be_added_by_the_address_that_they_can_prove(browser):
+    address = verified("ada@north.example")
+    assert "add you as ada@north.example." in reason(browser.sign_in(groups=[], **address))
+    browser.sign_in(**address)
+    assert "add you as ada." in reason(Browser(browser.provider).sign_in(groups=[], **address))
