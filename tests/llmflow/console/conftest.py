@@ -64,7 +64,6 @@ def add_former_accounts(cast):
     User.objects.create(**ended)
     Key.objects.create(id="jwt-former", team=cast.nlp, owner=cast.member, revoked_at=timezone.now())
     Identity.objects.create(issuer=ISSUER, subject="subject-1", user=cast.member)
-    cast.member.link_requests.create(id="link-1", source="scim", name="member")
 
 
 @pytest.fixture

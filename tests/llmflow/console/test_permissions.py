@@ -101,6 +101,12 @@ ROWS = [
 ]
 
 
+@pytest.fixture
+def world(world):
+    world.member.link_requests.create(id="link-1", source="scim", name="member")
+    return world
+
+
 def fill(text, world):
     names = {name: getattr(world, name).id for name in ("key", "token", "role", "budget", "request")}
     tomorrow = f"{timezone.now() + timedelta(days=1):%Y-%m-%dT%H:%M}"
