@@ -17,6 +17,8 @@ from llmflow.server.reload_signal import postpone_reloads
 
 # These commands must work when the configuration file is missing or wrong, so they read it themselves.
 RUN_WITHOUT_CONFIG = {"init", "quickstart", "check_config", "doctor", "simulate", "makemigrations", "help"}
+# Django's commands that write. Ours write through the audit log, which checks the secret key itself.
+UNAUDITED_WRITERS = {"flush", "loaddata", "createsuperuser", "changepassword", "remove_stale_contenttypes"}
 COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 
@@ -49,17 +51,34 @@ def _run(arguments: list[str]) -> None:
     from django.core.management import execute_from_command_line
     from django.db import OperationalError
 
+    from llmflow.core.db.faults import NO_ROOM, cause_of
+
     _refuse_misspelling(arguments[0])
     try:
         settings.INSTALLED_APPS  # noqa: B018 - Django would hide why its settings did not load.
         if arguments in (["help"], ["-h"], ["--help"]):
             sys.stdout.write(_overview())
         else:
+            if arguments[0] in UNAUDITED_WRITERS:
+                _check_key()
             execute_from_command_line([sys.argv[0], *arguments])
     except ImproperlyConfigured as error:
         sys.exit(str(error))
     except OperationalError as error:
-        sys.exit(f"cannot use the database: {str(error).splitlines()[0]}")
+        sys.exit(f"cannot use the database: {cause_of(error)}")
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        sys.exit(f"the disk is full: {error}")
+
+
+def _check_key() -> None:
+    import django
+
+    django.setup()
+    from accounts import audit
+
+    audit.check_key()
 
 
 def _overview() -> str:
@@ -71,7 +90,7 @@ def _overview() -> str:
     rows = [f"  {name.replace('_', '-'):14}{load_command_class('llmflow', name).help}\n" for name in COMMANDS]
     return (
         f"usage: {Path(sys.argv[0]).name} COMMAND [-c FILE] [options]\n\n{''.join(rows)}\n"
-        "`COMMAND --help` shows its options. `help --commands` also lists Django's, such as `migrate`.\n"
+        "`COMMAND --help` shows its options. `help --commands` also lists Django's own.\n"
     )
 
 

@@ -38,7 +38,7 @@ class RequestOriginMiddleware:
         return _with_request_id(request, _check_origin(request) or await self.get_response(request))
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
-        return database_unavailable() if isinstance(error, OperationalError | InterfaceError) else None
+        return database_unavailable(error) if isinstance(error, OperationalError | InterfaceError) else None
 
 
 def _check_origin(request: GatewayRequest) -> HttpResponseBase | None:

@@ -1,24 +1,34 @@
 """This process's gateway."""
 
 import asyncio
+import contextlib
 import logging
 
 from django.conf import settings
 
+from accounts import audit
 from accounts.scim.reconcile import reconcile_all
 from accounts.services.upkeep import review_access
 from llmflow.core import config
 from llmflow.core.config.reloading import reread
 from llmflow.core.config.secrets import SecretError
-from llmflow.core.db.queries import DatabaseUnavailable, missing_migration, run_query
+from llmflow.core.db.connections import keep_sqlite_readable
+from llmflow.core.db.faults import full_disk
+from llmflow.core.db.migrations import missing_migrations
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.jobs import Job
 from proxy.gateway import Gateway
 
 logger = logging.getLogger(__name__)
 
 RECONCILE_SECONDS = 300
+# A database from before fingerprints has its whole audit log verified, once.
+CLAIM_SECONDS = 600
+DISK_SECONDS = 5
 
 running: Gateway | None = None
 _starting = asyncio.Lock()
+_until_stopped = contextlib.ExitStack()
 
 
 class NotReady(Exception):
@@ -29,8 +39,7 @@ async def start() -> Gateway:
     global running
     async with _starting:
         if running is None:
-            if migration := await run_query(missing_migration):
-                raise NotReady(f"the database lacks migration {migration}; run `llmflow migrate`")
+            await _require_database()
             gateway = Gateway(config.current(), settings.DATA_DIR)
             try:
                 await gateway.start()
@@ -40,8 +49,27 @@ async def start() -> Gateway:
                     logger.error("not started: %s", problem)
                 raise NotReady("the configuration does not fit the database; the log says why") from None
             await _reconcile_roles()
+            if idle := await run_query(keep_sqlite_readable):
+                _until_stopped.callback(idle.close)
+            gateway.jobs.start(Job("watch-disk", _watch_disk, DISK_SECONDS))
             running = gateway
         return running
+
+
+async def _require_database() -> None:
+    if missing := await run_query(missing_migrations):
+        raise NotReady(f"the database lacks migration {missing[0]}; run `llmflow migrate`")
+    try:
+        await run_query(audit.claim_key, deadline=CLAIM_SECONDS)
+    except SecretError as error:
+        # Any client may read the refusal, and this one names the machine's files.
+        raise NotReady("it lacks the database's secret key; `llmflow doctor` says what to do") from error
+
+
+async def _watch_disk() -> None:
+    """The spool refuses requests before any write fails, so the log would not say why."""
+    if gateway().problem() and (cause := await asyncio.to_thread(full_disk, settings.DATA_DIR)):
+        raise DatabaseUnavailable(cause)
 
 
 async def reload() -> None:
@@ -73,6 +101,7 @@ async def stop() -> None:
     if running:
         await running.stop()
         running = None
+        _until_stopped.close()
 
 
 def gateway() -> Gateway:

@@ -6,6 +6,7 @@ from hypothesis import settings
 pytest_plugins = [
     "tests.support.configuration",
     "tests.support.accounts",
+    "tests.support.databases",
     "tests.support.engine",
     "tests.support.gateway",
     "tests.support.real",

@@ -10,6 +10,7 @@ from django.http import Http404, HttpRequest, JsonResponse
 from rest_framework import exceptions
 
 from llmflow.core.config.secrets import SecretError
+from llmflow.core.db.faults import cause_of
 from llmflow.core.http import error_response
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse 
         case exceptions.APIException():
             return _from_framework(error)
         case OperationalError() | InterfaceError():
-            return database_unavailable()
+            return database_unavailable(error)
         case SecretError():
             logger.error("%s", error)
             return error_response(
@@ -37,7 +38,8 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse 
     return None
 
 
-def database_unavailable() -> JsonResponse:
+def database_unavailable(error: Exception) -> JsonResponse:
+    logger.error("cannot use the database: %s", cause_of(error))
     response = error_response(503, "The database is unavailable. Try again.", code="database_unavailable")
     response["Retry-After"] = 5
     return response

@@ -55,14 +55,14 @@ class AuditEntry(models.Model):
     def __str__(self) -> str:
         return f"{self.number}: {self.actor} {self.action} {self.target}"
 
-    def compute_digest(self, previous_digest: str) -> str:
+    def compute_digest(self, previous_digest: str, key: str | None = None) -> str:
         """An HMAC, so that someone who can write to the database cannot recompute the chain after an edit."""
         who = [self.actor, self.actor_id, self.surface, self.request_id]
         what = [self.action, self.target, self.org, self.team, self.before, self.after]
         content = orjson.dumps(
             [previous_digest, self.number, self.at, who, what], option=orjson.OPT_SORT_KEYS
         )
-        return salted_hmac("llmflow.audit", content, algorithm="sha256").hexdigest()
+        return salted_hmac("llmflow.audit", content, key, algorithm="sha256").hexdigest()
 
 
 class AuditHead(models.Model):
@@ -70,6 +70,8 @@ class AuditHead(models.Model):
 
     number = models.BigIntegerField(default=0)
     digest = models.CharField(max_length=64, blank=True)
+    # Of the one secret key that may write. Empty until the first write of a new or upgraded database.
+    key_fingerprint = models.CharField(max_length=64, blank=True, default="", db_default="")
 
     def __str__(self) -> str:
         return f"{self.number}:{self.digest}"

@@ -44,8 +44,8 @@ class Names:
             self._former.setdefault((kind, current), []).append(former)
 
     @classmethod
-    def load(cls, using: str | None = None) -> Self:
-        return cls(Rename.objects.using(using).order_by("pk").values_list("kind", "former", "current"))
+    def load(cls) -> Self:
+        return cls(Rename.objects.order_by("pk").values_list("kind", "former", "current"))
 
     def current(self, kind: str, name: str) -> str:
         return self._current.get((kind, name), name)

@@ -1,9 +1,11 @@
 """Creates, revokes and recognises admin tokens, and recognises the master key."""
 
+import contextlib
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from django.core.exceptions import ValidationError
+from django.db import OperationalError
 from django.utils import timezone
 
 from accounts import audit, credentials, rights, standing
@@ -53,7 +55,9 @@ def find_token(secret: str) -> AdminToken | None:
         return None
     now = timezone.now()
     if not token.last_used_at or now - token.last_used_at >= USE_PRECISION:
-        AdminToken.objects.filter(pk=token.pk).update(last_used_at=now)
+        # Reading must go on while nothing can be written, as on a full disk.
+        with contextlib.suppress(OperationalError):
+            AdminToken.objects.filter(pk=token.pk).update(last_used_at=now)
     return token
 
 

@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 from budgets.ledger.lines import Place
+from llmflow.core import files
 
 SUFFIX = ".v2.spool"
 FORMAT_1_SUFFIX = ".v1.spool"
@@ -88,7 +89,7 @@ class Segment:
         if not self.synced:
             # A new file can only be found again if the folders that lead to it are on the disk too.
             for folder in self.path.parents[:2]:
-                _sync_folder(folder)
+                files.sync(folder)
         self.synced = size
 
     @property
@@ -109,11 +110,3 @@ def _allocate(descriptor: int, start: int, end: int) -> None:
         os.posix_fallocate(descriptor, start, end - start)
     elif os.pwrite(descriptor, bytes(end - start), start) != end - start:
         raise OSError("short write")
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

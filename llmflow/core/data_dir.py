@@ -1,35 +1,68 @@
-"""The data folder, and the secret key that is kept in it unless the configuration names one."""
+"""The data folder. All that llmflow keeps there is for its owner alone."""
 
 import atexit
+import contextlib
+import os
 import shutil
+import stat
 import tempfile
 from pathlib import Path
 
 from django.core.exceptions import ImproperlyConfigured
 
+from llmflow.core import files
 from llmflow.core.config import Config
-from llmflow.core.config.secret_references import FileReference
-from llmflow.core.config.secrets import create_secret_file, read_secret
+from llmflow.core.config.secrets import create_secret_file
+
+DATABASE, SECRET_KEY, SPOOL = "llmflow.sqlite3", "secret.key", "spool"
+# Each also stands for the names that begin with it, such as SQLite's `-wal` file.
+OWN_NAMES = (DATABASE, SECRET_KEY, SPOOL)
+GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def prepare_data_dir(config: Config) -> Path:
     if config.store.kind == "memory":
         folder = Path(tempfile.mkdtemp(prefix="llmflow-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        create_secret_file(folder / SECRET_KEY)
         return folder
+    folder = config.data_dir
     try:
-        config.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if config.store.kind == "sqlite":
+            _create_private_file(folder / DATABASE)
+        _close_to_others(folder)
     except OSError as error:
-        raise ImproperlyConfigured(f"cannot create data_dir {config.data_dir}: {error.strerror}") from None
-    return config.data_dir
+        raise ImproperlyConfigured(
+            f"cannot keep data_dir for this user alone: {error.filename}: {error.strerror}"
+        ) from None
+    return folder
 
 
-def secret_key(config: Config, data_dir: Path) -> str:
-    if config.secret_key_file:
-        return read_secret(config.secret_key_file, config)
-    path = data_dir / "secret.key"
-    try:
-        create_secret_file(path)
-    except OSError as error:
-        raise ImproperlyConfigured(f"cannot write {path}: {error.strerror}") from None
-    return read_secret(FileReference(path), config)
+def has_running_gateway(folder: Path) -> bool:
+    """Each process that serves holds a lock on its file in the spool."""
+    return any(map(files.is_locked, (folder / SPOOL).glob("*")))
+
+
+def _create_private_file(path: Path) -> None:
+    """SQLite would create a database by the umask. It gives the files beside one the database's own mode."""
+    with contextlib.suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
+
+
+def _close_to_others(folder: Path) -> None:
+    entries = list(folder.iterdir())
+    own = [entry for entry in entries if entry.name.startswith(OWN_NAMES)]
+    for entry in own:
+        for path in (entry, *entry.rglob("*")):
+            _make_private(path)
+    # A folder that also holds other things, or is a volume of root's, is not llmflow's to close.
+    if own == entries and folder.stat().st_uid == os.geteuid():
+        _make_private(folder)
+
+
+def _make_private(path: Path) -> None:
+    # A running gateway may remove a file at any moment.
+    with contextlib.suppress(FileNotFoundError):
+        if (mode := stat.S_IMODE(path.stat().st_mode)) & GROUP_AND_OTHERS:
+            path.chmod(mode & ~GROUP_AND_OTHERS)

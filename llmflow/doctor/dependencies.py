@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import redis
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error
-from django.db.migrations.executor import MigrationExecutor
+from django.db import Error, connection
 
+from accounts import audit
 from accounts.identity import provider
 from accounts.identity.verification import signing_keys
+from llmflow.core import secret_key
 from llmflow.core.config import Config
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.db import settings as db_settings
-from llmflow.core.db.inspection import inspecting, is_yet_to_be_created
+from llmflow.core.db.connections import is_yet_to_be_created, using_database
+from llmflow.core.db.faults import cause_of, full_disk
+from llmflow.core.db.migrations import missing_migrations
+from llmflow.core.secret_key import WrongKey
 from llmflow.doctor.findings import Finding, Verdict
 
 REDIS_SECONDS = 10
@@ -38,23 +41,31 @@ def check_database(config: Config) -> Iterator[Finding]:
         yield Finding(Verdict.FAILED, "data_dir", f"cannot write in {folder}; name a folder of this user's")
         return
     try:
-        yield _try_database(db_settings.database(config, config.data_dir))
+        if cause := full_disk(folder):
+            yield Finding(Verdict.FAILED, "data_dir", f"{cause}; make room there")
+        yield from _try_database(config)
+    except WrongKey as error:
+        yield Finding(Verdict.FAILED, "secret key", str(error))
     except (SecretError, ImproperlyConfigured) as error:
         yield Finding(Verdict.FAILED, "database", str(error))
     except Error as error:
-        cause = str(error).partition("\n")[0]
         fix = "start it, or correct store.dsn_file" if config.store.dsn_file else "restore it from a backup"
-        yield Finding(Verdict.FAILED, "database", f"{cause}; {fix}")
+        yield Finding(
+            Verdict.FAILED, "database", f"{cause_of(error, folder)}; {'make room' if cause else fix}"
+        )
 
 
-def _try_database(settings: dict[str, Any]) -> Finding:
+def _try_database(config: Config) -> Iterator[Finding]:
+    settings = db_settings.database(config, config.data_dir)
     if is_yet_to_be_created(settings):
-        return Finding(Verdict.OK, "database", f"`serve` will create {settings['NAME']}")
-    with inspecting(settings) as connection:
-        executor = MigrationExecutor(connection)
-        pending = executor.migration_plan(executor.loader.graph.leaf_nodes())
-    state = f"`serve` will apply {len(pending)} migrations" if pending else "up to date"
-    return Finding(Verdict.OK, "database", f"{connection.display_name} answers; {state}")
+        yield Finding(Verdict.OK, "database", f"`serve` will create {settings['NAME']}")
+        return
+    with using_database(settings):
+        missing = missing_migrations()
+        state = f"`serve` will apply {len(missing)} migrations" if missing else "up to date"
+        yield Finding(Verdict.OK, "database", f"{connection.display_name} answers; {state}")
+        audit.check_key(secret_key.read(config, config.data_dir))
+    yield Finding(Verdict.OK, "secret key", "the database accepts it")
 
 
 def check_redis(config: Config) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
 
-from llmflow.core.db.queries import missing_migration
+from llmflow.core.db.migrations import missing_migrations
 
 
 class Command(BaseCommand):
@@ -23,8 +23,8 @@ class Command(BaseCommand):
         self.stderr.write(message, style_func=str)
 
     def require_database(self) -> None:
-        if migration := missing_migration():
-            raise CommandError(f"the database lacks migration {migration}; run `migrate` or `serve` first")
+        if missing := missing_migrations():
+            raise CommandError(f"the database lacks migration {missing[0]}; run `migrate` or `serve` first")
 
 
 def option(read: Callable[[object], Any]) -> Callable[[str], Any]:

@@ -2,39 +2,26 @@
 
 import contextlib
 import resource
-from collections.abc import Iterator
 
 from django.core.management import call_command
 from django.db import connection
 
-from llmflow.core.db.queries import missing_migration
+from accounts import audit
+from llmflow.core.db.migrations import migration_lock, missing_migrations
 
-# The ID of a PostgreSQL advisory lock. Any number would do, as long as every replica uses the same.
-MIGRATION_LOCK = int.from_bytes(b"llmflow")
 MAX_DESCRIPTORS = 1 << 20
 
 
-def migrate_once() -> None:
-    """Replicas that start together take turns, so the first migrates and the others find nothing to do."""
-    if missing_migration():
-        with _migration_lock():
-            call_command("migrate", verbosity=0, skip_checks=True)
+def prepare_database() -> None:
+    # The lock waits for a restore, as well as for another replica's migrations.
+    with migration_lock():
+        missing = missing_migrations()
+    if missing:
+        call_command("migrate", verbosity=0, skip_checks=True)
+    audit.claim_key()
     connection.close()
     if close_pool := getattr(connection, "close_pool", None):
         close_pool()
-
-
-@contextlib.contextmanager
-def _migration_lock() -> Iterator[None]:
-    if connection.vendor != "postgresql":
-        yield
-        return
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
-        try:
-            yield
-        finally:
-            cursor.execute("SELECT pg_advisory_unlock(%s)", [MIGRATION_LOCK])
 
 
 def allow_many_sockets() -> None:

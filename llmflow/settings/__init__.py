@@ -5,8 +5,8 @@ from pathlib import Path
 
 import environ
 
-from llmflow.core import config
-from llmflow.core.data_dir import prepare_data_dir, secret_key
+from llmflow.core import config, secret_key
+from llmflow.core.data_dir import prepare_data_dir
 from llmflow.core.db import settings as db_settings
 from llmflow.settings.console import *  # noqa: F403
 from llmflow.settings.scim import *  # noqa: F403
@@ -15,7 +15,7 @@ _config = config.current()
 
 BASE_DIR = Path(__file__).resolve().parents[2]
 DATA_DIR = prepare_data_dir(_config)
-SECRET_KEY = secret_key(_config, DATA_DIR)
+SECRET_KEY = secret_key.for_settings(_config, DATA_DIR)
 DEBUG = environ.Env().bool("LLMFLOW_DEBUG", default=False)
 
 # No link or redirect is built from the Host header, so any name may reach the gateway.

@@ -7,7 +7,7 @@ release has, and never for whole rows.
 from collections.abc import Collection
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, connections
+from django.db import connection
 from django.db.models import Count, QuerySet
 
 from accounts.models import AuditEntry, Key, Organisation, Project, RoleBinding, Team
@@ -20,10 +20,9 @@ ACTOR_NAME, SURFACE = "configuration", "system"
 
 
 class Stored:
-    def __init__(self, using: str = DEFAULT_DB_ALIAS) -> None:
-        self._using = using
-        is_migrated = Declaration._meta.db_table in connections[using].introspection.table_names()
-        self.names = Names.load(using) if is_migrated else NO_RENAMES
+    def __init__(self) -> None:
+        is_migrated = Declaration._meta.db_table in connection.introspection.table_names()
+        self.names = Names.load() if is_migrated else NO_RENAMES
         last = self._rows(Declaration).first() if is_migrated else None
         # None until a file has been loaded by a version that keeps them.
         self.values: Values | None = last.values if last else None
@@ -79,5 +78,5 @@ class Stored:
         return {"org": orgs, "team": teams, "model": models.union(*self._model_lists.values()), "pool": pools}
 
     def _rows(self, table: Any, **where: Any) -> QuerySet[Any]:
-        rows: QuerySet[Any] = table.objects.using(self._using).filter(**where)
+        rows: QuerySet[Any] = table.objects.filter(**where)
         return rows

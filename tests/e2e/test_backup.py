@@ -1,9 +1,6 @@
-"""The steps of docs/backup.md, with the databases' own tools."""
+"""The steps of docs/backup.md, as an operator takes them."""
 
-import contextlib
 import shutil
-import sqlite3
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -74,16 +71,21 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def backup(tmp_path_factory, cluster):
     """Of an installation on SQLite, taken while it ran."""
-    folder, copy = tmp_path_factory.mktemp("original"), tmp_path_factory.mktemp("backup")
+    folder, file = tmp_path_factory.mktemp("original"), tmp_path_factory.mktemp("backup") / "llmflow.zip"
     with serving(folder, cluster) as served:
         key, request_id = fill(served)
-        with contextlib.closing(sqlite3.connect(folder / "data/llmflow.sqlite3")) as live:
-            live.execute("VACUUM INTO ?", [str(copy / "llmflow.sqlite3")])
-        shutil.copy(folder / "data/secret.key", copy)
-        head = manage("audit", "verify", "-c", served.config_path).stdout.strip()
-        return SimpleNamespace(
-            folder=copy, key=key, request_id=request_id, head=head, state=state(served, request_id)
-        )
+        done = manage("backup", file, "-c", served.config_path)
+        assert done.returncode == 0, done.stderr
+        assert "in use" in manage("restore", file, "--overwrite", "-c", served.config_path).stderr
+        found = state(served, request_id)
+    return SimpleNamespace(
+        file=file,
+        folder=folder / "data",
+        key=key,
+        request_id=request_id,
+        head=done.stdout.strip(),
+        state=found,
+    )
 
 
 def check_whole(served, backup):
@@ -104,21 +106,22 @@ def moving(backup, postgres, tmp_path):
     return write_config(tmp_path, POSTGRES)
 
 
-def test_a_copy_of_a_running_sqlite_restores_whole(backup, cluster, serve, tmp_path):
-    shutil.copytree(backup.folder, tmp_path / "data")
+def test_a_backup_of_a_running_sqlite_restores_whole(backup, cluster, serve, tmp_path):
+    assert (
+        manage("restore", backup.file, "--exact", "-c", write_config(tmp_path)).stdout.strip() == backup.head
+    )
     check_whole(serve(cluster), backup)
 
 
-def test_an_installation_moves_to_postgres_and_is_dumped_and_restored_there(
+def test_an_installation_moves_to_postgres_and_is_backed_up_and_restored_there(
     moving, backup, cluster, serve, postgres, tmp_path
 ):
     done = manage("import-sqlite", "-c", moving)
     assert (done.returncode, done.stdout.strip()) == (0, backup.head), done.stderr
     assert "already" in manage("import-sqlite", "-c", moving).stderr
-    moved, restored, dump = (tmp_path / "dsn").read_text(), postgres.new_database(), tmp_path / "llmflow.dump"
-    subprocess.run([postgres.program("pg_dump"), "-Fc", "-f", dump, moved], check=True)
-    subprocess.run([postgres.program("pg_restore"), "-1", "--no-owner", "-d", restored, dump], check=True)
-    (tmp_path / "dsn").write_text(restored)
+    assert manage("backup", tmp_path / "llmflow.zip", "-c", moving).stdout.strip() == backup.head
+    (tmp_path / "dsn").write_text(postgres.new_database())
+    assert manage("restore", tmp_path / "llmflow.zip", "--exact", "-c", moving).stdout.strip() == backup.head
     check_whole(serve(cluster, POSTGRES), backup)
 
 
@@ -126,6 +129,7 @@ def test_a_move_without_the_secret_key_copies_nothing_and_can_be_made_again(movi
     (tmp_path / "data/secret.key").unlink()
     refused = manage("import-sqlite", "-c", moving)
     assert refused.returncode == 1 and "secret key" in refused.stderr.splitlines()[-1]
+    assert not (tmp_path / "data/secret.key").exists()
     shutil.copy(backup.folder / "secret.key", tmp_path / "data")
     assert manage("import-sqlite", "-c", moving).returncode == 0
 

@@ -6,6 +6,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from llmflow.core import files
 from llmflow.core.config import vault
 from llmflow.core.config.schema import Config
 from llmflow.core.config.schema.dependencies import Vault
@@ -106,3 +107,4 @@ def create_secret_file(path: Path) -> None:
         os.fsync(draft.fileno())
         with contextlib.suppress(FileExistsError):
             os.link(draft.name, path)
+    files.sync(path.parent)

@@ -4,6 +4,8 @@ import ipaddress
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from email._header_value_parser import get_mailbox
+from email.errors import HeaderParseError
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 from urllib.parse import SplitResult, urlsplit
@@ -61,7 +63,20 @@ model_name = matching(r".{1,200}", "at most 200 characters")
 header_name = matching(r"[A-Za-z0-9-]{1,64}", "a header name of letters, digits and hyphens")
 host_name = matching(r"[A-Za-z0-9.:-]{1,253}", 'a host name without scheme or path, like "media.example"')
 url_path = matching(r"/[!-~]*", 'a path that starts with "/"')
-email_address = matching(r"[^@]+@[^@\s]+", "an e-mail address")
+
+
+def email_address(value: object) -> str:
+    """With or without a name before it. Django reads it with the same parser when it sends."""
+    try:
+        mailbox, rest = get_mailbox(written := text(value))
+        mailbox.domain.encode("idna")
+    except (HeaderParseError, ValueError, IndexError, AttributeError):
+        raise ValueError('must be an e-mail address, like "ops@lab.example"') from None
+    if rest:
+        raise ValueError('must be one e-mail address, like "ops@lab.example" or "Ops <ops@lab.example>"')
+    if not mailbox.local_part.isascii():
+        raise ValueError("must be ASCII before the @, or no mail can be sent with it")
+    return written
 
 
 def boolean(value: object) -> bool:

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from channels.db import database_sync_to_async
-from django.db import Error, connection
-from django.db.migrations.executor import MigrationExecutor
+from django.db import Error
+
+from llmflow.core.db.faults import cause_of
 
 T = TypeVar("T")
 
@@ -30,11 +31,4 @@ async def run_query(function: Callable[..., T], *args: Any, deadline: float = DE
     except TimeoutError:
         raise DatabaseUnavailable(f"no answer within {deadline:g} s") from None
     except Error as error:
-        raise DatabaseUnavailable(str(error).partition("\n")[0]) from error
-
-
-def missing_migration() -> str | None:
-    """The first migration that the database has not had, if any."""
-    executor = MigrationExecutor(connection)
-    plan = executor.migration_plan(executor.loader.graph.leaf_nodes())
-    return str(plan[0][0]) if plan else None
+        raise DatabaseUnavailable(cause_of(error)) from error

@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from llmflow.core.config import Config
 from llmflow.core.config.secrets import read_secret
+from llmflow.core.data_dir import DATABASE
 
 DATABASE_WAIT_SECONDS = 10
 
@@ -16,7 +17,7 @@ DATABASE_WAIT_SECONDS = 10
 def database(config: Config, data_dir: Path) -> dict[str, Any]:
     if config.store.kind == "postgres" and config.store.dsn_file:
         return postgres(read_secret(config.store.dsn_file, config))
-    return sqlite(data_dir / "llmflow.sqlite3")
+    return sqlite(data_dir / DATABASE)
 
 
 def sqlite(path: Path) -> dict[str, Any]:
@@ -26,7 +27,11 @@ def sqlite(path: Path) -> dict[str, Any]:
         "OPTIONS": {
             # A batch of records from many keys changes more pages than the default cache of 2 MB holds.
             # Some builds do not sync a commit by default, but a spool file is deleted on the strength of one.
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA cache_size=-32000; PRAGMA synchronous=FULL",
+            # The `-wal` file lasts as long as the gateway, so it must shrink after a large transaction.
+            "init_command": (
+                "PRAGMA journal_mode=WAL; PRAGMA cache_size=-32000; PRAGMA synchronous=FULL; "
+                "PRAGMA journal_size_limit=16777216"
+            ),
             # A deferred transaction that starts to write fails at once if another is writing.
             "transaction_mode": "IMMEDIATE",
             "timeout": DATABASE_WAIT_SECONDS,

@@ -1,14 +1,14 @@
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error
+from django.db import Error, connection
 
 from accounts.models import Team
 from llmflow.core import config
 from llmflow.core.config.problems import Problem
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.core.config.warnings import warnings
-from llmflow.core.db.inspection import inspecting, is_yet_to_be_created
+from llmflow.core.db.connections import is_yet_to_be_created, using_database
 from llmflow.core.db.settings import database
 from llmflow.management import base
 from proxy.declared.plan import Plan
@@ -37,10 +37,10 @@ class Command(base.Command):
         try:
             if is_yet_to_be_created(settings := database(checked, checked.data_dir)):
                 return []
-            with inspecting(settings) as connection:
+            with using_database(settings):
                 if Team._meta.db_table not in connection.introspection.table_names():
                     return []
-                return Plan(checked, Stored(connection.alias)).problems
+                return Plan(checked, Stored()).problems
         except (Error, ImproperlyConfigured, OSError) as error:
             # A file is often checked away from its database, and `serve` makes the same check.
             cause = str(error).partition("\n")[0]

@@ -9,6 +9,7 @@ from django.db import Error
 from accounts.actor import Actor
 from budgets.reports import formats, spend
 from budgets.reports.ranges import parse_range
+from llmflow.core.db.faults import cause_of
 from llmflow.management import base
 
 
@@ -36,7 +37,7 @@ class Command(base.Command):
                 self.stdout.write(piece, ending="")
         except Error as error:
             self.stdout.write(formats.FAILURE_LINE, ending="")
-            raise CommandError(f"the report is incomplete: {str(error).splitlines()[0]}") from None
+            raise CommandError(f"the report is incomplete: {cause_of(error)}") from None
         except BrokenPipeError:
             # The reader has had enough, as `head` does. Python's last flush must not complain again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,6 +8,8 @@ from django.db import DataError, IntegrityError, connection
 
 from accounts.audit import BrokenChain
 from budgets.ledger.segments import Segment, spool_files
+from llmflow.core.data_dir import DATABASE
+from llmflow.core.db.faults import cause_of
 from llmflow.importers.sqlite import ImportFailed, import_sqlite
 from llmflow.management import base
 
@@ -19,7 +21,7 @@ class Command(base.Command):
         parser.add_argument("file", nargs="?", type=Path, help="default: llmflow.sqlite3 in data_dir")
 
     def handle(self, *args: Any, **options: Any) -> None:
-        path = options["file"] or settings.DATA_DIR / "llmflow.sqlite3"
+        path = options["file"] or settings.DATA_DIR / DATABASE
         if connection.vendor != "postgresql":
             raise CommandError('the configuration must name the new database: store { kind = "postgres" }')
         if not path.is_file():
@@ -29,7 +31,7 @@ class Command(base.Command):
         try:
             head = import_sqlite(path, self.tell)
         except (ImportFailed, sqlite3.Error, DataError, IntegrityError) as error:
-            raise CommandError(f"nothing was copied: {str(error).splitlines()[0]}") from None
+            raise CommandError(f"nothing was copied: {cause_of(error, path.parent)}") from None
         except BrokenChain as error:
             raise CommandError(f"nothing was copied: in the audit log, {error}") from None
         self.tell("Row counts and costs agree, and the audit log is intact. Its head:")

@@ -6,14 +6,15 @@ from typing import Any
 
 from django.core.management import CommandError, CommandParser
 
-from llmflow.core import config
+from accounts import audit
+from llmflow.core import config, secret_key
 from llmflow.core.config.problems import ConfigError
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.core.config.values import Address
 from llmflow.core.db.queries import DatabaseUnavailable
 from llmflow.management import base
 from llmflow.server import supervisor
-from llmflow.server.startup import allow_many_sockets, migrate_once
+from llmflow.server.startup import allow_many_sockets, prepare_database
 
 logger = logging.getLogger("llmflow.server")
 
@@ -32,11 +33,14 @@ class Command(base.Command):
             self._serve(socket.socket(fileno=options["worker"]), supervisor.report_to_supervisor)
             return
         active = config.current()
+        if active.secret_key_file and not secret_key.current().value:
+            # Its refusal says how to get the key back, which "cannot read" below would not.
+            audit.check_key()
         if problems := list(secret_problems(active)):
             raise ConfigError(active.path, problems)
         allow_many_sockets()
         listener = self._listen(active.listen)
-        migrate_once()
+        prepare_database()
         if active.workers > 1:
             supervisor.supervise(listener, active.workers)
         else:

@@ -14,6 +14,10 @@ EXAMPLE = Path(__file__).parents[4] / "examples" / "gateway.hcl"
 URL = "http://gpu.example"
 
 
+def smtp(sender="Équipe <ops@université.example>", to="ann@lab.example"):
+    return f'alerts {{\nsmtp {{\nserver = "mail.example:25"\nfrom = "{sender}"\nto = "{to}"\n}}\n}}'
+
+
 def problems(*parts):
     with pytest.raises(ConfigError) as raised:
         loads("\n".join([*parts, BASE]))
@@ -96,6 +100,11 @@ def test_every_problem_is_listed_at_once_and_in_order():
         ("retries\u00a0= 1", "no-break space"),
         ('org "west" { share = 0,1 }', "like 1234.5"),
         ("limits = 3", "is a block"),
+        (smtp(to="andré@lab.example"), "ASCII before the @"),
+        (smtp(sender="Ops <opé@lab.example>"), "ASCII before the @"),
+        (smtp(to="a b@lab..example"), "e-mail address"),
+        (smtp(to="ann, bob@lab.example"), "e-mail address"),
+        (smtp(to="ann@lab.example;"), "one e-mail address"),
         ('metrics_token_file = "vault:secret/../sys#x"', "must be vault:"),
     ],
 )

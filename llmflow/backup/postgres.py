@@ -1,0 +1,113 @@
+"""Takes and restores a snapshot of PostgreSQL, as the rows of each table. The migrations make the schema.
+
+`pg_restore` would commit before the audit log is verified, and `pg_dump` must be as new as the server.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from django.db import connection, transaction
+from django.db.migrations.executor import MigrationExecutor
+
+from llmflow.backup.archive import Manifest, Refused
+from llmflow.core.db.migrations import existing_columns, existing_tables
+
+CHUNK_BYTES = 1024 * 1024
+
+
+@contextlib.contextmanager
+def snapshot(scratch: Path) -> Iterator[None]:
+    """Inside it, queries read one unchanging state of the database."""
+    tables = existing_tables()
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        # A table that a migration rewrote after the snapshot began would look empty. Writers do not wait.
+        cursor.execute(f"LOCK TABLE {_quoted(tables)} IN ACCESS SHARE MODE")
+        if existing_tables() != tables:
+            raise Refused("a migration is running; try again")
+        yield
+
+
+def save(archive: ZipFile, manifest: Manifest) -> None:
+    with connection.cursor() as cursor:
+        for table in existing_tables():
+            manifest.columns[table] = sorted(existing_columns(table))
+            with (
+                archive.open(_member(table), "w", force_zip64=True) as file,
+                _copying(cursor, table, manifest, "TO STDOUT") as copy,
+            ):
+                # Each row comes alone, and compressing them one by one would take several times as long.
+                rows = bytearray()
+                for row in copy:
+                    rows += row
+                    if len(rows) >= CHUNK_BYTES:
+                        file.write(rows)
+                        rows.clear()
+                file.write(rows)
+            for sequence in connection.introspection.get_sequences(cursor, table):
+                cursor.execute(f"SELECT last_value FROM {_quoted([sequence['name']])}")
+                manifest.sequences.append((table, sequence["column"], cursor.fetchone()[0]))
+
+
+def require_unused() -> None:
+    """Every replica keeps a connection open. Those of other users, such as a monitor's, do not count."""
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT DISTINCT coalesce(host(client_addr), 'its own machine') FROM pg_stat_activity "
+            "WHERE datname = current_database() AND usename = session_user "
+            "AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
+        if clients := ", ".join(client for (client,) in cursor.fetchall()):
+            raise Refused(f"the database is in use from {clients}; stop every replica")
+
+
+@contextlib.contextmanager
+def replacing(archive: ZipFile, manifest: Manifest) -> Iterator[None]:
+    """Inside it, queries go to the restored database. That replaces the old one only if all ends well."""
+    with transaction.atomic(), connection.cursor() as cursor:
+        if old_tables := existing_tables():
+            cursor.execute(f"DROP TABLE {_quoted(old_tables)}")
+        _create_tables(manifest)
+        # The migrations leave rows of their own, which the backup has too.
+        cursor.execute(f"TRUNCATE {_quoted(existing_tables())}")
+        for table in manifest.columns:
+            with (
+                archive.open(_member(table)) as file,
+                _copying(cursor, table, manifest, "FROM STDIN") as copy,
+            ):
+                while rows := file.read(CHUNK_BYTES):
+                    copy.write(rows)
+        for table, column, value in manifest.sequences:
+            cursor.execute("SELECT setval(pg_get_serial_sequence(%s, %s), %s)", [table, column, value])
+        cursor.execute(f"ANALYZE {_quoted(existing_tables())}")
+        connection.check_constraints()
+        yield
+
+
+def _create_tables(manifest: Manifest) -> None:
+    # PostgreSQL alters no table that has checks waiting for the commit, so they are made at each step.
+    executor = MigrationExecutor(connection, lambda *step: connection.check_constraints())
+    wanted = {(app, name) for app, name in manifest.migrations}
+    plan = executor.migration_plan(executor.loader.graph.leaf_nodes())
+    executor.migrate([], [step for step in plan if (step[0].app_label, step[0].name) in wanted])
+
+
+@contextlib.contextmanager
+def _copying(cursor: Any, table: str, manifest: Manifest, direction: str) -> Iterator[Any]:
+    statement = f"COPY {_quoted([table])} ({_quoted(manifest.columns[table])}) {direction}"
+    with connection.wrap_database_errors:
+        # The text of dates and durations would otherwise follow each server's own settings.
+        cursor.execute("SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres")
+        with cursor.copy(statement) as copy:
+            yield copy
+
+
+def _member(table: str) -> str:
+    return f"tables/{table}.copy"
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(map(connection.ops.quote_name, names))

@@ -1,0 +1,153 @@
+import errno
+from zipfile import ZipFile
+
+import pytest
+from django.core.management import CommandError
+from django.db import connection, connections
+
+from accounts import audit
+from accounts.models import AuditEntry, AuditHead, Key, RoleBinding, Team, User
+from accounts.services import keys, people, roles, rotation, suspension, tokens, tree
+from budgets.ledger import Ledger, Record
+from llmflow.core import config, files
+from llmflow.core.db.migrations import missing_migrations
+from tests.support.accounts import OPERATOR, make_key
+from tests.support.databases import command, migrate, restart
+from tests.support.redis import running_redis
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "backups/llmflow.zip"
+
+
+def fill():
+    migrate()
+    tree.create_declared(OPERATOR, config.current())
+    return people.create_user(OPERATOR, "ann")
+
+
+def names():
+    return sorted(User.objects.values_list("name", flat=True))
+
+
+def refused(reason, *arguments):
+    with pytest.raises(CommandError, match=reason):
+        command(*arguments)
+
+
+def test_each_backup_replaces_the_last_and_restores_with_its_key_head_and_spool(
+    install, vendor, file, monkeypatch
+):
+    folder = install(vendor)
+    fill()
+    command("backup", file)
+    people.create_user(OPERATOR, "bob")
+    ledger = Ledger(folder / "spool", config.current().store)
+    assert ledger.reserve()
+    ledger.append(Record(id="unstored", org="north", team="nlp", key="key", endpoint="chat"))
+    spool = {path.name: path.read_bytes() for path in (folder / "spool").iterdir()}
+    (file.parent / "llmflow.zip.draft-of-a-killed-run").mkdir()
+    head = command("backup", file)
+    ledger.spool.close()
+    assert [(path, path.stat().st_mode & 0o777) for path in file.parent.iterdir()] == [(file, 0o600)]
+
+    def no_room(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    people.create_user(OPERATOR, "eve")
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "sync", no_room)
+        refused("the disk is full", "backup", file)
+    assert list(file.parent.iterdir()) == [file]
+
+    restored = install(vendor, name="second")
+    command("restore", file)
+    restart()
+    assert names() == ["ann", "bob"]
+    assert {path.name: path.read_bytes() for path in (restored / "spool").iterdir()} == spool
+    people.create_user(OPERATOR, "newcomer")
+    command("audit", "verify", "--head", head)
+    assert [path for path in restored.rglob("*") if path.stat().st_mode & 0o077] == []
+
+
+def test_a_database_is_replaced_only_when_told_and_unused_and_withdrawn_access_stays_so(
+    install, vendor, file
+):
+    install(vendor)
+    ann, bob, nlp = fill(), people.create_user(OPERATOR, "bob"), Team.objects.get(name="nlp")
+    (kept, _), (leaked, _), (rotated, _) = make_key(), make_key(), make_key()
+    token, _ = tokens.create_token(OPERATOR, ann)
+    for role in ("team_admin", "viewer"):
+        roles.grant_role(OPERATOR, ann, role, nlp)
+    command("backup", file)
+    keys.revoke_key(OPERATOR, leaked)
+    rotation.rotate_key(OPERATOR, rotated)
+    suspension.suspend_key(OPERATOR, kept)
+    tokens.revoke_token(OPERATOR, token)
+    roles.remove_role(OPERATOR, ann, "team_admin", nlp)
+    people.disable_user(OPERATOR, bob)
+    people.create_user(OPERATOR, "later")
+    live = set(Key.objects.live().values_list("pk", "secret_hash"))
+
+    refused("holds data", "restore", file)
+    other = connections["default"].copy()
+    other.cursor().execute("SELECT count(*) FROM accounts_user").fetchall()
+    refused("in use", "restore", file, "--overwrite")
+    other.close()
+    assert "later" in names()
+
+    command("restore", file, "--overwrite")
+    assert names() == ["ann", "bob"]
+    assert set(Key.objects.live().values_list("pk", "secret_hash")) == live
+    assert {pk for pk, _ in live} == {kept.pk, rotated.pk}
+    assert (ann.tokens.live().count(), User.objects.get(name="bob").disabled) == (0, True)
+    assert [binding.role for binding in RoleBinding.objects.all()] == ["viewer"]
+    assert Key.objects.get(pk=kept.pk).suspended_at
+    audit.verify()
+
+
+def test_a_backup_whose_log_does_not_verify_replaces_nothing(install, vendor, file, monkeypatch):
+    install(vendor)
+    fill()
+    people.create_user(OPERATOR, "bob")
+    altered = AuditEntry.objects.filter(number=2)
+    actor = altered.get().actor
+    altered.update(actor="someone else")
+    refused("entry 2 was altered", "backup", file)
+    with monkeypatch.context() as patch:
+        patch.setattr(audit, "verify", AuditHead.objects.get)
+        command("backup", file)
+    altered.update(actor=actor)
+    refused("entry 2 was altered", "restore", file, "--overwrite")
+    audit.verify()
+
+
+def test_a_backup_is_safe_from_a_new_database_and_restores_over_it_or_over_a_damaged_one(
+    install, file, tmp_path
+):
+    install("sqlite")
+    fill()
+    command("migrate", "accounts", "0001")
+    command("backup", file)
+    with running_redis(tmp_path / "redis") as redis:
+        folder = install("sqlite", redis.hcl, name="second")
+        fill()
+        refused("has lost data", "backup", file)
+        (notes := tmp_path / "notes.txt").write_text("not a backup")
+        refused("is no backup", "backup", notes)
+        (damaged := tmp_path / "damaged.zip").write_bytes(
+            file.read_bytes()[:900] + bytes(9) + file.read_bytes()[909:]
+        )
+        refused("is damaged", "restore", damaged, "--overwrite")
+
+        other_key = (folder / "secret.key").read_text()
+        redis.client.set("llmflow:spent:1:2", 5)
+        connection.close()
+        (folder / "llmflow.sqlite3").write_bytes(b"no database" * 1000)
+        refused("holds data", "restore", file)
+        command("restore", file, "--overwrite")
+        assert redis.client.keys("llmflow:spent:*") == []
+    assert (names(), missing_migrations()) == (["ann"], [])
+    assert (folder / "secret.key").read_bytes() == ZipFile(file).read("secret.key")
+    assert [path.read_text() for path in folder.glob("secret.key.*")] == [other_key]
