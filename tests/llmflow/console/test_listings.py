@@ -71,3 +71,8 @@ def test_paging_keeps_the_search(world):
 def test_a_mangled_query_breaks_no_page(world, query):
     operator = world.visit()
     assert [path for path in LISTINGS if operator.get(path, **query).status_code >= 500] == []
+
+
+def test_a_requests_page_shows_the_very_counts_that_were_charged_for(world):
+    store([charged := record(prompt_tokens=11_430, completion_tokens=7, cached_tokens=0, estimated=True)])
+    assert "11,430 in (0 cached), 7 out" in world.visit().get(f"requests/{charged.id}").text
