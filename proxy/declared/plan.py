@@ -127,11 +127,17 @@ class Plan:
             gaining = {org for team, org in self.moves.items() if self._org_of(team) == name}
             return [self._config.orgs[org] for org in sorted(gaining)] or new
         if kind == "pool" and self._stored.values:
-            models = [model for model, was in self._stored.values["model"].items() if was["pool"] == name]
-            kept = (self._config.models.get(self._new_name("model", model)) for model in models)
-            pools = {model.pool for model in kept if model}
+            pools = self._pools_that_took_over(name, self._stored.values["model"])
             return [block for block in new if block.name in pools]
         return new
+
+    def _pools_that_took_over(self, pool: str, last_models: Mapping[str, Any]) -> set[str]:
+        """Those that now have one of the pool's models or servers."""
+        had = {name: values for name, values in last_models.items() if values["pool"] == pool}
+        models = [self._config.models.get(self._new_name("model", name)) for name in had]
+        servers = {url for values in had.values() for url in values["upstreams"]}
+        models += [model for url in servers for model, _ in self._config.servers.get(url, ())]
+        return {model.pool for model in models if model}
 
     def _left_behind(self, kind: str, name: str) -> list[str]:
         if self._stored.is_disabled(kind, name):

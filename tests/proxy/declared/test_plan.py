@@ -108,6 +108,13 @@ def test_a_name_under_which_nothing_would_be_lost_changes_freely(load):
     assert team("nlp").org.name == "east"
 
 
+def test_a_new_pool_may_be_a_rename_only_if_it_has_the_old_ones_models_or_servers(load):
+    store([record(usage=5)])
+    with pytest.raises(ConfigError, match='renamed_from = "main"'):
+        load('"main"', '"gpus"', '"chat"', '"talk"')
+    load('"main"', '"gpus"', '"chat"', '"talk"', NOWHERE, "http://other.example")
+
+
 def test_a_team_may_leave_the_file_if_none_could_be_its_new_name(load):
     key, _ = make_key()
     load('team "nlp" {}', "")
