@@ -1,8 +1,7 @@
-"""Renames an organisation, a team, a model or a pool. Call these under the accounts' lock."""
+"""Renames an organisation, a team, a model or a pool. The caller holds the accounts' lock, and tells caches."""
 
 from accounts import audit, rights
 from accounts.actor import Actor
-from accounts.changes import EVERYTHING, announce
 from accounts.models import Organisation, Team
 from accounts.models.names import Rename
 
@@ -17,14 +16,12 @@ def rename(actor: Actor, kind: str, old: str, new: str) -> None:
     Rename.objects.get_or_create(kind=kind, former=old, defaults={"current": new})
     before, after = {"name": old}, {"name": new}
     audit.record(actor, f"{kind}.renamed", new, within=account or audit.ALL_ORGS, before=before, after=after)
-    announce(EVERYTHING)
 
 
 def release_model_name(actor: Actor, name: str) -> None:
     """Lets a former name stand for a model of its own again, with the usage that was recorded under it."""
     rights.require(rights.may_manage_orgs(actor), "rename what the configuration declares")
     Rename.objects.filter(kind="model", former=name).delete()
-    announce(EVERYTHING)
 
 
 def _rename_account(kind: str, old: str, new: str) -> Organisation | Team:

@@ -11,6 +11,7 @@ from django.db import connection
 from django.db.models import Count, QuerySet
 
 from accounts.models import AuditEntry, Key, Organisation, Project, RoleBinding, Team
+from accounts.models.audit import ALL_ORGS
 from accounts.models.names import KINDS, NO_RENAMES, Declaration, Names
 from budgets.models import Budget, PoolUsage, Span, TeamRollup
 from proxy.declared.values import Values
@@ -29,7 +30,8 @@ class Stored:
         self.orgs: set[str] = set(self._rows(Organisation).values_list("name", flat=True))
         self.org_of_team: dict[str, str] = dict(self._rows(Team).values_list("name", "org__name"))
         self._model_lists = dict(self._rows(Team).values_list("name", "allowed_models"))
-        self.declared = {kind: set(last.values[kind]) for kind in KINDS} if last else self._once_declared()
+        declared = self.values or self._once_declared()
+        self.declared = {kind: {self.names.current(kind, name) for name in declared[kind]} for kind in KINDS}
 
     def exists(self, kind: str, name: str) -> bool:
         if kind in ("org", "team"):
@@ -70,8 +72,8 @@ class Stored:
     def _once_declared(self) -> dict[str, set[str]]:
         """For a database that does not hold the last file's values, as far as its other tables tell."""
         entries = self._rows(AuditEntry, actor=ACTOR_NAME, surface=SURFACE, actor_id=None)
-        teams = set(entries.exclude(team="").values_list("team", flat=True)) & self.org_of_team.keys()
-        orgs = set(entries.values_list("org", flat=True)) & self.orgs
+        teams = set(entries.exclude(team="").values_list("team", flat=True))
+        orgs = set(entries.values_list("org", flat=True)) - {"", ALL_ORGS}
         # Which models and pools the last file had is unknown, so those that matter now stand in for them.
         models = set(self._rows(Budget).exclude(model="").values_list("model", flat=True))
         pools = set(self._rows(PoolUsage).order_by("-start").values_list("pool", flat=True)[:100])

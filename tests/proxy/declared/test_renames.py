@@ -1,7 +1,9 @@
 """What a rename carries to the new name."""
 
 import asyncio
+import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from django.utils import timezone
@@ -84,6 +86,21 @@ def test_every_kind_of_budget_keeps_its_spend_through_two_renames(load):
     assert {(budget.name, budget.model, budget.spent) for budget in budgets} == expected
     assert len(set(spending_rates(budgets, timezone.now()))) == 1
     assert spend_of(["team:words"], ["month"], time.time(), Names.load()) == {"team:words": {"month": 111}}
+
+
+def test_renames_that_a_kill_cut_short_are_finished_by_the_next_start(load, monkeypatch):
+    store([record(cost=7, usage=7)])
+    set_budget(OPERATOR, kind="team", name="nlp", model="chat", period="month", max_cost=1)
+    edits = (*ALL_RENAMED, 'team "chem" {}', 'team "chem" {}\nteam "newcomer" {}', "0.75", "0.5")
+    monkeypatch.setattr("proxy.declared.apply.RENAMES_AT_ONCE", 1)
+    monkeypatch.setattr("proxy.declared.apply.time", SimpleNamespace(sleep=sys.exit))
+    for done in (1, 2, 3):
+        with pytest.raises(SystemExit):
+            load(*edits)
+        assert (len(Names.load().renames), all_budgets_with_spend()[0].spent) == (done, 7)
+    load(*edits)
+    assert str(all_budgets_with_spend()[0]) == "team language on chat-1"
+    assert AuditEntry.objects.filter(action__regex="renamed|share_changed").count() == 5
 
 
 def test_admins_keep_their_audit_entries_and_statements_and_the_chain_holds(load):
