@@ -1,4 +1,4 @@
-"""Renames an organisation, a team, a model or a pool. The caller holds the accounts' lock, and tells caches."""
+"""Renames an organisation, a team, a model or a pool. The caller holds the lock, and tells the caches."""
 
 from accounts import audit, rights
 from accounts.actor import Actor

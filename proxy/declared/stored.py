@@ -11,7 +11,6 @@ from django.db import connection
 from django.db.models import Count, QuerySet
 
 from accounts.models import AuditEntry, Key, Organisation, Project, RoleBinding, Team
-from accounts.models.audit import ALL_ORGS
 from accounts.models.names import KINDS, NO_RENAMES, Declaration, Names
 from budgets.models import Budget, PoolUsage, Span, TeamRollup
 from proxy.declared.values import Values
@@ -72,8 +71,12 @@ class Stored:
     def _once_declared(self) -> dict[str, set[str]]:
         """For a database that does not hold the last file's values, as far as its other tables tell."""
         entries = self._rows(AuditEntry, actor=ACTOR_NAME, surface=SURFACE, actor_id=None)
-        teams = set(entries.exclude(team="").values_list("team", flat=True))
-        orgs = set(entries.values_list("org", flat=True)) - {"", ALL_ORGS}
+        orgs, teams = (
+            set(entries.filter(action__startswith=f"{kind}.").values_list("target", flat=True))
+            for kind in ("org", "team")
+        )
+        # An organisation that an admin created was declared too, if the file gave it a team.
+        orgs |= {self.org_of_team[self.names.current("team", team)] for team in teams}
         # Which models and pools the last file had is unknown, so those that matter now stand in for them.
         models = set(self._rows(Budget).exclude(model="").values_list("model", flat=True))
         pools = set(self._rows(PoolUsage).order_by("-start").values_list("pool", flat=True)[:100])
