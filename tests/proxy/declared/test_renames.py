@@ -181,7 +181,8 @@ async def test_a_request_that_runs_through_a_rename_spends_from_the_same_budget(
     assert (await running).status == 200
     assert (await gateway.chat()).error["code"] == "insufficient_quota"
     await gateway.records()
-    assert (await gateway.admin("GET", "budgets")).json()["data"][0]["spent"] == 2 * ANSWER
+    (budget,) = (await gateway.admin("GET", "budgets")).json()["data"]
+    assert (budget["spent"], (budget["model"] or budget["name"]) in NEW.values()) == (2 * ANSWER, True)
 
 
 @pytest.mark.parametrize("has_reloaded", [True, False])
