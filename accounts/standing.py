@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import F, Q, QuerySet
+from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from accounts.models import Key, Names, ProviderGroups, RoleBinding, User
@@ -81,15 +81,20 @@ def may_know_secret(maker: User | None, holder: User | None) -> bool:
 def known_to_former_admins(keys: KeyQuerySet) -> KeyQuerySet:
     """The live keys whose secret was shown to someone who is not their owner and no longer their admin."""
     shown = keys.live().filter(secret_given_to__isnull=False).exclude(owner=F("secret_given_to")).order_by()
-    held = roles_held(shown.values_list("secret_given_to", flat=True))
-    pairs = shown.values_list("secret_given_to", "team__org__name", "team__name").distinct()
+    over_team = Q(team=OuterRef("team")) | Q(org=OuterRef("team__org")) | Q(role=Role.PROXY_ADMIN)
+    as_admin = RoleBinding.objects.filter(
+        over_team, user=OuterRef("secret_given_to"), user__deactivated_at=None, role__in=ADMIN_ROLES
+    )
+    columns = ("secret_given_to", "secret_given_to__deactivated_at", "team__org__name", "team__name")
+    # Those without a stored role may still be admins through a group.
+    doubtful = list(shown.exclude(Exists(as_admin)).values_list(*columns).distinct())
+    held = roles_held({user for user, *_ in doubtful})
     former = [
         Q(secret_given_to=user, team__name=team)
-        for user, org, team in pairs
-        if not administers(held[user], org, team)
+        for user, deactivated_at, org, team in doubtful
+        if deactivated_at or not administers(held[user], org, team)
     ]
-    is_gone = Q(secret_given_to__deactivated_at__isnull=False)
-    return shown.filter(Q(is_gone, *former[:MAX_FORMER_ADMINS], _connector=Q.OR))
+    return shown.filter(Q(*former[:MAX_FORMER_ADMINS], _connector=Q.OR)) if former else shown.none()
 
 
 def administers(held: Sequence[HeldRole], org: str, team: str) -> bool:

@@ -51,7 +51,10 @@ class Migration(migrations.Migration):
                 choices=[
                     ("", ""),
                     ("no_role", "Its owner lost their role in its team. It resumes when they regain one."),
-                    ("lapsed", "Its owner has not signed in for 90 days. It resumes at their next sign-in."),
+                    (
+                        "lapsed",
+                        "Its owner has not signed in or used an access token for 90 days. It resumes when they do.",
+                    ),
                 ],
                 max_length=16,
             ),

@@ -51,7 +51,10 @@ class Reach(models.IntegerChoices):
 class RoleProblem(models.TextChoices):
     NONE = "", ""
     NO_ROLE = "no_role", "Its owner lost their role in its team. It resumes when they regain one."
-    LAPSED = "lapsed", "Its owner has not signed in for 90 days. It resumes at their next sign-in."
+    LAPSED = (
+        "lapsed",
+        "Its owner has not signed in or used an access token for 90 days. It resumes when they do.",
+    )
 
 
 class KeyQuerySet(models.QuerySet["Key"]):
@@ -155,6 +158,8 @@ class RotationSchedule(models.Model):
     grace_period = models.DurationField()
     target = models.CharField(max_length=512, help_text="The Vault field that each new secret is written to.")
     due_at = models.DateTimeField(db_index=True)
+    # Set until Vault is known to hold the newest secret, which this and Django's secret key together give.
+    seed = models.CharField(max_length=64, blank=True, editable=False)
 
     def __str__(self) -> str:
         return f"{self.key_id} into {self.target}"

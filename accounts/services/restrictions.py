@@ -1,5 +1,6 @@
 """Sets allowlists of networks, a team's models, and the limits on its members' keys."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -78,12 +79,15 @@ def lower_keys(actor: Actor, team: Team) -> bool:
     """A `Batch` that brings members' keys down to the team's member limits."""
     team.refresh_from_db()
     keys, events = list(keys_over_member_limits(team)[:BATCH_SIZE]), []
+    alike = defaultdict(list)
     for key in keys:
         limits = {name: getattr(key, name) for name in LIMITS}
         before = {name: limit for name, limit in limits.items() if key.exceeds_ceiling(name, limit)}
         after = {name: key.ceiling(name) for name in before}
-        Key.objects.filter(pk=key.pk).update(**after)
+        alike[tuple(after.items())].append(key.pk)
         events.append(audit.Event("key.edited", key, team, before, after))
+    for lowered, ids in alike.items():
+        Key.objects.filter(pk__in=ids).update(**dict(lowered))
     audit.record_all(actor, events)
     announce(Change("team", team.name))
     return len(keys) == BATCH_SIZE

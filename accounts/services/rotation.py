@@ -1,11 +1,13 @@
 """Gives a key a new secret, by hand or on a schedule. It keeps its ID, and so its limits and history."""
 
+import base64
 import logging
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
 from accounts import audit, credentials, rights
 from accounts.actor import Actor
@@ -31,10 +33,10 @@ def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) ->
         check_changeable(key, rights.may_edit_key(actor, key), "rotate this key")
         if not timedelta() <= grace_period <= MAX_GRACE:
             raise ValidationError({"grace_period": "Use at most 720h."})
-        secret = credentials.new_secret(credentials.KEY_PREFIX)
+        secret = _secret_from(seed := credentials.new_secret(""))
         _replace_secret(actor, key, credentials.digest(secret), grace_period)
-        # A scheduled key's secret in Vault is now the old one, so its next rotation is due at once.
-        RotationSchedule.objects.filter(key=key).update(due_at=timezone.now())
+        # Vault gets this same secret, since a second rotation would end the grace period of the one it holds.
+        RotationSchedule.objects.filter(key=key).update(due_at=timezone.now(), seed=seed)
     return secret
 
 
@@ -47,10 +49,12 @@ def schedule_rotation(
         _target_of(key, target)
         if RotationSchedule.objects.filter(target=target, key__revoked_at=None).exclude(key=key).exists():
             raise conflict("target", "Another key is rotated into this field.")
-        before = _describe(RotationSchedule.objects.filter(key=key).first())
+        before = _describe(earlier := RotationSchedule.objects.filter(key=key).first())
         due_at = (key.rotated_at or key.created_at) + every
         schedule = RotationSchedule(key=key, every=every, grace_period=grace_period, due_at=due_at)
         schedule.target = target
+        if earlier and earlier.seed:
+            schedule.seed, schedule.due_at = earlier.seed, earlier.due_at
         schedule.clean_fields()
         schedule.save()
         after = _describe(schedule)
@@ -76,10 +80,9 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
     Both secrets work in between, so neither a failed write nor a crash leaves a client without one.
     """
     rights.require(rights.may_run_scheduled_rotations(actor), "run scheduled rotations")
-    secret = credentials.new_secret(credentials.KEY_PREFIX)
-    digest = credentials.digest(secret)
-    if not (schedule := _begin_rotation(key, digest)):
+    if not (schedule := _begin_rotation(key)):
         return False
+    digest = credentials.digest(secret := _secret_from(schedule.seed))
     try:
         write_secret(_target_of(key, schedule.target), secret, config.current())
     except (SecretError, ValidationError) as error:
@@ -87,26 +90,35 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
         return False
     with locked_transaction(key):
         # The key may have been revoked, or rotated by hand, while Vault was being written.
-        if key.revoked_at or key.next_secret_hash != digest:
+        if key.revoked_at or digest not in (key.secret_hash, key.next_secret_hash):
+            _set_due(key, timezone.now())
             return False
-        _replace_secret(actor, key, digest, schedule.grace_period)
-        _set_due(key, timezone.now() + schedule.every)
+        if digest == key.next_secret_hash:
+            _replace_secret(actor, key, digest, schedule.grace_period)
+        RotationSchedule.objects.filter(key=key).update(due_at=timezone.now() + schedule.every, seed="")
     return True
 
 
-def _begin_rotation(key: Key, digest: str) -> RotationSchedule | None:
+def _secret_from(seed: str) -> str:
+    derived = salted_hmac("llmflow.rotation", seed, algorithm="sha256").digest()
+    return credentials.KEY_PREFIX + base64.urlsafe_b64encode(derived).rstrip(b"=").decode()
+
+
+def _begin_rotation(key: Key) -> RotationSchedule | None:
+    """A further try sends the same secret, since a write that timed out may have reached its readers."""
     with locked_transaction(key):
         now = timezone.now()
         due = RotationSchedule.objects.filter(key=key, key__revoked_at=None, due_at__lte=now)
         if schedule := due.first():
-            _set_due(key, now + RETRY_AFTER)
-            key.next_secret_hash = digest
-            key.save(update_fields=["next_secret_hash"])
+            schedule.due_at, schedule.seed = now + RETRY_AFTER, schedule.seed or credentials.new_secret("")
+            schedule.save()
+            if (digest := credentials.digest(_secret_from(schedule.seed))) != key.secret_hash:
+                key.next_secret_hash = digest
+                key.save(update_fields=["next_secret_hash"])
         return schedule
 
 
 def _record_failure(actor: Actor, key: Key, reason: str) -> None:
-    """The new secret stays valid until the next try, since a write that timed out may have succeeded."""
     logger.error("cannot rotate %s: %s", key, reason)
     with locked_transaction():
         _set_due(key, timezone.now())

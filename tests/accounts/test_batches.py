@@ -6,15 +6,18 @@ import pytest
 from django.core.exceptions import ValidationError
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from accounts import audit, credentials
 from accounts.actor import Actor
-from accounts.models import AuditEntry, Key, RoleBinding
+from accounts.models import AuditEntry, Key, RoleBinding, Team
 from accounts.models.keys import Reach
 from accounts.services import people, restrictions, roles, tree, upkeep
 from accounts.services.base import BATCH_SIZE
+from llmflow.core.db.queries import run_query
 from tests.support.access import refusal_of
 from tests.support.accounts import OPERATOR
+from tests.support.clock import eventually
 
 SECRETS = [f"llmf-{number}" for number in range(BATCH_SIZE + 2)]
 WAYS = {
@@ -75,3 +78,10 @@ def test_member_limits_that_were_cut_short_are_finished(cast):
     upkeep.review_access()
     assert set(Key.objects.values_list("rpm", flat=True)) == {5}
     assert audited("key.edited") == {1: len(SECRETS)}
+
+
+async def test_a_running_gateway_reviews_access_as_a_job(gateway):
+    await run_query(lambda: Team.objects.filter(name="nlp").update(disabled_at=timezone.now()))
+    (job,) = (job for job in gateway.gateway.jobs._tasks if job.name == "review-access")
+    job.wake()
+    await eventually(lambda: run_query(lambda: not Key.objects.live().exists()))

@@ -12,6 +12,7 @@ from llmflow.core.db.queries import run_query
 from tests.support.access import NO_ROLE, refusal_of
 from tests.support.accounts import OPERATOR, api_client, make_key
 from tests.support.configuration import write_config
+from tests.support.serve import manage
 
 
 def as_person(user, made_by=OPERATOR):
@@ -188,3 +189,4 @@ def test_a_file_with_a_zero_jwt_limit_starts_but_no_reload_brings_one_in(configu
     write_config(tmp_path, block.format("rpm = 0\ntpm = 0"))
     with pytest.raises(config.ConfigError, match="tpm must be 1 or more"):
         reread(running)
+    assert "rpm must be 1 or more" in manage("check-config", "-c", running.path).stderr

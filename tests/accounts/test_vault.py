@@ -7,6 +7,7 @@ from aiohttp import web
 from django.utils import timezone
 
 from accounts.models import AuditEntry, RotationSchedule
+from accounts.services import rotation
 from llmflow.core.config.secret_references import vault_reference
 from llmflow.core.config.secrets import SecretError, read_secret, write_secret
 from llmflow.core.config.vault import NotInVault, VaultError
@@ -14,6 +15,8 @@ from llmflow.core.config.vault_cache import VaultCache
 from llmflow.core.db.queries import run_query
 from llmflow.core.outbound import MAX_ANSWER_BYTES, machine_trust
 from proxy.auth.rotation import rotate_due_keys
+from tests.support.access import refusal_of
+from tests.support.accounts import OPERATOR, make_key
 from tests.support.clock import Clock, eventually
 from tests.support.vault import Vault, development_server
 
@@ -141,3 +144,38 @@ async def test_a_due_key_is_rotated_once_and_survives_a_failed_write(vault, star
     assert (await count("key.rotated"), stored["note"]) == (1, "kept")
     for secret in (gateway.key, stored["key"]):
         assert (await gateway.get("/v1/models", key=secret)).status == 200
+
+
+@pytest.fixture
+def scheduled(vault, cast, configure):
+    """A key whose first scheduled rotation is due."""
+    configure(vault.block(), f'key_rotation {{ vault_prefix = "secret/{vault.folder}" }}')
+    key, _ = make_key()
+    terms = {"every": timedelta(hours=9), "grace_period": timedelta(hours=1)}
+    rotation.schedule_rotation(OPERATOR, key, target=vault.reference("nlp/app#key"), **terms)
+    RotationSchedule.objects.update(due_at=timezone.now())
+    return key
+
+
+def test_a_secret_that_reached_vault_unconfirmed_outlasts_further_tries(vault, scheduled, monkeypatch):
+    def land_and_time_out(*arguments):
+        write_secret(*arguments)
+        raise SecretError("timed out")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(rotation, "write_secret", land_and_time_out)
+        assert not rotation.rotate_if_due(OPERATOR, scheduled)
+    landed = vault.get("nlp/app")["key"]
+    assert landed not in str(RotationSchedule.objects.values().get())
+    assert rotation.rotate_if_due(OPERATOR, scheduled)
+    assert not refusal_of(landed)
+
+
+def test_rotating_a_scheduled_key_by_hand_keeps_the_grace_period_of_vaults_readers(vault, scheduled):
+    rotation.rotate_if_due(OPERATOR, scheduled)
+    read_before = vault.get("nlp/app")["key"]
+    shown = rotation.rotate_key(OPERATOR, scheduled, timedelta(hours=24))
+    rotation.rotate_if_due(OPERATOR, scheduled)
+    assert not refusal_of(read_before)
+    assert vault.get("nlp/app")["key"] == shown
+    assert not RotationSchedule.objects.get().seed

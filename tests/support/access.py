@@ -3,7 +3,7 @@
 from accounts import credentials
 from accounts.callers import find_caller
 
-NO_ROLE, LAPSED = "lost their role", "not signed in for 90 days"
+NO_ROLE, LAPSED = "lost their role", "for 90 days"
 
 
 def refusal_of(secret):

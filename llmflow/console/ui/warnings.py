@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from asgiref.sync import async_to_sync
+from django.db.models import Count, Q
 from django.http import HttpRequest
 from django.utils import timezone
 
@@ -103,12 +104,16 @@ def _failures(today: Point) -> Iterator[OverviewWarning]:
 
 def _keys(actor: Actor) -> Iterator[OverviewWarning]:
     live = Key.objects.visible_to(actor).live()
-    if expiring := live.filter(expires_at__lte=timezone.now() + EXPIRING_WITHIN).count():
+    due = live.aggregate(
+        expiring=Count("pk", filter=Q(expires_at__lte=timezone.now() + EXPIRING_WITHIN)),
+        lapsing=Count("pk", filter=Q(lapses_at__lte=timezone.now() + NOTICE)),
+    )
+    if expiring := due["expiring"]:
         title = f"{counted(expiring, 'key expires', 'keys expire')} within {EXPIRING_WITHIN.days} days"
         yield OverviewWarning(
             "warn", title, "Calls with an expired key are refused.", url("keys", state="expiring")
         )
-    if lapsing := live.filter(lapses_at__lte=timezone.now() + NOTICE).count():
+    if lapsing := due["lapsing"]:
         title = f"{counted(lapsing, 'key lapses', 'keys lapse')} within {NOTICE.days} days"
         detail = "A key is suspended unless its owner signs in through their institution."
         yield OverviewWarning("warn", title, detail, url("keys", state="lapsing"))

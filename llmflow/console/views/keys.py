@@ -194,7 +194,7 @@ def _new_key_form(request: PageRequest, team: Team, projects: list[str]) -> NewK
     if not projects:
         del form.fields["project"]
     owners = [("me", "Me: it stops when I leave the team")] if actor.user else []
-    owners += [("team", "The team: it works on whoever leaves"), ("other", "Someone else")]
+    owners += [("team", "The team: it keeps working when people leave"), ("other", "Someone else")]
     form.choose_from("belongs_to", owners)
     if not rights.may_administer_keys(actor, team):
         del form.fields["belongs_to"], form.fields["owner"]

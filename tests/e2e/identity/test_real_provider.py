@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import re
+import signal
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import httpx
@@ -10,6 +11,7 @@ import pytest
 
 from tests.accounts.scim.provider import USER
 from tests.support.browser import new_page
+from tests.support.clock import eventually
 from tests.support.configuration import MASTER_KEY, model, pool, write_config
 from tests.support.oidc import REAL_CLIENT_SECRET, real_provider, segment
 from tests.support.processes import answers, free_port, running, wait_until
@@ -213,3 +215,23 @@ async def test_a_push_does_not_adopt_a_member_who_chose_the_same_name(served, br
     await operator.get_by_role("button", name="Someone else").click()
     await operator.get_by_text("The person here is now prof+1").wait_for()
     assert (push(), await who(page)) == (201, ("prof+1", "sso", ["member"]))
+
+
+async def test_a_key_follows_the_group_that_it_rests_on(served, browser, page):
+    await sign_in(page, f"{served.url}/console/new/key", "ada")
+    await page.get_by_role("button", name="Create key").click()
+    key = await page.locator("#secret").inner_text()
+    assert await models_status(served, key) == 200
+    await page.goto(f"{served.url}/console/keys/{served.admin('GET', 'keys').json()['data'][0]['id']}")
+    await page.get_by_text("unless its owner signs in").wait_for()
+
+    for method, signed_in, called in [("PUT", 403, 403), ("DELETE", 302, 200)]:
+        httpx.request(method, f"{served.issuer}/left/ada", trust_env=False).raise_for_status()
+        assert (await sign_in(await new_page(browser), f"{served.url}/console/", "ada")).status == signed_in
+        assert await models_status(served, key) == called
+
+    served.config_path.write_text(served.config_path.read_text().replace('"lab-nlp"', '"another-lab"'))
+    served.process.send_signal(signal.SIGHUP)
+    await eventually(lambda: "reloaded" in served.log.read_text())
+    assert await models_status(served, key) == 403
+    assert served.admin("GET", "keys").json()["data"][0]["suspended_for"] == "no_role"
