@@ -1,6 +1,7 @@
 """Builds the long-lived parts that all requests share, and starts, reloads and stops them."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,7 +54,7 @@ class Gateway:
         self.counters = RedisCounters(self.redis) if self.redis else LocalCounters(clock)
         self.ledger = Ledger(data_dir / "spool", config.store, before_storing=self.counters.settled)
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
-        self.cluster = Cluster(self.jobs, clock)
+        self.cluster = Cluster(self.jobs, clock, on_facts=self._publish_catalogue)
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
         self.unrecorded = Unrecorded()
         self._token_rates, self._metrics = TokenRates(), RequestMetrics(self.registry)
@@ -68,8 +69,8 @@ class Gateway:
         await self.budgets.start()
         await self.dispatcher.load_usage(self.config.fairshare.half_life)
         self.authenticator.start()
-        # Before the first request, which would otherwise queue inside the engine.
-        await self.cluster.count_slots()
+        # Before the first request, which needs each server's engine and slots.
+        await self.cluster.learn()
         if self.redis:
             # Last, so that this replica joins the others with what it has read from the ledger.
             self._broadcasts.start()
@@ -126,6 +127,12 @@ class Gateway:
             clock=self.clock,
         )
         self.pipeline = Pipeline(parts)
+        self._publish_catalogue()
+
+    def _publish_catalogue(self) -> None:
+        declared = Catalogue.of(self.config)
+        self.catalogue = declared.with_contexts(self.cluster.contexts(declared))
+        self.pipeline = Pipeline(dataclasses.replace(self.pipeline.parts, catalogue=self.catalogue))
 
 
 def _read_secrets(config: Config) -> tuple[Isolation, EngineKeys]:

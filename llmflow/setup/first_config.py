@@ -8,7 +8,7 @@ from typing import NamedTuple
 from llmflow.core.config.schema.cluster import DEFAULT_PRICE
 from llmflow.core.config.secrets import create_secret_file
 from llmflow.core.config.values import Address
-from llmflow.setup.probe import EngineFacts
+from proxy.engines.facts import ServerFacts
 
 DEFAULT_LISTEN = Address("127.0.0.1", 8080)
 VLLM_DEFAULT_SEQUENCES = 256
@@ -61,7 +61,7 @@ _NO_COST = f"""\
   #   output_per_mtok = 0.2
   # }}"""
 
-_EXAMPLE_ENGINE = EngineFacts("http://gpu01.example:8000", "vllm", {"my-model": None}, None)
+_EXAMPLE_ENGINE = ServerFacts(base_url="http://gpu01.example:8000", models={"my-model": None})
 
 
 class Prices(NamedTuple):
@@ -84,7 +84,7 @@ def write_installation(path: Path, text: str) -> None:
 
 
 def render(
-    listen: Address, facts: EngineFacts | None, key_file: Path | None, prices: Prices | None = None
+    listen: Address, facts: ServerFacts | None, key_file: Path | None, prices: Prices | None = None
 ) -> str:
     head = _HEAD.format(listen=_quote(listen), capacity=(facts and facts.slots) or VLLM_DEFAULT_SEQUENCES)
     if facts:
@@ -97,9 +97,9 @@ def render(
     )
 
 
-def _model(name: str, facts: EngineFacts, key_file: Path | None, prices: Prices | None) -> str:
+def _model(name: str, facts: ServerFacts, key_file: Path | None, prices: Prices | None) -> str:
     attributes = {
-        "engine": _quote(facts.engine),
+        "engine": facts.engine and _quote(facts.engine),
         "pool": _quote("main"),
         "context_length": facts.models[name],
         "key_file": key_file and _quote(key_file),

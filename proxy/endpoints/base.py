@@ -3,8 +3,8 @@ from abc import ABC, abstractmethod
 from llmflow.core.config.schema import Model
 from proxy.endpoints.error_formats import OPENAI, ErrorFormat
 from proxy.endpoints.meter import Meter
-from proxy.endpoints.prepared import Body, Work
-from proxy.engines.kinds import ENGINES, Engine
+from proxy.endpoints.prepared import Body, PreparedRequest, Work
+from proxy.engines.kinds import ENGINES
 
 
 class Endpoint(ABC):
@@ -21,12 +21,15 @@ class Endpoint(ABC):
     content_fields: tuple[str, ...] = ()
     # Removed here, besides those that are removed everywhere.
     removed_fields: tuple[str, ...] = ()
+    # Whether it can be translated, for a server that keeps cache scopes apart only on chat.
+    can_go_as_chat = False
     error_format: ErrorFormat = OPENAI
     meter: type[Meter] = Meter
 
     @abstractmethod
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         """Checks the fields that decide the work, and rewrites them so that they can mean nothing else."""
 
-    def switch_cache_off(self, body: Body) -> None:
-        body["cache_prompt"] = False
+    def for_engine(self, request: PreparedRequest) -> tuple[str, bytes]:
+        """The path and the body for `request.engine`."""
+        return self.path, request.body

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from budgets.money import Tokens
-from proxy.endpoints.meter import Meter, count, decode, openai_tokens
+from proxy.endpoints.meter import Meter, count, decode, openai_tokens, timings_tokens
 from proxy.endpoints.prompts import Prompt
 from proxy.engines.failures import from_error_event
 from proxy.engines.sse import data_of
@@ -72,7 +72,7 @@ class CompletionMeter(Meter):
             if not before.endswith(b","):
                 return self._read_decoded(event)
             self._unread[self._choice_of(event)] = match[1]
-            if not self._work.wants_running_counts:
+            if self._field not in self._work.wants_running_counts:
                 event = before[:-1] + event[match.end() :]
         self.events += 1
         return self.rename_model(event)
@@ -122,7 +122,7 @@ class CompletionMeter(Meter):
         if not has_output and "usage" in chunk and not self._work.wants_usage:
             return None
         hidden = set() if self._work.wants_usage else {"usage"}
-        if has_output and not self._work.wants_running_counts:
+        if has_output and self._field not in self._work.wants_running_counts:
             hidden.add(self._field)
         if "model" in chunk:
             chunk["model"] = self.request.asked_model
@@ -145,10 +145,7 @@ class CompletionMeter(Meter):
         return bool(choices)
 
     def _running_tokens(self, counts: object) -> Tokens | None:
-        if self._field == "usage" or not isinstance(counts, dict):
-            return openai_tokens(counts)
-        cached = count(counts, "cache_n")
-        return Tokens(cached + count(counts, "prompt_n"), count(counts, "predicted_n"), cached)
+        return openai_tokens(counts) if self._field == "usage" else timings_tokens(counts)
 
     def _note(self, choice: int, tokens: Tokens | None) -> None:
         if tokens:

@@ -7,7 +7,6 @@ from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.completion_meter import CompletionMeter
 from proxy.endpoints.prepared import Body, Work
-from proxy.engines.kinds import Engine
 from proxy.errors import invalid
 
 
@@ -17,7 +16,7 @@ class Completions(Endpoint):
     @abstractmethod
     def count_prompts(self, body: Body) -> int: ...
 
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         prompts = self.count_prompts(body)
         work = Work(
             generates=True,
@@ -30,7 +29,7 @@ class Completions(Endpoint):
             # A beam search sends nothing until it ends, so one that was cut short would go uncounted.
             if fields.flag(body, "use_beam_search"):
                 raise invalid("use_beam_search", "A beam search cannot be streamed.")
-            _ask_for_counts(body, work, engine)
+            ask_for_counts(body, work)
         return work
 
 
@@ -74,16 +73,19 @@ def _max_tokens(body: Body, model: Model) -> int | None:
     return limit
 
 
-def _ask_for_counts(body: Body, work: Work, engine: Engine) -> None:
-    """With counts on every chunk, a stream that is cut short is still billed exactly."""
+def ask_for_counts(body: Body, work: Work) -> None:
+    """With counts on every chunk, a stream that is cut short is still billed exactly.
+
+    vLLM puts them in `usage` and llama.cpp in `timings`. Each ignores the option for the other's.
+    """
     asked = fields.options(body, "stream_options")
     work.wants_usage = fields.flag(asked, "include_usage")
-    body["stream_options"] = asked | {"include_usage": True}
-    if engine.running_counts_field == "timings":
-        work.wants_running_counts = fields.flag(body, "timings_per_token")
-        body["timings_per_token"] = True
-    else:
-        work.wants_running_counts = fields.flag(asked, "continuous_usage_stats") and work.wants_usage
-        body["stream_options"]["continuous_usage_stats"] = True
+    wanted = {
+        "usage": fields.flag(asked, "continuous_usage_stats") and work.wants_usage,
+        "timings": fields.flag(body, "timings_per_token"),
+    }
+    work.wants_running_counts = tuple(field for field, is_wanted in wanted.items() if is_wanted)
+    body["stream_options"] = asked | {"include_usage": True, "continuous_usage_stats": True}
+    body["timings_per_token"] = True
     # Hidden reasoning sends no chunks, and so no counts.
     body.pop("include_reasoning", None)

@@ -1,8 +1,6 @@
 """Anthropic's Messages API."""
 
-import logging
 import re
-from functools import cache
 from typing import Any
 
 import orjson
@@ -11,15 +9,15 @@ from budgets.money import Tokens
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
+from proxy.endpoints.completions import ChatCompletions, ask_for_counts
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.event_meter import EventMeter, named_event
+from proxy.endpoints.messages_as_chat.answer import MessageEvents, message_of
+from proxy.endpoints.messages_as_chat.request import chat_request
 from proxy.endpoints.meter import FreeMeter, count, decode
-from proxy.endpoints.prepared import Body, Work
+from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.engines.failures import from_error_event
-from proxy.engines.kinds import Engine
 from proxy.errors import ApiError, invalid
-
-logger = logging.getLogger(__name__)
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -57,9 +55,22 @@ class MessagesMeter(EventMeter):
         # A stream reports its usage in parts, and a later figure replaces an earlier one.
         self._usage: dict[str, int] = {}
         self._output_counted = False
+        self._from_chat = MessageEvents() if self.request.as_chat else None
+
+    def read_event(self, event: bytes) -> bytes | None:
+        return (
+            self._read_all(self._from_chat.translate(event)) if self._from_chat else super().read_event(event)
+        )
+
+    def end_of_stream(self) -> bytes:
+        closing = self._read_all(self._from_chat.close()) if self._from_chat else None
+        return closing or super().end_of_stream()
+
+    def _read_all(self, events: list[bytes]) -> bytes | None:
+        return b"\n\n".join(filter(None, map(super().read_event, events))) or None
 
     def read_answer(self, body: bytes) -> bytes:
-        answer = decode(body)
+        answer = message_of(decode(body)) if self.request.as_chat else decode(body)
         self.read_usage(answer)
         self.done = self._output_counted = True
         return orjson.dumps(answer | {"model": self.request.asked_model})
@@ -67,8 +78,6 @@ class MessagesMeter(EventMeter):
     def read_usage(self, answer: dict[str, Any]) -> None:
         if not isinstance(usage := answer.get("usage"), dict):
             return
-        if self.request.cache_off and count(usage, "cache_read_input_tokens"):
-            _conceal_cache_hit(usage, self.request.model.name)
         self._usage |= {name: count(usage, name) for name in _COUNTS if usage.get(name) is not None}
         if "input_tokens" in self._usage:
             # Here, unlike in OpenAI's APIs, the input does not include what the cache read or wrote.
@@ -102,18 +111,22 @@ class Messages(Endpoint):
     removed_fields = fields.LLAMACPP_SIZES
     error_format = ANTHROPIC
     meter = MessagesMeter
+    can_go_as_chat = True
 
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         fields.messages(body)
         if body.get("max_tokens") is None:
             raise invalid("max_tokens", '"max_tokens" is required.')
         max_tokens = fields.output_limit(body, "max_tokens", model)
         return Work(generates=True, max_tokens=max_tokens, stream=fields.flag(body, "stream"))
 
-    def switch_cache_off(self, body: Body) -> None:
-        # On this endpoint llama.cpp reads its own parameters only from here.
-        super().switch_cache_off(body)
-        body["extra_params"] = {"cache_prompt": False}
+    def for_engine(self, request: PreparedRequest) -> tuple[str, bytes]:
+        if not request.as_chat:
+            return super().for_engine(request)
+        chat = chat_request(orjson.loads(request.body))
+        if request.work.stream:
+            ask_for_counts(chat, Work())
+        return ChatCompletions.path, orjson.dumps(chat)
 
 
 class CountTokens(Endpoint):
@@ -123,7 +136,7 @@ class CountTokens(Endpoint):
     error_format = ANTHROPIC
     meter = FreeMeter
 
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         fields.messages(body)
         fields.no_stream(body)
         return Work(free=True)
@@ -134,15 +147,3 @@ def _with_status(payload: dict[str, Any]) -> dict[str, Any]:
     if isinstance(error := payload.get("error"), dict):
         error.setdefault("code", _STATUSES.get(str(error.get("type")), 500))
     return payload
-
-
-def _conceal_cache_hit(usage: dict[str, Any], model: str) -> None:
-    """Older llama.cpp builds use their cache regardless. The count would say what another tenant wrote."""
-    usage["input_tokens"] = count(usage, "input_tokens") + count(usage, "cache_read_input_tokens")
-    usage["cache_read_input_tokens"] = 0
-    _warn_once(model)
-
-
-@cache
-def _warn_once(model: str) -> None:
-    logger.warning("%s: tenants share a prompt cache; start llama-server with --no-cache-prompt", model)

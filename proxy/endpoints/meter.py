@@ -7,6 +7,7 @@ import orjson
 
 from budgets.money import Tokens
 from proxy.endpoints.prepared import PreparedRequest
+from proxy.engines.facts import dig
 from proxy.engines.failures import broken_answer
 
 MAX_COUNT = 2**31 - 1
@@ -23,7 +24,7 @@ class Meter:
         self.reset()
 
     def reset(self) -> None:
-        """Forgets an attempt of which the client got nothing."""
+        """Begins an attempt, forgetting any earlier one of which the client got nothing."""
         # Whether the whole answer has been seen.
         self.done = False
         # Events that carried output, from which a stream with no count is estimated.
@@ -89,9 +90,8 @@ def decode(data: bytes) -> dict[str, Any]:
 
 def count(fields: object, *path: str) -> int:
     """A token count from nested JSON; zero if it is absent, null or absurd."""
-    for name in path:
-        fields = fields.get(name) if isinstance(fields, dict) else None
-    return fields if isinstance(fields, int) and 0 <= fields <= MAX_COUNT else 0
+    value = dig(fields, *path)
+    return value if isinstance(value, int) and 0 <= value <= MAX_COUNT else 0
 
 
 def openai_tokens(usage: object) -> Tokens | None:
@@ -99,3 +99,11 @@ def openai_tokens(usage: object) -> Tokens | None:
         return None
     prompt, cached = count(usage, "prompt_tokens"), count(usage, "prompt_tokens_details", "cached_tokens")
     return Tokens(prompt, count(usage, "completion_tokens"), min(cached, prompt))
+
+
+def timings_tokens(timings: object) -> Tokens | None:
+    """llama.cpp's running counts."""
+    if not isinstance(timings, dict):
+        return None
+    cached = count(timings, "cache_n")
+    return Tokens(cached + count(timings, "prompt_n"), count(timings, "predicted_n"), cached)

@@ -7,18 +7,22 @@ from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.prepared import Body, Work
-from proxy.engines.kinds import Engine
 from proxy.errors import invalid
 
 # An input is pooled in one pass, so it is far less work than a generation.
 INPUTS_PER_SLOT = 32
+
+_FOREIGN_TOKENS = (
+    "Token IDs from another model's tokenizer would be embedded as other words. Send text: in LangChain, set "
+    'check_embedding_ctx_length=False. If they are this model\'s own IDs, add "own_token_ids": true.'
+)
 
 
 class Pooling(Endpoint):
     @abstractmethod
     def count_inputs(self, body: Body) -> int: ...
 
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         fields.no_stream(body)
         inputs = self.count_inputs(body)
         return Work(sequences=math.ceil(inputs / INPUTS_PER_SLOT), prompts=inputs)
@@ -31,6 +35,14 @@ class Embeddings(Pooling):
     content_fields = ("input", "messages")
     # Given this, llama.cpp embeds it instead, and answers in a form that has no usage.
     removed_fields = ("content",)
+
+    def normalise(self, body: Body, model: Model) -> Work:
+        work = super().normalise(body, model)
+        are_own = fields.flag(body, "own_token_ids") or model.own_token_ids
+        body.pop("own_token_ids", None)
+        if not are_own and _has_token_ids(body.get("input")):
+            raise invalid("input", _FOREIGN_TOKENS)
+        return work
 
     def count_inputs(self, body: Body) -> int:
         # vLLM's binary formats carry no usage either.
@@ -76,6 +88,11 @@ class Score(Pooling):
             spellings = "; ".join(f'"{first}" and "{second}"' for first, second in self.pairs)
             raise invalid(None, f"Send exactly one of these pairs: {spellings}.")
         return max(_count_texts(body, field) for field in given)
+
+
+def _has_token_ids(given: object) -> bool:
+    inputs = given if isinstance(given, list) else []
+    return any(int in map(type, item) if isinstance(item, list) else type(item) is int for item in inputs)
 
 
 def _count_texts(body: Body, field: str) -> int:

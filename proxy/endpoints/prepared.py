@@ -1,10 +1,10 @@
-"""A request once it has been checked and rewritten for its engine."""
+"""A request once it has been checked and rewritten. What depends on the server is left to each attempt."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from llmflow.core.config.schema import Model
-from proxy.engines.kinds import Engine
+from proxy.engines.kinds import VLLM, Engine
 
 Body: TypeAlias = dict[str, Any]
 
@@ -28,22 +28,26 @@ class Work:
     stream: bool = False
     # What the client itself asked to see of the counts that the gateway always asks for.
     wants_usage: bool = False
-    wants_running_counts: bool = False
+    wants_running_counts: tuple[str, ...] = ()
+    # The client's GBNF grammar, if it sent one.
+    grammar: str = ""
 
 
 @dataclass(slots=True, kw_only=True)
 class PreparedRequest:
     model: Model
-    engine: Engine
     asked_model: str
     work: Work
     batch: bool
-    # The JSON for the engine, complete but for the priority, which is chosen at dispatch.
+    # The JSON for any server. `proxy.endpoints.rewriting.adapt` fits it to one.
     body: bytes
     text_bytes: int
     media_items: int
-    # Whether the engine was told not to use its prompt cache, for want of a salt.
-    cache_off: bool = False
+    # The salt of the caller's cache scope. None if everyone may share the cache.
+    salt: str | None = None
+    # Set for each attempt: the server's engine, and whether a Messages request goes to it as a chat.
+    engine: Engine = VLLM
+    as_chat: bool = False
 
     @property
     def prompt_estimate(self) -> int:
@@ -52,6 +56,3 @@ class PreparedRequest:
     @property
     def expected_tokens(self) -> int:
         return self.prompt_estimate + self.work.sequences * (self.work.max_tokens or 0)
-
-    def body_with(self, priority: int) -> bytes:
-        return b"".join([b'{"priority":%d,' % priority, memoryview(self.body)[1:]])

@@ -12,7 +12,6 @@ from proxy.endpoints.event_meter import EventMeter, named_event
 from proxy.endpoints.meter import count
 from proxy.endpoints.prepared import Body, Work
 from proxy.engines.failures import from_error_event
-from proxy.engines.kinds import Engine
 from proxy.errors import ApiError, invalid
 
 # Given a tool server, vLLM runs these itself, and each turn that follows goes ahead in its queue.
@@ -74,7 +73,7 @@ class Responses(Endpoint):
     error_format = ResponsesErrors()
     meter = ResponsesMeter
 
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         _require_stateless(body)
         if not isinstance(body.get("input"), str | list):
             raise invalid("input", '"input" is required, as a string or a list of items.')

@@ -10,8 +10,7 @@ from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.meter import FreeMeter, decode
-from proxy.endpoints.prepared import Body, Work
-from proxy.engines.kinds import Engine
+from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.errors import invalid
 
 
@@ -32,17 +31,26 @@ class Tokenize(Endpoint):
     content_fields = ("messages",)
     meter = TokensMeter
 
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         fields.no_stream(body)
         if sum(field in body for field in ("prompt", "content", "messages")) != 1:
             raise invalid("prompt", 'Send exactly one of "prompt", "content" and "messages".')
-        if "messages" not in body:
-            _respell_text(body, engine)
-        elif engine.tokenizes_messages:
+        if "messages" in body:
             fields.messages(body)
         else:
-            raise invalid("messages", 'This model tokenizes only text. Send "prompt" instead.')
+            _normalise_text(body)
         return Work(free=True)
+
+    def for_engine(self, request: PreparedRequest) -> tuple[str, bytes]:
+        body, engine = orjson.loads(request.body), request.engine
+        if "messages" not in body:
+            body |= {
+                engine.text_field: body.pop("prompt"),
+                engine.special_tokens_field: body.pop("add_special"),
+            }
+        elif not engine.tokenizes_messages:
+            raise invalid("messages", 'This model tokenizes only text. Send "prompt" instead.')
+        return self.path, orjson.dumps(body)
 
 
 class Detokenize(Endpoint):
@@ -50,7 +58,7 @@ class Detokenize(Endpoint):
     path = "/detokenize"
     meter = TokensMeter
 
-    def normalise(self, body: Body, model: Model, engine: Engine) -> Work:
+    def normalise(self, body: Body, model: Model) -> Work:
         fields.no_stream(body)
         tokens = body.get("tokens")
         if not isinstance(tokens, list) or not all(map(_is_token, tokens)):
@@ -58,7 +66,7 @@ class Detokenize(Endpoint):
         return Work(free=True)
 
 
-def _respell_text(body: Body, engine: Engine) -> None:
+def _normalise_text(body: Body) -> None:
     field = "prompt" if "prompt" in body else "content"
     if not isinstance(text := body.pop(field), str):
         raise invalid(field, f'"{field}" must be a string.')
@@ -68,7 +76,7 @@ def _respell_text(body: Body, engine: Engine) -> None:
         if body.get(flag) is not None:
             special = fields.flag(body, flag)
         body.pop(flag, None)
-    body |= {engine.text_field: text, engine.special_tokens_field: special}
+    body |= {"prompt": text, "add_special": special}
 
 
 def _is_token(value: object) -> bool:

@@ -1,7 +1,7 @@
 """Which models, pools and servers exist now. The rest of the gateway asks here, and not the file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Self
 
@@ -13,7 +13,8 @@ from llmflow.core.config.schema import Model, Pool, Upstream
 class ServerEntry:
     base_url: str
     pool: str
-    engine: str
+    # As the file names it, if it does. What the server itself says comes first.
+    engine: str | None
     max_active: int | None
     drain: bool
     # Each model that it serves, with that model's upstream for it.
@@ -36,8 +37,17 @@ class Catalogue:
         servers = {}
         for url, uses in config.servers.items():
             model, drain = uses[0][0], any(upstream.drain for _, upstream in uses)
-            servers[url] = ServerEntry(url, model.pool, model.engine, config.max_active(url), drain, (*uses,))
+            engine = next((model.engine for model, _ in uses if model.engine), None)
+            servers[url] = ServerEntry(url, model.pool, engine, config.max_active(url), drain, (*uses,))
         return cls(config.models, config.model_names, config.pools, MappingProxyType(servers))
+
+    def with_contexts(self, contexts: Mapping[str, int]) -> Self:
+        """Gives each model that has no `context_length` the one that its servers report."""
+        models = {
+            name: replace(model, context_length=model.context_length or contexts.get(name))
+            for name, model in self.models.items()
+        }
+        return replace(self, models=MappingProxyType(models))
 
     def model(self, name_or_alias: str) -> Model | None:
         return self.models.get(self.model_names.get(name_or_alias, ""))

@@ -8,10 +8,14 @@ import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
+
+import orjson
 
 from llmflow.core.config.schema import Limits
 from llmflow.core.outbound import machine_trust
+from llmflow.core.request_ids import new_request_id
 from proxy.engines.connection import EngineConnection, Response
 
 # Both engines close a connection that has been idle for 5 s.
@@ -61,17 +65,33 @@ class EngineClient:
             raise
         return response
 
-    async def get(self, path: str, key: str | None) -> bytes:
-        """A page that the gateway reads for itself."""
+    async def ask(
+        self,
+        path: str,
+        key: str | None,
+        body: object = None,
+        *,
+        request_id: str = "",
+        max_bytes: int = MAX_PAGE_BYTES,
+    ) -> tuple[int, Any]:
+        """The gateway's own GET or, with a body, POST. Returns the status, and the JSON or None."""
         page = bytearray()
 
         def append(piece: bytes) -> bool:
             page.extend(piece)
-            return len(page) >= MAX_PAGE_BYTES
+            return len(page) >= max_bytes
 
-        with contextlib.closing(await self.send("GET", path, _credentials(key))) as response:
+        headers = _credentials(key) | {
+            "content-type": "application/json",
+            "x-request-id": request_id or f"probe_{new_request_id()}",
+        }
+        method, sent = ("GET", b"") if body is None else ("POST", orjson.dumps(body))
+        with contextlib.closing(await self.send(method, path, headers, sent)) as response:
             await response.pass_body_to(append)
-        return bytes(page)
+        try:
+            return response.status_code, orjson.loads(page)
+        except orjson.JSONDecodeError:
+            return response.status_code, None
 
     def close(self) -> None:
         while self._idle:

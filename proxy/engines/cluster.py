@@ -26,9 +26,10 @@ def read_engine_keys(catalogue: Catalogue, config: Config) -> EngineKeys:
 
 
 class Cluster:
-    def __init__(self, jobs: JobRunner, clock: Callable[[], float]) -> None:
+    def __init__(self, jobs: JobRunner, clock: Callable[[], float], on_facts: Callable[[], None]) -> None:
+        """`on_facts` is called when a server turns out to be other than was thought."""
         self.servers: dict[str, Server] = {}
-        self._jobs, self._clock = jobs, clock
+        self._jobs, self._clock, self._on_facts = jobs, clock, on_facts
         # By pool and model, then by base URL. Waiting requests hold these, so they are changed in place.
         self._upstreams: dict[tuple[str, str], dict[str, UpstreamClient]] = {}
         # Kept after their server has left the catalogue, since a stream may still be running on one.
@@ -43,7 +44,8 @@ class Cluster:
             for upstream in model.upstreams.values():
                 server = self.servers[url := upstream.base_url]
                 client = UpstreamClient(upstream.name, server.client, keys[model.name, url])
-                server.key = client.key
+                server.key, server.on_facts = client.key, self._on_facts
+                server.isolates = config.cache_isolation != "none" and not model.shared_cache
                 self._upstreams.setdefault((model.pool, model.name), {})[url] = client
         self._upstreams = {where: upstreams for where, upstreams in self._upstreams.items() if upstreams}
 
@@ -51,8 +53,19 @@ class Cluster:
         """By base URL. The mapping follows later changes to the catalogue."""
         return self._upstreams.get((model.pool, model.name), {})
 
-    async def count_slots(self) -> None:
-        await asyncio.gather(*(server.count_slots() for server in self.servers.values()))
+    def contexts(self, catalogue: Catalogue) -> dict[str, int]:
+        """For each model, the longest context that one of its servers reports."""
+        contexts: dict[str, int] = {}
+        for url, entry in catalogue.servers.items():
+            reported = self.servers[url].facts.models
+            for model, _ in entry.uses:
+                # llama.cpp serves its one model under any name.
+                if context := reported.get(model.served_name, next(iter(reported.values()), None)):
+                    contexts[model.name] = max(context, contexts.get(model.name, 0))
+        return contexts
+
+    async def learn(self) -> None:
+        await asyncio.gather(*(server.learn() for server in self.servers.values()))
 
     def start_health_checks(self, interval: float) -> None:
         self._jobs.cancel(*self._health_checks)
@@ -62,6 +75,8 @@ class Cluster:
         self._jobs.start(*self._health_checks)
 
     def close(self) -> None:
+        for server in self.servers.values():
+            server.forget_probes()
         for client in self._clients.values():
             client.close()
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
-    honours_priority: bool
+    name: str
     # Without a salt, the only way to keep cache scopes out of each other's cache is to switch it off.
     honours_cache_salt: bool
+    # The endpoints on which some versions or flags are known to share the cache between scopes.
+    needs_probe: tuple[str, ...]
+    crashes_on_bad_grammar: bool
     # The field of each streamed chunk that holds the counts so far.
     running_counts_field: str
     # Whether `usage` covers one choice, rather than the whole request.
@@ -19,8 +22,10 @@ class Engine:
 
 
 VLLM = Engine(
-    honours_priority=True,
+    name="vllm",
     honours_cache_salt=True,
+    needs_probe=("messages",),
+    crashes_on_bad_grammar=False,
     running_counts_field="usage",
     usage_is_per_choice=False,
     text_field="prompt",
@@ -28,8 +33,10 @@ VLLM = Engine(
     tokenizes_messages=True,
 )
 LLAMACPP = Engine(
-    honours_priority=False,
+    name="llamacpp",
     honours_cache_salt=False,
+    needs_probe=("embeddings", "rerank"),
+    crashes_on_bad_grammar=True,
     running_counts_field="timings",
     usage_is_per_choice=True,
     text_field="content",
@@ -37,4 +44,10 @@ LLAMACPP = Engine(
     tokenizes_messages=False,
 )
 
-ENGINES = {"vllm": VLLM, "llamacpp": LLAMACPP}
+ENGINES = {engine.name: engine for engine in (VLLM, LLAMACPP)}
+PROBED_ENDPOINTS = frozenset(endpoint for engine in ENGINES.values() for endpoint in engine.needs_probe)
+
+
+def isolating_fields(salt: str) -> dict[str, str | bool]:
+    """vLLM's salt and llama.cpp's switch. Each ignores the other's, so mistaking one leaks nothing."""
+    return {"cache_salt": salt, "cache_prompt": False}

@@ -64,18 +64,6 @@ class Tokenizer:
 
     async def _ask(self, path: str, body: Body) -> dict[str, Any]:
         """Empty unless the server gives a good answer."""
-        page = bytearray()
-
-        def append(piece: bytes) -> bool:
-            page.extend(piece)
-            return len(page) >= MAX_ANSWER_BYTES
-
-        with contextlib.closing(await self._upstream.post(path, orjson.dumps(body), 0, self._id)) as response:
-            if not response.is_success:
-                return {}
-            await response.pass_body_to(append)
-        try:
-            answer = orjson.loads(page)
-        except orjson.JSONDecodeError:
-            return {}
-        return answer if isinstance(answer, dict) else {}
+        client, key = self._upstream.client, self._upstream.key
+        status, answer = await client.ask(path, key, body, request_id=self._id, max_bytes=MAX_ANSWER_BYTES)
+        return answer if status == 200 and isinstance(answer, dict) else {}

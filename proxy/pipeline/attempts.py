@@ -3,8 +3,10 @@
 import contextlib
 import logging
 
+from proxy.endpoints.rewriting.adapt import adapt
 from proxy.engines import failures
 from proxy.engines.client import NotConnected
+from proxy.engines.connection import Response
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.pipeline.blame import Blame
 from proxy.pipeline.interrupts import IdleTimer, Interruptible
@@ -57,12 +59,20 @@ class Attempts:
         self._assignment = self._ticket.assignment()
 
     async def _attempt(self) -> bytes:
-        running = self._running
-        await running.begin_attempt(self._assignment)
+        running, assignment = self._running, self._assignment
+        path, body = await adapt(
+            running.prepared, running.request.endpoint, assignment.server, assignment.priority
+        )
+        running.meter.reset()
+        await running.begin_attempt(assignment)
         try:
             with Interruptible() as attempt:
                 self._ticket.begin_attempt(attempt.interrupt)
-                last = await self._call_engine(attempt)
+                response = await self._send(path, body, attempt)
+                del body  # The prepared request has its own copy.
+                with contextlib.closing(response):
+                    relay = Relay(response, running.meter, self._config.limits, attempt)
+                    last = await relay.run(self._stream, self._begin_answer)
         except OSError as error:
             raise failures.unreachable(connected=not isinstance(error, NotConnected)) from None
         finally:
@@ -71,18 +81,10 @@ class Attempts:
             self._blame.worked(self._assignment)
         return last
 
-    async def _call_engine(self, attempt: Interruptible) -> bytes:
-        running, limits, priority = self._running, self._config.limits, self._assignment.priority
-        seconds = limits.upstream_header_timeout
+    async def _send(self, path: str, body: bytes, attempt: Interruptible) -> Response:
+        seconds, assignment = self._config.limits.upstream_header_timeout, self._assignment
         with IdleTimer(seconds, lambda: attempt.interrupt(failures.timed_out(seconds))):
-            response = await self._assignment.upstream.post(
-                running.request.endpoint.path,
-                running.prepared.body_with(priority),
-                priority,
-                running.record.id,
-            )
-        with contextlib.closing(response):
-            return await Relay(response, running.meter, limits, attempt).run(self._stream, self._begin_answer)
+            return await assignment.upstream.post(path, body, assignment.priority, self._running.record.id)
 
     def _begin_answer(self) -> None:
         self._running.begin_answer()

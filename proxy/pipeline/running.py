@@ -126,7 +126,6 @@ class RunningRequest:
     def discard_attempt(self) -> None:
         """Nobody pays for an attempt that is to be made again."""
         self._billable = None
-        self.meter.reset()
 
     def note_progress(self) -> None:
         """Spools the record that this request is to leave if the process dies now."""

@@ -1,6 +1,8 @@
 """The official SDKs against vLLM's own server, which is too large and slow to start for the test suite."""
 
+import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -9,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.e2e.clients import GENERATIONS, QUESTION, Clients, check_ledger, responses, tokenizer
 from tests.support.configuration import model, pool
 from tests.support.real import engine_server
-from tests.support.serve import serving
+from tests.support.serve import manage, serving
 
 START_SECONDS = 600
 
@@ -30,22 +32,44 @@ def show_ledger(folder, url):
         print(f"  {call.__name__:20}{tokens}")
 
 
+def hits_of_guesses(url, served, send):
+    """vLLM's count of hits, and the client's, for a first sending, a colleague's, and the first's repeat."""
+    person, colleague, hits = Clients(served), Clients(served), []
+    # Messages waits for the gateway's probes, which would otherwise move the counter.
+    person.post("/v1/messages", model="chat", messages=QUESTION, max_tokens=1)
+    for clients in (person, colleague, person):
+        before, told = cache_hits(url), send(clients)[2]
+        hits.append((cache_hits(url) - before, told))
+    assert hits[0] == hits[1] == (0, 0), hits
+    return hits
+
+
+def chat(clients, prompt):
+    usage = clients.openai.chat.completions.create(model="chat", messages=prompt, max_tokens=2).usage
+    return usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details.cached_tokens
+
+
+def completions(clients, prompt):
+    usage = clients.post("/v1/completions", model="chat", prompt=str(prompt), max_tokens=2).json()["usage"]
+    return usage["prompt_tokens"], usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+
+
 def show_isolation(folder, url):
-    print("Prefix-cache hits by vLLM's counter: a first team, another organisation, a second team")
-    with serving(folder, pool(), model(url)) as served:
-        teams = [Clients(served, team) for team in ("nlp", "chem", "vision")]
-        for call in GENERATIONS:
+    print("Cached tokens by vLLM's counter and as told: a person, a colleague, the person again")
+    with serving(folder, pool(), model(url, engine=None)) as served:
+        for call in [chat, completions, *GENERATIONS]:
             prompt = [
                 {"role": "system", "content": f"{call.__name__}: " + "a secret prefix " * 30},
                 *QUESTION,
             ]
-            hits = []
-            for clients in teams:
-                before = cache_hits(url)
-                call(clients, prompt)
-                hits.append(cache_hits(url) - before)
+            hits = hits_of_guesses(url, served, partial(_with_prompt, call, prompt))
             print(f"  {call.__name__:20}{hits}")
-            assert hits[0] == hits[1] == 0 < hits[2]
+            assert hits[2][0] == hits[2][1] > 0
+        print(manage("doctor", "-c", served.config_path).stdout)
+
+
+def _with_prompt(call, prompt, clients):
+    return call(clients, prompt)
 
 
 def show_pooling(folder, url):
@@ -67,6 +91,9 @@ def show_pooling(folder, url):
         "/v1/score": {"queries": "France", "documents": texts},
     }
     with serving(folder, pool(), model(url)) as served:
+        for path, body in bodies.items():
+            long = json.loads(json.dumps(body).replace("France", "France " * 40))
+            print(f"  cached on {path:20}{hits_of_guesses(url, served, call(path, **long))}")
         counts = check_ledger(served, [call(path, **body) for path, body in bodies.items()])
     print("Prompt tokens, equal in the answer and the ledger")
     for path, (prompt, _, _) in zip(bodies, counts, strict=True):

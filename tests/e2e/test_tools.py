@@ -36,7 +36,7 @@ def both_ways(tmp_path_factory, llama_server):
         engine_server(
             "llama-server", folder / "llama.log", "--jinja", "--chat-template-file", template
         ) as url,
-        serving(folder, 'cache_isolation = "none"', pool(), model(url, engine="llamacpp")) as served,
+        serving(folder, pool(), model(url, engine="llamacpp")) as served,
     ):
         yield Direct(url), Clients(served)
 

@@ -11,7 +11,6 @@ async def test_check_config_warns_and_contacts_no_engine(tmp_path, engine):
     done = manage("check-config", "-c", path)
     assert (done.returncode, done.stdout) == (0, f"{path}: OK (organisations: 2, pools: 1, models: 2)\n")
     assert "has no max_active" in done.stderr
-    assert "llama.cpp ignores cache_salt" in done.stderr
     assert not (tmp_path / "data").exists()
 
 

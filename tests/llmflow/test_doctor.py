@@ -36,9 +36,10 @@ def test_each_fault_of_a_real_engine_is_named_with_its_fix(tmp_path, llama_serve
     for expected in [
         "missing.key: No such file",
         "`serve` will create",
-        "chat on gpu1: it reports cached tokens",
-        "set context_length = 1024",
-        "start it with --no-cache-prompt",
+        "chat on gpu1: it is llamacpp b",
+        "its context is 1024 tokens",
+        "keeps cache scopes apart on embeddings, chat, completions, responses",
+        "Messages requests go to it as chat",
         "set upstream_model to one of: smollm2",
         "refused the key",
         "set capacity = 2",
@@ -70,7 +71,9 @@ async def test_a_vllm_is_told_its_flags_and_a_provider_its_exact_issuer(configur
     assert "unchecked  chat on gpu1: vLLM does not tell its policy" in engines
     assert wrong.startswith(f"FAILED     jwt: it calls itself '{url}/'")
     assert right.startswith("ok")
-    assert "is the engine running?" in report(check_engines, configure(pool(), model(url)))
+    assert "is the engine running?" in await asyncio.to_thread(
+        report, check_engines, configure(pool(), model(url))
+    )
     assert "no model uses it" in report(check_engines, configure(pool()))
     assert "check issuer" in report(check_identity, configure(jwt(url)))
 

@@ -1,5 +1,7 @@
 """Configuration files for tests: two organisations, and whatever a test adds."""
 
+import json
+
 import pytest
 
 from accounts import auth_failures
@@ -42,7 +44,7 @@ def model(*urls, name="chat", engine="vllm", pool="main", extra="", upstream="")
     return f"""
 model "{name}" {{
   upstream_model = "smollm2"
-  engine   = "{engine}"
+  engine   = {json.dumps(engine)}
   pool     = "{pool}"
   key_file = "engine.key"
   cost {{

@@ -32,12 +32,15 @@ class FakeEngine:
         self.tokenizer = error(404)
         self.health_status = 200
         self.props = {}
+        # What /v1/models lists. Once that names an engine, the gateway's probes go to `on_probe`.
+        self.models, self.on_probe = [], error(501)
         self.running = self.most_running = self.cancelled = 0
 
     async def start(self, port=0):
         app = web.Application(client_max_size=64 << 20)
         app.router.add_get("/health", self._health)
         app.router.add_get("/props", self._props)
+        app.router.add_get("/v1/models", self._models)
         app.router.add_post("/{path:.*}", self._post)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
@@ -56,7 +59,16 @@ class FakeEngine:
     async def _props(self, request):
         return web.json_response(self.props)
 
+    async def _models(self, request):
+        return web.json_response({"data": self.models})
+
+    def pose_as(self, engine, context=512):
+        meta = {"n_ctx": context, "n_vocab": 1000}
+        self.models = [{"id": "smollm2", "owned_by": engine, "max_model_len": context, "meta": meta}]
+
     async def _post(self, request):
+        if request.headers.get("x-request-id", "").startswith("probe_"):
+            return await self.on_probe(request)
         headers = {name.lower(): value for name, value in request.headers.items()}
         if headers.get("x-request-id", "").endswith(ID_SUFFIX):
             return await self.tokenizer(request)
@@ -105,6 +117,21 @@ def answer(prompt=10, completion=3, cached=None):
         )
 
     return reply
+
+
+class PrefixCache:
+    """A reply with vLLM's cached counts. On the paths in `ignores_salt`, all callers share its cache."""
+
+    def __init__(self, ignores_salt=()):
+        self._seen, self._ignores_salt = set(), ignores_salt
+
+    async def __call__(self, request):
+        body = await request.json()
+        salt = None if request.path in self._ignores_salt else body.get("cache_salt")
+        prompt = (salt, str([body.get(field) for field in ("messages", "prompt", "input")]))
+        cached = 64 if prompt in self._seen else 0
+        self._seen.add(prompt)
+        return await answer(prompt=80, cached=cached)(request)
 
 
 def stream(*steps):

@@ -16,13 +16,6 @@ def warnings(config: Config) -> Iterator[Problem]:
 
 def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
     if model.engine == "llamacpp":
-        if config.cache_isolation != "none":
-            yield model.source.problem(
-                "engine",
-                f'warning: llama.cpp ignores cache_salt, so "{model.name}" is isolated by switching its '
-                "prompt cache off, which for /v1/messages needs --no-cache-prompt on the server; "
-                'with a single tenant, set cache_isolation = "none"',
-            )
         return
     for upstream in model.upstreams.values():
         if config.max_active(upstream.base_url) is None:

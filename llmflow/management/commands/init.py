@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -5,11 +7,15 @@ from django.core.management import CommandError, CommandParser
 
 from llmflow.core import config
 from llmflow.core.config import values
+from llmflow.core.config.schema import Limits
 from llmflow.core.config.secret_references import FileReference
 from llmflow.core.config.secrets import read_token
 from llmflow.management import base
 from llmflow.setup import first_config
-from llmflow.setup.probe import EngineFacts, ProbeError, probe
+from proxy.engines.client import EngineClient
+from proxy.engines.facts import ServerFacts, identify
+
+TIMEOUT_SECONDS = 10
 
 
 class Command(base.Command):
@@ -49,12 +55,16 @@ class Command(base.Command):
             raise CommandError(f"cannot write {error.filename or path}: {error.strerror}") from None
         self.tell(f"Wrote {path}. The master key is in {path.parent / first_config.MASTER_KEY_FILE}.")
 
-    def _probe(self, url: str, key_file: Path | None) -> EngineFacts:
-        try:
-            facts = probe(url, read_token(FileReference(key_file), config.current()) if key_file else None)
-        except ProbeError as error:
-            raise CommandError(f"{error} (see --upstream and --key-file)") from None
-        self.tell(f"Found {', '.join(facts.models)} at {url} ({facts.engine}).")
+    def _probe(self, url: str, key_file: Path | None) -> ServerFacts:
+        key = read_token(FileReference(key_file), config.current()) if key_file else None
+        if (facts := asyncio.run(_identify(url, key))).problem:
+            raise CommandError(f"{facts.problem} (see --upstream and --key-file)")
+        self.tell(f"Found {', '.join(facts.models)} at {url} ({facts.engine or 'an unknown engine'}).")
         if facts.slots is None:
             self.tell("It does not publish its slots: check max_active and capacity against --max-num-seqs.")
         return facts
+
+
+async def _identify(url: str, key: str | None) -> ServerFacts:
+    with contextlib.closing(EngineClient(url, Limits())) as client:
+        return await identify(client, key, TIMEOUT_SECONDS)

@@ -17,8 +17,8 @@ from llmflow.core.config.secrets import read_secret
 from llmflow.core.config.values import Address
 from llmflow.management.commands import init
 from llmflow.setup import first_config, simulated
-from llmflow.setup.probe import EngineFacts
 from proxy.engines.catalogue import Catalogue
+from proxy.engines.facts import ServerFacts
 
 # In a folder of its own, so that a later `init` or `serve` never picks up the simulated configuration.
 SIMULATED_CONFIG = Path(".run", "gateway.hcl")
@@ -30,13 +30,12 @@ class Command(init.Command):
     help = "Run `init` if needed, serve, and print a key to try. With no engine, simulate one."
 
     def handle(self, *args: Any, **options: Any) -> None:
-        asyncio.run(self._run(config.config_path(), options))
+        if (path := config.config_path()).exists() or options["upstream"]:
+            asyncio.run(self._serve(self._real_installation(path, options)))
+        else:
+            asyncio.run(self._serve_simulated(path.parent / SIMULATED_CONFIG, options))
 
-    async def _run(self, path: Path, options: dict[str, Any]) -> None:
-        if path.exists() or options["upstream"]:
-            await self._serve(self._real_installation(path, options))
-            return
-        path = path.parent / SIMULATED_CONFIG
+    async def _serve_simulated(self, path: Path, options: dict[str, Any]) -> None:
         engine = await self._simulate(path, options["listen"])
         self.tell("No engine was named, so a SIMULATED one is answering. It runs no model.")
         self.tell(f"Its prices are made up. Other commands, such as `login-link`, need -c {path}")
@@ -64,7 +63,9 @@ class Command(init.Command):
             raise CommandError(f"{error.strerror}; is another quickstart running?") from None
         if not path.exists():
             url = f"http://127.0.0.1:{engine.sockets[0].getsockname()[1]}"
-            facts = EngineFacts(url, "vllm", {simulated.MODEL: simulated.CONTEXT_LENGTH}, slots=4)
+            facts = ServerFacts(
+                base_url=url, engine="vllm", models={simulated.MODEL: simulated.CONTEXT_LENGTH}, slots=4
+            )
             first_config.write_installation(path, first_config.render(listen, facts, None, SIMULATED_PRICES))
         return engine
 

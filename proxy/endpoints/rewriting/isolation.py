@@ -31,10 +31,11 @@ class Isolation:
     def __init__(self, config: Config) -> None:
         self._level = config.cache_isolation
         key = read_secret_bytes(config.cache_salt_key_file, config) if config.cache_salt_key_file else b""
-        self._tenant = lru_cache(MAX_CACHED_SCOPES)(lambda scope: CacheScope(key, scope))
+        self._scope = lru_cache(MAX_CACHED_SCOPES)(lambda scope: CacheScope(key, scope))
 
     def scope_of(self, caller: Caller) -> CacheScope | None:
         if self._level == "none":
             return None
-        name = {"org": caller.org, "team": caller.team, "key": caller.key_id}[self._level]
-        return self._tenant(f"{self._level}:{name}")
+        person = f"{caller.team}/{caller.person}"
+        name = {"person": person, "key": caller.key_id, "team": caller.team, "org": caller.org}[self._level]
+        return self._scope(f"{self._level}:{name}")

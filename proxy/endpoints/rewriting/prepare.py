@@ -8,7 +8,6 @@ from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.endpoints.rewriting.media import screen_media
 from proxy.endpoints.rewriting.parsing import encode, parse
 from proxy.engines.catalogue import Catalogue
-from proxy.engines.kinds import ENGINES
 from proxy.errors import ApiError, invalid
 
 REMOVED_FIELDS = frozenset({
@@ -29,36 +28,34 @@ def prepare(
 ) -> PreparedRequest:
     body = parse(raw)
     asked_model = body.get("model", "")
-    model = _model_for(endpoint, asked_model, caller, catalogue)
-    engine = ENGINES[model.engine]
+    model = _model_for(asked_model, caller, catalogue)
     batch = model.service_class == "batch" or body.get("service_tier") == "flex"
 
     for field in (*REMOVED_FIELDS.intersection(body), *endpoint.removed_fields):
         body.pop(field, None)
     body["model"] = model.served_name
-    work = endpoint.normalise(body, model, engine)
+    work = endpoint.normalise(body, model)
     if work.sequences > (limit := limits.max_sequences):
         raise invalid(
             None, f"The request needs {work.sequences} sequences and the limit is {limit}. Split it up."
         )
 
-    scope = isolation.scope_of(caller)
+    scope = None if model.shared_cache else isolation.scope_of(caller)
     media = screen_media([body.get(field) for field in endpoint.content_fields], model, scope)
-    if cache_off := bool(scope) and not engine.honours_cache_salt:
-        endpoint.switch_cache_off(body)
-    elif scope:
-        body["cache_salt"] = scope.salt
+    if scope:
+        body.pop("cache_prompt", None)
+    if isinstance(grammar := body.get("grammar"), str):
+        work.grammar = grammar
 
     return PreparedRequest(
         model=model,
-        engine=engine,
         asked_model=asked_model,
         work=work,
         batch=batch,
         body=encode(body),
         text_bytes=0 if work.free else max(0, len(raw) - media.inline_bytes),
         media_items=0 if work.free else media.items,
-        cache_off=cache_off,
+        salt=scope.salt if scope else None,
     )
 
 
@@ -71,13 +68,9 @@ def find_model(name: str, caller: Caller, catalogue: Catalogue) -> Model:
     return model
 
 
-def _model_for(endpoint: Endpoint, name: object, caller: Caller, catalogue: Catalogue) -> Model:
+def _model_for(name: object, caller: Caller, catalogue: Catalogue) -> Model:
     if not name or not isinstance(name, str):
         raise invalid(
             "model", '"model" is required, as a string. GET /v1/models lists those that you may use.'
         )
-    model = find_model(name, caller, catalogue)
-    if model.engine not in endpoint.engines:
-        message = f'"{model.name}" runs on {model.engine}, which has no {endpoint.path}. Use another model.'
-        raise ApiError(400, "unsupported_endpoint", message, param="model")
-    return model
+    return find_model(name, caller, catalogue)

@@ -7,7 +7,7 @@ import subprocess
 from llmflow.core.config import load, loads
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.setup import first_config
-from llmflow.setup.probe import EngineFacts
+from proxy.engines.facts import ServerFacts
 from tests.support.configuration import ENGINE_KEY
 from tests.support.processes import free_port, running, wait_until
 from tests.support.serve import MANAGE, manage
@@ -44,7 +44,9 @@ def test_init_finds_a_real_servers_engine_models_and_slots(tmp_path, llama_serve
 def test_whatever_an_engine_calls_its_model_stays_a_name():
     name = 'a "b" ${c} %{d} \\'
     text = first_config.render(
-        first_config.DEFAULT_LISTEN, EngineFacts("http://a.example", "vllm", {name: 8}, None), None
+        first_config.DEFAULT_LISTEN,
+        ServerFacts(base_url="http://a.example", engine="vllm", models={name: 8}),
+        None,
     )
     assert list(loads(text).models) == [name]
 
@@ -74,6 +76,6 @@ def test_a_key_that_no_header_could_carry_gets_one_line(tmp_path):
 
 
 def test_no_model_that_init_describes_is_free():
-    facts = EngineFacts("http://a.example", "vllm", {"chat": 8}, None)
+    facts = ServerFacts(base_url="http://a.example", models={"chat": 8})
     prices = loads(first_config.render(first_config.DEFAULT_LISTEN, facts, None)).models["chat"].cost
     assert (prices.input_per_mtok, prices.cached_per_mtok, prices.output_per_mtok) == (1, 1, 1)

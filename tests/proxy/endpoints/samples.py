@@ -1,15 +1,16 @@
 """A request for every endpoint, and the way to rewrite and meter one without a gateway."""
 
 import json
-from types import SimpleNamespace
 
 from aiohttp import web
 
+from accounts.callers import Caller
 from llmflow.core import config
 from proxy.endpoints import ENDPOINTS
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.endpoints.rewriting.prepare import prepare
 from proxy.engines.catalogue import Catalogue
+from proxy.engines.kinds import ENGINES
 from proxy.engines.sse import EventReader
 from tests.support.configuration import model, pool
 
@@ -34,7 +35,7 @@ ROWS = {
 }
 WITHOUT_MEDIA = {"/v1/completions", "/detokenize"}
 
-CALLER = SimpleNamespace(org="north", team="nlp", key_id="key-1", may_use=lambda name: True)
+CALLER = Caller(org="north", team="nlp", key_id="key-1")
 _LIMITS = 'max_output_tokens = 100\nmedia_hosts = ["img.example"]'
 CONFIG = config.loads(
     'cache_isolation = "none"\n'
@@ -52,11 +53,13 @@ def body_for(path, part=None, **fields):
 
 def rewrite(path, body):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return prepare(raw, ENDPOINTS[path], CALLER, Catalogue.of(CONFIG), CONFIG.limits, Isolation(CONFIG))
+    request = prepare(raw, ENDPOINTS[path], CALLER, Catalogue.of(CONFIG), CONFIG.limits, Isolation(CONFIG))
+    request.engine = ENGINES[request.model.engine]
+    return request
 
 
 def sent(path, **fields):
-    return json.loads(rewrite(path, body_for(path, **fields)).body)
+    return json.loads(ENDPOINTS[path].for_engine(rewrite(path, body_for(path, **fields)))[1])
 
 
 def meter_for(path, engine="vllm", **fields):

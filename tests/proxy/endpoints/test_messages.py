@@ -4,12 +4,18 @@ import pytest
 
 from tests.proxy.endpoints.samples import body_for, meter_for, named, relayed, sent
 from tests.support.configuration import model, pool
-from tests.support.engine import replay, stream
+from tests.support.engine import stream
 
 PATH = "/v1/messages"
 COUNTS = {"input_tokens": 1, "cache_creation_input_tokens": 9, "cache_read_input_tokens": 20}
 START = named("message_start", message={"model": "smollm2", "usage": COUNTS | {"output_tokens": 0}})
 WORD = named("content_block_delta", delta={"type": "text_delta", "text": "word"})
+
+
+@pytest.fixture
+async def gateway(start_gateway, engine):
+    """With no isolation to keep, Messages goes to any server as it is."""
+    return await start_gateway('cache_isolation = "none"', pool(), model(engine.url))
 
 
 def test_the_models_output_limit_holds():
@@ -63,14 +69,3 @@ async def test_refusals_before_the_body_is_read_are_anthropics_too(gateway):
     assert (reply.status, reply.json()["type"], reply.error["type"]) == (401, "error", "authentication_error")
     assert reply.headers["request-id"] == reply.headers["x-request-id"]
     assert (await gateway.post(f"{PATH}/batches", {})).error["type"] == "not_found_error"
-
-
-@pytest.mark.parametrize("name", ["llamacpp-messages", "llamacpp-messages-stream"])
-async def test_a_cache_hit_that_isolation_forbade_is_shown_to_nobody(start_gateway, engine, name):
-    gateway = await start_gateway(pool(), model(engine.url, engine="llamacpp", upstream="max_active = 4"))
-    engine.reply = replay(name)
-    reply = await gateway.post(PATH, body_for(PATH, stream="stream" in name))
-    usage = (reply.events[0]["message"] if reply.events else reply.json())["usage"]
-    assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (33, 0)
-    record = await gateway.record()
-    assert (record.prompt_tokens, record.cached_tokens, record.estimated) == (33, 0, False)

@@ -2,6 +2,7 @@ import pytest
 
 from proxy.errors import ApiError
 from tests.proxy.endpoints.samples import body_for, plain, rewrite, sent
+from tests.support.configuration import model, pool
 from tests.support.engine import replay
 
 TEXTS = ["text"] * 33
@@ -41,11 +42,14 @@ async def test_scoring_is_billed_by_the_engines_count(gateway, engine, path):
     assert (record.prompt_tokens, record.cost, record.estimated) == (12, 12_000, False)
 
 
-def test_an_endpoint_that_the_engine_lacks_is_refused_by_name():
-    with pytest.raises(ApiError) as raised:
-        sent("/v1/score", model="small")
-    assert raised.value.code == "unsupported_endpoint"
-    assert "llamacpp" in raised.value.message
+async def test_an_endpoint_that_the_engine_lacks_is_refused_by_name(start_gateway, engine):
+    gateway = await start_gateway(pool(), model(engine.url, engine="llamacpp"))
+    error = (await gateway.post("/v1/score", body_for("/v1/score"))).error
+    assert (error["code"], "llamacpp" in error["message"], engine.received) == (
+        "unsupported_endpoint",
+        True,
+        [],
+    )
 
 
 async def test_a_model_of_the_wrong_kind_is_a_clear_and_free_error(gateway, engine):
@@ -53,3 +57,16 @@ async def test_a_model_of_the_wrong_kind_is_a_clear_and_free_error(gateway, engi
     reply = await gateway.post("/v1/embeddings", {"model": "chat", "input": "a"})
     assert (reply.status, reply.error["code"], len(engine.received)) == (400, "unsupported_endpoint", 1)
     assert (await gateway.record()).cost == 0
+
+
+@pytest.mark.parametrize("tokens", [[15339, 1917], [[15339, 1917]], ["hello", [1917]]])
+async def test_token_ids_are_embedded_only_if_they_are_said_to_be_the_models_own(
+    start_gateway, engine, tokens
+):
+    own = model(engine.url, name="own", extra="own_token_ids = true")
+    gateway, asked = await start_gateway(pool(), model(engine.url), own), {"model": "chat", "input": tokens}
+    refused = await gateway.post("/v1/embeddings", asked)
+    assert (refused.status, "check_embedding_ctx_length=False" in refused.error["message"]) == (400, True)
+    for said in ({"own_token_ids": True}, {"model": "own"}):
+        assert (await gateway.post("/v1/embeddings", asked | said)).status == 200
+    assert [set(sent.body) & {"input", "own_token_ids"} for sent in engine.received] == [{"input"}] * 2

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from proxy.endpoints.tokens import Tokenize
 from proxy.errors import ApiError
 from tests.proxy.endpoints.samples import body_for, plain, rewrite, sent
 from tests.support.clock import eventually
@@ -23,7 +24,10 @@ FREE = ["/tokenize", "/detokenize", "/v1/messages/count_tokens"]
     ],
 )
 def test_either_engines_spelling_reaches_the_other(fields, expected):
-    assert json.loads(rewrite("/tokenize", fields).body) == {"model": "smollm2", **expected}
+    assert json.loads(Tokenize().for_engine(rewrite("/tokenize", fields))[1]) == {
+        "model": "smollm2",
+        **expected,
+    }
 
 
 def test_llamacpp_is_not_left_to_find_no_tokens_in_a_conversation():

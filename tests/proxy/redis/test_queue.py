@@ -23,7 +23,7 @@ SERVER = "http://gpu.example"
 class Replica:
     def __init__(self, client, config, clock):
         self.client = client
-        catalogue, self.cluster = Catalogue.of(config), Cluster(JobRunner(), clock)
+        catalogue, self.cluster = Catalogue.of(config), Cluster(JobRunner(), clock, lambda: None)
         self.cluster.configure(catalogue, read_engine_keys(catalogue, config), config)
         self.dispatcher = Dispatcher(self.cluster, RedisCounters(client), clock, CollectorRegistry())
         self.dispatcher.configure(catalogue, config)

@@ -35,7 +35,7 @@ class Config(Section):
     auth_failures_per_minute: int = attribute(values.whole(0), 60)
     expose_overhead_header: bool = attribute(values.boolean, False)
     log_format: str = attribute(values.one_of("text", "json"), "text")
-    cache_isolation: str = attribute(values.one_of("org", "team", "key", "none"), "org")
+    cache_isolation: str = attribute(values.one_of("person", "key", "team", "org", "none"), "person")
     trusted_proxies: tuple[Network, ...] = attribute(values.list_of(values.network), [])
 
     master_key_file: SecretReference | None = attribute(secret, None)
@@ -144,8 +144,11 @@ class Config(Section):
             first_model, first = uses[0]
             same = f'this is the same server as upstream "{first.name}" of "{first_model.name}"'
             for model, upstream in uses[1:]:
-                if (model.pool, model.engine) != (first_model.pool, first_model.engine):
+                engines = {model.engine, first_model.engine} - {None}
+                if model.pool != first_model.pool or len(engines) > 1:
                     yield upstream.source.problem("base_url", f"{same}, so needs the same pool and engine")
+                if model.shared_cache != first_model.shared_cache:
+                    yield upstream.source.problem("base_url", f"{same}, so needs the same shared_cache")
                 if upstream.max_active not in (None, self.max_active(base_url)):
                     yield upstream.source.problem("max_active", f"{same}, so needs the same max_active")
 

@@ -5,9 +5,12 @@ import re
 
 import pytest
 
+from llmflow.core.db.queries import run_query
 from proxy.endpoints import ENDPOINTS
 from tests.proxy.endpoints.samples import ROWS, WITHOUT_MEDIA, body_for
+from tests.support.accounts import make_cast
 from tests.support.configuration import ENGINE_KEY, model, pool
+from tests.support.engine import PrefixCache
 
 CHOSEN = "chosen-by-client"
 NESTED = {"priority": -99, "cache_salt": CHOSEN, "id_slot": 0, "cache_prompt": True}
@@ -37,7 +40,10 @@ def test_every_endpoint_has_a_row():
     assert set(ROWS) == set(ENDPOINTS)
 
 
-async def test_no_field_or_header_changes_what_the_engine_is_told(gateway, engine):
+async def test_no_field_or_header_changes_what_the_engine_is_told(start_gateway, engine):
+    engine.pose_as("vllm")
+    engine.on_probe = PrefixCache()
+    gateway = await start_gateway(pool(), model(engine.url))
     for path in ENDPOINTS:
         await gateway.post(path, body_for(path, IMAGE, cache_prompt=True))
         reply = await gateway.post(path, body_for(path, IMAGE, **FIELDS), headers=HEADERS)
@@ -50,6 +56,7 @@ async def test_no_field_or_header_changes_what_the_engine_is_told(gateway, engin
         assert tried.body["priority"] == int(tried.headers["x-vllm-priority"]) >= 0
         assert re.fullmatch(r"[\w-]{43}", tried.body["cache_salt"])
         assert CHOSEN not in json.dumps(tried.body), path
+        assert tried.body["cache_prompt"] is False
         assert len(media_ids(tried)) == (path not in WITHOUT_MEDIA), path
 
 
@@ -59,8 +66,7 @@ async def test_no_client_can_switch_the_cache_of_llamacpp_back_on(start_gateway,
         await gateway.post(path, body_for(path, **FIELDS))
         body = engine.received.pop().body
         assert body["cache_prompt"] is False, path
-        assert body.get("extra_params") == ({"cache_prompt": False} if path == "/v1/messages" else None)
-        assert not {"id_slot", "cache_salt", "lora"} & set(body)
+        assert not {"id_slot", "extra_params", "lora"} & set(body)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +80,20 @@ async def test_salts_and_media_ids_are_shared_within_the_scope_alone(start_gatew
     salts = [received.body["cache_salt"] for received in engine.received]
     ids = [media_ids(received) for received in engine.received]
     assert [salts.index(salt) for salt in salts] == [ids.index(id) for id in ids] == sharing
+
+
+async def test_by_default_a_person_shares_a_cache_only_with_themselves_in_the_same_team(gateway, engine):
+    cast = await run_query(make_cast)
+    owners = [
+        ("nlp", cast.org_admin),
+        ("nlp", cast.org_admin),
+        ("vision", cast.org_admin),
+        ("nlp", cast.member),
+    ]
+    for team, owner in [*owners, ("nlp", None), ("nlp", None)]:
+        await gateway.chat(key=await gateway.new_key(team, owner=owner))
+    salts = [received.body["cache_salt"] for received in engine.received]
+    assert [salts.index(salt) for salt in salts] == [0, 0, 2, 3, 4, 5]
 
 
 async def test_without_isolation_there_is_no_salt_not_even_the_clients(start_gateway, engine):

@@ -50,7 +50,7 @@ def test_any_body_is_refused_clearly_or_sent_as_it_was_counted(path, fields):
 
 @given(PATHS, st.dictionaries(TEXT.map("x-{}".format), values(TEXT), max_size=3))
 def test_unknown_fields_pass_through(path, fields):
-    assert fields.items() <= json.loads(rewrite(path, body_for(path) | fields).body_with(3)).items()
+    assert fields.items() <= json.loads(rewrite(path, body_for(path) | fields).body).items()
 
 
 @given(PATHS, st.integers(0, 200), st.integers(0, 3), st.binary(max_size=4))

@@ -1,0 +1,1 @@
+"""Serves Messages through chat completions, for a server that keeps cache scopes apart only there."""

@@ -1,0 +1,154 @@
+"""Turns a chat completion, plain or streamed, into a message."""
+
+from typing import Any
+
+import orjson
+
+from budgets.money import Tokens
+from proxy.endpoints.event_meter import named_event
+from proxy.endpoints.meter import decode, openai_tokens, timings_tokens
+from proxy.endpoints.prepared import Body
+from proxy.engines.facts import dig
+from proxy.engines.failures import broken_answer, from_error_event
+from proxy.engines.sse import data_of
+
+_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+
+
+def message_of(completion: Body) -> Body:
+    if not isinstance(said := dig(choice := _first_choice(completion), "message"), dict):
+        raise broken_answer("The engine's answer had no message.")
+    blocks: list[Body] = []
+    if thought := _thought(said):
+        blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
+    if text := said.get("content"):
+        blocks.append({"type": "text", "text": text})
+    blocks += [_tool_use(call) | {"input": _arguments(call)} for call in said.get("tool_calls") or ()]
+    return (
+        _message(completion, openai_tokens(completion.get("usage"))) | _ending(choice) | {"content": blocks}
+    )
+
+
+class MessageEvents:
+    """Translates one stream. A block ends when a piece of another kind, or of another tool call, arrives."""
+
+    def __init__(self) -> None:
+        self._events: list[bytes] = []
+        self._tokens: Tokens | None = None
+        self._ending: Body | None = None
+        self._has_started = False
+        self._blocks = 0
+        self._open_block: object = None
+
+    def translate(self, event: bytes) -> list[bytes]:
+        if (data := data_of(event)) is None:
+            return []
+        if data == b"[DONE]":
+            self._ending = self._ending or _ending({})
+            return self.close()
+        if (chunk := decode(data)).get("error"):
+            raise from_error_event(chunk)
+        self._note_tokens(openai_tokens(chunk.get("usage")) or timings_tokens(chunk.get("timings")))
+        self._chunk, self._events = chunk, []
+        choice = _first_choice(chunk)
+        if isinstance(delta := choice.get("delta"), dict):
+            self._add_pieces(delta)
+        if choice.get("finish_reason"):
+            self._start()
+            self._ending = _ending(choice)
+        return self._events
+
+    def close(self) -> list[bytes]:
+        """The last events, or none if the answer never finished."""
+        self._events = []
+        if self._ending and self._has_started:
+            self._end_block()
+            self._add("message_delta", delta=self._ending, usage=_usage(self._tokens))
+            self._add("message_stop")
+        return self._events
+
+    def _note_tokens(self, tokens: Tokens | None) -> None:
+        if tokens:
+            # vLLM does not repeat the cached count on every chunk.
+            self._tokens = tokens._replace(
+                cached=max(tokens.cached, self._tokens.cached if self._tokens else 0)
+            )
+
+    def _add_pieces(self, delta: Body) -> None:
+        if thought := _thought(delta):
+            self._begin_block("thinking", {"type": "thinking", "thinking": "", "signature": ""})
+            self._add_delta(type="thinking_delta", thinking=thought)
+        if text := delta.get("content"):
+            self._begin_block("text", {"type": "text", "text": ""})
+            self._add_delta(type="text_delta", text=text)
+        for call in delta.get("tool_calls") or ():
+            self._begin_block(("tool", dig(call, "index")), _tool_use(call) | {"input": {}})
+            if arguments := dig(call, "function", "arguments"):
+                self._add_delta(type="input_json_delta", partial_json=arguments)
+
+    def _start(self) -> None:
+        """Not before the first output, since llama.cpp gives the prompt's count only with that."""
+        if not self._has_started:
+            self._has_started = True
+            tokens = self._tokens and self._tokens._replace(completion=0)
+            self._add("message_start", message=_message(self._chunk, tokens))
+
+    def _begin_block(self, identity: object, block: Body) -> None:
+        self._start()
+        if identity != self._open_block:
+            self._end_block()
+            self._open_block = identity
+            self._add("content_block_start", index=self._blocks, content_block=block)
+
+    def _end_block(self) -> None:
+        if self._open_block:
+            self._add("content_block_stop", index=self._blocks)
+            self._open_block, self._blocks = None, self._blocks + 1
+
+    def _add_delta(self, **delta: Any) -> None:
+        self._add("content_block_delta", index=self._blocks, delta=delta)
+
+    def _add(self, kind: str, **fields: Any) -> None:
+        self._events.append(named_event(kind, {"type": kind, **fields}))
+
+
+def _first_choice(completion: Body) -> Body:
+    choices = completion.get("choices")
+    return choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+
+
+def _message(completion: Body, tokens: Tokens | None) -> Body:
+    head: Body = {"id": completion.get("id"), "type": "message", "role": "assistant", "content": []}
+    return head | {"stop_reason": None, "stop_sequence": None, "usage": _usage(tokens)}
+
+
+def _ending(choice: Body) -> Body:
+    # Only vLLM says which stop sequence it met.
+    if isinstance(sequence := choice.get("stop_reason"), str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": sequence}
+    return {
+        "stop_reason": _STOP_REASONS.get(str(choice.get("finish_reason")), "end_turn"),
+        "stop_sequence": None,
+    }
+
+
+def _usage(tokens: Tokens | None) -> Body:
+    if tokens is None:
+        return {}
+    counts = {"input_tokens": tokens.prompt - tokens.cached, "cache_read_input_tokens": tokens.cached}
+    return counts | {"output_tokens": tokens.completion}
+
+
+def _thought(said: Body) -> Any:
+    return said.get("reasoning_content") or said.get("reasoning")
+
+
+def _tool_use(call: object) -> Body:
+    return {"type": "tool_use", "id": dig(call, "id"), "name": dig(call, "function", "name")}
+
+
+def _arguments(call: object) -> Any:
+    try:
+        return orjson.loads(dig(call, "function", "arguments"))
+    except orjson.JSONDecodeError:  # The output limit cut the call short, which `stop_reason` says.
+        return {}

@@ -1,0 +1,97 @@
+"""Finds out whether a server keeps cache scopes apart, by trying. The gateway and `doctor` both use this."""
+
+import asyncio
+import enum
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from proxy.engines.client import EngineClient
+from proxy.engines.facts import ServerFacts, dig
+from proxy.engines.kinds import isolating_fields
+
+TIMEOUT_SECONDS = 60
+# A prompt must fill several blocks of vLLM's cache, which keeps only whole ones. The random words are
+# that many tokens beyond what a chat template puts first, which any two prompts share.
+PROMPT_WORDS = 48
+USUAL_CONTEXT = 8192
+_WORDS = ("red", "green", "blue", "gold", "one", "two", "six", "ten")
+
+
+class Cache(enum.Enum):
+    ISOLATED = "isolated"
+    SHARED = "shared"
+    # The server does not serve the endpoint, caches nothing, or does not say what it cached.
+    UNKNOWN = "unknown"
+
+
+# By the endpoint's name.
+CacheFindings = dict[str, Cache]
+
+# For each endpoint that generates: its path, and its fields for a prompt.
+_GENERATING: dict[str, tuple[str, Callable[[str], dict[str, Any]]]] = {
+    "chat": ("/v1/chat/completions", lambda text: {"messages": _chat(text), "max_tokens": 1}),
+    "completions": ("/v1/completions", lambda text: {"prompt": text, "max_tokens": 1}),
+    "responses": ("/v1/responses", lambda text: {"input": text, "max_output_tokens": 1, "store": False}),
+    "messages": ("/v1/messages", lambda text: {"messages": _chat(text), "max_tokens": 1}),
+}
+# llama.cpp refuses too long an input in these words only where it would not have reused its cache.
+_WITHOUT_CACHE = re.compile("too large to process|larger than the max context")
+
+
+async def probe_caches(
+    client: EngineClient, key: str | None, facts: ServerFacts, model: str
+) -> CacheFindings:
+    """Generates about a dozen tokens. Raises `OSError` if the server fails or takes too long."""
+
+    async def ask(path: str, fields: dict[str, Any]) -> tuple[int, Any]:
+        status, answer = await client.ask(path, key, {"model": model, **fields})
+        if status in (401, 403, 408, 429, 502, 503, 504):
+            raise ConnectionError(f"{path} answered {status}")
+        return status, answer
+
+    async def generating(path: str, fields_for: Callable[[str], dict[str, Any]]) -> Cache:
+        """Sends a new prompt twice in one scope, and then in another as the gateway would."""
+        fields = fields_for(" ".join(secrets.choice(_WORDS) for _ in range(PROMPT_WORDS)))
+        own = fields | {"cache_salt": secrets.token_hex(8), "cache_prompt": True}
+        first, repeat, guess = [
+            _cached_tokens((await ask(path, body))[1])
+            for body in (own, own, fields | isolating_fields(secrets.token_hex(8)))
+        ]
+        if repeat - first < PROMPT_WORDS // 2:
+            return Cache.UNKNOWN
+        return Cache.SHARED if guess - first >= PROMPT_WORDS // 2 else Cache.ISOLATED
+
+    async def pooling(path: str, fields: dict[str, Any]) -> Cache:
+        """With `--pooling last`, llama.cpp reuses any earlier input. No field stops that or reports it."""
+        status, answer = await ask(path, fields)
+        if status in (404, 501) or "not OAI compatible" in (message := str(dig(answer, "error", "message"))):
+            return Cache.UNKNOWN
+        return Cache.ISOLATED if _WITHOUT_CACHE.search(message) else Cache.SHARED
+
+    findings = {}
+    async with asyncio.timeout(TIMEOUT_SECONDS):
+        if facts.engine == "llamacpp":
+            too_long = "a " * ((facts.models[model] or USUAL_CONTEXT) + 1)
+            findings["embeddings"] = await pooling("/v1/embeddings", {"input": too_long})
+            findings["rerank"] = await pooling("/v1/rerank", {"query": "a", "documents": [too_long]})
+        for name, (path, fields_for) in _GENERATING.items():
+            # On llama.cpp, Messages always goes as chat: a busy slot could hide a leak from this probe.
+            if name != "messages" or facts.engine == "vllm":
+                findings[name] = await generating(path, fields_for)
+    return findings
+
+
+def _chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+def _cached_tokens(answer: object) -> int:
+    spellings = (
+        ("prompt_tokens_details", "cached_tokens"),
+        ("input_tokens_details", "cached_tokens"),
+        ("cache_read_input_tokens",),
+    )
+    counts = (dig(answer, "usage", *path) for path in spellings)
+    return next((count for count in counts if isinstance(count, int)), 0)

@@ -1,0 +1,95 @@
+"""Asks a server what it is. The gateway, `init` and `doctor` all use this."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmflow.core.config.schema.cluster import MAX_SLOTS, MAX_TOKENS
+from proxy.engines.client import EngineClient
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerFacts:
+    """Whatever the server does not say is None."""
+
+    base_url: str
+    engine: str | None = None
+    version: str | None = None
+    # Each model's name on the server, and its context length.
+    models: Mapping[str, int | None] = field(default_factory=dict)
+    # vLLM publishes neither of these.
+    slots: int | None = None
+    vocabulary_size: int | None = None
+    # llama.cpp makes up a new `media_marker` at each start, which shows a restart that no check saw.
+    start_mark: object = None
+    # Why the server could not be asked, ending with what to do about it.
+    problem: str | None = None
+    # False while it cannot be reached or is loading its model.
+    answers: bool = True
+
+
+async def identify(client: EngineClient, key: str | None, timeout: float) -> ServerFacts:
+    try:
+        async with asyncio.timeout(timeout):
+            return await _identify(client, key)
+    except OSError as error:
+        problem = f"cannot reach {client.base_url} ({str(error) or 'no answer'}); is the engine running?"
+        return ServerFacts(base_url=client.base_url, problem=problem, answers=False)
+
+
+async def _identify(client: EngineClient, key: str | None) -> ServerFacts:
+    url = client.base_url
+    status, listing = await client.ask("/v1/models", key)
+    entries = listed if isinstance(listed := dig(listing, "data"), list) else []
+    named = {entry["id"]: entry for entry in entries if _text(dig(entry, "id"))}
+    first: dict[str, Any] = next(iter(named.values()), {})
+    problem = _problem(f"{url}/v1/models", status) or (
+        None if named else f"{url} lists no model at /v1/models"
+    )
+    if first.get("owned_by") == "vllm":
+        version = _text(dig((await client.ask("/version", key))[1], "version"))
+        models = {name: _size(entry.get("max_model_len")) for name, entry in named.items()}
+        return ServerFacts(base_url=url, engine="vllm", version=version, models=models)
+    if status == 503:
+        return ServerFacts(base_url=url, problem=problem, answers=False)
+    status, props = await client.ask("/props", key)
+    slots = _size(dig(props, "total_slots"), MAX_SLOTS)
+    if first.get("owned_by") != "llamacpp" and not slots:
+        models = {name: _size(entry.get("max_model_len")) for name, entry in named.items()}
+        return ServerFacts(base_url=url, models=models, problem=problem)
+    slot_context = _size(dig(props, "default_generation_settings", "n_ctx"))
+    return ServerFacts(
+        base_url=url,
+        engine="llamacpp",
+        version=_text(dig(props, "build_info")),
+        models={name: _size(dig(entry, "meta", "n_ctx")) or slot_context for name, entry in named.items()},
+        slots=slots,
+        vocabulary_size=_size(dig(first, "meta", "n_vocab")),
+        start_mark=dig(props, "media_marker"),
+        # llama.cpp lists its models to anyone, so only /props shows a wrong key.
+        problem=problem or _problem(f"{url}/props", status),
+    )
+
+
+def dig(answer: object, *path: str) -> Any:
+    """A value from nested JSON objects; None if the path leads nowhere."""
+    for name in path:
+        answer = answer.get(name) if isinstance(answer, dict) else None
+    return answer
+
+
+def _problem(url: str, status: int) -> str | None:
+    if status in (401, 403):
+        return f"{url} refused the key; its key file must hold the engine's --api-key"
+    if status == 503:
+        return f"{url} is not ready; wait until the model has loaded"
+    return None if status == 200 else f"{url} answered {status}, and not as vLLM or llama.cpp would"
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value.isprintable() else None
+
+
+def _size(value: object, most: int = MAX_TOKENS) -> int | None:
+    return value if type(value) is int and 0 < value <= most else None
