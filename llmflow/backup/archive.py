@@ -9,6 +9,7 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 import orjson
+from django.db.migrations.loader import MigrationLoader
 
 from accounts.models import AuditHead
 
@@ -31,6 +32,11 @@ class Manifest:
     columns: dict[str, list[str]] = field(default_factory=dict)
     sequences: list[tuple[str, str, int]] = field(default_factory=list)
     format: int = FORMAT
+
+    def check_version(self) -> None:
+        known = MigrationLoader(None).graph.nodes
+        if unknown := [f"{app}.{name}" for app, name in self.migrations if (app, name) not in known]:
+            raise Refused(f"migration {unknown[0]} belongs to a later version of llmflow; install that")
 
     @property
     def head(self) -> AuditHead:

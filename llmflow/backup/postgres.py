@@ -4,16 +4,17 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
 from django.db import connection, transaction
 from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
 
 from llmflow.backup.archive import Manifest, Refused
-from llmflow.core.db.migrations import existing_columns, existing_tables
+from llmflow.core.db.migrations import existing_columns
 
 CHUNK_BYTES = 1024 * 1024
 
@@ -21,19 +22,19 @@ CHUNK_BYTES = 1024 * 1024
 @contextlib.contextmanager
 def snapshot(scratch: Path) -> Iterator[None]:
     """Inside it, queries read one unchanging state of the database."""
-    tables = existing_tables()
+    tables = _own_tables()
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
         # A table that a migration rewrote after the snapshot began would look empty. Writers do not wait.
         cursor.execute(f"LOCK TABLE {_quoted(tables)} IN ACCESS SHARE MODE")
-        if existing_tables() != tables:
+        if _own_tables() != tables:
             raise Refused("a migration is running; try again")
         yield
 
 
 def save(archive: ZipFile, manifest: Manifest) -> None:
     with connection.cursor() as cursor:
-        for table in existing_tables():
+        for table in _own_tables():
             manifest.columns[table] = sorted(existing_columns(table))
             with (
                 archive.open(_member(table), "w", force_zip64=True) as file,
@@ -68,11 +69,11 @@ def require_unused() -> None:
 def replacing(archive: ZipFile, manifest: Manifest) -> Iterator[None]:
     """Inside it, queries go to the restored database. That replaces the old one only if all ends well."""
     with transaction.atomic(), connection.cursor() as cursor:
-        if old_tables := existing_tables():
+        if old_tables := _own_tables():
             cursor.execute(f"DROP TABLE {_quoted(old_tables)}")
         _create_tables(manifest)
         # The migrations leave rows of their own, which the backup has too.
-        cursor.execute(f"TRUNCATE {_quoted(existing_tables())}")
+        cursor.execute(f"TRUNCATE {_quoted(manifest.columns)}")
         for table in manifest.columns:
             with (
                 archive.open(_member(table)) as file,
@@ -82,9 +83,17 @@ def replacing(archive: ZipFile, manifest: Manifest) -> Iterator[None]:
                     copy.write(rows)
         for table, column, value in manifest.sequences:
             cursor.execute("SELECT setval(pg_get_serial_sequence(%s, %s), %s)", [table, column, value])
-        cursor.execute(f"ANALYZE {_quoted(existing_tables())}")
+        cursor.execute(f"ANALYZE {_quoted(manifest.columns)}")
         connection.check_constraints()
         yield
+
+
+def _own_tables() -> list[str]:
+    """Those that the database's migrations have made. An operator's own tables are left alone."""
+    loader = MigrationLoader(connection)
+    state = loader.project_state([name for name in loader.applied_migrations if name in loader.graph.nodes])
+    own = {model._meta.db_table for model in state.apps.get_models(include_auto_created=True)}
+    return [table for table in connection.introspection.table_names() if table in own | {"django_migrations"}]
 
 
 def _create_tables(manifest: Manifest) -> None:
@@ -109,5 +118,5 @@ def _member(table: str) -> str:
     return f"tables/{table}.copy"
 
 
-def _quoted(names: list[str]) -> str:
+def _quoted(names: Iterable[str]) -> str:
     return ", ".join(map(connection.ops.quote_name, names))

@@ -8,7 +8,6 @@ import redis
 from django.conf import settings
 from django.core.management import call_command
 from django.db import DatabaseError, OperationalError, connection
-from django.db.migrations.loader import MigrationLoader
 
 from accounts import audit
 from accounts.actor import Actor
@@ -58,9 +57,7 @@ def restore_backup(path: Path, *, overwrite: bool, exact: bool, tell: Callable[[
 def _check_fits(archive: ZipFile, manifest: Manifest) -> None:
     if manifest.vendor != connection.vendor:
         raise Refused(f'this backup needs store {{ kind = "{STORE_KINDS[manifest.vendor]}" }}')
-    known = MigrationLoader(None).graph.nodes
-    if unknown := [f"{app}.{name}" for app, name in manifest.migrations if (app, name) not in known]:
-        raise Refused(f"the backup has migration {unknown[0]}, of a later version of llmflow; install that")
+    manifest.check_version()
     if damaged := archive.testzip():
         raise Refused(f"{archive.filename} is damaged, in {damaged}")
 
@@ -79,7 +76,7 @@ def _examine_old_database(manifest: Manifest, overwrite: bool) -> Withdrawals | 
     try:
         if not _holds_data():
             return None
-        withdrawals = Withdrawals() if audit.reaches(manifest.head) else None
+        withdrawals = Withdrawals() if manifest.head.number and audit.reaches(manifest.head) else None
     except OperationalError:
         raise
     except DatabaseError:

@@ -33,6 +33,7 @@ def take_backup(path: Path, scratch: Path) -> AuditHead:
             _check_replaceable(path)
             migrations = list(MigrationRecorder.Migration.objects.order_by("pk").values_list("app", "name"))
             manifest = Manifest(connection.vendor, timezone.now().isoformat(), str(head), migrations)
+            manifest.check_version()
             database.save(archive, manifest)
         if not (key := secret_key.current().value):
             raise Refused("the database has never been used")

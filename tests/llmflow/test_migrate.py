@@ -5,7 +5,6 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from llmflow.core.db.migrations import (
     NOTED_LATE,
-    existing_tables,
     missing_migrations,
     note_unnoted_migrations,
 )
@@ -26,7 +25,10 @@ def test_a_migration_whose_note_is_not_written_leaves_no_table(install, vendor, 
     monkeypatch.setattr(MigrationRecorder, "record_applied", note)
     with pytest.raises(Killed):
         command("migrate", "budgets", "0001")
-    assert {table.partition("_")[0] for table in existing_tables()} == {"django", "accounts"}
+    assert {table.partition("_")[0] for table in connection.introspection.table_names()} == {
+        "django",
+        "accounts",
+    }
 
 
 def test_whichever_note_the_first_release_missed_the_next_start_finishes(install, vendor):

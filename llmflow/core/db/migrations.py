@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from django.apps import apps
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
@@ -58,12 +57,6 @@ def note_unnoted_migrations() -> None:
             migration.initial = True  # type: ignore[misc]
             if executor.detect_soft_applied(None, migration)[0]:
                 executor.recorder.record_applied(*name)
-
-
-def existing_tables() -> list[str]:
-    """llmflow's tables, as of whatever version the database has."""
-    prefixes = ("django_", *(f"{app.label}_" for app in apps.get_app_configs()))
-    return [table for table in connection.introspection.table_names() if table.startswith(prefixes)]
 
 
 def existing_columns(table: str) -> set[str]:

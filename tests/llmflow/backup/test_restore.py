@@ -10,6 +10,7 @@ from accounts.models import AuditEntry, AuditHead, Key, RoleBinding, Team, User
 from accounts.services import keys, people, roles, rotation, suspension, tokens, tree
 from budgets.ledger import Ledger, Record
 from llmflow.core import config, files
+from llmflow.core.db.connections import using_database
 from llmflow.core.db.migrations import missing_migrations
 from tests.support.accounts import OPERATOR, make_key
 from tests.support.databases import command, migrate, restart
@@ -48,7 +49,18 @@ def test_each_backup_replaces_the_last_and_restores_with_its_key_head_and_spool(
     ledger.append(Record(id="unstored", org="north", team="nlp", key="key", endpoint="chat"))
     spool = {path.name: path.read_bytes() for path in (folder / "spool").iterdir()}
     (file.parent / "llmflow.zip.draft-of-a-killed-run").mkdir()
-    head = command("backup", file)
+    connection.cursor().execute("CREATE TABLE budgets_copy_of_an_operator (id integer)")
+    live, verify = connection.settings_dict, audit.verify
+
+    def verify_while_another_writes():
+        head = verify()
+        with using_database(live):
+            people.create_user(OPERATOR, "meanwhile")
+        return head
+
+    with monkeypatch.context() as patch:
+        patch.setattr(audit, "verify", verify_while_another_writes)
+        head = command("backup", file)
     ledger.spool.close()
     assert [(path, path.stat().st_mode & 0o777) for path in file.parent.iterdir()] == [(file, 0o600)]
 
