@@ -17,14 +17,14 @@ class Killed(BaseException):
 
 def test_a_migration_whose_note_is_not_written_leaves_no_table(install, vendor, monkeypatch):
     def note(recorder, app, name, usual=MigrationRecorder.record_applied):
-        if app == "budgets":
+        if app == "identity":
             raise Killed
         usual(recorder, app, name)
 
     install(vendor)
     monkeypatch.setattr(MigrationRecorder, "record_applied", note)
     with pytest.raises(Killed):
-        command("migrate", "budgets", "0001")
+        command("migrate", "identity", "0001")
     assert {table.partition("_")[0] for table in connection.introspection.table_names()} == {
         "django",
         "accounts",
