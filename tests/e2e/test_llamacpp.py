@@ -88,7 +88,12 @@ def test_a_client_that_hangs_up_pays_for_the_prompt_as_the_engine_counts_it(serv
         "/v1/chat/completions": {"messages": messages},
         "/v1/completions": {"prompt": text},
     }
-    expected = {}
+    # Messages waits until the gateway has probed the server, which it cannot do once the slots are taken.
+    key, client = client_for(served, "first")
+    first = client.post(
+        "/messages", body={"model": "chat", "messages": HELLO, "max_tokens": 1}, cast_to=object
+    )
+    expected = {key: (first["usage"]["input_tokens"], 0)}
     for path, body in bodies.items():
         usage = engine_post(llama_server, path, body | {"max_tokens": 1})["usage"]
         key, client = client_for(served, path.rpartition("/")[2])
