@@ -1,7 +1,6 @@
 """Sends ASGI messages by plain calls, which ASGI itself does not offer."""
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -31,11 +30,13 @@ class QueuedWriter:
         self._queue: deque[Message] = deque()
         self._queued_bytes = 0
         self._on_room: Callable[[], None] = lambda: None
+        self._on_close: Callable[[], None] = lambda: None
         self._sending: asyncio.Task[None] | None = None
         self._watching: asyncio.Future[Message] | None = None
 
     def watch(self, on_room: Callable[[], None], on_close: Callable[[], None]) -> None:
-        self._on_room, self._watching = on_room, asyncio.ensure_future(self._receive())
+        self._on_room, self._on_close = on_room, on_close
+        self._watching = asyncio.ensure_future(self._receive())
         self._watching.add_done_callback(lambda received: on_close())
 
     def write_message(self, message: Message) -> bool:
@@ -56,9 +57,14 @@ class QueuedWriter:
     async def _send_queued(self) -> None:
         while self._queue:
             message = self._queue.popleft()
-            # ASGI lets a server raise this once the client has left, which `watch` reports.
-            with contextlib.suppress(OSError):
+            try:
                 await self._send(message)
+            except OSError:
+                pass  # ASGI lets a server raise this once the client has left, which `watch` reports.
+            except Exception:
+                # Nothing more can be sent, so the request would hold its slot and wait for room for ever.
+                self._on_close()
+                raise
             self._queued_bytes -= len(message.get("body", b""))
         self._sending = None
         self._on_room()

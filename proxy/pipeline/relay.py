@@ -90,8 +90,10 @@ class Relay:
             self._response.set_paused(True)
 
     def _on_room(self) -> None:
-        self._idle.touch()
-        self._response.set_paused(False)
+        # A sink also reports room after a heartbeat, which says nothing about the engine.
+        if self._response.is_paused:
+            self._idle.touch()
+            self._response.set_paused(False)
 
     def _count(self, piece: bytes) -> None:
         self._idle.touch()

@@ -26,7 +26,7 @@ class Sink(Protocol):
     headers: dict[bytes, bytes]
 
     def watch(self, on_room: Callable[[], None], on_close: Callable[[], None]) -> None:
-        """Names what to call when a full sink has room again, and when its reader has left."""
+        """Names what to call when it has room, even if it was not full, and when its reader has left."""
 
     def write(self, events: bytes) -> bool:
         """Takes part of a stream without waiting. False means that it is full, until `on_room`."""

@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -104,6 +105,15 @@ async def test_a_stream_that_stalls_is_cut_at_the_idle_timeout(limited, engine):
     await eventually(lambda: engine.cancelled)
 
 
+async def test_heartbeats_do_not_put_off_the_idle_timeout(limited, engine):
+    gateway = await limited(
+        'heartbeat = "20ms"\nupstream_idle_timeout = "300ms"\nmax_request_duration = "10s"'
+    )
+    engine.reply = stream(delta("one"), asyncio.Event())
+    reply = await gateway.chat(stream=True)
+    assert (HEARTBEAT in reply.body, reply.error["code"]) == (True, "upstream_timeout")
+
+
 async def test_a_client_that_is_slow_to_read_is_not_taken_for_a_silent_engine(limited, engine):
     gateway = await limited('upstream_idle_timeout = "200ms"')
     rest = asyncio.Event()
@@ -115,6 +125,15 @@ async def test_a_client_that_is_slow_to_read_is_not_taken_for_a_silent_engine(li
     await asyncio.sleep(0.3)
     reply.reading.set()
     assert (await reply).events[-1] == "[DONE]"
+
+
+async def test_a_server_that_fails_to_send_ends_the_request(gateway, engine):
+    engine.reply = stream(delta("one" * MAX_QUEUED_BYTES), asyncio.Event())
+    reply = gateway.chat(stream=True)
+    reply.reading = Mock(wait=AsyncMock(side_effect=RuntimeError("the server's own fault")))
+    await asyncio.wait_for(reply.task, 10)
+    assert (await gateway.record()).outcome == "aborted"
+    await eventually(lambda: engine.cancelled)
 
 
 async def test_a_request_is_cut_at_max_request_duration_and_not_retried(start_gateway, engine):
