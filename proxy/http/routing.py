@@ -26,6 +26,8 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
     request = AsgiRequest(scope, receive, gateway.config)
     with _sink_for(request, scope, receive, send) as sink:
         async with gateway.pipeline.reporting_errors(request.id, sink):
+            # Otherwise a client that pipelines requests and never reads would pile their answers up.
+            await sink.wait_for_room()
             await _route(gateway, request, sink)
 
 
