@@ -1,4 +1,4 @@
-"""Decides when an owner has waited long enough, and which borrowers are stopped to make room for it."""
+"""Decides when an owner has waited long enough, and makes room for it. `borrowers.py` picks the victims."""
 
 import math
 from collections import OrderedDict

@@ -4,7 +4,7 @@ from typing import Any
 
 from daphne.ws_protocol import WebSocketProtocol
 
-# Our pages listen, and say next to nothing.
+# The console's pages only receive, so a client has no need to send more.
 MAX_MESSAGE_BYTES = 64 * 1024
 MAX_UNREAD_MESSAGES = 64
 

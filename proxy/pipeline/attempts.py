@@ -90,7 +90,7 @@ class Attempts:
         self._running.begin_answer()
         self._metrics.count_first_token(self._running.record)
         self._ticket.answer_began()
-        # Now and not at the end, or a server on trial would run nothing else for a whole stream.
+        # Now and not at the end: a breaker lets a recovering server have no other request until one works.
         self._blame.worked(self._assignment)
 
     def _note_reclaim(self, run_seconds: float) -> None:

@@ -95,7 +95,7 @@ class RedisQueue(PoolQueue):
             super().charge(org, usage)
 
     def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
-        """Every replica counts the whole pool's, so only one may report them."""
+        """Every replica counts the whole pool's slot-seconds, so only one may report them."""
         drained = super().drain_slot_seconds()
         return drained if self._keeps_history else {}
 

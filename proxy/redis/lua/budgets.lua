@@ -1,8 +1,9 @@
 -- Spend and holds. Amounts travel as text, since Lua's numbers would lose the last digits of large ones.
--- A cap is { budget, window and scope, when its count may be forgotten, limit }.
+-- A cap is { the budget's ID, its period and scope, the time at which its spend expires, its limit }.
 
 local held = key('held')
 
+-- An amount's whole GPU-hours and its billionths, each of which a Lua number holds exactly.
 local function split(amount)
   return tonumber(amount:sub(1, -10)) or 0, tonumber(amount:sub(-9))
 end
@@ -18,6 +19,7 @@ local function spent_key(cap)
   return key('spent', cap[1], cap[2])
 end
 
+-- Each cap's spend and holds, and whether any cap has nothing left.
 local function balances_of(caps)
   local balances, short = {}, false
   for place, cap in ipairs(caps) do
@@ -78,6 +80,7 @@ function steps.balances(caps)
   return { balances = (balances_of(caps)) }
 end
 
+-- Raises each cap's spend to the ledger's figure, and never lowers it.
 function steps.catch_up(spends)
   for _, pair in ipairs(spends) do
     local cap, spent = pair[1], pair[2]

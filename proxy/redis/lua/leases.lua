@@ -20,11 +20,12 @@ local function close(period)
   publish('closed', true)
 end
 
+-- `term` is the length of a lease, and `period` the time between two renewals.
 function steps.renew(term, period)
   local newest = tonumber(redis.call('ZRANGE', leases, -1, -1, 'WITHSCORES')[2])
   redis.call('ZADD', leases, now + term, replica)
   local expired = redis.call('ZRANGEBYSCORE', leases, '-inf', now)
-  -- If nobody at all has been heard from, it is Redis that was away, and the expired may well be alive.
+  -- If no replica has renewed for two periods, Redis itself was down, and those whose leases ran out may be alive.
   if not newest or (#expired > 0 and newest - term + 2 * period < now) then
     close(period)
   end
@@ -46,7 +47,7 @@ function steps.join(period, expires, installation)
     error({ err = 'TAKEN a gateway with another secret key uses this database; give each its own number' })
   end
   redis.call('SET', key('installation'), installation)
-  -- A lease that is shorter than the replica was told comes from an old copy of the data, or from none.
+  -- If the stored lease ends before the one that the replica was given, Redis has lost data since.
   if expires > now and (tonumber(redis.call('ZSCORE', leases, replica)) or 0) < expires then
     close(period)
   end

@@ -1,4 +1,5 @@
--- A replica whose lease is gone must join again, and what an abandoned connection still sends is void.
+-- Runs the call's steps. It refuses a replica whose lease has ended, until that joins again, and any call
+-- that arrives late on one of the replica's earlier connections.
 local first, known = cjson.decode(ARGV[4]), count(sessions, replica)
 if known ~= session and not (first[1] == 'join' and known < session) then
   return redis.error_reply('LEASE it has no lease for this replica')

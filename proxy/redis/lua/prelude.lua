@@ -1,12 +1,14 @@
 -- These files are joined into one script. A call carries a replica's next steps, and is atomic as a whole.
 
+-- The prefix of the replicas' channels, the calling replica's ID, and the number of its current connection.
 local channels, replica, session = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
--- By name. One that grants anything answers false while the state is being rebuilt.
+-- The operations that a replica can call, by name. One that grants anything answers false while the state
+-- is being rebuilt.
 local steps = {}
--- Each gives back one kind of thing that a replica holds.
+-- Functions that each free one kind of thing that a replica holds: admissions, holds or tickets.
 local releasers = {}
 local events = {}
 
@@ -33,6 +35,7 @@ local function pop(hash, field)
   end
 end
 
+-- The milliseconds until the state counts as rebuilt, and grants resume.
 local function opens_in()
   return math.max(0, (tonumber(redis.call('GET', key('opens_at'))) or 0) - now)
 end
@@ -43,5 +46,5 @@ end
 
 steps.publish = publish
 
--- Its answer shows that all steps before it have been taken.
+-- Does nothing. Its answer tells a replica that all its earlier steps have run.
 function steps.ping() end

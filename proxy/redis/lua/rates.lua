@@ -4,6 +4,7 @@
 local MINUTE = 60000
 local in_flight = key('in_flight')
 
+-- The requests and tokens that are missing from the key's two buckets, after refilling them up to now.
 local function drawn_by(admission)
   local stored = redis.call('HMGET', key('drawn', admission.key), 'at', 'requests', 'tokens', 'rpm', 'tpm')
   local minutes = math.max(0, now - (tonumber(stored[1]) or now)) / MINUTE

@@ -1,5 +1,6 @@
--- Slots, demand and usage. Who goes next is for fairshare/ to say: this only keeps the counts, refuses what
--- they do not allow, and tells every replica of each change. proxy/scheduling/mirror.py describes a ticket.
+-- Slots held, demand (the waiting tickets) and fair-share usage. fairshare/ decides who goes next: this only
+-- keeps the counts, refuses what they do not allow, and tells every replica of each change.
+-- proxy/scheduling/mirror.py describes a ticket.
 
 local function announce(pool, kind, event)
   publish('pool:' .. pool, { kind, event })
@@ -36,6 +37,7 @@ local function end_ticket(holder, id)
   end
 end
 
+-- Whether another organisation has a waiting ticket that fits both the free slots and its own reservation.
 local function owner_waits(ticket, free)
   for _, demand in ipairs(redis.call('HKEYS', key('demand', ticket.pool, ticket.server))) do
     local org, slots, reserved = unpack(cjson.decode(demand))
@@ -54,7 +56,8 @@ local function allows(ticket, max_active, within_share, borrowing, in_service)
   if ticket.slots > free then
     return false
   elseif not ticket.borrowed then
-    -- With its reservation filled by borrowed slots, it has an owner's priority but a borrower's turn.
+    -- If the organisation's borrowed slots already fill its reservation, the ticket keeps an owner's priority,
+    -- but lets other waiting owners go first.
     local is_owed = count(slots, 'org:' .. ticket.org) < within_share
     local fits = count(slots, 'within:' .. ticket.org) + ticket.slots <= within_share
     return fits and (is_owed or not owner_waits(ticket, free))
@@ -114,7 +117,8 @@ function steps.charge(pool, org, amount, half_life)
   set_usage(pool, org, (usage_of(pool, org, half_life) or 0) + amount)
 end
 
--- A replica's own idea of the usage counts only where Redis has none, or may have lost some.
+-- Returns a pool's tickets and usage. The replica's `known_usage` is stored only
+-- where Redis has none, or may have lost some.
 function steps.read_pool(pool, known_usage, half_life)
   for org, amount in pairs(known_usage) do
     local stored = usage_of(pool, org, half_life)
