@@ -19,7 +19,7 @@ from llmflow.core import config, files, secret_key
 from llmflow.core.config.secret_references import FileReference
 from llmflow.core.data_dir import SECRET_KEY, SPOOL, has_running_gateway
 from llmflow.core.db.migrations import migration_lock
-from llmflow.core.secret_key import SecretKey
+from llmflow.core.secret_key import SecretKey, WrongKey
 from proxy.redis import client as redis_client
 from proxy.redis.connection import DEADLINE_SECONDS
 
@@ -33,22 +33,25 @@ def restore_backup(path: Path, *, overwrite: bool, exact: bool, tell: Callable[[
     database = sqlite if connection.vendor == "sqlite" else postgres
     with reading(path) as (archive, manifest), migration_lock():
         _check_fits(archive, manifest)
-        present, key = secret_key.current(), archive.read(SECRET_KEY).decode().strip()
-        _check_key_has_a_place(present, key)
         if has_running_gateway(settings.DATA_DIR):
             raise Refused(f"{settings.DATA_DIR} is in use; stop the gateway")
         database.require_unused()
         withdrawals = _examine_old_database(manifest, overwrite)
+        present, key = secret_key.current(), archive.read(SECRET_KEY).decode().strip()
+        later_key = _key_that_replaced(key) if withdrawals and not exact else None
+        _check_key_has_a_place(present, later_key or key)
         secret_key.use(key)
         with database.replacing(archive, manifest):
             head = audit.verify(manifest.head)
             if not exact:
-                _bring_up_to_date(manifest, withdrawals)
+                _bring_up_to_date(manifest, withdrawals, later_key)
                 head = AuditHead.objects.get()
             _forget_spend_in_redis()
-            _put_key(present, key, tell)
+            _put_key(present, later_key or key, tell)
         _put_spool(archive)
     tell(f"Restored the backup of {manifest.taken_at}.")
+    if later_key:
+        tell("Its secret key had been replaced, so a new chain begins under the present one.")
     if exact or not withdrawals:
         tell("Any key, token or role that was withdrawn since then works again. Withdraw it once more.")
     return head
@@ -86,6 +89,16 @@ def _examine_old_database(manifest: Manifest, overwrite: bool) -> Withdrawals | 
     return withdrawals
 
 
+def _key_that_replaced(key: str) -> str | None:
+    """The old database's key, if it has gone on under another. The backup's may have leaked."""
+    try:
+        audit.check_key()
+    except WrongKey:
+        return None
+    present = secret_key.current().value
+    return None if present == key else present
+
+
 def _holds_data() -> bool:
     with connection.cursor() as cursor:
         for table in set(connection.introspection.table_names(cursor)) - BOOKKEEPING:
@@ -95,9 +108,12 @@ def _holds_data() -> bool:
     return False
 
 
-def _bring_up_to_date(manifest: Manifest, withdrawals: Withdrawals | None) -> None:
+def _bring_up_to_date(manifest: Manifest, withdrawals: Withdrawals | None, later_key: str | None) -> None:
     call_command("migrate", verbosity=0, skip_checks=True)
     actor = Actor.operator()
+    if later_key:
+        secret_key.use(later_key)
+        audit.begin_new_chain(actor)
     after = {"taken_at": manifest.taken_at, "head": manifest.audit_head}
     audit.record(actor, "backup.restored", "database", after=after)
     if withdrawals:

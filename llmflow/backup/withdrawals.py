@@ -1,11 +1,24 @@
 """Access that was withdrawn after a backup was taken, which restoring it must not give back."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from accounts.actor import Actor
 from accounts.identity.models import LoginLink, Session
-from accounts.models import AdminToken, Key, Organisation, Project, RoleBinding, Team, User
+from accounts.models import (
+    AdminToken,
+    Key,
+    Organisation,
+    Project,
+    ProviderGroups,
+    RoleBinding,
+    RotationSchedule,
+    Team,
+    User,
+)
+from accounts.scim.models import Membership, Resource
+from accounts.scim.services.users import update_user
 from accounts.services import cascade, keys, people, tokens, tree
 from accounts.services.base import locked_transaction
 from llmflow.core.db.migrations import existing_columns
@@ -20,43 +33,93 @@ ENDINGS: list[tuple[Any, str, Callable[[Actor, Any], object]]] = [
     (User, "disabled_at", people.disable_user),
     (User, "deactivated_at", people.deactivate_user),
 ]
-# A column that marks a rotated or a suspended key, and the columns that such a key takes along.
-KEY_STATES = {
-    "rotated_at": ["secret_hash", "previous_secret_hash", "next_secret_hash", "previous_expires_at"],
-    "suspended_at": ["suspended_by", "suspension_note"],
-}
+# A table whose rows give access: the columns that tell them apart, and those that say what each gives.
+# A schedule counts, since it names where secrets go and holds the seed of one that is on its way there.
+GRANTS: list[tuple[Any, list[str], list[str]]] = [
+    (Session, ["secret_hash"], ["claims"]),
+    (LoginLink, ["secret_hash"], []),
+    (ProviderGroups, ["user_id", "source", "team_id"], ["claims"]),
+    (Membership, ["group_id", "member_id"], []),
+    (RotationSchedule, ["key_id"], ["every", "grace_period", "target", "due_at", "seed"]),
+]
 ROLE = ("user", "role", "org", "team", "source")
+GIVEN_TO = ["secret_given_to_id", "previous_secret_given_to_id"]
+# Columns that a key keeps if the first of them is set.
+KEY_STATES = [
+    [
+        "rotated_at",
+        "secret_hash",
+        "previous_secret_hash",
+        "next_secret_hash",
+        "previous_expires_at",
+        *GIVEN_TO,
+    ],
+    ["next_secret_hash"],
+    ["suspended_at", "suspended_by", "suspension_note"],
+]
+
+Row = dict[str, Any]
 
 
 class Withdrawals:
     def __init__(self) -> None:
         """Reads the database that is about to be replaced. It may not be migrated, so columns are named."""
-        self._ended = [
-            (table, column, end, set(table.objects.exclude(**{column: None}).values_list("pk", flat=True)))
-            for table, column, end in ENDINGS
-        ]
-        self._key_states = [
+        self._ended = {
+            (table, column): set(table.objects.exclude(**{column: None}).values_list("pk", flat=True))
+            for table, column, _ in ENDINGS
+        }
+        self._key_states: list[Row] = [
             state
-            for mark, columns in KEY_STATES.items()
-            if mark in existing_columns(Key._meta.db_table)
-            for state in Key.objects.exclude(**{mark: None}).values("id", mark, *columns)
+            for columns in KEY_STATES
+            if _existing(Key, columns[:1])
+            for state in Key.objects.exclude(**{columns[0]: None}).values("id", *_existing(Key, columns))
         ]
         self._roles = set(RoleBinding.objects.values_list(*ROLE))
-        self._sign_ins = {
-            table: set(table.objects.values_list("pk", flat=True)) for table in (Session, LoginLink)
+        self._grants: dict[Any, list[Row]] = {
+            table: list(table.objects.values(*columns))
+            for table, identity, given in GRANTS
+            if (columns := _existing(table, identity + given))
         }
 
     def repeat(self, actor: Actor) -> None:
         """Makes the same withdrawals in the restored database."""
-        for table, column, end, ended in self._ended:
-            for pk in ended.intersection(table.objects.filter(**{column: None}).values_list("pk", flat=True)):
+        for table, column, end in ENDINGS:
+            in_force = table.objects.filter(**{column: None}).values_list("pk", flat=True)
+            for pk in self._ended[table, column].intersection(in_force):
                 end(actor, table.objects.get(pk=pk))
-        for state in self._key_states:
-            Key.objects.filter(pk=state["id"]).update(**{name: state[name] for name in state.keys() - {"id"}})
+        self._copy_key_states()
         for pk, *role in list(RoleBinding.objects.values_list("pk", *ROLE)):
             if tuple(role) not in self._roles:
                 with locked_transaction():
                     cascade.remove_roles(actor, RoleBinding.objects.filter(pk=pk))
-        for table, remaining in self._sign_ins.items():
-            for pk in set(table.objects.values_list("pk", flat=True)) - remaining:
-                table.objects.filter(pk=pk).delete()
+        for table, identity, _ in GRANTS:
+            if table in self._grants:
+                _keep_only(table, identity, self._grants[table])
+        # Or the provider's next change to such a person, of whatever attribute, would reactivate them.
+        for user in Resource.objects.filter(person__deactivated_at__isnull=False, document__active=True):
+            update_user(actor, user, user.document | {"active": False})
+
+    def _copy_key_states(self) -> None:
+        restored_people = set(User.objects.values_list("pk", flat=True))
+        for state in self._key_states:
+            for column in state.keys() & GIVEN_TO:
+                if state[column] not in restored_people:
+                    state[column] = None
+            Key.objects.filter(pk=state["id"]).update(**state)
+
+
+def _existing(table: Any, columns: list[str]) -> list[str]:
+    present = existing_columns(table._meta.db_table)
+    return [column for column in columns if column in present]
+
+
+def _keep_only(table: Any, identity: list[str], rows: list[Row]) -> None:
+    """Deletes the table's rows that are not among these, and gives the others their values."""
+    identity_of = itemgetter(*identity)
+    kept = {identity_of(row): row for row in rows}
+    for restored in list(table.objects.values()):
+        same = table.objects.filter(**{column: restored[column] for column in identity})
+        if not (row := kept.get(identity_of(restored))):
+            same.delete()
+        elif restored | row != restored:
+            same.update(**row)

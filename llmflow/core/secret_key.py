@@ -64,7 +64,7 @@ def current_or_new() -> str:
 
 
 def use(key: str) -> None:
-    """For a restore, which works under the backup's key before it puts that in place."""
+    """For a restore, which must read the backup under its own key, whichever is in place."""
     settings.SECRET_KEY = key
 
 

@@ -1,13 +1,18 @@
 import errno
+from datetime import timedelta
 from zipfile import ZipFile
 
 import pytest
 from django.core.management import CommandError
 from django.db import connection, connections
 
-from accounts import audit
-from accounts.models import AuditEntry, AuditHead, Key, RoleBinding, Team, User
-from accounts.services import keys, people, roles, rotation, suspension, tokens, tree
+from accounts import audit, credentials
+from accounts.models import AuditEntry, AuditHead, Key, RoleBinding, RotationSchedule, Team, User
+from accounts.scim.access import provider_actor
+from accounts.scim.models import Membership, Resource
+from accounts.scim.reconcile import reconcile_all
+from accounts.scim.services import groups, users
+from accounts.services import keys, people, provider_groups, roles, rotation, suspension, tokens, tree
 from budgets.ledger import Ledger, Record
 from llmflow.core import config, files
 from llmflow.core.db.connections import using_database
@@ -15,6 +20,23 @@ from llmflow.core.db.migrations import missing_migrations
 from tests.support.accounts import OPERATOR, make_key
 from tests.support.databases import command, migrate, restart
 from tests.support.redis import running_redis
+
+ROTATION = """
+vault {
+  address    = "https://vault.example"
+  token_file = "engine.key"
+}
+key_rotation { vault_prefix = "secret/keys" }
+"""
+SCIM = """
+scim {
+  token_file = "engine.key"
+  group "lab" {
+    team = "nlp"
+    role = "member"
+  }
+}
+"""
 
 
 @pytest.fixture
@@ -117,6 +139,72 @@ def test_a_database_is_replaced_only_when_told_and_unused_and_withdrawn_access_s
     assert [binding.role for binding in RoleBinding.objects.all()] == ["viewer"]
     assert Key.objects.get(pk=kept.pk).suspended_at
     audit.verify()
+
+
+def test_a_secret_that_was_on_its_way_to_vault_and_then_rotated_out_stays_out(install, file, monkeypatch):
+    install("sqlite", ROTATION)
+    ann, vault = fill(), {}
+    monkeypatch.setattr(rotation, "write_secret", lambda target, secret, _: vault.update({target: secret}))
+    (key, _), (unscheduled, _) = make_key(), make_key()
+    for each in (key, unscheduled):
+        periods = {"every": timedelta(days=30), "grace_period": timedelta(hours=1)}
+        rotation.schedule_rotation(OPERATOR, each, target=f"vault:secret/keys/nlp/{each}#key", **periods)
+        rotation.rotate_key(OPERATOR, each)
+    Key.objects.update(secret_given_to=ann)
+    command("backup", file)
+    rotation.clear_schedule(OPERATOR, unscheduled)
+    latest = rotation.rotate_key(OPERATOR, key)
+    Key.objects.filter(pk=key.pk).update(secret_given_to=people.create_user(OPERATOR, "later"))
+
+    command("restore", file, "--overwrite")
+    assert [rotation.rotate_if_due(OPERATOR, due) for due in rotation.due_keys(9)] == [True]
+    key.refresh_from_db()
+    assert list(vault.values()) == [latest]
+    assert (key.secret_hash, key.previous_secret_hash) == (credentials.digest(latest), None)
+    assert (key.secret_given_to, RotationSchedule.objects.get().key) == (None, key)
+
+
+def test_what_the_identity_provider_withdrew_is_not_granted_again_after_the_start(install, file):
+    install("sqlite", SCIM)
+    ann, provider = fill(), provider_actor()
+    stays, leaves, deactivated, lab = (Resource() for _ in range(4))
+    groups.save_group(provider, lab, {"displayName": "lab"}, [])
+    for name, user in {"stays": stays, "leaves": leaves, "deactivated": deactivated}.items():
+        users.create_user(provider, user, {"userName": name})
+        Membership.objects.create(group=lab, member=user)
+    reconcile_all(config.current())
+    provider_groups.note_sign_in(OPERATOR, ann, {"groups": ["staff", "admins"]}, set())
+    provider_groups.note_access_token(OPERATOR, ann, Team.objects.get(name="nlp"))
+    command("backup", file)
+    leaves.memberships.all().delete()
+    users.update_user(provider, deactivated, deactivated.document | {"active": False})
+    reconcile_all(config.current())
+    provider_groups.note_sign_in(OPERATOR, ann, {"groups": ["staff"]}, set())
+    provider_groups.note_access_token(OPERATOR, ann, None)
+
+    command("restore", file, "--overwrite")
+    deactivated = Resource.objects.get(pk=deactivated.pk)
+    users.update_user(provider, deactivated, deactivated.document | {"title": "Dr"})
+    reconcile_all(config.current())
+    assert [binding.user.name for binding in RoleBinding.objects.all()] == ["stays"]
+    assert list(ann.provider_groups.values_list("claims", "team")) == [({"groups": ["staff"]}, None)]
+
+
+@pytest.mark.parametrize("setting", ["", 'secret_key_file = "data/secret.key"'], ids=["generated", "named"])
+def test_a_secret_key_that_was_replaced_since_the_backup_does_not_come_back(install, file, setting):
+    key_file, new_key = install("sqlite", setting) / "secret.key", "new-" * 10
+    key_file.write_text("leaked-" * 6)
+    fill()
+    head = command("backup", file)
+    key_file.write_text(new_key)
+    restart()
+    command("audit", "new-chain")
+
+    command("restore", file, "--overwrite")
+    assert [path.read_text() for path in key_file.parent.glob("secret.key*")] == [new_key]
+    restart()
+    people.create_user(OPERATOR, "bob")
+    command("audit", "verify", "--head", head)
 
 
 def test_a_backup_whose_log_does_not_verify_replaces_nothing(install, vendor, file, monkeypatch):
