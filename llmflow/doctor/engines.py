@@ -8,7 +8,7 @@ from llmflow.core.config import Config
 from llmflow.core.config.schema import Model, Pool, Upstream
 from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.doctor.findings import Finding, Verdict
-from proxy.engines.cache_probes import Cache, CacheFindings, probe_caches
+from proxy.engines.cache_probes import Cache, CacheFindings, probe_cache, probed_endpoints
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, identify
@@ -50,7 +50,10 @@ async def _check_upstream(
                 status, _ = await client.ask(config.health.path, None)
             if not 200 <= status < 300:
                 notes.append((Verdict.FAILED, f"{config.health.path} answers {status}; correct health.path"))
-            caches = await probe_caches(client, key, facts, model.served_name)
+            caches = {
+                endpoint: await probe_cache(client, key, facts, model.served_name, endpoint)
+                for endpoint in probed_endpoints(facts.engine)
+            }
             notes += _check_caches(caches, facts, config.cache_isolation != "none" and not model.shared_cache)
         except OSError as error:
             notes.append(

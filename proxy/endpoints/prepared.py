@@ -29,8 +29,6 @@ class Work:
     # What the client itself asked to see of the counts that the gateway always asks for.
     wants_usage: bool = False
     wants_running_counts: tuple[str, ...] = ()
-    # The client's GBNF grammar, if it sent one.
-    grammar: str = ""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -40,10 +40,16 @@ _GENERATING: dict[str, tuple[str, Callable[[str], dict[str, Any]]]] = {
 _WITHOUT_CACHE = re.compile("too large to process|larger than the max context")
 
 
-async def probe_caches(
-    client: EngineClient, key: str | None, facts: ServerFacts, model: str
-) -> CacheFindings:
-    """Generates about a dozen tokens. Raises `OSError` if the server fails or takes too long."""
+def probed_endpoints(engine: str | None) -> list[str]:
+    # On llama.cpp, Messages always goes as chat: a busy slot could hide a leak from its probe.
+    generating = [name for name in _GENERATING if name != "messages" or engine == "vllm"]
+    return ["embeddings", "rerank", *generating] if engine == "llamacpp" else generating
+
+
+async def probe_cache(
+    client: EngineClient, key: str | None, facts: ServerFacts, model: str, endpoint: str
+) -> Cache:
+    """Generates three tokens at most. Raises `OSError` if the server fails or takes too long."""
 
     async def ask(path: str, fields: dict[str, Any]) -> tuple[int, Any]:
         status, answer = await client.ask(path, key, {"model": model, **fields})
@@ -70,17 +76,13 @@ async def probe_caches(
             return Cache.UNKNOWN
         return Cache.ISOLATED if _WITHOUT_CACHE.search(message) else Cache.SHARED
 
-    findings = {}
     async with asyncio.timeout(TIMEOUT_SECONDS):
-        if facts.engine == "llamacpp":
-            too_long = "a " * ((facts.models[model] or USUAL_CONTEXT) + 1)
-            findings["embeddings"] = await pooling("/v1/embeddings", {"input": too_long})
-            findings["rerank"] = await pooling("/v1/rerank", {"query": "a", "documents": [too_long]})
-        for name, (path, fields_for) in _GENERATING.items():
-            # On llama.cpp, Messages always goes as chat: a busy slot could hide a leak from this probe.
-            if name != "messages" or facts.engine == "vllm":
-                findings[name] = await generating(path, fields_for)
-    return findings
+        if endpoint in _GENERATING:
+            return await generating(*_GENERATING[endpoint])
+        too_long = "a " * ((facts.context_of(model) or USUAL_CONTEXT) + 1)
+        if endpoint == "embeddings":
+            return await pooling("/v1/embeddings", {"input": too_long})
+        return await pooling("/v1/rerank", {"query": "a", "documents": [too_long]})
 
 
 def _chat(text: str) -> list[dict[str, str]]:

@@ -37,15 +37,21 @@ class Cluster:
         self._health_checks: list[Job] = []
 
     def configure(self, catalogue: Catalogue, keys: EngineKeys, config: Config) -> None:
+        before = set(self.servers.values())
         self.servers = {url: self._server(entry, config) for url, entry in catalogue.servers.items()}
+        for gone in before.difference(self.servers.values()):
+            gone.forget_probes()
+        for url, entry in catalogue.servers.items():
+            server, models = self.servers[url], [model for model, _ in entry.uses]
+            server.key = next(filter(None, (keys[model.name, url] for model in models)), None)
+            server.on_facts = self._on_facts
+            server.isolates = config.cache_isolation != "none" and not models[0].shared_cache
         for upstreams in self._upstreams.values():
             upstreams.clear()
         for model in catalogue.models.values():
             for upstream in model.upstreams.values():
                 server = self.servers[url := upstream.base_url]
                 client = UpstreamClient(upstream.name, server.client, keys[model.name, url])
-                server.key, server.on_facts = client.key, self._on_facts
-                server.isolates = config.cache_isolation != "none" and not model.shared_cache
                 self._upstreams.setdefault((model.pool, model.name), {})[url] = client
         self._upstreams = {where: upstreams for where, upstreams in self._upstreams.items() if upstreams}
 
@@ -57,10 +63,8 @@ class Cluster:
         """For each model, the longest context that one of its servers reports."""
         contexts: dict[str, int] = {}
         for url, entry in catalogue.servers.items():
-            reported = self.servers[url].facts.models
             for model, _ in entry.uses:
-                # llama.cpp serves its one model under any name.
-                if context := reported.get(model.served_name, next(iter(reported.values()), None)):
+                if context := self.servers[url].facts.context_of(model.served_name):
                     contexts[model.name] = max(context, contexts.get(model.name, 0))
         return contexts
 

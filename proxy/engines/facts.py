@@ -20,13 +20,20 @@ class ServerFacts:
     models: Mapping[str, int | None] = field(default_factory=dict)
     # vLLM publishes neither of these.
     slots: int | None = None
-    vocabulary_size: int | None = None
+    vocabulary_sizes: Mapping[str, int | None] = field(default_factory=dict)
     # llama.cpp makes up a new `media_marker` at each start, which shows a restart that no check saw.
     start_mark: object = None
     # Why the server could not be asked, ending with what to do about it.
     problem: str | None = None
     # False while it cannot be reached or is loading its model.
     answers: bool = True
+
+    def name_of(self, model: str) -> str:
+        """llama.cpp serves its one model under any name. In router mode it has several, each in a process."""
+        return next(iter(self.models)) if len(self.models) == 1 else model
+
+    def context_of(self, model: str) -> int | None:
+        return self.models.get(self.name_of(model))
 
 
 async def identify(client: EngineClient, key: str | None, timeout: float) -> ServerFacts:
@@ -65,7 +72,7 @@ async def _identify(client: EngineClient, key: str | None) -> ServerFacts:
         version=_text(dig(props, "build_info")),
         models={name: _size(dig(entry, "meta", "n_ctx")) or slot_context for name, entry in named.items()},
         slots=slots,
-        vocabulary_size=_size(dig(first, "meta", "n_vocab")),
+        vocabulary_sizes={name: _size(dig(entry, "meta", "n_vocab")) for name, entry in named.items()},
         start_mark=dig(props, "media_marker"),
         # llama.cpp lists its models to anyone, so only /props shows a wrong key.
         problem=problem or _problem(f"{url}/props", status),

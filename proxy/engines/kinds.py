@@ -6,8 +6,6 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Engine:
     name: str
-    # Without a salt, the only way to keep cache scopes out of each other's cache is to switch it off.
-    honours_cache_salt: bool
     # The endpoints on which some versions or flags are known to share the cache between scopes.
     needs_probe: tuple[str, ...]
     crashes_on_bad_grammar: bool
@@ -23,7 +21,6 @@ class Engine:
 
 VLLM = Engine(
     name="vllm",
-    honours_cache_salt=True,
     needs_probe=("messages",),
     crashes_on_bad_grammar=False,
     running_counts_field="usage",
@@ -34,7 +31,6 @@ VLLM = Engine(
 )
 LLAMACPP = Engine(
     name="llamacpp",
-    honours_cache_salt=False,
     needs_probe=("embeddings", "rerank"),
     crashes_on_bad_grammar=True,
     running_counts_field="timings",
@@ -45,7 +41,6 @@ LLAMACPP = Engine(
 )
 
 ENGINES = {engine.name: engine for engine in (VLLM, LLAMACPP)}
-PROBED_ENDPOINTS = frozenset(endpoint for engine in ENGINES.values() for endpoint in engine.needs_probe)
 
 
 def isolating_fields(salt: str) -> dict[str, str | bool]:

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from fairshare.servers import ServerState
 from llmflow.core.config.schema import Health
 from proxy.engines.breaker import Breaker, State
-from proxy.engines.cache_probes import Cache, CacheFindings, probe_caches
+from proxy.engines.cache_probes import Cache, probe_cache, probed_endpoints
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.kinds import ENGINES, Engine
+from proxy.engines.probe_runs import ProbeRuns
+from proxy.engines.vocabulary import Vocabulary, probe_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -26,13 +28,17 @@ class Server:
         self.base_url = client.base_url
         # The API key of one of its upstreams, for the gateway's own questions.
         self.key: str | None = None
-        # Whether any of its callers must be kept out of another's cache.
+        # Whether its callers must be kept out of each other's cache.
         self.isolates = True
         self.breaker = Breaker(health)
         self._reported = self.breaker.state
         self.facts = ServerFacts(base_url=self.base_url)
-        self._was_asked = self._was_reached = False
-        self._probes: asyncio.Task[CacheFindings] | None = None
+        self._was_asked = False
+        # False from a lost connection until it has said again what it is, since it may have restarted.
+        self.was_reached = False
+        self._caches: ProbeRuns[Cache] = ProbeRuns(self.base_url)
+        self._vocabularies: ProbeRuns[Vocabulary] = ProbeRuns(self.base_url)
+        self._survey: asyncio.Task[None] | None = None
         self.on_facts: Callable[[], None] = lambda: None
         self.on_change: Callable[[Server], None] = lambda server: None
         self.configure(entry, health)
@@ -50,6 +56,11 @@ class Server:
     @property
     def engine(self) -> Engine:
         return ENGINES[self.facts.engine or self._entry.engine or "vllm"]
+
+    @property
+    def is_identified(self) -> bool:
+        """Whether `engine` is more than a guess about a server that has not answered."""
+        return bool(self.facts.engine or self._entry.engine or self.was_reached)
 
     @property
     def state(self) -> ServerState:
@@ -72,7 +83,7 @@ class Server:
             await self.learn()
             self.breaker.check_passed(self._clock())
         else:
-            self._was_reached = False
+            self.was_reached = False
             self.forget_probes()
             self.breaker.check_failed()
         self._report()
@@ -88,41 +99,45 @@ class Server:
                 logger.warning(
                     "%s is %s, not %s, and is treated so", self.name, facts.engine, self._entry.engine
                 )
-        self._was_asked, self._was_reached = True, facts.answers
+        self._was_asked, self.was_reached = True, facts.answers
         self.on_change(self)
-        if self._probes is None and self.isolates and self.facts.engine and self.facts.models:
-            self._probes = asyncio.create_task(self._probe_caches())
+        is_surveying = self._survey and not self._survey.done()
+        # A probe would make llama.cpp's router load a model, so there each waits until a request needs it.
+        may_probe = self.facts.engine == "vllm" or (self.facts.engine and len(self.facts.models) == 1)
+        if self.isolates and may_probe and not is_surveying:
+            self._survey = asyncio.create_task(self._probe_every_cache(self._entry.uses[0][0].served_name))
 
-    async def wait_for_probes(self) -> None:
-        """Bounded by the probes' own timeouts. It may have come up since the last health check."""
-        if not self._was_reached:
-            await self.learn()
-        if self._probes and not self._probes.done():
-            await asyncio.wait([self._probes])
+    def cache_of(self, model: str, endpoint: str) -> Cache | None:
+        """What the probe found, or None if it has not ended."""
+        return self._caches.found.get((self.facts.name_of(model), endpoint))
 
-    def cache_of(self, endpoint: str) -> Cache | None:
-        """What the probes found, or None if they have not ended."""
-        return self._probes.result().get(endpoint) if self._probes and self._probes.done() else None
+    async def find_cache(self, model: str, endpoint: str, patience: float | None = None) -> Cache | None:
+        name = self.facts.name_of(model)
+
+        async def probe() -> Cache:
+            cache = await probe_cache(self.client, self.key, self.facts, name, endpoint)
+            if cache is Cache.SHARED:
+                logger.warning("%s shares its cache on %s; see `llmflow doctor`", self.name, endpoint)
+            return cache
+
+        return await self._caches.find((name, endpoint), probe, patience)
+
+    async def find_vocabulary(self, model: str) -> Vocabulary | None:
+        name = self.facts.name_of(model)
+        return await self._vocabularies.find(name, lambda: probe_vocabulary(self.client, self.key, name))
 
     def forget_probes(self) -> None:
-        if self._probes:
-            self._probes.cancel()
-        self._probes = None
+        if self._survey:
+            self._survey.cancel()
+        self._survey = None
+        self._caches.forget()
+        self._vocabularies.forget()
 
-    async def _probe_caches(self) -> CacheFindings:
-        served = self._entry.uses[0][0].served_name
-        model = served if served in self.facts.models else next(iter(self.facts.models))
-        try:
-            findings = await probe_caches(self.client, self.key, self.facts, model)
-        except OSError as error:
-            logger.warning(
-                "%s could not be probed, and will be again: %s", self.name, str(error) or "no answer"
-            )
-            self._probes = None
-            return {}
-        if shared := [name for name, cache in findings.items() if cache is Cache.SHARED]:
-            logger.warning("%s shares its cache on %s; see `llmflow doctor`", self.name, ", ".join(shared))
-        return findings
+    async def _probe_every_cache(self, model: str) -> None:
+        """One at a time, so as to take one slot. After a failure, the next health check goes on."""
+        for endpoint in probed_endpoints(self.facts.engine):
+            if await self.find_cache(model, endpoint) is None:
+                return
 
     async def _is_healthy(self) -> bool:
         try:

@@ -60,9 +60,12 @@ class Attempts:
 
     async def _attempt(self) -> bytes:
         running, assignment = self._running, self._assignment
-        path, body = await adapt(
-            running.prepared, running.request.endpoint, assignment.server, assignment.priority
-        )
+        # An owner may reclaim the slots of a request that waits for a probe.
+        with Interruptible() as probing:
+            self._ticket.begin_attempt(probing.interrupt)
+            path, body = await adapt(
+                running.prepared, running.request.endpoint, assignment.server, assignment.priority
+            )
         running.meter.reset()
         await running.begin_attempt(assignment)
         try:
@@ -104,6 +107,8 @@ class Attempts:
     def _note_failure(self, failure: UpstreamFailure) -> None:
         server = self._assignment.server
         logger.warning("%s: %s", server.name, failure.message, extra={"request_id": self._running.record.id})
+        if failure.fault is Fault.UNREACHABLE:
+            server.was_reached = False
         self._blame.failed(self._assignment, failure)
         self._ticket.avoid(server)
 

@@ -5,6 +5,7 @@ import pytest
 
 from tests.e2e.clients import Clients
 from tests.support.configuration import ENGINE_KEY, model, pool, write_config
+from tests.support.processes import wait_until
 from tests.support.real import engine_server
 from tests.support.serve import manage, serving
 
@@ -33,10 +34,9 @@ def engine_url(tmp_path_factory, llama_server):
 @pytest.fixture(scope="module")
 def people(tmp_path_factory, engine_url):
     with serving(tmp_path_factory.mktemp("serve"), *unnamed(engine_url)) as served:
-        victim, colleague = Clients(served), Clients(served)
-        # This waits for the gateway's probes, which would otherwise move the engine's counter.
-        victim.post("/v1/embeddings", model="chat", input="Hello")
-        yield victim, colleague
+        # The gateway's nine probes would otherwise move the engine's counters.
+        wait_until(lambda: counter(engine_url, "tokens_predicted_total") >= 9, served.process, served.log, 90)
+        yield Clients(served), Clients(served)
 
 
 def direct(url, path, body=None):
@@ -46,17 +46,15 @@ def direct(url, path, body=None):
     )
 
 
+def counter(url, name):
+    lines = direct(url, "/metrics").text.splitlines()
+    return next(float(line.split()[1]) for line in lines if line.startswith(f"llamacpp:{name}"))
+
+
 def computed_for(url, send):
     """The prompt tokens that the engine itself says it computed, and the answer's usage."""
-
-    def counter():
-        lines = direct(url, "/metrics").text.splitlines()
-        return next(
-            float(line.split()[1]) for line in lines if line.startswith("llamacpp:prompt_tokens_total")
-        )
-
-    before, usage = counter(), send().raise_for_status().json()["usage"]
-    return counter() - before, usage
+    before, usage = counter(url, "prompt_tokens_total"), send().raise_for_status().json()["usage"]
+    return counter(url, "prompt_tokens_total") - before, usage
 
 
 @pytest.mark.parametrize("path", ASKED)
@@ -84,3 +82,13 @@ def test_a_grammar_with_a_token_beyond_the_vocabulary_never_reaches_the_engine(p
 
     assert [ask(path, 49152).status_code for path in ASKED] == [400] * len(ASKED)
     assert ask("/v1/chat/completions", 49151).json()["choices"][0]["message"]["content"] == "ectable"
+
+
+def test_nor_does_a_grammar_that_no_token_can_continue(people):
+    def ask(**fields):
+        return people[0].post("/v1/chat/completions", model="chat", messages=TURNS, max_tokens=3, **fields)
+
+    rules = "<[2]>", '<[0]> "a"', "<|im_end|>", r"[^\x00-\U0010FFFF]", r'"\x00"', r'"\x04"'
+    assert [ask(grammar=f"root ::= {rule}").status_code for rule in rules] == [400] * len(rules)
+    assert ask(grammar='root ::= "a"', ignore_eos=True).status_code == 400
+    assert ask(grammar=r'root ::= <[1]> "\x05"').json()["choices"][0]["message"]["content"] == "\x05"

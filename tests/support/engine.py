@@ -34,6 +34,8 @@ class FakeEngine:
         self.props = {}
         # What /v1/models lists. Once that names an engine, the gateway's probes go to `on_probe`.
         self.models, self.on_probe = [], error(501)
+        # What answers /v1/models instead, if anything.
+        self.on_listing = None
         self.running = self.most_running = self.cancelled = 0
 
     async def start(self, port=0):
@@ -60,7 +62,7 @@ class FakeEngine:
         return web.json_response(self.props)
 
     async def _models(self, request):
-        return web.json_response({"data": self.models})
+        return await self.on_listing(request) if self.on_listing else web.json_response({"data": self.models})
 
     def pose_as(self, engine, context=512):
         meta = {"n_ctx": context, "n_vocab": 1000}

@@ -1,45 +1,76 @@
 """Fits a prepared request to the server that an attempt has been given, or refuses it there."""
 
+import asyncio
+
 import orjson
 
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.prepared import PreparedRequest
-from proxy.endpoints.rewriting.grammar import check_grammar
+from proxy.endpoints.rewriting.grammar import may_have_grammar, read_demands
 from proxy.engines.cache_probes import Cache
-from proxy.engines.kinds import PROBED_ENDPOINTS, isolating_fields
+from proxy.engines.failures import Fault, UpstreamFailure
+from proxy.engines.kinds import LLAMACPP, isolating_fields
 from proxy.engines.servers import Server
-from proxy.errors import ApiError, unavailable
+from proxy.errors import ApiError
+
+# How long a request that could go as a chat waits to learn whether it has to.
+PATIENCE_SECONDS = 5
 
 
 async def adapt(
     request: PreparedRequest, endpoint: Endpoint, server: Server, priority: int
 ) -> tuple[str, bytes]:
     """Returns the path and the body to send."""
-    if (request.salt and endpoint.name in PROBED_ENDPOINTS) or request.work.grammar:
-        await server.wait_for_probes()
+    model = request.model.served_name
+    rests_on_probe = request.salt and endpoint.name in LLAMACPP.needs_probe
+    if not server.was_reached and (rests_on_probe or not server.is_identified):
+        await server.learn()
     engine = request.engine = server.engine
     if engine.name not in endpoint.engines:
         raise _unsupported(f'"{request.model.name}" runs on {engine.name}, which has no {endpoint.path}.')
-    if request.work.grammar and (engine.crashes_on_bad_grammar or not server.facts.engine):
-        check_grammar(request.work.grammar, server.facts.vocabulary_size)
+    if rests_on_probe and not server.is_identified:
+        raise _unchecked()
+    if (engine.crashes_on_bad_grammar or not server.facts.engine) and may_have_grammar(request.body):
+        await _check_grammar(request, server)
     added: dict[str, object] = {"priority": priority}
     if request.salt:
         added |= isolating_fields(request.salt)
-        request.as_chat = endpoint.can_go_as_chat and server.cache_of(endpoint.name) is not Cache.ISOLATED
-        _require_isolation(request, "chat" if request.as_chat else endpoint.name, server)
+        request.as_chat = endpoint.can_go_as_chat and not await _is_proved_isolated(model, endpoint, server)
+        await _require_isolation(request, "chat" if request.as_chat else endpoint.name, server)
     path, body = endpoint.for_engine(request)
     return path, b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
 
 
-def _require_isolation(request: PreparedRequest, endpoint: str, server: Server) -> None:
-    cache = server.cache_of(endpoint)
+async def _check_grammar(request: PreparedRequest, server: Server) -> None:
+    # A long grammar takes long enough to read to stall others' streams.
+    demands, model = await asyncio.to_thread(read_demands, request.body), request.model.served_name
+    demands.check_ids(server.facts.vocabulary_sizes.get(server.facts.name_of(model)))
+    if server.engine.crashes_on_bad_grammar and (demands.tokens or demands.characters):
+        if (vocabulary := await server.find_vocabulary(model)) is None:
+            raise _unchecked()
+        demands.check(vocabulary)
+
+
+async def _is_proved_isolated(model: str, endpoint: Endpoint, server: Server) -> bool:
+    if not server.facts.engine or endpoint.name not in server.engine.needs_probe:
+        return False
+    return await server.find_cache(model, endpoint.name, PATIENCE_SECONDS) is Cache.ISOLATED
+
+
+async def _require_isolation(request: PreparedRequest, endpoint: str, server: Server) -> None:
+    cache = server.cache_of(model := request.model.served_name, endpoint)
+    if endpoint in server.engine.needs_probe and not (cache := await server.find_cache(model, endpoint)):
+        raise _unchecked()
     if cache is Cache.SHARED:
         raise _unsupported(
             f'On {endpoint}, the server of "{request.model.name}" would let others learn what you send. '
             "Its operator can see why with `llmflow doctor`."
         )
-    if cache is None and endpoint in server.engine.needs_probe and server.facts.models:
-        raise unavailable("no_healthy_upstream", "This model's server has not been checked yet.")
+
+
+def _unchecked() -> UpstreamFailure:
+    """Like any silence, this sends the request to another server if there is one."""
+    return UpstreamFailure(Fault.TIMEOUT, "This model's server could not be checked. Try again.", 503)
 
 
 def _unsupported(reason: str) -> ApiError:

@@ -44,8 +44,6 @@ def prepare(
     media = screen_media([body.get(field) for field in endpoint.content_fields], model, scope)
     if scope:
         body.pop("cache_prompt", None)
-    if isinstance(grammar := body.get("grammar"), str):
-        work.grammar = grammar
 
     return PreparedRequest(
         model=model,

@@ -1,19 +1,27 @@
 """What the gateway learns about a server, and what follows from it."""
 
+import asyncio
+
 import pytest
 
+from proxy.endpoints.rewriting import adapt
 from tests.proxy.endpoints.samples import body_for
 from tests.support.configuration import model, pool
-from tests.support.engine import PrefixCache, error, replay
+from tests.support.engine import PrefixCache, answer, error, hang_up, never, replay
 
-CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
+CHAT, MESSAGES, EMBEDDINGS = "/v1/chat/completions", "/v1/messages", "/v1/embeddings"
+HELLO = {"model": "chat", "input": "Hello"}
+# How llama.cpp refuses a long input where it reuses nothing, and under --pooling last.
+KEEPS_APART = error(500, "input (513 tokens) is too large to process")
+REUSES = error(400, "request (513 tokens) exceeds the available context size")
+RARE_CHECKS = 'health { interval = "1h" }'
 
 
 @pytest.fixture
 def start(start_gateway, engine):
     def with_no_engine_named(extra=""):
         unnamed = model(engine.url, engine=None, extra=extra)
-        return start_gateway(pool(), unnamed, 'health { interval = "1h" }')
+        return start_gateway(pool(), unnamed, RARE_CHECKS)
 
     return with_no_engine_named
 
@@ -62,7 +70,7 @@ async def test_an_endpoint_that_ignores_the_salt_is_refused_unless_the_cache_is_
     engine.pose_as("vllm")
     engine.on_probe = PrefixCache(ignores_salt=["/v1/completions"])
     gateway = await start()
-    await gateway.gateway.cluster.servers[engine.url].wait_for_probes()
+    await gateway.gateway.cluster.servers[engine.url].find_cache("smollm2", "completions")
     refused = await gateway.post("/v1/completions", body_for("/v1/completions"))
     assert (refused.status, refused.error["code"], engine.received) == (400, "unsupported_endpoint", [])
     assert (await gateway.chat()).status == 200
@@ -76,7 +84,7 @@ async def test_embeddings_on_llamacpp_wait_until_a_probe_has_succeeded(start, en
     engine.on_probe = error(503)
     gateway, body = await start(), {"model": "chat", "input": "Hello"}
     assert ((await gateway.post("/v1/embeddings", body)).status, engine.received) == (503, [])
-    engine.on_probe = error(500, "input (513 tokens) is too large to process")
+    engine.on_probe = KEEPS_APART
     await check(gateway, engine)
     assert (await gateway.post("/v1/embeddings", body)).status == 200
 
@@ -101,3 +109,96 @@ async def test_a_context_that_the_file_leaves_out_follows_the_server(start, engi
     await check(gateway, engine)
     assert await context(gateway) == 2048
     assert await context(await start("context_length = 100")) == 100
+
+
+@pytest.mark.parametrize(
+    ("poses_as", "path"), [("llamacpp", MESSAGES), ("llamacpp", EMBEDDINGS), ("vllm", EMBEDDINGS)]
+)
+async def test_a_request_waits_for_no_probe_that_it_does_not_need(start, engine, poses_as, path):
+    engine.pose_as(poses_as)
+    engine.on_probe = lambda request: (KEEPS_APART if request.path == EMBEDDINGS else never())(request)
+    gateway = await start()
+    async with asyncio.timeout(4):
+        assert (await gateway.post(path, body_for(path))).status == 200
+
+
+async def test_messages_goes_as_chat_while_a_busy_vllm_keeps_its_probe_waiting(start, engine, monkeypatch):
+    monkeypatch.setattr(adapt, "PATIENCE_SECONDS", 0)
+    engine.pose_as("vllm")
+    engine.on_probe = never()
+    assert await path_for_messages(await start(), engine) == CHAT
+
+
+async def test_a_request_moves_on_from_a_server_that_cannot_be_probed(start_gateway, start_engine):
+    engines = [await start_engine(), await start_engine()]
+    for engine, on_probe in zip(engines, (error(503), KEEPS_APART), strict=True):
+        engine.pose_as("llamacpp")
+        engine.on_probe = on_probe
+    gateway = await start_gateway(pool(), model(*(engine.url for engine in engines), engine=None))
+    assert [(await gateway.post(EMBEDDINGS, HELLO)).status for _ in range(2)] == [200, 200]
+    assert engines[0].received == []
+
+
+async def test_each_model_of_a_router_is_probed_and_only_when_it_is_used(start_gateway, engine):
+    probed = set()
+
+    async def by_model(request):
+        probed.add(name := (await request.json())["model"])
+        return await (KEEPS_APART if name == "smollm2" else REUSES)(request)
+
+    engine.models = [{"id": name, "owned_by": "llamacpp"} for name in ("smollm2", "last")]
+    engine.on_probe = by_model
+    other = model(engine.url, name="other", engine=None).replace("smollm2", "last")
+    gateway = await start_gateway(pool(), model(engine.url, engine=None), other)
+    assert (await gateway.post(EMBEDDINGS, HELLO | {"model": "other"})).status == 400
+    assert probed == {"last"}
+    assert (await gateway.post(EMBEDDINGS, HELLO)).status == 200
+
+
+async def test_a_llamacpp_that_lists_no_model_is_probed_too(start, engine):
+    engine.props, engine.on_probe = {"total_slots": 2}, REUSES
+    assert ((await (await start()).post(EMBEDDINGS, HELLO)).status, engine.received) == (400, [])
+
+
+async def test_a_server_that_will_not_say_what_it_is_gets_no_embeddings(start_gateway, engine):
+    engine.on_listing = never()
+    gateway = await start_gateway(pool(), model(engine.url, engine=None), 'health { timeout = "50ms" }')
+    assert ((await gateway.post(EMBEDDINGS, HELLO)).status, engine.received) == (503, [])
+
+
+async def test_a_server_that_drops_a_connection_is_asked_again_what_it_is(start, engine):
+    async def restart(request):
+        engine.props, engine.on_probe, engine.reply = {"media_marker": "new"}, REUSES, answer()
+        return await hang_up()(request)
+
+    engine.pose_as("llamacpp")
+    engine.on_probe, engine.reply = KEEPS_APART, restart
+    assert ((await (await start()).post(EMBEDDINGS, HELLO)).status, len(engine.received)) == (400, 1)
+
+
+async def test_a_server_that_came_up_since_the_last_check_is_metered_as_what_it_is(start, engine):
+    engine.on_listing = error(503)
+    gateway = await start()
+    await check(gateway, engine)
+    engine.on_listing, engine.reply = None, replay("llamacpp-chat-stream-continuous-usage")
+    engine.pose_as("llamacpp")
+    assert b"timings" not in (await gateway.chat(stream=True)).body.split(b"\n\n")[1]
+
+
+async def test_a_reload_calls_off_the_probes_of_a_server_that_it_removes(start, engine, configure):
+    began, ended = asyncio.Event(), asyncio.Event()
+
+    async def stall(request):
+        began.set()
+        try:
+            await never()(request)
+        finally:
+            ended.set()
+
+    engine.pose_as("vllm")
+    engine.on_probe = stall
+    gateway = await start()
+    async with asyncio.timeout(20):
+        await began.wait()
+        await gateway.gateway.reload(configure(pool(), RARE_CHECKS))
+        await ended.wait()
