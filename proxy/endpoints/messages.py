@@ -13,9 +13,10 @@ from proxy.endpoints.completions import ChatCompletions, ask_for_counts
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.event_meter import EventMeter, named_event
 from proxy.endpoints.messages_as_chat.answer import MessageEvents, message_of
-from proxy.endpoints.messages_as_chat.request import chat_request
+from proxy.endpoints.messages_as_chat.request import chat_request, prefill_of
 from proxy.endpoints.meter import FreeMeter, count, decode
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
+from proxy.endpoints.rewriting.parsing import encode
 from proxy.engines.failures import from_error_event
 from proxy.errors import ApiError, invalid
 
@@ -70,7 +71,10 @@ class MessagesMeter(EventMeter):
         return b"\n\n".join(filter(None, map(super().read_event, events))) or None
 
     def read_answer(self, body: bytes) -> bytes:
-        answer = message_of(decode(body)) if self.request.as_chat else decode(body)
+        answer, request = decode(body), self.request
+        if request.as_chat:
+            echoed = prefill_of(orjson.loads(request.body)) if request.engine.echoes_prefill else ""
+            answer = message_of(answer, echoed)
         self.read_usage(answer)
         self.done = self._output_counted = True
         return orjson.dumps(answer | {"model": self.request.asked_model})
@@ -126,7 +130,7 @@ class Messages(Endpoint):
         chat = chat_request(orjson.loads(request.body))
         if request.work.stream:
             ask_for_counts(chat, Work())
-        return ChatCompletions.path, orjson.dumps(chat)
+        return ChatCompletions.path, encode(chat)
 
 
 class CountTokens(Endpoint):

@@ -9,6 +9,8 @@ class Engine:
     # The endpoints on which some versions or flags are known to share the cache between scopes.
     needs_probe: tuple[str, ...]
     crashes_on_bad_grammar: bool
+    # Whether a plain chat answer begins with the assistant's turn that ended the request.
+    echoes_prefill: bool
     # The field of each streamed chunk that holds the counts so far.
     running_counts_field: str
     # Whether `usage` covers one choice, rather than the whole request.
@@ -23,6 +25,7 @@ VLLM = Engine(
     name="vllm",
     needs_probe=("messages",),
     crashes_on_bad_grammar=False,
+    echoes_prefill=False,
     running_counts_field="usage",
     usage_is_per_choice=False,
     text_field="prompt",
@@ -33,6 +36,7 @@ LLAMACPP = Engine(
     name="llamacpp",
     needs_probe=("embeddings", "rerank"),
     crashes_on_bad_grammar=True,
+    echoes_prefill=True,
     running_counts_field="timings",
     usage_is_per_choice=True,
     text_field="content",

@@ -92,3 +92,10 @@ def test_nor_does_a_grammar_that_no_token_can_continue(people):
     assert [ask(grammar=f"root ::= {rule}").status_code for rule in rules] == [400] * len(rules)
     assert ask(grammar='root ::= "a"', ignore_eos=True).status_code == 400
     assert ask(grammar=r'root ::= <[1]> "\x05"').json()["choices"][0]["message"]["content"] == "\x05"
+
+
+def test_a_message_continues_its_prefill_and_does_not_repeat_it(people):
+    prefill = {"role": "assistant", "content": [{"type": "text", "text": part} for part in ("1, ", "2,")]}
+    turns = [{"role": "user", "content": "Count to ten"}, prefill]
+    message = people[0].post("/v1/messages", model="chat", messages=turns, max_tokens=2, temperature=0)
+    assert message.json()["content"] == [{"type": "text", "text": " 3"}]

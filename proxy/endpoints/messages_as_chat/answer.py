@@ -15,13 +15,14 @@ from proxy.engines.sse import data_of
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
-def message_of(completion: Body) -> Body:
+def message_of(completion: Body, echoed: str) -> Body:
+    """`echoed` is what the engine repeats of the request before its own words."""
     if not isinstance(said := dig(choice := _first_choice(completion), "message"), dict):
         raise broken_answer("The engine's answer had no message.")
     blocks: list[Body] = []
     if thought := _thought(said):
         blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
-    if text := said.get("content"):
+    if text := str(said.get("content") or "").removeprefix(echoed):
         blocks.append({"type": "text", "text": text})
     blocks += [_tool_use(call) | {"input": _arguments(call)} for call in said.get("tool_calls") or ()]
     return (

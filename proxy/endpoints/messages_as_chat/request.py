@@ -9,6 +9,7 @@ from proxy.errors import ApiError, invalid
 _COPIED = ("model", "max_tokens", "stream", "temperature", "top_p", "top_k", "chat_template_kwargs")
 # Blocks that hold nothing that a model could read.
 _SKIPPED = ("redacted_thinking", "tool_reference")
+_ROLES = ("user", "assistant", "system")
 
 
 def chat_request(body: Body) -> Body:
@@ -16,6 +17,9 @@ def chat_request(body: Body) -> Body:
         chat = {field: body[field] for field in _COPIED if body.get(field) is not None}
         system = [{"role": "system", "content": _text_of(body["system"])}] if body.get("system") else []
         chat["messages"] = system + [turn for message in body["messages"] for turn in _turns(message)]
+        if prefill := prefill_of(body):
+            # llama.cpp would put blank lines between its parts.
+            chat["messages"][-1]["content"] = prefill
         return chat | _tools(body) | _options(body)
     except KeyError as error:
         raise invalid(None, f"A message, block, tool or option lacks its {error} field.") from None
@@ -23,8 +27,19 @@ def chat_request(body: Body) -> Body:
         raise invalid(None, "A message, block, tool or option has a value of the wrong type.") from None
 
 
+def prefill_of(body: Body) -> str:
+    """The start of the answer, if the conversation ends with one."""
+    if (last := body["messages"][-1])["role"] != "assistant":
+        return ""
+    if isinstance(content := last["content"], str):
+        return content
+    return _text_of([block for block in content if block["type"] in ("text", "document", "image")])
+
+
 def _turns(message: Body) -> list[Body]:
     """In a chat each tool result is a turn of its own, before the rest of what the user said."""
+    if message["role"] not in _ROLES or not isinstance(message["content"], str | list):
+        raise invalid("messages", 'A message needs the role "user" or "assistant", and text or blocks.')
     if isinstance(content := message["content"], str):
         return [{"role": message["role"], "content": content}]
     parts: list[Body] = []
@@ -33,7 +48,7 @@ def _turns(message: Body) -> list[Body]:
         if block["type"] == "tool_result":
             given = block.get("content") or []
             blocks = [{"type": "text", "text": given}] if isinstance(given, str) else given
-            text = _text_of([part for part in blocks if part["type"] != "image"])
+            text = _text_of([part for part in blocks if part["type"] != "image"], between="\n")
             results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": text})
             parts += [_part(part) for part in blocks if part["type"] == "image"]
         elif block["type"] == "tool_use":
@@ -60,7 +75,7 @@ def _part(block: Body) -> Body:
     return {"type": "image_url", "image_url": {"url": str(url)}}
 
 
-def _text_of(content: str | list[Body]) -> str:
+def _text_of(content: str | list[Body], between: str = "") -> str:
     if isinstance(content, str):
         return content
     texts = []
@@ -72,7 +87,7 @@ def _text_of(content: str | list[Body]) -> str:
         elif block["type"] not in _SKIPPED:
             message = f"This model cannot read a block of type {str(block['type'])[:40]!r} here."
             raise ApiError(400, "invalid_request", message, param="messages", quotes_request=True)
-    return "".join(texts)
+    return between.join(texts)
 
 
 def _tools(body: Body) -> Body:
@@ -95,7 +110,10 @@ def _function(tool: Body) -> Body:
 
 
 def _options(body: Body) -> Body:
-    options: Body = {"stop": body["stop_sequences"]} if body.get("stop_sequences") else {}
+    stops = body.get("stop_sequences") or []
+    if not isinstance(stops, list) or not all(isinstance(stop, str) for stop in stops):
+        raise invalid("stop_sequences", '"stop_sequences" must be a list of strings.')
+    options: Body = {"stop": stops} if stops else {}
     thinking = body.get("thinking") or {}
     if thinking.get("type") == "disabled":
         options["chat_template_kwargs"] = {"enable_thinking": False} | (

@@ -119,3 +119,32 @@ async def test_an_aborted_stream_is_billed_its_prompt_and_its_deltas(gateway, en
     await reply.until(b'"word"', 5)
     await reply.disconnect()
     assert (await gateway.record()).cost == 10 * 1000 + 5 * 10_000
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [{"role": "robot", "content": "Hello"}]},
+        {"messages": [{"role": "user", "content": {}}]},
+        {"stop_sequences": 5},
+    ],
+    ids=str,
+)
+async def test_what_an_engine_would_silently_ignore_is_refused(gateway, engine, fields):
+    assert ((await gateway.post(PATH, body_for(PATH, **fields))).status, engine.received) == (400, [])
+
+
+async def test_a_schema_that_is_too_deep_only_as_a_chat_gets_400(gateway):
+    schema, statuses = {}, set()
+    for depth in range(256):
+        schema = {"not": schema}
+        if depth > 246:
+            tools = [{"name": "look", "input_schema": schema}]
+            statuses.add((await gateway.post(PATH, body_for(PATH, tools=tools))).status)
+    assert statuses == {200, 400}
+
+
+async def test_the_texts_of_a_tool_result_do_not_run_together(gateway, engine):
+    result = {"type": "tool_result", "tool_use_id": "call-1", "content": [text("1"), text("2")]}
+    await gateway.post(PATH, body_for(PATH, result) | {"system": ""})
+    assert engine.received[0].body["messages"][0]["content"] == "1\n2"
