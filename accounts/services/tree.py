@@ -12,7 +12,7 @@ from accounts.models import Names, Organisation, Project, Team
 from accounts.models.audit import MOVED
 from accounts.services import cascade
 from accounts.services.base import check_active, conflict, locked_as, locked_transaction
-from llmflow.core.config import Config
+from llmflow.core.config import Config, current
 
 N = TypeVar("N", Organisation, Team, Project)
 
@@ -94,8 +94,9 @@ def _create(draft: N, siblings: QuerySet[N]) -> N:
 
 
 def _refuse_former_name(kind: str, name: str) -> None:
-    """Whoever took it would be shown the history that was written under it."""
-    if Names.load().current(kind, name) != name:
+    """Whoever took it would be shown the history under it, or be renamed by the file at the next start."""
+    blocks = (current().orgs if kind == "org" else current().teams).values()
+    if Names.load().current(kind, name) != name or any(block.renamed_from == name for block in blocks):
         raise conflict("name", "This name was in use before a rename, and stays taken.")
 
 

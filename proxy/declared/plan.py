@@ -40,7 +40,7 @@ class Plan:
         if holder not in (block.name, *old_names):
             self._plan_reuse(kind, block, holder)
         if old_names and kind == "model":
-            acting = [old for old in old_names if self._stored.values and old in self._stored.declared[kind]]
+            acting = [old for old in old_names if old in self._stored.declared[kind]]
             if scope := self._stored.scope_with_budgets_on([block.name, *acting]):
                 both = _listed([f'"{name}"' for name in (block.name, *acting)])
                 message = f"{both} would become one model, but {scope} has a budget on each; remove one first"
@@ -75,6 +75,12 @@ class Plan:
     def _refuse_merger(self, kind: str, block: Any, old: str) -> None:
         """An account that holds nothing, as one made by an unstated rename, can give way to the old one."""
         held = self._stored.holdings(kind, block.name)
+        # While the old name is in the last file, the other account is no result of an unstated rename.
+        if self._stored.values and old in self._stored.declared[kind]:
+            if kind == "org" and self._stored.teams_of(block.name):
+                held.append("teams")
+            if self._stored.has_usage(kind, block.name):
+                held.append("usage")
         if self._stored.is_disabled(kind, block.name):
             held = ["history"]
         elif kind == "team" and self._org_of(old) != self._org_of(block.name):
@@ -118,8 +124,6 @@ class Plan:
     def _successors(self, kind: str, name: str) -> list[Any]:
         """The blocks that might be the one which left, under another name."""
         known = self._stored.declared[kind] | set(self.renames[kind].values())
-        if self._stored.values is None and kind in ("model", "pool"):
-            known |= {new for new in self._blocks[kind] if self._stored.has_usage(kind, new)}
         new = [block for block in self._blocks[kind].values() if block.name not in known]
         if kind in ("org", "team"):
             new = [block for block in new if not self._stored.exists(kind, block.name)]
@@ -143,6 +147,8 @@ class Plan:
         if self._stored.is_disabled(kind, name):
             return []
         lost = self._stored.holdings(kind, name)
+        if kind == "org" and self._stored.teams_of(name) - self._stored.declared["team"]:
+            lost.append("teams")
         # Models replace each other all the time, and the usage of the old one is then rightly its own.
         if kind != "model" and self._stored.has_usage(kind, name):
             lost.append("usage")

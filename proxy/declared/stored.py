@@ -12,7 +12,7 @@ from django.db.models import Count, QuerySet
 
 from accounts.models import AuditEntry, Key, Organisation, Project, RoleBinding, Team
 from accounts.models.names import KINDS, NO_RENAMES, Declaration, Names
-from budgets.models import Budget, PoolUsage, Span, TeamRollup
+from budgets.models import Budget, Span, TeamRollup
 from proxy.declared.values import Values
 
 # Who the audit log says made the changes that the file asked for.
@@ -59,6 +59,9 @@ class Stored:
             found["roles"] = self._rows(RoleBinding, **{tied: name}).exists()
         return [what for what, is_held in found.items() if is_held]
 
+    def teams_of(self, org: str) -> set[str]:
+        return {team for team, home in self.org_of_team.items() if home == org}
+
     def has_usage(self, kind: str, name: str) -> bool:
         names = self.names.every(kind, name)
         return self._rows(TeamRollup, span=Span.MONTH, **{f"{kind}__in": names}).exists()
@@ -77,10 +80,8 @@ class Stored:
         )
         # An organisation that an admin created was declared too, if the file gave it a team.
         orgs |= {self.org_of_team[self.names.current("team", team)] for team in teams}
-        # Which models and pools the last file had is unknown, so those that matter now stand in for them.
-        models = set(self._rows(Budget).exclude(model="").values_list("model", flat=True))
-        pools = set(self._rows(PoolUsage).order_by("-start").values_list("pool", flat=True)[:100])
-        return {"org": orgs, "team": teams, "model": models.union(*self._model_lists.values()), "pool": pools}
+        # Nothing tells the last file's models and pools from retired ones, and an unchanged file must start.
+        return {"org": orgs, "team": teams, "model": set(), "pool": set()}
 
     def _rows(self, table: Any, **where: Any) -> QuerySet[Any]:
         rows: QuerySet[Any] = table.objects.filter(**where)

@@ -165,6 +165,41 @@ def test_an_upgrade_revives_a_renamed_models_budgets_unless_they_were_set_anew(l
     assert set(Budget.objects.values_list("pk", "model")) == {(revived.pk, "chat-1"), (replaced.pk, "chat-1")}
 
 
+@pytest.mark.parametrize("retired", ["budget", "list", "pool"])
+def test_an_unchanged_file_starts_after_an_upgrade_whatever_was_retired_before(load, retired):
+    if retired == "budget":
+        budget(model="chat")
+    elif retired == "list":
+        restrictions.set_models(OPERATOR, team("nlp"), ["chat"])
+    else:
+        store([record(usage=5)])
+    Declaration.objects.all().delete()
+    for _ in range(2):
+        load('"main"', '"gpus"', '"chat"', '"never-used"')
+    assert list(Declaration.objects.get().values["model"]) == ["never-used"]
+
+
+def test_a_rename_takes_over_no_other_organisations_teams_or_usage(load):
+    tree.create_team(OPERATOR, tree.create_org(OPERATOR, "North U"), "speech")
+    store([record(org="North U", team="speech")])
+    with pytest.raises(ConfigError, match='exists beside "north", with its own teams and usage'):
+        load(*RENAMED_ORG)
+    assert team("speech").org != team("nlp").org
+
+
+def test_a_team_made_through_the_api_is_not_left_behind_by_an_unstated_rename(load):
+    tree.create_team(OPERATOR, org("north"), "speech")
+    with pytest.raises(ConfigError, match="its teams would not pass"):
+        load('"north"', '"North U"')
+
+
+def test_a_name_that_the_file_renames_from_is_taken_in_a_new_database_too(load, master):
+    edits = ('team "nlp" {}', 'team "nlp" { renamed_from = "speech" }')
+    load(*edits)
+    assert master.post("/admin/teams", {"org": "south", "name": "speech"}, format="json").status_code == 409
+    load(*edits)
+
+
 def test_a_former_name_passes_to_nobody_else_and_can_be_taken_back(load, master):
     budget()
     store([record(cost=7)])
