@@ -15,7 +15,7 @@ from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import Job
 from proxy.declared.plan import Plan
 from proxy.declared.stored import ACTOR_NAME, SURFACE, Stored
-from proxy.declared.values import Values, audit_changes, audit_master_key, master_key_fingerprint, values_of
+from proxy.declared.values import Values, audit_changes, audit_master_key, master_key_values, values_of
 
 ACTOR = Actor.operator(ACTOR_NAME, SURFACE)
 MASTER_KEY_SECONDS = 10
@@ -63,20 +63,20 @@ class MasterKeyWatch:
     """The master key is read at each use, so one that is replaced acts without a reload."""
 
     def __init__(self) -> None:
-        self._seen: str | None = None
+        self._seen: Values | None = None
         self.job = Job("audit-master-key", self.check, MASTER_KEY_SECONDS)
 
     async def check(self) -> None:
-        fingerprint = await asyncio.to_thread(master_key_fingerprint, current())
+        master_key = await asyncio.to_thread(master_key_values, current())
         # Only what is news to this process, or two replicas with different keys would fill the log.
-        if fingerprint != self._seen:
-            await run_query(_note_master_key, fingerprint)
-            self._seen = fingerprint
+        if master_key != self._seen:
+            await run_query(_note_master_key, master_key)
+            self._seen = master_key
 
 
 @locked_transaction()
-def _note_master_key(fingerprint: str | None) -> None:
-    if (last := Declaration.objects.first()) and last.values["master_key"] != fingerprint:
-        audit_master_key(ACTOR, last.values["master_key"], fingerprint)
-        last.values["master_key"] = fingerprint
+def _note_master_key(master_key: Values) -> None:
+    if (last := Declaration.objects.first()) and last.values["master_key"] != master_key:
+        audit_master_key(ACTOR, last.values["master_key"], master_key)
+        last.values["master_key"] = master_key
         last.save()

@@ -3,17 +3,19 @@
 from decimal import Decimal
 from typing import Any
 
+from django.conf import settings
 from django.utils.crypto import salted_hmac
 
 from accounts import audit
 from accounts.actor import Actor
 from accounts.models import Organisation, Team
 from accounts.models.names import KINDS, Names
+from llmflow.core import secret_key
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Model
 from llmflow.core.config.secrets import read_secret
 
-# Kind -> name -> attribute -> value, and "master_key" -> its fingerprint. It is stored as JSON.
+# Kind -> name -> attribute -> value, and "master_key" -> `master_key_values`. It is stored as JSON.
 Values = dict[str, Any]
 
 _PRICES = ("input_per_mtok", "cached_per_mtok", "output_per_mtok")
@@ -30,16 +32,17 @@ def values_of(config: Config) -> Values:
         "team": {name: {"weight": _number(team.weight)} for name, team in config.teams.items()},
         "pool": {pool.name: {"capacity": pool.capacity} for pool in config.pools.values()},
         "model": {model.name: _model(model) for model in config.models.values()},
-        "master_key": master_key_fingerprint(config),
+        "master_key": master_key_values(config),
     }
 
 
-def master_key_fingerprint(config: Config) -> str | None:
-    """Keyed with the secret key, so that a reader of the log cannot test guesses against it."""
-    if not config.master_key_file:
-        return None
-    master_key = read_secret(config.master_key_file, config)
-    return salted_hmac("llmflow.master-key", master_key, algorithm="sha256").hexdigest()[:16]
+def master_key_values(config: Config) -> Values:
+    """The fingerprint depends on the secret key, so that a reader of the log cannot test guesses with it."""
+    fingerprint, key = None, settings.SECRET_KEY
+    if config.master_key_file:
+        master_key = read_secret(config.master_key_file, config)
+        fingerprint = salted_hmac("llmflow.master-key", master_key, key, algorithm="sha256").hexdigest()[:16]
+    return {"fingerprint": fingerprint, "secret_key": secret_key.fingerprint(key)}
 
 
 def audit_changes(actor: Actor, before: Values, after: Values, names: Names, created: set[Any]) -> None:
@@ -54,9 +57,10 @@ def audit_changes(actor: Actor, before: Values, after: Values, names: Names, cre
     audit_master_key(actor, before["master_key"], after["master_key"])
 
 
-def audit_master_key(actor: Actor, before: str | None, after: str | None) -> None:
-    if before != after:
-        old, new = ({"fingerprint": fingerprint} for fingerprint in (before, after))
+def audit_master_key(actor: Actor, before: Values, after: Values) -> None:
+    """Under another secret key, the same master key has another fingerprint."""
+    old, new = ({"fingerprint": values["fingerprint"]} for values in (before, after))
+    if old != new and before["secret_key"] == after["secret_key"]:
         audit.record(actor, "master_key.changed", "master key", within=audit.ALL_ORGS, before=old, after=new)
 
 

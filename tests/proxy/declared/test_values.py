@@ -2,12 +2,13 @@
 
 import pytest
 
+from accounts import audit
 from accounts.actor import Actor
 from accounts.models import AuditEntry
 from llmflow.core.db.queries import run_query
 from proxy.declared.apply import MasterKeyWatch
 from tests.proxy.declared.conftest import ALL_RENAMED, NOWHERE
-from tests.support.accounts import make_cast
+from tests.support.accounts import OPERATOR, make_cast
 from tests.support.configuration import MASTER_KEY, model
 
 NORTH, SOUTH = "org_admin", "other_org_admin"
@@ -81,6 +82,18 @@ def test_a_rename_or_another_spelling_is_no_change_of_value(load):
     load(*ALL_RENAMED, "0.75", "3 / 4", "= 10", "= 10.0")
     entries = AuditEntry.objects.filter(number__gt=known).exclude(action__endswith=".renamed")
     assert [entry.after for entry in entries] == [{"pool": "h100", "aliases": ["chat"]}]
+
+
+def test_a_new_secret_key_is_no_change_of_master_key(load, settings, tmp_path):
+    settings.SECRET_KEY = "another-secret-key-0123456789abcdefghijklmnopqrstuv"
+    audit.begin_new_chain(OPERATOR)
+    changes = AuditEntry.objects.filter(action="master_key.changed")
+    load()
+    assert not changes.exists()
+    (tmp_path / "other.key").write_text("another-master-key-0123456789abcdefg")
+    (tmp_path / "other.key").chmod(0o600)
+    load("master.key", "other.key")
+    assert changes.count() == 1
 
 
 async def test_a_new_master_key_is_audited_once_with_or_without_a_reload(gateway, tmp_path):
