@@ -74,23 +74,23 @@ def _known_person(subject: ProviderSubject, link_holder: User | None) -> User | 
     for name in filter(None, (subject.name, subject.address)):
         if reused_names.was_given_up_since(name, subject.issued_at):
             raise SignInRefused(f"The name {name} was given up after this token was issued. Try again.")
-    namesake = User.objects.named(subject.name).first() or proof.provisioned_as(subject)
-    for user in filter(None, (namesake, User.objects.named(subject.address).first())):
+    likeliest = proof.likeliest_person(subject)
+    for user in filter(None, (likeliest, User.objects.named(subject.address).first())):
         is_linked = user.identities.filter(issuer=subject.issuer).exists()
         if not is_linked and (user == link_holder or proof.may_open(user, subject)):
             return user
-    if namesake is None:
+    if likeliest is None:
         return None
-    if namesake.identities.filter(issuer=subject.issuer).exists():
+    if likeliest.identities.filter(issuer=subject.issuer).exists():
         raise SignInRefused(
-            f"The name {namesake} belongs to another account at the identity provider. "
+            f"The name {likeliest} belongs to another account at the identity provider. "
             "If that account was yours, a gateway admin can unlink it."
         )
-    _refuse_if_disabled(namesake)
+    _refuse_if_disabled(likeliest)
     addresses = [subject.address] if subject.address else []
-    request = LinkRequest.of(namesake, subject.name, subject.issuer, subject.id, addresses)
+    request = LinkRequest.of(likeliest, subject.name, subject.issuer, subject.id, addresses)
     raise NeedsConfirmation(
-        f"There is an account called {namesake} here, and a name alone does not open it. If it is yours, "
+        f"There is an account called {likeliest} here, and a name alone does not open it. If it is yours, "
         f"give a gateway admin the code {request.pk}. Sign in again once they have confirmed it, "
         "under People, Link requests.",
         request,

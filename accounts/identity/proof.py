@@ -5,6 +5,7 @@ A name proves nothing by itself, since many providers let people choose theirs.
 
 from typing import Any
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from accounts.identity.subjects import ProviderSubject
@@ -39,17 +40,17 @@ def may_adopt(user: User, document: dict[str, Any]) -> bool:
     return not can_sign_in or "@" in user.name
 
 
-def provisioned_as(subject: ProviderSubject) -> User | None:
-    """The one person whom SCIM created for this subject, whatever they are called here."""
-    created = User.objects.filter(provisioned__adopted_as="")
-    if named := created.filter(provisioned__folded_name=subject.name.lower()).first():
-        return named
-    external_id = subject.id if _is_distinctive(subject.id) else ""
-    for path, text in (("externalid", external_id), ("emails.value", subject.address)):
-        found = created.filter(provisioned__terms__path=path, provisioned__terms__text=text).distinct()
-        if text and len(people := found[:2]) == 1:
-            return people[0]
-    return None
+def likeliest_person(subject: ProviderSubject) -> User | None:
+    """Who a new subject seems to be. Its ID comes first, since that is all that nobody can choose."""
+    if _is_distinctive(subject.id) and (known := _created_by_scim_with("externalid", subject.id)):
+        return known
+    named = User.objects.filter(provisioned__adopted_as="", provisioned__folded_name=subject.name.lower())
+    if namesake := User.objects.named(subject.name).first() or named.first():
+        return namesake
+    known = _created_by_scim_with("emails.value", subject.address) if subject.address else None
+    # Someone may have a second account with the same address, though not as a way back in once disabled.
+    is_second = known and not known.disabled and known.identities.filter(issuer=subject.issuer).exists()
+    return None if is_second else known
 
 
 def signed_in_as(document: dict[str, Any]) -> User | None:
@@ -58,7 +59,7 @@ def signed_in_as(document: dict[str, Any]) -> User | None:
         return None
     unprovisioned = User.objects.filter(provisioned=None, deactivated_at=None)
     people = unprovisioned.filter(identities__issuer__in=issuers(), identities__subject=external_id)
-    return found[0] if len(found := people.distinct()[:2]) == 1 else None
+    return _only(people)
 
 
 def agrees(document: dict[str, Any], subject: str, address: str) -> bool:
@@ -73,6 +74,15 @@ def addresses_in(document: dict[str, Any]) -> list[str]:
 def issuers() -> set[str]:
     active = config.current()
     return {block.issuer for block in (active.sso, active.jwt) if block}
+
+
+def _created_by_scim_with(path: str, text: str) -> User | None:
+    created = User.objects.filter(provisioned__adopted_as="")
+    return _only(created.filter(provisioned__terms__path=path, provisioned__terms__text=text))
+
+
+def _only(people: QuerySet[User]) -> User | None:
+    return found[0] if len(found := people.distinct()[:2]) == 1 else None
 
 
 def _is_distinctive(identifier: str) -> bool:

@@ -179,6 +179,25 @@ def test_someone_provisioned_under_another_name_does_not_escape_deactivation(idp
         call(**claims)
 
 
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_someone_whom_scim_knows_by_their_subject_is_not_the_person_whose_name_they_chose(
+    idp, call, is_linked
+):
+    idp.user("student", externalId="00u1"), idp.user("prof", externalId="00u9")
+    if is_linked:
+        call(sub="00u9", preferred_username="prof")
+    assert call(sub="00u1", preferred_username="prof").user_id == person("student").pk
+
+
+def test_a_second_account_may_share_the_address_of_a_provisioned_person_who_is_active(idp, call):
+    ada, address = idp.user("ada", emails=[{"value": "ada@north.example"}]), verified("ada@north.example")
+    call(**address)
+    assert call(sub="s-2", preferred_username="robot", **address).user_id == person("robot").pk
+    idp.change(f"Users/{ada}", op("replace", "active", False))
+    with pytest.raises(SignInRefused):
+        call(sub="s-3", preferred_username="comeback", **address)
+
+
 def test_a_number_that_is_both_a_subject_and_an_external_id_proves_nothing(idp, call):
     idp.user("lovelace", externalId="42")
     assert call(sub="42").user_id != person("lovelace").pk
