@@ -23,7 +23,7 @@ def priced(cost, url="http://engine.example", **options):
         ("cost { output_per_mtok = 3 }", Tokens(100, 10), 130_000, True),
         ("cost { input_per_mtok = 2 }", Tokens(100, 10), 210_000, True),
         ("cost { input_per_mtok = 2 }", Tokens(100), 200_000, False),
-        ("cost { input_per_mtok = 2 }", Tokens(100, 0, 40), 200_000, True),
+        ("cost { input_per_mtok = 2 }", Tokens(100, 0, 40), 120_000, False),
         (FREE, Tokens(100, 10, 40), 0, False),
     ],
 )

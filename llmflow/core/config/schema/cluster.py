@@ -69,7 +69,9 @@ class Cost(Section):
 
     @cached_property
     def cached_per_mtok(self) -> Decimal:
-        return self.input_per_mtok if self.stated_cached is None else self.stated_cached
+        if self.stated_cached is None:
+            return DEFAULT_PRICE if self.stated_input is None else Decimal(0)
+        return self.stated_cached
 
     @cached_property
     def is_free(self) -> bool:
