@@ -161,7 +161,15 @@ async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
     )
 
 
-async def test_an_account_made_by_hand_needs_proof(served, browser):
+async def test_a_sign_in_or_a_push_needs_proof_to_become_an_existing_person(served, browser):
+    """One test, since starting the provider and the gateway takes longer than either part."""
+    operator = await operators_page(browser, served)
+    await a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser, operator)
+    await an_account_made_by_hand_needs_proof(served, browser, operator)
+    assert operator.problems == []
+
+
+async def an_account_made_by_hand_needs_proof(served, browser, operator):
     console = f"{served.url}/console/"
     for name in ("root", "kay@north.example", "lin"):
         served.admin("POST", "users", {"name": name})
@@ -174,7 +182,7 @@ async def test_an_account_made_by_hand_needs_proof(served, browser):
 
     assert (await sign_in(root, console, "guest-2/root/root@north.example")).status == 403
     code = re.search(r"link-\w+", await root.get_by_text("a name alone").inner_text())[0]
-    operator = await operators_page(browser, served)
+    await operator.goto(console)
     await operator.get_by_role("link", name="2 link requests wait").click()
     await operator.get_by_role("link", name=code).click()
     await operator.get_by_role("button", name="Same person").click()
@@ -195,19 +203,18 @@ async def test_an_account_made_by_hand_needs_proof(served, browser):
     await sign_in_at_provider(lin, "guest-4/lin")
     await lin.wait_for_url(console)
     assert await who(lin) == ("lin", "sso", ["proxy_admin"])
-    assert operator.problems == []
 
 
-async def test_a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser, page):
+async def a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser, operator):
     def push():
         user = {"userName": "prof", "externalId": "00u9", "emails": [{"value": "prof@north.example"}]}
         bearer, url = {"authorization": f"Bearer {MASTER_KEY}"}, f"{served.url}/scim/v2/Users"
         return httpx.post(url, json={"schemas": [USER], **user}, headers=bearer, trust_env=False).status_code
 
+    page = await new_page(browser)
     await sign_in(page, f"{served.url}/console/", "student/prof/student@north.example")
     await page.wait_for_url(f"{served.url}/console/")
     assert push() == 409
-    operator = await operators_page(browser, served)
     await operator.goto(f"{served.url}/console/people/prof")
     await operator.get_by_role("link", name="SCIM brought this name").click()
     for address in ("student@north.example", "prof@north.example"):
