@@ -16,8 +16,6 @@ from accounts.services.base import check_active, locked_as, locked_transaction
 
 # The most requests from sign-ins that are kept for one person. A further one replaces the oldest.
 MAX_SIGN_INS = 10
-# How much of a name `name_after_rejection` keeps, so that its suffix still fits the column.
-KEPT_NAME_LENGTH = 90
 
 
 @contextlib.contextmanager
@@ -56,11 +54,7 @@ def reject(actor: Actor, request: LinkRequest) -> None:
         LinkRequest.objects.filter(pk=request.pk).delete()
         if request.is_from_scim and request.user.name.lower() == request.name.lower():
             reused_names.note_former_name(request.user.name)
-            people.rename_user(actor, request.user, name_after_rejection(request))
-
-
-def name_after_rejection(request: LinkRequest) -> str:
-    return f"{request.user.name[:KEPT_NAME_LENGTH]}+{request.user.pk}"
+            people.rename_user(actor, request.user, reused_names.spare_name(request.user))
 
 
 def _store(request: LinkRequest) -> None:

@@ -8,6 +8,14 @@ from accounts import credentials
 from accounts.identity.models import FormerName, Identity
 from accounts.models import User
 
+# How much of a name `spare_name` keeps, so that its suffix still fits the column.
+KEPT_NAME_LENGTH = 90
+
+
+def spare_name(person: User, label: str = "") -> str:
+    """What a person is called once their name goes to someone else."""
+    return f"{person.name[:KEPT_NAME_LENGTH]}+{label}{person.pk}"
+
 
 def note_former_name(name: str) -> None:
     FormerName.objects.update_or_create(name=name.lower(), defaults={"given_up_at": timezone.now()})

@@ -14,9 +14,6 @@ from accounts.scim.services.base import changed_attributes, delete_resource, sav
 from accounts.services import cascade, people
 from accounts.services.base import conflict
 
-# How much of a name `_retire_name` keeps, so that its suffix still fits the column.
-RETIRED_NAME_LENGTH = 90
-
 
 def create_user(actor: Actor, user: Resource, document: Document) -> None:
     if known := _person_to_adopt(document):
@@ -122,4 +119,4 @@ def _is_disabled_duplicate(person: User) -> bool:
 
 def _retire_name(actor: Actor, person: User) -> None:
     reused_names.note_former_name(person.name)
-    people.rename_user(actor, person, f"{person.name[:RETIRED_NAME_LENGTH]}+deleted-{person.pk}")
+    people.rename_user(actor, person, reused_names.spare_name(person, "deleted-"))

@@ -4,7 +4,7 @@ from django import forms
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.identity import link_requests
+from accounts.identity import link_requests, reused_names
 from accounts.identity.models import LinkRequest
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import bind, done, errors_on
@@ -53,7 +53,7 @@ def decide(request: PageRequest, name: str) -> HttpResponse:
         asked=asked,
         person=asked.user,
         roles=asked.user.bindings.select_related("org", "team").order_by("pk"),
-        new_name=link_requests.name_after_rejection(asked),
+        new_name=reused_names.spare_name(asked.user),
     )
 
 
