@@ -43,17 +43,11 @@ GRANTS: list[tuple[Any, list[str], list[str]]] = [
     (RotationSchedule, ["key_id"], ["every", "grace_period", "target", "due_at", "seed"]),
 ]
 ROLE = ("user", "role", "org", "team", "source")
+HASHES = ["secret_hash", "previous_secret_hash", "next_secret_hash"]
 GIVEN_TO = ["secret_given_to_id", "previous_secret_given_to_id"]
 # Columns that a key keeps if the first of them is set.
 KEY_STATES = [
-    [
-        "rotated_at",
-        "secret_hash",
-        "previous_secret_hash",
-        "next_secret_hash",
-        "previous_expires_at",
-        *GIVEN_TO,
-    ],
+    ["rotated_at", "previous_expires_at", *HASHES, *GIVEN_TO],
     ["next_secret_hash"],
     ["suspended_at", "suspended_by", "suspension_note"],
 ]

@@ -8,7 +8,7 @@ from django.db import DataError, IntegrityError, connection
 
 from accounts.audit import BrokenChain
 from budgets.ledger.segments import Segment, spool_files
-from llmflow.core.data_dir import DATABASE
+from llmflow.core.data_dir import DATABASE, SPOOL
 from llmflow.core.db.faults import cause_of
 from llmflow.importers.sqlite import ImportFailed, import_sqlite
 from llmflow.management import base
@@ -26,7 +26,7 @@ class Command(base.Command):
             raise CommandError('the configuration must name the new database: store { kind = "postgres" }')
         if not path.is_file():
             raise CommandError(f"there is no {path}")
-        self._check_spool(path.parent / "spool")
+        self._check_spool(path.parent / SPOOL)
         call_command("migrate", verbosity=0, skip_checks=True)
         try:
             head = import_sqlite(path, self.tell)
