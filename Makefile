@@ -16,9 +16,10 @@ test: $(DEV_TOOLS)
 test-postgres: $(DEV_TOOLS)
 	$(BIN)/python -m tests.on_postgres $(PARALLEL) $(ARGS)
 
-# Too long for `make test`. The file's name keeps pytest from finding it there.
+# The tests marked `long`, which `make test` leaves out. The two runs of the kill test go side by side.
 test-kills: $(DEV_TOOLS)
-	$(BIN)/pytest -n 2 -rP tests/e2e/kills.py $(ARGS)
+	$(BIN)/pytest -n 2 -rP -m long tests/e2e/test_kills.py $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m long --ignore tests/e2e/test_kills.py
 
 lint: $(DEV_TOOLS)
 	$(BIN)/ruff check

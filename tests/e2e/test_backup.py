@@ -7,19 +7,14 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.support.configuration import model, pool, write_config
+from tests.support.configuration import ROTATION, model, pool, write_config
+from tests.support.databases import POSTGRES
 from tests.support.gateway import CHAT
 from tests.support.processes import answers, free_port, running, wait_until
 from tests.support.serve import manage, serving
 
-POSTGRES = 'store {\nkind = "postgres"\ndsn_file = "dsn"\n}'
-ROTATION = """
-vault {
-  address    = "https://vault.example"
-  token_file = "engine.key"
-}
-key_rotation { vault_prefix = "secret/keys" }
-"""
+pytestmark = pytest.mark.long
+
 LISTINGS = ["users", "users/ann/roles", "teams/nlp/projects", "allowlists", "budgets", "audit"]
 SPEND = "spend?from=2000-01-01&to=2100-01-01&group_by=org,project,user,key,tag"
 

@@ -3,11 +3,7 @@ from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.recorder import MigrationRecorder
 
-from llmflow.core.db.migrations import (
-    NOTED_LATE,
-    missing_migrations,
-    note_unnoted_migrations,
-)
+from llmflow.core.db.migrations import NOTED_LATE, missing_migrations, note_unnoted_migrations
 from tests.support.databases import command
 
 
@@ -31,6 +27,7 @@ def test_a_migration_whose_note_is_not_written_leaves_no_table(install, vendor, 
     }
 
 
+@pytest.mark.long
 def test_whichever_note_the_first_release_missed_the_next_start_finishes(install, vendor):
     install(vendor)
     for name in NOTED_LATE:

@@ -29,6 +29,13 @@ org "south" {
   team "chem" {}
 }
 """
+ROTATION = """
+vault {
+  address    = "https://vault.example"
+  token_file = "engine.key"
+}
+key_rotation { vault_prefix = "secret/keys" }
+"""
 
 
 def pool(name="main", capacity=4, extra=""):

@@ -17,7 +17,7 @@ from tests.support.configuration import write_config
 
 POSTGRES = 'store {\nkind = "postgres"\ndsn_file = "dsn"\n}'
 
-_migrated = []
+_templates = {}
 
 
 def command(*arguments):
@@ -28,15 +28,22 @@ def command(*arguments):
 
 
 def migrate():
-    """Migrating takes a second, so an empty SQLite is migrated once and then copied."""
-    if connection.vendor == "sqlite" and _migrated:
-        connection.close()
-        connection.settings_dict["NAME"].write_bytes(_migrated[0])
-        return
-    command("migrate")
+    """Migrating takes seconds, so only the first database of each kind is migrated. The rest are copies."""
+    is_first = connection.vendor not in _templates
+    if is_first:
+        command("migrate")
+    connection.close()
+    name = connection.settings_dict["NAME"]
     if connection.vendor == "sqlite":
-        connection.close()
-        _migrated.append(connection.settings_dict["NAME"].read_bytes())
+        name.write_bytes(_templates.setdefault("sqlite", name.read_bytes()))
+        return
+    template = _templates.setdefault("postgresql", f"{name}_0")
+    with using_database(connection.settings_dict | {"NAME": "postgres"}), connection.cursor() as cursor:
+        if is_first:
+            cursor.execute(f"CREATE DATABASE {template} TEMPLATE {name}")
+        else:
+            cursor.execute(f"DROP DATABASE {name}")
+            cursor.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
 
 
 def restart():

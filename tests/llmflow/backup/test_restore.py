@@ -18,16 +18,10 @@ from llmflow.core import config, files
 from llmflow.core.db.connections import using_database
 from llmflow.core.db.migrations import missing_migrations
 from tests.support.accounts import OPERATOR, make_key
+from tests.support.configuration import ROTATION
 from tests.support.databases import command, migrate, restart
 from tests.support.redis import running_redis
 
-ROTATION = """
-vault {
-  address    = "https://vault.example"
-  token_file = "engine.key"
-}
-key_rotation { vault_prefix = "secret/keys" }
-"""
 SCIM = """
 scim {
   token_file = "engine.key"

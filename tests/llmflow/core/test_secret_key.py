@@ -88,6 +88,7 @@ async def test_under_any_asgi_server_a_gateway_with_another_key_is_not_ready(tra
     assert (reply.status, "secret key" in reply.error["message"]) == (503, True)
 
 
+@pytest.mark.long
 def test_of_two_replicas_that_start_at_once_without_a_shared_key_one_is_told_to_share_it(tmp_path, postgres):
     database, replicas = postgres.new_database(), {}
     with contextlib.ExitStack() as stack:

@@ -128,6 +128,7 @@ def check_rollups(site):
     assert site.query("SELECT sum(usage) FROM budgets_poolusage") == [expected[:1]]
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
 async def test_every_whole_answer_is_recorded_once_and_nothing_twice(database, engine_url, tmp_path, request):
