@@ -54,8 +54,13 @@ def _close_to_others(folder: Path) -> None:
     entries = list(folder.iterdir())
     own = [entry for entry in entries if entry.name.startswith(OWN_NAMES)]
     for entry in own:
-        for path in (entry, *entry.rglob("*")):
-            _make_private(path)
+        try:
+            for path in (entry, *entry.rglob("*")):
+                _make_private(path)
+        except PermissionError:
+            # A copy that another user made, as root may before an upgrade, is theirs to close.
+            if entry.name in OWN_NAMES:
+                raise
     # A folder that also holds other things, or is a volume of root's, is not llmflow's to close.
     if own == entries and folder.stat().st_uid == os.geteuid():
         _make_private(folder)
