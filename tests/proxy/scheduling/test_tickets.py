@@ -109,6 +109,19 @@ async def test_a_reclaimed_borrower_sees_only_delay_and_pays_once(start_cluster,
     assert cluster.gateway.metric("llmflow_reclaimed_slot_seconds_total") == 4
 
 
+async def test_a_borrower_that_waits_for_a_probe_is_reclaimed_too(start_cluster, engine):
+    engine.pose_as("llamacpp")
+    engine.on_probe = never()
+    cluster = await start_cluster(1)
+    borrower = cluster.send("chem", grammar="root ::= <[5]>")
+    await eventually(lambda: cluster.queue.snapshot().held)
+    await cluster.enqueue("nlp")
+    cluster.advance(2)
+    await eventually(lambda: cluster.slots.started)
+    assert (list(cluster.slots.started), cluster.queue.snapshot().waiting) == (["nlp"], 1)
+    await borrower.disconnect()
+
+
 async def test_a_reclaim_uses_up_no_retry(start_cluster, engine):
     cluster = await start_cluster(1, "", "retries = 1")
     engine.reply = in_turn(never(), answer(), error(500), answer())
