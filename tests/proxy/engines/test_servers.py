@@ -7,7 +7,19 @@ import pytest
 from proxy.endpoints.rewriting import adapt
 from tests.proxy.endpoints.samples import body_for
 from tests.support.configuration import model, pool
-from tests.support.engine import PrefixCache, answer, error, hang_up, never, replay
+from tests.support.engine import (
+    DONE,
+    PrefixCache,
+    answer,
+    delta,
+    error,
+    event,
+    hang_up,
+    never,
+    replay,
+    stream,
+    usage,
+)
 
 CHAT, MESSAGES, EMBEDDINGS = "/v1/chat/completions", "/v1/messages", "/v1/embeddings"
 HELLO = {"model": "chat", "input": "Hello"}
@@ -29,6 +41,15 @@ def start(start_gateway, engine):
 async def path_for_messages(gateway, engine):
     assert (await gateway.post(MESSAGES, body_for(MESSAGES))).status == 200
     return engine.received[-1].path
+
+
+async def billed_for_two_choices(gateway, engine):
+    """llama.cpp sends a usage for each choice, where vLLM sends one for all."""
+    first, second = (event({"choices": [], "usage": usage(10, tokens)}) for tokens in (3, 4))
+    engine.reply = stream(delta("a", finish="stop"), first, delta("b", finish="stop", index=1), second, DONE)
+    await gateway.chat(stream=True, n=2)
+    record = await gateway.record()
+    return record.prompt_tokens, record.completion_tokens
 
 
 async def check(gateway, engine):
@@ -91,9 +112,9 @@ async def test_embeddings_on_llamacpp_wait_until_a_probe_has_succeeded(start, en
 
 async def test_the_servers_own_word_on_its_engine_beats_the_files(start_gateway, engine, caplog):
     engine.pose_as("llamacpp")
-    engine.props, engine.reply = {"total_slots": 2}, replay("llamacpp-chat-stream-continuous-usage")
+    engine.props = {"total_slots": 2}
     gateway = await start_gateway(pool(), model(engine.url, engine="vllm"))
-    assert b"timings" not in (await gateway.chat(stream=True)).body.split(b"\n\n")[1]
+    assert await billed_for_two_choices(gateway, engine) == (10, 7)
     assert "has no /v1/score" in (await gateway.post("/v1/score", body_for("/v1/score"))).error["message"]
     assert "is llamacpp, not vllm" in caplog.text
 
@@ -180,9 +201,9 @@ async def test_a_server_that_came_up_since_the_last_check_is_metered_as_what_it_
     engine.on_listing = error(503)
     gateway = await start()
     await check(gateway, engine)
-    engine.on_listing, engine.reply = None, replay("llamacpp-chat-stream-continuous-usage")
+    engine.on_listing = None
     engine.pose_as("llamacpp")
-    assert b"timings" not in (await gateway.chat(stream=True)).body.split(b"\n\n")[1]
+    assert await billed_for_two_choices(gateway, engine) == (10, 7)
 
 
 async def test_a_reload_calls_off_the_probes_of_a_server_that_it_removes(start, engine, configure):
