@@ -201,6 +201,17 @@ def test_a_secret_key_that_was_replaced_since_the_backup_does_not_come_back(inst
     command("audit", "verify", "--head", head)
 
 
+def test_withdrawals_are_read_from_a_database_that_is_not_upgraded_yet(install, file):
+    install("sqlite")
+    fill()
+    key, _ = make_key()
+    command("backup", file)
+    latest = rotation.rotate_key(OPERATOR, key)
+    command("migrate", "accounts", "0001")
+    command("restore", file, "--overwrite")
+    assert Key.objects.get().secret_hash == credentials.digest(latest)
+
+
 def test_a_backup_whose_log_does_not_verify_replaces_nothing(install, vendor, file, monkeypatch):
     install(vendor)
     fill()
