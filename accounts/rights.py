@@ -8,7 +8,7 @@ from django.db.models import Model, Q, QuerySet
 
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, RoleBinding, Team, User
-from accounts.models.keys import Rank
+from accounts.models.keys import Authority
 from accounts.roles import Role, ScopedRole
 
 
@@ -102,19 +102,19 @@ def may_revoke_key(actor: Actor, key: Key) -> bool:
     return _administers(actor, key.team) or (_owns(actor, key) and not key.is_synthetic)
 
 
-def rank_over(actor: Actor, key: Key) -> Rank | None:
-    """The rank with which the actor suspends the key; None if they may not."""
-    return Rank.OWNER if _owns(actor, key) else _admin_rank(actor, key.team)
+def authority_over(actor: Actor, key: Key) -> Authority | None:
+    """The authority with which the actor suspends the key; None if they may not."""
+    return Authority.OWNER if _owns(actor, key) else _admin_authority(actor, key.team)
 
 
 def may_suspend_key(actor: Actor, key: Key) -> bool:
-    return rank_over(actor, key) is not None
+    return authority_over(actor, key) is not None
 
 
 def may_resume_key(actor: Actor, key: Key) -> bool:
-    """It takes the rank of whoever suspended it. Its owner must outrank an admin who did."""
-    rank, needed = _admin_rank(actor, key.team) or 0, key.suspended_by or Rank.OWNER
-    return (needed == Rank.OWNER or rank > needed) if _owns(actor, key) else rank >= needed
+    """It takes the authority of whoever suspended it. If that was an admin, its owner needs more."""
+    held, needed = _admin_authority(actor, key.team) or 0, key.suspended_by or Authority.OWNER
+    return (needed == Authority.OWNER or held > needed) if _owns(actor, key) else held >= needed
 
 
 def may_restore(actor: Actor, target: Model) -> bool:
@@ -185,9 +185,9 @@ def _administers(actor: Actor, scope: Organisation | Team | None) -> bool:
     return ScopedRole(Role.PROXY_ADMIN) in actor.roles
 
 
-def _admin_rank(actor: Actor, team: Team) -> Rank | None:
-    scopes = {Rank.GATEWAY: None, Rank.ORG: team.org, Rank.TEAM: team}
-    return next((rank for rank, scope in scopes.items() if _administers(actor, scope)), None)
+def _admin_authority(actor: Actor, team: Team) -> Authority | None:
+    scopes = {Authority.GATEWAY: None, Authority.ORG: team.org, Authority.TEAM: team}
+    return next((authority for authority, scope in scopes.items() if _administers(actor, scope)), None)
 
 
 def _is_member(actor: Actor, team: Team) -> bool:

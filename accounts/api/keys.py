@@ -79,7 +79,7 @@ class KeyOutput(serializers.ModelSerializer[Key]):
             "allowlist",
             "previous_secret_given_to",
             "suspended_by",
-            "needs_reach",
+            "required_access",
             "role_problem",
         ]
 

@@ -9,7 +9,7 @@ from cryptography.fernet import Fernet
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from accounts import audit, credentials, rights, standing
+from accounts import audit, credentials, held_roles, rights
 from accounts.actor import Actor
 from accounts.identity import sso_roles
 from accounts.identity.models import LoginLink, Session, SpentState
@@ -65,7 +65,7 @@ def _valid_session(secret_hash: str) -> Session | None:
         return None
     if session.token_id and not working_token(pk=session.token_id):
         return None
-    return session if standing.may_know_secret(session.link_made_by, session.user) else None
+    return session if held_roles.maker_may_act_as_holder(session.link_made_by, session.user) else None
 
 
 def end_session(session: Session, request_id: str) -> None:
@@ -120,7 +120,7 @@ def use_login_link(secret: str) -> LoginLink | None:
     link = live.select_related("user", "made_by").first()
     # If two requests use the link at once, only one of them deletes the row.
     if link and live.delete()[0] and _is_still_valid(Session.Method.LINK, link.user, link.fingerprint):
-        return link if standing.may_know_secret(link.made_by, link.user) else None
+        return link if held_roles.maker_may_act_as_holder(link.made_by, link.user) else None
     return None
 
 

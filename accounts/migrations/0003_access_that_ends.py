@@ -27,7 +27,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="key",
-            name="needs_reach",
+            name="required_access",
             field=models.PositiveSmallIntegerField(
                 choices=[(0, "Nothing"), (1, "Read"), (2, "Make Keys")], default=0
             ),

@@ -3,7 +3,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("accounts", "0004_grounds_from_the_audit_log"),
+        ("accounts", "0004_fill_in_from_the_audit_log"),
     ]
 
     operations = [

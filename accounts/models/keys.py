@@ -31,8 +31,8 @@ def _secret_hash() -> "models.CharField[str | None, str | None]":
     return models.CharField(max_length=64, unique=True, null=True, blank=True, editable=False)
 
 
-class Rank(models.IntegerChoices):
-    """From where someone acts on a key. A suspension is never lifted from below."""
+class Authority(models.IntegerChoices):
+    """In what capacity someone suspends a key. Nobody with less authority may resume it."""
 
     OWNER = 1, "its owner"
     TEAM = 2, "an admin of its team"
@@ -40,7 +40,7 @@ class Rank(models.IntegerChoices):
     GATEWAY = 4, "a gateway admin"
 
 
-class Reach(models.IntegerChoices):
+class TeamAccess(models.IntegerChoices):
     """What a person's roles let them do in a team."""
 
     NOTHING = 0
@@ -113,12 +113,12 @@ class Key(models.Model):
     revoked_at = models.DateTimeField(null=True, blank=True)
     # A suspension by hand. It is apart from `role_problem`, so that ending one leaves the other in force.
     suspended_at = models.DateTimeField(null=True, blank=True)
-    suspended_by = models.PositiveSmallIntegerField(choices=Rank, null=True, blank=True)
+    suspended_by = models.PositiveSmallIntegerField(choices=Authority, null=True, blank=True)
     suspension_note = models.CharField(max_length=200, blank=True)
-    # The furthest that the owner has reached into the team while holding the key. With less, it is suspended.
-    needs_reach = models.PositiveSmallIntegerField(choices=Reach, default=Reach.NOTHING)
+    # The most access that the owner has had to the team while holding the key. With less, it is suspended.
+    required_access = models.PositiveSmallIntegerField(choices=TeamAccess, default=TeamAccess.NOTHING)
     role_problem = models.CharField(max_length=16, choices=RoleProblem, blank=True)
-    # Set while the key rests on the identity provider's groups alone.
+    # Set while the owner has that access only through a group at the identity provider.
     lapses_at = models.DateTimeField(null=True, blank=True)
 
     objects = KeyQuerySet.as_manager()
@@ -134,13 +134,13 @@ class Key(models.Model):
     def suspended_for(self) -> str | None:
         """One of "admin", "owner" and the `RoleProblem`s, or None if the key is not suspended."""
         if self.suspended_by:
-            return "owner" if self.suspended_by == Rank.OWNER else "admin"
+            return "owner" if self.suspended_by == Authority.OWNER else "admin"
         return self.role_problem or None
 
     @property
     def why_suspended(self) -> str:
         """For whoever holds the key, so it names nobody and leaves out the note."""
-        by_hand = f"It was suspended by {Rank(self.suspended_by).label}." if self.suspended_by else ""
+        by_hand = f"It was suspended by {Authority(self.suspended_by).label}." if self.suspended_by else ""
         return f"{by_hand} {RoleProblem(self.role_problem).label}".strip()
 
     def ceiling(self, limit: str) -> int | None:

@@ -108,7 +108,7 @@ class RoleBinding(models.Model):
 
 
 class ProviderGroups(models.Model):
-    """What the identity provider last said of a person's groups. Their own keys can rest on it."""
+    """What the identity provider last said of a person's groups. Their own keys may depend on it."""
 
     class Source(models.TextChoices):
         SSO = "sso"

@@ -18,8 +18,8 @@ from accounts.models.tree import Account
 from accounts.services.base import BATCH_SIZE, conflict, in_batches
 
 
-class Remains(NamedTuple):
-    """What disabled accounts still hold."""
+class Leftovers(NamedTuple):
+    """The projects, keys and roles of disabled accounts that no batch has ended yet."""
 
     projects: QuerySet[Project]
     keys: QuerySet[Key]
@@ -30,7 +30,7 @@ class Remains(NamedTuple):
 
 
 def disable(actor: Actor, accounts: Sequence[Organisation | Team | Project]) -> None:
-    """Takes accounts of one kind."""
+    """The accounts must all be of one kind."""
     _stamp(accounts, "disabled_at")
     events = [
         audit.Event("project.disabled", account, account.team)
@@ -42,18 +42,21 @@ def disable(actor: Actor, accounts: Sequence[Organisation | Team | Project]) -> 
 
 
 def empty(actor: Actor, account: Account) -> None:
-    """Announce the change first, since the later batches delay whatever else waits for the commit."""
-    in_batches(partial(end_remains, actor, remains_of(account)))
+    """Ends a disabled account's projects, keys and roles.
+
+    Call `announce` first: it acts on commit, and would otherwise wait for all the later batches.
+    """
+    in_batches(partial(end_leftovers, actor, leftovers_of(account)))
 
 
 def check_finished(account: Account) -> None:
     """Call it before restoring an account."""
-    if remains_of(account).exist():
+    if leftovers_of(account).exist():
         raise conflict("name", f"The keys and roles of {account} are still being ended. Try again shortly.")
 
 
-def remains_of(account: Account | None) -> Remains:
-    """With None, the remains of every account."""
+def leftovers_of(account: Account | None) -> Leftovers:
+    """With None, the leftovers of every account."""
     nothing = Q(pk__in=[])
     match account:
         case Organisation():
@@ -70,19 +73,19 @@ def remains_of(account: Account | None) -> Remains:
             projects, keys, roles = nothing, Q(owner=account), Q(user=account)
         case _:
             projects = keys = roles = Q()
-    return Remains(
+    return Leftovers(
         Project.objects.filter(projects, _any_disabled("team"), disabled_at=None),
         _revocable(Key.objects.filter(keys, _any_disabled("team", "project", "owner"))),
         RoleBinding.objects.filter(roles, _any_disabled("org", "team", "user")),
     )
 
 
-def end_remains(actor: Actor, remains: Remains) -> bool:
-    """A `Batch`."""
-    projects = list(remains.projects.select_related("team__org")[:BATCH_SIZE])
+def end_leftovers(actor: Actor, leftovers: Leftovers) -> bool:
+    """A `Batch` that disables, revokes and deletes some of them."""
+    projects = list(leftovers.projects.select_related("team__org")[:BATCH_SIZE])
     disable(actor, projects)
-    more_keys = _revoke_some(actor, remains.keys)
-    return more_keys | (BATCH_SIZE in (len(projects), remove_roles(actor, remains.roles[:BATCH_SIZE])))
+    more_keys = _revoke_some(actor, leftovers.keys)
+    return more_keys | (BATCH_SIZE in (len(projects), remove_roles(actor, leftovers.roles[:BATCH_SIZE])))
 
 
 def revoke_keys(actor: Actor, keys: QuerySet[Key]) -> None:

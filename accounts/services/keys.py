@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from accounts import audit, credentials, rights, standing
+from accounts import audit, credentials, held_roles, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Project, Team, User
@@ -47,8 +47,10 @@ def create_key(
         secret = credentials.new_secret(credentials.KEY_PREFIX)
         key.secret_hash, key.secret_given_to = credentials.digest(secret), actor.user
         if key.owner:
-            held = standing.roles_held([key.owner.pk])[key.owner.pk]
-            key.needs_reach, key.role_problem, key.lapses_at = standing.judge(held, team.org.name, team.name)
+            held = held_roles.roles_held([key.owner.pk])[key.owner.pk]
+            key.required_access, key.role_problem, key.lapses_at = held_roles.check_owner_roles(
+                held, team.org.name, team.name
+            )
         key.clean_fields()
         key.save(force_insert=True)
         after = _describe(key, ("project", "owner", *EDITABLE))

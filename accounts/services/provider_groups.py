@@ -6,7 +6,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from accounts import standing
+from accounts import held_roles
 from accounts.actor import Actor
 from accounts.models import ProviderGroups, Team, User
 from accounts.services import suspension
@@ -30,7 +30,7 @@ def note_sign_in(actor: Actor, user: User, matched: Mapping[str, list[str]], unk
         else:
             _keep(user, lambda claim, value: value in matched.get(claim, ()))
             _renew(user, SSO, {"claims": matched} if matched else None)
-        suspension.follow_roles(actor, user)
+        suspension.recheck_keys(actor, user)
 
 
 def note_access_token(actor: Actor, user: User, team: Team | None) -> None:
@@ -39,19 +39,19 @@ def note_access_token(actor: Actor, user: User, team: Team | None) -> None:
     if known != ((team.pk, _next_lapse()) if team else None):
         with locked_transaction():
             _renew(user, JWT, {"team": team} if team else None)
-            suspension.follow_roles(actor, user)
+            suspension.recheck_keys(actor, user)
 
 
 def withdraw(user: User, role: str, team: Team) -> None:
     """For a role that SCIM took away. That is newer than what a sign-in or a token said of the same role."""
-    blocks = [block for block in standing.role_blocks() if (block.role, block.team) == (role, team.name)]
-    _keep(user, lambda claim, value: not any(standing.matches(block, claim, value) for block in blocks))
+    blocks = [block for block in held_roles.role_blocks() if (block.role, block.team) == (role, team.name)]
+    _keep(user, lambda claim, value: not any(held_roles.matches(block, claim, value) for block in blocks))
     user.provider_groups.filter(team=team).delete()
 
 
 def forget(actor: Actor, user: User) -> None:
     user.provider_groups.all().delete()
-    suspension.follow_roles(actor, user)
+    suspension.recheck_keys(actor, user)
 
 
 def _keep(user: User, is_kept: Callable[[str, str], bool]) -> None:

@@ -28,7 +28,7 @@ def grant_role(
             after = {"role": role, "source": source}
             audit.record(actor, "user.role_granted", user, within=scope, after=after)
             announce(Change("user", str(user.pk)))
-            suspension.follow_roles(actor, user)
+            suspension.recheck_keys(actor, user)
     return binding
 
 
@@ -51,14 +51,14 @@ def grant_to_all(actor: Actor, names: Sequence[str], role: str, scope: Organisat
         audit.record_all(
             actor, [audit.Event("user.role_granted", user, scope, after=after) for user in added]
         )
-        suspension.follow_roles(actor, *added)
+        suspension.recheck_keys(actor, *added)
     return len(created)
 
 
 def remove_role(
     actor: Actor, user: User, role: str, scope: Organisation | Team | None = None, *, source: str = MANUAL
 ) -> None:
-    """Suspends the person's keys that rested on the role. Removing one that they do not have is harmless."""
+    """Suspends the person's keys that needed the role. Removing one that they do not have is harmless."""
     with locked_as(actor, scope) as actor:
         _check(actor, role, scope, source, "remove")
         held = user.bindings.filter(role=role, **_columns(scope))
@@ -68,7 +68,7 @@ def remove_role(
             announce(Change("user", str(user.pk)))
             if source != MANUAL and isinstance(scope, Team):
                 provider_groups.withdraw(user, role, scope)
-            suspension.follow_roles(actor, user)
+            suspension.recheck_keys(actor, user)
 
 
 def _check(actor: Actor, role: str, scope: Organisation | Team | None, source: str, verb: str) -> None:

@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django.db import OperationalError
 from django.utils import timezone
 
-from accounts import audit, credentials, rights, standing
+from accounts import audit, credentials, held_roles, rights
 from accounts.actor import Actor
 from accounts.models import AdminToken, User
 from accounts.services import cascade
@@ -67,7 +67,7 @@ def working_token(**lookup: str) -> AdminToken | None:
 
 
 def is_suspended(token: AdminToken) -> bool:
-    return not standing.may_know_secret(token.created_by, token.user)
+    return not held_roles.maker_may_act_as_holder(token.created_by, token.user)
 
 
 def actor_of(token: AdminToken, request_id: str) -> Actor:

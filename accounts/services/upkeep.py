@@ -36,11 +36,11 @@ def job() -> Job:
 
 
 def review_access() -> None:
-    """Takes no lock if all is as it should be."""
-    if (remains := cascade.remains_of(None)).exist():
-        run_batches(partial(cascade.end_remains, _ACTOR, remains))
-    for owner in {owner for owner, *_ in suspension.out_of_line(Key.objects.all())}:
-        run_batches(partial(suspension.adjust_keys, _ACTOR, [owner]))
+    """Finds what to change before it takes the write lock, so a run that finds nothing blocks nobody."""
+    if (leftovers := cascade.leftovers_of(None)).exist():
+        run_batches(partial(cascade.end_leftovers, _ACTOR, leftovers))
+    for owner in {owner for owner, *_ in suspension.outdated_keys(Key.objects.all())}:
+        run_batches(partial(suspension.recheck_batch, _ACTOR, [owner]))
     for team in Team.objects.exclude(member_limits={}):
         if restrictions.keys_over_member_limits(team).exists():
             run_batches(partial(restrictions.lower_keys, _ACTOR, team))
@@ -84,7 +84,7 @@ def _mail(groups: ProviderGroups, keys: list[Key]) -> bool:
         remedy = "call the gateway with an access token"
     listed = "\n".join(f"  {key.id} in {key.team}" for key in keys)
     body = (
-        f"Your keys rest on your groups at your institution, which the gateway has not seen lately.\n"
+        f"Your keys depend on your groups at your institution, which the gateway has not seen lately.\n"
         f"They will be suspended at the start of {day} (UTC). Among them are:\n\n{listed}\n\n"
         f"To keep them, or to resume them afterwards, {remedy}\n"
     )

@@ -11,7 +11,7 @@ from django.utils import timezone
 from accounts import audit, credentials
 from accounts.actor import Actor
 from accounts.models import AuditEntry, Key, RoleBinding, Team
-from accounts.models.keys import Reach
+from accounts.models.keys import TeamAccess
 from accounts.services import people, restrictions, roles, tree, upkeep
 from accounts.services.base import BATCH_SIZE
 from llmflow.core.db.queries import run_query
@@ -32,7 +32,12 @@ WAYS = {
 def cast(cast):
     """Nothing commits in these tests, so what would follow the first batch is lost, as in a crash."""
     cast.project = tree.create_project(OPERATOR, cast.nlp, "p")
-    common = {"team": cast.nlp, "project": cast.project, "owner": cast.member, "needs_reach": Reach.MAKE_KEYS}
+    common = {
+        "team": cast.nlp,
+        "project": cast.project,
+        "owner": cast.member,
+        "required_access": TeamAccess.MAKE_KEYS,
+    }
     Key.objects.bulk_create(Key(secret_hash=credentials.digest(secret), **common) for secret in SECRETS)
     return cast
 

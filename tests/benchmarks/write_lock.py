@@ -77,7 +77,7 @@ def measure():
             RoleBinding(user=user, role="member", team=labs[n % teams]) for n, user in enumerate(users)
         )
         Key.objects.bulk_create(
-            Key(secret_hash=f"{name}{n}", team=labs[n % teams], owner=users[n % members], needs_reach=2)
+            Key(secret_hash=f"{name}{n}", team=labs[n % teams], owner=users[n % members], required_access=2)
             for n in range(KEYS)
         )
         connection.cursor().execute("ANALYZE")

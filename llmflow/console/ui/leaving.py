@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db.models import Count
 
-from accounts import rights, standing
+from accounts import held_roles, rights
 from accounts.actor import Actor
 from accounts.models import Key, RoleBinding, User
 from accounts.models.keys import KeyQuerySet
@@ -35,17 +35,19 @@ def tokens_made_by(user: User) -> str:
 def effects_of_losing(actor: Actor, binding: RoleBinding) -> tuple[list[str], KeyQuerySet]:
     """What stops with the role, and the keys whose secret the person would know without being their admin."""
     user, effects = binding.user, []
-    held = standing.roles_held([user.pk])[user.pk]
+    held = held_roles.roles_held([user.pk])[user.pk]
     scope = (node.name if node else "" for node in (binding.org, binding.team))
-    held.remove(standing.HeldRole(ScopedRole(binding.role, *scope)))
+    held.remove(held_roles.HeldRole(ScopedRole(binding.role, *scope)))
     own = user.keys.visible_to(actor).live().exclude(secret_hash=None).filter(role_problem="")
-    kinds = own.values_list("team__org__name", "team__name", "needs_reach").annotate(Count("pk")).order_by()
-    if keys := sum(count for *kind, count in kinds if standing.judge(held, *kind).role_problem):
+    kinds = (
+        own.values_list("team__org__name", "team__name", "required_access").annotate(Count("pk")).order_by()
+    )
+    if keys := sum(count for *kind, count in kinds if held_roles.check_owner_roles(held, *kind).role_problem):
         effects.append(f"It suspends {counted(keys, 'key')} of theirs, until they regain a role.")
     stays_admin = any(role.scoped.role == Role.PROXY_ADMIN and not role.has_lapsed for role in held)
     if binding.role == Role.PROXY_ADMIN and not stays_admin and (made := tokens_made_by(user)):
         effects.append(f"It suspends {made}.")
     known = Key.objects.visible_to(actor).known_to(user)
     teams = known.values_list("team__org__name", "team__name").distinct()
-    left = [team for org, team in teams if not standing.administers(held, org, team)]
+    left = [team for org, team in teams if not held_roles.administers(held, org, team)]
     return effects, known.filter(team__name__in=left)

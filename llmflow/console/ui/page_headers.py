@@ -121,7 +121,10 @@ def _actions(actor: Actor, entity: Entity) -> Iterator[tuple[PageLink, bool]]:
             # that is out of service would only be refused like the old one.
             if not state_of(key) or key.suspended_at:
                 yield button("Rotate", "rotate"), rights.may_edit_key(actor, key)
-            yield button("Suspend", "suspend"), (rights.rank_over(actor, key) or 0) > (key.suspended_by or 0)
+            yield (
+                button("Suspend", "suspend"),
+                (rights.authority_over(actor, key) or 0) > (key.suspended_by or 0),
+            )
             yield button("Resume", "resume"), bool(key.suspended_at) and rights.may_resume_key(actor, key)
             yield button("Edit", "edit", "primary"), rights.may_edit_key(actor, key)
             yield button("Revoke key", "revoke", "danger"), rights.may_revoke_key(actor, key)

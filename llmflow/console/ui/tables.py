@@ -8,7 +8,7 @@ from django import forms
 from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
-from accounts import rights, standing
+from accounts import held_roles, rights
 from accounts.actor import Actor
 from accounts.models import Key, Names, Organisation, RoleBinding, Team
 from accounts.services import roles
@@ -41,7 +41,7 @@ class KeySearch(SearchForm):
         now = timezone.now()
         live = Q(revoked_at=None) & ~Q(expires_at__lte=now)
         if self.cleaned_data["state"] == "known":
-            return Q(pk__in=standing.known_to_former_admins(Key.objects.all()).values("pk"))
+            return Q(pk__in=held_roles.known_to_former_admins(Key.objects.all()).values("pk"))
         return {
             "live": live,
             "expiring": live & Q(expires_at__lte=now + EXPIRING_WITHIN),

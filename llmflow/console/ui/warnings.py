@@ -9,7 +9,7 @@ from django.db.models import Count, Q
 from django.http import HttpRequest
 from django.utils import timezone
 
-from accounts import standing
+from accounts import held_roles
 from accounts.actor import Actor
 from accounts.identity import link_requests, sessions
 from accounts.models import Key
@@ -117,7 +117,7 @@ def _keys(actor: Actor) -> Iterator[OverviewWarning]:
         title = f"{counted(lapsing, 'key lapses', 'keys lapse')} within {NOTICE.days} days"
         detail = "A key is suspended unless its owner signs in through their institution."
         yield OverviewWarning("warn", title, detail, url("keys", state="lapsing"))
-    if known := standing.known_to_former_admins(live).count():
+    if known := held_roles.known_to_former_admins(live).count():
         title = f"{counted(known, 'key is', 'keys are')} known to a former admin"
         yield OverviewWarning(
             "warn", title, "Rotating a key ends their use of it.", url("keys", state="known")

@@ -5,7 +5,7 @@ from datetime import timedelta
 from django import forms
 from django.http import HttpResponse
 
-from accounts import rights, standing
+from accounts import held_roles, rights
 from accounts.models import Key, RotationSchedule
 from accounts.services import rotation
 from llmflow.console.ui import snippets
@@ -44,7 +44,7 @@ class ScheduleForm(Form):
 
 @page
 def rotate(request: PageRequest, key: Key) -> HttpResponse:
-    has_leaked = "at-once" in request.GET or standing.known_to_former_admins(Key.objects.filter(pk=key.pk))
+    has_leaked = "at-once" in request.GET or held_roles.known_to_former_admins(Key.objects.filter(pk=key.pk))
     form = bind(request, RotateForm, grace_period=0 if has_leaked else 24)
     rights.require(rights.may_edit_key(request.actor, key), "rotate this key")
     if form.is_valid():

@@ -180,9 +180,9 @@ def test_the_upgrade_suspends_only_the_keys_of_those_who_had_lost_their_role(ada
 
     # As a release left it: only the audit log knows.
     ProviderGroups.objects.all().delete()
-    Key.objects.update(needs_reach=0, role_problem="", lapses_at=None, secret_given_to=None)
+    Key.objects.update(required_access=0, role_problem="", lapses_at=None, secret_given_to=None)
     AdminToken.objects.update(created_by=None)
-    migration = importlib.import_module("accounts.migrations.0004_grounds_from_the_audit_log")
+    migration = importlib.import_module("accounts.migrations.0004_fill_in_from_the_audit_log")
     with days_later(80):
         migration.fill_in(apps, SimpleNamespace(connection=connection))
     with days_later(93):

@@ -1,4 +1,4 @@
-"""Whether a person still has the role on which a secret rests, without their being signed in."""
+"""The roles that people hold even while signed out, and whether those still allow their keys and tokens."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from accounts.models import Key, Names, ProviderGroups, RoleBinding, User
-from accounts.models.keys import KeyQuerySet, Reach, RoleProblem
+from accounts.models.keys import KeyQuerySet, RoleProblem, TeamAccess
 from accounts.roles import Role, ScopedRole
 from llmflow.core import config
 from llmflow.core.config.schema.identity import RoleMapping
@@ -28,16 +28,18 @@ class HeldRole(NamedTuple):
     def has_lapsed(self) -> bool:
         return self.lapses_at is not None and self.lapses_at <= timezone.now()
 
-    def reach(self, org: str, team: str) -> Reach:
+    def access_to(self, org: str, team: str) -> TeamAccess:
         if self.scoped.org not in ("", org) or self.scoped.team not in ("", team):
-            return Reach.NOTHING
-        return Reach.READ if self.scoped.role in (Role.VIEWER, Role.PROXY_VIEWER) else Reach.MAKE_KEYS
+            return TeamAccess.NOTHING
+        return (
+            TeamAccess.READ if self.scoped.role in (Role.VIEWER, Role.PROXY_VIEWER) else TeamAccess.MAKE_KEYS
+        )
 
 
-class Standing(NamedTuple):
-    """The fields of a key that follow its owner's roles."""
+class RoleCheck(NamedTuple):
+    """The result of checking a key against its owner's roles. The key stores it in fields of these names."""
 
-    needs_reach: int
+    required_access: int
     role_problem: str = RoleProblem.NONE
     lapses_at: datetime | None = None
 
@@ -58,19 +60,25 @@ def roles_held(users: Collection[int] | QuerySet[Key, int]) -> Mapping[int, list
     return held
 
 
-def judge(held: Sequence[HeldRole], org: str, team: str, needs_reach: int = Reach.NOTHING) -> Standing:
-    """A key that an admin gave to someone with no role in the team rests on none, until they get one."""
-    needed = max([needs_reach, *(role.reach(org, team) for role in held if not role.has_lapsed)])
-    enough = [role for role in held if role.reach(org, team) >= needed]
+def check_owner_roles(
+    held: Sequence[HeldRole], org: str, team: str, required_access: int = TeamAccess.NOTHING
+) -> RoleCheck:
+    """A key requires the most access that its owner has had to its team while holding it.
+
+    So one that an admin gave to someone with no role in the team requires none, until they get one.
+    """
+    needed = max([required_access, *(role.access_to(org, team) for role in held if not role.has_lapsed)])
+    enough = [role for role in held if role.access_to(org, team) >= needed]
     lapses = [role.lapses_at for role in enough if role.lapses_at]
-    if needed == Reach.NOTHING or len(lapses) < len(enough):
-        return Standing(needed)
+    has_stored_role = len(lapses) < len(enough)
+    if needed == TeamAccess.NOTHING or has_stored_role:
+        return RoleCheck(needed)
     if all(role.has_lapsed for role in enough):
-        return Standing(needed, RoleProblem.LAPSED if enough else RoleProblem.NO_ROLE)
-    return Standing(needed, lapses_at=max(lapses))
+        return RoleCheck(needed, RoleProblem.LAPSED if enough else RoleProblem.NO_ROLE)
+    return RoleCheck(needed, lapses_at=max(lapses))
 
 
-def may_know_secret(maker: User | None, holder: User | None) -> bool:
+def maker_may_act_as_holder(maker: User | None, holder: User | None) -> bool:
     """Whoever made a token or a link for someone else can act as them, which only a gateway admin may."""
     if maker is None or maker == holder:
         return True
@@ -99,7 +107,7 @@ def known_to_former_admins(keys: KeyQuerySet) -> KeyQuerySet:
 
 def administers(held: Sequence[HeldRole], org: str, team: str) -> bool:
     return any(
-        role.scoped.role in ADMIN_ROLES and role.reach(org, team) and not role.has_lapsed for role in held
+        role.scoped.role in ADMIN_ROLES and role.access_to(org, team) and not role.has_lapsed for role in held
     )
 
 
@@ -108,7 +116,7 @@ def matches(block: RoleMapping, claim: str, value: str) -> bool:
 
 
 def role_blocks() -> list[RoleMapping]:
-    """With today's names, which this replica's file may not have yet."""
+    """The `sso.role` blocks, with any renames applied that this replica's file does not have yet."""
     sso = config.current().sso
     return list(map(Names.load().applied_to, sso.roles)) if sso else []
 

@@ -1,4 +1,4 @@
-"""Works out, from the audit log, who made each token and key, and which roles and groups keys rest on.
+"""Works out, from the audit log, who made each token and key, and which roles and groups keys need.
 
 It suspends nothing, since that takes the configuration. The gateway does so when it starts.
 """
@@ -54,8 +54,8 @@ class History:
                     if entry.before["name"] in by_name:
                         by_name[target] = by_name.pop(entry.before["name"])
 
-    def reach_needed(self, key: Any) -> int:
-        """A key rests on a role if its owner made it, or has lost a role over its team since it was made."""
+    def required_access(self, key: Any) -> int:
+        """A key needs a role if its owner made it, or has lost a role over its team since it was made."""
         number, maker = self.key_creations.get(key.pk, (0, None))
         if maker == key.owner_id:
             return MAKE_KEYS
@@ -77,12 +77,12 @@ def fill_in(apps: Any, schema_editor: Any) -> None:
         rows("AdminToken").filter(pk=token_id).update(created_by=maker)
     alike = defaultdict(list)
     for key in rows("Key").exclude(secret_hash=None).select_related("owner", "team__org").iterator():
-        reach = history.reach_needed(key) if key.owner else 0
-        alike[reach, *history.given_to.get(key.pk, (None, None))].append(key.pk)
-    for (reach, given_to, previously), ids in alike.items():
+        access = history.required_access(key) if key.owner else 0
+        alike[access, *history.given_to.get(key.pk, (None, None))].append(key.pk)
+    for (access, given_to, previously), ids in alike.items():
         for start in range(0, len(ids), BATCH):
             rows("Key").filter(pk__in=ids[start : start + BATCH]).update(
-                needs_reach=reach, secret_given_to=given_to, previous_secret_given_to=previously
+                required_access=access, secret_given_to=given_to, previous_secret_given_to=previously
             )
 
     def remember(user_id: int, source: str, seen_at: Any, **groups: Any) -> None:
