@@ -99,11 +99,12 @@ class Gateway:
         return self.redis.problem() if self.redis else None
 
     async def stop(self) -> None:
-        # First, so that the other replicas get this one's slots without waiting for the database.
+        # A recount corrects the spend in Redis too.
+        await self.unrecorded.finish_recounts()
+        # Before the jobs, so that the other replicas get this one's slots without waiting for the database.
         if self.redis:
             await self.redis.close()
             self._broadcasts.close()
-        await self.unrecorded.finish_recounts()
         await self.jobs.stop()
         for part in (self.dispatcher, self.cluster, self.authenticator, self.budgets, self.ledger.spool):
             part.close()

@@ -6,6 +6,7 @@ import pytest
 
 from accounts.models import Key
 from llmflow.core.db.queries import run_query
+from tests.proxy.limits.test_estimates import counts, hang_up, says
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import after
@@ -90,3 +91,17 @@ async def test_a_gateway_starts_without_redis_and_serves_once_it_is_there(
     redis_server.start()
     await eventually(lambda: not gateway.gateway.problem())
     assert (await gateway.chat()).status == 200
+
+
+async def test_a_recount_that_ends_as_the_replica_stops_still_corrects_the_shared_spend(
+    replica, engine, redis_server
+):
+    await put_budget(replica, 1)
+    engine.tokenizer = after(gate := asyncio.Event(), counts(2))
+    await hang_up(replica, engine, says("word " * 200))
+    stopping = asyncio.create_task(replica.stop())
+    await asyncio.wait([stopping], timeout=0.1)
+    gate.set()
+    await stopping
+    (spent,) = redis_server.client.keys("llmflow:spent*")
+    assert int(redis_server.client.get(spent)) == 2 * 1000
