@@ -29,18 +29,21 @@ def person_for(actor: Actor, subject: ProviderSubject, link_holder: User | None 
             _remove(actor, identity)
             identity = None
         if identity is None:
-            user = _known_person(subject, link_holder) or people.create_user(actor, subject.name)
+            user = _known_person(subject, link_holder) or _new_person(actor, subject)
             identity = _add(actor, user, subject.issuer, subject.id, subject.address)
         _refuse_if_disabled(identity.user)
-        note_address(subject)
+        note_address(actor, subject)
     return identity.user
 
 
-def note_address(subject: ProviderSubject) -> None:
+def note_address(actor: Actor, subject: ProviderSubject) -> None:
     """It reads first, so that a sign-in which brings nothing new waits for no writer."""
     identity = Identity.objects.filter(issuer=subject.issuer, subject=subject.id)
     if subject.address and identity.exclude(address=subject.address).exists():
         identity.update(address=subject.address)
+    unproven = User.objects.filter(name_is_unproven=True, identities__in=identity)
+    if (user := unproven.first()) and subject.proves(user.name):
+        people.confirm_name(actor, user)
 
 
 def link(actor: Actor, user: User, issuer: str, subject: str, address: str = "") -> Identity:
@@ -51,6 +54,7 @@ def link(actor: Actor, user: User, issuer: str, subject: str, address: str = "")
         if identity := at_issuer.filter(subject=subject).first():
             if identity.user != user:
                 raise conflict("subject", f"This subject is linked to {identity.user}. Unlink them first.")
+            people.confirm_name(actor, user)
             return identity
         if at_issuer.filter(user=user).exists():
             raise conflict("subject", f"{user} is linked to another subject there. Unlink them first.")
@@ -66,6 +70,11 @@ def unlink(actor: Actor, user: User) -> None:
         user.sessions.filter(method=Session.Method.SSO).delete()
         provider_groups.forget(actor, user)
         announce(Change("user", str(user.pk)))
+
+
+def _new_person(actor: Actor, subject: ProviderSubject) -> User:
+    is_unproven = "@" in subject.name and not subject.proves(subject.name)
+    return people.create_user(actor, subject.name, name_is_unproven=is_unproven)
 
 
 def _known_person(subject: ProviderSubject, link_holder: User | None) -> User | None:

@@ -37,7 +37,7 @@ def may_adopt(user: User, document: dict[str, Any]) -> bool:
     if identities := list(user.identities.all()):
         return any(agrees(document, identity.subject, identity.address) for identity in identities)
     can_sign_in = user.tokens.live().exists() or user.sessions.filter(expires_at__gt=timezone.now()).exists()
-    return not can_sign_in or "@" in user.name
+    return not can_sign_in or ("@" in user.name and not user.name_is_unproven)
 
 
 def likeliest_person(subject: ProviderSubject) -> User | None:

@@ -33,6 +33,10 @@ class ProviderSubject(NamedTuple):
     def digest(self) -> str:
         return credentials.digest(f"{self.issuer}\n{self.id}")[:32]
 
+    def proves(self, name: str) -> bool:
+        """Whether the provider vouches that this name is the subject's own."""
+        return name.lower() == self.address or (self.name_is_assigned and name.lower() == self.name.lower())
+
 
 def subject_of(claims: TokenClaims, settings: Sso | Jwt) -> ProviderSubject:
     """The name is the first valid one of the user name, a verified email address and the subject's ID."""

@@ -39,7 +39,7 @@ def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
             with link_requests.recording():
                 key = _bring_up_to_date(settings, claims, subject)
         else:
-            linking.note_address(subject)
+            linking.note_address(_ACTOR, subject)
     except _NoMapMatches:
         if key and key.owner:
             provider_groups.note_access_token(_ACTOR, key.owner, None)

@@ -53,6 +53,8 @@ class User(Account, AbstractBaseUser):
     created_by = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="+")
     # Set and cleared by SCIM, as `disabled_at` is by admins. Clearing one leaves the other in force.
     deactivated_at = models.DateTimeField(null=True, blank=True)
+    # The name is an e-mail address that their first sign-in brought and the provider had not verified.
+    name_is_unproven = models.BooleanField(db_default=False, default=False)
 
     objects = UserManager()
 

@@ -9,7 +9,7 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Project, Team, User
 from accounts.models.keys import LIMITS
-from accounts.services import cascade
+from accounts.services import cascade, people
 from accounts.services.base import check_active, check_expiry, check_limit, conflict, locked_as
 
 EDITABLE = ("name", "tags", "expires_at", *LIMITS)
@@ -101,6 +101,8 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
     if rights.may_administer_keys(actor, team):
         if chosen and (chosen.disabled or not User.objects.visible_to(actor).contains(chosen)):
             raise ValidationError({"owner": "There is no such active person. Give them a role first."})
+        if chosen and chosen != actor.user:
+            people.check_names_are_proven("owner", [chosen])
         return chosen
     rights.require(chosen in (None, actor.user), "create keys for someone else")
     most = team.member_limits.get("max_keys")

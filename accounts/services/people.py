@@ -1,3 +1,5 @@
+from collections.abc import Iterable
+
 from django.utils import timezone
 
 from accounts import audit, rights
@@ -8,11 +10,11 @@ from accounts.services import cascade
 from accounts.services.base import conflict, locked_as
 
 
-def create_user(actor: Actor, name: str) -> User:
+def create_user(actor: Actor, name: str, *, name_is_unproven: bool = False) -> User:
     """Given the name of a disabled person, it restores them, without roles, tokens or keys."""
     with locked_as(actor) as actor:
         rights.require(rights.may_create_users(actor), "create users")
-        user = User(name=name, created_by=actor.user)
+        user = User(name=name, created_by=actor.user, name_is_unproven=name_is_unproven)
         user.clean_fields()
         if known := User.objects.named(name).first():
             if not (known.disabled_at and rights.may_manage_users(actor)):
@@ -45,9 +47,30 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
             raise conflict("name", "Someone has this name already.")
         if name != user.name:
             before, user.name = {"name": user.name}, name
-            user.save(update_fields=["name"])
+            user.name_is_unproven = False
+            user.save(update_fields=["name", "name_is_unproven"])
             audit.record(actor, "user.renamed", user, before=before, after={"name": name})
             announce(Change("user", str(user.pk)))
+
+
+def confirm_name(actor: Actor, user: User) -> None:
+    """The word of a gateway admin or the identity provider that this person's name is their own address."""
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "confirm names")
+        if user.name_is_unproven:
+            user.name_is_unproven = False
+            user.save(update_fields=["name_is_unproven"])
+            audit.record(actor, "user.name_confirmed", user, after={"name": user.name})
+
+
+def check_names_are_proven(field: str, users: Iterable[User]) -> None:
+    """Whoever types an address means the owner of that mailbox, and someone else may have the name."""
+    if unproven := next((user for user in users if user.name_is_unproven), None):
+        raise conflict(
+            field,
+            f"Someone signed in under the name {unproven}, but the identity provider has not verified that "
+            "address. A gateway admin can confirm the name on their page, or rename them.",
+        )
 
 
 def disable_user(actor: Actor, user: User) -> None:

@@ -23,6 +23,7 @@ def grant_role(
         check_active(scope)
         if user.disabled_at:
             raise ValidationError({"user": f"{user} is disabled."})
+        people.check_names_are_proven("user", [user])
         binding, created = user.bindings.get_or_create(role=role, source=source, **_columns(scope))
         if created:
             after = {"role": role, "source": source}
@@ -40,6 +41,7 @@ def grant_to_all(actor: Actor, names: Sequence[str], role: str, scope: Organisat
         known = list(User.objects.named_any(names))
         if disabled := next((user for user in known if user.disabled_at), None):
             raise ValidationError({"user": f"{disabled} is disabled."})
+        people.check_names_are_proven("user", known)
         taken = {user.name.lower() for user in known}
         unknown = {name.lower(): name for name in names if name.lower() not in taken}
         created = people.create_users(actor, list(unknown.values())) if unknown else []

@@ -68,6 +68,7 @@ _PERSON_PAGES = {
     "link": tokens.new_sign_in_link,
     "link-identity": identities.link_identity,
     "unlink": identities.unlink_identities,
+    "confirm-name": identities.confirm_name,
     "disable": people.disable_person,
     "restore": restore.restore,
 }

@@ -21,6 +21,7 @@ def create_user(actor: Actor, user: Resource, document: Document) -> None:
         known.link_requests.filter(source=LinkRequest.Source.SCIM).delete()
         if known.name.lower() != document["userName"].lower():
             _rename(actor, known, document["userName"])
+        people.confirm_name(actor, known)
     else:
         user.person = _create_person(actor, document["userName"])
     save_resource(user, ResourceKind.USER, {"active": True, **document}, "userName")

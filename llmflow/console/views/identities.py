@@ -10,6 +10,7 @@ from accounts.actor import Actor
 from accounts.identity import link_requests, linking, proof
 from accounts.identity.subjects import MAX_SUBJECT_LENGTH
 from accounts.models import User
+from accounts.services import people
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.pages import PageRequest, page
@@ -30,6 +31,7 @@ def identities_of(actor: Actor, user: User) -> dict[str, Any]:
         "identities": linked,
         "may_link": may_change and proof.issuers() - {identity.issuer for identity in linked},
         "may_unlink": may_change and linked,
+        "may_confirm_name": may_change,
         "link_requests": link_requests.waiting_for(actor).filter(user=user) if may_change else (),
     }
 
@@ -58,3 +60,16 @@ def unlink_identities(request: PageRequest, user: User) -> HttpResponse:
         "They keep their roles, tokens and keys. The next account to be linked needs proof, as a first does.",
     ]
     return confirm(request, f"Unlink {user}?", user, "Unlink", effects)
+
+
+@page
+def confirm_name(request: PageRequest, user: User) -> HttpResponse:
+    rights.require(rights.may_manage_users(request.actor), "confirm names")
+    if request.method == "POST":
+        people.confirm_name(request.actor, user)
+        return done(request, f"The name {user} is confirmed.", user)
+    effects = [
+        f"Roles and keys that are meant for {user} will go to whoever signs in to this account.",
+        "If the address is someone else's, rename this person instead.",
+    ]
+    return confirm(request, f"Is {user} this person's own address?", user, "Confirm name", effects)

@@ -7,12 +7,13 @@ from importlib import import_module
 import pytest
 import time_machine
 from django.apps import apps
+from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from accounts.identity import session_store
 from accounts.identity.models import Identity
 from accounts.identity.refusals import SignInRefused
-from accounts.models import AuditEntry, User
+from accounts.models import AuditEntry, RoleBinding, User
 from accounts.scim.models import Resource
 from accounts.services import people, roles, tokens
 from tests.accounts.identity.test_reused_names import browser, call, idp  # noqa: F401
@@ -268,3 +269,39 @@ def test_someone_without_a_role_is_told_to_be_added_by_the_address_that_they_can
     assert "add you as ada@north.example." in reason(browser.sign_in(groups=[], **address))
     browser.sign_in(**address)
     assert "add you as ada." in reason(Browser(browser.provider).sign_in(groups=[], **address))
+
+
+PROF = "prof@north.example"
+
+
+def give_role(master, cast):
+    return master.put(f"/admin/users/{PROF}/roles", {"role": "team_admin", "team": cast.nlp.name})
+
+
+@pytest.mark.parametrize("claims", [{}, {"email": PROF}, verified("kay@north.example")])
+def test_an_address_that_someone_chose_as_their_name_gets_nothing_meant_for_its_owner(
+    browser, cast, master, claims
+):
+    browser.sign_in(preferred_username=PROF, **claims)
+    assert browser.who["user"] == PROF
+    given = [give_role(master, cast), master.post("/admin/keys", {"team": cast.nlp.name, "owner": PROF})]
+    assert [answer.status_code for answer in given] == [409, 409]
+    assert "has not verified that address" in given[0].json()["error"]["message"]
+    with pytest.raises(ValidationError, match="has not verified"):
+        roles.grant_to_all(OPERATOR, ["newcomer", PROF.upper()], "member", cast.nlp)
+    assert not RoleBinding.objects.filter(user__name__in=[PROF, "newcomer"]).exists()
+
+
+@pytest.mark.parametrize("proof", ["at first", "later", "admin", "push"])
+def test_an_address_that_is_proven_can_be_given_roles(browser, cast, master, idp, proof):
+    browser.sign_in(preferred_username=PROF, **(verified(PROF) if proof == "at first" else {}))
+    identity = Identity.objects.get()
+    if proof == "later":
+        browser.sign_in(preferred_username="renamed", **verified(PROF))
+    elif proof == "admin":
+        master.put(
+            f"/admin/users/{PROF}/identities", {"issuer": identity.issuer, "subject": identity.subject}
+        )
+    elif proof == "push":
+        push(idp, PROF, externalId=identity.subject)
+    assert give_role(master, cast).status_code == 200

@@ -162,11 +162,26 @@ async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
 
 
 async def test_a_sign_in_or_a_push_needs_proof_to_become_an_existing_person(served, browser):
-    """One test, since starting the provider and the gateway takes longer than either part."""
+    """One test, since starting the provider and the gateway takes longer than any part."""
     operator = await operators_page(browser, served)
     await a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser, operator)
     await an_account_made_by_hand_needs_proof(served, browser, operator)
+    await an_address_that_was_chosen_as_a_name_needs_confirming(served, browser, operator)
     assert operator.problems == []
+
+
+async def an_address_that_was_chosen_as_a_name_needs_confirming(served, browser, operator):
+    def give_role():
+        role = {"role": "team_admin", "team": "nlp"}
+        return served.admin("PUT", "users/dean@north.example/roles", role).status_code
+
+    await sign_in(await new_page(browser), f"{served.url}/console/", "student-2/dean@north.example")
+    assert give_role() == 409
+    await operator.goto(f"{served.url}/console/people/dean@north.example")
+    await operator.get_by_role("link", name="confirms the name").click()
+    await operator.get_by_role("button", name="Confirm name").click()
+    await operator.get_by_text("is confirmed").wait_for()
+    assert give_role() == 200
 
 
 async def an_account_made_by_hand_needs_proof(served, browser, operator):

@@ -11,7 +11,7 @@ from django.urls import URLResolver, resolve
 from django.utils import timezone
 
 from accounts.models import AuditEntry
-from accounts.services import rotation
+from accounts.services import people, rotation
 from llmflow.console import urls
 from tests.llmflow.console.conftest import ISSUER
 from tests.support.accounts import OPERATOR, PEOPLE
@@ -71,6 +71,7 @@ ROWS = [
     Row("people/member/new-token", PROXY | {"member"}, {}),
     Row("people/colleague/link-identity", PROXY, {"issuer": ISSUER, "subject": "subject-2"}),
     Row("people/member/unlink", PROXY, {}),
+    Row("people/prof@north.example/confirm-name", PROXY, {}),
     Row("link-requests", PROXY | {"proxy_viewer"}),
     *(Row("link-requests/link-1", PROXY, {"decision": decision}) for decision in ("confirm", "reject")),
     Row("people/member/disable", PROXY, {}),
@@ -129,6 +130,7 @@ def test_every_url_has_a_row():
 def test_each_url_serves_exactly_the_roles_in_its_row(world, who):
     terms = {"every": timedelta(days=9), "grace_period": timedelta(hours=1), "target": SCHEDULE["target"]}
     rotation.schedule_rotation(OPERATOR, world.key, **terms)
+    people.create_user(OPERATOR, "prof@north.example", name_is_unproven=True)
     visitor, entries = world.visit(who), AuditEntry.objects.count()
     for row in ROWS:
         response = visitor.get(path := fill(row.path, world))
