@@ -1,7 +1,7 @@
 """The roles that people hold even while signed out, and whether those still allow their keys and tokens."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -51,12 +51,12 @@ def roles_held(users: Collection[int] | QuerySet[Key, int]) -> Mapping[int, list
     for user, role, org, team in bindings.values_list("user", "role", "org__name", "team__name"):
         held[user].append(HeldRole(ScopedRole(role, org or "", team or "")))
     if remembered := ProviderGroups.objects.filter(user__in=users).select_related("team"):
-        jwt, names, blocks = config.current().jwt, Names.load(), role_blocks()
-        mapped = {names.current("team", mapping.team) for mapping in (jwt.maps if jwt else ())}
+        blocks, maps = role_blocks(), _maps_as_role_blocks()
         for groups in remembered:
-            held[groups.user_id] += [
-                HeldRole(role, groups.lapses_at) for role in _roles_of(groups, blocks, mapped)
-            ]
+            roles = (
+                _roles_by_token(groups, groups.team.name, maps) if groups.team else _roles_of(groups, blocks)
+            )
+            held[groups.user_id] += [HeldRole(role, groups.lapses_at) for role in roles]
     return held
 
 
@@ -121,9 +121,29 @@ def role_blocks() -> list[RoleMapping]:
     return list(map(Names.load().applied_to, sso.roles)) if sso else []
 
 
-def _roles_of(groups: ProviderGroups, blocks: list[RoleMapping], mapped: set[str]) -> Iterator[ScopedRole]:
-    for block in blocks:
-        if any(matches(block, block.claim, value) for value in groups.claims.get(block.claim, ())):
-            yield ScopedRole(block.role, block.org or "", block.team or "")
-    if groups.team and groups.team.name in mapped:
-        yield ScopedRole(Role.MEMBER, team=groups.team.name)
+def _maps_as_role_blocks() -> list[RoleMapping]:
+    """A `jwt.map` block makes its group members of its team."""
+    if not (jwt := config.current().jwt):
+        return []
+    return [
+        RoleMapping(
+            claim=block.claim or jwt.groups_claim, value=block.value, role=Role.MEMBER, team=block.team
+        )
+        for block in map(Names.load().applied_to, jwt.maps)
+    ]
+
+
+def _roles_of(groups: ProviderGroups, blocks: list[RoleMapping]) -> list[ScopedRole]:
+    return [
+        ScopedRole(block.role, block.org or "", block.team or "")
+        for block in blocks
+        if any(matches(block, block.claim, value) for value in groups.claims.get(block.claim, ()))
+    ]
+
+
+def _roles_by_token(groups: ProviderGroups, team: str, maps: list[RoleMapping]) -> list[ScopedRole]:
+    of_team = [block for block in maps if block.team == team]
+    if groups.claims:
+        return _roles_of(groups, of_team)
+    # The provider withheld the groups, or the token was last used before an upgrade. Any map may be theirs.
+    return [ScopedRole(Role.MEMBER, team=team)] if of_team else []

@@ -42,12 +42,12 @@ def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
             linking.note_address(_ACTOR, subject)
     except _NoMapMatches:
         if key and key.owner:
-            provider_groups.note_access_token(_ACTOR, key.owner, None)
+            provider_groups.note_access_token(_ACTOR, key.owner, None, {})
         raise
     if not (caller := caller_of(key)):
         raise SignInRefused(f"{key} of {key.owner} is revoked, or its person, project or team is disabled")
     if key.owner:
-        provider_groups.note_access_token(_ACTOR, key.owner, key.team)
+        provider_groups.note_access_token(_ACTOR, key.owner, key.team, _matched(settings, claims, key.team))
     return caller
 
 
@@ -87,6 +87,16 @@ def _mapping(settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMappi
     if withheld:
         raise SignInRefused(f"the provider withheld the groups of {user}, and SCIM gives them no mapped team")
     raise _NoMapMatches(f"no map block matches {user}, whose claims are {sorted(claims)!s:.500}")
+
+
+def _matched(settings: Jwt, claims: TokenClaims, team: Team) -> dict[str, list[str]]:
+    """The values of each claim that match a `map` block of this team."""
+    matched: dict[str, list[str]] = {}
+    for mapping in map(Names.load().applied_to, settings.maps):
+        claim = mapping.claim or settings.groups_claim
+        if mapping.team == team.name and has_value(claims, claim, mapping.value):
+            matched.setdefault(claim, []).append(mapping.value)
+    return matched
 
 
 def _limits(settings: Jwt, key: Key) -> dict[str, int | None]:

@@ -118,7 +118,7 @@ class ProviderGroups(models.Model):
 
     user = models.ForeignKey(User, models.CASCADE, related_name="provider_groups")
     source = models.CharField(max_length=8, choices=Source)
-    # From a sign-in: the values of each claim that matched an `sso.role` block.
+    # The values of each claim that matched an `sso.role` block, or a `jwt.map` block of `team`.
     claims = models.JSONField(default=dict, blank=True)
     # From an access token: the team of the `jwt.map` block that it matched.
     team = models.ForeignKey(Team, models.CASCADE, null=True, blank=True, related_name="+")

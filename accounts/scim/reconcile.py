@@ -18,7 +18,7 @@ from accounts.models import Names, RoleBinding, Team
 from accounts.scim import nesting
 from accounts.scim.access import provider_actor
 from accounts.scim.models import Resource, ResourceKind, chunks, fold
-from accounts.services import roles
+from accounts.services import provider_groups, roles
 from accounts.services.base import locked_transaction
 from llmflow.core.config import Config
 
@@ -98,6 +98,9 @@ def _adjust(actor: Actor, users: list[int], rules: dict[str, set[TeamRole]]) -> 
             roles.grant_role(actor, person, role, team, source=SCIM)
         # Last, so that exchanging one role for another suspends no key.
         for role, team in held[person.pk] - wanted:
+            # A role whose block has left the file says nothing about the person's groups.
+            if any((role, team) in granted for granted in rules.values()):
+                provider_groups.withdraw(person, role, team)
             roles.remove_role(actor, person, role, team, source=SCIM)
 
 

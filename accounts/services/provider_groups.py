@@ -9,6 +9,7 @@ from django.utils import timezone
 from accounts import held_roles
 from accounts.actor import Actor
 from accounts.models import ProviderGroups, Team, User
+from accounts.roles import Role
 from accounts.services import suspension
 from accounts.services.base import locked_transaction
 
@@ -33,12 +34,12 @@ def note_sign_in(actor: Actor, user: User, matched: Mapping[str, list[str]], unk
         suspension.recheck_keys(actor, user)
 
 
-def note_access_token(actor: Actor, user: User, team: Team | None) -> None:
+def note_access_token(actor: Actor, user: User, team: Team | None, matched: Mapping[str, list[str]]) -> None:
     """`team` is None if no `map` block matched. While nothing changes, it writes once a day."""
-    known = user.provider_groups.filter(source=JWT).values_list("team", "lapses_at").first()
-    if known != ((team.pk, _next_lapse()) if team else None):
+    known = user.provider_groups.filter(source=JWT).values_list("team", "claims", "lapses_at").first()
+    if known != ((team.pk, matched, _next_lapse()) if team else None):
         with locked_transaction():
-            _renew(user, JWT, {"team": team} if team else None)
+            _renew(user, JWT, {"team": team, "claims": matched} if team else None)
             suspension.recheck_keys(actor, user)
 
 
@@ -46,7 +47,9 @@ def withdraw(user: User, role: str, team: Team) -> None:
     """For a role that SCIM took away. That is newer than what a sign-in or a token said of the same role."""
     blocks = [block for block in held_roles.role_blocks() if (block.role, block.team) == (role, team.name)]
     _keep(user, lambda claim, value: not any(held_roles.matches(block, claim, value) for block in blocks))
-    user.provider_groups.filter(team=team).delete()
+    # A `map` block makes a member, so losing a viewer's role says nothing about it.
+    if role != Role.VIEWER:
+        user.provider_groups.filter(team=team).delete()
 
 
 def forget(actor: Actor, user: User) -> None:
@@ -55,8 +58,8 @@ def forget(actor: Actor, user: User) -> None:
 
 
 def _keep(user: User, is_kept: Callable[[str, str], bool]) -> None:
-    """Drops the person's other groups, from their open sessions too."""
-    holders: list[Any] = [*user.provider_groups.exclude(claims={}), *user.sessions.exclude(claims={})]
+    """Drops the other groups of the person's last sign-in, and of their open sessions."""
+    holders: list[Any] = [*user.provider_groups.filter(source=SSO), *user.sessions.exclude(claims={})]
     for holder in holders:
         kept = {
             claim: [value for value in values if is_kept(claim, value)]

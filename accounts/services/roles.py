@@ -8,7 +8,7 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Organisation, RoleBinding, Team, User
 from accounts.roles import Role
-from accounts.services import cascade, people, provider_groups, suspension
+from accounts.services import cascade, people, suspension
 from accounts.services.base import check_active, conflict, locked_as
 
 MANUAL = RoleBinding.Source.MANUAL
@@ -68,8 +68,6 @@ def remove_role(
             raise conflict("role", "The identity provider granted this role. Remove it from the group there.")
         if cascade.remove_roles(actor, held.filter(source=source)):
             announce(Change("user", str(user.pk)))
-            if source != MANUAL and isinstance(scope, Team):
-                provider_groups.withdraw(user, role, scope)
             suspension.recheck_keys(actor, user)
 
 

@@ -1,4 +1,4 @@
-"""Keys that rest on the identity provider's groups."""
+"""Keys that depend on the identity provider's groups."""
 
 import importlib
 from datetime import timedelta
@@ -16,6 +16,7 @@ from accounts.actor import Actor
 from accounts.identity import synthetic_keys
 from accounts.identity.refusals import SignInRefused
 from accounts.models import AdminToken, AuditEntry, Key, ProviderGroups, RoleBinding, User
+from accounts.scim.reconcile import reconcile_all
 from accounts.services import keys, people, roles, tokens, upkeep
 from llmflow.core import config
 from tests.accounts.identity.test_sso import Browser, block
@@ -100,6 +101,66 @@ def test_scim_taking_the_role_away_outweighs_an_older_sign_in(cast, configure, p
     assert NO_ROLE in refusal_of(secret)
     idp.group("Lab NLP", ada)
     assert not refusal_of(secret)
+
+
+def test_a_scim_group_that_is_emptied_and_refilled_leaves_the_key_working(cast, configure, tmp_path):
+    configure(scim_block(tmp_path))
+    idp = Provider()
+    group = idp.group("Lab NLP", ada := idp.user("ada"))
+    _, secret = make_key(owner=User.objects.get(name="ada"))
+    empty, refill = op("remove", "members"), op("add", "members", listed(ada))
+    idp.change(f"Groups/{group}", empty, refill)
+    assert not AuditEntry.objects.filter(action="key.suspended").exists()
+    idp.change(f"Groups/{group}", empty)
+    assert NO_ROLE in refusal_of(secret)
+    idp.change(f"Groups/{group}", refill)
+    assert not refusal_of(secret)
+
+
+def test_removing_a_scim_block_leaves_the_groups_of_a_sign_in(cast, configure, provider, tmp_path):
+    configure(block(provider, LAB), scim_block(tmp_path))
+    idp, browser = Provider(), Browser(provider)
+    idp.group("Lab NLP", idp.user("ada"))
+    browser.sign_in()
+    secret = new_key(browser)
+    reconcile_all(configure(block(provider, LAB)))
+    assert not RoleBinding.objects.filter(user__name="ada").exists()
+    assert not refusal_of(secret)
+
+
+def test_scim_taking_a_viewers_role_leaves_the_membership_of_a_jwt_map(cast, configure, provider, tmp_path):
+    readers = 'group "Readers" {\nteam = "nlp"\nrole = "viewer"\n}'
+    configure(jwt_block(provider), scim_block(tmp_path, readers))
+    idp = Provider()
+    group = idp.group("Readers", idp.user("ada"))
+    use_token(provider)
+    _, secret = make_key(owner=User.objects.get(name="ada"))
+    idp.change(f"Groups/{group}", op("remove", "members"))
+    assert not RoleBinding.objects.filter(user__name="ada").exists()
+    assert not refusal_of(secret)
+
+
+@pytest.mark.parametrize(("groups", "is_suspended"), [(["class"], True), (["class", "lab"], False)])
+def test_a_key_stops_with_its_jwt_map_though_another_names_the_team(
+    cast, configure, provider, groups, is_suspended
+):
+    class_role = LAB.replace("lab", "class")
+    configure(jwt_block(provider, 'map {\nvalue = "class"\nteam = "nlp"\n}'))
+    use_token(provider, groups=groups)
+    _, secret = make_key(owner=User.objects.get(name="ada"))
+    # A token's groups count for `map` blocks alone.
+    configure(jwt_block(provider), block(provider, class_role))
+    upkeep.review_access()
+    assert (NO_ROLE in refusal_of(secret)) == is_suspended
+
+
+def test_a_sign_in_leaves_the_groups_of_a_token(ada, configure, provider):
+    use_token(provider)
+    ada.sign_in(groups=[])
+    assert not refusal_of(ada.key)
+    configure(block(provider, LAB), jwt_block(provider).replace('"lab"', '"staff"'))
+    upkeep.review_access()
+    assert NO_ROLE in refusal_of(ada.key)
 
 
 def test_the_key_lapses_after_90_days_with_one_notice_and_the_next_sign_in_resumes_it(
