@@ -4,7 +4,7 @@ PRODUCT := .venv/installed-product
 DEV_TOOLS := .venv/installed-dev
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-postgres test-kills lint format bench screenshot pins
+.PHONY: run test test-postgres test-long lint format bench screenshot pins
 
 run: $(PRODUCT)
 	$(BIN)/python manage.py quickstart $(if $(UPSTREAM),--upstream $(UPSTREAM)) \
@@ -17,7 +17,7 @@ test-postgres: $(DEV_TOOLS)
 	$(BIN)/python -m tests.on_postgres $(PARALLEL) $(ARGS)
 
 # The tests marked `long`, which `make test` leaves out. The two runs of the kill test go side by side.
-test-kills: $(DEV_TOOLS)
+test-long: $(DEV_TOOLS)
 	$(BIN)/pytest -n 2 -rP -m long tests/e2e/test_kills.py $(ARGS)
 	$(BIN)/pytest $(PARALLEL) -m long --ignore tests/e2e/test_kills.py
 

@@ -214,6 +214,7 @@ async def test_a_viewer_finds_nothing_to_change(console):
     await expect(page.locator("main .btn")).to_have_count(0)
 
 
+@pytest.mark.long
 async def test_axe_finds_nothing_serious_and_nothing_overflows_a_phone(console):
     if not AXE.exists():
         pytest.skip(f"axe-core is not installed: npm install --prefix {INSTALLED / 'node'} axe-core@4.14.1")

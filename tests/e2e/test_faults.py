@@ -15,6 +15,8 @@ from budgets.ledger.spool import MAX_RECORD_BYTES
 from tests.support.clock import eventually
 from tests.support.installation import Result, installed, under_load, workers_of
 
+pytestmark = pytest.mark.long
+
 QUICK = """
 budget_refresh = "500ms"
 key_cache_ttl  = "500ms"

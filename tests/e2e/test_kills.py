@@ -1,4 +1,4 @@
-"""`make test-kills`: `serve` is killed at random moments under load, while retention deletes its records.
+"""`serve` is killed at random moments under load, while retention deletes its records.
 
 Since the records do not last, a trigger copies each one that is inserted to a table without a unique key.
 """

@@ -80,6 +80,7 @@ def engine_post(url, path, body):
     return reply.raise_for_status().json()
 
 
+@pytest.mark.long
 def test_a_client_that_hangs_up_pays_for_the_prompt_as_the_engine_counts_it(served, llama_server):
     text = "\n".join(["-" * 64] * 40)
     messages = [{"role": "user", "content": text}]

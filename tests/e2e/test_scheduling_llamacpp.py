@@ -43,7 +43,8 @@ async def direct(llama_server):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, llama_server):
     parts = pool(capacity=2, extra='reclaim_after = "100ms"'), model(llama_server, engine="llamacpp")
-    with serving(tmp_path_factory.mktemp("llamacpp"), *parts) as served:
+    # Without isolation there are no probes of the cache, which would show in the engine's queue.
+    with serving(tmp_path_factory.mktemp("llamacpp"), 'cache_isolation = "none"', *parts) as served:
         yield served
 
 

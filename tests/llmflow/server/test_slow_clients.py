@@ -45,6 +45,9 @@ async def settled(count):
     return before
 
 
+SERVERS = ["serve", pytest.param("uvicorn", marks=pytest.mark.long)]
+
+
 @pytest.fixture
 def start(serve, engine, tmp_path):
     with contextlib.ExitStack() as stack:
@@ -90,7 +93,7 @@ class Client:
         assert not re.search("ERROR|Traceback", self.served.log.read_text())
 
 
-@pytest.mark.parametrize("server", ["serve", "uvicorn"])
+@pytest.mark.parametrize("server", SERVERS)
 async def test_a_slow_reader_holds_the_engine_back_and_misses_nothing(start, engine, server):
     client = start(server)
     for version in ("1.1", "1.0"):
@@ -114,7 +117,7 @@ async def test_a_reader_who_stops_is_dropped_at_the_write_timeout_and_billed(sta
     client.assert_no_error_was_logged()
 
 
-@pytest.mark.parametrize("server", ["serve", "uvicorn"])
+@pytest.mark.parametrize("server", SERVERS)
 async def test_a_hang_up_at_any_stage_stops_the_engine(start, engine, server):
     client, stall = start(server), asyncio.Event()
     for reply in (never(), stream(stall), stream(delta("one"), stall), Flood()):

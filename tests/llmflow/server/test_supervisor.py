@@ -100,6 +100,15 @@ asyncio.run(main(pathlib.Path(sys.argv[1])))
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def standard_loop():
+    """The supervisor runs on asyncio's own loop. uvloop, which others install, unblocks a child's signals."""
+    installed = asyncio.get_event_loop_policy()
+    asyncio.set_event_loop_policy(None)
+    yield
+    asyncio.set_event_loop_policy(installed)
+
+
 @pytest.fixture
 async def signal_mid_spawn(monkeypatch, tmp_path):
     """Gives a way to signal a supervisor that has started a worker's process, and does not know of it yet."""
