@@ -1,6 +1,7 @@
 """Several workers on one port."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -100,18 +101,18 @@ asyncio.run(main(pathlib.Path(sys.argv[1])))
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def standard_loop():
-    """The supervisor runs on asyncio's own loop. uvloop, which others install, unblocks a child's signals."""
+@pytest.fixture
+def run():
+    """On asyncio's own loop, like the supervisor. uvloop, which other tests install, unblocks signals."""
     installed = asyncio.get_event_loop_policy()
     asyncio.set_event_loop_policy(None)
-    yield
+    yield asyncio.run
     asyncio.set_event_loop_policy(installed)
 
 
-@pytest.fixture
-async def signal_mid_spawn(monkeypatch, tmp_path):
-    """Gives a way to signal a supervisor that has started a worker's process, and does not know of it yet."""
+@contextlib.asynccontextmanager
+async def signalled_mid_spawn(number, monkeypatch, tmp_path):
+    """Signals a supervisor that has started a worker's process, and does not know of it yet."""
     spawn, stalled, resumed = asyncio.create_subprocess_exec, asyncio.Event(), asyncio.Event()
     workers = []
 
@@ -121,13 +122,6 @@ async def signal_mid_spawn(monkeypatch, tmp_path):
         await resumed.wait()
         return workers[-1]
 
-    async def signal_and_resume(number):
-        os.kill(os.getpid(), number)
-        # The loop handles signals in order, so the supervisor has handled the first by then.
-        os.kill(os.getpid(), signal.SIGUSR2)
-        await resumed.wait()
-        return running
-
     monkeypatch.setattr(asyncio, "create_subprocess_exec", spawn_and_stall)
     monkeypatch.setattr(supervising, "WORKER_COMMAND", (sys.executable, "-c", SLOW_WORKER, str(tmp_path)))
     loop = asyncio.get_running_loop()
@@ -135,25 +129,33 @@ async def signal_mid_spawn(monkeypatch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         running = asyncio.create_task(supervising.Supervisor(listener, tmp_path).run(1))
         await stalled.wait()
-        yield signal_and_resume
-        running.cancel()
-    for worker in workers:
-        if worker.returncode is None:
-            worker.kill()
-        await worker.wait()
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
-        loop.remove_signal_handler(number)
+        os.kill(os.getpid(), number)
+        # The loop handles signals in order, so the supervisor has handled the first by then.
+        os.kill(os.getpid(), signal.SIGUSR2)
+        await resumed.wait()
+        try:
+            yield running
+        finally:
+            running.cancel()
+            for worker in workers:
+                if worker.returncode is None:
+                    worker.kill()
+                await worker.wait()
 
 
-async def test_a_sighup_during_a_workers_spawn_reloads_that_worker_once_it_is_ready(
-    signal_mid_spawn, tmp_path
-):
-    await signal_mid_spawn(signal.SIGHUP)
-    (tmp_path / "gate").touch()
-    await eventually((tmp_path / "reloaded").exists)
+def test_a_sighup_during_a_workers_spawn_reloads_that_worker_once_it_is_ready(run, monkeypatch, tmp_path):
+    async def check():
+        async with signalled_mid_spawn(signal.SIGHUP, monkeypatch, tmp_path):
+            (tmp_path / "gate").touch()
+            await eventually((tmp_path / "reloaded").exists)
+
+    run(check())
 
 
-async def test_a_sigterm_during_a_workers_spawn_stops_that_worker_too(signal_mid_spawn):
-    running = await signal_mid_spawn(signal.SIGTERM)
-    await eventually(running.done)
-    assert running.exception() is None
+def test_a_sigterm_during_a_workers_spawn_stops_that_worker_too(run, monkeypatch, tmp_path):
+    async def check():
+        async with signalled_mid_spawn(signal.SIGTERM, monkeypatch, tmp_path) as running:
+            await eventually(running.done)
+            assert running.exception() is None
+
+    run(check())
