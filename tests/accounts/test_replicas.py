@@ -3,12 +3,14 @@
 import asyncio
 
 import psycopg
+import pytest
 
 from tests.support.clock import eventually
 
 KEYS = 5
 
 
+@pytest.mark.long
 async def test_alerts_and_scheduled_rotations_happen_once_over_two_replicas(
     serve, postgres, engine, vault, tmp_path
 ):

@@ -162,6 +162,7 @@ async def test_a_temporary_increase_brings_back_a_team_that_ran_out(console):
     assert (await console.chat(key)).status_code == 200
 
 
+@pytest.mark.long
 async def test_the_live_page_moves_under_load(console):
     console.engine.reply = slots = Slots(100)
     page, key = await console.sign_in("watcher", "proxy_viewer"), console.served.new_key("vision")

@@ -1,5 +1,6 @@
 """Chromium suspends keys and sees people off, and the gateway does what each page said."""
 
+import pytest
 from playwright.async_api import expect
 
 from tests.e2e.test_console import browser, console, follow, press, served  # noqa: F401 - fixtures.
@@ -14,6 +15,7 @@ async def create_key(page, name, belongs_to=None):
     return await page.locator("#secret").inner_text()
 
 
+@pytest.mark.long
 async def test_a_key_is_suspended_and_resumed_and_its_maker_leaves(console):  # noqa: F811
     async def statuses(*keys):
         return [(await console.chat(key)).status_code for key in keys]

@@ -25,6 +25,7 @@ def limit_files(process=0):
     resource.prlimit(process, resource.RLIMIT_FSIZE, (16_000, resource.RLIM_INFINITY))
 
 
+@pytest.mark.long
 def test_on_a_full_disk_reading_goes_on_and_the_log_and_commands_say_why_writing_does_not(
     is_mounted, tmp_path
 ):

@@ -36,6 +36,7 @@ def test_an_unstated_rename_is_refused_everywhere_and_a_stated_one_keeps_the_bud
     assert reload(STATED, "reloaded " + str(tmp_path)) == ["North U"]
 
 
+@pytest.mark.long
 def test_replicas_that_reload_at_different_times_share_budget_and_usage_and_audit_once(tmp_path):
     with installed(tmp_path) as site:
         for name in ("early", "late"):

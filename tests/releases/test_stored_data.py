@@ -44,6 +44,7 @@ def changed_answers(installation, questions):
 
 
 @pytest.mark.parametrize("saved", SAVED, ids=lambda saved: f"{saved.parent.name}-{saved.name}")
+@pytest.mark.long
 def test_what_a_release_stored_opens_whole_and_stays_in_use(saved, tmp_path, request):
     facts, old_export = read_json(saved / "facts.json"), read_json(saved / "export.json")
     if saved.name == "postgres":

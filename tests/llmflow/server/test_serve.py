@@ -92,6 +92,7 @@ def test_a_sighup_during_start_up_becomes_a_reload(tmp_path):
         wait_until(lambda: f"reloaded {path}" in log.read_text(), process, log)
 
 
+@pytest.mark.long
 async def test_on_postgres_open_streams_hold_no_connection(serve, engine, client, postgres, tmp_path):
     (tmp_path / "dsn").write_text(postgres.new_database() + "?sslmode=disable")
     engine.reply = gated_stream(gate := asyncio.Event())
