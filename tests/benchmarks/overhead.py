@@ -13,7 +13,7 @@ import tempfile
 
 import uvloop
 
-from llmflow.server.startup import allow_many_sockets
+from llmflow.server.open_files import allow_many_sockets
 from tests.benchmarks.rig import contenders, measures
 from tests.benchmarks.rig.seed import MONTH
 from tests.benchmarks.rig.upstream import TOKENS_PER_SECOND

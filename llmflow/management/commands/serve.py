@@ -14,7 +14,8 @@ from llmflow.core.config.values import Address
 from llmflow.core.db.queries import DatabaseUnavailable
 from llmflow.management import base
 from llmflow.server import supervisor
-from llmflow.server.startup import allow_many_sockets, prepare_database
+from llmflow.server.open_files import allow_many_sockets
+from llmflow.server.startup import prepare_database
 
 logger = logging.getLogger("llmflow.server")
 
