@@ -1,6 +1,6 @@
 """When each organisation, team and person was last served. A tie goes to whoever was served longest ago."""
 
-from cachetools import FIFOCache
+from collections import OrderedDict
 
 from fairshare.tickets import Ticket, TreePath
 
@@ -10,7 +10,8 @@ REMEMBERED_TURNS = 65_536
 
 class Turns:
     def __init__(self) -> None:
-        self._last: FIFOCache[TreePath, int] = FIFOCache(REMEMBERED_TURNS)
+        # Every request writes here three times, which costs several times as much with cachetools.
+        self._last: OrderedDict[TreePath, int] = OrderedDict()
         self._count = 0
 
     def last(self, path: TreePath) -> int:
@@ -24,6 +25,8 @@ class Turns:
         for path in ticket.paths:
             before.append(self._last.pop(path, 0))
             self._last[path] = self._count
+        while len(self._last) > REMEMBERED_TURNS:
+            self._last.popitem(last=False)
         return before
 
     def restore(self, ticket: Ticket, before: list[int]) -> None:
