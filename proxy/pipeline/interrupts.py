@@ -44,6 +44,8 @@ class IdleTimer:
 
     def __exit__(self, *exception: object) -> None:
         self._timer.cancel()
+        # Both lead back here, and the cycle would keep a request's prompt until the garbage collector ran.
+        del self._timer, self._callback
 
     def touch(self) -> None:
         self._last = self._loop.time()

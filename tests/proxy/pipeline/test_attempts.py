@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from proxy.endpoints.prepared import PreparedRequest
 from proxy.pipeline.running import RunningRequest
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
@@ -143,3 +144,21 @@ async def test_nothing_is_left_of_many_short_requests_of_which_a_tenth_were_abor
     assert [gateway.metric(f"llmflow_{name}") for name in gauges] == [0] * len(gauges)
     gc.collect()
     assert sum(type(thing) is RunningRequest for thing in gc.get_objects()) <= calls_before
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_prompt_is_freed_with_its_answer_and_not_left_to_the_garbage_collector(
+    gateway, engine, streamed
+):
+    def prompts_in_memory():
+        return sum(type(thing) is PreparedRequest for thing in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = prompts_in_memory()
+        for _ in range(10):
+            assert (await gateway.chat(stream=streamed)).status == 200
+        assert prompts_in_memory() == before
+    finally:
+        gc.enable()
