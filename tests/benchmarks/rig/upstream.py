@@ -22,9 +22,10 @@ MESSAGE = b'"choices":[{"index":0,"message":{"role":"assistant","content":"token
 # Each token differs, since LiteLLM ends a stream that repeats itself.
 DELTA = b'"choices":[{"index":0,"delta":{"content":"%d token"},"logprobs":null,"finish_reason":%b}]'
 PLAIN = HEAD % b"" + MESSAGE + USAGE % (34, 1) + b"}"
-PLAIN_RESPONSE = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (
-    len(PLAIN),
-    PLAIN,
+MODELS = b'{"object":"list","data":[{"id":"smollm2","object":"model","owned_by":"vllm"}]}'
+PLAIN_RESPONSE, MODELS_RESPONSE = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    for body in (PLAIN, MODELS)
 )
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -48,7 +49,10 @@ class Connection(asyncio.Protocol):
         length = re.search(rb"(?i)content-length: *(\d+)", head)
         if complete and len(body) >= (int(length[1]) if length else 0):
             self.buffer = b""
-            self.answer(body[:400] + body[-400:])
+            if head.startswith(b"GET /v1/models"):
+                self.transport.write(MODELS_RESPONSE)
+            else:
+                self.answer(body[:400] + body[-400:])
 
     def answer(self, fields):
         if not re.search(rb'"stream": ?true', fields):
