@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
 
 from accounts.callers import Caller
 from proxy.endpoints.rewriting.prepare import prepare
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
 from proxy.pipeline.attempts import Attempts
 from proxy.pipeline.interrupts import IdleTimer, Interruptible
+from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
 from proxy.pipeline.running import RunningRequest
@@ -43,22 +43,32 @@ class Pipeline:
             # The record is written by now, so a crash cannot leave a whole answer unbilled.
             await sink.finish(last, streamed=running.prepared.work.stream)
 
-    @contextlib.asynccontextmanager
-    async def reporting_errors(self, request_id: str, sink: Sink) -> AsyncIterator[None]:
+    def reporting_errors(self, request_id: str, sink: Sink) -> "_ErrorReport":
         """Gives the sink whatever error ends the block."""
-        try:
-            yield
-        except ClientGone:
-            pass
-        except ApiError as error:
-            self.parts.metrics.count_error(error)
-            await sink.fail(error)
-        except asyncio.CancelledError:
-            await sink.fail(shutting_down())
-            raise
-        except Exception:
-            logger.exception("the inference path failed", extra={"request_id": request_id})
-            await sink.fail(internal_error())
+        return _ErrorReport(self.parts.metrics, request_id, sink)
+
+
+class _ErrorReport:
+    """Every request enters this twice, and `asynccontextmanager` would cost several times as much."""
+
+    def __init__(self, metrics: RequestMetrics, request_id: str, sink: Sink) -> None:
+        self._metrics, self._request_id, self._sink = metrics, request_id, sink
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: type | None, error: BaseException | None, trace: object) -> bool:
+        if error is None or isinstance(error, ClientGone):
+            return True
+        if isinstance(error, ApiError):
+            self._metrics.count_error(error)
+            await self._sink.fail(error)
+        elif isinstance(error, asyncio.CancelledError):
+            await self._sink.fail(shutting_down())
+        elif isinstance(error, Exception):
+            logger.error("the inference path failed", exc_info=error, extra={"request_id": self._request_id})
+            await self._sink.fail(internal_error())
+        return isinstance(error, Exception)
 
 
 def _time_limit(block: Interruptible, seconds: float | None) -> contextlib.AbstractContextManager[object]:
