@@ -20,7 +20,7 @@ PATIENCE_SECONDS = 5
 async def adapt(
     request: PreparedRequest, endpoint: Endpoint, server: Server, priority: int
 ) -> tuple[str, bytes]:
-    """Returns the path and the body to send."""
+    """Returns the path and the body to send. An empty body is sent as a GET."""
     model = request.model.served_name
     rests_on_probe = request.salt and endpoint.name in LLAMACPP.needs_probe
     if not server.was_reached and (rests_on_probe or not server.is_identified):
@@ -38,6 +38,8 @@ async def adapt(
         request.as_chat = endpoint.can_go_as_chat and not await _is_proved_isolated(model, endpoint, server)
         await _require_isolation(request, "chat" if request.as_chat else endpoint.name, server)
     path, body = endpoint.for_engine(request)
+    if not body:
+        return path, body
     return path, b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
 
 

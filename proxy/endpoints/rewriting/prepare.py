@@ -24,10 +24,19 @@ REMOVED_FIELDS = frozenset({
 
 
 def prepare(
-    raw: bytes, endpoint: Endpoint, caller: Caller, catalogue: Catalogue, limits: Limits, isolation: Isolation
+    raw: bytes,
+    endpoint: Endpoint,
+    caller: Caller,
+    catalogue: Catalogue,
+    limits: Limits,
+    isolation: Isolation,
+    url_model: str = "",
 ) -> PreparedRequest:
+    """`url_model` is the model that the base URL names, if it names one."""
     body = parse(raw)
-    asked_model = body.get("model", "")
+    asked_model = body.get("model") or url_model
+    if url_model:
+        _require_same_model(asked_model, find_model(url_model, caller, catalogue), catalogue)
     model = _model_for(asked_model, caller, catalogue)
     batch = model.service_class == "batch" or body.get("service_tier") == "flex"
 
@@ -72,3 +81,11 @@ def _model_for(name: object, caller: Caller, catalogue: Catalogue) -> Model:
             "model", '"model" is required, as a string. GET /v1/models lists those that you may use.'
         )
     return find_model(name, caller, catalogue)
+
+
+def _require_same_model(name: object, of_url: Model, catalogue: Catalogue) -> None:
+    """Otherwise a client could send one model the token IDs of another."""
+    if not isinstance(name, str) or catalogue.model_names.get(name) != of_url.name:
+        raise invalid(
+            "model", f'This base URL serves only "{of_url.name}". Send that as "model", or leave "model" out.'
+        )
