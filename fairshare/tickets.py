@@ -78,6 +78,8 @@ class Reason(StrEnum):
     NO_SERVER = "no_server"
     # Given by a replica that cannot reach Redis, never by the scheduler.
     CUT_OFF = "cut_off"
+    # Given by a gateway that has been told to stop.
+    STOPPING = "stopping"
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,6 +98,10 @@ class Gateway:
             return "the budgets cannot be read from the database"
         return self.redis.problem() if self.redis else None
 
+    def stop_admitting(self) -> None:
+        """Waiters get a 503 that they can retry elsewhere, and no attempt starts. Running ones go on."""
+        self.dispatcher.stop_admitting()
+
     async def stop(self) -> None:
         # A recount corrects the spend in Redis too.
         await self.unrecorded.finish_recounts()
@@ -126,6 +130,7 @@ class Gateway:
             unrecorded=self.unrecorded,
             metrics=self._metrics,
             clock=self.clock,
+            latest=lambda: self.pipeline.parts,
         )
         self.pipeline = Pipeline(parts)
         self._publish_catalogue()

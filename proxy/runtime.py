@@ -96,6 +96,11 @@ async def _reconcile_roles() -> None:
         logger.error("provisioned roles may be out of date until the next reload: %s", error)
 
 
+def stop_admitting() -> None:
+    if running:
+        running.stop_admitting()
+
+
 async def stop() -> None:
     global running
     if running:

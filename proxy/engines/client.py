@@ -137,7 +137,7 @@ class UpstreamClient:
             "x-vllm-priority": str(priority),
             "x-request-id": request_id,
         }
-        return await self.client.send("POST", path, headers | _credentials(self.key), body)
+        return await self.client.send("POST" if body else "GET", path, headers | _credentials(self.key), body)
 
 
 def _credentials(key: str | None) -> dict[str, str]:

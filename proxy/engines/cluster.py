@@ -1,15 +1,18 @@
 """Keeps a `Server`, with its connections and its health checks, for each server in the catalogue."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Model
-from llmflow.core.config.secrets import read_secret
+from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.jobs import Job, JobRunner
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient, UpstreamClient
 from proxy.engines.servers import Server
+
+logger = logging.getLogger(__name__)
 
 # By the model's name and the server's base URL.
 EngineKeys = dict[tuple[str, str], str | None]
@@ -37,6 +40,7 @@ class Cluster:
         self._health_checks: list[Job] = []
 
     def configure(self, catalogue: Catalogue, keys: EngineKeys, config: Config) -> None:
+        self._catalogue, self._keys, self._config = catalogue, keys, config
         before = set(self.servers.values())
         self.servers = {url: self._server(entry, config) for url, entry in catalogue.servers.items()}
         for gone in before.difference(self.servers.values()):
@@ -76,6 +80,8 @@ class Cluster:
         self._health_checks = [
             Job("check-servers", server.check, interval, at_start=True) for server in self.servers.values()
         ]
+        if vault := self._config.vault:
+            self._health_checks.append(Job("read-engine-keys", self._read_keys, min(vault.cache_ttl, 10)))
         self._jobs.start(*self._health_checks)
 
     def close(self) -> None:
@@ -83,6 +89,16 @@ class Cluster:
             server.forget_probes()
         for client in self._clients.values():
             client.close()
+
+    async def _read_keys(self) -> None:
+        """Vault is asked only once `cache_ttl` has passed. A reload cancels this, so nothing stale is set."""
+        try:
+            keys = await asyncio.to_thread(read_engine_keys, self._catalogue, self._config)
+        except SecretError as error:
+            logger.warning("the engines' keys stay as they were: %s", error)
+            return
+        if keys != self._keys:
+            self.configure(self._catalogue, keys, self._config)
 
     def _server(self, entry: ServerEntry, config: Config) -> Server:
         url = entry.base_url

@@ -10,6 +10,7 @@ from proxy.engines.connection import Response
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.pipeline.blame import Blame
 from proxy.pipeline.interrupts import IdleTimer, Interruptible
+from proxy.pipeline.refit import refit
 from proxy.pipeline.relay import Relay
 from proxy.pipeline.running import RunningRequest
 from proxy.pipeline.stream import OutgoingStream
@@ -23,7 +24,7 @@ class Attempts:
 
     def __init__(self, running: RunningRequest, ticket: TicketHolder, stream: OutgoingStream) -> None:
         self._running, self._ticket, self._stream, self._blame = running, ticket, stream, Blame()
-        parts = running.parts
+        parts = self._fitted_to = running.parts
         self._config, self._clock, self._metrics = parts.config, parts.clock, parts.dispatcher.metrics
 
     async def run(self) -> bytes:
@@ -56,7 +57,18 @@ class Attempts:
             seconds = self._clock() - asked_at if waits else 0.0
             self._running.note_wait(seconds)
             self._metrics.count_wait(self._running.record, seconds)
-        self._assignment = self._ticket.assignment()
+        if self._running.parts.latest() is not self._fitted_to and self._follow_reload():
+            await self._wait_for_slots()
+        else:
+            self._assignment = self._ticket.assignment()
+
+    def _follow_reload(self) -> bool:
+        """Says whether the request has to wait again, since its model is now another or elsewhere."""
+        running, prepared = self._running, self._running.prepared
+        parts = self._fitted_to = running.parts.latest()
+        refit(prepared, running.request.endpoint, self._ticket.caller, parts)
+        running.record.model, running.record.pool = prepared.model.name, prepared.model.pool
+        return self._ticket.move(*parts.dispatcher.place_of(prepared.model))
 
     async def _attempt(self) -> bytes:
         running, assignment = self._running, self._assignment

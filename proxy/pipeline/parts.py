@@ -28,3 +28,5 @@ class Parts:
     unrecorded: Unrecorded
     metrics: RequestMetrics
     clock: Callable[[], float]
+    # Gives the parts as they are now, to which a request is fitted before each attempt.
+    latest: Callable[[], "Parts"]

@@ -1,18 +1,21 @@
 """Keeps a queue for each pool in the catalogue."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry
 
 from accounts.callers import Caller
 from accounts.models.names import NO_RENAMES, Names
 from budgets.ledger.history import decayed_usage
+from fairshare.usage import DecayedUsage
 from llmflow.core.config import Config
+from llmflow.core.config.schema import Model
 from llmflow.core.db.queries import run_query
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.catalogue import Catalogue
+from proxy.engines.client import UpstreamClient
 from proxy.engines.cluster import Cluster
-from proxy.errors import unavailable
+from proxy.errors import shutting_down, unavailable
 from proxy.limits.counters import Counters
 from proxy.limits.redis_counters import RedisCounters
 from proxy.models import SLOT_SECONDS
@@ -30,7 +33,11 @@ class Dispatcher:
         self._cluster, self._counters, self._clock = cluster, counters, clock
         self.pools: dict[str, PoolQueue] = {}
         self._names = NO_RENAMES
+        # A pool that leaves the catalogue stays here, so that it can return with its usage and its slots.
         self._by_first_name: dict[str, PoolQueue] = {}
+        # The ledger's usage of pools that had left the catalogue before this process started.
+        self._absent_usage: dict[str, DecayedUsage] = {}
+        self._is_stopping = False
         self.history = ShareHistory(self._slot_seconds)
         self.metrics = QueueMetrics(registry)
         registry.register(SchedulingCollector(self.pools))
@@ -40,7 +47,7 @@ class Dispatcher:
         self._catalogue, self._config, names, queues = catalogue, config, self._names, self._by_first_name
         pools = {names.first("pool", name): pool for name, pool in catalogue.pools.items()}
         for gone in queues.keys() - pools.keys():
-            queues.pop(gone).withdraw()
+            queues[gone].withdraw()
         self.pools.clear()
         for first_name, pool in pools.items():
             servers = [self._cluster.servers[entry.base_url] for entry in catalogue.servers_in(pool.name)]
@@ -51,6 +58,8 @@ class Dispatcher:
             else:
                 queues[first_name] = PoolQueue(pool, servers, config, self._clock, names)
             self.pools[pool.name] = queues[first_name]
+            if usage := self._absent_usage.pop(first_name, None):
+                queues[first_name].restore_usage(usage.totals(self._clock()))
 
     def follow_renames(self, names: Names) -> None:
         self._names = names
@@ -58,17 +67,31 @@ class Dispatcher:
 
     async def load_usage(self, half_life: float) -> None:
         for (pool, org), usage in (await run_query(decayed_usage, half_life)).items():
-            self.charge(pool, org, usage)
+            if (first_name := self._names.first("pool", pool)) in self._by_first_name:
+                self.charge(pool, org, usage)
+            else:
+                absent = self._absent_usage.setdefault(first_name, DecayedUsage(half_life))
+                absent.charge(self._names.first("org", org), usage, self._clock())
+
+    def stop_admitting(self) -> None:
+        self._is_stopping = True
+        for queue in self._by_first_name.values():
+            queue.stop_admitting()
 
     def close(self) -> None:
-        for queue in self.pools.values():
+        for queue in self._by_first_name.values():
             queue.stop_timer()
 
     def ticket_for(self, caller: Caller, request: PreparedRequest) -> TicketHolder:
-        if not (upstreams := self._cluster.upstreams_of(request.model)):
-            raise unavailable("no_healthy_upstream", "This model has just been moved or withdrawn.")
-        queue = self._by_first_name[self._names.first("pool", request.model.pool)]
+        queue, upstreams = self.place_of(request.model)
         return TicketHolder(queue, upstreams, caller, request, self.metrics)
+
+    def place_of(self, model: Model) -> tuple[PoolQueue, Mapping[str, UpstreamClient]]:
+        if self._is_stopping:
+            raise shutting_down()
+        if not (upstreams := self._cluster.upstreams_of(model)):
+            raise unavailable("no_healthy_upstream", "This model has just been moved or withdrawn.")
+        return self._by_first_name[self._names.first("pool", model.pool)], upstreams
 
     def charge(self, pool: str, org: str, usage: float) -> None:
         if queue := self._by_first_name.get(self._names.first("pool", pool)):

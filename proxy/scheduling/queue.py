@@ -8,14 +8,14 @@ import asyncio
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from accounts.models.names import NO_RENAMES, Names
 from fairshare.scheduler import Scheduler
 from fairshare.settings import Settings
 from fairshare.slot_time import SlotSeconds
 from fairshare.snapshot import Snapshot
-from fairshare.tickets import Decision, Ticket
+from fairshare.tickets import Decision, Reason, Refusal, Ticket
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Pool
 from proxy.engines.catalogue import ServerEntry
@@ -45,6 +45,7 @@ class PoolQueue:
         # By address, which is how the scheduler and the other replicas know a server.
         self.servers: dict[str, Server] = {}
         self.tokens_in_flight: Counter[str] = Counter()
+        self.is_stopping = False
         self._clock = clock
         self._scheduler = self.scheduler_class(settings_of(pool, servers, config, names), clock())
         self._listeners: dict[Ticket, Listener] = {}
@@ -60,6 +61,12 @@ class PoolQueue:
 
     def withdraw(self) -> None:
         self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
+
+    def stop_admitting(self) -> None:
+        """Wakes every waiter, which then leaves the queue. A request that is running pays no heed."""
+        self.is_stopping = True
+        for ticket, listener in self._listeners.items():
+            listener(Refusal(ticket, Reason.STOPPING))
 
     def _adopt(self, settings: Settings, servers: Collection[Server]) -> None:
         for former in self.servers.values():
@@ -85,6 +92,11 @@ class PoolQueue:
 
     def charge(self, org: str, usage: float) -> None:
         self._scheduler.charge(org, usage, self._clock())
+
+    def restore_usage(self, usage: Mapping[str, float]) -> None:
+        """For usage from the ledger, which every replica has read."""
+        for org, amount in usage.items():
+            self._scheduler.charge(org, amount, self._clock())
 
     def snapshot(self) -> Snapshot:
         """Under the current names."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -66,10 +66,6 @@ class RedisQueue(PoolQueue):
         self._redis.on_renewal.append(self._on_renewal)
         self._send_again()
 
-    def withdraw(self) -> None:
-        super().withdraw()
-        self._redis.on_renewal.remove(self._on_renewal)
-
     def submit(self, ticket: Ticket, listener: Listener, wanted_hold: WantedHold) -> None:
         self._retract(ticket)
         self._local[ticket] = _LocalTicket(f"{self._redis.replica}/{next(_numbers)}", wanted_hold)
@@ -93,6 +89,10 @@ class RedisQueue(PoolQueue):
             "charge", self.first_name, org, float(usage), self._scheduler.settings.half_life
         ):
             super().charge(org, usage)
+
+    def restore_usage(self, usage: Mapping[str, float]) -> None:
+        super().restore_usage(usage)
+        self._send_again()
 
     def drain_slot_seconds(self) -> dict[str, SlotSeconds]:
         """Every replica counts the whole pool's slot-seconds, so only one may report them."""

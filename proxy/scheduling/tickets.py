@@ -11,7 +11,7 @@ from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Tick
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.client import UpstreamClient
 from proxy.engines.servers import Server
-from proxy.errors import ApiError, redis_unavailable, unavailable
+from proxy.errors import ApiError, redis_unavailable, shutting_down, unavailable
 from proxy.scheduling.metrics import QueueMetrics
 from proxy.scheduling.queue import PoolQueue, WantedHold
 
@@ -53,6 +53,7 @@ class TicketHolder:
         metrics: QueueMetrics,
     ) -> None:
         self._queue, self._upstreams, self._metrics = queue, upstreams, metrics
+        self.caller = caller
         self._ticket = Ticket(
             org=queue.names.first("org", caller.org),
             team=queue.names.first("team", caller.team),
@@ -77,8 +78,20 @@ class TicketHolder:
         self._count_tokens(0)
         self._queue.finish(self._ticket)
 
+    def move(self, queue: PoolQueue, upstreams: Mapping[str, UpstreamClient]) -> bool:
+        """Follows its model to a new name or pool. Says whether it did, and so has to `ask` again."""
+        if upstreams is self._upstreams:
+            return False
+        self.__exit__()
+        if queue is not self._queue:
+            self._ticket.arrival = 0
+        self._queue, self._upstreams, self._ticket.servers = queue, upstreams, upstreams
+        return True
+
     def ask(self, wanted_hold: WantedHold) -> bool:
         """Asks for slots, giving up any that it holds. Says whether it has to `wait`."""
+        if self._queue.is_stopping:
+            raise shutting_down()
         self._count_tokens(0)
         self._decision, self._is_reclaimed = None, False
         self._queue.submit(self._ticket, self._on_decision, wanted_hold)
@@ -92,6 +105,9 @@ class TicketHolder:
         """The scheduler's decision. If that is a refusal, it is raised."""
         decision = self._decision
         assert decision is not None
+        # Whatever the decision: a waiter that leaves may free slots for one that has yet to wake.
+        if self._queue.is_stopping:
+            raise shutting_down()
         if isinstance(decision, Refusal):
             org = self._queue.names.current("org", self._ticket.org)
             self._metrics.count_refusal(self._queue.name, org, decision.reason)
@@ -106,6 +122,8 @@ class TicketHolder:
 
     def begin_attempt(self, interrupt: Callable[[Exception], None]) -> None:
         """From now on, a reclaim calls `interrupt` with `Reclaimed`."""
+        if self._queue.is_stopping:
+            raise shutting_down()
         if self._is_reclaimed:
             raise Reclaimed
         self._interrupt = interrupt

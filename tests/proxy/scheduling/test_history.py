@@ -92,3 +92,18 @@ async def test_decayed_usage_and_the_ranks_that_follow_survive_a_restart(start_g
     assert gateway.metric("llmflow_fairshare_usage", org="north") == pytest.approx(40_000e-9, rel=0.01)
     (main,) = (await gateway.admin("GET", "fairshare")).json()["data"]
     assert {org["org"]: org["rank"] for org in main["orgs"]} == {"north": 1, "south": 0}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_pool_that_is_removed_and_added_again_keeps_its_usage(
+    start_gateway, engine, configure, restarts
+):
+    parts, without = (pool(), model(engine.url)), 'removed {\npools = ["main"]\nmodels = ["chat"]\n}'
+    gateway = await start_gateway(*parts)
+    await gateway.chat()
+    await gateway.gateway.reload(configure(without))
+    gateway = await start_gateway(without) if restarts else gateway
+    assert gateway.metric("llmflow_fairshare_usage") == 0
+    await gateway.gateway.reload(configure(*parts))
+    assert gateway.metric("llmflow_fairshare_usage", org="north") == pytest.approx(40_000e-9, rel=0.01)
+    assert (await gateway.chat()).status == 200

@@ -1,0 +1,36 @@
+"""Brings a request that has not yet been answered up to date with a reload."""
+
+from accounts.callers import Caller
+from proxy.endpoints import Endpoint
+from proxy.endpoints.prepared import PreparedRequest
+from proxy.endpoints.rewriting.media import screen_media
+from proxy.endpoints.rewriting.parsing import encode, parse
+from proxy.endpoints.rewriting.prepare import find_model
+from proxy.pipeline.parts import Parts
+
+
+def refit(request: PreparedRequest, endpoint: Endpoint, caller: Caller, parts: Parts) -> None:
+    """Does again, in place, the rewriting that rests on the file. Raises what a new request would get.
+
+    The client's own body is gone by now. So an output limit can only fall, which its advance still covers.
+    """
+    was, model = request.model, parts.catalogue.model(request.asked_model)
+    if model is None or was.name not in (model.name, *model.aliases):
+        # Only now are the rights looked at again: after a rename, the caller's list holds the former name.
+        model = find_model(request.asked_model, caller, parts.catalogue)
+    scope = None if model.shared_cache else parts.isolation.scope_of(caller)
+    salt, work, cap = scope.salt if scope else None, request.work, model.max_output_tokens
+    is_over_cap = cap and work.generates and (work.max_tokens is None or work.max_tokens > cap)
+    is_same = (model.served_name, model.media_hosts, salt) == (was.served_name, was.media_hosts, request.salt)
+    if request.body and (is_over_cap or not is_same):
+        body = parse(request.body)
+        body["model"] = model.served_name
+        if is_over_cap:
+            body["max_output_tokens" if endpoint.name == "responses" else "max_tokens"] = cap
+            work.max_tokens = cap
+        contents = [body.get(field) for field in endpoint.content_fields]
+        screen_media(contents, model, None if salt == request.salt else scope)
+        if scope:
+            body.pop("cache_prompt", None)
+        request.body = encode(body)
+    request.model, request.salt = model, salt
