@@ -62,6 +62,11 @@ def network_not_allowed() -> ApiError:
     return ApiError(403, "network_not_allowed", WRONG_NETWORK)
 
 
+def no_websocket() -> ApiError:
+    """With this status a client falls back to HTTP at once. After any other it tries again."""
+    return ApiError(426, "websocket_not_supported", "The inference API has no WebSockets. Use POST.")
+
+
 def redis_unavailable() -> ApiError:
     return unavailable("redis_unavailable", "The gateway cannot reach the limits that its replicas share.")
 

@@ -20,6 +20,7 @@ from proxy.declared.apply import MasterKeyWatch, apply
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, EngineKeys, read_engine_keys
+from proxy.limits import memory
 from proxy.limits.budgets import Budgets
 from proxy.limits.estimates import TokenRates
 from proxy.limits.local_counters import LocalCounters
@@ -77,7 +78,7 @@ class Gateway:
             await self.redis.start()
         self.cluster.start_health_checks(self.config.health.interval)
         self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
-        self.jobs.start(self.unrecorded.job)
+        self.jobs.start(self.unrecorded.job, memory.job())
         self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
         self.jobs.start(MasterKeyWatch().job, upkeep.job())
 

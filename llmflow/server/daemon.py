@@ -35,6 +35,8 @@ class Hooks(NamedTuple):
     ready: Callable[[], object]
     reload: Callable[[], Awaitable[object]]
     stop: Callable[[], Awaitable[object]]
+    # Called as the grace period begins.
+    drain: Callable[[], object] = lambda: None
 
 
 def run(application: Any, listener: socket.socket, hooks: Hooks) -> None:
@@ -99,6 +101,7 @@ class GatewayServer(Server):
         """The port stays open meanwhile, so that /healthz and new requests are told 503."""
         grace = config.current().shutdown_grace
         logger.info("stopping; running requests have %g s to finish", grace)
+        self._hooks.drain()
         self.open_connections.drain()
         await self._wait_for_answers(grace)
         if tasks := self._running_tasks():

@@ -2,21 +2,36 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
+from typing import Any, Protocol
 
-from accounts import credentials
+from accounts.callers import Caller
 from llmflow.core.addresses import client_address, proxy_headers
 from llmflow.core.config import Config
 from llmflow.core.request_ids import new_request_id
 from proxy.errors import ApiError, ClientGone, body_too_large
+from proxy.http.body import ArrivingBody
+from proxy.http.key_headers import find_secret
+from proxy.limits import memory
+from proxy.pipeline.interrupts import Interruptible
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Any], Awaitable[None]]
 
-# The ASGI extension of a server that calls the application only once it has the whole body.
+# The ASGI extension of a server that offers an `Arrival`, under the key "arrival".
+ARRIVAL = "llmflow.arrival"
 BODY_HAS_ARRIVED = "llmflow.body_has_arrived"
+
+
+class Arrival(Protocol):
+    """A request as the server sees it."""
+
+    # Whether one `receive` will give all the rest of the body, without waiting.
+    body_has_arrived: bool
+
+    def count_against(self, holder: memory.Holder) -> None:
+        """Says whose the connection and its buffers are."""
 
 
 class AsgiRequest:
@@ -24,38 +39,62 @@ class AsgiRequest:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.id, self.config, self._receive = new_request_id(), config, receive
-        self._body_has_arrived = BODY_HAS_ARRIVED in scope.get("extensions", ())
+        extension = scope.get("extensions", {}).get(ARRIVAL)
+        self._arrival: Arrival | None = extension and extension["arrival"]
         self._headers: list[tuple[bytes, bytes]] = scope["headers"]
-        peer = (scope.get("client") or [""])[0]
-        self.client = client_address(peer, proxy_headers(self._headers), config.trusted_proxies)
+        peer, relayed = (scope.get("client") or [""])[0], proxy_headers(self._headers)
+        self.client = client_address(peer, relayed, config.trusted_proxies)
+        self.holder = memory.holder_at(self.client)
+        if relayed and self._arrival:
+            self._arrival.count_against(self.holder)
 
     def header(self, name: bytes, encoding: str = "latin-1") -> str:
         return b",".join([value for key, value in self._headers if key == name]).decode(encoding, "replace")
 
     @property
     def secret(self) -> str:
-        return credentials.bearer_token(self.header(b"authorization")) or self.header(b"x-api-key")
+        return find_secret(self._headers)
 
     @property
     def tags(self) -> str:
         name = self.config.tags.header
         return self.header(name.lower().encode(), "utf-8") if name else ""
 
-    async def read_body(self) -> bytes:
-        limits = self.config.limits
-        try:
-            async with asyncio.timeout(None if self._body_has_arrived else limits.read_timeout):
-                return await self._read_pieces(limits.max_body_bytes)
-        except TimeoutError:
-            raise ApiError(408, "request_timeout", "The request did not arrive in time.") from None
+    @property
+    def asks_for_websocket(self) -> bool:
+        """A reverse proxy may have dropped `Upgrade`, but it passes the handshake's other headers on."""
+        if self.method != "GET":
+            return False
+        return "websocket" in self.header(b"upgrade").lower() or bool(self.header(b"sec-websocket-key"))
 
-    async def _read_pieces(self, limit: int) -> bytes:
-        pieces, size = [], 0
-        while True:
-            if (message := await self._receive())["type"] == "http.disconnect":
-                raise ClientGone
-            pieces.append(message.get("body", b""))
-            if (size := size + len(pieces[-1])) > limit:
-                raise body_too_large(limit)
-            if not message.get("more_body"):
-                return b"".join(pieces)
+    def belongs_to(self, caller: Caller) -> None:
+        """From now on, what it holds counts against the caller's key and not its address."""
+        self.holder = memory.holder_of(caller)
+        if self._arrival:
+            self._arrival.count_against(self.holder)
+
+    async def read_body(self) -> bytes:
+        """The body is in the account of memory while it arrives. After that, whoever keeps it claims it."""
+        limits, encoding = self.config.limits, self.header(b"content-encoding")
+        if self._arrival and self._arrival.body_has_arrived and not encoding:
+            whole, _ = await self._next_piece()
+            if len(whole) > limits.max_body_bytes:
+                raise body_too_large(limits.max_body_bytes)
+            return whole
+        with Interruptible() as block, memory.Claim(memory.account, self.holder, block.interrupt) as claim:
+            body = ArrivingBody(self.header(b"content-length"), encoding, limits.max_body_bytes, claim)
+            try:
+                async with asyncio.timeout(limits.read_timeout):
+                    has_more = True
+                    while has_more:
+                        piece, has_more = await self._next_piece()
+                        await body.add(piece)
+                        del piece  # Or a paused upload would hold it twice.
+            except TimeoutError:
+                raise ApiError(408, "request_timeout", "The request did not arrive in time.") from None
+            return body.whole()
+
+    async def _next_piece(self) -> tuple[bytes, bool]:
+        if (message := await self._receive())["type"] == "http.disconnect":
+            raise ClientGone
+        return message.get("body", b""), message.get("more_body", False)

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+Error = TypeVar("Error", bound=BaseException)
 
 
 class Interruptible:
@@ -25,9 +27,24 @@ class Interruptible:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         task, self._task = self._task, None
-        # If the task was also cancelled from further out, that cancellation goes on.
-        if task and self._reason and task.uncancel() == 0 and kind is asyncio.CancelledError:
-            raise self._reason from None
+        try:
+            # If the task was also cancelled from further out, that cancellation goes on.
+            if task and self._reason and task.uncancel() == 0 and kind is asyncio.CancelledError:
+                raise self._reason from None
+        finally:
+            # Its traceback leads back here, and the cycle would keep a request's body.
+            self._reason = None
+
+
+def without_frames(error: Error) -> Error:
+    """Lets go of the calls that this error ended, and so of what they were holding, such as a body.
+
+    A call that names the error is in a cycle with it, and would last until the garbage collector ran.
+    """
+    each: BaseException | None = error
+    while each:
+        each.__traceback__, each = None, each.__context__
+    return error
 
 
 class IdleTimer:

@@ -1,11 +1,13 @@
 """The two things that the pipeline is given besides a caller: a request, and a sink for its answer."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from llmflow.core.addresses import IPAddress
 from proxy.endpoints import Endpoint
 from proxy.errors import ApiError
+from proxy.limits import memory
 
 
 @dataclass(slots=True, kw_only=True)
@@ -17,6 +19,23 @@ class Request:
     arrived_at: float
     # The tags that the client chose, separated by commas.
     tags: str = ""
+    # The model that the base URL names, if it names one.
+    url_model: str = ""
+    # Where it came from, for the caller's allowlists.
+    client: IPAddress | None = None
+    # For its body and its answer. The pipeline says whose it is, and gives it back.
+    claim: memory.Claim = field(default_factory=lambda: memory.Claim(memory.account, memory.holder_at(None)))
+    _body_bytes: int = 0
+
+    def hold_body(self, size: int) -> None:
+        """Like `hold_answer`, this raises a refusal if the account of memory has no room."""
+        self._body_bytes, self.claim.stage = size, memory.Stage.WAITING
+        self.claim.resize(size)
+
+    def hold_answer(self, size: int, stage: memory.Stage = memory.Stage.RUNNING) -> None:
+        """Takes the size of all that is now kept of the answer, which is 0 as an attempt begins."""
+        self.claim.stage = stage
+        self.claim.resize(self._body_bytes + size)
 
 
 class Sink(Protocol):

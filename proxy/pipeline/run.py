@@ -5,10 +5,12 @@ import contextlib
 import logging
 
 from accounts.callers import Caller
+from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.prepare import prepare
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
+from proxy.limits import memory
 from proxy.pipeline.attempts import Attempts
-from proxy.pipeline.interrupts import IdleTimer, Interruptible
+from proxy.pipeline.interrupts import IdleTimer, Interruptible, without_frames
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
@@ -24,24 +26,48 @@ class Pipeline:
 
     async def run(self, caller: Caller, request: Request, sink: Sink) -> None:
         """However the request ends, it leaves one record, and the sink gets its answer or its error."""
-        parts, limits = self.parts, self.parts.config.limits
         async with self.reporting_errors(request.id, sink):
-            async with RunningRequest(parts, caller, request, sink) as running:
-                raw = await request.read_body()
-                await running.admit(
-                    prepare(raw, request.endpoint, caller, parts.catalogue, limits, parts.isolation)
-                )
-                del raw  # The prepared request has its own copy, and a stream can run for minutes.
+            try:
+                with request.claim as claim:
+                    claim.move_to(memory.holder_of(caller))
+                    last, streamed = await self._answer(caller, request, sink)
+                    # The record is written by now, so a crash cannot leave a whole answer unbilled.
+                    with Interruptible() as sending:
+                        claim.give_way = sending.interrupt
+                        claim.resize(len(last))
+                        await sink.finish(last, streamed=streamed)
+            except (ApiError, ClientGone) as error:
+                # The client may be slow to take its error, and the body is no longer in the account.
+                raise without_frames(error) from None
+
+    async def _answer(self, caller: Caller, request: Request, sink: Sink) -> tuple[bytes, bool]:
+        """Returns what is left to send, and whether it ends a stream. The body lasts as long as this call."""
+        parts, limits = self.parts, self.parts.config.limits
+        async with RunningRequest(parts, caller, request, sink) as running:
+            with Interruptible() as block:
+                request.claim.give_way = block.interrupt
+                await running.admit(await self._prepare(caller, request))
                 with (
-                    Interruptible() as block,
                     _time_limit(block, limits.max_request_duration),
                     OutgoingStream(sink, limits.heartbeat) as stream,
                     parts.dispatcher.ticket_for(caller, running.prepared) as ticket,
                 ):
                     sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
                     last = await Attempts(running, ticket, stream).run()
-            # The record is written by now, so a crash cannot leave a whole answer unbilled.
-            await sink.finish(last, streamed=running.prepared.work.stream)
+                request.hold_answer(len(last), memory.Stage.ANSWERED)
+                # Nothing may interrupt the writing of the record.
+                request.claim.give_way = None
+        return last, running.prepared.work.stream
+
+    async def _prepare(self, caller: Caller, request: Request) -> PreparedRequest:
+        """The body as it was sent lasts only as long as this call. The prepared request has its own."""
+        parts, raw = self.parts, await request.read_body()
+        request.hold_body(len(raw))
+        prepared = prepare(
+            raw, request.endpoint, caller, parts.catalogue, parts.config.limits, parts.isolation
+        )
+        request.hold_body(len(prepared.body))
+        return prepared
 
     def reporting_errors(self, request_id: str, sink: Sink) -> "_ErrorReport":
         """Gives the sink whatever error ends the block."""

@@ -12,6 +12,8 @@ class Limits(Section):
     max_body_bytes: int = attribute(values.whole(1, 1 << 30), 8 << 20)
     max_header_bytes: int = attribute(values.whole(256, 1 << 24), 64 << 10)
     max_response_bytes: int = attribute(values.whole(1), 64 << 20)
+    max_memory_bytes: int = attribute(values.whole(1), 384 << 20)
+    max_connections: int = attribute(values.whole(1), 10_000)
     max_sequences: int = attribute(values.whole(1, 1 << 20), 128)
     read_header_timeout: float = attribute(values.duration, "10s")
     read_timeout: float = attribute(values.duration, "60s")

@@ -1,0 +1,58 @@
+"""Gathers a request's body, unpacked, within its limit and the account of memory."""
+
+import asyncio
+import io
+import zlib
+
+from proxy.errors import ApiError, body_too_large, invalid
+from proxy.limits.memory import Claim
+
+_PACKED = ("gzip", "x-gzip", "deflate")
+# Tells gzip's header from that of deflate.
+_EITHER_HEADER = zlib.MAX_WBITS | 32
+# So much is unpacked before the streams get a turn.
+STEP_BYTES = 256 * 1024
+
+
+class ArrivingBody:
+    def __init__(self, declared_length: str, encoding: str, limit: int, claim: Claim) -> None:
+        """Refuses what the headers already rule out, so that the client need not send it."""
+        if declared_length.isdecimal() and float(declared_length) > limit:
+            raise body_too_large(limit)
+        self._encoding = encoding.strip().lower()
+        if self._encoding not in ("", "identity", *_PACKED):
+            message = f"Content-Encoding {encoding[:40]!r} is not supported. Send the body plain, or as gzip."
+            raise ApiError(415, "unsupported_encoding", message, quotes_request=True)
+        self._unpacker = zlib.decompressobj(_EITHER_HEADER) if self._encoding in _PACKED else None
+        self._limit, self._claim = limit, claim
+        self._content, self._received_bytes = io.BytesIO(), 0
+
+    async def add(self, piece: bytes) -> None:
+        self._received_bytes += len(piece)
+        if not self._unpacker:
+            self._keep(piece)
+            return
+        while piece:
+            if self._unpacker.eof:  # gzip may be several members, one after another.
+                self._unpacker = zlib.decompressobj(_EITHER_HEADER)
+            try:
+                self._keep(self._unpacker.decompress(piece, STEP_BYTES), besides=len(piece))
+            except zlib.error:
+                raise self._damaged() from None
+            if piece := self._unpacker.unconsumed_tail or self._unpacker.unused_data:
+                await asyncio.sleep(0)
+
+    def whole(self) -> bytes:
+        if self._unpacker and self._received_bytes and not self._unpacker.eof:
+            raise self._damaged()
+        return self._content.getvalue()
+
+    def _keep(self, data: bytes, besides: int = 0) -> None:
+        size = self._content.tell() + len(data)
+        if max(size, self._received_bytes) > self._limit:
+            raise body_too_large(self._limit)
+        self._claim.resize(size + besides)
+        self._content.write(data)
+
+    def _damaged(self) -> ApiError:
+        return invalid(None, f"Content-Encoding says {self._encoding}, but the body is not, or is cut short.")
