@@ -24,7 +24,7 @@ LATEST_TIME = 221_845_392_000
 
 _TYPES = {field.name: get_args(field.type) or (field.type,) for field in fields(Record)}
 _TYPES["finished_at"] = (float, int)
-_AMOUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost", "usage")
+_AMOUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost", "usage", "count")
 _OUTCOMES = frozenset(Outcome.values)
 
 

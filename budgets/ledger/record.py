@@ -41,3 +41,5 @@ class Record:
     cost: int = 0
     estimated: bool = False
     usage: int = 0
+    # The requests that it stands for. In a flood, alike ones that cost nothing share one record.
+    count: int = 1

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from operator import add, attrgetter
 from typing import Any
@@ -84,7 +85,9 @@ def _insert(table: type[models.Model], columns: Sequence[str], rows: list[Any], 
 def _by_hour(records: list[Record]) -> Totals:
     totals: Totals = {}
     for record in records:
-        _add(totals, (record.finished_at // HOUR * HOUR, *_dimensions_of(record)), _amounts(record))
+        # Without a pool, the model's name is one that the client made up, and each would add rows for good.
+        known = record if record.pool else replace(record, model="")
+        _add(totals, (record.finished_at // HOUR * HOUR, *_dimensions_of(known)), _amounts(record))
     return totals
 
 
@@ -105,7 +108,8 @@ def _amounts(record: Record) -> tuple[int, ...]:
     refused = record.outcome == Outcome.REFUSED
     failed = record.outcome in (Outcome.FAILED, Outcome.PARTIAL)
     tokens = (record.prompt_tokens or 0, record.completion_tokens or 0, record.cached_tokens or 0)
-    return (int(not refused), int(refused), int(failed), int(record.estimated), *tokens, record.cost)
+    counts = (record.count * applies for applies in (not refused, refused, failed, record.estimated))
+    return (*counts, *tokens, record.cost)
 
 
 def _scope_spend(records: list[Record]) -> dict[tuple[Any, ...], list[int]]:
