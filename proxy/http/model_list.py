@@ -11,18 +11,39 @@ from proxy.endpoints.rewriting.prepare import find_model
 from proxy.gateway import Gateway
 from proxy.http.request import AsgiRequest
 
-PATH = "/v1/models"
-
-# OpenAI's clients expect a creation time. The start of this process is the nearest that is known.
+# Clients expect a creation time. The start of this process is the nearest that is known.
 _CREATED = int(time.time())
+_CREATED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_CREATED))
 
 
-async def describe(gateway: Gateway, request: AsgiRequest, caller: Caller) -> bytes:
+def is_for_anthropic(request: AsgiRequest) -> bool:
+    return bool(request.header(b"anthropic-version"))
+
+
+def describe(gateway: Gateway, request: AsgiRequest, caller: Caller, name: str, *, is_entry: bool) -> bytes:
+    """With a name, only that model, and under that name."""
     catalogue = gateway.catalogue
-    if name := request.path.removeprefix(PATH).removeprefix("/"):
-        return orjson.dumps(_entry(find_model(name, caller, catalogue)) | {"id": name})
-    models = [_entry(model) for model in catalogue.models.values() if caller.may_use(model.name)]
-    return orjson.dumps({"object": "list", "data": models})
+    if name:
+        entries = [_entry(find_model(name, caller, catalogue)) | {"id": name}]
+    else:
+        entries = [_entry(model) for model in catalogue.models.values() if caller.may_use(model.name)]
+    listing: dict[str, Any] = {"object": "list", "data": entries}
+    if is_for_anthropic(request):
+        for entry in entries:
+            entry.update(_anthropic_fields(entry))
+        ids = [entry["id"] for entry in entries] or [None]
+        listing |= {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    return orjson.dumps(entries[0] if is_entry else listing)
+
+
+def _anthropic_fields(entry: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "model",
+        "display_name": entry["id"],
+        "created_at": _CREATED_AT,
+        "max_input_tokens": entry["context_length"],
+        "max_tokens": entry["max_output_tokens"],
+    }
 
 
 def _entry(model: Model) -> dict[str, Any]:

@@ -2,24 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
+from accounts.callers import Caller
 from llmflow.core import config
 from llmflow.core.addresses import is_within
 from proxy.endpoints import ENDPOINTS, error_format_for
-from proxy.errors import ApiError, network_not_allowed
+from proxy.endpoints.error_formats import ErrorFormat
+from proxy.endpoints.messages import ANTHROPIC
+from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
+from proxy.errors import ApiError, invalid, network_not_allowed
 from proxy.gateway import Gateway
-from proxy.http import cors, key_usage, model_list
+from proxy.http import cors, key_usage, model_list, routes
 from proxy.http.request import AsgiRequest, Receive, Scope, Send
 from proxy.http.sink import HttpSink
 from proxy.http.writers import DIRECT_WRITES, QueuedWriter
 from proxy.pipeline.request import Request
 
-# The GET routes, which the gateway answers itself.
-PAGES = {model_list.PATH: model_list.describe, key_usage.PATH: key_usage.describe}
-
 
 def handles(path: str) -> bool:
-    return path.startswith(("/v1/", "/v2/")) or path in ENDPOINTS
+    return path.startswith(("/v1/", "/v2/", "/models/")) or path == "/v1" or routes.find(path) is not None
 
 
 async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,7 +43,7 @@ async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) ->
 def _sink_for(request: AsgiRequest, scope: Scope, receive: Receive, send: Send) -> Iterator[HttpSink]:
     direct = scope.get("extensions", {}).get(DIRECT_WRITES)
     writer = direct["writer"] if direct else QueuedWriter(receive, send)
-    sink = HttpSink(writer, error_format_for(request.path), request.id)
+    sink = HttpSink(writer, _error_format(request), request.id)
     # Before anything can fail, so that a page can read even the earliest refusal.
     if origins := request.config.cors.origins:
         sink.headers |= cors.headers_for(request.header(b"origin"), origins)
@@ -52,31 +54,65 @@ def _sink_for(request: AsgiRequest, scope: Scope, receive: Receive, send: Send) 
             writer.close()
 
 
+def _error_format(request: AsgiRequest) -> ErrorFormat:
+    path = routes.canonical(request.path)
+    if path == routes.MODELS and model_list.is_for_anthropic(request):
+        return ANTHROPIC
+    return error_format_for(path)
+
+
 async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None:
-    arrived_at, path = gateway.clock(), request.path
+    arrived_at = gateway.clock()
     if not is_within(request.client, request.config.routes.inference.allow):
         raise network_not_allowed()
     if cors.is_preflight(request):
         await cors.answer_preflight(request, sink)
-    elif endpoint := ENDPOINTS.get(path):
-        _require_method(request, sink, "POST")
-        caller = await gateway.authenticator.authenticate(request.secret, request.client)
+        return
+    if not (route := routes.find(request.path)):
+        raise _unknown_endpoint()
+    endpoint = ENDPOINTS.get(route.path)
+    _require_method(request, sink, "POST" if endpoint else "GET")
+    caller = await gateway.authenticator.authenticate(request.secret, request.client)
+    model = route.model and _model_name(route.model, caller, gateway)
+    if route.path == routes.MODELS:
+        await sink.respond(200, model_list.describe(gateway, request, caller, model, is_entry=route.is_entry))
+    elif route.path == routes.USAGE:
+        await sink.respond(200, await key_usage.describe(gateway, request, caller))
+    elif endpoint or model:
         asked = Request(
             id=request.id,
-            endpoint=endpoint,
-            read_body=request.read_body,
+            endpoint=endpoint or TOKENIZER_INFO,
+            read_body=request.read_body if endpoint else partial(_no_fields, request),
             arrived_at=arrived_at,
             tags=request.tags,
+            url_model=model,
         )
         await gateway.pipeline.run(caller, asked, sink)
-    # A model's name may itself hold slashes.
-    elif describe := PAGES.get(model_list.PATH if path.startswith(f"{model_list.PATH}/") else path):
-        _require_method(request, sink, "GET")
-        caller = await gateway.authenticator.authenticate(request.secret, request.client)
-        await sink.respond(200, await describe(gateway, request, caller))
     else:
-        served = ", ".join([*ENDPOINTS, *PAGES])
-        raise ApiError(404, "unknown_endpoint", f"There is no such endpoint. The gateway serves {served}.")
+        raise invalid("model", f"This needs a model's own base URL: GET /models/NAME{route.path}.")
+
+
+def _model_name(written: str, caller: Caller, gateway: Gateway) -> str:
+    """Drops each /v1 and slash from the end, unless it is a part of the model's name."""
+    while (shorter := written.removesuffix("/v1" if written.endswith("/v1") else "/")) not in (written, ""):
+        if (model := gateway.catalogue.model(written)) and caller.may_use(model.name):
+            break
+        written = shorter
+    return written
+
+
+async def _no_fields(request: AsgiRequest) -> bytes:
+    # Left unread, the empty body of a GET would be taken for the client's leaving.
+    await request.read_body()
+    return b"{}"
+
+
+def _unknown_endpoint() -> ApiError:
+    message = (
+        "There is no such endpoint. A client's base URL is the gateway's address and /v1, with nothing "
+        f"after it. The gateway serves {', '.join(routes.PATHS)}."
+    )
+    return ApiError(404, "unknown_endpoint", message)
 
 
 def _require_method(request: AsgiRequest, sink: HttpSink, method: str) -> None:

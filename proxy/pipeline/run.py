@@ -64,7 +64,13 @@ class Pipeline:
         parts, raw = self.parts, await request.read_body()
         request.hold_body(len(raw))
         prepared = prepare(
-            raw, request.endpoint, caller, parts.catalogue, parts.config.limits, parts.isolation
+            raw,
+            request.endpoint,
+            caller,
+            parts.catalogue,
+            parts.config.limits,
+            parts.isolation,
+            request.url_model,
         )
         request.hold_body(len(prepared.body))
         return prepared

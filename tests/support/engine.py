@@ -30,6 +30,7 @@ class FakeEngine:
         self.received = []
         # What answers the gateway's own requests for a prompt's length.
         self.tokenizer = error(404)
+        self.tokenizer_info = no_such_route
         self.health_status = 200
         self.props = {}
         # What /v1/models lists. Once that names an engine, the gateway's probes go to `on_probe`.
@@ -43,6 +44,7 @@ class FakeEngine:
         app.router.add_get("/health", self._health)
         app.router.add_get("/props", self._props)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/tokenizer_info", self._tokenizer_info)
         app.router.add_post("/{path:.*}", self._post)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
@@ -60,6 +62,9 @@ class FakeEngine:
 
     async def _props(self, request):
         return web.json_response(self.props)
+
+    async def _tokenizer_info(self, request):
+        return await self.tokenizer_info(request)
 
     async def _models(self, request):
         return await self.on_listing(request) if self.on_listing else web.json_response({"data": self.models})
@@ -185,6 +190,11 @@ def error(status, message="It broke."):
         return web.json_response({"error": {"message": message, "code": status}}, status=status)
 
     return reply
+
+
+async def no_such_route(request):
+    """As vLLM answers."""
+    return web.json_response({"detail": "Not Found"}, status=404)
 
 
 def capture(name):
