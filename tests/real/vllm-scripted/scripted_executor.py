@@ -1,27 +1,59 @@
 """Replaces only the forward pass: each step sleeps, then emits the next word of a fixed text.
 
 vLLM's HTTP server, tokenizer, scheduler, KV block accounting, prefix cache and metrics are untouched.
+With SCRIPTED_DICTATION=1, a chat that holds <say>TEXT</say> is answered once with TEXT, such as a tool call.
 """
 
 import os
+import re
 import time
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import torch
 from transformers import AutoTokenizer
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 
 STEP_SECONDS = float(os.environ.get("SCRIPTED_STEP_SECONDS", "0.02"))
+TAKES_DICTATION = bool(os.environ.get("SCRIPTED_DICTATION"))
+TEXT = "Hello from a scripted model."
+
+
+@dataclass
+class Sequence:
+    prompt: list[int]
+    script: list[int]
+    known: int
+    is_pooling: bool
+    wants_logprobs: bool
+    wants_prompt_logprobs: bool
+
+    def next_token(self):
+        self.known += 1
+        return self.script[(self.known - 1 - len(self.prompt)) % len(self.script)]
+
+
+def logprobs_of(tokens):
+    """Each token is the likeliest at its place, with a figure made from its ID."""
+    ids = torch.tensor(tokens, dtype=torch.int32).reshape(-1, 1).repeat(1, 2)
+    return LogprobsTensors(ids, -(ids % 16 + 1) / 8, torch.ones(len(tokens), dtype=torch.int32))
 
 
 class ScriptedExecutor(Executor):
     def _init_executor(self):
-        tokenizer = AutoTokenizer.from_pretrained(self.model_config.tokenizer)
-        self.script = [*tokenizer.encode("Hello from a scripted model."), tokenizer.eos_token_id]
-        self.requests = {}  # id -> [tokens known, tokens generated, is pooling]
+        self.tokenizer = AutoTokenizer.from_pretrained(self.model_config.tokenizer)
+        self.sequences = {}
+
+    def script_for(self, prompt):
+        text = TEXT
+        if TAKES_DICTATION and (
+            said := re.search("<say>(.*?)</say>(.*)", self.tokenizer.decode(prompt), re.S)
+        ):
+            text = said[1] if said[2].count("<|im_start|>assistant") == 1 else TEXT
+        return [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         spec = AttentionSpec(
@@ -39,33 +71,37 @@ class ScriptedExecutor(Executor):
 
     def execute_model(self, scheduler_output, non_block=False):
         for request_id in scheduler_output.finished_req_ids:
-            self.requests.pop(request_id, None)
+            self.sequences.pop(request_id, None)
         cached = scheduler_output.scheduled_cached_reqs
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=False))
         for new in scheduler_output.scheduled_new_reqs:  # includes requests resumed after preemption
-            known = len(new.prefill_token_ids)
-            self.requests[new.req_id] = [
-                known,
-                known - len(new.prompt_token_ids),
-                new.pooling_params is not None,
-            ]
+            self.sequences[new.req_id] = Sequence(
+                prompt=new.prompt_token_ids,
+                script=self.script_for(new.prompt_token_ids),
+                known=len(new.prefill_token_ids),
+                is_pooling=new.pooling_params is not None,
+                wants_logprobs=getattr(new.sampling_params, "logprobs", None) is not None,
+                wants_prompt_logprobs=getattr(new.sampling_params, "prompt_logprobs", None) is not None,
+            )
             computed[new.req_id] = new.num_computed_tokens
-        sampled, pooled = [], []
+        sampled, pooled, prompt_logprobs = [], [], {}
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
-            state = self.requests[request_id]
-            ready = computed[request_id] + scheduled >= state[0]
-            pooled.append(torch.full((4,), 0.5) if ready and state[2] else None)
-            sampled.append([self.script[state[1] % len(self.script)]] if ready and not state[2] else [])
-            if ready:
-                state[0] += 1
-                state[1] += 1
+            sequence = self.sequences[request_id]
+            ready = computed[request_id] + scheduled >= sequence.known
+            if ready and sequence.wants_prompt_logprobs and sequence.known == len(sequence.prompt):
+                prompt_logprobs[request_id] = logprobs_of(sequence.prompt[1:])
+            pooled.append(torch.full((4,), 0.5) if ready and sequence.is_pooling else None)
+            sampled.append([sequence.next_token()] if ready and not sequence.is_pooling else [])
         if sampled:
             time.sleep(STEP_SECONDS)
         output = ModelRunnerOutput(
             req_ids=list(scheduler_output.num_scheduled_tokens),
             sampled_token_ids=sampled,
             pooler_output=pooled,
+            prompt_logprobs_dict=prompt_logprobs,
         )
+        if any(sequence.wants_logprobs for sequence in self.sequences.values()):
+            output.logprobs = logprobs_of([tokens[0] if tokens else 0 for tokens in sampled]).tolists()
         if not non_block:
             return output
         future = Future()
