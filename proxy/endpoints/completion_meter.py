@@ -78,7 +78,7 @@ class CompletionMeter(Meter):
         return self.rename_model(event)
 
     def end_of_stream(self) -> bytes:
-        if len(self._finished) < self._work.sequences:
+        if len(self._finished) < self._work.prompts * self._work.choices:
             return super().end_of_stream()
         self.done = True
         return DONE
@@ -93,7 +93,7 @@ class CompletionMeter(Meter):
         # The choices of one prompt are numbered together, and the prompt is counted once.
         prompts: dict[int, Tokens] = {}
         for choice in sorted(self._choices):
-            prompts.setdefault(choice // (self._work.sequences // self._work.prompts), self._choices[choice])
+            prompts.setdefault(choice // self._work.choices, self._choices[choice])
         return Tokens(
             prompt=sum(tokens.prompt for tokens in prompts.values()),
             completion=sum(tokens.completion for tokens in self._choices.values()),

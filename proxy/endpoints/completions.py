@@ -3,11 +3,16 @@
 from abc import abstractmethod
 
 from llmflow.core.config.schema import Model
-from proxy.endpoints import fields
+from proxy.endpoints import fields, tools
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.completion_meter import CompletionMeter
 from proxy.endpoints.prepared import Body, Work
 from proxy.errors import invalid
+
+_NOT_IN_ANY_ENGINE = {
+    "functions": 'No engine takes "functions". Send them as "tools", and "function_call" as "tool_choice".',
+    "audio": 'No model here can answer with audio. Leave out "audio".',
+}
 
 
 class Completions(Endpoint):
@@ -16,13 +21,23 @@ class Completions(Endpoint):
     @abstractmethod
     def count_prompts(self, body: Body) -> int: ...
 
+    @abstractmethod
+    def is_beyond_llamacpp(self, body: Body) -> bool: ...
+
     def normalise(self, body: Body, model: Model) -> Work:
-        prompts = self.count_prompts(body)
+        prompts, choices = self.count_prompts(body), _choices(body)
+        stated = _stated_limit(body)
+        if (limit := fields.capped(stated, model)) is not None:
+            body["max_tokens"] = limit
         work = Work(
             generates=True,
             prompts=prompts,
-            sequences=prompts * _choices(body),
-            max_tokens=_max_tokens(body, model),
+            choices=choices,
+            sequences=prompts * body.get("best_of", choices),
+            # Asked for none, both engines generate one token.
+            max_tokens=1 if limit == 0 else limit,
+            added_limit="max_tokens" if limit and stated is None else "",
+            is_beyond_llamacpp=self.is_beyond_llamacpp(body),
             stream=fields.flag(body, "stream"),
         )
         if work.stream:
@@ -42,15 +57,28 @@ class ChatCompletions(Completions):
         fields.messages(body)
         return 1
 
+    def normalise(self, body: Body, model: Model) -> Work:
+        fields.refuse(body, _NOT_IN_ANY_ENGINE)
+        tools.normalise_choice(body)
+        return super().normalise(body, model)
+
+    def is_beyond_llamacpp(self, body: Body) -> bool:
+        return isinstance(body.get("tool_choice"), dict)
+
 
 class TextCompletions(Completions):
     name = "completions"
     path = "/v1/completions"
 
     def count_prompts(self, body: Body) -> int:
-        if body.get("prompt_embeds") is not None:
+        if "prompt_embeds" in body:
             raise invalid("prompt_embeds", 'The gateway cannot size "prompt_embeds". Send text or token IDs.')
         return fields.count_inputs(body, "prompt")
+
+    def is_beyond_llamacpp(self, body: Body) -> bool:
+        if not body.get("suffix"):
+            body.pop("suffix", None)
+        return fields.flag(body, "echo") or "suffix" in body or "best_of" in body
 
 
 def _choices(body: Body) -> int:
@@ -58,19 +86,19 @@ def _choices(body: Body) -> int:
     if (alias := fields.integer(body, "n_cmpl")) is not None:
         body["n"] = alias
         del body["n_cmpl"]
-    return max(fields.integer(body, "n") or 1, fields.integer(body, "best_of") or 1)
+    choices = fields.integer(body, "n") or 1
+    if (fields.integer(body, "best_of") or 1) <= choices:
+        body.pop("best_of", None)
+    return choices
 
 
-def _max_tokens(body: Body, model: Model) -> int | None:
-    """Folds three spellings into one, taking them in llama.cpp's order. There, -1 means no limit."""
+def _stated_limit(body: Body) -> int | None:
+    """Takes out three spellings, and reads them in llama.cpp's order. There, -1 means no limit."""
     spellings = ("n_predict", "max_completion_tokens", "max_tokens")
     stated = [fields.integer(body, spelling, minimum=-1) for spelling in spellings]
     for spelling in spellings:
         body.pop(spelling, None)
-    limit = fields.capped(next((value for value in stated if value is not None and value >= 0), None), model)
-    if limit is not None:
-        body["max_tokens"] = limit
-    return limit
+    return next((value for value in stated if value is not None and value >= 0), None)
 
 
 def ask_for_counts(body: Body, work: Work) -> None:

@@ -18,13 +18,13 @@ _WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,18})(?:\.0*)?\s*")
 _FLAGS = {True: True, False: False, "true": True, "false": False}
 
 
-def integer(body: Body, field: str, minimum: int = 1) -> int | None:
+def integer(body: Body, field: str, minimum: int = 1, maximum: int = MAX_INTEGER) -> int | None:
     if (value := body.pop(field, None)) is None:
         return None
     if isinstance(value, str | float) and (match := _WHOLE_NUMBER.fullmatch(str(value))):
         value = int(match[1])
-    if type(value) is not int or not minimum <= value <= MAX_INTEGER:
-        raise invalid(field, f'"{field}" must be a whole number from {minimum} to {MAX_INTEGER}.')
+    if type(value) is not int or not minimum <= value <= maximum:
+        raise invalid(field, f'"{field}" must be a whole number from {minimum} to {maximum}.')
     body[field] = value
     return value
 
@@ -56,6 +56,25 @@ def messages(body: Body) -> None:
     value = body.get("messages")
     if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
         raise invalid("messages", '"messages" is required, as a list of one or more objects.')
+    for message in value:
+        if None in message.values():
+            drop_nulls(message)
+            # llama.cpp takes null for the content of a turn that has none, but not its absence.
+            message.setdefault("content", None)
+
+
+def drop_nulls(holder: object) -> None:
+    """An optional field that is null is absent. Engines refuse some nulls, and fail on others."""
+    if isinstance(holder, dict) and None in holder.values():
+        for field in [field for field, value in holder.items() if value is None]:
+            del holder[field]
+
+
+def refuse(body: Body, reasons: dict[str, str]) -> None:
+    """For the fields that an engine would ignore, and so give an answer that was not asked for."""
+    for field, reason in reasons.items():
+        if body.get(field):
+            raise invalid(field, reason)
 
 
 def count_inputs(body: Body, field: str) -> int:

@@ -17,6 +17,7 @@ from proxy.endpoints.messages_as_chat.request import chat_request, prefill_of
 from proxy.endpoints.meter import FreeMeter, count, decode
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.endpoints.rewriting.parsing import encode
+from proxy.engines.facts import dig
 from proxy.engines.failures import from_error_event
 from proxy.errors import ApiError, invalid
 
@@ -38,7 +39,9 @@ class AnthropicErrors(ErrorFormat):
 
     def error_body(self, error: ApiError) -> bytes:
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-        described = {"type": kind, "message": error.message, "code": error.code}
+        # Clients shorten their history when they meet these words.
+        lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+        described = {"type": kind, "message": lead + error.message, "code": error.code}
         return orjson.dumps({"type": "error", "error": described})
 
     def error_event(self, error: ApiError) -> bytes:
@@ -121,8 +124,13 @@ class Messages(Endpoint):
         fields.messages(body)
         if body.get("max_tokens") is None:
             raise invalid("max_tokens", '"max_tokens" is required.')
-        max_tokens = fields.output_limit(body, "max_tokens", model)
-        return Work(generates=True, max_tokens=max_tokens, stream=fields.flag(body, "stream"))
+        _require_results_from_user(body["messages"])
+        return Work(
+            generates=True,
+            max_tokens=fields.output_limit(body, "max_tokens", model),
+            is_beyond_llamacpp=dig(body, "tool_choice", "type") in ("tool", "none"),
+            stream=fields.flag(body, "stream"),
+        )
 
     def for_engine(self, request: PreparedRequest) -> tuple[str, bytes]:
         if not request.as_chat:
@@ -144,6 +152,14 @@ class CountTokens(Endpoint):
         fields.messages(body)
         fields.no_stream(body)
         return Work(free=True)
+
+
+def _require_results_from_user(messages: list[Body]) -> None:
+    """In another's turn, vLLM writes a result out as text, with any media that were counted as media."""
+    for message in messages:
+        blocks = message.get("content") if message.get("role") != "user" else None
+        if isinstance(blocks, list) and any(dig(block, "type") == "tool_result" for block in blocks):
+            raise invalid("messages", 'A "tool_result" block belongs in a message of the "user".')
 
 
 def _with_status(payload: dict[str, Any]) -> dict[str, Any]:

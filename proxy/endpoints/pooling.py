@@ -11,6 +11,8 @@ from proxy.errors import invalid
 
 # An input is pooled in one pass, so it is far less work than a generation.
 INPUTS_PER_SLOT = 32
+# Besides a query, these go into each of a request's prompts.
+_IN_EVERY_PROMPT = ("instruction", "chat_template_kwargs")
 
 _FOREIGN_TOKENS = (
     "Token IDs from another model's tokenizer would be embedded as other words. Send text: in LangChain, set "
@@ -22,10 +24,20 @@ class Pooling(Endpoint):
     @abstractmethod
     def count_inputs(self, body: Body) -> int: ...
 
+    def shared_fields(self, body: Body) -> tuple[str, ...]:
+        """The fields whose one text is paired with each of the others."""
+        return ()
+
     def normalise(self, body: Body, model: Model) -> Work:
         fields.no_stream(body)
         inputs = self.count_inputs(body)
-        return Work(sequences=math.ceil(inputs / INPUTS_PER_SLOT), prompts=inputs)
+        shared = (*self.shared_fields(body), *_IN_EVERY_PROMPT) if inputs > 1 else ()
+        return Work(
+            sequences=math.ceil(inputs / INPUTS_PER_SLOT),
+            prompts=inputs,
+            repeats=tuple((field, inputs - 1) for field in shared if field in body),
+            may_fill_context=body.get("padding") == "max_length",
+        )
 
 
 class Embeddings(Pooling):
@@ -42,13 +54,16 @@ class Embeddings(Pooling):
         body.pop("own_token_ids", None)
         if not are_own and _has_token_ids(body.get("input")):
             raise invalid("input", _FOREIGN_TOKENS)
+        work.is_beyond_llamacpp = "messages" in body or _is_conversation(body["input"])
         return work
 
     def count_inputs(self, body: Body) -> int:
         # vLLM's binary formats carry no usage either.
         if body.get("encoding_format") not in (None, "float", "base64"):
             raise invalid("encoding_format", '"encoding_format" must be "float" or "base64".')
-        return self._count_conversations(body) if "messages" in body else fields.count_inputs(body, "input")
+        if "messages" in body:
+            return self._count_conversations(body)
+        return 1 if _is_conversation(body.get("input")) else fields.count_inputs(body, "input")
 
     def _count_conversations(self, body: Body) -> int:
         if "input" in body:
@@ -73,6 +88,18 @@ class Rerank(Pooling):
             raise invalid("query", '"query" is required, as a string or an object.')
         return _count_texts(body, "documents")
 
+    def shared_fields(self, body: Body) -> tuple[str, ...]:
+        return ("query",)
+
+    def normalise(self, body: Body, model: Model) -> Work:
+        # To vLLM 0 means all, and to llama.cpp none. Below that, llama.cpp fails once the work is done.
+        if fields.integer(body, "top_n", minimum=0) == 0:
+            del body["top_n"]
+        work = super().normalise(body, model)
+        # llama.cpp fills in its template one name after another, so each of these becomes the document.
+        work.may_fill_context |= "{document}" in str(body["query"])
+        return work
+
 
 class Score(Pooling):
     name = "score"
@@ -87,7 +114,23 @@ class Score(Pooling):
         if given not in self.pairs:
             spellings = "; ".join(f'"{first}" and "{second}"' for first, second in self.pairs)
             raise invalid(None, f"Send exactly one of these pairs: {spellings}.")
-        return max(_count_texts(body, field) for field in given)
+        fewer, more = sorted(_count_texts(body, field) for field in given)
+        if fewer not in (1, more):
+            raise invalid(given[0], f'"{given[0]}" and "{given[1]}" must be equally many, or one and many.')
+        return more
+
+    def shared_fields(self, body: Body) -> tuple[str, ...]:
+        return tuple(
+            field for field in self.content_fields if field in body and _count_texts(body, field) == 1
+        )
+
+
+def _is_conversation(given: object) -> bool:
+    return (
+        isinstance(given, list)
+        and bool(given)
+        and all(type(item) is dict and "role" in item for item in given)
+    )
 
 
 def _has_token_ids(given: object) -> bool:

@@ -11,6 +11,7 @@ from proxy.endpoints.prepared import Body
 PROMPT_FIELDS = (
     "messages", "system", "instructions", "prompt", "input", "previous_input_messages", "tools",
     "chat_template_kwargs", "query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2",
+    "instruction",
 )  # fmt: skip
 # Templates write these out as JSON, names included.
 _JSON_FIELDS = frozenset({"tools", "chat_template_kwargs"})
@@ -33,7 +34,7 @@ SAMPLES, SAMPLE_LENGTH = 16, 512
 
 class Prompt(NamedTuple):
     texts: list[str]
-    # What the client sent as token IDs.
+    # What is not among the texts, such as token IDs.
     tokens: int
 
     def guess(self) -> int:
@@ -49,8 +50,9 @@ class Prompt(NamedTuple):
         return self.tokens + found * len(text) // (SAMPLES * SAMPLE_LENGTH)
 
 
-def prompt_of(body: Body) -> Prompt:
-    texts, tokens = [], 0
+def prompt_of(body: Body, repeats: tuple[tuple[str, int], ...] = ()) -> Prompt:
+    """A field that is repeated is among the texts once, and guessed at for the further times."""
+    texts, tokens = [], sum(times * prompt_of({field: body[field]}).guess() for field, times in repeats)
     pending: list[tuple[str, Any]] = [(field, body[field]) for field in PROMPT_FIELDS if body.get(field)]
     while pending:
         field, value = pending.pop()

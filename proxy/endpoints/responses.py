@@ -5,7 +5,7 @@ from typing import Any
 
 from budgets.money import Tokens
 from llmflow.core.config.schema import Model
-from proxy.endpoints import fields
+from proxy.endpoints import fields, tools
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.event_meter import EventMeter, named_event
@@ -13,9 +13,6 @@ from proxy.endpoints.meter import count
 from proxy.endpoints.prepared import Body, Work
 from proxy.engines.failures import from_error_event
 from proxy.errors import ApiError, invalid
-
-# Given a tool server, vLLM runs these itself, and each turn that follows goes ahead in its queue.
-HOSTED_TOOLS = ("web_search", "code_interpreter", "container", "mcp")
 
 _STATELESS = "The gateway stores no responses, since an engine would let any tenant read them."
 
@@ -77,20 +74,41 @@ class Responses(Endpoint):
         _require_stateless(body)
         if not isinstance(body.get("input"), str | list):
             raise invalid("input", '"input" is required, as a string or a list of items.')
-        if isinstance(tools := body.get("tools"), list):
-            body["tools"] = [tool for tool in tools if not _is_hosted(tool)]
-        max_tokens = fields.output_limit(body, "max_output_tokens", model)
-        return Work(generates=True, max_tokens=max_tokens, stream=fields.flag(body, "stream"))
+        for item in body["input"] if isinstance(body["input"], list) else ():
+            if isinstance(item, dict):
+                _normalise_item(item)
+        tools.remove_hosted_tools(body)
+        tools.normalise_choice(body)
+        is_stated = "max_output_tokens" in body
+        limit = fields.output_limit(body, "max_output_tokens", model)
+        return Work(
+            generates=True,
+            max_tokens=limit,
+            added_limit="max_output_tokens" if limit and not is_stated else "",
+            is_beyond_llamacpp=isinstance(body.get("tool_choice"), dict)
+            or "format" in fields.options(body, "text"),
+            stream=fields.flag(body, "stream"),
+        )
 
 
 def _require_stateless(body: Body) -> None:
-    for field in ("previous_response_id", "conversation"):
-        if body.pop(field, None) is not None:
+    for field in ("previous_response_id", "conversation", "prompt"):
+        if field in body:
             raise invalid(field, f'{_STATELESS} Leave out "{field}", and send the whole history as "input".')
     if fields.flag(body, "background"):
         raise invalid("background", f'{_STATELESS} Leave out "background", and wait or stream.')
     body["store"] = False
 
 
-def _is_hosted(tool: object) -> bool:
-    return isinstance(tool, dict) and str(tool.get("type")).startswith(HOSTED_TOOLS)
+def _normalise_item(item: Body) -> None:
+    fields.drop_nulls(item)
+    if item.get("type") == "item_reference" or item.keys() == {"id"}:
+        raise invalid(
+            "input",
+            f'{_STATELESS} So there is no item to refer to. Set "store" to false (in Vercel\'s AI SDK, '
+            "providerOptions.openai.store), and the client will send the whole history.",
+        )
+    if item.get("role") == "assistant":
+        # The API lets it be left out, and llama.cpp does not.
+        item.setdefault("type", "message")
+    tools.remove_hosted_tools(item)

@@ -13,6 +13,10 @@ from proxy.endpoints.meter import FreeMeter, decode
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.errors import invalid
 
+# These calls are free, and an engine builds an answer many times their size.
+MAX_CHARACTERS = 2 * 1024 * 1024
+MAX_TOKENS = 1024 * 1024
+
 
 class TokensMeter(FreeMeter):
     def read_answer(self, body: bytes) -> bytes:
@@ -63,6 +67,8 @@ class Detokenize(Endpoint):
         tokens = body.get("tokens")
         if not isinstance(tokens, list) or not all(map(_is_token, tokens)):
             raise invalid("tokens", '"tokens" is required, as a list of token IDs.')
+        if len(tokens) > MAX_TOKENS:
+            raise invalid("tokens", f'"tokens" may hold {MAX_TOKENS} IDs. Send less at once.')
         return Work(free=True)
 
 
@@ -70,6 +76,8 @@ def _normalise_text(body: Body) -> None:
     field = "prompt" if "prompt" in body else "content"
     if not isinstance(text := body.pop(field), str):
         raise invalid(field, f'"{field}" must be a string.')
+    if len(text) > MAX_CHARACTERS:
+        raise invalid(field, f'"{field}" may have {MAX_CHARACTERS} characters. Send less at once.')
     # Each spelling keeps the default of the engine that it comes from.
     special = field == "prompt"
     for flag in ("add_special", "add_special_tokens"):

@@ -105,6 +105,11 @@ def _tools(body: Body) -> Body:
 
 
 def _function(tool: Body) -> Body:
+    if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
+        message = (
+            f'No model here has the built-in tool {str(tool["type"])[:40]!r}. Give it an "input_schema".'
+        )
+        raise ApiError(400, "invalid_request", message, param="tools", quotes_request=True)
     described = {"name": tool["name"], "description": tool.get("description") or ""}
     return {"type": "function", "function": described | {"parameters": tool.get("input_schema") or {}}}
 

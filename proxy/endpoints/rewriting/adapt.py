@@ -6,7 +6,10 @@ import orjson
 
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.prepared import PreparedRequest
+from proxy.endpoints.rewriting.added_limit import fit_limit
 from proxy.endpoints.rewriting.grammar import may_have_grammar, read_demands
+from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
+from proxy.endpoints.rewriting.parsing import encode, parse
 from proxy.engines.cache_probes import Cache
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.engines.kinds import LLAMACPP, isolating_fields
@@ -40,6 +43,12 @@ async def adapt(
     path, body = endpoint.for_engine(request)
     if not body:
         return path, body
+    if request.work.is_beyond_llamacpp and engine is LLAMACPP and not request.as_chat:
+        fit_to_llamacpp(fitted := parse(body), endpoint.name)
+        body = encode(fitted)
+    elif request.room_on and server.name in request.room_on:
+        fit_limit(fitted := parse(body), request, server)
+        body = encode(fitted)
     return path, b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
 
 

@@ -1,58 +1,94 @@
-"""Media inside a request: an engine would fetch any URL, and trust any cache ID."""
+"""Screens and sizes what messages hold. An engine would fetch any URL, and trust any cache ID."""
 
 import re
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from llmflow.core.config.schema import Model
 from proxy.endpoints.rewriting.isolation import CacheScope
+from proxy.endpoints.rewriting.parsing import encode
 from proxy.errors import invalid
 
 # The fields of a message or content part that hold a URL, bare or as {"url": ...}.
-_URL_FIELDS = frozenset({"url", "image_url", "audio_url", "video_url", "file_url"})
+_URL_FIELDS = frozenset({"url", "image_url", "audio_url", "video_url", "file_url", "image", "image_pil"})
 # Those that hold more parts. Tool arguments and schemas are the client's own data, and are not entered.
-_NESTING_FIELDS = frozenset({"content", "output", "source", "input_audio", "input_video"})
-_FIELDS = _URL_FIELDS | _NESTING_FIELDS | {"uuid", "data"}
+_NESTING_FIELDS = frozenset({
+    "content", "output", "source", "input_audio", "input_video", "reasoning", "reasoning_content",
+    "tool_calls", "function",
+})  # fmt: skip
+_JSON_FIELDS = frozenset({"arguments", "input", "tools"})
+# Media that have been through an encoder already.
+_EMBEDDED_FIELDS = frozenset({"image_embeds", "audio_embeds", "video_embeds", "prompt_embeds"})
+_FIELDS = _URL_FIELDS | _NESTING_FIELDS | _JSON_FIELDS | _EMBEDDED_FIELDS | {"uuid", "data"}
 
 # Strict on purpose: URL parsers disagree about backslashes, user names and white space.
 _REMOTE_URL = re.compile(r"https?://(?P<host>[a-z0-9.-]+)(?::[0-9]{1,5})?(?:[/?][^\s\\]*)?", re.IGNORECASE)
 _SCHEME = re.compile(r"\s*(?:https?|file)://", re.IGNORECASE)
+# How many times longer JSON can get by being written anew.
+MOST_GROWTH = 4
 
 
 @dataclass(slots=True)
-class Media:
-    items: int = 0
+class Sizes:
+    media_items: int = 0
     inline_bytes: int = 0
+    json_bytes: int = 0
 
 
-def screen_media(contents: list[Any], model: Model, scope: CacheScope | None) -> Media:
+def screen_media(contents: list[Any], model: Model, scope: CacheScope | None) -> Sizes:
     """Refuses URLs on hosts that the model does not list, and scopes each `uuid` in place."""
-    media = Media()
+    sizes = Sizes()
     pending = [contents]
     while pending:
         for node in pending.pop():
             if isinstance(node, list):
                 pending.append(node)
             elif isinstance(node, dict):
-                pending.append(_screen_part(node, media, model, scope))
-    return media
+                pending.append(_screen_part(node, sizes, model, scope))
+    return sizes
 
 
-def _screen_part(part: dict[str, Any], media: Media, model: Model, scope: CacheScope | None) -> list[Any]:
+def _screen_part(part: dict[str, Any], sizes: Sizes, model: Model, scope: CacheScope | None) -> list[Any]:
     """Returns what is nested in the part."""
     nested = []
     for field in _FIELDS.intersection(part):
         value = part[field]
         if field == "uuid":
             _scope_uuid(part, scope)
+        elif field in _JSON_FIELDS:
+            sizes.json_bytes += _written_size(value)
+        elif field in _EMBEDDED_FIELDS or (field == "data" and part.get("type") == "prompt_embeds"):
+            _check_embedded(field, sizes)
+        elif field == "source" and isinstance(value, dict) and value.get("type") == "text":
+            continue  # A document's text, which may well begin with a link.
         elif not isinstance(value, str):
+            if field in _URL_FIELDS and isinstance(value, list):
+                value = [{"url": url} for url in value]
             nested.append(value)
         elif field in _URL_FIELDS or (field == "data" and _SCHEME.match(value)):
-            _check_url(value, media, model)
-        elif field == "data" and part.get("type") != "text":
-            media.items += 1
-            media.inline_bytes += len(value)
+            _check_url(value, sizes, model)
+        elif field == "data" and part.get("type") not in ("text", "redacted_thinking"):
+            sizes.media_items += 1
+            sizes.inline_bytes += len(value)
     return nested
+
+
+def _written_size(value: object) -> int:
+    """Arguments come as JSON in a string, which an engine reads and writes anew: 1e15 then has 18 digits."""
+    if isinstance(value, str):
+        try:
+            return len(orjson.dumps(orjson.loads(value)))
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            return MOST_GROWTH * len(value)
+    return len(encode({"": value}))
+
+
+def _check_embedded(field: str, sizes: Sizes) -> None:
+    if field in ("prompt_embeds", "data"):
+        raise invalid("prompt_embeds", 'The gateway cannot size "prompt_embeds". Send text.')
+    sizes.media_items += 1
 
 
 def _scope_uuid(part: dict[str, Any], scope: CacheScope | None) -> None:
@@ -64,11 +100,11 @@ def _scope_uuid(part: dict[str, Any], scope: CacheScope | None) -> None:
         part["uuid"] = scope.media_id(part["uuid"])
 
 
-def _check_url(url: str, media: Media, model: Model) -> None:
-    media.items += 1
+def _check_url(url: str, sizes: Sizes, model: Model) -> None:
+    sizes.media_items += 1
     # An empty URL goes with a `uuid`, and refers to media sent earlier.
     if not url or url.startswith("data:"):
-        media.inline_bytes += len(url)
+        sizes.inline_bytes += len(url)
         return
     match = _REMOTE_URL.fullmatch(url)
     if not match or match["host"].lower() not in map(str.lower, model.media_hosts):

@@ -2,13 +2,14 @@
 
 from accounts.callers import Caller
 from llmflow.core.config.schema import Limits, Model
-from proxy.endpoints import Endpoint
-from proxy.endpoints.prepared import PreparedRequest
+from proxy.endpoints import Endpoint, fields
+from proxy.endpoints.bounds import apply_bounds
+from proxy.endpoints.prepared import Body, PreparedRequest, UnknownModel
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.endpoints.rewriting.media import screen_media
 from proxy.endpoints.rewriting.parsing import encode, parse
 from proxy.engines.catalogue import Catalogue
-from proxy.errors import ApiError, invalid
+from proxy.errors import invalid
 
 REMOVED_FIELDS = frozenset({
     # These could jump a queue.
@@ -18,9 +19,26 @@ REMOVED_FIELDS = frozenset({
     # These could reach another caller's cache, adapter or stored response.
     "cache_salt", "request_id", "session_id", "lora", "n_keep", "n_cache_reuse", "verbose",
     "kv_transfer_params", "ec_transfer_params",
+    # These tune the engine itself, at the cost of everyone on it.
+    "n_discard", "backend_sampling", "sse_ping_interval", "chat_format", "chat_parser", "logits_processors",
+    "speculative.n_max", "speculative.n_min", "speculative.p_min", "speculative.type",
+    "speculative.ngram_size_n", "speculative.ngram_size_m", "speculative.ngram_min_hits",
     # And these could carry any of the above.
     "extra_body", "extra_params", "vllm_xargs",
 })  # fmt: skip
+# Among `chat_template_kwargs`, vLLM gives these to the tokenizer, which would pad to any length.
+_TOKENIZER_OPTIONS = ("tokenize", "padding", "max_length", "tokenizer_kwargs")
+# These hold an object, or a list of them, with optional fields of its own.
+_OPTION_FIELDS = frozenset({
+    "tools", "tool_choice", "response_format", "stream_options", "text", "reasoning", "thinking",
+    "output_config",
+})  # fmt: skip
+# A template writes these out as JSON.
+_JSON_FIELDS = frozenset({"tools", "chat_template_kwargs", "response_format", "text", "output_config"})
+# With these the client, and not the model, says how long a prompt becomes.
+_RENDERING_FIELDS = frozenset({"chat_template", "mm_processor_kwargs", "media_io_kwargs"})
+# An engine builds every pair of a query and a document before it runs the first.
+MAX_REPEATED_BYTES = 64 * 1024 * 1024
 
 
 def prepare(
@@ -42,36 +60,80 @@ def prepare(
 
     for field in (*REMOVED_FIELDS.intersection(body), *endpoint.removed_fields):
         body.pop(field, None)
+    _drop_nulls(body)
     body["model"] = model.served_name
     work = endpoint.normalise(body, model)
+    if work.generates:
+        apply_bounds(body, model)
+    if "chat_template_kwargs" in body:
+        for option in _TOKENIZER_OPTIONS:
+            fields.options(body, "chat_template_kwargs").pop(option, None)
     if work.sequences > (limit := limits.max_sequences):
         raise invalid(
             None, f"The request needs {work.sequences} sequences and the limit is {limit}. Split it up."
         )
 
     scope = None if model.shared_cache else isolation.scope_of(caller)
-    media = screen_media([body.get(field) for field in endpoint.content_fields], model, scope)
+    sizes = screen_media([body.get(field) for field in endpoint.content_fields], model, scope)
     if scope:
         body.pop("cache_prompt", None)
 
-    return PreparedRequest(
+    request = PreparedRequest(
         model=model,
         asked_model=asked_model,
         work=work,
         batch=batch,
         body=encode(body),
-        text_bytes=0 if work.free else max(0, len(raw) - media.inline_bytes),
-        media_items=0 if work.free else media.items,
+        text_bytes=0 if work.free else max(0, len(raw) - sizes.inline_bytes),
+        media_items=0 if work.free else sizes.media_items,
+        json_bytes=0 if work.free else sizes.json_bytes,
         salt=scope.salt if scope else None,
     )
+    if not work.free:
+        _count_rendering(request, body)
+        _count_repeats(request, body)
+    return request
+
+
+def _drop_nulls(body: Body) -> None:
+    fields.drop_nulls(body)
+    for field in _OPTION_FIELDS.intersection(body):
+        for options in body[field] if isinstance(body[field], list) else [body[field]]:
+            if isinstance(options, dict):
+                for holder in (options, *map(options.get, ("function", "format", "json_schema"))):
+                    fields.drop_nulls(holder)
+
+
+def _count_rendering(request: PreparedRequest, body: Body) -> None:
+    """What a template makes of a request can be longer than the request."""
+    if written := _JSON_FIELDS.intersection(body):
+        request.json_bytes += len(encode({field: body[field] for field in written}))
+        # A template may write out a whole tool for each reference to it.
+        request.work.may_fill_context |= b'"tool_reference"' in request.body
+    if not _RENDERING_FIELDS.isdisjoint(body) or "chat_template" in body.get("chat_template_kwargs", ()):
+        request.work.may_fill_context = True
+
+
+def _count_repeats(request: PreparedRequest, body: Body) -> None:
+    for field, times in request.work.repeats:
+        size = len(encode({"": body[field]}))
+        if times * size > MAX_REPEATED_BYTES:
+            message = (
+                f'Once for each input, "{field}" comes to over {MAX_REPEATED_BYTES} bytes. Send less at once.'
+            )
+            raise invalid(field, message)
+        is_json = field in _JSON_FIELDS
+        sizes = screen_media([] if is_json else [body[field]], request.model, None)
+        request.text_bytes += times * (size - sizes.inline_bytes)
+        request.media_items += times * sizes.media_items
+        request.json_bytes += times * size * is_json
 
 
 def find_model(name: str, caller: Caller, catalogue: Catalogue) -> Model:
     """A model that the caller's team may not use looks the same as one that does not exist."""
     model = catalogue.model(name)
     if model is None or not caller.may_use(model.name):
-        message = f"The model {name[:200]!r} does not exist. GET /v1/models lists those that you may use."
-        raise ApiError(404, "model_not_found", message, param="model", quotes_request=True)
+        raise UnknownModel(name)
     return model
 
 

@@ -29,6 +29,9 @@ def test_only_tools_that_the_client_runs_reach_the_engine():
     own = [{"type": "function", "name": "mcp"}, {"type": "custom", "name": "patch"}]
     hosted = [{"type": "mcp", "server_url": "https://tools.example"}, {"type": "web_search_preview"}]
     assert sent(PATH, tools=hosted + own)["tools"] == own
+    for kind in ("additional_tools", "tool_search_output"):
+        assert sent(PATH, input=[{"type": kind, "tools": hosted + own}])["input"][0]["tools"] == own
+    assert sent(PATH, tools=[{"type": "namespace", "tools": hosted + own}])["tools"][0]["tools"] == own
 
 
 @pytest.mark.parametrize("ending", ["response.completed", "response.incomplete"])

@@ -98,6 +98,7 @@ class Model(Section):
     aliases: tuple[str, ...] = attribute(values.list_of(values.model_name), [])
     context_length: int | None = attribute(values.whole(1, MAX_TOKENS), None)
     max_output_tokens: int | None = attribute(values.whole(1, MAX_TOKENS), None)
+    max_logprobs: int = attribute(values.whole(0, MAX_TOKENS), 20)
     media_hosts: tuple[str, ...] = attribute(values.list_of(values.host_name), [])
     shared_cache: bool = attribute(values.boolean, False)
     own_token_ids: bool = attribute(values.boolean, False)

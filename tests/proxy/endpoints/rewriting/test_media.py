@@ -21,6 +21,10 @@ def test_a_url_is_refused_however_and_wherever_it_is_given(path):
         {"type": "text", "text": "", "uuid": "a", "video_url": URL},
         {"audio_url": {"url": URL}},
         {"type": "input_audio", "input_audio": {"data": URL}},
+        {"text": "a", "image": URL},
+        {"text": "a", "image": ["data:,", URL]},
+        {"image_pil": URL},
+        {"type": "input_audio", "input_audio": {"type": "text", "data": URL}},
         {"type": "input_file", "file_url": URL},
         {"type": "tool_result", "content": [{"type": "image", "source": {"type": "url", "url": URL}}]},
         {"type": "function_call_output", "output": [{"type": "input_image", "image_url": URL}]},
@@ -61,3 +65,36 @@ def test_the_arguments_of_a_tool_are_not_media():
     request = screen({"type": "tool_use", "input": {"url": URL, "uuid": 7}}, "/v1/messages")
     assert URL.encode() in request.body
     assert request.media_items == 0
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/embeddings", "/tokenize"])
+def test_a_messages_reasoning_is_screened_like_its_content(path, field):
+    def send(reasoning):
+        messages = [{"role": "assistant", "content": "", field: reasoning}]
+        return rewrite(path, {"model": "chat", "input" if "responses" in path else "messages": messages})
+
+    assert URL.encode() in send(URL).body
+    with pytest.raises(ApiError):
+        send({"type": "prompt_embeds", "uuid": "u", "image_url": {"url": URL}})
+
+
+@pytest.mark.parametrize(
+    "part", [{"type": "prompt_embeds", "data": "AAAA"}, {"prompt_embeds": 1, "data": "A"}]
+)
+def test_a_part_that_is_a_prompts_embeddings_is_refused(part):
+    with pytest.raises(ApiError) as raised:
+        screen(part)
+    assert raised.value.param == "prompt_embeds"
+
+
+@pytest.mark.parametrize(
+    ("part", "items"),
+    [
+        ({"type": "image_embeds", "image_embeds": "AAAA"}, 1),
+        ({"type": "document", "source": {"type": "text", "data": f"{URL} is a link"}}, 0),
+        ({"type": "redacted_thinking", "data": "AAAA"}, 0),
+    ],
+)
+def test_only_media_counts_as_media(part, items):
+    assert screen(part).media_items == items

@@ -45,12 +45,13 @@ def test_any_body_is_refused_clearly_or_sent_as_it_was_counted(path, fields):
     if work.generates:
         assert not {"n_cmpl", "n_predict", "max_completion_tokens"} & set(body)
         assert body.get("n", 1) * work.prompts <= work.sequences
-        assert body.get("max_tokens", body.get("max_output_tokens")) == work.max_tokens <= 100
+        assert (body.get("max_tokens", body.get("max_output_tokens")) or 1) == work.max_tokens <= 100
 
 
 @given(PATHS, st.dictionaries(TEXT.map("x-{}".format), values(TEXT), max_size=3))
 def test_unknown_fields_pass_through(path, fields):
-    assert fields.items() <= json.loads(rewrite(path, body_for(path) | fields).body).items()
+    stated = {name: value for name, value in fields.items() if value is not None}
+    assert stated.items() <= json.loads(rewrite(path, body_for(path) | fields).body).items()
 
 
 @given(PATHS, st.integers(0, 200), st.integers(0, 3), st.binary(max_size=4))
