@@ -119,7 +119,10 @@ class RoleList(AdminView):
     @extend_schema(request=RoleOnScope, responses=RoleOutput)
     def put(self, request: Request, name: str) -> Response:
         fields = self.read(RoleOnScope)
-        binding = roles.grant_role(self.actor, _user(name), fields["role"], _scope(fields))
+        user, scope = _user(name), _scope(fields)
+        if rights.may_grant(self.actor, fields["role"], scope):
+            people.check_is_meant("user", user, name)
+        binding = roles.grant_role(self.actor, user, fields["role"], scope)
         return Response(RoleOutput(binding).data)
 
     @extend_schema(parameters=[RoleOnScope])

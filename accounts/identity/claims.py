@@ -3,17 +3,29 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from llmflow.core.spelling import composed
+
 TokenClaims: TypeAlias = Mapping[str, Any]
 
 
 def has_value(claims: TokenClaims, name: str, value: str) -> bool:
-    """Whether a claim, which is a string or a list of strings, is or contains the value.
+    """Whether a claim is the value, lists it, or has it as a key, which is how Zitadel sends roles.
 
     Keycloak writes a group as "lab" or as a path, "/lab", so a leading slash is ignored.
     """
     found = lookup(claims, name)
-    items = found if isinstance(found, list) else [found]
-    return any(isinstance(item, str) and item.removeprefix("/") == value.removeprefix("/") for item in items)
+    if isinstance(found, Mapping):
+        found = [key for key, held in found.items() if held is not None and held is not False]
+    items = filter(None, map(as_text, found if isinstance(found, list) else [found]))
+    wanted = composed(value).removeprefix("/")
+    return any(composed(item).removeprefix("/") == wanted for item in items)
+
+
+def as_text(value: object) -> str:
+    """One value as text, or empty. An ID may come as a number, and a SAML attribute as a list of one."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return str(value) if type(value) in (str, int) else ""
 
 
 def is_withheld(claims: TokenClaims, name: str) -> bool:

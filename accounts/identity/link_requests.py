@@ -13,6 +13,7 @@ from accounts.identity.models import LinkRequest
 from accounts.identity.refusals import NeedsConfirmation
 from accounts.services import people
 from accounts.services.base import check_active, locked_as, locked_transaction
+from llmflow.core.spelling import fold
 
 # The most requests from sign-ins that are kept for one person. A further one replaces the oldest.
 MAX_SIGN_INS = 10
@@ -52,7 +53,7 @@ def reject(actor: Actor, request: LinkRequest) -> None:
         rights.require(rights.may_manage_users(actor), "link users")
         _record(actor, "user.link_rejected", request)
         LinkRequest.objects.filter(pk=request.pk).delete()
-        if request.is_from_scim and request.user.name.lower() == request.name.lower():
+        if request.is_from_scim and fold(request.user.name) == fold(request.name):
             reused_names.note_former_name(request.user.name)
             people.rename_user(actor, request.user, reused_names.spare_name(request.user))
 

@@ -12,6 +12,7 @@ from accounts.identity.subjects import ProviderSubject
 from accounts.models import User
 from accounts.services import people, provider_groups
 from accounts.services.base import conflict, locked_as, locked_transaction
+from llmflow.core.spelling import fold
 
 
 def identity_of(subject: ProviderSubject) -> Identity | None:
@@ -38,11 +39,17 @@ def person_for(actor: Actor, subject: ProviderSubject, link_holder: User | None 
 
 def note_address(actor: Actor, subject: ProviderSubject) -> None:
     """It reads first, so that a sign-in which brings nothing new waits for no writer."""
+    if not (subject.address or subject.name_is_assigned):
+        return
     identity = Identity.objects.filter(issuer=subject.issuer, subject=subject.id)
     if subject.address and identity.exclude(address=subject.address).exists():
         identity.update(address=subject.address)
     unproven = User.objects.filter(name_is_unproven=True, identities__in=identity)
-    if (user := unproven.first()) and subject.proves(user.name):
+    if not ((user := unproven.first()) and subject.proves(user.name)):
+        return
+    # Proof from one of its subjects says nothing of another, which may be the one that chose the name.
+    others = user.identities.exclude(issuer=subject.issuer)
+    if all(other.address and other.address == subject.address for other in others):
         people.confirm_name(actor, user)
 
 
@@ -63,8 +70,11 @@ def link(actor: Actor, user: User, issuer: str, subject: str, address: str = "")
 
 def unlink(actor: Actor, user: User) -> None:
     """Lets another subject be linked to this person, as after a provider is rebuilt."""
-    with locked_as(actor) as actor:
+    with locked_as(actor, user) as actor:
         rights.require(rights.may_manage_users(actor), "unlink users")
+        if user.name_is_unproven:
+            # The address's real owner may come next, and be given roles that these would carry.
+            people.revoke_credentials(actor, user)
         for identity in user.identities.all():
             _remove(actor, identity)
         user.sessions.filter(method=Session.Method.SSO).delete()
@@ -73,7 +83,7 @@ def unlink(actor: Actor, user: User) -> None:
 
 
 def _new_person(actor: Actor, subject: ProviderSubject) -> User:
-    is_unproven = "@" in subject.name and not subject.proves(subject.name)
+    is_unproven = "@" in fold(subject.name) and not subject.proves(subject.name)
     return people.create_user(actor, subject.name, name_is_unproven=is_unproven)
 
 

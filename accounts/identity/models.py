@@ -131,7 +131,7 @@ class LinkRequest(models.Model):
 
 
 class FormerName(models.Model):
-    """A name, in lower case, that a person had until SCIM renamed them. Older tokens may still carry it."""
+    """A name, folded, that a person had until SCIM renamed them. Older tokens may still carry it."""
 
     name = models.CharField(primary_key=True, max_length=128)
     given_up_at = models.DateTimeField()

@@ -11,14 +11,18 @@ from django.utils import timezone
 from accounts.identity.subjects import ProviderSubject
 from accounts.models import User
 from llmflow.core import config
+from llmflow.core.spelling import are_alike, fold, lower_case
 
 
 def may_open(user: User, subject: ProviderSubject) -> bool:
     """Whether a subject's first sign-in may be linked to this person without an admin."""
-    if subject.name_is_assigned and subject.name.lower() == user.name.lower():
-        return True
     identities = list(user.identities.all())
     if subject.address and any(identity.address == subject.address for identity in identities):
+        return True
+    # Whoever chose this name would share the account, and all that its real owner is given.
+    if user.name_is_unproven and identities:
+        return False
+    if subject.is_assigned(user.name):
         return True
     pushed = getattr(user, "provisioned", None)
     if pushed and not pushed.adopted_as:
@@ -26,16 +30,18 @@ def may_open(user: User, subject: ProviderSubject) -> bool:
             return True
         is_contradicted = subject.address and addresses_in(pushed.document)
         is_in_use = any(identity.issuer in issuers() for identity in identities)
-        return pushed.folded_name == subject.name.lower() and not (is_contradicted or is_in_use)
+        return are_alike(pushed.document["userName"], subject.name) and not (is_contradicted or is_in_use)
     # A sign-in may have chosen this name, and a push may have changed it since it took the person over.
-    is_admins_choice = not identities and (not pushed or pushed.adopted_as.lower() == user.name.lower())
-    return is_admins_choice and subject.address == user.name.lower()
+    is_admins_choice = not identities and (not pushed or are_alike(pushed.adopted_as, user.name))
+    return is_admins_choice and subject.proves(user.name)
 
 
 def may_adopt(user: User, document: dict[str, Any]) -> bool:
     """Whether a SCIM user with this person's name may be taken for them without an admin."""
     if identities := list(user.identities.all()):
         return any(agrees(document, identity.subject, identity.address) for identity in identities)
+    if not are_alike(user.name, document["userName"]):
+        return False
     can_sign_in = user.tokens.live().exists() or user.sessions.filter(expires_at__gt=timezone.now()).exists()
     return not can_sign_in or ("@" in user.name and not user.name_is_unproven)
 
@@ -44,7 +50,7 @@ def likeliest_person(subject: ProviderSubject) -> User | None:
     """Who a new subject seems to be. Its ID comes first, since that is all that nobody can choose."""
     if _is_distinctive(subject.id) and (known := _created_by_scim_with("externalid", subject.id)):
         return known
-    named = User.objects.filter(provisioned__adopted_as="", provisioned__folded_name=subject.name.lower())
+    named = User.objects.filter(provisioned__adopted_as="", provisioned__folded_name=fold(subject.name))
     if namesake := User.objects.named(subject.name).first() or named.first():
         return namesake
     known = _created_by_scim_with("emails.value", subject.address) if subject.address else None
@@ -68,7 +74,7 @@ def agrees(document: dict[str, Any], subject: str, address: str) -> bool:
 
 def addresses_in(document: dict[str, Any]) -> list[str]:
     listed = [document["userName"], *(entry.get("value") or "" for entry in document.get("emails") or ())]
-    return sorted({text.lower() for text in listed if "@" in text and text.isascii()})
+    return sorted({lower_case(text) for text in listed if "@" in text})
 
 
 def issuers() -> set[str]:

@@ -7,6 +7,8 @@ from django.utils import timezone
 from accounts import credentials
 from accounts.identity.models import FormerName, Identity
 from accounts.models import User
+from accounts.models.user_names import MAX_LENGTH
+from llmflow.core.spelling import are_alike, fold
 
 # How much of a name `spare_name` keeps, so that its suffix still fits the column.
 KEPT_NAME_LENGTH = 90
@@ -18,11 +20,13 @@ def spare_name(person: User, label: str = "") -> str:
 
 
 def note_former_name(name: str) -> None:
-    FormerName.objects.update_or_create(name=name.lower(), defaults={"given_up_at": timezone.now()})
+    FormerName.objects.update_or_create(
+        name=fold(name)[:MAX_LENGTH], defaults={"given_up_at": timezone.now()}
+    )
 
 
 def was_given_up_since(name: str, moment: float) -> bool:
-    former = FormerName.objects.filter(name=name.lower()).first()
+    former = FormerName.objects.filter(name=fold(name)[:MAX_LENGTH]).first()
     # Rounded down, since a token's times are whole seconds.
     return former is not None and moment < int(former.given_up_at.timestamp())
 
@@ -39,7 +43,9 @@ def was_recreated(identity: Identity, name: str) -> bool:
     if not identity.deleted_as or identity.user.disabled_at:
         return False
     scim_document = User.objects.named(name).values_list("provisioned__document", flat=True).first()
-    return _external_id_digest(scim_document or {}) == identity.deleted_as
+    if not (scim_document and are_alike(scim_document["userName"], name)):
+        return False
+    return _external_id_digest(scim_document) == identity.deleted_as
 
 
 def _external_id_digest(scim_document: dict[str, Any]) -> str:

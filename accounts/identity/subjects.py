@@ -1,15 +1,14 @@
 """Reads from a verified token who it is about."""
 
 import time
-from typing import NamedTuple, TypeGuard
-
-from django.core.exceptions import ValidationError
+from typing import NamedTuple
 
 from accounts import credentials
-from accounts.identity.claims import TokenClaims, lookup
+from accounts.identity.claims import TokenClaims, as_text, lookup
 from accounts.identity.refusals import SignInRefused
-from accounts.models import User
+from accounts.models.user_names import is_user_name
 from llmflow.core.config.schema.identity import Jwt, Sso
+from llmflow.core.spelling import are_alike, lower_case
 
 MAX_SUBJECT_LENGTH = 255
 MAX_ADDRESS_LENGTH = 254
@@ -35,37 +34,33 @@ class ProviderSubject(NamedTuple):
 
     def proves(self, name: str) -> bool:
         """Whether the provider vouches that this name is the subject's own."""
-        return name.lower() == self.address or (self.name_is_assigned and name.lower() == self.name.lower())
+        return lower_case(name) == self.address or self.is_assigned(name)
+
+    def is_assigned(self, name: str) -> bool:
+        return self.name_is_assigned and are_alike(name, self.name)
 
 
 def subject_of(claims: TokenClaims, settings: Sso | Jwt) -> ProviderSubject:
     """The name is the first valid one of the user name, a verified email address and the subject's ID."""
-    found = lookup(claims, settings.subject_claim)
-    if not (isinstance(found, str) and found.isprintable() and 0 < len(found) <= MAX_SUBJECT_LENGTH):
+    found = as_text(lookup(claims, settings.subject_claim))
+    if not (found and found.isprintable() and len(found) <= MAX_SUBJECT_LENGTH):
         raise SignInRefused(f'The identity provider sent no usable "{settings.subject_claim}" claim.')
     subject = ProviderSubject(claims["iss"], found, claims.get("iat", time.time() - ASSUMED_AGE_SECONDS))
     address = _verified_address(claims)
-    is_unproven = settings.username_claim == "email" and claims.get("email_verified") in (False, "false")
-    user_name = None if is_unproven else lookup(claims, settings.username_claim)
-    name = next(filter(_can_be_name, (user_name, address, found)), f"person-{subject.digest[:16]}")
+    is_unproven = settings.username_claim == "email" and _verification(claims) == "false"
+    user_name = "" if is_unproven else as_text(lookup(claims, settings.username_claim))
+    name = next(filter(is_user_name, (user_name, address, found)), f"person-{subject.digest[:16]}")
     is_assigned = settings.assigns_names and name == user_name
-    return subject._replace(name=name, name_is_assigned=is_assigned, address=address.lower())
+    return subject._replace(name=name, name_is_assigned=is_assigned, address=lower_case(address))
 
 
 def _verified_address(claims: TokenClaims) -> str:
-    email = claims.get("email")
-    if not (isinstance(email, str) and claims.get("email_verified") in (True, "true")):
-        return ""
-    # Beyond ASCII, lower case could turn one person's address into another's.
-    is_plain = email.isascii() and email.isprintable() and len(email) <= MAX_ADDRESS_LENGTH
+    email = as_text(claims.get("email")) if _verification(claims) == "true" else ""
+    is_plain = email.isprintable() and len(lower_case(email)) <= MAX_ADDRESS_LENGTH
     return email if is_plain and "@" in email else ""
 
 
-def _can_be_name(name: object) -> TypeGuard[str]:
-    if not isinstance(name, str):
-        return False
-    try:
-        User(name=name).clean_fields()
-    except ValidationError:
-        return False
-    return True
+def _verification(claims: TokenClaims) -> str:
+    """Cognito and bridges from SAML send the boolean as text, and some providers as a number."""
+    said = str(claims.get("email_verified")).lower()
+    return {"1": "true", "0": "false"}.get(said, said)

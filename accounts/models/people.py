@@ -3,19 +3,21 @@ from collections.abc import Iterable
 from typing import Self
 
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
-from django.core.validators import RegexValidator
 from django.db import models
-from django.db.models import Q, Value
-from django.db.models.functions import Coalesce, Lower
+from django.db.models import Q
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from accounts.models.tree import Account, Organisation, Team
-from accounts.roles import Role, RoleHolder
-
-# A name of dots alone could not stand in a URL's path.
-validate_user_name = RegexValidator(
-    r"\A(?!\.+\Z)[A-Za-z0-9_.@+-]+\Z", "Use letters, digits and _ . - @ + only."
+from accounts.models.user_names import (
+    FOLDED,
+    MAX_FOLDED_LENGTH,
+    MAX_LENGTH,
+    FoldedNameField,
+    validate_user_name,
 )
+from accounts.roles import Role, RoleHolder
+from llmflow.core.spelling import fold
 
 
 def new_token_id() -> str:
@@ -35,11 +37,11 @@ class UserQuerySet(models.QuerySet["User"]):
         return self.filter(readable)
 
     def named(self, name: str) -> Self:
-        """Matches the name in any case, with an expression that can use the unique index."""
-        return self.alias(folded=Lower("name")).filter(folded=Lower(Value(name)))
+        """Matches the name in any spelling, with an expression that can use the unique index."""
+        return self.alias(folded=FOLDED).filter(folded=fold(name))
 
     def named_any(self, names: Iterable[str]) -> Self:
-        return self.alias(folded=Lower("name")).filter(folded__in=[name.lower() for name in names])
+        return self.alias(folded=FOLDED).filter(folded__in=[fold(name) for name in names])
 
 
 UserManager = BaseUserManager.from_queryset(UserQuerySet)
@@ -48,7 +50,8 @@ UserManager = BaseUserManager.from_queryset(UserQuerySet)
 class User(Account, AbstractBaseUser):
     """A person. They sign in with a token or through an identity provider, never with a password."""
 
-    name = models.CharField(max_length=128, unique=True, validators=[validate_user_name])
+    name = models.CharField(max_length=MAX_LENGTH, unique=True, validators=[validate_user_name])
+    folded_name = FoldedNameField(max_length=MAX_FOLDED_LENGTH, null=True, blank=True, editable=False)
     password = models.CharField(max_length=128, default="!", editable=False)
     created_by = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="+")
     # Set and cleared by SCIM, as `disabled_at` is by admins. Clearing one leaves the other in force.
@@ -61,7 +64,7 @@ class User(Account, AbstractBaseUser):
     USERNAME_FIELD = "name"
 
     class Meta:
-        constraints = [models.UniqueConstraint(Lower("name"), name="user_name_any_case")]
+        constraints = [models.UniqueConstraint(FOLDED, name="user_name_any_spelling")]
 
     @property
     def disabled(self) -> bool:

@@ -17,6 +17,7 @@ from accounts.scim.errors import invalid
 from accounts.scim.models import MAX_INDEXED_LENGTH, Membership, Resource, ResourceKind, Term
 from accounts.scim.schemas import ENTERPRISE, MODELS, parsing, short_path
 from accounts.scim.search_terms import comparable
+from llmflow.core.spelling import fold
 
 Predicate: TypeAlias = Comparison | Present
 
@@ -229,7 +230,8 @@ def _operand(binding: AttributeBinding, node: Comparison) -> str | datetime:
             raise _invalid_filter("The date is out of range.")
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
     value = syntax.coerce_value(binding, node.value, node.op) if binding.target_type is bool else node.value
-    text = comparable(value, binding.case_exact)
+    is_user_name = short_path(binding.urn) == NAMES[ResourceKind.USER]
+    text = fold(str(value)) if is_user_name else comparable(value, binding.case_exact)
     if len(text) >= MAX_INDEXED_LENGTH:
         raise _invalid_filter(f"A value in a filter must be shorter than {MAX_INDEXED_LENGTH} characters.")
     if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in text):

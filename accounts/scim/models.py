@@ -22,8 +22,8 @@ def new_scim_id() -> str:
     return str(uuid.uuid4())
 
 
-def fold(text: str) -> str:
-    """Folds case in Python for comparisons, since SQLite and PostgreSQL disagree beyond ASCII."""
+def without_case(text: str) -> str:
+    """How groups' names and other attributes compare. A looser rule could give one group another's role."""
     return unicodedata.normalize("NFC", text.lower())
 
 

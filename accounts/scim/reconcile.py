@@ -17,7 +17,7 @@ from accounts.actor import Actor
 from accounts.models import Names, RoleBinding, Team
 from accounts.scim import nesting
 from accounts.scim.access import provider_actor
-from accounts.scim.models import Resource, ResourceKind, chunks, fold
+from accounts.scim.models import Resource, ResourceKind, chunks, without_case
 from accounts.services import provider_groups, roles
 from accounts.services.base import locked_transaction
 from llmflow.core.config import Config
@@ -112,7 +112,7 @@ def _rules(config: Config, *, warn: bool = False) -> dict[str, set[TeamRole]]:
     rules = defaultdict(set)
     for mapping in mappings:
         if team := teams.get(mapping.team):
-            rules[fold(mapping.name).removeprefix("/")].add(TeamRole(mapping.role, team))
+            rules[without_case(mapping.name).removeprefix("/")].add(TeamRole(mapping.role, team))
         elif warn:
             logger.warning(
                 "SCIM group %r gives no role: team %s is missing or disabled", mapping.name, mapping.team

@@ -6,7 +6,7 @@ from typing import Any
 
 from scim2_models import Path
 
-from accounts.scim.models import MAX_INDEXED_LENGTH, Resource, Term, fold
+from accounts.scim.models import MAX_INDEXED_LENGTH, Resource, Term, without_case
 from accounts.scim.schemas import ENTERPRISE, MODELS, Document
 
 
@@ -24,7 +24,7 @@ def terms_of(resource: Resource) -> list[Term]:
 
 
 def comparable(value: object, case_exact: bool) -> str:
-    return value if case_exact and isinstance(value, str) else fold(str(value))
+    return value if case_exact and isinstance(value, str) else without_case(str(value))
 
 
 def _leaves(document: Document, prefix: str = "", position: int = 0) -> Iterator[tuple[str, int, Any]]:

@@ -1,5 +1,6 @@
 from collections.abc import Iterable
 
+from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from accounts import audit, rights
@@ -8,6 +9,7 @@ from accounts.changes import Change, announce
 from accounts.models import User
 from accounts.services import cascade
 from accounts.services.base import conflict, locked_as
+from llmflow.core.spelling import are_alike, fold
 
 
 def create_user(actor: Actor, name: str, *, name_is_unproven: bool = False) -> User:
@@ -17,8 +19,8 @@ def create_user(actor: Actor, name: str, *, name_is_unproven: bool = False) -> U
         user = User(name=name, created_by=actor.user, name_is_unproven=name_is_unproven)
         user.clean_fields()
         if known := User.objects.named(name).first():
-            if not (known.disabled_at and rights.may_manage_users(actor)):
-                raise conflict("name", "Someone has this name already.")
+            if not (known.disabled_at and rights.may_manage_users(actor) and are_alike(known.name, name)):
+                raise _taken(name, known)
             cascade.check_finished(known)
             user, user.disabled_at = known, None
         user.save()
@@ -43,12 +45,13 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
     with locked_as(actor, user) as actor:
         rights.require(rights.may_manage_users(actor), "rename users")
         User(name=name).clean_fields()
-        if User.objects.named(name).exclude(pk=user.pk).exists():
-            raise conflict("name", "Someone has this name already.")
+        if known := User.objects.named(name).exclude(pk=user.pk).first():
+            raise _taken(name, known)
         if name != user.name:
+            # Tidying the spelling of an address says nothing of whose it is.
+            user.name_is_unproven &= fold(name) == fold(user.name)
             before, user.name = {"name": user.name}, name
-            user.name_is_unproven = False
-            user.save(update_fields=["name", "name_is_unproven"])
+            user.save(update_fields=["name", "folded_name", "name_is_unproven"])
             audit.record(actor, "user.renamed", user, before=before, after={"name": name})
             announce(Change("user", str(user.pk)))
 
@@ -71,6 +74,20 @@ def check_names_are_proven(field: str, users: Iterable[User]) -> None:
             f"Someone signed in under the name {unproven}, but the identity provider has not verified that "
             "address. A gateway admin can confirm the name on their page, or rename them.",
         )
+
+
+def check_is_meant(field: str, user: User, typed: str) -> None:
+    """Before giving something to whoever a typed name found. A look-alike may have been chosen to get it."""
+    if not are_alike(user.name, typed):
+        raise conflict(field, f"{typed} is spelt {user} here. If that is who you mean, use that spelling.")
+
+
+def revoke_credentials(actor: Actor, user: User) -> None:
+    """For an account that goes to someone else: nothing that its last holder has may open it."""
+    with locked_as(actor, user) as actor:
+        rights.require(rights.may_manage_users(actor), "revoke someone's credentials")
+        _end_access(actor, user, "user.credentials_revoked")
+        cascade.revoke_keys(actor, user.keys.exclude(secret_hash=None))
 
 
 def disable_user(actor: Actor, user: User) -> None:
@@ -102,6 +119,11 @@ def reactivate_user(actor: Actor, user: User) -> None:
             user.save(update_fields=["deactivated_at"])
             audit.record(actor, "user.reactivated", user)
             announce(Change("user", str(user.pk)))
+
+
+def _taken(name: str, holder: User) -> ValidationError:
+    spelling = "" if are_alike(name, holder.name) else f", spelt {holder}"
+    return conflict("name", f"Someone has this name already{spelling}.")
 
 
 def _end_access(actor: Actor, user: User, action: str) -> None:

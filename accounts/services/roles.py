@@ -10,6 +10,7 @@ from accounts.models import Organisation, RoleBinding, Team, User
 from accounts.roles import Role
 from accounts.services import cascade, people, suspension
 from accounts.services.base import check_active, conflict, locked_as
+from llmflow.core.spelling import fold
 
 MANUAL = RoleBinding.Source.MANUAL
 
@@ -42,8 +43,13 @@ def grant_to_all(actor: Actor, names: Sequence[str], role: str, scope: Organisat
         if disabled := next((user for user in known if user.disabled_at), None):
             raise ValidationError({"user": f"{disabled} is disabled."})
         people.check_names_are_proven("user", known)
-        taken = {user.name.lower() for user in known}
-        unknown = {name.lower(): name for name in names if name.lower() not in taken}
+        taken = {fold(user.name): user for user in known}
+        unknown = {}
+        for name in names:
+            if namesake := taken.get(fold(name)):
+                people.check_is_meant("user", namesake, name)
+            else:
+                unknown[fold(name)] = name
         created = people.create_users(actor, list(unknown.values())) if unknown else []
         columns = {"role": role, "source": MANUAL, **_columns(scope)}
         holders = set(RoleBinding.objects.filter(**columns).values_list("user", flat=True))

@@ -35,7 +35,7 @@ def works(secret):
         ("post", "keys", {"team": "nlp", "expires_at": "01/02/2099"}, "expires_at"),
         ("post", "keys", {"team": "nlp", "expires_at": "2099-01-02T00:00:00"}, "expires_at"),
         ("post", "keys", {"team": "absent"}, "team"),
-        ("post", "users", {"name": "a b"}, "name"),
+        ("post", "users", {"name": "a/b"}, "name"),
         ("post", "orgs", {"name": "a/b"}, "name"),
         ("put", "users/member/roles", {"role": "org_admin", "team": "nlp"}, "role"),
         ("put", "users/member/roles", {"role": "member", "org": "south", "team": "nlp"}, "team"),

@@ -3,15 +3,16 @@
 from django.core.exceptions import ValidationError
 
 from accounts.scim import search_terms
-from accounts.scim.models import Resource, fold
+from accounts.scim.models import Resource, ResourceKind, without_case
 from accounts.scim.schemas import Document
 from accounts.services.base import conflict
+from llmflow.core.spelling import fold
 
 MAX_NAME_LENGTH = 256
 
 
 def save_resource(resource: Resource, kind: str, document: Document, name_attribute: str) -> None:
-    name = fold(document.get(name_attribute, ""))
+    name = (fold if kind == ResourceKind.USER else without_case)(document.get(name_attribute, ""))
     if not name.strip() or len(name) > MAX_NAME_LENGTH:
         raise ValidationError({name_attribute: f"Use 1 to {MAX_NAME_LENGTH} characters."})
     if name != resource.folded_name and Resource.objects.filter(kind=kind, folded_name=name).exists():

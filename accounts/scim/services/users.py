@@ -13,13 +13,14 @@ from accounts.scim.schemas import Document
 from accounts.scim.services.base import changed_attributes, delete_resource, save_resource
 from accounts.services import cascade, people
 from accounts.services.base import conflict
+from llmflow.core.spelling import are_alike
 
 
 def create_user(actor: Actor, user: Resource, document: Document) -> None:
     if known := _person_to_adopt(document):
         user.person, user.adopted_as = known, known.name
         known.link_requests.filter(source=LinkRequest.Source.SCIM).delete()
-        if known.name.lower() != document["userName"].lower():
+        if not are_alike(known.name, document["userName"]):
             _rename(actor, known, document["userName"])
         people.confirm_name(actor, known)
     else:

@@ -57,7 +57,10 @@ def unlink_identities(request: PageRequest, user: User) -> HttpResponse:
         return done(request, f"{user} is unlinked.", user)
     effects = [
         "It ends their single sign-on sessions.",
-        "They keep their roles, tokens and keys. The next account to be linked needs proof, as a first does.",
+        "It revokes their tokens and their own keys, since the address may be someone else's."
+        if user.name_is_unproven
+        else "They keep their roles, tokens and keys.",
+        "The next account to be linked needs proof, as a first does.",
     ]
     return confirm(request, f"Unlink {user}?", user, "Unlink", effects)
 
@@ -70,6 +73,10 @@ def confirm_name(request: PageRequest, user: User) -> HttpResponse:
         return done(request, f"The name {user} is confirmed.", user)
     effects = [
         f"Roles and keys that are meant for {user} will go to whoever signs in to this account.",
+        *(
+            f"That is {identity}, whose verified address is {identity.address or 'not known'}."
+            for identity in user.identities.order_by("created_at")
+        ),
         "If the address is someone else's, rename this person instead.",
     ]
     return confirm(request, f"Is {user} this person's own address?", user, "Confirm name", effects)

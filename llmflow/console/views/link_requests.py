@@ -26,7 +26,10 @@ class DecisionForm(Form):
 def waiting(request: PageRequest) -> HttpResponse:
     rights.require(request.actor.sees_everything, "see link requests")
     form = RequestSearch(request.GET)
-    listing = paged(request, form.narrow(link_requests.waiting_for(request.actor), "user__name", "id"))
+    listing = paged(
+        request,
+        form.narrow(link_requests.waiting_for(request.actor), "user__name", "user__folded_name", "id"),
+    )
     note = "Sign-ins and SCIM pushes that brought someone's name, and no proof of being them"
     header = PageHeader("Link requests", note, breadcrumbs=[PageLink("People", url("people"))])
     may_decide = rights.may_manage_users(request.actor)

@@ -41,7 +41,7 @@ def everyone(request: PageRequest) -> HttpResponse:
     actor, form = request.actor, StateSearch(request.GET)
     roles = RoleBinding.objects.visible_to(actor).select_related("org", "team").order_by("pk")
     visible = User.objects.visible_to(actor).prefetch_related(Prefetch("bindings", roles, "roles"))
-    listing = paged(request, form.narrow(visible, "name").order_by("name"))
+    listing = paged(request, form.narrow(visible, "name", "folded_name").order_by("name"))
     actions = [PageLink("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
     actions += [PageLink("Link requests", url("link-requests"))] * actor.sees_everything
     header = PageHeader("People", "To add several at once, open their team", actions=actions)

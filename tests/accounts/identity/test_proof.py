@@ -10,9 +10,10 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
-from accounts.identity import session_store
+from accounts.identity import linking, session_store
 from accounts.identity.models import Identity
 from accounts.identity.refusals import SignInRefused
+from accounts.identity.subjects import ProviderSubject
 from accounts.models import AuditEntry, RoleBinding, User
 from accounts.scim.models import Resource
 from accounts.services import people, roles, tokens
@@ -305,3 +306,56 @@ def test_an_address_that_is_proven_can_be_given_roles(browser, cast, master, idp
     elif proof == "push":
         push(idp, PROF, externalId=identity.subject)
     assert give_role(master, cast).status_code == 200
+
+
+def test_an_assigned_name_does_not_join_whoever_chose_it_at_another_provider(browser, configure, provider):
+    browser.sign_in(preferred_username=PROF)
+    Identity.objects.update(issuer="https://other.example")
+    configure(block(provider, f"assigns_names = true\n{ROLES}"))
+    assert NO_PROOF in reason(Browser(provider).sign_in(sub="s-2", preferred_username=PROF))
+    assert person(PROF).name_is_unproven
+
+
+def test_one_subjects_proof_does_not_cover_another_that_chose_the_name(browser, cast, master, provider):
+    browser.sign_in(preferred_username=PROF)
+    Identity.objects.update(issuer="https://other.example")
+    master.put(f"/admin/users/{PROF}/identities", {"issuer": provider.issuer, "subject": "s-2"})
+    assert Browser(provider).sign_in(sub="s-2", **verified(PROF)).status_code == 302
+    assert give_role(master, cast).status_code == 409
+
+
+def test_whoever_chose_an_address_keeps_nothing_of_the_account_once_unlinked(browser, cast, master, provider):
+    browser.sign_in(preferred_username=PROF)
+    csrf = {"x-csrf-token": browser.who["csrf_token"]}
+    token = browser.post(f"/admin/users/{PROF}/tokens", {}, headers=csrf).json()["token"]
+    key = browser.post("/admin/keys", {"team": "nlp", "owner": PROF}, headers=csrf).json()["id"]
+
+    master.delete(f"/admin/users/{PROF}/identities")
+    Browser(provider).sign_in(sub="s-2", **verified(PROF))
+
+    assert give_role(master, cast).status_code == 200
+    assert api_client(token).get("/admin/whoami").status_code == 401
+    assert master.get(f"/admin/keys/{key}").json()["revoked_at"]
+
+
+@pytest.mark.parametrize("chosen", [PROF.upper(), PROF.replace("@", "\N{FULLWIDTH COMMERCIAL AT}")])
+def test_tidying_the_spelling_of_an_unproven_address_does_not_confirm_it(browser, cast, master, chosen):
+    browser.sign_in(preferred_username=chosen)
+    people.rename_user(OPERATOR, person(PROF), PROF)
+    assert give_role(master, cast).status_code == 409
+
+
+def test_the_page_that_confirms_a_name_says_who_would_get_it(browser, provider):
+    browser.sign_in(preferred_username=PROF, **verified("eve@north.example"))
+    admin = Browser(provider)
+    admin.post(f"/console/link/{session_store.create_login_link(OPERATOR)}")
+    page = admin.get(f"/console/people/{PROF}/confirm-name").text
+    assert f"s-1 at {provider.issuer}, whose verified address is eve@north.example" in page
+    form = {"csrf_token": browser.who["csrf_token"]}
+    assert browser.post(f"/console/people/{PROF}/confirm-name", form, "multipart").status_code == 403
+    assert person(PROF).name_is_unproven
+
+
+def test_a_subject_that_can_prove_nothing_costs_no_query(db, django_assert_num_queries):
+    with django_assert_num_queries(0):
+        linking.note_address(OPERATOR, ProviderSubject("https://idp.example", "s-1", 0, PROF))

@@ -295,8 +295,8 @@ def test_unlinking_ends_the_sessions_and_lets_a_new_subject_be_that_person(brows
     [
         ({"email": "ada@example.org", "email_verified": True}, "ada@example.org"),
         ({"email": "ada@example.org"}, "s-1"),
-        ({"preferred_username": "Ada L"}, "s-1"),
-        ({"sub": "auth0|17"}, "person-"),
+        ({"preferred_username": "Ada <L>"}, "s-1"),
+        ({"sub": "https://idp.example/17"}, "person-"),
     ],
 )
 def test_the_name_falls_back_to_a_verified_address_and_then_the_subject(browser, provider, claims, name):

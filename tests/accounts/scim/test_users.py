@@ -226,7 +226,7 @@ def test_nothing_that_is_pushed_undoes_an_admins_disabling(idp):
         ({"userName": "ADA"}, (409, "uniqueness")),
         ({"displayName": "No name"}, (400, "invalidValue")),
         ({"userName": ""}, (400, "invalidValue")),
-        ({"userName": "two words"}, (400, "invalidValue")),
+        ({"userName": "a/b"}, (400, "invalidValue")),
         ({"userName": "a" * 129}, (400, "invalidValue")),
         ({"userName": "bob", "active": "perhaps"}, (400, "invalidValue")),
         ({"userName": "bob", "title": "a\0b"}, (400, "invalidValue")),

@@ -1,6 +1,7 @@
 import pytest
 from django.core.exceptions import ValidationError
 
+from accounts.models import User
 from llmflow.console.ui.pasted_names import MAX_NAMES, names_in
 
 ONE, TWO = "member-1@example.org", "member-2@example.org"
@@ -27,10 +28,17 @@ def test_a_list_is_read_however_it_was_pasted(text):
     assert names_in(text) == [ONE, TWO]
 
 
-@pytest.mark.parametrize("wrong", ["Member Two", "équipe", "a<b", "x" * 129])
-def test_what_is_no_name_is_pointed_out(wrong):
+@pytest.mark.parametrize("wrong", ["Member Two", "a/b", "a<b", "x" * 129])
+def test_what_is_no_name_is_pointed_out(db, wrong):
     with pytest.raises(ValidationError, match=wrong[:60]):
         names_in(f"{ONE}\n{wrong}")
+
+
+def test_names_in_any_script_are_read_whole_and_once(db):
+    User.objects.create(name="Ada King")
+    names = ["o'neil@example.org", "Émile", "NORTH\\kay", "علی\u200cپور", "अनिल", "ada king", "山田", "李"]
+    pasted = "\n".join(names[:-1]) + "\u3001李\nE\u0301MILE\n\u200do\u2019neil@example.org\u200c"
+    assert names_in(pasted) == names
 
 
 @pytest.mark.parametrize("count", [0, MAX_NAMES + 1])
