@@ -75,7 +75,8 @@ def _mail(groups: ProviderGroups, keys: list[Key]) -> bool:
     smtp = active.alerts.smtp
     # Only an address that the provider verified, since a name may be anyone's address.
     address = groups.user.identities.exclude(address="").values_list("address", flat=True).last()
-    if not (smtp and address and keys):
+    # Few relays take an address beyond ASCII, and one refusal would hold up everyone's notice.
+    if not (smtp and address and address.isascii() and keys):
         return False
     day = f"{groups.lapses_at:%Y-%m-%d}"
     if groups.source == ProviderGroups.Source.SSO and active.sso:

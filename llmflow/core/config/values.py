@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from email._header_value_parser import get_mailbox
@@ -58,7 +59,24 @@ def matching(pattern: str | re.Pattern[str], expected: str) -> Callable[[object]
     return read
 
 
-name = matching(NAME_PATTERN, NAME_RULE)
+def name(value: object) -> str:
+    if problem := name_problem(text(value)):
+        raise ValueError(f"must be {problem}")
+    return text(value)
+
+
+def name_problem(given: str) -> str:
+    """What an organisation's, a team's or a tag's name should be instead, or empty if it is right."""
+    # Many scripts write vowels as marks on the letter before, which `\\w` does not match.
+    unmarked = given[:1] + "".join("_" if unicodedata.category(c)[0] == "M" else c for c in given[1:65])
+    if not NAME_PATTERN.fullmatch(unmarked):
+        return NAME_RULE
+    # These names are compared exactly, so a second encoding of an accent would be a twin.
+    if unmarked != given and len(composed := unicodedata.normalize("NFC", given)) < len(given):
+        return f'"{composed}", in which each accent is joined to its letter (Unicode NFC)'
+    return ""
+
+
 model_name = matching(r".{1,200}", "at most 200 characters")
 header_name = matching(r"[A-Za-z0-9-]{1,64}", "a header name of letters, digits and hyphens")
 host_name = matching(r"[A-Za-z0-9.:-]{1,253}", 'a host name without scheme or path, like "media.example"')
