@@ -12,6 +12,7 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "llmflow.settings")
 django_application: Any = get_asgi_application()
 
 # Models cannot be imported before Django is set up.
+from llmflow.admin_work import gate  # noqa: E402
 from llmflow.console.urls import socket_patterns  # noqa: E402
 from llmflow.core.db.queries import DatabaseUnavailable  # noqa: E402
 from proxy import runtime  # noqa: E402
@@ -36,7 +37,7 @@ async def http(scope: Scope, receive: Receive, send: Send) -> None:
     if routing.handles(scope["path"]):
         await routing.serve(gateway, scope, receive, send)
     else:
-        await django_application(scope, receive, send)
+        await gate.serve(django_application, scope, receive, send)
 
 
 async def lifespan(scope: Scope, receive: Receive, send: Send) -> None:

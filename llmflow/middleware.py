@@ -1,4 +1,4 @@
-"""Gives each Django request an ID and a client address, and keeps out networks that may not call."""
+"""Gives each Django request an ID and a client address, keeps out barred networks, and counts it."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
@@ -6,6 +6,7 @@ from typing import Any, cast
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.db import InterfaceError, OperationalError
 from django.http import HttpRequest, HttpResponseBase
+from django_prometheus.middleware import PrometheusAfterMiddleware
 
 from accounts.api.errors import database_unavailable
 from accounts.scim import errors as scim_errors
@@ -39,6 +40,14 @@ class RequestOriginMiddleware:
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
         return database_unavailable(error) if isinstance(error, OperationalError | InterfaceError) else None
+
+
+class MetricsMiddleware(PrometheusAfterMiddleware):
+    def label_metric(self, metric: Any, request: HttpRequest, response: Any = None, **labels: str) -> Any:
+        """django-prometheus labels its latencies with the raw method, and a client can invent any number."""
+        if "method" in labels:
+            labels["method"] = self._method(request)
+        return super().label_metric(metric, request, response, **labels)
 
 
 def _check_origin(request: GatewayRequest) -> HttpResponseBase | None:

@@ -19,10 +19,11 @@ class BearerAuthentication(BaseAuthentication):
         if not (token := credentials.bearer_token(request.headers.get("authorization", ""))):
             return None
         origin = cast(GatewayRequest, request)
-        if wait := auth_failures.limit.retry_after(origin.client_address):
-            raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
+        # A token cannot be guessed, so others' failures need not lock it out. The master key might be.
         if found := find_token(token):
             return found.user, actor_of(found, origin.request_id)
+        if wait := auth_failures.limit.retry_after(origin.client_address):
+            raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
         if is_master_key(token):
             return None, Actor.operator("master key", "api", origin.request_id)
         auth_failures.limit.count(origin.client_address)

@@ -10,6 +10,7 @@ from django.http import Http404, HttpRequest, JsonResponse
 from rest_framework import exceptions
 
 from llmflow.core.config.secrets import SecretError
+from llmflow.core.db import readers
 from llmflow.core.db.faults import cause_of
 from llmflow.core.http import error_response
 
@@ -39,6 +40,7 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse 
 
 
 def database_unavailable(error: Exception) -> JsonResponse:
+    readers.give_way()
     logger.error("cannot use the database: %s", cause_of(error))
     response = error_response(503, "The database is unavailable. Try again.", code="database_unavailable")
     response["Retry-After"] = 5

@@ -4,7 +4,9 @@ The page asks for each picture once it has drawn the last, so nothing piles up f
 """
 
 import asyncio
-from typing import Any
+import contextlib
+from collections import Counter
+from typing import Any, ClassVar
 
 from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncWebsocketConsumer
@@ -12,46 +14,61 @@ from django.db import InterfaceError, OperationalError
 from django.template.loader import render_to_string
 
 from accounts.identity import sessions
+from llmflow.admin_work import gate, parties
+from llmflow.admin_work.queue import Busy, Party
 from llmflow.console.views.fairshare import pools_for_display
 from llmflow.core import config
-from llmflow.core.addresses import client_address, is_within, proxy_headers
+from llmflow.core.addresses import is_within
 from proxy import runtime
 
 INTERVAL_SECONDS = 1.0
-MAX_WATCHERS = 100
+MAX_WATCHERS = 200
+MAX_SOCKETS_EACH = 4
 # Close codes. The page reloads after the first, and tries again after the second.
 SIGNED_OUT, TRY_LATER = 4401, 4503
 
 
 class FairShareSocket(AsyncWebsocketConsumer):
-    watchers = 0
+    # Each watcher's number of sockets.
+    watchers: ClassVar[Counter[Party]] = Counter()
+    _party: Party | None = None
 
     async def __call__(self, *args: Any) -> None:
-        FairShareSocket.watchers += 1
         try:
             await super().__call__(*args)
         finally:
-            FairShareSocket.watchers -= 1
+            if self._party:
+                FairShareSocket.watchers -= Counter([self._party])
 
     async def connect(self) -> None:
         self._due = 0.0
-        has_room = runtime.running and self.watchers <= MAX_WATCHERS
-        if (
-            has_room
-            and self._network_is_allowed()
-            and await database_sync_to_async(sessions.of_socket)(self.scope)
-        ):
-            await self.accept()
-        else:
-            await self.close()
+        # A socket does not pass through the middleware that checks the network for pages.
+        is_allowed = is_within(parties.address_of(self.scope), config.current().routes.admin.allow)
+        with contextlib.suppress(Busy):
+            if runtime.running and is_allowed and await self._join():
+                await self.accept()
+                return
+        await self.close()
+
+    async def _join(self) -> bool:
+        party = await parties.party_of(self.scope, gate.queue)
+        own = self.watchers[party]
+        if party.is_stranger or own >= MAX_SOCKETS_EACH or (not own and len(self.watchers) >= MAX_WATCHERS):
+            return False
+        self._party = party
+        self.watchers[party] += 1
+        async with gate.running_as(party):
+            return bool(await database_sync_to_async(sessions.of_socket)(self.scope))
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        assert self._party
         loop = asyncio.get_running_loop()
         await asyncio.sleep(max(0, self._due - loop.time()))
         self._due = loop.time() + INTERVAL_SECONDS
         try:
-            picture = await database_sync_to_async(self._picture, thread_sensitive=False)()
-        except (OperationalError, InterfaceError):
+            async with gate.running_as(self._party):
+                picture = await database_sync_to_async(self._picture)()
+        except (Busy, OperationalError, InterfaceError):
             await self.close(TRY_LATER)
         else:
             await (self.close(SIGNED_OUT) if picture is None else self.send(picture))
@@ -61,9 +78,3 @@ class FairShareSocket(AsyncWebsocketConsumer):
         if not (who := sessions.of_socket(self.scope)):
             return None
         return render_to_string("console/parts/pools.html", {"pools": pools_for_display(who.actor)})
-
-    def _network_is_allowed(self) -> bool:
-        """A socket does not pass through the middleware that checks this for pages."""
-        active, peer = config.current(), (self.scope.get("client") or [""])[0]
-        client = client_address(peer, proxy_headers(self.scope["headers"]), active.trusted_proxies)
-        return is_within(client, active.routes.admin.allow)

@@ -43,7 +43,7 @@ MIDDLEWARE = [
     "llmflow.middleware.RequestOriginMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
-    "django_prometheus.middleware.PrometheusAfterMiddleware",
+    "llmflow.middleware.MetricsMiddleware",
 ]
 
 SILENCED_SYSTEM_CHECKS = [

@@ -22,6 +22,7 @@ from budgets.reports.spend import Report
 from llmflow.console.ui.links import url
 from llmflow.console.ui.menu import menu_for
 from llmflow.console.ui.page_headers import PageHeader
+from llmflow.core.db import readers
 from llmflow.core.http import GatewayRequest
 
 logger = logging.getLogger(__name__)
@@ -116,6 +117,7 @@ def _explaining_refusals(view: View, request: GatewayRequest, names: dict[str, A
     except PermissionDenied as error:
         return _refusal(request, 403, "Not allowed", str(error))
     except (OperationalError, InterfaceError) as error:
+        readers.give_way()
         logger.error("cannot show a page: %s", str(error).partition("\n")[0])
         return _refusal(request, 503, "The database is unavailable", "Try again shortly.")
     except (SuspiciousOperation, MultiPartParserError):

@@ -1,7 +1,6 @@
 """The playground's page, and the route that its script sends each message to."""
 
 from django import forms
-from django.db import connection
 from django.db.models import F
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.views.decorators.http import require_POST
@@ -48,7 +47,4 @@ def chat(request: PageRequest, name: str) -> HttpResponseBase:
     key = rights.chargeable_keys(request.actor).filter(pk=name).first()
     if not (caller := key and caller_of(key)):
         return error_response(404, "You have no live key with this ID.", code="not_found")
-    # Django would keep the connection until the stream ends.
-    if not connection.in_atomic_block:
-        connection.close()
     return StreamingHttpResponse(chat_as(caller, request.body, request.client_address), headers=EVENT_STREAM)

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from channels.testing import WebsocketCommunicator
 
+from accounts.models import User
 from llmflow.asgi import application
 from llmflow.console import live
 from llmflow.core.db.queries import run_query
@@ -77,9 +78,21 @@ async def test_signing_out_closes_the_socket(member):
         assert await socket.receive_output(20) == {"type": "websocket.close", "code": live.SIGNED_OUT}
 
 
+async def test_a_person_has_a_few_sockets_over_all_their_sessions_and_others_still_get_in(member):
+    again, admin = await run_query(
+        lambda: [Visitor(User.objects.get(name=name)) for name in ("member", "proxy_admin")]
+    )
+    async with contextlib.AsyncExitStack() as sockets:
+        for _ in range(live.MAX_SOCKETS_EACH):
+            assert await sockets.enter_async_context(watching(member.cookie))
+        assert not await sockets.enter_async_context(watching(again.cookie))
+        assert await sockets.enter_async_context(watching(admin.cookie))
+
+
 async def test_watchers_are_bounded(member, monkeypatch):
     monkeypatch.setattr(live, "MAX_WATCHERS", 1)
-    async with watching(member.cookie) as first, watching(member.cookie) as second:
+    operator = await run_query(Visitor)
+    async with watching(operator.cookie) as first, watching(member.cookie) as second:
         assert first and not second
     async with watching(member.cookie) as third:
         assert third

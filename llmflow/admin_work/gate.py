@@ -1,0 +1,136 @@
+"""Stands before Django. A request gets a thread and a database connection only when the queue runs it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.db import connections
+from django.http import HttpResponse
+
+from accounts.identity.sessions import SAFE_METHODS
+from accounts.scim import errors as scim_errors
+from llmflow.admin_work import parties
+from llmflow.admin_work.queue import MAX_BODY_BYTES_EACH, SMALL_BODY_BYTES, Busy, Party, Work, WorkQueue
+from llmflow.core.db.readers import Reader, ReaderLeft
+from llmflow.core.http import error_response
+from llmflow.core.request_ids import new_request_id
+from llmflow.middleware import MONITORING_PATHS, SCIM_PREFIX
+from proxy.http.request import Message, Receive, Scope, Send
+
+Application = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+RETRY_AFTER_SECONDS = 2
+
+queue = WorkQueue()
+# /healthz and /metrics wait for nothing but each other.
+monitoring_queue = WorkQueue()
+
+
+class _TooLarge(Exception):
+    pass
+
+
+async def serve(django: Application, scope: Scope, receive: Receive, send: Send) -> None:
+    try:
+        if scope["path"] in MONITORING_PATHS:
+            purpose = scope["path"] if scope["method"] in SAFE_METHODS else ""
+            chosen, party = monitoring_queue, parties.strangers_at(parties.address_of(scope), purpose)
+        else:
+            chosen, party = queue, await parties.party_of(scope, queue)
+        with chosen.open(party) as work, contextlib.suppress(ReaderLeft):
+            # The body comes first, so that a slow upload keeps nobody waiting.
+            body = await _read_body(receive, party, work)
+            await _Exchange(scope, receive, send, work, body).run(django)
+    except Busy as error:
+        await _refuse(scope, send, 429, "admin_busy", str(error))
+    except _TooLarge as error:
+        await _refuse(scope, send, 413, "request_too_large", str(error))
+
+
+@contextlib.asynccontextmanager
+async def running_as(party: Party) -> AsyncIterator[None]:
+    """For admin work that is no HTTP request. It raises `Busy`, or gives `sync_to_async` a thread."""
+    with queue.open(party) as work:
+        await work.wait_to_run()
+        async with ThreadSensitiveContext():
+            yield
+
+
+async def _read_body(receive: Receive, party: Party, work: Work) -> bytes:
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if party.is_stranger and len(body) > SMALL_BODY_BYTES:
+            raise _TooLarge(f"Without a valid token or session, a body may have {SMALL_BODY_BYTES} bytes.")
+        if len(body) > MAX_BODY_BYTES_EACH:
+            raise _TooLarge("The body is too large.")
+        work.hold_body(len(body))
+        if not message.get("more_body"):
+            return bytes(body)
+    raise ReaderLeft
+
+
+class _Exchange:
+    """One request's messages, between the server and Django."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, work: Work, body: bytes) -> None:
+        self._scope, self._send, self._work = scope, send, work
+        self._unread: list[Message] = [{"type": "http.request", "body": body}]
+        self._disconnect = asyncio.ensure_future(receive())
+        # A change is finished even if nobody waits for its answer.
+        self._reader = Reader(stops_work=scope["method"] in SAFE_METHODS)
+        self._is_event_stream = False
+
+    async def run(self, django: Application) -> None:
+        waiting = asyncio.create_task(self._work.wait_to_run())
+        try:
+            await asyncio.wait([waiting, self._disconnect], return_when=asyncio.FIRST_COMPLETED)
+            if not waiting.done():
+                return
+            waiting.result()
+            async with ThreadSensitiveContext():
+                try:
+                    await sync_to_async(self._reader.attach)()
+                    await django(self._scope, self._receive_for_django, self._send_for_django)
+                except BaseException:
+                    # This waits for the view too, which must count as running for as long as it does.
+                    self._reader.leave()
+                    await sync_to_async(connections.close_all)()
+                    raise
+        finally:
+            waiting.cancel()
+            self._disconnect.cancel()
+
+    async def _receive_for_django(self) -> Message:
+        if self._unread:
+            return self._unread.pop()
+        message = await self._disconnect
+        self._reader.leave()
+        return message
+
+    async def _send_for_django(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._is_event_stream = any(v.startswith(b"text/event-stream") for _, v in message["headers"])
+            # Django would keep the connection until the answer has been read.
+            await sync_to_async(connections.close_all)()
+        self._work.pause()
+        await self._send(message)
+        # A download's next piece takes queries. The playground's comes from the inference path.
+        if message.get("more_body") and not self._is_event_stream:
+            await self._work.wait_to_run()
+
+
+async def _refuse(scope: Scope, send: Send, status: int, code: str, message: str) -> None:
+    if f"{scope['path']}/".startswith(SCIM_PREFIX):
+        response = scim_errors.error_response(status, message)
+    elif any(name == b"accept" and value.startswith(b"text/html") for name, value in scope["headers"]):
+        response = HttpResponse(message, status=status, content_type="text/plain; charset=utf-8")
+    else:
+        response = error_response(status, message, code=code)
+    response["X-Request-Id"] = new_request_id()
+    if status == 429:
+        response["Retry-After"] = RETRY_AFTER_SECONDS
+    headers = [(name.encode(), value.encode()) for name, value in response.items()]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": response.content})
