@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 from typing import Any, cast
 
 from channels.routing import ProtocolTypeRouter, URLRouter
@@ -17,7 +18,7 @@ from llmflow.console.urls import socket_patterns  # noqa: E402
 from llmflow.core.db.queries import DatabaseUnavailable  # noqa: E402
 from proxy import runtime  # noqa: E402
 from proxy.errors import unavailable  # noqa: E402
-from proxy.http import routing  # noqa: E402
+from proxy.http import routing, websockets, whole_body  # noqa: E402
 from proxy.http.request import (  # noqa: E402
     Receive,
     Scope,
@@ -37,7 +38,7 @@ async def http(scope: Scope, receive: Receive, send: Send) -> None:
     if routing.handles(scope["path"]):
         await routing.serve(gateway, scope, receive, send)
     else:
-        await gate.serve(django_application, scope, receive, send)
+        await whole_body.serve(partial(gate.serve, django_application), scope, receive, send)
 
 
 async def lifespan(scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,7 +53,10 @@ async def lifespan(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 async def refuse_socket(scope: Scope, receive: Receive, send: Send) -> None:
-    await send({"type": "websocket.close"})
+    if routing.handles(scope["path"]) and "websocket.http.response" in scope.get("extensions", {}):
+        await websockets.refuse(scope, send)
+    else:
+        await send({"type": "websocket.close"})
 
 
 websocket = URLRouter([*socket_patterns, re_path("", cast(Any, refuse_socket))])

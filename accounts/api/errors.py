@@ -48,7 +48,8 @@ def database_unavailable(error: Exception) -> JsonResponse:
 
 
 def not_found(request: HttpRequest, exception: Exception) -> JsonResponse:
-    return error_response(404, "There is no such route.", code="not_found")
+    message = "There is no such route. For inference, a client's base URL is the gateway's address and /v1."
+    return error_response(404, message, code="not_found")
 
 
 def server_error(request: HttpRequest) -> JsonResponse:

@@ -11,7 +11,7 @@ from django.http import HttpResponse
 from accounts.identity.sessions import SAFE_METHODS
 from accounts.scim import errors as scim_errors
 from llmflow.admin_work import parties
-from llmflow.admin_work.queue import MAX_BODY_BYTES_EACH, SMALL_BODY_BYTES, Busy, Party, Work, WorkQueue
+from llmflow.admin_work.queue import Busy, Party, Work, WorkQueue
 from llmflow.core.db.readers import Reader, ReaderLeft
 from llmflow.core.http import error_response
 from llmflow.core.request_ids import new_request_id
@@ -27,11 +27,8 @@ queue = WorkQueue()
 monitoring_queue = WorkQueue()
 
 
-class _TooLarge(Exception):
-    pass
-
-
 async def serve(django: Application, scope: Scope, receive: Receive, send: Send) -> None:
+    """The body must have arrived, as one message, or a slow upload would keep others waiting."""
     try:
         if scope["path"] in MONITORING_PATHS:
             purpose = scope["path"] if scope["method"] in SAFE_METHODS else ""
@@ -39,13 +36,9 @@ async def serve(django: Application, scope: Scope, receive: Receive, send: Send)
         else:
             chosen, party = queue, await parties.party_of(scope, queue)
         with chosen.open(party) as work, contextlib.suppress(ReaderLeft):
-            # The body comes first, so that a slow upload keeps nobody waiting.
-            body = await _read_body(receive, party, work)
-            await _Exchange(scope, receive, send, work, body).run(django)
+            await _Exchange(scope, receive, send, work, await receive()).run(django)
     except Busy as error:
-        await _refuse(scope, send, 429, "admin_busy", str(error))
-    except _TooLarge as error:
-        await _refuse(scope, send, 413, "request_too_large", str(error))
+        await _refuse(scope, send, str(error))
 
 
 @contextlib.asynccontextmanager
@@ -57,26 +50,12 @@ async def running_as(party: Party) -> AsyncIterator[None]:
             yield
 
 
-async def _read_body(receive: Receive, party: Party, work: Work) -> bytes:
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        body += message.get("body", b"")
-        if party.is_stranger and len(body) > SMALL_BODY_BYTES:
-            raise _TooLarge(f"Without a valid token or session, a body may have {SMALL_BODY_BYTES} bytes.")
-        if len(body) > MAX_BODY_BYTES_EACH:
-            raise _TooLarge("The body is too large.")
-        work.hold_body(len(body))
-        if not message.get("more_body"):
-            return bytes(body)
-    raise ReaderLeft
-
-
 class _Exchange:
     """One request's messages, between the server and Django."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, work: Work, body: bytes) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, work: Work, body: Message) -> None:
         self._scope, self._send, self._work = scope, send, work
-        self._unread: list[Message] = [{"type": "http.request", "body": body}]
+        self._unread = [body]
         self._disconnect = asyncio.ensure_future(receive())
         # A change is finished even if nobody waits for its answer.
         self._reader = Reader(stops_work=scope["method"] in SAFE_METHODS)
@@ -121,16 +100,15 @@ class _Exchange:
             await self._work.wait_to_run()
 
 
-async def _refuse(scope: Scope, send: Send, status: int, code: str, message: str) -> None:
+async def _refuse(scope: Scope, send: Send, message: str) -> None:
     if f"{scope['path']}/".startswith(SCIM_PREFIX):
-        response = scim_errors.error_response(status, message)
+        response = scim_errors.error_response(429, message)
     elif any(name == b"accept" and value.startswith(b"text/html") for name, value in scope["headers"]):
-        response = HttpResponse(message, status=status, content_type="text/plain; charset=utf-8")
+        response = HttpResponse(message, status=429, content_type="text/plain; charset=utf-8")
     else:
-        response = error_response(status, message, code=code)
+        response = error_response(429, message, code="admin_busy")
     response["X-Request-Id"] = new_request_id()
-    if status == 429:
-        response["Retry-After"] = RETRY_AFTER_SECONDS
+    response["Retry-After"] = RETRY_AFTER_SECONDS
     headers = [(name.encode(), value.encode()) for name, value in response.items()]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.start", "status": 429, "headers": headers})
     await send({"type": "http.response.body", "body": response.content})

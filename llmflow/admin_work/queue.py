@@ -13,15 +13,11 @@ MAX_RUNNING_EACH = 2
 MAX_RUNNING_STRANGERS = 2
 # A request that has begun keeps its thread and its answer until that has been read.
 MAX_BEGUN_EACH = 8
-# Open requests are those that are arriving, waiting, running or being read.
+# Open requests are those that are waiting, running or being read.
 MAX_OPEN = 512
 MAX_OPEN_EACH = 64
 MAX_OPEN_STRANGERS = 256
 WAIT_SECONDS = 10.0
-# The bodies up to this size are bounded by their number. Larger ones share the two bounds below.
-SMALL_BODY_BYTES = 64 << 10
-MAX_BODY_BYTES = 32 << 20
-MAX_BODY_BYTES_EACH = 8 << 20
 
 
 class Busy(Exception):
@@ -40,7 +36,6 @@ class _Load:
     open: int = 0
     begun: int = 0
     running: int = 0
-    body_bytes: int = 0
     waiting: deque["Work"] = field(default_factory=deque)
 
 
@@ -96,20 +91,11 @@ class Work:
     def __init__(self, queue: WorkQueue, own: _Load, shared: list[_Load]) -> None:
         self._queue, self._own, self._loads = queue, own, [own, *shared]
         self._running = asyncio.Event()
-        self._body_bytes = 0
         self.has_begun = False
 
     def count(self, what: str, change: int) -> None:
         for load in self._loads:
             setattr(load, what, getattr(load, what) + change)
-
-    def hold_body(self, size: int) -> None:
-        """Takes the body's whole size so far."""
-        if size > SMALL_BODY_BYTES:
-            self.count("body_bytes", size - self._body_bytes)
-            self._body_bytes = size
-            if self._own.body_bytes > MAX_BODY_BYTES_EACH or self._queue.total.body_bytes > MAX_BODY_BYTES:
-                raise Busy("Too many large admin requests are under way. Try again shortly.")
 
     async def wait_to_run(self) -> None:
         """A request that has begun is never refused, since part of its answer has been sent."""
@@ -139,6 +125,5 @@ class Work:
             self._own.waiting.remove(self)
         self.count("running", -self._running.is_set())
         self.count("begun", -self.has_begun)
-        self.count("body_bytes", -self._body_bytes)
         self.count("open", -1)
         self._running.clear()

@@ -109,10 +109,10 @@ async def test_an_unread_answer_keeps_nobody_waiting(gateway, token):
     assert (await gateway.get("/admin/whoami", key=token)).status == 200
 
 
-@pytest.mark.parametrize(("path", "field"), [("/admin/keys", "error"), ("/scim/v2/Users", "detail")])
-async def test_a_strangers_large_body_is_refused_in_the_format_of_its_api(gateway, path, field):
-    reply = await gateway.post(path, bytes(100_000), key="made-up")
-    assert reply.status == 413 and "Without a valid token" in str(reply.json()[field])
+async def test_the_identity_provider_is_refused_in_its_own_format(gateway, monkeypatch):
+    monkeypatch.setattr(bounds, "MAX_OPEN_EACH", 0)
+    reply = await gateway.get("/scim/v2/Users")
+    assert reply.status == 429 and reply.json()["status"] == "429" and reply.headers["retry-after"]
 
 
 async def test_made_up_methods_share_one_label(gateway):

@@ -83,13 +83,3 @@ async def test_a_wait_is_bounded(requests, monkeypatch):
     monkeypatch.setattr(bounds, "WAIT_SECONDS", 0)
     with pytest.raises(Busy, match="waited"):
         await requests.open(ANN).wait_to_run()
-
-
-async def test_large_bodies_are_bounded_for_each_and_in_all_and_keep_no_small_one_out(requests):
-    for number in range(bounds.MAX_BODY_BYTES // bounds.MAX_BODY_BYTES_EACH):
-        requests.open(Party(str(number))).hold_body(bounds.MAX_BODY_BYTES_EACH)
-        with pytest.raises(Busy), requests.queue.open(Party(str(number))) as second:
-            second.hold_body(100_000)
-    with pytest.raises(Busy):
-        requests.open(ANN).hold_body(100_000)
-    requests.open(BEN).hold_body(1000)
