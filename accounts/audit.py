@@ -18,6 +18,7 @@ from llmflow.core.secret_key import SecretKey
 
 Row = TypeVar("Row", AuditEntry, AuditHead)
 
+PAGE_ROWS = 2000
 NEW_CHAIN = "audit.chain_begun"
 
 
@@ -186,8 +187,13 @@ def _stored(table: type[Row], **conditions: Any) -> Iterator[Row]:
     """Reads only the columns that exist, since a key is checked before it may run a migration."""
     columns = existing_columns(table._meta.db_table)
     if names := [field.attname for field in table._meta.fields if field.column in columns]:
-        for row in table._default_manager.filter(**conditions).order_by("pk").values(*names).iterator():
-            yield table(**row)
+        # In pages, since a cursor on the server would not last behind PgBouncer.
+        rest = every = table._default_manager.filter(**conditions).order_by("pk").values(*names)
+        while page := [table(**row) for row in rest[:PAGE_ROWS]]:
+            yield from page
+            if len(page) < PAGE_ROWS:
+                return
+            rest = every.filter(pk__gt=page[-1].pk)
 
 
 def _as_stored(state: Mapping[str, Any] | None) -> Any:

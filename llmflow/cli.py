@@ -49,7 +49,7 @@ def _run(arguments: list[str]) -> None:
     from django.conf import settings
     from django.core.exceptions import ImproperlyConfigured
     from django.core.management import execute_from_command_line
-    from django.db import OperationalError
+    from django.db import Error
 
     from llmflow.core.db.faults import NO_ROOM, cause_of
 
@@ -64,7 +64,7 @@ def _run(arguments: list[str]) -> None:
             execute_from_command_line([sys.argv[0], *arguments])
     except ImproperlyConfigured as error:
         sys.exit(str(error))
-    except OperationalError as error:
+    except Error as error:
         sys.exit(f"cannot use the database: {cause_of(error)}")
     except OSError as error:
         if error.errno not in NO_ROOM:

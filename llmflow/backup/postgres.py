@@ -14,9 +14,12 @@ from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 
 from llmflow.backup.archive import Manifest, Refused
-from llmflow.core.db.migrations import existing_columns
+from llmflow.core import config
+from llmflow.core.db.migrations import MIGRATION_LOCK, existing_columns
+from llmflow.core.db.postgres import is_behind_pooler
 
 CHUNK_BYTES = 1024 * 1024
+WATCH_MARGIN_SECONDS = 1
 
 
 @contextlib.contextmanager
@@ -55,14 +58,29 @@ def save(archive: ZipFile, manifest: Manifest) -> None:
 
 def require_unused() -> None:
     """Every replica keeps a connection open. Those of other users, such as a monitor's, do not count."""
-    with connection.cursor() as cursor:
-        cursor.execute(
-            "SELECT DISTINCT coalesce(host(client_addr), 'its own machine') FROM pg_stat_activity "
-            "WHERE datname = current_database() AND usename = session_user "
-            "AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
-        )
-        if clients := ", ".join(client for (client,) in cursor.fetchall()):
-            raise Refused(f"the database is in use from {clients}; stop every replica")
+    # The transaction keeps one of a pooler's sessions for all of these queries.
+    with transaction.atomic(), connection.cursor() as cursor:
+        others = _other_sessions(cursor)
+        if others and is_behind_pooler(connection.connection):
+            # A pooler keeps sessions that nobody uses. A replica shows itself by reading the budgets.
+            cursor.execute("SELECT pg_sleep(%s)", [config.current().budget_refresh + WATCH_MARGIN_SECONDS])
+            others = _other_sessions(cursor) - others
+    if clients := ", ".join(sorted({client for client, *_ in others})):
+        raise Refused(f"the database is in use from {clients}; stop every replica")
+
+
+def _other_sessions(cursor: Any) -> set[tuple[Any, ...]]:
+    """Each one's address, process and time of last use. The one that holds our lock is left out."""
+    cursor.execute("SELECT pg_stat_clear_snapshot()")
+    cursor.execute(
+        "SELECT coalesce(host(client_addr), 'its own machine'), pid, state_change FROM pg_stat_activity "
+        "WHERE datname = current_database() AND usename = session_user "
+        "AND backend_type = 'client backend' AND pid <> pg_backend_pid() AND pid NOT IN ("
+        "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted "
+        "AND (classid::bigint << 32) + objid::bigint = %s)",
+        [MIGRATION_LOCK],
+    )
+    return set(cursor.fetchall())
 
 
 @contextlib.contextmanager

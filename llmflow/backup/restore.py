@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from zipfile import ZipFile
 
-import redis
 from django.conf import settings
 from django.core.management import call_command
 from django.db import DatabaseError, OperationalError, connection
@@ -21,7 +20,6 @@ from llmflow.core.data_dir import SECRET_KEY, SPOOL, has_running_gateway
 from llmflow.core.db.migrations import migration_lock
 from llmflow.core.secret_key import SecretKey, WrongKey
 from proxy.redis import client as redis_client
-from proxy.redis.connection import DEADLINE_SECONDS
 
 # These have rows in a database that was only migrated.
 BOOKKEEPING = {"django_migrations", "django_content_type", "auth_permission", AuditHead._meta.db_table}
@@ -124,9 +122,8 @@ def _forget_spend_in_redis() -> None:
     """Replicas only ever raise these counts to the ledger's, so later spend would stay on the budgets."""
     if not (active := config.current()).redis:
         return
-    timeouts = {"socket_timeout": DEADLINE_SECONDS, "socket_connect_timeout": DEADLINE_SECONDS}
     try:
-        with redis.Redis.from_url(redis_client.url_of(active), **timeouts) as client:
+        with redis_client.blocking_client(active) as client:
             for name in client.scan_iter("llmflow:spent:*", count=1000):
                 client.delete(name)
     except redis_client.FAILURES as error:

@@ -25,8 +25,19 @@ def machine_trust() -> ssl.SSLContext:
 def call_json(
     method: str, url: str, headers: dict[str, Any], trust: ssl.SSLContext | None = None, **request: Any
 ) -> tuple[int, Any]:
-    """The status, and the answer or None if it is not JSON. Follows no redirect and uses no proxy."""
-    headers = headers | {"Accept": "application/json", "Accept-Encoding": "identity"}
+    """The status, and the answer or None if it is not JSON."""
+    status, body = fetch(method, url, headers, trust, **request)
+    try:
+        return status, orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return status, None
+
+
+def fetch(
+    method: str, url: str, headers: dict[str, Any], trust: ssl.SSLContext | None = None, **request: Any
+) -> tuple[int, bytes]:
+    """The status and the body. Follows no redirect and uses no proxy."""
+    headers = {"Accept": "application/json", **headers, "Accept-Encoding": "identity"}
     try:
         with (
             httpx.Client(verify=trust or machine_trust(), trust_env=False, timeout=TIMEOUT_SECONDS) as client,
@@ -39,13 +50,10 @@ def call_json(
         raise NoAnswer(f"no answer from {url}: {type(error).__name__}") from None
 
 
-def _read(response: httpx.Response) -> Any:
+def _read(response: httpx.Response) -> bytes:
     body, deadline = bytearray(), time.monotonic() + TIMEOUT_SECONDS
     for chunk in response.iter_raw():
         body += chunk
         if len(body) > MAX_ANSWER_BYTES or time.monotonic() > deadline:
             raise NoAnswer(f"the answer is over {MAX_ANSWER_BYTES} bytes or {TIMEOUT_SECONDS} s")
-    try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        return None
+    return bytes(body)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from llmflow.core.config import Config
-from llmflow.doctor.dependencies import check_database, check_identity, check_redis, check_secrets
+from llmflow.doctor.dependencies import check_database, check_identity, check_secrets
 from llmflow.doctor.engines import check_engines
 from llmflow.doctor.findings import Finding
+from llmflow.doctor.redis import check_redis
 
 
 def examine(config: Config) -> Iterator[Finding]:

@@ -1,9 +1,8 @@
-"""Checks the secrets, the database, Redis and the identity provider."""
+"""Checks the secrets, the database and the identity provider."""
 
 import os
 from collections.abc import Iterator
 
-import redis
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connection
 
@@ -13,15 +12,14 @@ from accounts.identity.verification import signing_keys
 from llmflow.core import secret_key
 from llmflow.core.config import Config
 from llmflow.core.config.secret_checks import secret_problems
-from llmflow.core.config.secrets import SecretError, read_secret
+from llmflow.core.config.secrets import SecretError
 from llmflow.core.db import settings as db_settings
 from llmflow.core.db.connections import is_yet_to_be_created, using_database
 from llmflow.core.db.faults import cause_of, full_disk
+from llmflow.core.db.fitness import missing_rights, wrong_encoding
 from llmflow.core.db.migrations import missing_migrations
 from llmflow.core.secret_key import WrongKey
 from llmflow.doctor.findings import Finding, Verdict
-
-REDIS_SECONDS = 10
 
 
 def check_secrets(config: Config) -> Iterator[Finding]:
@@ -61,28 +59,17 @@ def _try_database(config: Config) -> Iterator[Finding]:
         yield Finding(Verdict.OK, "database", f"`serve` will create {settings['NAME']}")
         return
     with using_database(settings):
-        missing = missing_migrations()
+        # Without the right to read them, the migrations cannot be counted.
+        problems = [*missing_rights(to_migrate=False), *wrong_encoding()]
+        if missing := not problems and missing_migrations():
+            problems += missing_rights(to_migrate=True)
+        if problems:
+            yield from (Finding(Verdict.FAILED, "database", problem) for problem in problems)
+            return
         state = f"`serve` will apply {len(missing)} migrations" if missing else "up to date"
         yield Finding(Verdict.OK, "database", f"{connection.display_name} answers; {state}")
         audit.check_key(secret_key.read(config, config.data_dir))
     yield Finding(Verdict.OK, "secret key", "the database accepts it")
-
-
-def check_redis(config: Config) -> Iterator[Finding]:
-    if not config.redis:
-        return
-    timeouts = {"socket_timeout": REDIS_SECONDS, "socket_connect_timeout": REDIS_SECONDS}
-    try:
-        with redis.Redis.from_url(read_secret(config.redis.url_file, config), **timeouts) as client:
-            client.eval("return 1", 0)
-    except SecretError as error:
-        yield Finding(Verdict.FAILED, "redis", str(error))
-    except ValueError:
-        yield Finding(Verdict.FAILED, "redis", "url_file must hold a URL: redis://:password@host:port/0")
-    except redis.RedisError as error:
-        yield Finding(Verdict.FAILED, "redis", f"{error} Start it, or correct redis.url_file")
-    else:
-        yield Finding(Verdict.OK, "redis", "it answers, and runs scripts")
 
 
 def check_identity(config: Config) -> Iterator[Finding]:

@@ -5,13 +5,12 @@ import logging
 from typing import Any
 
 import orjson
-import redis
 
 from accounts import auth_failures
 from accounts.changes import EVERYTHING, Change, changed
 from llmflow.core import config
-from proxy.redis.client import FAILURES, RedisClient, describe, url_of
-from proxy.redis.connection import DEADLINE_SECONDS, channels_of
+from proxy.redis.client import FAILURES, RedisClient, blocking_client, describe
+from proxy.redis.connection import channels_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,11 +62,9 @@ class Broadcasts:
 
 def publish(change: Change, **signal: Any) -> None:
     """For a process that runs no gateway, such as a management command."""
-    timeouts = {"socket_timeout": DEADLINE_SECONDS, "socket_connect_timeout": DEADLINE_SECONDS}
     try:
-        url = url_of(config.current())
-        with redis.Redis.from_url(url, **timeouts) as client:
-            for channel in client.pubsub_channels(channels_of(url) + "*"):
+        with blocking_client(config.current()) as client:
+            for channel in client.pubsub_channels(channels_of(client.get_connection_kwargs()) + "*"):
                 client.publish(channel, orjson.dumps([["change", ["", *change]]]))
     except FAILURES as error:
         logger.warning(

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import secrets
+import ssl
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ import redis
 from django.utils.crypto import salted_hmac
 
 from llmflow.core.config import Config
+from llmflow.core.config.redis_url import connection_options
 from llmflow.core.config.secrets import SecretError, read_secret
 from proxy.errors import ApiError, redis_unavailable
 from proxy.redis.connection import DEADLINE_SECONDS, OnAnswer, ScriptConnection
@@ -26,21 +28,43 @@ RECONNECT_SECONDS = 0.2
 FAILURES = (redis.RedisError, OSError, SecretError, ValueError)
 
 
-def url_of(config: Config) -> str:
+def options_of(config: Config) -> dict[str, Any]:
     assert config.redis
-    return read_secret(config.redis.url_file, config)
+    try:
+        return connection_options(read_secret(config.redis.url_file, config))
+    except ValueError as error:
+        raise SecretError(f"redis.url_file {error}") from None
 
 
-def describe(error: Exception) -> str:
+def blocking_client(config: Config) -> redis.Redis:
+    """For a process that runs no gateway, such as a management command."""
+    options = options_of(config)
+    # redis-py's blocking connections have the names and arguments of its asynchronous ones.
+    kind = getattr(redis.connection, options.pop("connection_class").__name__)
+    timeouts = {"socket_timeout": DEADLINE_SECONDS, "socket_connect_timeout": DEADLINE_SECONDS}
+    return redis.Redis.from_pool(redis.ConnectionPool(kind, **options | timeouts))
+
+
+def installation_of(key: str | None = None) -> str:
+    """The same on all replicas of one installation, since they share the secret key."""
+    return salted_hmac("llmflow.redis", "installation", key, algorithm="sha256").hexdigest()
+
+
+def describe(error: BaseException) -> str:
     """In words of our own, since the client's may quote the URL."""
     if isinstance(error, SecretError | redis.ResponseError):
         return str(error)
-    if isinstance(error, ValueError):
-        return "url_file must hold a URL: redis://:password@host:port/0"
     if isinstance(error, TimeoutError | redis.TimeoutError):
         return "it does not answer"
     if isinstance(error, redis.AuthenticationError):
         return "it refuses the user name or the password"
+    cause = error.__cause__ or error.__context__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({cause.verify_message}); see ssl_ca_certs"
+    if isinstance(cause, FileNotFoundError):
+        return "a socket or certificate file that the URL names does not exist"
+    if isinstance(cause, ssl.SSLError):
+        return f"TLS failed ({cause.reason})"
     return "the connection failed"
 
 
@@ -49,8 +73,7 @@ class RedisClient:
         self.config = config
         # Replica IDs sort by age.
         self.replica = f"{time.time_ns()}-{os.getpid()}-{secrets.token_hex(4)}"
-        # The same on all replicas of one installation, since they share the secret key.
-        self.installation = salted_hmac("llmflow.redis", "installation", algorithm="sha256").hexdigest()
+        self.installation = installation_of()
         # Whether Redis answers, and is not waiting for the replicas to send their state again.
         self.is_ready = False
         # True on the oldest replica, which does the work that only one should do.
@@ -122,8 +145,8 @@ class RedisClient:
     async def _join(self) -> None:
         self._session += 1
         # Read each time, so that a new password or address needs no restart.
-        url = await asyncio.wait_for(asyncio.to_thread(url_of, self.config), 5 * DEADLINE_SECONDS)
-        connection = ScriptConnection(url, self.replica, self._session, self._on_event)
+        options = await asyncio.wait_for(asyncio.to_thread(options_of, self.config), 5 * DEADLINE_SECONDS)
+        connection = ScriptConnection(options, self.replica, self._session, self._on_event)
         try:
             await connection.open()
             self._connection = connection

@@ -11,30 +11,32 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from redis.asyncio.connection import Connection, parse_url
 
 DEADLINE_SECONDS = 2.0
 DEADLINE_CHECKS = 8
 
+_LUA = Path(__file__).parent / "lua"
 SCRIPT = "\n".join(
-    (Path(__file__).parent / "lua" / f"{name}.lua").read_text()
-    for name in ("prelude", "leases", "budgets", "rates", "slots", "main")
+    (_LUA / f"{name}.lua").read_text() for name in ("prelude", "leases", "budgets", "rates", "slots", "main")
 )
+PROBE = (_LUA / "probe.lua").read_text()
 
 # Is given the step's result, or None if the connection ended first.
 OnAnswer = Callable[[Any], None]
 
 
-def channels_of(url: str) -> str:
+def channels_of(options: dict[str, Any]) -> str:
     """The prefix of our channels. Redis shares channels between databases, so it names the database."""
-    return f"llmflow:{parse_url(url).get('db', 0)}:"
+    return f"llmflow:{options.get('db', 0)}:"
 
 
 class ScriptConnection:
-    def __init__(self, url: str, replica: str, session: int, on_event: Callable[[str, Any], None]) -> None:
-        options: dict[str, Any] = {**parse_url(url), "protocol": 3, "socket_timeout": None}
-        self._redis = options.pop("connection_class", Connection)(**options)
-        self._channels, self._replica, self._session = channels_of(url), replica, session
+    def __init__(
+        self, options: dict[str, Any], replica: str, session: int, on_event: Callable[[str, Any], None]
+    ) -> None:
+        options = options | {"protocol": 3, "socket_timeout": None}
+        self._redis = options.pop("connection_class")(**options)
+        self._channels, self._replica, self._session = channels_of(options), replica, session
         self._on_event = on_event
         self._steps: list[bytes] = []
         self._unsent: list[OnAnswer | None] = []
@@ -44,10 +46,21 @@ class ScriptConnection:
 
     async def open(self) -> None:
         async with asyncio.timeout(DEADLINE_SECONDS):
-            await self._redis.send_command("SCRIPT", "LOAD", SCRIPT)
-            self._digest = await self._redis.read_response()
+            self._digest = await self._call("SCRIPT", "LOAD", SCRIPT)
             await self._redis.send_command("SUBSCRIBE", self._channels + self._replica)
             await self._redis.read_response(push_request=True)
+
+    async def probe(self, installation: str) -> bool:
+        """Tries every command of the script without joining. Says whether another installation is here."""
+        async with asyncio.timeout(DEADLINE_SECONDS):
+            digest = await self._call("SCRIPT", "LOAD", PROBE)
+            return bool(await self._call("EVALSHA", digest, 0, self._channels, self._replica, installation))
+
+    async def _call(self, *command: object) -> Any:
+        await self._redis.send_command(*command)
+        while isinstance(answer := await self._redis.read_response(push_request=True), list):
+            pass  # An event, which came before the answer.
+        return answer
 
     def post(self, step: tuple[Any, ...], on_answer: OnAnswer | None) -> None:
         self._steps.append(orjson.dumps(step))

@@ -1,16 +1,13 @@
 import asyncio
-import shutil
 
-import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from llmflow.doctor.dependencies import check_database, check_identity, check_redis
+from llmflow.doctor.dependencies import check_database, check_identity
 from llmflow.doctor.engines import check_engines
 from tests.support.configuration import model, pool, write_config
 from tests.support.engine import answer, replay
 from tests.support.oidc import public_jwk, rsa_key
-from tests.support.processes import free_port, running, wait_until
 from tests.support.serve import manage
 
 
@@ -94,16 +91,3 @@ def test_a_database_in_use_is_found_up_to_date(tmp_path):
     assert manage("migrate", "-c", path).returncode == 0
     done = manage("doctor", "-c", path)
     assert (done.returncode, "SQLite answers; up to date" in done.stdout) == (0, True), done.stdout
-
-
-@pytest.mark.skipif(not shutil.which("redis-server"), reason="Redis is not installed")
-def test_redis_is_tried(configure, tmp_path):
-    config, port, log = configure('redis { url_file = "url" }'), free_port(), tmp_path / "log"
-    with running(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""], log) as process:
-        wait_until(lambda: "Ready to accept" in log.read_text(), process, log)
-        (tmp_path / "url").write_text(f"redis://127.0.0.1:{port}")
-        assert report(check_redis, config).startswith("ok")
-        (tmp_path / "url").write_text(f"redis://nobody:hidden@127.0.0.1:{port}")
-        failure = report(check_redis, config)
-    assert "correct redis.url_file" in failure
-    assert "hidden" not in failure

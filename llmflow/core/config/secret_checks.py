@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import fields
 
+from llmflow.core.config.postgres_dsn import connection_parameters
 from llmflow.core.config.problems import Problem
+from llmflow.core.config.redis_url import connection_options
 from llmflow.core.config.schema import Config, Scim
 from llmflow.core.config.secret_references import SecretReference
 from llmflow.core.config.secrets import SecretError, read_secret, read_secret_bytes, read_token
@@ -15,11 +17,8 @@ MIN_KEY_BYTES = 32
 _TOKENS = {"key_file", "master_key_file", "metrics_token_file", "token_file", "webhook_token_file"}
 # Attributes whose secret is a cryptographic key.
 _KEYS = {"cache_salt_key_file", "secret_key_file"}
-# Attribute -> the schemes that its URL may have, and an example for the error message.
-_URLS = {
-    "dsn_file": ({"postgres", "postgresql", "psql", "pgsql"}, "postgres://user:password@host/database"),
-    "url_file": ({"redis", "rediss", "unix"}, "redis://:password@host:port/0"),
-}
+# Attribute -> what reads the address that it holds.
+_ADDRESSES = {"dsn_file": connection_parameters, "url_file": connection_options}
 
 
 def secret_problems(config: Config) -> Iterator[Problem]:
@@ -36,10 +35,11 @@ def _check(section: Section, name: str, reference: SecretReference, config: Conf
     secret = _read(name, reference, config)
     if (name in _KEYS or isinstance(section, Scim)) and len(secret) < MIN_KEY_BYTES:
         raise SecretError(f"{reference} must hold at least {MIN_KEY_BYTES} bytes")
-    if name in _URLS:
-        schemes, form = _URLS[name]
-        if secret.decode().partition("://")[0] not in schemes:
-            raise SecretError(f"{reference} must hold a URL: {form}")
+    if name in _ADDRESSES:
+        try:
+            _ADDRESSES[name](secret.decode())
+        except ValueError as error:
+            raise SecretError(f"{reference} {error}") from None
 
 
 def _read(name: str, reference: SecretReference, config: Config) -> bytes:

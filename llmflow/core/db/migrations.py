@@ -1,7 +1,9 @@
 """What a database has had of the migrations, and the lock under which it gets the rest."""
 
 import contextlib
+import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from django.db import connection
@@ -11,6 +13,7 @@ from llmflow.core import files
 
 # The ID of a PostgreSQL advisory lock. Any number would do, as long as every replica uses the same.
 MIGRATION_LOCK = int.from_bytes(b"llmflow")
+LOCK_RETRY_SECONDS = 0.1
 # The first release noted these after their commit, so a kill could leave their tables without the note.
 NOTED_LATE = [
     ("contenttypes", "0001_initial"),
@@ -22,6 +25,9 @@ NOTED_LATE = [
     ("proxy", "0001_initial"),
     ("scim", "0001_initial"),
 ]
+
+# A restore holds the lock while it migrates.
+_holds_lock = ContextVar("holds_lock", default=False)
 
 
 def missing_migrations() -> list[str]:
@@ -35,13 +41,38 @@ def migration_lock() -> Iterator[None]:
     if connection.vendor == "sqlite":
         with files.locked(Path(connection.settings_dict["NAME"]).parent):
             yield
-        return
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
+    elif _holds_lock.get():
+        yield
+    else:
+        with _advisory_lock():
+            held = _holds_lock.set(True)
+            try:
+                yield
+            finally:
+                _holds_lock.reset(held)
+
+
+@contextlib.contextmanager
+def _advisory_lock() -> Iterator[None]:
+    """Held by a transaction on a connection of its own. PgBouncer would hand a session's lock to others."""
+    import psycopg
+
+    with connection.wrap_database_errors:
+        holder = psycopg.connect(**connection.get_connection_params())  # type: ignore[attr-defined]
+    with contextlib.closing(holder):
+        with connection.wrap_database_errors:
+            # Whoever waits keeps none of a pooler's few sessions, which the lock's holder needs.
+            while holder.execute("SELECT pg_try_advisory_xact_lock(%s)", [MIGRATION_LOCK]).fetchone() != (
+                True,
+            ):
+                holder.rollback()
+                time.sleep(LOCK_RETRY_SECONDS)
+            holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
         try:
             yield
         finally:
-            cursor.execute("SELECT pg_advisory_unlock(%s)", [MIGRATION_LOCK])
+            with contextlib.suppress(psycopg.Error):
+                holder.rollback()
 
 
 def note_unnoted_migrations() -> None:

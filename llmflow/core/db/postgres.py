@@ -8,6 +8,7 @@ from collections.abc import Generator
 from typing import Any, Self
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool
 
 POOL_SIZE = 16
@@ -18,7 +19,8 @@ RECONNECT_SECONDS = 2
 LOG_SECONDS = 30
 
 # With these settings, PostgreSQL frees the locks of a replica that has hung, or has given up on a statement.
-SESSION_SETTINGS = {"idle_in_transaction_session_timeout": "60s", "client_connection_check_interval": "2s"}
+IDLE_IN_TRANSACTION = "SET {scope} idle_in_transaction_session_timeout = '60s'"
+WATCH_CLIENT = "SET client_connection_check_interval = '2s'"
 
 
 def pool_options(wait_seconds: float) -> dict[str, Any]:
@@ -36,6 +38,11 @@ def pool_options(wait_seconds: float) -> dict[str, Any]:
     }
 
 
+def is_behind_pooler(connection: psycopg.Connection[Any]) -> bool:
+    """A pooler such as PgBouncer greets its clients with a process ID of its own making."""
+    return connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,)
+
+
 def _try_again(pool: ConnectionPool[Any]) -> None:
     pool.check()
 
@@ -44,15 +51,27 @@ class _Connection(psycopg.Connection[Any]):
     """Enforces the deadline in the client, since a frozen server would not enforce `statement_timeout`."""
 
     deadline_seconds: float
+    _shares_sessions = False
 
     @classmethod
     def connect(cls, *args: Any, **options: Any) -> Self:
         connection = super().connect(*args, **options)
-        for name, value in SESSION_SETTINGS.items():
-            # PostgreSQL does not support both settings on every platform.
-            with contextlib.suppress(psycopg.errors.InvalidParameterValue):
-                connection.execute("SELECT set_config(%s, %s, false)", [name, value])
+        if is_behind_pooler(connection):
+            # A session's setting would stay with the pooler's other clients, and not with this one.
+            connection._shares_sessions = True
+            return connection
+        connection.execute(IDLE_IN_TRANSACTION.format(scope="SESSION"))
+        # PostgreSQL does not support it on every platform.
+        with contextlib.suppress(psycopg.errors.InvalidParameterValue):
+            connection.execute(WATCH_CLIENT)
         return connection
+
+    def _start_query(self) -> Generator[Any, Any, None]:
+        """psycopg begins a transaction here, if one is due."""
+        was_idle = self.info.transaction_status == TransactionStatus.IDLE
+        yield from super()._start_query()
+        if was_idle and self._shares_sessions and not self.autocommit:
+            yield from self._exec_command(IDLE_IN_TRANSACTION.format(scope="LOCAL"))
 
     def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
         """Every exchange with the server passes through here."""

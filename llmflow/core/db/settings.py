@@ -1,13 +1,12 @@
 """Django's `DATABASES` entry for SQLite or PostgreSQL."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
-import environ
 from django.core.exceptions import ImproperlyConfigured
 
 from llmflow.core.config import Config
+from llmflow.core.config.postgres_dsn import connection_parameters
 from llmflow.core.config.secrets import read_secret
 from llmflow.core.data_dir import DATABASE
 
@@ -39,21 +38,21 @@ def sqlite(path: Path) -> dict[str, Any]:
     }
 
 
-def postgres(url: str, wait_seconds: int = DATABASE_WAIT_SECONDS) -> dict[str, Any]:
+def postgres(dsn: str, wait_seconds: int = DATABASE_WAIT_SECONDS) -> dict[str, Any]:
     # An installation on SQLite should not pay for loading the driver.
     from llmflow.core.db.postgres import pool_options
 
     try:
-        # django-environ's warning about an invalid URL would print it, password included.
-        with warnings.catch_warnings(action="error"):
-            parsed = environ.Env.db_url_config(url)
-    except (ValueError, Warning):
-        parsed = {}
-    if parsed.get("ENGINE") != "django.db.backends.postgresql" or not parsed.get("NAME"):
-        raise ImproperlyConfigured("store.dsn_file must hold a URL: postgres://user:password@host/database")
-    options = {
-        "connect_timeout": wait_seconds,
-        **parsed.get("OPTIONS", {}),
-        "pool": pool_options(wait_seconds),
+        options = connection_parameters(dsn)
+    except ValueError as error:
+        raise ImproperlyConfigured(f"store.dsn_file {error}") from None
+    return {
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": options.pop("dbname", ""),
+        **{name.upper(): options.pop(name, "") for name in ("user", "password", "host", "port")},
+        "CONN_MAX_AGE": 0,
+        "CONN_HEALTH_CHECKS": True,
+        # Behind PgBouncer, the next fetch may go to a session that does not have the cursor.
+        "DISABLE_SERVER_SIDE_CURSORS": True,
+        "OPTIONS": {"connect_timeout": wait_seconds, **options, "pool": pool_options(wait_seconds)},
     }
-    return {**parsed, "CONN_MAX_AGE": 0, "CONN_HEALTH_CHECKS": True, "OPTIONS": options}

@@ -1,12 +1,14 @@
 import contextlib
 from typing import Any
 
+from django.core.management import CommandError
 from django.core.management.commands import migrate
 from django.db import connection, transaction
 from django.db.migrations import Migration
 
 from accounts import audit
-from llmflow.core.db.migrations import migration_lock, note_unnoted_migrations
+from llmflow.core.db.fitness import missing_rights
+from llmflow.core.db.migrations import migration_lock, missing_migrations, note_unnoted_migrations
 
 
 class Command(migrate.Command):
@@ -20,6 +22,8 @@ class Command(migrate.Command):
             if not options.get("any_key"):
                 audit.check_key()
             if not (options["plan"] or options["check_unapplied"]):
+                if missing_migrations() and (problem := next(missing_rights(to_migrate=True), None)):
+                    raise CommandError(f"cannot migrate the database: {problem}")
                 note_unnoted_migrations()
             super().handle(*args, **options)
 
