@@ -67,7 +67,7 @@ def name(value: object) -> str:
 
 def name_problem(given: str) -> str:
     """What an organisation's, a team's or a tag's name should be instead, or empty if it is right."""
-    # Many scripts write vowels as marks on the letter before, which `\\w` does not match.
+    # Many scripts write vowels as marks on the letter before, which `\w` does not match.
     unmarked = given[:1] + "".join("_" if unicodedata.category(c)[0] == "M" else c for c in given[1:65])
     if not NAME_PATTERN.fullmatch(unmarked):
         return NAME_RULE
