@@ -110,6 +110,8 @@ class TokenDetail(AdminView):
 
 
 class RoleList(AdminView):
+    deletes_by_query = True
+
     @extend_schema(responses=RoleOutput(many=True))
     def get(self, request: Request, name: str) -> Response:
         user = get_object_or_404(User.objects.visible_to(self.actor).named(name))

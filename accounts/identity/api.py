@@ -103,6 +103,7 @@ class LinkRequestList(AdminView):
 class LinkRequestConfirm(AdminView):
     @extend_schema(request=None, responses={204: None})
     def post(self, request: Request, code: str) -> Response:
+        self.read(Input)
         link_requests.confirm(self.actor, _link_request(self.actor, code))
         return Response(status=204)
 
@@ -110,6 +111,7 @@ class LinkRequestConfirm(AdminView):
 class LinkRequestReject(AdminView):
     @extend_schema(request=None, responses={204: None})
     def post(self, request: Request, code: str) -> Response:
+        self.read(Input)
         link_requests.reject(self.actor, _link_request(self.actor, code))
         return Response(status=204)
 
@@ -122,6 +124,7 @@ def _link_request(actor: Actor, code: str) -> LinkRequest:
 class KeyRestore(AdminView):
     @extend_schema(request=None, responses=KeyOutput)
     def post(self, request: Request, key_id: str) -> Response:
+        self.read(Input)
         key = get_object_or_404(Key, pk=key_id)
         synthetic_keys.restore_key(self.actor, key)
         return Response(KeyOutput(key).data)
