@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
@@ -13,10 +14,12 @@ logger = logging.getLogger(__name__)
 IPAddress: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 MAX_HOPS = 64
-MAX_ADDRESS_LENGTH = 45
+MAX_ENTRY_LENGTH = len("[ffff:ffff:ffff:ffff:ffff:ffff:255.255.255.255]:65535")
 # Any of these shows that a proxy has passed the request on.
 PROXY_HEADERS = ("x-forwarded-for", "x-real-ip", "forwarded", "x-forwarded-proto", "x-forwarded-host", "via")
 
+# Azure's Application Gateway and IIS write the client's port too.
+_WITH_PORT = re.compile(r"([0-9.]+):[0-9]{1,5}|\[([^]]*:[^]]*)\](?::[0-9]{1,5})?")
 _RAW_PROXY_HEADERS = {name.encode(): name for name in PROXY_HEADERS}
 
 
@@ -54,12 +57,13 @@ def sender_of(peer: str, headers: Mapping[str, str], trusted_proxies: Iterable[N
         return Sender(address, bool(headers) and is_relayed(headers))
     entries = [entry.strip(" \t") for entry in forwarded_for.rsplit(",", MAX_HOPS)]
     for entry in reversed(entries[-MAX_HOPS:]):
-        is_believed = is_within(address, trusted_proxies) and len(entry) <= MAX_ADDRESS_LENGTH
+        is_believed = is_within(address, trusted_proxies) and len(entry) <= MAX_ENTRY_LENGTH
         if not is_believed or (hop := _parse(entry)) is None:
             return Sender(address, True)
         address = hop
     # A proxy that writes only one of these two headers passes on the client's own X-Forwarded-For.
-    is_contradicted = "forwarded" in headers or headers.get("x-real-ip", entry) != entry
+    real_ip = headers.get("x-real-ip", entry)[: MAX_ENTRY_LENGTH + 1]
+    is_contradicted = "forwarded" in headers or _parse(real_ip) != address
     return Sender(address, len(entries) > MAX_HOPS or (is_contradicted and _is_loopback(address)))
 
 
@@ -94,6 +98,8 @@ def _report_local_proxy() -> None:
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> IPAddress | None:
+    if match := _WITH_PORT.fullmatch(text):
+        text = match[1] or match[2]
     try:
         address = ipaddress.ip_address(text)
     except ValueError:
