@@ -62,9 +62,8 @@ class Command(base.Command):
         from llmflow.server import daemon
         from proxy import runtime
 
+        hooks = daemon.Hooks(runtime.start, ready, runtime.reload, runtime.stop, runtime.stop_admitting)
         try:
-            daemon.run(
-                application, listener, daemon.Hooks(runtime.start, ready, runtime.reload, runtime.stop)
-            )
+            daemon.run(application, listener, hooks)
         except (DatabaseUnavailable, runtime.NotReady) as error:
             raise CommandError(f"cannot start: {error}") from None
