@@ -1,4 +1,7 @@
-"""Limits each client network's failed authentications, counting all APIs and the console together."""
+"""Limits each client network's failed authentications, counting all APIs and the console together.
+
+Past the limit, failures get 429 and are checked more cheaply. A valid credential still works.
+"""
 
 import threading
 import time
@@ -8,11 +11,13 @@ from dataclasses import dataclass
 from cachetools import FIFOCache
 from django.dispatch import Signal
 
+from accounts import credentials
 from llmflow.core import config
 from llmflow.core.addresses import IPAddress
 
 WINDOW_SECONDS = 60
 MAX_NETWORKS = 65_536
+MAX_WRONG_SECRETS = 20_000
 
 # Sent with `network=` for each failure, so that the other replicas can count it too.
 failed = Signal()
@@ -29,6 +34,8 @@ class FailureLimit:
         self._clock = clock
         # Each network's window is changed in place, so that a full cache drops the one that began first.
         self._windows: FIFOCache[bytes, _Window] = FIFOCache(MAX_NETWORKS)
+        # When each wrong secret may be counted again, by its network and its hash.
+        self._counted: FIFOCache[tuple[bytes, str], float] = FIFOCache(MAX_WRONG_SECRETS)
         self._lock = threading.Lock()
 
     def retry_after(self, address: IPAddress | None) -> float:
@@ -38,10 +45,25 @@ class FailureLimit:
             window = self._windows.get(_network_of(address))
         return max(0.0, window.ends_at - self._clock()) if window and 0 < limit <= window.failures else 0.0
 
-    def count(self, address: IPAddress | None) -> None:
+    def count(self, address: IPAddress | None, secret: str | None = None) -> float:
+        """Returns the wait, if the network had already failed too often.
+
+        A script that repeats one dead key is not guessing, so each secret counts once in a window.
+        """
+        if wait := self.retry_after(address):
+            return wait
         network = _network_of(address)
-        self.count_network(network)
-        failed.send(sender=None, network=network)
+        if secret is None or self._is_new((network, credentials.digest(secret))):
+            self.count_network(network)
+            failed.send(sender=None, network=network)
+        return 0.0
+
+    def _is_new(self, failure: tuple[bytes, str]) -> bool:
+        now = self._clock()
+        with self._lock:
+            if is_new := self._counted.get(failure, now) <= now:
+                self._counted[failure] = now + WINDOW_SECONDS
+        return is_new
 
     def count_network(self, network: bytes) -> None:
         now = self._clock()

@@ -36,6 +36,10 @@ class ApiError(Exception):
         return headers
 
 
+class AccessEnded(ApiError):
+    """The caller lost a right while the request was open. What it has used by then is billed."""
+
+
 class ClientGone(Exception):
     """The client closed its connection, so there is nobody to tell."""
 
@@ -56,6 +60,14 @@ def unavailable(code: str, reason: str) -> ApiError:
 
 def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The gateway failed. Give its operator the request ID.")
+
+
+def cannot_check_key() -> ApiError:
+    return unavailable("database_unavailable", "The gateway cannot check this key.")
+
+
+def key_suspended(why: str) -> ApiError:
+    return ApiError(403, "key_suspended", f"This key is suspended. {why}")
 
 
 def network_not_allowed() -> ApiError:

@@ -27,6 +27,7 @@ from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
 from proxy.pipeline.ledger_metrics import LedgerMetrics
 from proxy.pipeline.metrics import RequestMetrics
+from proxy.pipeline.open_requests import OpenRequests
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.run import Pipeline
 from proxy.pipeline.unrecorded import Unrecorded
@@ -52,6 +53,7 @@ class Gateway:
             self._broadcasts = broadcasts.Broadcasts(self.redis)
         self.jobs = JobRunner(is_leader=lambda: not self.redis or self.redis.is_leader)
         self.authenticator = Authenticator(config, clock)
+        self.open_requests = OpenRequests(self.authenticator.cache.changes, config.key_cache_ttl)
         self.counters = RedisCounters(self.redis) if self.redis else LocalCounters(clock)
         self.ledger = Ledger(data_dir / "spool", config.store, before_storing=self.counters.settled)
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
@@ -69,7 +71,7 @@ class Gateway:
         await self.ledger.adopt_orphans()
         await self.budgets.start()
         await self.dispatcher.load_usage(self.config.fairshare.half_life)
-        self.authenticator.start()
+        self.authenticator.start(after_change=self.open_requests.after_change.wake)
         # Before the first request, which needs each server's engine and slots.
         await self.cluster.learn()
         if self.redis:
@@ -79,6 +81,7 @@ class Gateway:
         self.cluster.start_health_checks(self.config.health.interval)
         self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
         self.jobs.start(self.unrecorded.job, memory.job())
+        self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
         self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
         self.jobs.start(MasterKeyWatch().job, upkeep.job())
 
@@ -129,6 +132,7 @@ class Gateway:
             dispatcher=self.dispatcher,
             ledger=self.ledger,
             unrecorded=self.unrecorded,
+            open_requests=self.open_requests,
             metrics=self._metrics,
             clock=self.clock,
             latest=lambda: self.pipeline.parts,

@@ -20,7 +20,8 @@ from proxy.auth.access_tokens import AccessTokens
 from proxy.auth.cache import CachedKey, KeyCache
 from proxy.auth.database_outage import DatabaseOutage
 from proxy.auth.last_use import LastUse
-from proxy.errors import ApiError, network_not_allowed, unavailable
+from proxy.auth.sieve import Sieve
+from proxy.errors import ApiError, cannot_check_key, key_suspended, network_not_allowed, unavailable
 
 # Lookups of unknown secrets that may wait for the database at once.
 MAX_LOOKUPS = 1024
@@ -42,9 +43,11 @@ class Authenticator:
         self._to_renew: set[str] = set()
         self.tokens = AccessTokens(config.key_cache_ttl, clock)
         self._config, self._clock = config, clock
+        self._sieve = Sieve()
         self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
 
-    def start(self) -> None:
+    def start(self, after_change: Callable[[], None]) -> None:
+        self._after_change = after_change
         self._loop = asyncio.get_running_loop()
         changed.connect(self._on_change)
 
@@ -70,6 +73,7 @@ class Authenticator:
     def invalidate(self, change: Change) -> None:
         self.cache.invalidate(change)
         self.tokens.cache.invalidate(change)
+        self._after_change()
 
     async def authenticate(self, secret: str, client: IPAddress | None) -> Caller:
         try:
@@ -78,7 +82,9 @@ class Authenticator:
             # Not the client's failure: counting it would let a provider's outage block a network's keys.
             raise _refusal() from None
         if caller is None or caller.valid_until <= time.time():
-            auth_failures.limit.count(client)
+            if wait := auth_failures.limit.count(client, secret):
+                message = "Too many failed authentications from your network. Check your key, then wait."
+                raise ApiError(429, "too_many_auth_failures", message, retry_after=wait)
             raise _refusal()
         return self.let_in(caller, client)
 
@@ -87,7 +93,7 @@ class Authenticator:
         if caller.allowlists and not caller.may_call_from(client):
             raise network_not_allowed()
         if caller.why_suspended:
-            raise ApiError(403, "key_suspended", f"This key is suspended. {caller.why_suspended}")
+            raise key_suspended(caller.why_suspended)
         self.last_use.note(caller.key_id)
         return caller
 
@@ -100,10 +106,7 @@ class Authenticator:
                 if not tokens and left < self._config.key_cache_ttl * RENEWAL_PART:
                     self._to_renew.add(digest)
                 return known.caller
-        elif wait := auth_failures.limit.retry_after(client):
-            message = "Too many failed authentications from your network. Check your key, then wait."
-            raise ApiError(429, "too_many_auth_failures", message, retry_after=wait)
-        elif not (tokens or secret.startswith(credentials.KEY_PREFIX)) or cache.is_recent_miss(digest):
+        elif not (tokens or await self._may_be_key(secret, digest, client)):
             return None
         elif len(self._lookups) >= MAX_LOOKUPS:
             raise unavailable("overloaded", "Too many keys are waiting to be checked.")
@@ -112,6 +115,11 @@ class Authenticator:
         else:
             look_up = partial(self._look_up_key, digest)
         return await (self._read_again(known, look_up) if known and not known.has_changed else look_up())
+
+    async def _may_be_key(self, secret: str, digest: str, client: IPAddress | None) -> bool:
+        if not secret.startswith(credentials.KEY_PREFIX) or self.cache.is_recent_miss(digest):
+            return False
+        return not auth_failures.limit.retry_after(client) or await self._sieve.is_key(digest)
 
     async def _read_again(self, known: CachedKey, look_up: Find) -> Caller | None:
         """If the database is down, the cached caller is served. Whether to refuse is up to the budgets."""
@@ -123,7 +131,7 @@ class Authenticator:
         except ApiError:
             pass
         if known.has_changed:
-            raise _cannot_check()
+            raise cannot_check_key()
         return known.caller
 
     async def _look_up_key(self, digest: str) -> Caller | None:
@@ -132,28 +140,26 @@ class Authenticator:
     async def _look_up(self, digest: str, cache: KeyCache, find: Find) -> Caller | None:
         """Requests that bring the same secret at once share one query."""
         if self.outage.is_on:
-            raise _cannot_check()
-        lookup = (digest, cache.generation)
+            raise cannot_check_key()
+        lookup = (digest, cache.changes.count)
         if lookup not in self._lookups:
             self._lookups[lookup] = asyncio.create_task(self._query(*lookup, cache, find))
             # All who waited for it may have gone by the time that it fails.
             self._lookups[lookup].add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._lookups[lookup])
 
-    async def _query(self, digest: str, generation: int, cache: KeyCache, find: Find) -> Caller | None:
+    async def _query(self, digest: str, begun_after: int, cache: KeyCache, find: Find) -> Caller | None:
         try:
-            caller = await find()
+            changes_seen, caller = begun_after, await find()
+            if caller and cache.changes.touches(caller, since=changes_seen):
+                changes_seen, caller = cache.changes.count, await find()
         except DatabaseUnavailable as error:
             self.outage.begin(error)
-            raise _cannot_check() from None
+            raise cannot_check_key() from None
         finally:
-            del self._lookups[digest, generation]
-        cache.remember(digest, caller, generation)
+            del self._lookups[digest, begun_after]
+        cache.remember(digest, caller, changes_seen)
         return caller
-
-
-def _cannot_check() -> ApiError:
-    return unavailable("database_unavailable", "The gateway cannot check this key.")
 
 
 def _refusal() -> ApiError:

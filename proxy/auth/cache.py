@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cachetools import FIFOCache
 
 from accounts.callers import Caller
-from accounts.changes import Change
+from accounts.change_log import ChangeLog
 
 MAX_KNOWN = 100_000
 MAX_MISSES = 20_000
@@ -17,6 +17,8 @@ class CachedKey:
     caller: Caller
     # Hits never extend this, so `key_cache_ttl` bounds how long a change can go unseen.
     fresh_until: float
+    # How many changes there had been when it was last compared with them.
+    changes_seen: int
 
     @property
     def has_changed(self) -> bool:
@@ -27,39 +29,35 @@ class CachedKey:
 class KeyCache:
     """Keys and misses are kept apart, so that a spray of guesses cannot push a real key out.
 
-    A key that goes stale stays known: it is looked up again, but its network's failures never block it.
+    A change only goes into `changes`, and each key is compared with those when it is next used.
     """
 
     def __init__(self, ttl: float, clock: Callable[[], float]) -> None:
         self._ttl, self._clock = ttl, clock
         self._known: FIFOCache[str, CachedKey] = FIFOCache(MAX_KNOWN)
-        self._misses: FIFOCache[str, float] = FIFOCache(MAX_MISSES)
-        # Counts changes, so that a lookup which overlapped one is not trusted afterwards.
-        self.generation = 0
+        self._misses: FIFOCache[str, tuple[float, int]] = FIFOCache(MAX_MISSES)
+        self.changes = ChangeLog()
+        self.invalidate = self.changes.add
 
     def known(self, digest: str) -> CachedKey | None:
-        return self._known.get(digest)
+        known = self._known.get(digest)
+        if known and known.changes_seen != self.changes.count:
+            if self.changes.touches(known.caller, since=known.changes_seen):
+                known.fresh_until = 0.0
+            known.changes_seen = self.changes.count
+        return known
 
     def is_recent_miss(self, digest: str) -> bool:
-        return self._misses.get(digest, 0.0) > self._clock()
+        """Any change ends that, since it may have brought a disabled owner's keys back."""
+        until, changes_seen = self._misses.get(digest, (0.0, 0))
+        return until > self._clock() and changes_seen == self.changes.count
 
-    def remember(self, digest: str, caller: Caller | None, generation: int) -> None:
-        overlapped, known = generation != self.generation, self._known.get(digest)
-        if overlapped and caller and known and not known.has_changed:
-            # The change was to something else. Marked as changed, the key would be refused in an outage.
-            return
-        fresh_until = 0.0 if overlapped else self._clock() + self._ttl
+    def remember(self, digest: str, caller: Caller | None, changes_seen: int) -> None:
+        """`changes_seen` is the count from before the lookup, which a change may have overlapped."""
+        fresh_until = self._clock() + self._ttl
         self._known.pop(digest, None)
         self._misses.pop(digest, None)
         if caller:
-            self._known[digest] = CachedKey(caller, fresh_until)
+            self._known[digest] = CachedKey(caller, fresh_until, changes_seen)
         else:
-            self._misses[digest] = fresh_until
-
-    def invalidate(self, change: Change) -> None:
-        self.generation += 1
-        # The change may have brought a disabled owner's keys back.
-        self._misses.clear()
-        for known in self._known.values():
-            if known.caller.is_affected_by(change):
-                known.fresh_until = 0.0
+            self._misses[digest] = (fresh_until, changes_seen)

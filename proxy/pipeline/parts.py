@@ -9,6 +9,7 @@ from proxy.limits.budgets import Budgets
 from proxy.limits.counters import Counters
 from proxy.limits.estimates import TokenRates
 from proxy.pipeline.metrics import RequestMetrics
+from proxy.pipeline.open_requests import OpenRequests
 from proxy.pipeline.unrecorded import Unrecorded
 from proxy.scheduling.dispatcher import Dispatcher
 
@@ -26,6 +27,7 @@ class Parts:
     dispatcher: Dispatcher
     ledger: Ledger
     unrecorded: Unrecorded
+    open_requests: OpenRequests
     metrics: RequestMetrics
     clock: Callable[[], float]
     # Gives the parts as they are now, to which a request is fitted before each attempt.

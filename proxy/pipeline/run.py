@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+from functools import partial
 
 from accounts.callers import Caller
+from proxy.endpoints import heavy_json
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.prepare import prepare
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
@@ -43,11 +45,13 @@ class Pipeline:
     async def _answer(self, caller: Caller, request: Request, sink: Sink) -> tuple[bytes, bool]:
         """Returns what is left to send, and whether it ends a stream. The body lasts as long as this call."""
         parts, limits = self.parts, self.parts.config.limits
+        changes_seen = parts.open_requests.changes.count
         async with RunningRequest(parts, caller, request, sink) as running:
             with Interruptible() as block:
                 request.claim.give_way = block.interrupt
                 await running.admit(await self._prepare(caller, request))
                 with (
+                    parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
                     _time_limit(block, limits.max_request_duration),
                     OutgoingStream(sink, limits.heartbeat) as stream,
                     parts.dispatcher.ticket_for(caller, running.prepared) as ticket,
@@ -63,7 +67,8 @@ class Pipeline:
         """The body as it was sent lasts only as long as this call. The prepared request has its own."""
         parts, raw = self.parts, await request.read_body()
         request.hold_body(len(raw))
-        prepared = prepare(
+        rewrite = partial(
+            prepare,
             raw,
             request.endpoint,
             caller,
@@ -72,6 +77,7 @@ class Pipeline:
             parts.isolation,
             request.url_model,
         )
+        prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
         request.hold_body(len(prepared.body))
         return prepared
 

@@ -1,6 +1,7 @@
 """A body is parsed and written anew, so the engine cannot read it differently from the gateway."""
 
 import json
+import math
 import re
 from typing import Any, NoReturn
 
@@ -9,12 +10,122 @@ import orjson
 from proxy.endpoints.prepared import Body
 from proxy.errors import invalid
 
+# The parsers keep the interpreter while they run, even on a thread. These bound that time, and their memory.
+MAX_CONTAINERS = 100_000
+MAX_STRINGS = 200_000
+MAX_VALUES = 1_100_000
+
 # No JSON writer escapes a plain letter; in a key it is there to slip past a filter.
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:[46][1-9a-fA-F]|[57][0-9aA]|5[fF])")
 _ESCAPED_KEY = re.compile(rb'[{,]\s*+"\w*+(?:%b\w*+)++"\s*+:' % _ESCAPED_LETTER.pattern)
-# No stream moves while a body is read, and it is objects and lists that take the time.
-MAX_CONTAINERS = 250_000
+_ESCAPED_LETTER_OR_QUOTE = re.compile(rb"\\u00(?:22|[4-7])")
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+# How orjson ends a number that it has made a float of, if that was an integer beyond 64 bits.
+_LARGE_FLOAT = re.compile(rb"e\+[0-9]+[],}]")
+# A pattern keeps the interpreter too, so it is given this much at a time.
+_PIECE, _LONGEST_MATCH = 64 << 10, 1024
 _TOO_DEEP = "The body is nested too deeply."
+
+
+def parse(raw: bytes) -> Body:
+    _require_few_values(raw)
+    body = _parse_plain(raw) or _parse_carefully(raw)
+    if not isinstance(body, dict):
+        raise invalid(None, "The body must be a JSON object.")
+    return body
+
+
+def encode(body: Body) -> bytes:
+    try:
+        return orjson.dumps(body)
+    except orjson.JSONEncodeError as error:
+        if "Recursion" in str(error):
+            raise invalid(None, _TOO_DEEP) from None
+    # It holds an integer beyond 64 bits. Written in pieces, it lets the event loop run meanwhile.
+    try:
+        return "".join(_encoder.iterencode(body)).encode()
+    except RecursionError:
+        raise invalid(None, _TOO_DEEP) from None
+
+
+def decode(encoded: bytes) -> Body:
+    """Reads what `encode` wrote, digit for digit."""
+    body = _parse_plain(encoded) or json.loads(encoded)
+    assert isinstance(body, dict)
+    return body
+
+
+def _require_few_values(raw: bytes) -> None:
+    if len(raw) < MAX_CONTAINERS * len(b"{},"):
+        return
+    # Without its escapes, every other quote opens a string.
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    _require_at_most(MAX_STRINGS, unescaped.count(b'"') // 2, "strings and keys")
+    structure = b"".join(unescaped.split(b'"')[::2])
+    _require_at_most(MAX_CONTAINERS, structure.count(b"{") + structure.count(b"["), "objects and lists")
+    _require_at_most(MAX_VALUES, structure.count(b","), "values")
+
+
+def _require_at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise invalid(None, f"The body holds more than {limit} {what}. Send less at once.")
+
+
+def _parse_plain(raw: bytes) -> Any:
+    """The usual body, several times faster; None for one that needs a closer look.
+
+    orjson lets the last of two equal keys win without a word. But a lost key takes its quotes with it,
+    and only a \\u escape could add one, so writing the body back shows whether any was lost.
+    """
+    if b"\\u00" in raw and _holds(raw, _ESCAPED_LETTER_OR_QUOTE):
+        return None
+    try:
+        body = orjson.loads(raw)
+        written = orjson.dumps(body)
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return None
+    if written == raw:
+        return body
+    has_large_float = b"+" in written and _holds(written, _LARGE_FLOAT)
+    return None if has_large_float or _quotes_in(written) != _quotes_in(raw) else body
+
+
+def _quotes_in(text: bytes) -> int:
+    # `count` looks at every byte, where `replace` skips from one quote to the next.
+    return len(text) - len(text.replace(b'"', b""))
+
+
+def _parse_carefully(raw: bytes) -> Any:
+    try:
+        body = _decoder.decode(raw.decode("utf-8-sig"))
+        if b"\\ud" in raw or b"\\uD" in raw:
+            body = _without_half_pairs(body)
+    except json.JSONDecodeError as error:
+        raise invalid(None, f"The body is not valid JSON: {error}.") from None
+    except UnicodeDecodeError:
+        raise invalid(None, "The body is not UTF-8.") from None
+    except RecursionError:
+        raise invalid(None, _TOO_DEEP) from None
+    if _holds(raw, _ESCAPED_LETTER) and _holds(raw, _ESCAPED_KEY):
+        raise invalid(None, "The body has a key spelt with \\u escapes. Write its letters plainly.")
+    return body
+
+
+def _without_half_pairs(value: Any) -> Any:
+    """JavaScript leaves half an emoji where it cuts a string, and no engine takes one. It becomes U+FFFD."""
+    if isinstance(value, dict):
+        return _unique([(_without_half_pairs(key), _without_half_pairs(item)) for key, item in value.items()])
+    if isinstance(value, list):
+        return [_without_half_pairs(item) for item in value]
+    if isinstance(value, str) and not value.isascii():
+        pieces = (value[start : start + _PIECE] for start in range(0, len(value), _PIECE))
+        return "".join(_HALF_A_PAIR.sub("\ufffd", piece) for piece in pieces)
+    return value
+
+
+def _holds(text: bytes, pattern: re.Pattern[bytes]) -> bool:
+    starts = range(0, len(text), _PIECE)
+    return any(pattern.search(text, start, start + _PIECE + _LONGEST_MATCH) for start in starts)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Body:
@@ -27,66 +138,20 @@ def _no_constant(name: str) -> NoReturn:
     raise invalid(None, f"The body holds {name}, which is not JSON.")
 
 
-_decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
+def _integer(digits: str) -> int:
+    """Converting takes time with the square of the length. The largest float has 309 digits."""
+    if len(digits) > 400:
+        raise invalid(None, "The body holds an absurdly long number.")
+    return int(digits)
 
 
-def _is_crowded(raw: bytes) -> bool:
-    if len(raw) < MAX_CONTAINERS or raw.count(b"{") + raw.count(b"[") <= MAX_CONTAINERS:
-        return False
-    # Brackets in a prompt do not count. Without its escapes, every other quote opens a string.
-    structure = b"".join(raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    return structure.count(b"{") + structure.count(b"[") > MAX_CONTAINERS
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise invalid(None, "The body holds a number that is too large for a float.")
+    return number
 
 
-def parse(raw: bytes) -> Body:
-    if _is_crowded(raw):
-        raise invalid(
-            None, f"The body holds more than {MAX_CONTAINERS} objects and lists. Send less at once."
-        )
-    body = _parse_plain(raw) or _parse_carefully(raw)
-    if not isinstance(body, dict):
-        raise invalid(None, "The body must be a JSON object.")
-    return body
-
-
-def _parse_plain(raw: bytes) -> Any:
-    """The usual body, several times faster; None for one that needs a closer look.
-
-    orjson lets the last of two equal keys win without a word. But a lost key takes its quotes with it,
-    and only a \\u escape could add one, so writing the body back shows whether any was lost.
-    """
-    if b"\\u00" in raw:
-        return None
-    try:
-        body = orjson.loads(raw)
-        return body if _quotes_in(orjson.dumps(body)) == _quotes_in(raw) else None
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-        return None
-
-
-def _quotes_in(text: bytes) -> int:
-    # `count` looks at every byte, where `replace` skips from one quote to the next.
-    return len(text) - len(text.replace(b'"', b""))
-
-
-def _parse_carefully(raw: bytes) -> Any:
-    try:
-        body = _decoder.decode(raw.decode("utf-8-sig"))
-    except json.JSONDecodeError as error:
-        raise invalid(None, f"The body is not valid JSON: {error}.") from None
-    except ValueError:
-        raise invalid(None, "The body is not UTF-8, or holds an absurdly long number.") from None
-    except RecursionError:
-        raise invalid(None, _TOO_DEEP) from None
-    if _ESCAPED_LETTER.search(raw) and _ESCAPED_KEY.search(raw):
-        raise invalid(None, "The body has a key spelt with \\u escapes. Write its letters plainly.")
-    return body
-
-
-def encode(body: Body) -> bytes:
-    try:
-        return orjson.dumps(body)
-    except orjson.JSONEncodeError as error:
-        # Half a surrogate pair, an integer beyond 64 bits, or more than 255 levels.
-        message = _TOO_DEEP if "Recursion" in str(error) else f"The body cannot be passed on: {error}."
-        raise invalid(None, message) from None
+_decoder = json.JSONDecoder(
+    object_pairs_hook=_unique, parse_constant=_no_constant, parse_int=_integer, parse_float=_finite
+)
+_encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))

@@ -1,3 +1,4 @@
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -5,6 +6,7 @@ import time_machine
 from django.db.backends.utils import CursorWrapper
 from django.utils import timezone
 
+from accounts.callers import find_caller
 from accounts.models import Key
 from llmflow.core.db.queries import run_query
 from proxy.auth import authenticator
@@ -82,6 +84,26 @@ async def test_failures_block_a_network_but_never_a_known_key_even_a_stale_one(s
     assert await status(gateway, client="2001:db8::9") == 200
     assert await status(gateway, "/admin/whoami", key="llma-guess", client="2001:db8::9") == 429
     assert await status(gateway, key="llmf-guess", client="2001:db8:1::1") == 401
+
+
+async def test_one_dead_key_counts_once_however_often_it_is_sent(start_gateway):
+    gateway = await start_gateway()
+    await gateway.admin("DELETE", f"keys/{(await only_key(gateway))['id']}")
+    assert {await status(gateway) for _ in range(70)} == {401}
+    assert await status(gateway, key=await gateway.new_key()) == 200
+
+
+async def test_guesses_share_a_query_and_do_not_lock_out_a_key_that_was_never_seen(
+    start_gateway, monkeypatch
+):
+    gateway, looked_up = await start_gateway("auth_failures_per_minute = 1"), []
+    assert await status(gateway, key="llmf-guess") == 401
+    monkeypatch.setattr(
+        authenticator, "find_caller", lambda digest: looked_up.append(1) or find_caller(digest)
+    )
+    keys = [*(f"llmf-{number}" for number in range(70)), gateway.key]
+    assert await asyncio.gather(*(status(gateway, key=key) for key in keys)) == [429] * 70 + [200]
+    assert len(looked_up) == 1
 
 
 async def test_an_allowlist_believes_forwarded_for_from_trusted_proxies_only(start_gateway):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.endpoints import ENDPOINTS
-from proxy.endpoints.rewriting.parsing import MAX_CONTAINERS, parse
+from proxy.endpoints.rewriting.parsing import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, decode, encode, parse
 from proxy.endpoints.rewriting.prepare import REMOVED_FIELDS
 from proxy.errors import ApiError
 from tests.proxy.endpoints.samples import body_for, rewrite
@@ -77,7 +77,7 @@ def bad_bodies(path):
         (b'["chat"]', 400, "JSON object"),
         (plus(b'"seed": NaN'), 400, "NaN"),
         (plus(b'"seed": ' + b"9" * 5000), 400, "long number"),
-        (plus(b'"user": "\\ud800"'), 400, "cannot be passed on"),
+        (plus(b'"seed": 1e999'), 400, "too large"),
         (plus(b'"model": "chat"'), 400, "duplicate"),
         (plus(b'"a": {"b": 1, "b": 2}'), 400, "duplicate"),
         (plus(b'"pri\\u006frity": -1'), 400, "escapes"),
@@ -107,9 +107,34 @@ async def test_bad_input_is_refused_in_the_endpoints_dialect_and_takes_nothing(s
     assert (await gateway.chat()).status == 200
 
 
-def test_objects_are_bounded_and_brackets_in_a_prompt_are_not():
-    body = {"path": "C:\\", "prompt": '"{[' * MAX_CONTAINERS}
+@pytest.mark.parametrize(
+    ("item", "count", "cause"),
+    [({}, MAX_CONTAINERS, "objects and lists"), ("", MAX_STRINGS, "strings"), (0, MAX_VALUES, "values")],
+)
+def test_values_are_bounded_and_punctuation_in_a_prompt_is_not(item, count, cause):
+    body = {"path": "C:\\", "prompt": '"{[,' * count}
     assert parse(json.dumps(body).encode()) == body
     with pytest.raises(ApiError) as raised:
-        parse(json.dumps(body | {"messages": [{}] * MAX_CONTAINERS}).encode())
-    assert "objects and lists" in raised.value.message
+        parse(json.dumps(body | {"messages": [item] * count}).encode())
+    assert cause in raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        (r"cut \ud83d", "cut \ufffd"),
+        (r"\uDE00 cut", "\ufffd cut"),
+        (r"\ud83d\ud83d\ude00", "\ufffd😀"),
+        (r"\\ud83d \ud83d", "\\ud83d \ufffd"),
+    ],
+)
+def test_half_an_emoji_becomes_the_replacement_character(sent, read):
+    assert parse(f'{{"{sent}": ["{sent}"]}}'.encode()) == {read: [read]}
+
+
+@pytest.mark.parametrize("rest", ["", ',"b":"é"', r',"b":"\u00e9"'])
+@pytest.mark.parametrize("number", [-9223372036854776000, 18446744073709552000, 2**64 - 1, 10**100])
+def test_an_integer_is_passed_on_digit_for_digit(number, rest):
+    encoded = encode(parse(f'{{"a":{number}{rest}}}'.encode()))
+    assert encoded.startswith(b'{"a":%d' % number)
+    assert encode(decode(encoded)) == encoded

@@ -1,0 +1,51 @@
+"""Keeps the reading of large JSON off the event loop, where it would stop every stream."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from proxy.errors import ApiError
+
+T = TypeVar("T")
+
+# Up to these, the work takes a few milliseconds at most. It is values, more than text, that take the time.
+ALWAYS_LIGHT_BYTES = 8 << 10
+MAX_LIGHT_BYTES = 512 << 10
+MAX_LIGHT_MARKS = 8000
+_NOT_MARKS = bytes(set(range(256)) - set(b"[{,"))
+
+# One thread, since what is parsed takes many times the memory of its text.
+_thread = ThreadPoolExecutor(1, thread_name_prefix="json")
+_turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+
+async def work_on(text: bytes, work: Callable[[], T], *, whose: Hashable) -> T:
+    """Calls `work`, which reads `text`: at once if that is light, and otherwise on a thread.
+
+    There, people take turns, so a flood of heavy bodies delays someone else's by one.
+    """
+    if _is_light(text):
+        return work()
+    async with _turns.setdefault(whose, asyncio.Lock()):
+        outcome = await asyncio.get_running_loop().run_in_executor(_thread, _outcome_of, work)
+    if isinstance(outcome[0], ApiError):
+        # Out of its list, the error is in no circle with this frame, which would keep the text.
+        raise outcome.pop()  # type: ignore[misc]
+    return outcome[0]
+
+
+def _is_light(text: bytes) -> bool:
+    if len(text) <= ALWAYS_LIGHT_BYTES:
+        return True
+    return len(text) <= MAX_LIGHT_BYTES and len(text.translate(None, _NOT_MARKS)) <= MAX_LIGHT_MARKS
+
+
+def _outcome_of(work: Callable[[], T]) -> list[T | ApiError]:
+    """A refusal leaves without its traceback, so that what was parsed is freed on this thread."""
+    try:
+        return [work()]
+    except ApiError as refusal:
+        refusal.__context__ = None
+        return [refusal.with_traceback(None)]

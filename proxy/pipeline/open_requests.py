@@ -1,0 +1,103 @@
+"""Ends the waiting and running requests of a caller who has lost the right to make them."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from accounts.callers import Caller, caller_of
+from accounts.change_log import ChangeLog
+from accounts.models import Key
+from budgets.ledger import Record
+from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.jobs import Job
+from proxy.errors import AccessEnded, ApiError, cannot_check_key, key_suspended, network_not_allowed
+from proxy.pipeline.request import Request
+
+# How soon a check that the database did not answer is tried again.
+RETRY_SECONDS = 1
+
+
+@dataclass(slots=True, eq=False)
+class OpenRequest:
+    caller: Caller
+    request: Request
+    record: Record
+    # How many changes there had been when the caller was last known to have the right.
+    changes_seen: int
+    stop: Callable[[Exception], None]
+    among: "dict[str, OpenRequest]"
+
+    def __enter__(self) -> None:
+        self.among[self.request.id] = self
+
+    def __exit__(self, *exception: object) -> None:
+        del self.among[self.request.id]
+
+    def refusal(self, caller: Caller | None) -> ApiError | None:
+        """`caller` is as the database has it now."""
+        if caller is None:
+            return ApiError(401, "invalid_api_key", "The key was revoked, or its person or team disabled.")
+        if caller.why_suspended:
+            return key_suspended(caller.why_suspended)
+        if not caller.may_call_from(self.request.client):
+            return network_not_allowed()
+        if not caller.may_use(self.record.model):
+            return ApiError(404, "model_not_found", "The key's team may no longer use this model.")
+        return None
+
+
+class OpenRequests:
+    def __init__(self, changes: ChangeLog, key_cache_ttl: float) -> None:
+        self.changes = changes
+        self._open: dict[str, OpenRequest] = {}
+        self.after_change = Job("check-changed-callers", self._check_changed, RETRY_SECONDS)
+        # A change that another process made without Redis is announced to nobody.
+        self.in_turn = Job("check-all-callers", self._check_all, max(key_cache_ttl, RETRY_SECONDS))
+
+    def watch(
+        self,
+        caller: Caller,
+        request: Request,
+        record: Record,
+        changes_seen: int,
+        stop: Callable[[Exception], None],
+    ) -> OpenRequest:
+        """A block, for which `stop` is called if the right ends. That may be so since `changes_seen`."""
+        if self.changes.touches(caller, since=changes_seen):
+            self.after_change.wake()
+        return OpenRequest(caller, request, record, changes_seen, stop, self._open)
+
+    async def confirm(self, request_id: str) -> None:
+        """Comes before each attempt, since a slot can come free sooner than the job reads a change."""
+        if self._is_in_doubt(request := self._open[request_id]):
+            try:
+                await self._check([request])
+            except DatabaseUnavailable:
+                raise cannot_check_key() from None
+            # `stop` takes effect at the task's next wait, which must come before the engine is called.
+            await asyncio.sleep(0)
+
+    def _is_in_doubt(self, request: OpenRequest) -> bool:
+        return self.changes.touches(request.caller, since=request.changes_seen)
+
+    async def _check_changed(self) -> None:
+        await self._check([request for request in self._open.values() if self._is_in_doubt(request)])
+
+    async def _check_all(self) -> None:
+        await self._check(list(self._open.values()))
+
+    async def _check(self, requests: list[OpenRequest]) -> None:
+        if not requests:
+            return
+        changes_seen = self.changes.count
+        callers = await run_query(_callers_by_key, {request.caller.key_id for request in requests})
+        for request in requests:
+            if refusal := request.refusal(callers.get(request.caller.key_id)):
+                request.stop(AccessEnded(refusal.status, refusal.code, refusal.message))
+            else:
+                request.changes_seen = changes_seen
+
+
+def _callers_by_key(key_ids: Collection[str]) -> dict[str, Caller | None]:
+    keys = Key.objects.select_related("team__org", "project", "owner").in_bulk(key_ids)
+    return {key_id: caller_of(key) for key_id, key in keys.items()}

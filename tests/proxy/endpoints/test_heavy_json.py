@@ -1,0 +1,46 @@
+import asyncio
+import gc
+import threading
+import weakref
+
+import pytest
+
+from proxy.endpoints.heavy_json import work_on
+from proxy.errors import ApiError, invalid
+
+CROWDED = b"[" + b"0," * 20_000 + b"0]"
+
+
+@pytest.mark.parametrize(
+    ("text", "stays"),
+    [(b"{}", True), (b'"%b"' % (b"word " * 40_000), True), (CROWDED, False), (bytes(1 << 20), False)],
+    ids=["small", "a long prompt", "many values", "huge"],
+)
+async def test_only_heavy_text_leaves_the_event_loop(text, stays):
+    assert (await work_on(text, threading.current_thread, whose="a") is threading.current_thread()) is stays
+
+
+async def test_a_flood_delays_someone_elses_body_by_one():
+    order = []
+    await asyncio.gather(*(work_on(CROWDED, lambda who=who: order.append(who), whose=who) for who in "aaaab"))
+    assert "".join(order) == "abaaa"
+
+
+async def test_a_refused_body_is_freed_without_the_garbage_collector():
+    class Work:
+        def __call__(self):
+            raise invalid(None, "No.")
+
+    gc.disable()
+    try:
+        work = Work()
+        kept = weakref.ref(work)
+        try:
+            await work_on(CROWDED, work, whose="a")
+        except ApiError as error:
+            assert error.message == "No."
+        del work
+        await work_on(CROWDED, int, whose="a")
+        assert kept() is None
+    finally:
+        gc.enable()
