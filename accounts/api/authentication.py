@@ -2,10 +2,11 @@ from typing import Any, cast
 
 from rest_framework import exceptions
 from rest_framework.authentication import BaseAuthentication
-from rest_framework.permissions import BasePermission
+from rest_framework.permissions import SAFE_METHODS, BasePermission
 from rest_framework.request import Request
+from rest_framework.throttling import BaseThrottle
 
-from accounts import auth_failures, credentials
+from accounts import auth_failures, change_rates, credentials
 from accounts.actor import Actor
 from accounts.models import User
 from accounts.services.tokens import actor_of, find_token, is_master_key
@@ -38,3 +39,14 @@ class HasActor(BasePermission):
 
     def has_permission(self, request: Request, view: Any) -> bool:
         return isinstance(request.auth, Actor)
+
+
+class ChangeRate(BaseThrottle):
+    def allow_request(self, request: Request, view: Any) -> bool:
+        """Whatever ends access is never refused. Each such change undoes one that was counted."""
+        is_free = request.method in (*SAFE_METHODS, "DELETE") or request.path.endswith(
+            ("/suspend", "/logout")
+        )
+        if not is_free and (wait := change_rates.limit.take(cast(Actor, request.auth))):
+            raise exceptions.Throttled(wait, change_rates.TOO_MANY)
+        return True

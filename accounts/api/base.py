@@ -5,6 +5,8 @@ from typing import Any, cast
 
 from django.db.models import QuerySet
 from rest_framework import generics, serializers
+from rest_framework.permissions import SAFE_METHODS
+from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts.actor import Actor
@@ -43,6 +45,28 @@ class Count(serializers.IntegerField):
 class AdminView(generics.GenericAPIView[Any]):
     # DRF would answer OPTIONS from a `serializer_class`, which these views do not have.
     metadata_class = None
+    # Whether DELETE names its target in the query. No other change takes parameters.
+    deletes_by_query = False
+    _has_checked_parameters = False
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        if not hasattr(self, (method := request.method or "").lower()):
+            return
+        if method in ("GET", "HEAD", "DELETE") and (body := body_of(request)):
+            problem = f"Unknown field. {method} takes no body."
+            raise serializers.ValidationError({min(body): problem} if isinstance(body, dict) else problem)
+        if method not in SAFE_METHODS and not (method == "DELETE" and self.deletes_by_query):
+            self.refuse_parameters_but(set())
+
+    def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
+        """A read that has not looked at its parameters takes none."""
+        if response.status_code < 300 and not self._has_checked_parameters:
+            try:
+                self.refuse_parameters_but(set())
+            except serializers.ValidationError as error:
+                response = self.handle_exception(error)
+        return super().finalize_response(request, response, *args, **kwargs)
 
     @property
     def actor(self) -> Actor:
@@ -56,7 +80,7 @@ class AdminView(generics.GenericAPIView[Any]):
     def query(self, parameters: type[Input]) -> dict[str, Any]:
         """Validates and returns the query parameters, without empty ones and those for paging."""
         declared = parameters().get_fields()
-        self.refuse_parameters_but({*declared, *PAGING})
+        self.refuse_parameters_but({*declared, *(PAGING if self.request.method in SAFE_METHODS else ())})
         given = {name: value for name in declared if (value := self.request.GET.get(name))}
         serializer = parameters(data=given)
         serializer.is_valid(raise_exception=True)
@@ -64,9 +88,13 @@ class AdminView(generics.GenericAPIView[Any]):
 
     def refuse_parameters_but(self, known: set[str]) -> None:
         """Unknown parameters are refused, since ignoring a misspelt filter would select everything."""
-        if unknown := sorted(set(self.request.GET) - known):
-            problem = f"Unknown parameter. Use: {', '.join(sorted(known))}."
-            raise serializers.ValidationError({unknown[0]: problem})
+        self._has_checked_parameters = True
+        for name, values in sorted(self.request.GET.lists()):
+            if name not in known:
+                advice = f"Use: {', '.join(sorted(known))}." if known else "This request takes none."
+                raise serializers.ValidationError({name: f"Unknown parameter. {advice}"})
+            if len(set(values)) > 1 and self.request.method not in SAFE_METHODS:
+                raise serializers.ValidationError({name: "Give this parameter once."})
 
     def listing(
         self, rows: QuerySet[Any], output: type[serializers.BaseSerializer[Any]], filters: type[Input] = Input

@@ -1,9 +1,9 @@
 from django.urls import path, register_converter
 from django.urls.converters import StringConverter
 from drf_spectacular.views import SpectacularJSONAPIView
-from rest_framework.settings import api_settings
 
 from accounts.api import audit, keys, people, restrictions, tree
+from accounts.api.base import AdminView
 
 
 class NameConverter(StringConverter):
@@ -13,7 +13,10 @@ class NameConverter(StringConverter):
 
 register_converter(NameConverter, "name")
 
-schema = SpectacularJSONAPIView.as_view(permission_classes=api_settings.DEFAULT_PERMISSION_CLASSES)
+
+class Schema(SpectacularJSONAPIView, AdminView):
+    permission_classes = AdminView.permission_classes
+
 
 urlpatterns = [
     path("whoami", people.WhoAmI.as_view(), name="whoami"),
@@ -39,5 +42,5 @@ urlpatterns = [
     path("keys/<slug:key_id>/resume", keys.KeyResume.as_view(), name="key-resume"),
     path("keys/<slug:key_id>/rotation", keys.KeySchedule.as_view(), name="key-rotation"),
     path("audit", audit.AuditList.as_view(), name="audit"),
-    path("openapi.json", schema, name="openapi"),
+    path("openapi.json", Schema.as_view(), name="openapi"),
 ]

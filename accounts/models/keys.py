@@ -61,7 +61,8 @@ class KeyQuerySet(models.QuerySet["Key"]):
     def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
             return self
-        readable = Q(team__org__name__in=actor.readable_orgs) | Q(team__name__in=actor.readable_teams)
+        # A join in place of the subquery would have the database read every key.
+        readable = Q(team__in=Team.objects.readable_by(actor))
         return self.filter(readable | Q(owner=actor.user_id) if actor.user_id else readable)
 
     def live(self) -> Self:

@@ -13,6 +13,7 @@ from accounts.services import cascade, people
 from accounts.services.base import check_active, check_expiry, check_limit, conflict, locked_as
 
 EDITABLE = ("name", "tags", "expires_at", *LIMITS)
+DEFAULT_MAX_KEYS = 100
 
 
 def create_key(
@@ -105,9 +106,10 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
             people.check_names_are_proven("owner", [chosen])
         return chosen
     rights.require(chosen in (None, actor.user), "create keys for someone else")
-    most = team.member_limits.get("max_keys")
-    if most and team.keys.live().filter(owner=actor.user).exclude(secret_hash=None).count() >= most:
-        raise ValidationError(f"A member of {team} may have {most} live key(s). Revoke one first.")
+    most = team.member_limits.get("max_keys") or DEFAULT_MAX_KEYS
+    if team.keys.live().filter(owner=actor.user).exclude(secret_hash=None).count() >= most:
+        keys = "1 live key" if most == 1 else f"{most} live keys"
+        raise ValidationError(f"A member of {team} may have {keys}. Revoke one first.")
     return actor.user
 
 

@@ -74,6 +74,8 @@ class BudgetView(AdminView):
 
 
 class BudgetList(BudgetView):
+    deletes_by_query = True
+
     @extend_schema(
         summary="List budgets with their spend", parameters=[BudgetFilter], responses=BudgetOutput(many=True)
     )

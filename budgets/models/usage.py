@@ -91,6 +91,13 @@ class UsageRecord(Attributed):
     cached_tokens = models.BigIntegerField(null=True)
     cost = models.BigIntegerField(help_text="Nano-GPU-hours.")
     estimated = models.BooleanField()
+    count = models.PositiveIntegerField(default=1, db_default=1, help_text="The requests that it stands for.")
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["user_id", "finished_at"], name="records_of_user"),
+            models.Index(fields=["team", "finished_at"], name="records_of_team"),
+        ]
 
     def __str__(self) -> str:
         return self.id
@@ -133,7 +140,10 @@ class Rollup(Attributed, Sums):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["span", "start", *DIMENSIONS], name="one_rollup")]
-        indexes = [models.Index(fields=["user_id", "span", "start"], name="rollups_of_user")]
+        indexes = [
+            models.Index(fields=["user_id", "span", "start"], name="rollups_of_user"),
+            models.Index(fields=["team", "span", "start"], name="rollups_of_team"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.key} from {self.start}"
@@ -146,6 +156,7 @@ class TeamRollup(TeamAttributed, Sums):
         constraints = [
             models.UniqueConstraint(fields=["span", "start", *TEAM_DIMENSIONS], name="one_team_rollup")
         ]
+        indexes = [models.Index(fields=["team", "span", "start"], name="team_rollups_of_team")]
 
     def __str__(self) -> str:
         return f"{self.team} from {self.start}"

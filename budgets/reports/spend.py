@@ -11,18 +11,19 @@ from accounts.models import User
 from budgets.money import gpu_hours
 from budgets.reports.ranges import Range
 from budgets.reports.sources import require_records
-from budgets.reports.sums import add_up, sum_usage
+from budgets.reports.sums import Totals, add_up, sum_by_local_day, sum_usage
 
 GROUPS = ("org", "team", "project", "key", "model", "pool", "tag", "user", "day")
 _SUMS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "cost", "estimated_requests")
 MEASURES = tuple("gpu_hours" if name == "cost" else name for name in _SUMS)
 MAX_DAYS = 3660
+NAMES_PER_QUERY = 500
 
 
 @dataclass(frozen=True)
 class Report:
     columns: Sequence[str]
-    # Can be iterated once only. The queries run meanwhile, one day at a time in a report by day.
+    # Can be iterated once only. The queries run meanwhile, some days at a time in a report by day.
     rows: Iterable[Sequence[Any]]
 
 
@@ -46,24 +47,30 @@ def report(actor: Actor, period: Range, groups: Sequence[str], **where: Any) -> 
 def _rows(
     actor: Actor, parts: list[Range], groups: Sequence[str], where: Mapping[str, Any]
 ) -> Iterator[Sequence[Any]]:
-    # A report's days begin at its range's own midnight, not UTC's, so each is summed as a range of its own.
     summed = [group for group in groups if group != "day"]
-    people = dict(User.objects.values_list("pk", "name")) if "user" in groups else {}
-
-    def names(values: Sequence[Any], day: str) -> tuple[str, ...]:
-        named = list(values)
-        if "user" in groups:
-            named[summed.index("user")] = people.get(values[summed.index("user")], "")
-        if "day" in groups:
-            named.insert(groups.index("day"), day)
-        return tuple(named)
-
-    for part in parts:
-        day, totals = part.start.date().isoformat(), sum_usage(actor, part, summed, _SUMS, where)
-        if "user" in groups or "day" in groups:
-            totals = add_up((names(values, day), amounts) for values, amounts in totals.items())
-        for key in sorted(totals):
-            requests, *tokens, cost, estimated = totals[key]
+    batches: Iterable[Totals]
+    if "day" in groups:
+        batches, summed = sum_by_local_day(actor, parts, summed, _SUMS, where), ["day", *summed]
+    else:
+        batches = (sum_usage(actor, part, summed, _SUMS, where) for part in parts)
+    places, people = [summed.index(group) for group in groups], {0: ""}
+    for totals in batches:
+        if "user" in summed:
+            totals = _with_peoples_names(totals, summed.index("user"), people)
+        for values in sorted(totals):
+            requests, *tokens, cost, estimated = totals[values]
             # A group whose requests were all refused gets no row.
             if requests:
-                yield (*key, requests, *tokens, gpu_hours(cost), estimated)
+                yield (*(values[place] for place in places), requests, *tokens, gpu_hours(cost), estimated)
+
+
+def _with_peoples_names(totals: Totals, at: int, known: dict[int, str]) -> Totals:
+    """Puts a name in place of each ID, and adds those that it looks up to `known`."""
+    missing = list({values[at] for values in totals} - known.keys())
+    for first in range(0, len(missing), NAMES_PER_QUERY):
+        people = User.objects.filter(pk__in=missing[first : first + NAMES_PER_QUERY])
+        known.update(people.values_list("pk", "name"))
+    return add_up(
+        ((*values[:at], known.get(values[at], ""), *values[at + 1 :]), amounts)
+        for values, amounts in totals.items()
+    )

@@ -1,16 +1,18 @@
 """Sums usage by any grouping. Every report, ranking and chart gets its figures here."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from functools import reduce
 from itertools import chain
 from operator import add, or_
 from typing import Any, TypeAlias
 
-from django.db.models import Count, Q, QuerySet, Sum
+from django.db.models import Case, Q, QuerySet, Sum, Value, When
 
 from accounts.actor import Actor
 from accounts.models.names import KINDS, Names
 from budgets.models import Outcome, Span, UsageRecord
+from budgets.reports.local_days import LocalDate, batches_of, conditions_for
 from budgets.reports.ranges import Range
 from budgets.reports.sources import Part, parts_of, tables_for
 
@@ -43,17 +45,7 @@ def sum_usage(
     `where` holds lookups on the ledger's columns, such as `team="nlp"` or `user_id__in=[7]`.
     `largest` keeps that many totals, ranked by the first measure, and needs a range of whole UTC days.
     """
-    # Django groups a sum only if it is given a column, and any will do.
-    columns = [COLUMNS.get(group, group) for group in groups] or ["pool"]
-    needed = {*columns, *(lookup.partition("__")[0] for lookup in where)} - {"start"}
-    names = Names.load()
-    current = {f"current_{kind}": names.current_in_sql(kind) for kind in KINDS if kind in columns}
-    columns = [f"current_{column}" if column in KINDS else column for column in columns]
-    condition = _under_every_name(where, names)
-    tables = [
-        [table.filter(condition).annotate(**current) for table in pair]
-        for pair in tables_for(actor, needed, names)
-    ]
+    columns, tables = _sources(actor, groups, where)
     parts = [Part(Span(group), period) for group in groups if group in Span.values] or list(parts_of(period))
     if not largest:
         queries = (_all_sums(rollups, records, parts, columns, measures) for rollups, records in tables)
@@ -65,12 +57,64 @@ def sum_usage(
     return dict(sorted(totals.items(), key=lambda item: (-item[1][0], item[0]))[:largest])
 
 
+def sum_by_local_day(
+    actor: Actor,
+    days: Sequence[Range],
+    groups: Sequence[str],
+    measures: Sequence[str],
+    where: Mapping[str, Any],
+) -> Iterator[Totals]:
+    """Like `sum_usage`, a batch of days at a time, with the date as text before the groups' values."""
+    columns, tables = _sources(actor, groups, where)
+    offset = days[0].start.utcoffset() or timedelta()
+
+    def sums(rollups: Rows, records: Rows, conditions: Mapping[Span | None, Q]) -> Rows:
+        dated = {
+            span: (rollups if span else records).annotate(
+                date=LocalDate("start" if span else "finished_at", offset)
+            )
+            for span in conditions
+        }
+        first, *rest = (
+            _sums(rows.filter(conditions[span]), ["date", *columns], measures) for span, rows in dated.items()
+        )
+        return first.union(*rest, all=True)
+
+    for batch in batches_of(days, [rollups for rollups, _ in tables]):
+        conditions = conditions_for(batch)
+        rows = chain.from_iterable(sums(rollups, records, conditions) for rollups, records in tables)
+        yield add_up(_by_group(rows, ["date", *groups], measures))
+
+
 def add_up(rows: Iterable[tuple[tuple[Any, ...], Sequence[int]]]) -> Totals:
     """Merges the rows that have the same values."""
     totals: Totals = {}
     for values, amounts in rows:
         totals[values] = tuple(map(add, totals[values], amounts)) if values in totals else amounts
     return totals
+
+
+def _sources(
+    actor: Actor, groups: Sequence[str], where: Mapping[str, Any]
+) -> tuple[list[str], list[tuple[Rows, Rows]]]:
+    """The columns to group by, and the pairs of rollups and records that have them."""
+    # Django groups a sum only if it is given a column, and any will do.
+    columns = [COLUMNS.get(group, group) for group in groups] or ["pool"]
+    needed = {*columns, *(lookup.partition("__")[0] for lookup in where)} - {"start"}
+    names = Names.load()
+    current: dict[str, Any] = {
+        f"current_{kind}": names.current_in_sql(kind) for kind in KINDS if kind in columns
+    }
+    in_records = dict(current)
+    if "model" in columns:
+        # Without a pool, a record has a name that its client made up, which the rollups leave out.
+        in_records["current_model"] = Case(When(pool="", then=Value("")), default=current["current_model"])
+    condition = _under_every_name(where, names)
+    tables: list[tuple[Rows, Rows]] = [
+        (rollups.filter(condition).annotate(**current), records.filter(condition).annotate(**in_records))
+        for rollups, records in tables_for(actor, needed, names)
+    ]
+    return [f"current_{column}" if column in KINDS else column for column in columns], tables
 
 
 def _under_every_name(where: Mapping[str, Any], names: Names) -> Q:
@@ -103,10 +147,10 @@ def _ranked_sums(
 
 
 def _sums(rows: Rows, columns: Sequence[str], measures: Sequence[str], sign: int = 1) -> Rows:
-    def total(measure: str) -> Count | Sum:
+    def total(measure: str) -> Sum:
         if rows.model is not UsageRecord:
             return Sum(measure)
-        return Count("pk", filter=_COUNTED[measure]) if measure in _COUNTED else Sum(measure, default=0)
+        return Sum("count" if measure in _COUNTED else measure, filter=_COUNTED.get(measure), default=0)
 
     totals = {f"sum_{name}": total(name) if sign > 0 else -total(name) for name in measures}
     return rows.values_list(*columns).annotate(**totals).order_by()

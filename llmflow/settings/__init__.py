@@ -69,6 +69,7 @@ REST_FRAMEWORK = {
         "accounts.identity.authentication.SessionAuthentication",
     ],
     "DEFAULT_PERMISSION_CLASSES": ["accounts.api.authentication.HasActor"],
+    "DEFAULT_THROTTLE_CLASSES": ["accounts.api.authentication.ChangeRate"],
     "DEFAULT_PARSER_CLASSES": ["accounts.api.bodies.BoundedJSONParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "accounts.api.bodies.AlwaysJSON",

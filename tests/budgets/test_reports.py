@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import random
+from collections import Counter
 from datetime import UTC, datetime
 
 import orjson
@@ -14,7 +15,7 @@ from budgets.ledger import retention
 from budgets.ledger.store import store
 from budgets.money import nano
 from budgets.periods import DAY, HOUR, as_datetime
-from budgets.reports import download, formats, spend
+from budgets.reports import download, formats, local_days, sums
 from budgets.reports.ranges import Range, parse_range
 from budgets.reports.spend import Report, report
 from budgets.reports.timeline import timeline
@@ -74,6 +75,51 @@ def test_local_days_are_half_open_and_sum_to_the_range(db):
     period = ("2026-10-01T00:00:00+05:30", "2026-10-06T00:00:00+05:30")
     assert costs(["day"], period) == {f"2026-10-0{day}": 24 for day in range(1, 6)}
     assert costs(["org"], period) == {"north": 120}
+
+
+@pytest.mark.parametrize("offset", ["Z", "+05:30", "-03:00", "-09:30", "+14:00"])
+def test_a_report_by_day_agrees_with_its_records_across_batches(cast, monkeypatch, offset):
+    monkeypatch.setattr(local_days, "BATCH_ROLLUPS", 20)
+    chance = random.Random(7)
+    period = (f"2026-08-01T07:10:00{offset}", f"2026-10-20T20:00:00{offset}")
+    start, end = parse_range(*period)
+    midnight = start.replace(hour=0, minute=0).timestamp()
+    records = [
+        record(
+            finished_at=midnight + chance.randrange(-1, 84) * DAY + chance.choice([-1e-4, 0, 1700, 40_000]),
+            cost=1 + n,
+            team=chance.choice(["nlp", "vision"]),
+            user_id=chance.choice([0, cast.team_admin.pk]),
+        )
+        for n in range(150)
+    ]
+    store(records)
+    expected = Counter()
+    for row in records:
+        if start.timestamp() <= row.finished_at < end.timestamp() and (row.team == "nlp" or row.user_id):
+            expected[datetime.fromtimestamp(row.finished_at, start.tzinfo).date(), row.team] += row.cost
+    assert list(costs(["team", "day"], period, Actor.for_user(cast.team_admin)).items()) == [
+        (f"{team}/{day}", cost) for (day, team), cost in sorted(expected.items())
+    ]
+
+
+def test_a_year_by_day_takes_a_few_queries_however_many_of_its_days_have_usage(
+    cast, django_assert_max_num_queries
+):
+    member, year = Actor.for_user(cast.member), ("2026-01-01T00:00:00+05:30", "2027-01-01T00:00:00+05:30")
+    with django_assert_max_num_queries(8):
+        assert not costs(["day", "team"], year, member)
+    first = at("2026-01-01T10:00")
+    store(record(finished_at=first + n * DAY, user_id=cast.member.pk) for n in range(0, 365, 2))
+    with django_assert_max_num_queries(14):
+        assert len(costs(["day", "team"], year, member)) == 183
+
+
+def test_a_record_that_stands_for_many_counts_as_many_in_part_of_an_hour_too(db):
+    store([record("2026-10-01T01:30", outcome="refused", count=40, pool="", model="made-up")])
+    for period in (("2026-10-01", "2026-10-02"), ("2026-10-01T01:20:00Z", "2026-10-01T01:40:00Z")):
+        found = sums.sum_usage(OPERATOR, parse_range(*period), ["model"], ["refused_requests"], {})
+        assert found == {("",): (40,)}
 
 
 def test_a_request_counts_once_under_each_tag_and_a_refusal_not_at_all(db):
@@ -141,21 +187,22 @@ def test_a_bad_query_is_refused_with_the_form_to_use(master):
 
 
 async def test_a_report_streams_and_one_that_fails_part_way_says_so(gateway, monkeypatch):
-    await run_query(store, [record("2026-10-01T10:00", cost=1)])
-    real_sums = spend.sum_usage
+    await run_query(store, [record(f"2026-10-0{day}T10:00", cost=1) for day in (1, 3)])
+    real_conditions = sums.conditions_for
 
-    def failing_on_the_second_day(actor, period, *rest):
-        if period.start.day == 2:
+    def failing_after_the_second_day(days):
+        if days[-1].start.day > 2:
             raise OperationalError("the database is down")
-        return real_sums(actor, period, *rest)
+        return real_conditions(days)
 
-    monkeypatch.setattr(spend, "sum_usage", failing_on_the_second_day)
+    monkeypatch.setattr(sums, "conditions_for", failing_after_the_second_day)
+    monkeypatch.setattr(local_days, "BATCH_ROLLUPS", 1)
     monkeypatch.setattr(download, "ROWS_PER_PIECE", 2)
     reply = gateway.admin("GET", f"spend?{OCTOBER}&group_by=day&format=csv")
     with pytest.raises(OperationalError):
         await reply
     assert reply.body.decode().endswith(f"2026-10-01,1,0,0,0,0.000000001,0\n{formats.FAILURE_LINE}")
-    assert (await gateway.admin("GET", "spend?from=2026-10-02&to=2026-10-03")).status == 503
+    assert (await gateway.admin("GET", "spend?from=2026-10-03&to=2026-10-04&group_by=day")).status == 503
     with pytest.raises(CommandError, match="incomplete"):
         await run_query(export, "--group-by", "day")
 

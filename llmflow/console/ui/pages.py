@@ -1,6 +1,7 @@
 """What every page has in common: the sign-in check, security headers, error pages and the menu."""
 
 import logging
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -15,6 +16,7 @@ from django.utils.encoding import escape_uri_path
 from django.utils.http import content_disposition_header
 from django.views.decorators.http import require_http_methods
 
+from accounts import change_rates
 from accounts.actor import Actor
 from accounts.identity import sessions
 from budgets.reports.download import download
@@ -28,6 +30,8 @@ from llmflow.core.http import GatewayRequest
 logger = logging.getLogger(__name__)
 
 PER_PAGE = 25
+# Whatever ends access is never refused for its rate, and the playground's calls have their key's limits.
+UNCOUNTED_ROUTES = ("-revoke", "-suspend", "-disable", "-remove", "sign-out", "chat")
 CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -73,6 +77,10 @@ def page(view: View) -> View:
             return _to_sign_in(request)
         request.actor, request.csrf_token = who.actor, who.csrf_token
         sessions.check_csrf(request, who)
+        if _is_counted(request) and (wait := change_rates.limit.take(who.actor)):
+            refusal = _refusal(request, 429, "Too many changes", change_rates.refusal(wait))
+            refusal["Retry-After"] = math.ceil(wait)
+            return refusal
         return view(request, find(who.actor, **names)) if find else view(request, **names)
 
     return signed_in
@@ -97,6 +105,11 @@ def csv_download(request: HttpRequest, report: Report, name: str) -> HttpRespons
     response = download(request, report, "csv", for_spreadsheet=True)
     response["Content-Disposition"] = content_disposition_header(True, f"{name}.csv") or ""
     return response
+
+
+def _is_counted(request: HttpRequest) -> bool:
+    route = request.resolver_match.url_name if request.resolver_match else ""
+    return request.method == "POST" and not (route or "").endswith(UNCOUNTED_ROUTES)
 
 
 def _to_sign_in(request: HttpRequest) -> HttpResponse:

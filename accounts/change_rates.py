@@ -1,0 +1,55 @@
+"""Limits how fast each person makes changes, since every one stays in the audit log for good."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from accounts.actor import Actor
+from accounts.roles import Role
+
+MAX_PEOPLE = 65_536
+TOO_MANY = "You have made too many changes in a short time."
+
+
+class Rate(NamedTuple):
+    at_once: int
+    per_minute: int
+
+
+MEMBER_RATE = Rate(60, 6)
+# Enough for a script that gives a thousand students an account, a role, a key and a budget.
+ADMIN_RATE = Rate(5000, 120)
+
+
+class ChangeLimit:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        # When each person's changes so far will no longer count against them.
+        self._clear_at: LRUCache[object, float] = LRUCache(MAX_PEOPLE)
+        self._lock = threading.Lock()
+
+    def take(self, actor: Actor) -> float:
+        """Counts one change and returns zero, or returns the seconds until one is allowed."""
+        roles = {held.role for held in actor.roles}
+        if not actor.user or Role.PROXY_ADMIN in roles:
+            return 0
+        rate = ADMIN_RATE if roles & {Role.ORG_ADMIN, Role.TEAM_ADMIN} else MEMBER_RATE
+        person, interval = (actor.user.pk, actor.user.created_at, rate), 60 / rate.per_minute
+        with self._lock:
+            now = self._clock()
+            clear_at = max(now, self._clear_at.get(person, now)) + interval
+            if (wait := clear_at - now - rate.at_once * interval) > 0:
+                return wait
+            self._clear_at[person] = clear_at
+        return 0
+
+
+def refusal(wait: float) -> str:
+    return f"{TOO_MANY} Try again in {math.ceil(wait)} s."
+
+
+limit = ChangeLimit()
