@@ -4,7 +4,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts.api.base import AdminView, Input, Text
-from accounts.models import AuditEntry, Names
+from accounts.models import AuditEntry, Names, User
 from accounts.models.audit import concerning_orgs
 
 
@@ -31,5 +31,8 @@ class AuditList(AdminView):
             visible = visible.filter(concerning_orgs(names.every("org", org)))
         if team := where.pop("team", None):
             visible = visible.filter(team__in=names.every("team", team))
+        for column in where.keys() & {"actor", "target"}:
+            name = where.pop(column)
+            where[f"{column}__in"] = [name, *User.objects.named(name).values_list("name", flat=True)]
         page = self.paginate_queryset(visible.filter(**where).order_by("-number"))
         return self.get_paginated_response(AuditOutput(page, many=True).data)

@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+from django.db.models import QuerySet
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -10,7 +11,7 @@ from accounts import rights
 from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import Duration, Time, referred_to, shown_once
 from accounts.models import Key, Team, User
-from accounts.services import keys, rotation, suspension
+from accounts.services import keys, people, rotation, suspension
 
 KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation", "secret_given_to")
 
@@ -18,7 +19,10 @@ KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation", "
 class KeyFilter(Input):
     org = Text(required=False, allow_blank=True, source="team__org__name")
     team = Text(required=False, allow_blank=True, source="team__name")
-    owner = Text(required=False, allow_blank=True, source="owner__name__iexact")
+    owner = Text(required=False, allow_blank=True, source="owner__in")
+
+    def validate_owner(self, name: str) -> QuerySet[User]:
+        return User.objects.named(name)
 
 
 class KeyChanges(Input):
@@ -105,6 +109,8 @@ class KeyList(AdminView):
             project = referred_to(team.projects.filter(name=name), "project", f"project in {team}")
         if name := fields.pop("owner", None):
             owner = referred_to(User.objects.named(name), "owner", "person")
+            if User.objects.visible_to(self.actor).contains(owner):
+                people.check_is_meant("owner", owner, name)
         key, secret = keys.create_key(self.actor, team=team, project=project, owner=owner, **fields)
         return shown_once({**KeyOutput(key).data, "key": secret})
 

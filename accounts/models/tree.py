@@ -2,14 +2,17 @@
 
 from typing import Final, Self
 
-from django.core.validators import RegexValidator
+from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models import Q
 
 from accounts.roles import Role, RoleHolder
-from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
+from llmflow.core.config.values import name_problem
 
-validate_name = RegexValidator(rf"\A{NAME_PATTERN.pattern}\Z", f"Use {NAME_RULE}.")
+
+def validate_name(name: str) -> None:
+    if problem := name_problem(name):
+        raise ValidationError(f"Use {problem}.")
 
 
 class Account(models.Model):

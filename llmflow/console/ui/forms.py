@@ -11,6 +11,7 @@ from django.utils import timezone
 
 from budgets.reports.ranges import Range
 from llmflow.console.ui.links import PageLink
+from llmflow.core.spelling import search_pattern
 from llmflow.core.times import YEARS
 
 MAX_LIMIT = 2**31 - 1
@@ -97,7 +98,9 @@ class SearchForm(FilterForm):
         if not self.is_valid():
             return rows.none()
         for word in self.cleaned_data["q"].split():
-            found = [(f"{column}__icontains", word) for column in columns]
+            # Beyond ASCII, what a database takes for another case depends on it and on its locale.
+            lookup, text = ("icontains", word) if word.isascii() else ("regex", search_pattern(word))
+            found = [(f"{column}__{lookup}", text) for column in columns]
             rows = rows.filter(Q(*found, _connector=Q.OR))
         return rows.filter(self.condition())
 

@@ -9,7 +9,7 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
-from accounts.services import keys, suspension
+from accounts.services import keys, people, suspension
 from budgets.reports.scope_spend import spend_by_period
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
@@ -209,5 +209,6 @@ def _owner(actor: Actor, belongs_to: str, name: str | None) -> User | None:
     if belongs_to in ("me", "team"):
         raise forms.ValidationError({"owner": "Choose Someone else above, or leave this empty."})
     if user := User.objects.visible_to(actor).named(name).first():
+        people.check_is_meant("owner", user, name)
         return user
     raise forms.ValidationError({"owner": "There is no such person. Give them a role first."})

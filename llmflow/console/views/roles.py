@@ -19,6 +19,7 @@ from llmflow.console.ui.page_headers import header_of
 from llmflow.console.ui.pages import PageRequest, page, paged, show
 from llmflow.console.ui.pasted_names import listed, names_in
 from llmflow.console.ui.tables import role_rows
+from llmflow.core.spelling import fold
 
 _MEANINGS = {
     Role.MEMBER: "creates and uses their own keys",
@@ -124,7 +125,7 @@ def remove_role(request: PageRequest, number: int) -> HttpResponse:
 
 
 def _refuse_unknown(names: list[str]) -> None:
-    known = {user.name.lower() for user in User.objects.named_any(names)}
-    if unknown := [name for name in names if name.lower() not in known]:
+    known = {fold(user.name) for user in User.objects.named_any(names)}
+    if unknown := [name for name in names if fold(name) not in known]:
         remedy = "Check the spelling, or ask an admin of your organisation to add them."
         raise forms.ValidationError({"names": f"The gateway does not know {listed(unknown)}. {remedy}"})

@@ -10,7 +10,7 @@ import pytest
 
 from budgets.ledger.store import store
 from budgets.money import NANO, nano
-from budgets.reports import download, formats, spend
+from budgets.reports import download, formats, local_days
 from llmflow.console.ui.charts import MAX_SERIES
 from llmflow.console.ui.pages import PER_PAGE
 from llmflow.console.views import usage
@@ -48,14 +48,15 @@ def test_a_download_holds_the_whole_view_and_not_its_page(world):
 
 
 def test_a_download_that_fails_part_way_says_so(world, monkeypatch):
-    def sums(actor, period, *others):
-        if period.start.day == 20:
+    def conditions_for(days):
+        if days[0].start.day == 20:
             raise ConnectionError
-        return real_sums(actor, period, *others)
+        return local_days.conditions_for(days)
 
     store(record(f"2020-03-{day:02}T00:00") for day in range(1, 32))
-    real_sums, pieces = spend.sum_usage, []
-    monkeypatch.setattr(spend, "sum_usage", sums)
+    pieces = []
+    monkeypatch.setattr("budgets.reports.sums.conditions_for", conditions_for)
+    monkeypatch.setattr(local_days, "BATCH_ROLLUPS", 1)
     monkeypatch.setattr(download, "ROWS_PER_PIECE", 5)
     with pytest.raises(ConnectionError):
         pieces.extend(world.visit().get("usage.csv", **MARCH, then="day"))
