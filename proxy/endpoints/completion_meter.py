@@ -7,13 +7,12 @@ stream ends early. Patterns are safe on JSON here, since a quote inside a string
 import re
 from typing import Any
 
-import orjson
-
 from budgets.money import Tokens
-from proxy.endpoints.meter import Meter, count, decode, openai_tokens, timings_tokens
+from proxy.endpoints.answers import END_MARK, event_data, read_json, read_object, write_json
+from proxy.endpoints.meter import Meter, count, openai_tokens, openai_usage, timings_tokens
 from proxy.endpoints.prompts import Prompt
-from proxy.engines.failures import from_error_event
-from proxy.engines.sse import data_of
+from proxy.engines.facts import dig
+from proxy.engines.failures import broken_answer
 
 DONE = b"data: [DONE]"
 
@@ -27,6 +26,8 @@ _RUNNING_COUNTS = {
 _OUTPUT_FIELDS = frozenset(
     {"text", "message", "content", "reasoning_content", "tool_calls", "function", "arguments"}
 )
+# What a chunk of usage has in common with the others.
+_HEAD_FIELDS = ("id", "object", "created", "model", "system_fingerprint")
 
 
 class CompletionMeter(Meter):
@@ -39,16 +40,20 @@ class CompletionMeter(Meter):
         self._choices: dict[int, Tokens] = {}
         self._unread: dict[int, bytes] = {}
         self._finished: set[int] = set()
+        self._unfinished = self._work.prompts * self._work.choices
         self._last_choice = 0
+        # Whether a client that asked for usage has yet to get it, and the chunk that would carry it.
+        self._owes_usage = self._work.wants_usage
+        self._head: dict[str, Any] = {}
         # For a plain answer that counted only its first choice: what all the choices' text suggests.
         self._output_estimate: int | None = None
 
     def read_usage(self, answer: dict[str, Any]) -> None:
+        choices = choices_of(answer)
         super().read_usage(answer)
         if not self.total or self._work.sequences == 1 or not self.request.engine.usage_is_per_choice:
             return
         if self.total.completion == count(answer, "timings", "predicted_n"):
-            choices = answer["choices"] if isinstance(answer.get("choices"), list) else []
             self._output_estimate = sum(map(self._guess_output, choices))
 
     def _guess_output(self, choice: object) -> int:
@@ -65,7 +70,7 @@ class CompletionMeter(Meter):
 
     def read_event(self, event: bytes) -> bytes | None:
         # The first chunk is decoded, because only there does vLLM say how much was cached.
-        if not self.events or not _UNFINISHED.search(event):
+        if not (self.events and self._unfinished > 0 and _UNFINISHED.search(event)) or b"error" in event:
             return self._read_decoded(event)
         if match := self._pattern.search(event):
             before = event[: match.start()].rstrip()
@@ -77,11 +82,8 @@ class CompletionMeter(Meter):
         self.events += 1
         return self.rename_model(event)
 
-    def end_of_stream(self) -> bytes:
-        if len(self._finished) < self._work.prompts * self._work.choices:
-            return super().end_of_stream()
-        self.done = True
-        return DONE
+    def close_stream(self) -> bytes | None:
+        return None if self._unfinished > 0 else self._close()
 
     def counted(self) -> Tokens | None:
         if self.total:
@@ -105,41 +107,51 @@ class CompletionMeter(Meter):
         return int(match[1]) % self._work.sequences if match else 0
 
     def _read_unread(self, choice: int) -> None:
-        try:
-            self._note(choice, self._running_tokens(orjson.loads(self._unread[choice])))
-        except orjson.JSONDecodeError:
-            del self._unread[choice]
+        self._note(choice, self._running_tokens(read_json(self._unread.pop(choice))))
+
+    def _close(self) -> bytes:
+        if not self.events:
+            raise broken_answer("The engine's stream ended before the answer had begun.")
+        self.done = True
+        if self._owes_usage and (tokens := self.counted()):
+            chunk = self._head | {"choices": [], "usage": openai_usage(tokens)}
+            return b"data: %b\n\n%b" % (write_json(chunk), DONE)
+        return DONE
 
     def _read_decoded(self, event: bytes) -> bytes | None:
-        if (data := data_of(event)) is None:
+        if (data := event_data(event)) is None:
             return None
-        if data == b"[DONE]":
-            self.done = True
-            return DONE
-        if (chunk := decode(data)).get("error"):
-            raise from_error_event(chunk)
-        has_output = self._read_chunk(chunk)
-        if not has_output and "usage" in chunk and not self._work.wants_usage:
-            return None
-        hidden = set() if self._work.wants_usage else {"usage"}
-        if has_output and self._field not in self._work.wants_running_counts:
-            hidden.add(self._field)
-        if "model" in chunk:
+        if data == END_MARK:
+            return self._close()
+        if "model" in (chunk := read_object(data)):
             chunk["model"] = self.request.asked_model
-        return b"data: " + orjson.dumps({name: value for name, value in chunk.items() if name not in hidden})
+        if self._read_chunk(chunk):
+            if self._owes_usage and not self._head:
+                self._head = {name: chunk[name] for name in _HEAD_FIELDS if name in chunk}
+            for field in ("usage", self._field):
+                if field not in self._work.wants_running_counts:
+                    chunk.pop(field, None)
+        elif chunk.get("usage") is not None:
+            # One choice's usage is not the request's. The client gets the sum at the end.
+            is_part = self._work.sequences > 1 and self.request.engine.usage_is_per_choice
+            if is_part or not self._work.wants_usage or not openai_tokens(chunk["usage"]):
+                return None
+            self._owes_usage = False
+        return b"data: " + write_json(chunk)
 
     def _read_chunk(self, chunk: dict[str, Any]) -> bool:
         """Notes the chunk's counts and finished choices, and says whether it has any choice."""
-        choices = chunk["choices"] if isinstance(chunk.get("choices"), list) else []
+        choices = choices_of(chunk)
         for choice in choices:
             self._last_choice = count(choice, "index") % self._work.sequences
-            if isinstance(choice, dict) and choice.get("finish_reason"):
+            if dig(choice, "finish_reason") and self._last_choice not in self._finished:
                 self._finished.add(self._last_choice)
+                self._unfinished -= 1
         self.events += bool(choices)
         usage = openai_tokens(chunk.get("usage"))
         if choices or self.request.engine.usage_is_per_choice:
             # llama.cpp sends a choice's usage straight after the chunk that finishes it.
-            self._note(self._last_choice, usage or self._running_tokens(chunk.get(self._field)))
+            self._note(self._last_choice, usage or timings_tokens(chunk.get("timings")))
         elif usage:
             self.total = usage
         return bool(choices)
@@ -152,6 +164,15 @@ class CompletionMeter(Meter):
             cached = max(tokens.cached, self._choices.get(choice, tokens).cached)
             self._choices[choice] = tokens._replace(cached=min(cached, tokens.prompt))
             self._unread.pop(choice, None)
+
+
+def choices_of(completion: dict[str, Any]) -> list[Any]:
+    """Raises the failure, if the engine gave one of them up."""
+    choices = completion["choices"] if isinstance(completion.get("choices"), list) else []
+    for choice in choices:
+        if dig(choice, "finish_reason") in ("error", "abort") or dig(choice, "error"):
+            raise broken_answer("The engine gave up before the answer was complete. Try again.")
+    return choices
 
 
 def _output_texts(node: object) -> list[str]:

@@ -1,4 +1,4 @@
-"""How an error is written for a client. An API that differs from OpenAI's has a subclass."""
+"""How the gateway writes its own errors and events. An API that differs from OpenAI's has a subclass."""
 
 import orjson
 
@@ -20,3 +20,14 @@ class ErrorFormat:
 
 
 OPENAI = ErrorFormat()
+
+
+class StreamFormat:
+    """What the gateway itself puts into one request's stream. It outlasts attempts, and holds no prompt."""
+
+    def heartbeat(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def failure(self, error: ApiError) -> bytes | None:
+        """The events that end a stream that has begun, if the API's error event is not enough."""
+        return None

@@ -7,10 +7,8 @@ is safe on their JSON. A delta is known by its first line and never decoded; eve
 import re
 from typing import Any
 
-import orjson
-
-from proxy.endpoints.meter import Meter, decode
-from proxy.engines.sse import data_of
+from proxy.endpoints.answers import END_MARK, event_data, event_name, read_object
+from proxy.endpoints.meter import Meter
 
 
 class EventMeter(Meter):
@@ -21,17 +19,13 @@ class EventMeter(Meter):
         if self.delta.match(event):
             self.events += 1
             return event
-        if (data := data_of(event)) is None:
+        if (data := event_data(event)) is None or data == END_MARK:
             return None
-        payload = decode(data)
-        # Servers of both APIs send the name twice. An error may come with one, or with neither.
-        is_error = event.startswith(b"event: error") or payload.get("error")
-        kind = "error" if is_error else str(payload.get("type"))
+        payload = read_object(data)
+        # Servers of both APIs send the name twice, and others once.
+        kind = str(payload.get("type") or event_name(event))
+        self.events += kind.endswith((".delta", "content_block_delta"))
         return self.read_payload(kind, payload, event)
 
     def read_payload(self, kind: str, payload: dict[str, Any], event: bytes) -> bytes | None:
         raise NotImplementedError
-
-
-def named_event(kind: str, payload: dict[str, Any]) -> bytes:
-    return b"event: %b\ndata: %b" % (kind.encode(), orjson.dumps(payload))

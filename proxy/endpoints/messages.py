@@ -8,17 +8,18 @@ import orjson
 from budgets.money import Tokens
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
+from proxy.endpoints.answers import named_event, read_object, write_json
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.completions import ChatCompletions, ask_for_counts
-from proxy.endpoints.error_formats import ErrorFormat
-from proxy.endpoints.event_meter import EventMeter, named_event
+from proxy.endpoints.error_formats import ErrorFormat, StreamFormat
+from proxy.endpoints.event_meter import EventMeter
 from proxy.endpoints.messages_as_chat.answer import MessageEvents, message_of
 from proxy.endpoints.messages_as_chat.request import chat_request, prefill_of
-from proxy.endpoints.meter import FreeMeter, count, decode
+from proxy.endpoints.meter import FreeMeter, count
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.endpoints.rewriting.parsing import encode
 from proxy.engines.facts import dig
-from proxy.engines.failures import from_error_event
+from proxy.engines.failures import broken_answer
 from proxy.errors import ApiError, invalid
 
 _ERROR_TYPES = {
@@ -30,7 +31,7 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-_STATUSES = {"invalid_request_error": 400, "overloaded_error": 503}
+_STOP = named_event("message_stop", {"type": "message_stop"})
 _COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
 
 
@@ -51,14 +52,20 @@ class AnthropicErrors(ErrorFormat):
 ANTHROPIC = AnthropicErrors()
 
 
+class MessageStream(StreamFormat):
+    def heartbeat(self) -> bytes:
+        return b'event: ping\ndata: {"type":"ping"}\n\n'
+
+
 class MessagesMeter(EventMeter):
+    stream_format = MessageStream()
     delta = re.compile(rb"event: content_block_delta\n")
 
     def reset(self) -> None:
         super().reset()
         # A stream reports its usage in parts, and a later figure replaces an earlier one.
         self._usage: dict[str, int] = {}
-        self._output_counted = False
+        self._output_counted = self._has_stop_reason = False
         self._from_chat = MessageEvents() if self.request.as_chat else None
 
     def read_event(self, event: bytes) -> bytes | None:
@@ -66,27 +73,33 @@ class MessagesMeter(EventMeter):
             self._read_all(self._from_chat.translate(event)) if self._from_chat else super().read_event(event)
         )
 
-    def end_of_stream(self) -> bytes:
-        closing = self._read_all(self._from_chat.close()) if self._from_chat else None
-        return closing or super().end_of_stream()
+    def close_stream(self) -> bytes | None:
+        if self._from_chat:
+            return self._read_all(self._from_chat.close())
+        return self._read_all([_STOP]) if self._has_stop_reason else None
 
     def _read_all(self, events: list[bytes]) -> bytes | None:
         return b"\n\n".join(filter(None, map(super().read_event, events))) or None
 
     def read_answer(self, body: bytes) -> bytes:
-        answer, request = decode(body), self.request
+        answer, request = read_object(body), self.request
         if request.as_chat:
             echoed = prefill_of(orjson.loads(request.body)) if request.engine.echoes_prefill else ""
             answer = message_of(answer, echoed)
+        elif not answer:
+            raise broken_answer("The engine's answer was empty.")
         self.read_usage(answer)
         self.done = self._output_counted = True
-        return orjson.dumps(answer | {"model": self.request.asked_model})
+        return write_json(answer | {"model": self.request.asked_model})
 
     def read_usage(self, answer: dict[str, Any]) -> None:
         if not isinstance(usage := answer.get("usage"), dict):
             return
-        self._usage |= {name: count(usage, name) for name in _COUNTS if usage.get(name) is not None}
-        if "input_tokens" in self._usage:
+        given = {name: count(usage, name) for name in _COUNTS if usage.get(name) is not None}
+        # No prompt is empty, so zeros only stand in for what another event counts.
+        has_prompt = any(map(given.get, _COUNTS[:-1]))
+        self._usage |= {name: value for name, value in given.items() if has_prompt or name == "output_tokens"}
+        if self._usage.keys() - {"output_tokens"}:
             # Here, unlike in OpenAI's APIs, the input does not include what the cache read or wrote.
             fresh, written, cached, output = (self._usage.get(name, 0) for name in _COUNTS)
             self.total = Tokens(fresh + written + cached, output, cached)
@@ -97,8 +110,6 @@ class MessagesMeter(EventMeter):
         return counted._replace(completion=max(counted.completion, self.events))
 
     def read_payload(self, kind: str, payload: dict[str, Any], event: bytes) -> bytes | None:
-        if kind == "error":
-            raise from_error_event(_with_status(payload))
         if kind == "message_start" and isinstance(message := payload.get("message"), dict):
             self.read_usage(message)
             message["model"] = self.request.asked_model
@@ -106,6 +117,7 @@ class MessagesMeter(EventMeter):
         if kind == "message_delta":
             self.read_usage(payload)
             self._output_counted = bool(count(payload, "usage", "output_tokens"))
+            self._has_stop_reason = bool(dig(payload, "delta", "stop_reason"))
             return named_event(kind, payload)
         self.done = kind == "message_stop"
         return event
@@ -160,10 +172,3 @@ def _require_results_from_user(messages: list[Body]) -> None:
         blocks = message.get("content") if message.get("role") != "user" else None
         if isinstance(blocks, list) and any(dig(block, "type") == "tool_result" for block in blocks):
             raise invalid("messages", 'A "tool_result" block belongs in a message of the "user".')
-
-
-def _with_status(payload: dict[str, Any]) -> dict[str, Any]:
-    """vLLM's error events have a type where the other APIs have a status."""
-    if isinstance(error := payload.get("error"), dict):
-        error.setdefault("code", _STATUSES.get(str(error.get("type")), 500))
-    return payload

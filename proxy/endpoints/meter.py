@@ -6,6 +6,8 @@ from typing import Any
 import orjson
 
 from budgets.money import Tokens
+from proxy.endpoints.answers import END_MARK, event_data, read_json, read_object, write_json
+from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.facts import dig
 from proxy.engines.failures import broken_answer
@@ -17,6 +19,8 @@ _MODEL_FIELD = re.compile(rb'"model":\s*"(?:[^"\\]|\\.)*+"')
 
 class Meter:
     """One for the whole request. This one reads plain answers; an endpoint that streams has a subclass."""
+
+    stream_format = StreamFormat()
 
     def __init__(self, request: PreparedRequest) -> None:
         self.request = request
@@ -45,23 +49,38 @@ class Meter:
 
     def read_answer(self, body: bytes) -> bytes:
         """A plain answer, as the client should get it."""
-        answer = decode(body)
+        if not (answer := read_object(body)):
+            raise broken_answer("The engine's answer was empty.")
         self.read_usage(answer)
         self.done = True
         if answer.get("model", self.request.asked_model) == self.request.asked_model:
             return body
-        return orjson.dumps(answer | {"model": self.request.asked_model})
+        return write_json(answer | {"model": self.request.asked_model})
 
     def read_usage(self, answer: dict[str, Any]) -> None:
-        self.total = openai_tokens(answer.get("usage"))
+        self.total = openai_tokens(answer.get("usage")) or timings_tokens(answer.get("timings"))
 
     def read_event(self, event: bytes) -> bytes | None:
         """One event as the client should get it, or None to hold it back. Sets `done` at the last."""
         raise NotImplementedError
 
-    def end_of_stream(self) -> bytes:
-        """The closing event, for a stream that the engine closed before `done`."""
-        raise broken_answer("The engine's stream ended before the answer was complete.")
+    def end_of_stream(self, rest: bytes = b"") -> bytes:
+        """The last events of a stream that the engine closed before `done`.
+
+        `rest` is what no blank line had ended: an event, a part of one, or a plain error.
+        """
+        data, events = event_data(rest), []
+        if data and (data == END_MARK or read_json(data) is not None):
+            events.append(self.read_event(rest))
+        if not self.done:
+            events.append(self.close_stream())
+        if not self.done:
+            raise broken_answer("The engine's stream ended before the answer was complete.")
+        return b"\n\n".join(filter(None, events))
+
+    def close_stream(self) -> bytes | None:
+        """Sets `done` if the answer is whole, and returns the closing event that the engine left out."""
+        return None
 
     def rename_model(self, event: bytes) -> bytes:
         """Puts in the name that the client asked for. The engine's spelling is learnt once."""
@@ -79,31 +98,47 @@ class FreeMeter(Meter):
         return Tokens()
 
 
-def decode(data: bytes) -> dict[str, Any]:
-    try:
-        if isinstance(value := orjson.loads(data), dict):
-            return value
-    except orjson.JSONDecodeError:
-        pass
-    raise broken_answer("The engine's answer was not a JSON object.")
-
-
 def count(fields: object, *path: str) -> int:
     """A token count from nested JSON; zero if it is absent, null or absurd."""
     value = dig(fields, *path)
-    return value if isinstance(value, int) and 0 <= value <= MAX_COUNT else 0
+    if type(value) is not int:
+        is_digits = isinstance(value, str) and len(value) <= 10 and value.isdecimal()
+        if not (is_digits or (isinstance(value, float) and value.is_integer())):
+            return 0
+        value = int(value)
+    return value if 0 <= value <= MAX_COUNT else 0
 
 
 def openai_tokens(usage: object) -> Tokens | None:
-    if not isinstance(usage, dict) or not isinstance(usage.get("prompt_tokens"), int):
+    """From the usage of chat, pooling or Responses. One that is all zeros only stands in for a count."""
+    if not isinstance(usage, dict):
         return None
-    prompt, cached = count(usage, "prompt_tokens"), count(usage, "prompt_tokens_details", "cached_tokens")
-    return Tokens(prompt, count(usage, "completion_tokens"), min(cached, prompt))
+    names = (
+        ("input_tokens", "output_tokens")
+        if "input_tokens" in usage
+        else ("prompt_tokens", "completion_tokens")
+    )
+    prompt, completion = count(usage, names[0]), count(usage, names[1])
+    # An older vLLM gives a rerank nothing but its total.
+    if usage.get(names[0]) is None:
+        prompt = max(0, count(usage, "total_tokens") - completion)
+    elif usage.get(names[1]) is None:
+        completion = max(0, count(usage, "total_tokens") - prompt)
+    cached = min(prompt, count(usage, f"{names[0]}_details", "cached_tokens"))
+    return Tokens(prompt, completion, cached) if prompt or completion else None
 
 
 def timings_tokens(timings: object) -> Tokens | None:
     """llama.cpp's running counts."""
-    if not isinstance(timings, dict):
-        return None
-    cached = count(timings, "cache_n")
-    return Tokens(cached + count(timings, "prompt_n"), count(timings, "predicted_n"), cached)
+    cached, completion = count(timings, "cache_n"), count(timings, "predicted_n")
+    prompt = min(cached + count(timings, "prompt_n"), MAX_COUNT)
+    return Tokens(prompt, completion, cached) if prompt or completion else None
+
+
+def openai_usage(tokens: Tokens) -> dict[str, object]:
+    return {
+        "prompt_tokens": tokens.prompt,
+        "completion_tokens": tokens.completion,
+        "total_tokens": tokens.total,
+        "prompt_tokens_details": {"cached_tokens": tokens.cached},
+    }

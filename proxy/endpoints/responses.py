@@ -3,62 +3,71 @@
 import re
 from typing import Any
 
-from budgets.money import Tokens
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields, tools
+from proxy.endpoints.answers import named_event
 from proxy.endpoints.base import Endpoint
-from proxy.endpoints.error_formats import ErrorFormat
-from proxy.endpoints.event_meter import EventMeter, named_event
-from proxy.endpoints.meter import count
-from proxy.endpoints.prepared import Body, Work
-from proxy.engines.failures import from_error_event
-from proxy.errors import ApiError, invalid
+from proxy.endpoints.event_meter import EventMeter
+from proxy.endpoints.meter import openai_tokens
+from proxy.endpoints.prepared import Body, PreparedRequest, Work
+from proxy.endpoints.response_stream import RESPONSES, ResponseStream
+from proxy.engines.failures import broken_answer, from_error_event
+from proxy.errors import invalid
 
+# The events that hold the whole response.
+_LIFE_CYCLE = frozenset(
+    f"response.{state}" for state in ("created", "queued", "in_progress", "completed", "incomplete", "failed")
+)
 _STATELESS = "The gateway stores no responses, since an engine would let any tenant read them."
-
-
-class ResponsesErrors(ErrorFormat):
-    def error_event(self, error: ApiError) -> bytes:
-        # The API's own event is flat, but only a nested error makes OpenAI's SDK raise.
-        described = self.describe(error)
-        return named_event("error", described | {"type": "error", "error": described}) + b"\n\n"
 
 
 class ResponsesMeter(EventMeter):
     delta = re.compile(rb"event: response\.[a-z_.]+\.delta\n")
+    stream_format: ResponseStream
+
+    def __init__(self, request: PreparedRequest) -> None:
+        self.stream_format = ResponseStream(request.asked_model)
+        super().__init__(request)
 
     def reset(self) -> None:
         super().reset()
-        self._opening: dict[str, bytes] = {}
+        self.stream_format.opening.clear()
 
     def read_usage(self, answer: dict[str, Any]) -> None:
-        if isinstance(usage := answer.get("usage"), dict) and "input_tokens" in usage:
-            prompt = count(usage, "input_tokens")
-            cached = count(usage, "input_tokens_details", "cached_tokens")
-            self.total = Tokens(prompt, count(usage, "output_tokens"), min(cached, prompt))
+        self.total = openai_tokens(answer.get("usage")) or self.total
+        if answer.get("error") or answer.get("status") in ("failed", "cancelled"):
+            raise from_error_event({"error": answer.get("error") or {}})
 
     def read_event(self, event: bytes) -> bytes | None:
-        if (outgoing := super().read_event(event)) and self._opening:
-            outgoing = b"\n\n".join([*self._opening.values(), outgoing])
-            self._opening.clear()
+        if not (outgoing := super().read_event(event)):
+            return None
+        stream = self.stream_format
+        if not stream.head:
+            outgoing = b"\n\n".join([*stream.open(), outgoing])
+        stream.events_sent += 1
         return outgoing
 
     def read_payload(self, kind: str, payload: dict[str, Any], event: bytes) -> bytes | None:
-        if kind == "error":
-            raise from_error_event(payload)
-        if not isinstance(response := payload.get("response"), dict):
+        if kind not in _LIFE_CYCLE:
             return event
-        if "model" in response:
-            response["model"] = self.request.asked_model
-        if kind in ("response.created", "response.in_progress") and not self.events:
-            # vLLM sends these before it has begun. Until they go out, the request can still be moved.
-            self._opening[kind] = named_event(kind, payload)
-            return None
+        if not isinstance(response := payload.get("response"), dict):
+            raise broken_answer(f"The engine's {kind} had no response.")
         self.read_usage(response)
         if kind == "response.failed":
-            raise from_error_event(response)
+            raise from_error_event({})
+        if "model" in response:
+            response["model"] = self.request.asked_model
+        stream = self.stream_format
         self.done = kind in ("response.completed", "response.incomplete")
-        return named_event(kind, payload)
+        if not self.done:
+            # vLLM sends these before it has begun. Once a heartbeat has opened the stream, they are spare.
+            if not stream.head:
+                stream.opening[kind] = payload
+            return None
+        opening = [] if stream.head else stream.open()
+        if "id" in response:
+            response["id"] = stream.head["id"]
+        return b"\n\n".join([*opening, named_event(kind, payload)])
 
 
 class Responses(Endpoint):
@@ -67,7 +76,7 @@ class Responses(Endpoint):
     content_fields = ("input", "previous_input_messages")
     # Hidden reasoning sends no events, so a stream that was cut short would seem to have cost nothing.
     removed_fields = (*fields.LLAMACPP_SIZES, "max_tokens", "include_reasoning")
-    error_format = ResponsesErrors()
+    error_format = RESPONSES
     meter = ResponsesMeter
 
     def normalise(self, body: Body, model: Model) -> Work:

@@ -5,8 +5,9 @@ from urllib.parse import urlencode
 import orjson
 
 from llmflow.core.config.schema import Model
+from proxy.endpoints.answers import read_object
 from proxy.endpoints.base import Endpoint
-from proxy.endpoints.meter import FreeMeter, decode
+from proxy.endpoints.meter import FreeMeter
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.engines.kinds import LLAMACPP
 
@@ -20,7 +21,7 @@ SHOWN_FIELDS = frozenset({
 
 class TokenizerInfoMeter(FreeMeter):
     def read_answer(self, body: bytes) -> bytes:
-        answer = decode(body)
+        answer = read_object(body)
         shown = [name for name in answer if name in SHOWN_FIELDS or name.endswith(SHOWN_ENDINGS)]
         self.done = True
         return orjson.dumps({name: answer[name] for name in shown})

@@ -8,8 +8,9 @@ import orjson
 
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
+from proxy.endpoints.answers import read_object, write_json
 from proxy.endpoints.base import Endpoint
-from proxy.endpoints.meter import FreeMeter, decode
+from proxy.endpoints.meter import FreeMeter
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.errors import invalid
 
@@ -20,13 +21,13 @@ MAX_TOKENS = 1024 * 1024
 
 class TokensMeter(FreeMeter):
     def read_answer(self, body: bytes) -> bytes:
-        answer = decode(body)
+        answer = read_object(body)
         if isinstance(tokens := answer.get("tokens"), list):
             answer["count"] = len(tokens)
         if (text := answer.get("prompt", answer.get("content"))) is not None:
             answer["prompt"] = answer["content"] = text
         self.done = True
-        return orjson.dumps(answer)
+        return write_json(answer)
 
 
 class Tokenize(Endpoint):

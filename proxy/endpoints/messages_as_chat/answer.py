@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import orjson
-
 from budgets.money import Tokens
-from proxy.endpoints.event_meter import named_event
-from proxy.endpoints.meter import decode, openai_tokens, timings_tokens
+from proxy.endpoints.answers import END_MARK, event_data, named_event, read_json, read_object
+from proxy.endpoints.completion_meter import choices_of
+from proxy.endpoints.meter import openai_tokens, timings_tokens
 from proxy.endpoints.prepared import Body
 from proxy.engines.facts import dig
-from proxy.engines.failures import broken_answer, from_error_event
-from proxy.engines.sse import data_of
+from proxy.engines.failures import broken_answer
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
@@ -24,10 +22,8 @@ def message_of(completion: Body, echoed: str) -> Body:
         blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
     if text := str(said.get("content") or "").removeprefix(echoed):
         blocks.append({"type": "text", "text": text})
-    blocks += [_tool_use(call) | {"input": _arguments(call)} for call in said.get("tool_calls") or ()]
-    return (
-        _message(completion, openai_tokens(completion.get("usage"))) | _ending(choice) | {"content": blocks}
-    )
+    blocks += [_tool_use(call) | {"input": _arguments(call)} for call in _calls(said)]
+    return _message(completion, _tokens(completion)) | _ending(choice) | {"content": blocks}
 
 
 class MessageEvents:
@@ -42,14 +38,13 @@ class MessageEvents:
         self._open_block: object = None
 
     def translate(self, event: bytes) -> list[bytes]:
-        if (data := data_of(event)) is None:
+        if (data := event_data(event)) is None:
             return []
-        if data == b"[DONE]":
+        if data == END_MARK:
             self._ending = self._ending or _ending({})
             return self.close()
-        if (chunk := decode(data)).get("error"):
-            raise from_error_event(chunk)
-        self._note_tokens(openai_tokens(chunk.get("usage")) or timings_tokens(chunk.get("timings")))
+        chunk = read_object(data)
+        self._note_tokens(_tokens(chunk))
         self._chunk, self._events = chunk, []
         choice = _first_choice(chunk)
         if isinstance(delta := choice.get("delta"), dict):
@@ -82,7 +77,7 @@ class MessageEvents:
         if text := delta.get("content"):
             self._begin_block("text", {"type": "text", "text": ""})
             self._add_delta(type="text_delta", text=text)
-        for call in delta.get("tool_calls") or ():
+        for call in _calls(delta):
             self._begin_block(("tool", dig(call, "index")), _tool_use(call) | {"input": {}})
             if arguments := dig(call, "function", "arguments"):
                 self._add_delta(type="input_json_delta", partial_json=arguments)
@@ -114,8 +109,16 @@ class MessageEvents:
 
 
 def _first_choice(completion: Body) -> Body:
-    choices = completion.get("choices")
-    return choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    choices = choices_of(completion)
+    return choices[0] if choices and isinstance(choices[0], dict) else {}
+
+
+def _tokens(completion: Body) -> Tokens | None:
+    return openai_tokens(completion.get("usage")) or timings_tokens(completion.get("timings"))
+
+
+def _calls(said: Body) -> list[Any]:
+    return said["tool_calls"] if isinstance(said.get("tool_calls"), list) else []
 
 
 def _message(completion: Body, tokens: Tokens | None) -> Body:
@@ -149,7 +152,7 @@ def _tool_use(call: object) -> Body:
 
 
 def _arguments(call: object) -> Any:
-    try:
-        return orjson.loads(dig(call, "function", "arguments"))
-    except orjson.JSONDecodeError:  # The output limit cut the call short, which `stop_reason` says.
-        return {}
+    """Empty if the output limit cut the call short, which `stop_reason` says."""
+    given = dig(call, "function", "arguments")
+    arguments = read_json(given) if isinstance(given, str) else given
+    return arguments if isinstance(arguments, dict) else {}

@@ -86,3 +86,15 @@ def plain(answer):
         return web.json_response(answer)
 
     return reply
+
+
+def whole_stream(meter, stream):
+    """What the client gets of a stream that the engine then closes."""
+    *events, rest = stream.split(b"\n\n")
+    outgoing = []
+    for event in events:
+        if not meter.done:
+            outgoing.append(meter.read_event(event))
+    if not meter.done:
+        outgoing.append(meter.end_of_stream(rest))
+    return b"".join(event + b"\n\n" for event in outgoing if event)

@@ -62,6 +62,13 @@ def test_a_stream_changes_only_in_its_models_name_and_its_counts(name):
     for chunk in [*got, *expected]:
         if chunk.get("choices"):
             chunk.update(usage=None, timings=None)
+    # These streams have no chunk of usage alone, so the gateway adds one.
+    if name in ("llamacpp-chat-stream-no-usage", "llamacpp-completions-stream-usage"):
+        assert got.pop()["usage"]["completion_tokens"] == STREAMS[name][1]
+    # llama.cpp's opening events get the fields that they lack.
+    if name == "llamacpp-responses-stream":
+        for ours, theirs in zip(got[:2], expected[:2], strict=True):
+            assert ours.pop("response").items() > theirs.pop("response").items()
     assert got == expected
 
 
