@@ -62,7 +62,7 @@ async def test_a_stream_left_after_fifty_deltas_is_billed_for_them(gateway, engi
     assert 500_000 < record.cost < 530_000
 
 
-@pytest.mark.parametrize(("max_tokens", "billed"), [(1000, 10), (5, 5), (0, 0)])
+@pytest.mark.parametrize(("max_tokens", "billed"), [(1000, 10), (5, 5), (0, 1)])
 async def test_an_abandoned_plain_request_is_billed_by_its_run_time(
     start_gateway, engine, max_tokens, billed
 ):
