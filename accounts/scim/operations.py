@@ -1,7 +1,6 @@
 """Splits a PATCH's operations: those on members go to the database, and the rest to scim2-models."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from django.db.models import Q
 from django_scim.constants import VALID_PATCH_OPS
@@ -11,7 +10,7 @@ from accounts.scim import filters
 from accounts.scim.documents import NOT_STORED, lowered
 from accounts.scim.errors import invalid, too_large
 from accounts.scim.models import ResourceKind
-from accounts.scim.schemas import ENTERPRISE, MODELS, Document, parsing, short_path
+from accounts.scim.schemas import ENTERPRISE, MODELS, Document, as_manager, parsing, short_path
 from accounts.scim.services.groups import MemberChange
 
 MAX_OPERATIONS = 1000
@@ -85,17 +84,10 @@ def _on_members(op: str, text: str, given: Document) -> MemberChange | None:
 
 def _on_attribute(op: str, path: str, given: Document) -> Document:
     if path.lower() in ("manager", MANAGER.lower()):
-        path, given = MANAGER, {name: _manager(value) for name, value in given.items()}
+        path, given = MANAGER, {name: as_manager(value) for name, value in given.items()}
     if op == "remove" and not isinstance(given.get("value"), list):
         # Entra ID repeats the value that it is removing.
         given = {}
     elif op == "add" and given == {"value": None}:
         op = "replace"
     return {"op": op, "path": path, **given}
-
-
-def _manager(value: Any) -> Any:
-    """Entra ID sends a bare id, an empty one to clear it, or a list of one object."""
-    if isinstance(value, str):
-        return {"value": value} if value else None
-    return value[0] if isinstance(value, list) and len(value) == 1 else value

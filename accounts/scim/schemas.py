@@ -36,10 +36,17 @@ class Manager(scim.ComplexAttribute):
     display_name: str | None = None
 
 
+def as_manager(value: Any) -> Any:
+    """Entra ID sends a bare id, an empty one to clear it, or a list of one object."""
+    if isinstance(value, str):
+        return {"value": value} if value else None
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
 class EnterpriseUser(scim.EnterpriseUser):
     """A person's place in their institution."""
 
-    manager: Manager | None = None  # type: ignore[assignment]
+    manager: Annotated[Manager | None, pydantic.BeforeValidator(as_manager)] = None  # type: ignore[assignment]
 
 
 class User(scim.User[scim.AnyExtension]):

@@ -42,6 +42,8 @@ def save_group(actor: Actor, group: Resource, document: Document, changes: Seque
         )
         if "displayName" in changed:
             _mark_all_members(group)
+    if all(change.op == "add" for change in changes):
+        _check_known([scim_id for change in changes for scim_id in change.ids])
     for change in changes:
         _apply(actor, group, change)
     group.refresh_from_db(fields=["version", "modified_at"])
@@ -66,10 +68,14 @@ def _apply(actor: Actor, group: Resource, change: MemberChange) -> None:
         _remove(actor, group, [present[scim_id] for scim_id in sorted(present.keys() - set(change.ids))])
 
 
+def _check_known(ids: Sequence[str]) -> None:
+    """Only for a write that takes nobody out. A provider may go on listing someone whom it has deleted."""
+    if unknown := set(ids) - {member.scim_id for member in _members_by_id(ids)}:
+        raise ValidationError({"members": f"No user or group has the id {min(unknown)}."})
+
+
 def _add(actor: Actor, group: Resource, ids: Sequence[str]) -> None:
     named = _members_by_id(ids)
-    if unknown := set(ids) - {member.scim_id for member in named}:
-        raise ValidationError({"members": f"No user or group has the id {min(unknown)}."})
     present = set(_already_in(group, named))
     joining = [member for member in named if member not in present]
     for chunk in chunks(joining):

@@ -3,6 +3,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from accounts.models import AuditEntry
+from tests.accounts.scim.people import roles_of
 from tests.accounts.scim.provider import GROUP, listed, op, refusal
 
 
@@ -52,6 +53,22 @@ def test_put_replaces_the_members(idp, trio):
     replaced = idp.send("PUT", f"Groups/{lab}", {"displayName": "Lab", "members": listed(*trio[1:])})
     assert [member["value"] for member in replaced.json()["members"]] == trio[1:]
     assert replaced["ETag"] == idp.get(f"Groups/{lab}")["ETag"]
+
+
+@pytest.mark.parametrize("form", ["put", "replace", "add and remove"])
+def test_a_deleted_member_who_is_still_listed_does_not_keep_a_leaver_in(idp, trio, form):
+    staying, _, deleted = trio
+    lab = idp.group("Lab NLP", *trio)
+    idp.send("DELETE", f"Users/{deleted}")
+    if form == "put":
+        idp.send("PUT", f"Groups/{lab}", {"displayName": "Lab NLP", "members": listed(staying, deleted)})
+    elif form == "replace":
+        idp.change(f"Groups/{lab}", op("replace", "members", listed(staying, deleted)))
+    else:
+        idp.change(
+            f"Groups/{lab}", op("add", "members", listed(deleted)), op("remove", "members", listed(trio[1]))
+        )
+    assert (idp.members(lab), roles_of("bob")) == ([staying], set())
 
 
 @pytest.mark.parametrize(

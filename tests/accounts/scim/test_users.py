@@ -229,9 +229,9 @@ def test_nothing_that_is_pushed_undoes_an_admins_disabling(idp):
         ({"userName": "a/b"}, (400, "invalidValue")),
         ({"userName": "a" * 129}, (400, "invalidValue")),
         ({"userName": "bob", "active": "perhaps"}, (400, "invalidValue")),
-        ({"userName": "bob", "title": "a\0b"}, (400, "invalidValue")),
-        ({"userName": "bob", "emails": [{"value": "b@x.example"}] * 101}, (400, "invalidValue")),
-        ({"userName": "bob", "title": "x" * 40_000}, (413, None)),
+        ({"userName": "a\0b"}, (400, "invalidValue")),
+        ({"userName": "bob", "externalId": ["x"]}, (400, "invalidValue")),
+        ({"userName": "bob", "externalId": "x" * 40_000}, (413, None)),
     ],
 )
 def test_a_refused_user_leaves_nothing_behind(idp, body, expected):
