@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from accounts.identity.verification import SigningKey, signing_keys
 from llmflow.core.config import values
-from llmflow.core.outbound import NoAnswer, call_json
+from llmflow.core.outbound import NoAnswer, fetch
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +21,8 @@ DISCOVERY_RETRY_SECONDS = 5
 FRESH_SECONDS = 15 * 60
 # How long cached keys are trusted while the provider cannot be reached.
 MAX_KEY_AGE_SECONDS = 24 * 3600
+# OAuth's error codes for a provider that is in trouble itself.
+OUTAGE_CODES = ("server_error", "temporarily_unavailable")
 
 
 class ProviderError(Exception):
@@ -27,6 +31,10 @@ class ProviderError(Exception):
     def __init__(self, message: str, code: object = "") -> None:
         super().__init__(message)
         self.code = code
+
+
+class SetupFault(ProviderError):
+    """The provider is up, and it or the gateway is set up wrongly, so trying again will not help."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Provider:
         self._metadata: Metadata | None = None
         self._keys: tuple[SigningKey, ...] = ()
         self._discover_at = self._may_refresh_at = self._keys_fetched_at = -math.inf
+        self._discovery_error: ProviderError | None = None
+        self._keys_error: ProviderError | None = None
         self._lock = threading.RLock()
 
     def metadata(self) -> Metadata:
@@ -64,14 +74,20 @@ class Provider:
                     self._metadata, wait = discover(self._issuer), FRESH_SECONDS
                 except ProviderError as error:
                     logger.error("cannot discover %s: %s", self._issuer, error)
-                    wait = DISCOVERY_RETRY_SECONDS
+                    self._discovery_error, wait = error, DISCOVERY_RETRY_SECONDS
                 self._discover_at = self._clock() + wait
         if self._metadata is None:
-            raise ProviderError("discovery has not succeeded")
+            raise _again(self._discovery_error)
         return self._metadata
 
     def keys(self) -> tuple[SigningKey, ...]:
         return self._keys if self._clock() - self._keys_fetched_at < MAX_KEY_AGE_SECONDS else ()
+
+    def latest_keys(self) -> tuple[SigningKey, ...]:
+        """For a token that the known keys do not fit. If the last fetch failed, the token may yet be good."""
+        if self._keys_error or not (keys := self.keys()):
+            raise _again(self._keys_error)
+        return keys
 
     def keys_are_stale(self) -> bool:
         return self._clock() - self._keys_fetched_at >= FRESH_SECONDS
@@ -86,15 +102,16 @@ class Provider:
                 return
             try:
                 url = self._jwks_url or self.metadata().jwks_uri
-            except ProviderError:
-                self._may_refresh_at = self._discover_at
+            except ProviderError as error:
+                self._keys_error, self._may_refresh_at = error, self._discover_at
                 return
             try:
                 self._keys = signing_keys(call("GET", url))
-                self._keys_fetched_at = self._clock()
+                self._keys_fetched_at, self._keys_error = self._clock(), None
                 if not self._keys:
-                    logger.error("%s holds no RSA, EC or EdDSA key that is fit for signatures", url)
+                    raise SetupFault(f"{url} holds no RSA, EC or EdDSA key that is fit for signatures")
             except ProviderError as error:
+                self._keys_error = error
                 logger.error("cannot fetch the keys of %s: %s", self._issuer, error)
             self._may_refresh_at = self._clock() + self._min_refresh
 
@@ -102,23 +119,43 @@ class Provider:
 def call(method: str, url: str, *, authorization: str = "", form: Any = None) -> dict[str, Any]:
     """Returns the JSON object of a 200 response, or raises `ProviderError`."""
     headers = {"Authorization": authorization} if authorization else {}
-    try:
-        status, answer = call_json(method, url, headers, data=form)
-    except NoAnswer as error:
-        raise ProviderError(str(error)) from None
-    if status != 200:
-        code = answer.get("error", "") if isinstance(answer, dict) else ""
-        raise ProviderError(f"{url} answered {status} {code!s:.64}".rstrip(), code)
-    if not isinstance(answer, dict):
-        raise ProviderError(f"{url} did not answer with a JSON object")
+    if (answer := json_object(body_of(method, url, headers, form))) is None:
+        raise SetupFault(f"{url} did not answer with a JSON object")
     return answer
+
+
+def body_of(method: str, url: str, headers: dict[str, str], form: Any = None) -> bytes:
+    """Returns the body of a 200 response, or raises `ProviderError`."""
+    try:
+        status, body = fetch(method, url, headers, data=form)
+    except NoAnswer as error:
+        is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+        raise (SetupFault if is_untrusted else ProviderError)(str(error)) from None
+    if status == 200:
+        return body
+    code = (json_object(body) or {}).get("error", "")
+    is_outage = status >= 500 or status in (408, 429) or code in OUTAGE_CODES
+    raise (ProviderError if is_outage else SetupFault)(f"{url} answered {status} {code!s:.64}".rstrip(), code)
+
+
+def json_object(body: bytes) -> dict[str, Any] | None:
+    try:
+        answer = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return None
+    return answer if isinstance(answer, dict) else None
+
+
+def _again(error: ProviderError | None) -> ProviderError:
+    """A copy, since an exception's traceback grows each time that it is raised."""
+    return type(error)(str(error), error.code) if error else ProviderError("it has given no keys")
 
 
 def discover(issuer: str) -> Metadata:
     # A trailing slash is part of the issuer's name, and is dropped only to build this URL.
     document = call("GET", f"{issuer.rstrip('/')}/.well-known/openid-configuration")
     if document.get("issuer") != issuer:
-        raise ProviderError(f"it calls itself {document.get('issuer')!r:.200}; `issuer` must be exactly that")
+        raise SetupFault(f"it calls itself {document.get('issuer')!r:.200}; `issuer` must be exactly that")
 
     def endpoint(name: str) -> str:
         url = document.get(name) or ""
@@ -126,11 +163,11 @@ def discover(issuer: str) -> Metadata:
             if url and not values.secure_url(url).startswith(("https:", issuer.partition("//")[0])):
                 raise ValueError("must be an https:// URL")
         except ValueError as error:
-            raise ProviderError(f"its {name} {error}") from None
+            raise SetupFault(f"its {name} {error}") from None
         return str(url)
 
     if not endpoint("jwks_uri"):
-        raise ProviderError("it names no jwks_uri")
+        raise SetupFault("it names no jwks_uri")
     methods = document.get("token_endpoint_auth_methods_supported")
     return Metadata(
         jwks_uri=endpoint("jwks_uri"),

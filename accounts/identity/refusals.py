@@ -36,7 +36,6 @@ def counting_failures(request: HttpRequest) -> Iterator[None]:
         raise SignInRefused(message, 429)
     try:
         yield
-    except SignInRefused as refusal:
-        if refusal.status < 500:
-            auth_failures.limit.count(address)
+    except SignInRefused:
+        auth_failures.limit.count(address)
         raise

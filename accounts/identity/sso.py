@@ -5,6 +5,7 @@ Its settings come from the `sso` block and from discovery, and its HTTP goes thr
 
 import base64
 import logging
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
@@ -17,10 +18,16 @@ from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 from accounts.actor import Actor
 from accounts.identity import link_requests, linking, refusal_audit, sso_roles
 from accounts.identity.claims import TokenClaims, is_withheld, lookup
-from accounts.identity.provider import Provider, ProviderError, call
-from accounts.identity.refusals import SignInRefused
+from accounts.identity.provider import Provider, ProviderError, SetupFault, body_of, call, json_object
+from accounts.identity.refusals import NeedsConfirmation, SignInRefused
 from accounts.identity.subjects import ProviderSubject, subject_of
-from accounts.identity.verification import InvalidToken, UnknownKey, verify_id_token
+from accounts.identity.verification import (
+    InvalidToken,
+    SigningKey,
+    UnknownKey,
+    verify_id_token,
+    verify_userinfo,
+)
 from accounts.models import User
 from accounts.services import provider_groups
 from accounts.services.base import locked_transaction
@@ -41,15 +48,15 @@ def settings() -> Sso:
 
 
 @lru_cache(maxsize=1)
-def provider_of(issuer: str) -> Provider:
-    return Provider(issuer, MIN_REFRESH_SECONDS)
+def provider_of(issuer: str, jwks_url: str | None) -> Provider:
+    return Provider(issuer, MIN_REFRESH_SECONDS, jwks_url)
 
 
 def logout_url(id_token: str) -> str | None:
     """The URL at which the browser signs out of the provider too, if the provider has one."""
     sso = settings()
     try:
-        endpoint = provider_of(sso.issuer).metadata().end_session_endpoint
+        endpoint = provider_of(sso.issuer, sso.jwks_url).metadata().end_session_endpoint
     except ProviderError:
         return None
     query = urlencode({"client_id": sso.client_id, "id_token_hint": id_token})
@@ -59,10 +66,10 @@ def logout_url(id_token: str) -> str | None:
 class SsoSettingsMixin:
     def __init__(self, **options: Any) -> None:
         self.sso = settings()
-        self.provider = provider_of(self.sso.issuer)
+        self.provider = provider_of(self.sso.issuer, self.sso.jwks_url)
         self.metadata = self.provider.metadata()
         if not (self.metadata.authorization_endpoint and self.metadata.token_endpoint):
-            raise ProviderError("it names no authorization_endpoint or no token_endpoint")
+            raise SetupFault("it names no authorization_endpoint or no token_endpoint")
         super().__init__(**options)
 
     def get_settings(self, name: str, *default: Any) -> Any:
@@ -94,15 +101,17 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
     claims: TokenClaims = {}
     # The person whose sign-in link this browser has used.
     link_holder: User | None = None
-    _lacks_userinfo = False
+    # Why the sign-in is going on without the userinfo endpoint's claims, if it is.
+    _userinfo_error: ProviderError | None = None
 
     def get_token(self, payload: dict[str, Any]) -> dict[str, Any]:
         form = payload | {"redirect_uri": self.sso.redirect_url}
         del form["client_secret"]
-        authorization = ""
+        authorization, method = "", "none"
         if self.sso.client_secret_file:
             secret = read_secret(self.sso.client_secret_file, config.current())
-            if self.metadata.takes_basic_auth:
+            usual = "client_secret_basic" if self.metadata.takes_basic_auth else "client_secret_post"
+            if (method := self.sso.token_endpoint_auth_method or usual) == "client_secret_basic":
                 pair = f"{quote(form.pop('client_id'), safe='')}:{quote(secret, safe='')}"
                 authorization = f"Basic {base64.b64encode(pair.encode()).decode()}"
             else:
@@ -115,18 +124,22 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
                 raise SignInRefused(
                     "The identity provider did not accept this sign-in's code.", 400
                 ) from None
+            if error.code in ("invalid_client", "unauthorized_client"):
+                settings = f"client_id, client_secret_file and token_endpoint_auth_method, which is {method}"
+                raise SetupFault(f"it refused this client ({error.code}); check {settings}") from None
             raise
 
     def verify_token(self, token: Any, **kwargs: Any) -> TokenClaims:
+        return self._verified(lambda keys: verify_id_token(token, keys, self.sso, kwargs["nonce"]))
+
+    def _verified(self, verify: Callable[[Sequence[SigningKey]], TokenClaims]) -> TokenClaims:
         if self.provider.keys_are_stale():
             self.provider.refresh_keys()
         try:
-            return verify_id_token(token, self.provider.keys(), self.sso, kwargs["nonce"])
+            return verify(self.provider.keys())
         except UnknownKey:
             self.provider.refresh_keys()
-        if not (keys := self.provider.keys()):
-            raise ProviderError("it has given no keys")
-        return verify_id_token(token, keys, self.sso, kwargs["nonce"])
+        return verify(self.provider.latest_keys())
 
     def store_tokens(self, access_token: Any, id_token: str) -> None:
         self.id_token = id_token
@@ -136,13 +149,15 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
         if not (self.metadata.userinfo_endpoint and access_token):
             return payload
         try:
-            userinfo = call("GET", self.metadata.userinfo_endpoint, authorization=f"Bearer {access_token}")
+            userinfo = self._fetch_userinfo(access_token)
         except ProviderError as error:
             # Without the user name, the subject would be linked for good to a new person with another name.
-            if lookup(payload, self.sso.username_claim) is None:
+            if any(
+                lookup(payload, claim) is None for claim in (self.sso.username_claim, self.sso.subject_claim)
+            ):
                 raise
             logger.warning("signing in on the ID token's claims alone: %s", error)
-            self._lacks_userinfo = True
+            self._userinfo_error = error
             return payload
         if userinfo.get("sub") != payload["sub"]:
             raise InvalidToken("userinfo describes another subject")
@@ -152,6 +167,17 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
         if userinfo.get("email") != payload["email"]:
             userinfo.pop("email_verified", None)
         return {**userinfo, **payload}
+
+    def _fetch_userinfo(self, access_token: str) -> dict[str, Any]:
+        headers = {"Authorization": f"Bearer {access_token}", "Accept": "application/json, application/jwt"}
+        body = body_of("GET", self.metadata.userinfo_endpoint, headers)
+        if (userinfo := json_object(body)) is not None:
+            return userinfo
+        signed = body.decode(errors="replace").strip()
+        try:
+            return dict(self._verified(lambda keys: verify_userinfo(signed, keys, self.sso)))
+        except InvalidToken as error:
+            raise SetupFault(f"its userinfo cannot be used: {error}") from None
 
     def get_or_create_user(self, access_token: Any, id_token: str, payload: TokenClaims) -> User:
         self.began_at = timezone.now()
@@ -174,7 +200,7 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
             claim
             for claim in {block.claim for block in self.sso.roles}
             if is_withheld(self.claims, claim)
-            or (self._lacks_userinfo and lookup(self.claims, claim) is None)
+            or (self._userinfo_error and lookup(self.claims, claim) is None)
         }
         matched = sso_roles.matched_claims(self.sso, self.claims)
         provider_groups.note_sign_in(actor, identity.user, matched, unknown)
@@ -182,10 +208,23 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
     def _person_with_a_role(self, actor: Actor, subject: ProviderSubject) -> User:
         """A refusal rolls back the new identity and person, so that a failed sign-in creates no account."""
         with link_requests.recording(), locked_transaction():
-            user = linking.person_for(actor, subject, self.link_holder)
+            try:
+                user = linking.person_for(actor, subject, self.link_holder)
+            except NeedsConfirmation:
+                self._blame_userinfo_if_missing("email_verified")
+                raise
             if not (user.bindings.exists() or sso_roles.roles_for(self.sso, self.claims)):
+                self._blame_userinfo_if_missing(*(block.claim for block in self.sso.roles))
+                if user.created_at >= self.began_at:
+                    # Their verified address might have opened an account that has a role.
+                    self._blame_userinfo_if_missing("email_verified")
                 raise SignInRefused(self._why_no_role(user))
         return user
+
+    def _blame_userinfo_if_missing(self, *claims: str) -> None:
+        """A refusal for want of claims that a failed call might have brought is that call's failure."""
+        if self._userinfo_error and any(lookup(self.claims, claim) is None for claim in claims):
+            raise self._userinfo_error
 
     def _why_no_role(self, user: User) -> str:
         known = f"The identity provider knows you as {user}, but"

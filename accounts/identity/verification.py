@@ -67,6 +67,18 @@ def verify_id_token(token: Any, keys: Sequence[SigningKey], sso: Sso, nonce: str
     return claims
 
 
+def verify_userinfo(token: str, keys: Sequence[SigningKey], sso: Sso) -> TokenClaims:
+    """Makes the checks of OpenID Connect Core, 5.3.2, whose first edition let `iss` and `aud` be left out."""
+    if token.count(".") != 2:
+        raise InvalidToken("it is encrypted" if token.count(".") == 4 else "it is neither JSON nor a JWT")
+    _, claims = _decoded(token, keys, {"verify_aud": False}, leeway=ID_TOKEN_SKEW_SECONDS)
+    audience = claims.get("aud", sso.client_id)
+    is_ours = sso.client_id in (audience if isinstance(audience, list) else [audience])
+    if claims.get("iss", sso.issuer) != sso.issuer or not is_ours:
+        raise InvalidToken("it is from another issuer, or for another client")
+    return claims
+
+
 def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -> TokenClaims:
     header, claims = _verify(token, keys, settings.issuer, settings.audience, settings.clock_skew)
     if settings.type and _media_type(header.get("typ")) != _media_type(settings.type):
@@ -92,11 +104,8 @@ def _verify(
 ) -> tuple[Mapping[str, Any], TokenClaims]:
     if not isinstance(token, str) or len(token) > MAX_TOKEN_LENGTH:
         raise InvalidToken(f"it is missing, or longer than {MAX_TOKEN_LENGTH} characters")
-    try:
-        header = jwt.get_unverified_header(token)
-        claims = _decode(token, header, keys, issuer=issuer, audience=audience, leeway=skew)
-    except _MALFORMED as error:
-        raise InvalidToken(f"{error!s:.200}") from None
+    required = {"require": ["exp", "sub"]}
+    header, claims = _decoded(token, keys, required, issuer=issuer, audience=audience, leeway=skew)
     for name in ("exp", "nbf", "iat"):
         if type(moment := claims.get(name, 0)) not in (int, float) or not 0 <= moment < MAX_TIME:
             raise InvalidToken(f"its {name} is not a time")
@@ -105,7 +114,17 @@ def _verify(
     return header, claims
 
 
-def _decode(
+def _decoded(
+    token: str, keys: Sequence[SigningKey], options: Any, **expected: Any
+) -> tuple[Mapping[str, Any], TokenClaims]:
+    try:
+        header = jwt.get_unverified_header(token)
+        return header, _with_some_key(token, header, keys, options=options, **expected)
+    except _MALFORMED as error:
+        raise InvalidToken(f"{error!s:.200}") from None
+
+
+def _with_some_key(
     token: str, header: Mapping[str, Any], keys: Sequence[SigningKey], **expected: Any
 ) -> TokenClaims:
     if (algorithm := header.get("alg")) not in KEY_TYPES:
@@ -114,11 +133,11 @@ def _decode(
         raise UnknownKey(f"the provider has no {algorithm} key {header.get('kid')!r:.80}")
     for key in candidates:
         try:
-            return jwt.decode(token, key.public_key, [algorithm], {"require": ["exp", "sub"]}, **expected)
+            return jwt.decode(token, key.public_key, [algorithm], **expected)
         except jwt.InvalidSignatureError:
             continue
-    # Without a `kid`, a bad signature may only mean that the provider has a new key.
-    raise (InvalidToken if "kid" in header else UnknownKey)("its signature is wrong")
+    # Some providers give a new key the `kid` of the old one.
+    raise UnknownKey("its signature is wrong")
 
 
 def _signing_key(jwk: Any) -> SigningKey | None:

@@ -18,7 +18,7 @@ from django.views.decorators.http import require_GET
 from accounts.identity import origins, pending_sign_ins, sessions, sso, sso_roles
 from accounts.identity.models import Session
 from accounts.identity.pending_sign_ins import PendingSignIn
-from accounts.identity.provider import ProviderError
+from accounts.identity.provider import OUTAGE_CODES, ProviderError, SetupFault
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.identity.verification import InvalidToken
 from llmflow.core import config
@@ -33,6 +33,14 @@ _ENGINE = Engine(dirs=[str(_TEMPLATES)])
 _STYLE = (_TEMPLATES / "refused.css").read_text()
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 _POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; img-src data:; frame-ancestors 'none'"
+# OAuth's error codes that blame the gateway's request, and not the person.
+_SETUP_CODES = (
+    "invalid_client",
+    "invalid_request",
+    "invalid_scope",
+    "unauthorized_client",
+    "unsupported_response_type",
+)
 
 
 def explains_refusals(view: Callable[[GatewayRequest], HttpResponse]) -> Callable[[Any], HttpResponse]:
@@ -44,6 +52,8 @@ def explains_refusals(view: Callable[[GatewayRequest], HttpResponse]) -> Callabl
             return _refused(request, error)
         except (ProviderError, SecretError, OperationalError, InterfaceError) as error:
             logger.error("cannot sign anyone in: %s", error, extra={"request_id": request.request_id})
+            if isinstance(error, SetupFault):
+                return _refused(request, _set_up_wrongly(str(error)))
             what = "its identity provider" if isinstance(error, ProviderError) else "something that it needs"
             message = f"The gateway got no usable answer from {what}. Try again shortly."
             return _refused(request, SignInRefused(message, 503))
@@ -96,9 +106,20 @@ def _check_callback(request: GatewayRequest, issuer: str) -> None:
         raise SignInRefused("The answer came from another identity provider.")
     if error := request.GET.get("error"):
         reason = request.GET.get("error_description") or error
+        if error in _SETUP_CODES:
+            raise _set_up_wrongly(f"it answered {error}: {reason:.300}")
+        if error in OUTAGE_CODES:
+            raise SignInRefused(
+                f"The identity provider is in trouble. Try again shortly. It says: {reason:.300}", 503
+            )
         raise SignInRefused(f"The identity provider did not sign you in: {reason:.300}")
     if not request.GET.get("code"):
         raise SignInRefused("The identity provider sent no code.", 400)
+
+
+def _set_up_wrongly(cause: str) -> SignInRefused:
+    advice = "Single sign-on is set up wrongly. Tell the gateway's operator this about the identity provider"
+    return SignInRefused(f"{advice}: {cause}.", 500)
 
 
 def _refused(request: GatewayRequest, refusal: SignInRefused) -> HttpResponse:

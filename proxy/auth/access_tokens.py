@@ -10,7 +10,7 @@ from accounts.callers import Caller
 from accounts.changes import EVERYTHING
 from accounts.identity import synthetic_keys
 from accounts.identity.claims import TokenClaims
-from accounts.identity.provider import Provider, ProviderError
+from accounts.identity.provider import Provider
 from accounts.identity.refusals import SignInRefused
 from accounts.identity.verification import InvalidToken, UnknownKey, verify_access_token
 from llmflow.core.config.schema.identity import Jwt
@@ -87,9 +87,7 @@ class _SigningKeys:
             return verify_access_token(token, self.provider.keys(), settings)
         except UnknownKey:
             await self.refresh()
-        if not (keys := self.provider.keys()):
-            raise ProviderError("it has given no keys")
-        return verify_access_token(token, keys, settings)
+        return verify_access_token(token, self.provider.latest_keys(), settings)
 
     async def refresh(self) -> None:
         """However many tokens are waiting, they share one fetch on one thread."""

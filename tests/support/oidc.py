@@ -55,6 +55,8 @@ class ScriptedProvider(ThreadingHTTPServer):
         self.issuer = f"http://127.0.0.1:{self.server_port}{ISSUER_PATH}"
         self.keys = [public_jwk(rsa_key("first"), "first")]
         self.metadata, self.userinfo = {}, {}
+        # A route's status and body, in place of its usual ones. Text is sent as it is.
+        self.answers = {}
         self.calls = Counter()
         # The routes that answer 503, and an event that every answer waits for.
         self.down = set()
@@ -86,6 +88,8 @@ class ScriptedProvider(ThreadingHTTPServer):
         self.answering.wait(20)
         if route in self.down:
             return 503, {}
+        if route in self.answers:
+            return self.answers[route]
         if route == "discovery":
             names = ["authorization_endpoint", "token_endpoint", "userinfo_endpoint", "end_session_endpoint"]
             endpoints = {name: self.issuer + name.partition("_")[0] for name in [*names, "jwks_uri"]}
@@ -112,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
         status, answer = self.server.answer(route, self.headers, form)
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.wfile.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
 
     do_POST = do_GET
 

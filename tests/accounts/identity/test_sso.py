@@ -73,7 +73,7 @@ def browser(cast, configure, provider):
 
 @pytest.fixture
 def clock(browser, provider):
-    sso.provider_of(provider.issuer)._clock = clock = Clock()
+    sso.provider_of(provider.issuer, None)._clock = clock = Clock()
     return clock
 
 
@@ -239,6 +239,8 @@ def test_someone_without_a_role_is_told_why_and_leaves_no_account(browser, provi
         ({"groups": "lab"}, ["team_admin"]),
         ({"groups": ["lab", "/b/admins", "admins", 7]}, ["team_admin"]),
         ({"groups": ["/lab", "lab", "/a/admins", "/b/admins"]}, ["proxy_admin", "team_admin"]),
+        ({"groups": {"lab": {"1": "example.org"}, "other": {"/a/admins": "x"}}}, ["team_admin"]),
+        ({"groups": {"lab": True, "/a/admins": False}}, ["team_admin"]),
         ({"groups": "laboratory", "realm_access": {"roles": ["auditor"]}}, ["viewer"]),
     ],
 )
@@ -387,9 +389,10 @@ def test_discovery_is_retried_at_a_pace_and_kept_through_a_later_outage(browser,
         ({"authorization_endpoint": None}, "no authorization_endpoint"),
     ],
 )
-def test_an_unfit_discovery_document_is_named_in_the_log(browser, provider, caplog, metadata, logged):
+def test_an_unfit_discovery_document_is_named_as_a_setup_fault(browser, provider, caplog, metadata, logged):
     provider.metadata = metadata
-    assert browser.get("/admin/login").status_code == 503
+    for _ in range(2):
+        assert logged in reason(browser.get("/admin/login"), 500)
     assert logged in caplog.text
 
 

@@ -292,3 +292,13 @@ async def test_cached_tokens_follow_a_reload_that_adds_changes_or_removes_the_bl
     assert await status_after() == 401
     assert await status_after(jwt_block(provider)) == 200
     assert await status_after(jwt_block(provider).replace(provider.issuer, f"{provider.issuer}v2")) == 401
+
+
+async def test_a_key_that_is_replaced_under_its_kid_is_fetched_once_in_min_refresh(start, provider, clock):
+    gateway = await start()
+    assert await status(gateway, provider.token()) == 200
+    provider.keys = [public_jwk(rsa_key("second"), "first")]
+    clock.advance(61)
+    tokens = [provider.token(rsa_key("second")), provider.token(rsa_key("forged"))]
+    assert [await status(gateway, token) for token in tokens] == [200, 401]
+    assert provider.calls["jwks"] == 2

@@ -77,6 +77,10 @@ class Sso(Section):
     issuer: str = attribute(values.secure_url)
     client_id: str = attribute(values.text)
     client_secret_file: SecretReference | None = attribute(secret, None)
+    token_endpoint_auth_method: str | None = attribute(
+        values.one_of("client_secret_basic", "client_secret_post"), None
+    )
+    jwks_url: str | None = attribute(values.secure_url, None)
     redirect_url: str = attribute(values.secure_url)
     scopes: tuple[str, ...] = attribute(values.list_of(values.text), ["openid", "profile", "email"])
     subject_claim: str = attribute(values.text, "sub")
@@ -90,6 +94,8 @@ class Sso(Section):
             yield self.source.problem("session_ttl", 'session_ttl must be at most "168h"')
         if self.redirect_url and not self.redirect_url.endswith("/admin/callback"):
             yield self.source.problem("redirect_url", "redirect_url must end in /admin/callback")
+        if self.token_endpoint_auth_method and "client_secret_file" not in self.source.attributes:
+            yield self.source.problem("token_endpoint_auth_method", "there is no client_secret_file to send")
         if "openid" not in self.scopes:
             yield self.source.problem("scopes", 'scopes must include "openid"')
 
