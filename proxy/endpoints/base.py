@@ -23,6 +23,8 @@ class Endpoint(ABC):
     removed_fields: tuple[str, ...] = ()
     # Whether it can be translated, for a server that keeps cache scopes apart only on chat.
     can_go_as_chat = False
+    # Whether `for_engine` always reads the body again, which a large one must not do on the event loop.
+    rewrites_for_engine = False
     error_format: ErrorFormat = OPENAI
     meter: type[Meter] = Meter
 

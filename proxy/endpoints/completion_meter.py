@@ -9,7 +9,7 @@ from typing import Any
 
 from budgets.money import Tokens
 from proxy.endpoints.answers import END_MARK, event_data, read_json, read_object, write_json
-from proxy.endpoints.meter import Meter, count, openai_tokens, openai_usage, timings_tokens
+from proxy.endpoints.meter import Meter, count, counts_pattern, openai_tokens, openai_usage, timings_tokens
 from proxy.endpoints.prompts import Prompt
 from proxy.engines.facts import dig
 from proxy.engines.failures import broken_answer
@@ -18,10 +18,7 @@ DONE = b"data: [DONE]"
 
 _UNFINISHED = re.compile(rb'"finish_reason": ?null')
 _INDEX = re.compile(rb'"index": ?([0-9]{1,9})')
-_RUNNING_COUNTS = {
-    field: re.compile(rb'"%b": ?(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})' % field.encode())
-    for field in ("usage", "timings")
-}
+_RUNNING_COUNTS = {field: counts_pattern(field) for field in ("usage", "timings")}
 # The fields of a choice, at any depth, that hold generated text.
 _OUTPUT_FIELDS = frozenset(
     {"text", "message", "content", "reasoning_content", "tool_calls", "function", "arguments"}
@@ -47,6 +44,9 @@ class CompletionMeter(Meter):
         self._head: dict[str, Any] = {}
         # For a plain answer that counted only its first choice: what all the choices' text suggests.
         self._output_estimate: int | None = None
+
+    def can_skim(self) -> bool:
+        return self._work.sequences == 1 or not self.request.engine.usage_is_per_choice
 
     def read_usage(self, answer: dict[str, Any]) -> None:
         choices = choices_of(answer)

@@ -17,7 +17,7 @@ from proxy.endpoints.messages_as_chat.answer import MessageEvents, message_of
 from proxy.endpoints.messages_as_chat.request import chat_request, prefill_of
 from proxy.endpoints.meter import FreeMeter, count
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
-from proxy.endpoints.rewriting.parsing import encode
+from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.engines.facts import dig
 from proxy.engines.failures import broken_answer
 from proxy.errors import ApiError, invalid
@@ -84,8 +84,7 @@ class MessagesMeter(EventMeter):
     def read_answer(self, body: bytes) -> bytes:
         answer, request = read_object(body), self.request
         if request.as_chat:
-            echoed = prefill_of(orjson.loads(request.body)) if request.engine.echoes_prefill else ""
-            answer = message_of(answer, echoed)
+            answer = message_of(answer, request.echoed)
         elif not answer:
             raise broken_answer("The engine's answer was empty.")
         self.read_usage(answer)
@@ -147,7 +146,8 @@ class Messages(Endpoint):
     def for_engine(self, request: PreparedRequest) -> tuple[str, bytes]:
         if not request.as_chat:
             return super().for_engine(request)
-        chat = chat_request(orjson.loads(request.body))
+        chat = chat_request(body := decode(request.body))
+        request.echoed = prefill_of(body) if request.engine.echoes_prefill and not request.work.stream else ""
         if request.work.stream:
             ask_for_counts(chat, Work())
         return ChatCompletions.path, encode(chat)

@@ -13,6 +13,8 @@ from proxy.engines.facts import dig
 from proxy.engines.failures import broken_answer
 
 MAX_COUNT = 2**31 - 1
+# No stream moves while an answer is parsed, and vectors or log-probabilities can run to many megabytes.
+MAX_PARSED_BYTES = 256 * 1024
 
 _MODEL_FIELD = re.compile(rb'"model":\s*"(?:[^"\\]|\\.)*+"')
 
@@ -49,6 +51,9 @@ class Meter:
 
     def read_answer(self, body: bytes) -> bytes:
         """A plain answer, as the client should get it."""
+        if len(body) > MAX_PARSED_BYTES and self._skim_usage(body):
+            self.done = True
+            return self.rename_model(body)
         if not (answer := read_object(body)):
             raise broken_answer("The engine's answer was empty.")
         self.read_usage(answer)
@@ -56,6 +61,17 @@ class Meter:
         if answer.get("model", self.request.asked_model) == self.request.asked_model:
             return body
         return write_json(answer | {"model": self.request.asked_model})
+
+    def can_skim(self) -> bool:
+        """Whether the usage is all that is needed of an answer, and no object in it is the client's own."""
+        return False
+
+    def _skim_usage(self, body: bytes) -> bool:
+        """A quote in a string is always escaped, so this finds only the engine's own field."""
+        if self.can_skim() and body[-16:].rstrip().endswith(b"}") and (start := body.rfind(b'"usage":')) > 0:
+            match = counts_pattern("usage").match(body, start)
+            self.total = openai_tokens(read_json(match[1])) if match else None
+        return self.total is not None
 
     def read_usage(self, answer: dict[str, Any]) -> None:
         self.total = openai_tokens(answer.get("usage")) or timings_tokens(answer.get("timings"))
@@ -96,6 +112,11 @@ class FreeMeter(Meter):
 
     def counted(self) -> Tokens:
         return Tokens()
+
+
+def counts_pattern(field: str) -> re.Pattern[bytes]:
+    """Matches the field and its object, which may hold others one level deep."""
+    return re.compile(rb'"%b": ?(\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\})' % field.encode())
 
 
 def count(fields: object, *path: str) -> int:

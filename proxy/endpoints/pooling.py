@@ -6,6 +6,7 @@ from abc import abstractmethod
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.base import Endpoint
+from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import Body, Work
 from proxy.errors import invalid
 
@@ -40,6 +41,11 @@ class Pooling(Endpoint):
         )
 
 
+class EmbeddingsMeter(Meter):
+    def can_skim(self) -> bool:
+        return True
+
+
 class Embeddings(Pooling):
     name = "embeddings"
     path = "/v1/embeddings"
@@ -47,6 +53,7 @@ class Embeddings(Pooling):
     content_fields = ("input", "messages")
     # Given this, llama.cpp embeds it instead, and answers in a form that has no usage.
     removed_fields = ("content",)
+    meter = EmbeddingsMeter
 
     def normalise(self, body: Body, model: Model) -> Work:
         work = super().normalise(body, model)

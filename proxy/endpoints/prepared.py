@@ -76,6 +76,8 @@ class PreparedRequest:
     # Set for each attempt: the server's engine, and whether a Messages request goes to it as a chat.
     engine: Engine = VLLM
     as_chat: bool = False
+    # The start of the answer that the client wrote, if that engine repeats it.
+    echoed: str = ""
     # By server, the output tokens that were left where the added limit did not fit; None if it did not say.
     room_on: Mapping[str, int | None] = field(default_factory=dict)
 

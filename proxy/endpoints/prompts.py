@@ -3,9 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-import orjson
-
 from proxy.endpoints.prepared import Body
+from proxy.endpoints.rewriting.parsing import encode
 
 # The fields of every endpoint that reach the model.
 PROMPT_FIELDS = (
@@ -59,7 +58,7 @@ def prompt_of(body: Body, repeats: tuple[tuple[str, int], ...] = ()) -> Prompt:
         if isinstance(value, str):
             texts.append(value)
         elif field in _JSON_FIELDS or (field == "input" and isinstance(value, dict)):
-            texts.append(orjson.dumps(value).decode())
+            texts.append(encode(value).decode())
         elif isinstance(value, list):
             others = [item for item in value if type(item) is not int]
             tokens += len(value) - len(others)

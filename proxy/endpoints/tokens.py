@@ -4,14 +4,13 @@ vLLM calls the text "prompt" and llama.cpp calls it "content". A client need not
 serves a model: it may send either, and is answered with both.
 """
 
-import orjson
-
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
 from proxy.endpoints.answers import read_object, write_json
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.meter import FreeMeter
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
+from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.errors import invalid
 
 # These calls are free, and an engine builds an answer many times their size.
@@ -34,6 +33,7 @@ class Tokenize(Endpoint):
     name = "tokenize"
     path = "/tokenize"
     content_fields = ("messages",)
+    rewrites_for_engine = True
     meter = TokensMeter
 
     def normalise(self, body: Body, model: Model) -> Work:
@@ -47,7 +47,7 @@ class Tokenize(Endpoint):
         return Work(free=True)
 
     def for_engine(self, request: PreparedRequest) -> tuple[str, bytes]:
-        body, engine = orjson.loads(request.body), request.engine
+        body, engine = decode(request.body), request.engine
         if "messages" not in body:
             body |= {
                 engine.text_field: body.pop("prompt"),
@@ -55,7 +55,7 @@ class Tokenize(Endpoint):
             }
         elif not engine.tokenizes_messages:
             raise invalid("messages", 'This model tokenizes only text. Send "prompt" instead.')
-        return self.path, orjson.dumps(body)
+        return self.path, encode(body)
 
 
 class Detokenize(Endpoint):

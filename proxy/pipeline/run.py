@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import logging
 from functools import partial
+from typing import Self
 
 from accounts.callers import Caller
 from proxy.endpoints import heavy_json
+from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.prepare import prepare
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
@@ -28,11 +30,12 @@ class Pipeline:
 
     async def run(self, caller: Caller, request: Request, sink: Sink) -> None:
         """However the request ends, it leaves one record, and the sink gets its answer or its error."""
-        async with self.reporting_errors(request.id, sink):
+        async with self.reporting_errors(request.id, sink) as report:
             try:
                 with request.claim as claim:
                     claim.move_to(memory.holder_of(caller))
-                    last, streamed = await self._answer(caller, request, sink)
+                    last, streamed = await self._answer(caller, request, sink, report)
+                    report.stream_format = None
                     # The record is written by now, so a crash cannot leave a whole answer unbilled.
                     with Interruptible() as sending:
                         claim.give_way = sending.interrupt
@@ -42,7 +45,9 @@ class Pipeline:
                 # The client may be slow to take its error, and the body is no longer in the account.
                 raise without_frames(error) from None
 
-    async def _answer(self, caller: Caller, request: Request, sink: Sink) -> tuple[bytes, bool]:
+    async def _answer(
+        self, caller: Caller, request: Request, sink: Sink, report: "_ErrorReport"
+    ) -> tuple[bytes, bool]:
         """Returns what is left to send, and whether it ends a stream. The body lasts as long as this call."""
         parts, limits = self.parts, self.parts.config.limits
         changes_seen = parts.open_requests.changes.count
@@ -50,6 +55,7 @@ class Pipeline:
             with Interruptible() as block:
                 request.claim.give_way = block.interrupt
                 await running.admit(await self._prepare(caller, request))
+                report.stream_format = running.meter.stream_format
                 with (
                     parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
                     _time_limit(block, limits.max_request_duration),
@@ -91,22 +97,30 @@ class _ErrorReport:
 
     def __init__(self, metrics: RequestMetrics, request_id: str, sink: Sink) -> None:
         self._metrics, self._request_id, self._sink = metrics, request_id, sink
+        # Set until the answer's end is being sent.
+        self.stream_format: StreamFormat | None = None
 
-    async def __aenter__(self) -> None:
-        pass
+    async def __aenter__(self) -> Self:
+        return self
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, trace: object) -> bool:
         if error is None or isinstance(error, ClientGone):
             return True
         if isinstance(error, ApiError):
             self._metrics.count_error(error)
-            await self._sink.fail(error)
+            await self._fail(error)
         elif isinstance(error, asyncio.CancelledError):
-            await self._sink.fail(shutting_down())
+            await self._fail(shutting_down())
         elif isinstance(error, Exception):
             logger.error("the inference path failed", exc_info=error, extra={"request_id": self._request_id})
-            await self._sink.fail(internal_error())
+            await self._fail(internal_error())
         return isinstance(error, Exception)
+
+    async def _fail(self, error: ApiError) -> None:
+        if self.stream_format and (events := self.stream_format.failure(error)):
+            await self._sink.finish(events, streamed=True)
+        else:
+            await self._sink.fail(error)
 
 
 def _time_limit(block: Interruptible, seconds: float | None) -> contextlib.AbstractContextManager[object]:

@@ -1,8 +1,7 @@
 """Turns a Messages request into a chat request."""
 
-import orjson
-
 from proxy.endpoints.prepared import Body
+from proxy.endpoints.rewriting.parsing import encode
 from proxy.errors import ApiError, invalid
 
 # Any other field is left out: on chat it could mean something that was never checked.
@@ -52,7 +51,7 @@ def _turns(message: Body) -> list[Body]:
             results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": text})
             parts += [_part(part) for part in blocks if part["type"] == "image"]
         elif block["type"] == "tool_use":
-            function = {"name": block["name"], "arguments": orjson.dumps(block.get("input") or {}).decode()}
+            function = {"name": block["name"], "arguments": encode(block.get("input") or {}).decode()}
             calls.append({"id": block["id"], "type": "function", "function": function})
         elif block["type"] == "thinking":
             thoughts.append(block["thinking"])

@@ -1,15 +1,17 @@
 """Fits a prepared request to the server that an attempt has been given, or refuses it there."""
 
 import asyncio
+from functools import partial
 
 import orjson
 
+from proxy.endpoints import heavy_json
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.added_limit import fit_limit
 from proxy.endpoints.rewriting.grammar import may_have_grammar, read_demands
 from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
-from proxy.endpoints.rewriting.parsing import encode, parse
+from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.engines.cache_probes import Cache
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.engines.kinds import LLAMACPP, isolating_fields
@@ -40,16 +42,26 @@ async def adapt(
         added |= isolating_fields(request.salt)
         request.as_chat = endpoint.can_go_as_chat and not await _is_proved_isolated(model, endpoint, server)
         await _require_isolation(request, "chat" if request.as_chat else endpoint.name, server)
+    rewrites = (
+        endpoint.rewrites_for_engine or request.as_chat or request.work.is_beyond_llamacpp or request.room_on
+    )
+    if rewrites:
+        rewrite = partial(_rewrite, request, endpoint, server)
+        path, body = await heavy_json.work_on(request.body, rewrite, whose=request.salt)
+    else:
+        path, body = endpoint.for_engine(request)
+    return path, body and b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
+
+
+def _rewrite(request: PreparedRequest, endpoint: Endpoint, server: Server) -> tuple[str, bytes]:
     path, body = endpoint.for_engine(request)
-    if not body:
+    if request.work.is_beyond_llamacpp and request.engine is LLAMACPP and not request.as_chat:
+        fit_to_llamacpp(fitted := decode(body), endpoint.name)
+    elif server.name in request.room_on:
+        fit_limit(fitted := decode(body), request, server)
+    else:
         return path, body
-    if request.work.is_beyond_llamacpp and engine is LLAMACPP and not request.as_chat:
-        fit_to_llamacpp(fitted := parse(body), endpoint.name)
-        body = encode(fitted)
-    elif request.room_on and server.name in request.room_on:
-        fit_limit(fitted := parse(body), request, server)
-        body = encode(fitted)
-    return path, b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
+    return path, encode(fitted)
 
 
 async def _check_grammar(request: PreparedRequest, server: Server) -> None:

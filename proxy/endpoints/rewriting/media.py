@@ -1,5 +1,6 @@
 """Screens and sizes what messages hold. An engine would fetch any URL, and trust any cache ID."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ _REMOTE_URL = re.compile(r"https?://(?P<host>[a-z0-9.-]+)(?::[0-9]{1,5})?(?:[/?]
 _SCHEME = re.compile(r"\s*(?:https?|file)://", re.IGNORECASE)
 # How many times longer JSON can get by being written anew.
 MOST_GROWTH = 4
+# Longer arguments would take long enough to read to stall others' streams.
+MAX_READ_ARGUMENTS = 65_536
 
 
 @dataclass(slots=True)
@@ -78,10 +81,10 @@ def _screen_part(part: dict[str, Any], sizes: Sizes, model: Model, scope: CacheS
 def _written_size(value: object) -> int:
     """Arguments come as JSON in a string, which an engine reads and writes anew: 1e15 then has 18 digits."""
     if isinstance(value, str):
-        try:
-            return len(orjson.dumps(orjson.loads(value)))
-        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-            return MOST_GROWTH * len(value)
+        with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+            if len(value) <= MAX_READ_ARGUMENTS:
+                return len(orjson.dumps(orjson.loads(value)))
+        return MOST_GROWTH * len(value)
     return len(encode({"": value}))
 
 

@@ -1,7 +1,9 @@
 """A failure is never a success, a whole answer never a failure, and a count that was given is used."""
 
 import json
+from unittest import mock
 
+import orjson
 import pytest
 
 from proxy.endpoints import ENDPOINTS
@@ -179,3 +181,15 @@ def test_a_messages_later_zero_does_not_erase_its_prompt():
     )
     whole_stream(meter := meter_for(MESSAGES, stream=True), start + end)
     assert meter.counted() == (9, 4, 0)
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/embeddings"])
+def test_a_large_answer_is_counted_and_renamed_without_being_parsed(path):
+    decoy = {"text": '"usage":{"prompt_tokens":1},"model":"other"'}
+    answer = {"a": decoy, "model": "smollm2", "data": [0.5] * 100_000, "usage": usage(10, 3, 4), "z": decoy}
+    meter = meter_for(path)
+    with mock.patch("orjson.loads", wraps=orjson.loads) as loads:
+        passed = meter.read_answer(json.dumps(answer).encode())
+    assert (json.loads(passed), meter.counted()) == (answer | {"model": "chat"}, (10, 3, 4))
+    assert max(len(call.args[0]) for call in loads.call_args_list) < 200
+    assert status_of(meter_for(path).read_answer, passed[:-20]) == 502

@@ -120,3 +120,11 @@ async def test_an_overflow_on_messages_has_the_words_that_clients_match(gateway,
     engine.reply = error(400, "This model's maximum context length is 512 tokens.")
     message = (await gateway.post(MESSAGES, body_for(MESSAGES))).error["message"]
     assert message == "prompt is too long: This model's maximum context length is 512 tokens."
+
+
+async def test_large_integers_reach_the_engine_through_a_translation(gateway, engine):
+    large = {"maximum": 18446744073709552000}
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": large}]}
+    body = body_for(MESSAGES, tools=[{"name": "a", "input_schema": large}])
+    assert (await gateway.post(MESSAGES, body | {"messages": [call, *body["messages"]]})).status == 200
+    assert str(engine.received[0].body).count("18446744073709552000") == 2

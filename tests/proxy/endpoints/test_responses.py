@@ -63,7 +63,14 @@ async def test_a_stream_that_breaks_before_any_output_is_tried_again_unseen(gate
 async def test_a_stream_that_breaks_later_ends_in_an_error_event(gateway, engine, ending):
     engine.reply = stream(CREATED, WORD, ending)
     reply = await gateway.post(PATH, body_for(PATH, stream=True))
-    assert [each["type"] for each in reply.events][1:] == ["response.output_text.delta", "error"]
+    assert [each["type"] for each in reply.events][1:] == [
+        "response.output_text.delta",
+        "error",
+        "response.failed",
+    ]
+    first, *_, last = (each.get("response") for each in reply.events)
+    assert (last["id"], last["status"], last["error"]) == (first["id"], "failed", reply.error)
+    assert [each["sequence_number"] for each in reply.events[2:]] == [2, 3]
     assert reply.error["code"].startswith("upstream_")
     assert (await gateway.record()).outcome == "partial"
 
