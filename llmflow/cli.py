@@ -13,6 +13,7 @@ from llmflow.core import config
 from llmflow.core.config.schema import Config, Store
 from llmflow.core.config.secrets import SecretError
 from llmflow.management import commands
+from llmflow.server import accepted_config
 from llmflow.server.reload_signal import postpone_reloads
 
 # These commands must work when the configuration file is missing or wrong, so they read it themselves.
@@ -34,6 +35,8 @@ def main() -> None:
         arguments[0] = arguments[0].replace("-", "_")
     if arguments[0] == "serve":
         postpone_reloads()
+        if "--worker" in arguments:
+            accepted_config.take_up()
     if arguments[0] in RUN_WITHOUT_CONFIG or {"-h", "--help"} & set(arguments):
         config.activate(Config(store=Store(kind="memory")))
     os.environ["DJANGO_SETTINGS_MODULE"] = "llmflow.settings"

@@ -5,6 +5,7 @@ import contextlib
 import logging
 
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 
 from accounts import audit
 from accounts.scim.reconcile import reconcile_all
@@ -12,6 +13,7 @@ from accounts.services.upkeep import review_access
 from llmflow.core import config
 from llmflow.core.config.reloading import reread
 from llmflow.core.config.secrets import SecretError
+from llmflow.core.data_dir import claim_data_dir
 from llmflow.core.db.connections import keep_sqlite_readable
 from llmflow.core.db.faults import full_disk
 from llmflow.core.db.migrations import missing_migrations
@@ -39,6 +41,7 @@ async def start() -> Gateway:
     global running
     async with _starting:
         if running is None:
+            _require_sole_use()
             await _require_database()
             gateway = Gateway(config.current(), settings.DATA_DIR)
             try:
@@ -54,6 +57,15 @@ async def start() -> Gateway:
             gateway.jobs.start(Job("watch-disk", _watch_disk, DISK_SECONDS))
             running = gateway
         return running
+
+
+def _require_sole_use() -> None:
+    """Another ASGI server may start several processes, which only Redis can keep in step."""
+    try:
+        if not config.current().redis:
+            claim_data_dir(settings.DATA_DIR)
+    except ImproperlyConfigured as error:
+        raise NotReady("another process is using its data_dir; several need Redis") from error
 
 
 async def _require_database() -> None:

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import fcntl
+import functools
 import os
 import shutil
 import stat
@@ -14,9 +16,9 @@ from llmflow.core import files
 from llmflow.core.config import Config
 from llmflow.core.config.secrets import create_secret_file
 
-DATABASE, SECRET_KEY, SPOOL = "llmflow.sqlite3", "secret.key", "spool"
+DATABASE, SECRET_KEY, SPOOL, LOCK = "llmflow.sqlite3", "secret.key", "spool", "gateway.lock"
 # Each also stands for the names that begin with it, such as SQLite's `-wal` file.
-OWN_NAMES = (DATABASE, SECRET_KEY, SPOOL)
+OWN_NAMES = (DATABASE, SECRET_KEY, SPOOL, LOCK)
 GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
@@ -37,6 +39,21 @@ def prepare_data_dir(config: Config) -> Path:
             f"cannot keep data_dir for this user alone: {error.filename}: {error.strerror}"
         ) from None
     return folder
+
+
+@functools.cache
+def claim_data_dir(folder: Path) -> None:
+    """Until this process ends, however it ends. A second gateway would double every limit."""
+    # The database may be a link to the one in another gateway's folder.
+    for place in {folder.resolve(), (folder / DATABASE).resolve().parent}:
+        try:
+            fcntl.flock(os.open(place / LOCK, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ImproperlyConfigured(
+                f"another gateway is using {place}; stop it, or give this one a data_dir of its own"
+            ) from None
+        except OSError as error:
+            raise ImproperlyConfigured(f"cannot lock {place / LOCK}: {error.strerror}") from None
 
 
 def has_running_gateway(folder: Path) -> bool:

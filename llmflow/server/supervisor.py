@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from django.conf import settings
@@ -16,7 +17,7 @@ from django.core.management import CommandError
 from prometheus_client import multiprocess
 
 from llmflow.core import config
-from llmflow.core.config.values import Address
+from llmflow.server import accepted_config
 from llmflow.server.reload_signal import handle_reloads, postpone_reloads
 
 logger = logging.getLogger(__name__)
@@ -28,15 +29,17 @@ STABLE_SECONDS = 30
 READY = b"ready\n"
 
 
-def supervise(listener: socket.socket, workers: int) -> None:
+def supervise(listener: socket.socket, workers: int, ready: Callable[[], object]) -> None:
     """Runs until SIGTERM or SIGINT, and then stops the workers. SIGHUP is passed on to them."""
-    with tempfile.TemporaryDirectory(prefix="llmflow-metrics-") as metrics_dir:
-        asyncio.run(Supervisor(listener, Path(metrics_dir)).run(workers))
+    with tempfile.TemporaryDirectory(prefix="llmflow-workers-") as folder:
+        asyncio.run(Supervisor(listener, Path(folder), ready).run(workers))
 
 
 class Supervisor:
-    def __init__(self, listener: socket.socket, metrics_dir: Path) -> None:
-        self._listener, self._metrics_dir = listener, metrics_dir
+    def __init__(self, listener: socket.socket, folder: Path, ready: Callable[[], object]) -> None:
+        """`folder` is for what the workers share: their metrics and their configuration."""
+        self._listener, self._folder, self._ready = listener, folder, ready
+        self._config_path = folder / "config.pickle"
         self._workers: set[Process] = set()
         self._stopping = asyncio.Event()
         self._reload_count = 0
@@ -45,21 +48,22 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop)
         handle_reloads(self._reload)
-        workers = await asyncio.gather(*(self._spawn() for _ in range(count)))
+        accepted_config.save(self._config_path)
+        workers = await asyncio.gather(*(self._spawn(reloads_before=0) for _ in range(count)))
         started = all(await asyncio.gather(*map(_becomes_ready, workers)))
         if failed := not started and not self._stopping.is_set():
             self._stop()
         elif started:
-            logger.info("listening on http://%s", Address(*self._listener.getsockname()[:2]))
+            self._ready()
         await asyncio.gather(*map(self._keep_running, workers))
         if failed:
             raise CommandError("a worker could not start")
 
-    async def _spawn(self) -> Process:
-        descriptor, reloads_before = self._listener.fileno(), self._reload_count
+    async def _spawn(self, reloads_before: int) -> Process:
+        descriptor = self._listener.fileno()
         environment = {
-            "LLMFLOW_CONFIG": str(config.config_path().absolute()),
-            "PROMETHEUS_MULTIPROC_DIR": str(self._metrics_dir),
+            accepted_config.VARIABLE: str(self._config_path),
+            "PROMETHEUS_MULTIPROC_DIR": str(self._folder),
         }
         worker = await asyncio.create_subprocess_exec(
             *WORKER_COMMAND,
@@ -74,7 +78,7 @@ class Supervisor:
             preexec_fn=postpone_reloads,
         )
         self._workers.add(worker)
-        # A signal that came during the await above went only to the other workers.
+        # A signal that came while this worker was missing went only to the other workers.
         if self._stopping.is_set():
             _send_signal(worker, signal.SIGTERM)
         elif self._reload_count != reloads_before:
@@ -87,9 +91,9 @@ class Supervisor:
         delay = 0.0
         while True:
             started_at = loop.time()
-            status = await worker.wait()
+            status, reloads_before = await worker.wait(), self._reload_count
             self._workers.discard(worker)
-            multiprocess.mark_process_dead(worker.pid, str(self._metrics_dir))
+            multiprocess.mark_process_dead(worker.pid, str(self._folder))
             if self._stopping.is_set():
                 return
             logger.error("worker %d ended with status %d, and is being replaced", worker.pid, status)
@@ -98,7 +102,7 @@ class Supervisor:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay)
                 return
-            worker = await self._spawn()
+            worker = await self._spawn(reloads_before)
 
     def _reload(self) -> None:
         self._reload_count += 1
@@ -118,6 +122,14 @@ async def _becomes_ready(worker: Process) -> bool:
 def _send_signal(worker: Process, number: int) -> None:
     if worker.returncode is None:
         worker.send_signal(number)
+
+
+async def reload_worker(reload: Callable[[], Awaitable[object]]) -> None:
+    """Called in a worker. What it accepts is what a replacement for any worker starts with."""
+    before = config.current()
+    await reload()
+    if config.current() is not before:
+        accepted_config.save(Path(os.environ[accepted_config.VARIABLE]))
 
 
 def report_to_supervisor() -> None:

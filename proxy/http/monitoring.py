@@ -14,6 +14,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from accounts import auth_failures, credentials
 from llmflow.core import config
 from llmflow.core.addresses import Sender, is_within, sender_of
+from llmflow.core.config.secret_checks import MIN_KEY_BYTES
 from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.http import GatewayRequest, network_refusal
 from proxy import runtime
@@ -66,7 +67,7 @@ class _Collected(NamedTuple):
 def _has_metrics_token(request: GatewayRequest) -> bool:
     active = config.current()
     token = credentials.bearer_token(request.headers.get("authorization", ""))
-    if not token or not active.metrics_token_file or auth_failures.limit.retry_after(request.client_address):
+    if not token or not active.metrics_token_file:
         return False
     try:
         valid = credentials.matches(token, read_secret(active.metrics_token_file, active))
@@ -74,5 +75,8 @@ def _has_metrics_token(request: GatewayRequest) -> bool:
         logger.error("cannot check the metrics token: %s", error)
         return False
     if not valid:
-        auth_failures.limit.count(request.client_address)
-    return valid
+        auth_failures.limit.count(request.client_address, token)
+    # Unlike the other secrets, this one may be short enough to guess.
+    return valid and (
+        len(token) >= MIN_KEY_BYTES or not auth_failures.limit.retry_after(request.client_address)
+    )

@@ -2,8 +2,10 @@ import argparse
 import logging
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from django.conf import settings
 from django.core.management import CommandError, CommandParser
 
 from accounts import audit
@@ -11,9 +13,10 @@ from llmflow.core import config, secret_key
 from llmflow.core.config.problems import ConfigError
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.core.config.values import Address
+from llmflow.core.data_dir import claim_data_dir
 from llmflow.core.db.queries import DatabaseUnavailable
 from llmflow.management import base
-from llmflow.server import supervisor
+from llmflow.server import supervisor, systemd
 from llmflow.server.open_files import allow_many_sockets
 from llmflow.server.startup import prepare_database
 
@@ -31,7 +34,9 @@ class Command(base.Command):
 
     def handle(self, *args: Any, **options: Any) -> None:
         if options["worker"] is not None:
-            self._serve(socket.socket(fileno=options["worker"]), supervisor.report_to_supervisor)
+            self._serve(
+                socket.socket(fileno=options["worker"]), supervisor.report_to_supervisor, is_worker=True
+            )
             return
         active = config.current()
         if active.secret_key_file and not secret_key.current().value:
@@ -41,29 +46,44 @@ class Command(base.Command):
             raise ConfigError(active.path, problems)
         allow_many_sockets()
         listener = self._listen(active.listen)
+        claim_data_dir(settings.DATA_DIR)
         prepare_database()
+        ready = partial(_report_ready, Address(*listener.getsockname()[:2]))
         if active.workers > 1:
-            supervisor.supervise(listener, active.workers)
+            supervisor.supervise(listener, active.workers, ready)
         else:
-            address = Address(*listener.getsockname()[:2])
-            self._serve(listener, lambda: logger.info("listening on http://%s", address))
+            self._serve(listener, ready)
 
     def _listen(self, address: Address) -> socket.socket:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        is_ipv6 = ":" in address.host
+        family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         try:
-            return socket.create_server(address, family=family, backlog=BACKLOG)
+            return socket.create_server(
+                address,
+                family=family,
+                backlog=BACKLOG,
+                dualstack_ipv6=is_ipv6 and socket.has_dualstack_ipv6(),
+            )
         except OSError as error:
             cause = str(error.strerror).partition(" (while")[0]
             raise CommandError(f"cannot listen on {address}: {cause}; see `listen`") from None
 
-    def _serve(self, listener: socket.socket, ready: Callable[[], object]) -> None:
+    def _serve(
+        self, listener: socket.socket, ready: Callable[[], object], *, is_worker: bool = False
+    ) -> None:
         # Importing Daphne installs its event loop, which no other command should pay for.
         from llmflow.asgi import application
         from llmflow.server import daemon
         from proxy import runtime
 
-        hooks = daemon.Hooks(runtime.start, ready, runtime.reload, runtime.stop, runtime.stop_admitting)
+        reload = partial(supervisor.reload_worker, runtime.reload) if is_worker else runtime.reload
+        hooks = daemon.Hooks(runtime.start, ready, reload, runtime.stop, runtime.stop_admitting)
         try:
             daemon.run(application, listener, hooks)
         except (DatabaseUnavailable, runtime.NotReady) as error:
             raise CommandError(f"cannot start: {error}") from None
+
+
+def _report_ready(address: Address) -> None:
+    logger.info("listening on http://%s", address)
+    systemd.report_ready()

@@ -9,11 +9,13 @@ import socket
 import httpx
 import pytest
 
+from llmflow.core.config.values import Address
+from llmflow.management.commands.serve import Command
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool, write_config
 from tests.support.engine import DONE, delta, stream, usage
 from tests.support.gateway import CHAT
-from tests.support.processes import running, wait_until
+from tests.support.processes import free_port, running, wait_until
 from tests.support.serve import MANAGE, manage
 
 
@@ -115,3 +117,37 @@ def test_a_port_in_use_gets_one_line(serve, tmp_path):
     done = manage("serve", "-c", served.config_path)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "cannot listen" in done.stderr
+
+
+@pytest.mark.long
+def test_a_second_gateway_on_the_same_folder_or_database_is_refused_until_the_first_has_died(serve, tmp_path):
+    served, other = serve(), tmp_path / "other"
+    (other / "data").mkdir(parents=True)
+    (other / "data" / "llmflow.sqlite3").symlink_to(tmp_path / "data" / "llmflow.sqlite3")
+    for path in (served.config_path, write_config(other, 'listen = "127.0.0.1:0"')):
+        done = manage("serve", "-c", path)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        assert f"another gateway is using {tmp_path / 'data'}" in done.stderr
+    served.process.kill()
+    served.process.wait()
+    assert serve().admin("GET", "keys").is_success
+
+
+@pytest.mark.long
+def test_systemd_hears_when_it_listens(tmp_path):
+    port, notices = free_port(), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    command = [*MANAGE, "serve", "-c", write_config(tmp_path, f'listen = "127.0.0.1:{port}"')]
+    with (
+        notices,
+        running(command, log := tmp_path / "log", env=os.environ | {"NOTIFY_SOCKET": f"@llmflow-{port}"}),
+    ):
+        notices.bind(f"\0llmflow-{port}")
+        notices.settimeout(90)
+        assert notices.recv(100) == b"READY=1"
+        assert "listening on" in log.read_text()
+
+
+def test_an_ipv6_listener_takes_ipv4_too():
+    # Only a socket for both can bind this address, which unlike `::` keeps the test on loopback.
+    with Command()._listen(Address("::ffff:127.0.0.1", 0)) as listener:
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1])).close()

@@ -85,6 +85,23 @@ async def test_workers_share_their_metrics_a_reload_and_the_supervisors_fate(ser
     await eventually(lambda: not first.is_running() or first.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.long
+async def test_a_replacement_starts_with_what_was_last_accepted_and_not_with_the_file(served, engine):
+    supervisor, headers = psutil.Process(served.process.pid), {"authorization": f"Bearer {served.new_key()}"}
+    for name, logged in [("accepted", "reloaded /"), ("refused", "not reloaded")]:
+        in_pool = "main" if name == "accepted" else "absent"
+        served.config_path.write_text(
+            served.config_path.read_text() + model(engine.url, name=name, pool=in_pool)
+        )
+        served.process.send_signal(signal.SIGHUP)
+        await eventually(lambda logged=logged: served.log.read_text().count(logged) == 2)
+    for worker in supervisor.children():
+        worker.kill()
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
+        listed = (await client.get(f"{served.url}/v1/models", headers=headers)).json()["data"]
+    assert {entry["id"] for entry in listed} == {"chat", "accepted"}
+
+
 # Stands in for `serve --worker`. It sets its handler only once it has been let through the gate.
 SLOW_WORKER = """
 import asyncio, pathlib, sys
@@ -127,7 +144,7 @@ async def signalled_mid_spawn(number, monkeypatch, tmp_path):
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGUSR2, resumed.set)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        running = asyncio.create_task(supervising.Supervisor(listener, tmp_path).run(1))
+        running = asyncio.create_task(supervising.Supervisor(listener, tmp_path, lambda: None).run(1))
         await stalled.wait()
         os.kill(os.getpid(), number)
         # The loop handles signals in order, so the supervisor has handled the first by then.
