@@ -3,15 +3,14 @@
 import decimal
 import operator
 import re
-import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from lark import Token, Tree
 
 from llmflow.core.config.grammar import parse, position_of, subtrees
-from llmflow.core.config.problems import ProblemError
+from llmflow.core.config.problems import Position, ProblemError
 
 Value: TypeAlias = "str | bool | Decimal | list[Value] | dict[str, Value] | None"
 Node: TypeAlias = Tree[Token]
@@ -35,19 +34,33 @@ _OPERATORS: dict[str, tuple[type, Callable[[Any, Any], Value]]] = {
     "GEQ": (Decimal, operator.ge),
     "DOUBLE_AMP": (bool, operator.and_),
     "DOUBLE_PIPE": (bool, operator.or_),
-    "DOUBLE_EQ": (object, lambda a, b: type(a) is type(b) and a == b),
-    "NEQ": (object, lambda a, b: type(a) is not type(b) or a != b),
+    "DOUBLE_EQ": (object, lambda a, b: _typed(a) == _typed(b)),
+    "NEQ": (object, lambda a, b: _typed(a) != _typed(b)),
 }
 _LITERALS = {"true": True, "false": False, "null": None}
 _SHORT_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\"}
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
-_TEMPLATE_MARK = re.compile(r"\$\$\{|%%\{|%\{|\$\{([^}]*)\}?")
+_TEMPLATE_MARK = re.compile(r"(\$\$\{|%%\{|%\{|\$\{[^}]*\}?)")
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _NO_DIRECTIVES = "template directives are not allowed; write %%{ for a literal %{"
+
+
+class _NotAllowed(ProblemError):
+    """What a file may not hold anywhere, even in the branch that a condition passes over."""
+
+
+class _Insert(NamedTuple):
+    """A ${...} in a template. A ~ at either end removes the spaces beside it."""
+
+    text: str
+    strips_before: bool = False
+    strips_after: bool = False
 
 
 def evaluate(node: Node, depth: int = 0) -> Value:
     if depth > MAX_DEPTH:
-        raise ProblemError(position_of(node), "this expression is too long")
+        raise _NotAllowed(position_of(node), "this expression is too long")
     try:
         return _RULES.get(node.data, _unsupported)(node, depth + 1)
     except decimal.DecimalException:
@@ -59,26 +72,40 @@ def source_text(node: Node) -> str:
 
 
 def _unsupported(node: Node, depth: int) -> Value:
-    # For `env.HOME` or `file("x")[0]`, evaluating the first part reports the variable or the call.
+    # For `env.*.name`, evaluating the first part reports the variable or the call.
     if node.data.endswith("_expr_term"):
         evaluate(subtrees(node)[0], depth)
-    raise ProblemError(position_of(node), "only constants and operators are allowed here")
+    raise _NotAllowed(position_of(node), "only constants and operators are allowed here; write the list out")
 
 
 def _variable(node: Node, depth: int) -> Value:
     advice = "put text in double quotes, and write $${ for a literal ${"
-    raise ProblemError(position_of(node), f"Variables not allowed; {advice}")
+    raise _NotAllowed(position_of(node), f"Variables not allowed; {advice}")
 
 
 def _call(node: Node, depth: int) -> Value:
-    raise ProblemError(position_of(node), "Function calls not allowed")
+    raise _NotAllowed(position_of(node), "Function calls not allowed")
 
 
 def _expect(kind: type, node: Node, depth: int) -> Any:
+    """HCL converts text where a number or a boolean is wanted."""
     value = evaluate(node, depth)
+    if isinstance(value, str) and kind is bool:
+        value = _BOOLEANS.get(value)
+    elif isinstance(value, str) and kind is Decimal and _NUMBER.fullmatch(value):
+        value = _NUMBERS.create_decimal(value)
     if not isinstance(value, kind):
         raise ProblemError(position_of(node), f"expected {'true or false' if kind is bool else 'a number'}")
     return value
+
+
+def _typed(value: Value) -> object:
+    """For comparing, since Python takes true to equal 1."""
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _typed(item) for name, item in value.items()}
+    return type(value), value
 
 
 def _token_type(node: Node) -> str:
@@ -101,28 +128,68 @@ def _binary(node: Node, depth: int) -> Value:
 
 def _conditional(node: Node, depth: int) -> Value:
     condition, *branches = subtrees(node)
-    if_true, if_false = (evaluate(branch, depth) for branch in branches)
-    return if_true if _expect(bool, condition, depth) else if_false
+    chosen, other = branches if _expect(bool, condition, depth) else reversed(branches)
+    value = evaluate(chosen, depth)
+    try:
+        is_text = isinstance(evaluate(other, depth), str)
+    except _NotAllowed:
+        raise
+    except ProblemError:
+        return value
+    # The result has the type that both branches can take.
+    return _as_text(value, chosen) if is_text and value is not None else value
 
 
 def _object(node: Node, depth: int) -> Value:
     pairs = (subtrees(element) for element in subtrees(node))
-    return {source_text(key).strip('"'): evaluate(value, depth) for key, value in pairs}
+    return {_key(key, depth): evaluate(value, depth) for key, value in pairs}
+
+
+def _key(node: Node, depth: int) -> str:
+    if (name := source_text(node)).replace("-", "_").isidentifier() and not name.startswith("-"):
+        return name
+    return _as_text(_inner(node, depth), node)
+
+
+def _element(node: Node, depth: int) -> Value:
+    """`list[0]`, `list.0`, `object["name"]` or `object.name`."""
+    whole, selector = subtrees(node)
+    collection, key = evaluate(whole, depth), source_text(selector).removeprefix(".")
+    if selector.data == "braces_index":
+        (index,) = subtrees(selector)
+        is_list = isinstance(collection, list)
+        key = _as_text(_expect(Decimal, index, depth) if is_list else evaluate(index, depth), index)
+    if isinstance(collection, list):
+        collection = {str(place): item for place, item in enumerate(collection)}
+    if not isinstance(collection, dict) or key not in collection:
+        raise ProblemError(position_of(selector), f'this value has no element "{key}"')
+    return collection[key]
 
 
 def _string(node: Node, depth: int) -> Value:
     parts = [part.children[0] for part in subtrees(node)]
     if len(parts) == 1 and isinstance(parts[0], Tree) and parts[0].data == "interpolation":
         return evaluate(parts[0], depth)  # In HCL, "${1}" is the number 1.
-    return "".join(_string_part(part, depth) for part in parts)
+    return _joined(_string_part(part, depth) for part in parts)
 
 
-def _string_part(part: Node | Token, depth: int) -> str:
+def _string_part(part: Node | Token, depth: int) -> str | _Insert:
     if isinstance(part, Token):
         return _unescape(part) if part.type == "STRING_CHARS" else part[1:]
     if part.data != "interpolation":
-        raise ProblemError(position_of(part), _NO_DIRECTIVES)
-    return _as_text(evaluate(part, depth), part)
+        raise _NotAllowed(position_of(part), _NO_DIRECTIVES)
+    return _Insert(_as_text(evaluate(part, depth), part), part.children[1] == "~", part.children[-2] == "~")
+
+
+def _joined(parts: Iterable[str | _Insert]) -> str:
+    padded, texts = ["", *parts, ""], []
+    for before, part, after in zip(padded, padded[1:], padded[2:], strict=False):
+        if isinstance(part, _Insert):
+            texts.append(part.text)
+            continue
+        text = part.lstrip() if isinstance(before, _Insert) and before.strips_after else part
+        texts.append(text.rstrip() if isinstance(after, _Insert) and after.strips_before else text)
+    return "".join(texts)
 
 
 def _as_text(value: Value, node: Node) -> str:
@@ -144,28 +211,30 @@ def _unescape(token: Token) -> str:
             return chr(point)
         raise ProblemError(position_of(token), f"unknown escape \\{code}; write \\\\ for a backslash")
 
-    if "\n" in token:
-        raise ProblemError(position_of(token), "this string has no closing quote on its line")
     return _ESCAPE.sub(replace, token)
 
 
 def _heredoc(node: Node, depth: int) -> Value:
-    def replace(match: re.Match[str]) -> str:
-        if match[0] == "%{":
-            raise ProblemError(position_of(node), _NO_DIRECTIVES)
-        return match[0][1:] if match[1] is None else _as_text(_embedded(match[0], node, depth), node)
-
-    text = "".join(f"{line}\n" for line in source_text(node).split("\n")[1:-2])
-    return _TEMPLATE_MARK.sub(replace, textwrap.dedent(text) if node.data.endswith("trim") else text)
-
-
-def _embedded(interpolation: str, heredoc: Node, depth: int) -> Value:
-    """The grammar takes a heredoc as one token, so each ${...} in it is parsed separately."""
+    lines = source_text(node).split("\n")[1:-2]
+    if node.data.endswith("trim"):
+        # A tab counts as one space, and a blank line is left as it is.
+        indent = min((len(line) - len(line.lstrip()) for line in lines if line.strip()), default=0)
+        lines = [line[indent:] if line.strip() else line for line in lines]
+    pieces = _TEMPLATE_MARK.split("".join(f"{line}\n" for line in lines))
     try:
-        attribute = next(parse(f'value = "{interpolation}"').find_data("attribute"))
-        return evaluate(subtrees(attribute)[1], depth)
+        return _joined(_heredoc_mark(text, depth) if place % 2 else text for place, text in enumerate(pieces))
     except ProblemError as error:
-        raise ProblemError(position_of(heredoc), error.problem.message) from None
+        raise type(error)(position_of(node), error.problem.message) from None
+
+
+def _heredoc_mark(mark: str, depth: int) -> str | _Insert:
+    """The grammar takes a heredoc as one token, so each ${...} in it is parsed separately."""
+    if mark == "%{":
+        raise _NotAllowed(Position(), _NO_DIRECTIVES)
+    if not mark.startswith("${"):
+        return mark[1:]
+    outermost = parse(f'value = "{mark}"').iter_subtrees_topdown()
+    return _string_part(next(tree for tree in outermost if tree.data == "interpolation"), depth)
 
 
 def _inner(node: Node, depth: int) -> Value:
@@ -184,6 +253,8 @@ _RULES: dict[str, Callable[[Node, int], Value]] = {
     "literal_value": lambda node, depth: _LITERALS[source_text(node)],
     "tuple": lambda node, depth: [evaluate(item, depth) for item in subtrees(node)],
     "object": _object,
+    "index_expr_term": _element,
+    "get_attr_expr_term": _element,
     "string": _string,
     "heredoc_template": _heredoc,
     "heredoc_template_trim": _heredoc,

@@ -40,10 +40,40 @@ def read(text):
         ('"http://a.example/#x /* y */"', "http://a.example/#x /* y */"),
         ("<<END\n  one\n  $${two}\nEND", "  one\n  ${two}\n"),
         ("<<-END\n    one\n      ${1 + 1}\n    END", "one\n  2\n"),
+        ("1-0.8125", Decimal("0.1875")),
+        ("1 -1e-1--2", Decimal("2.9")),
+        ("[-1, -2.5]", [-1, Decimal("-2.5")]),
+        ("(1\n - 3 # why\n)", -2),
+        ("!!true", True),
+        ('"8" * 2 - "-1e1"', 26),
+        ('"true" && !"0" ? 1 : 2', 1),
+        ('"1" == 1', False),
+        ("[1] == [true]", False),
+        ("{ a = [1.0] } == { a = [1] }", True),
+        ('true ? 1 : "b"', "1"),
+        ('true ? null : "b"', None),
+        ("false ? 1 / 0 : 2", 2),
+        ("[1, 2][0]", 1),
+        ('[[1, 2]]["0"][2 - 1]', 2),
+        ("[1, 2].1", 2),
+        ("{ a-b = 1, if = 2 }.a-b", 1),
+        ('{ ("x${1}") : 3, "\\u0041" = 4 }["x1"] + { "\\u0041" = 4 }.A', 7),
+        ("{\n c = 1\n d = -2\n}.d", -2),
+        ('"x ${~ "a" ~} y"', "xay"),
+        ('"${"x" ~}${" y"} ${1\n}"', "x y 1"),
+        ("<<-END\n\t\tone\n  \ttwo\n\n  END", "one\n\ttwo\n\n"),
+        ("<<_É\none ${~ 1 ~}\n  _É two\n_É", "one1_É two\n"),
+        ("<<END\nEND", ""),
     ],
 )
 def test_constant_expressions_are_evaluated(expression, value):
     assert read(f"a = {expression}\nb = 1") == ({"a": value, "b": 1}, [])
+
+
+@pytest.mark.parametrize("name", ["Équipe", "हिन्दी", "研究-2", "_a", "in"])
+def test_a_bare_label_may_be_in_any_script(name):
+    problems = []
+    assert (read_blocks(f"org {name} {{}}", problems).blocks[0].labels, problems) == ((name,), [])
 
 
 def test_an_escape_does_not_swallow_the_next_attribute():
@@ -67,6 +97,20 @@ def test_an_escape_does_not_swallow_the_next_attribute():
         (r'a = "\ud800"', (1, 6), "unknown escape"),
         ('org "${1}" {}', (1, 5), "label cannot be a template"),
         ('org "a"\n{\n}', (2, 1), "belongs on the line"),
+        ('org "a" {\n  team "b" {}\n\norg "c" {\n}\n', (1, 9), "this { is never closed"),
+        ("a {\n  b {\n    c = 1\n", (2, 5), "this { is never closed"),
+        ("a = [1,\n", (1, 5), "this [ is never closed"),
+        ('a = ["x"\nb = 2', (2, 1), "a comma or a ] is missing"),
+        ('a = "one\nb = "two"', (1, 6), "no closing quote"),
+        ("a = 1\n/* why\nb = 2", (2, 1), "has no */"),
+        ("a = <<END\none\nEDN", (1, 5), "a last line with only that name"),
+        ("a = 1;", (1, 6), "nothing after it"),
+        ("org a\u2192b {}", (1, 6), "unexpected '\u2192'"),
+        ("a\u200b = 1", (1, 2), "unexpected '\\u200b'"),
+        ("a = [1][1]", (1, 8), 'no element "1"'),
+        ("a = [1][-1]", (1, 8), 'no element "-1"'),
+        ('a = "text".size', (1, 11), 'no element "size"'),
+        ("a = [1][*]", (1, 5), "only constants"),
         ("a = 1 / 0", (1, 5), "division by zero"),
         ("a = " + "9" * 8000, (1, 5), "out of range"),
         ('a = 1 + "b"', (1, 9), "expected a number"),
