@@ -85,6 +85,7 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
             read_body=request.read_body if endpoint else partial(_no_fields, request),
             arrived_at=arrived_at,
             tags=request.tags,
+            client=request.client,
             url_model=model,
         )
         await gateway.pipeline.run(caller, asked, sink)

@@ -1,6 +1,7 @@
 """Settings that are valid, but may not do what the operator hopes."""
 
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from llmflow.core.config.problems import Problem, suggestion
 from llmflow.core.config.schema import Config, Model
@@ -9,6 +10,12 @@ from llmflow.core.config.schema import Config, Model
 def warnings(config: Config) -> Iterator[Problem]:
     if config.store.kind == "memory":
         yield config.store.source.problem("kind", "warning: keys and usage are lost when the process ends")
+    if config.public_url and (path := urlsplit(config.public_url).path):
+        yield config.source.problem(
+            "public_url",
+            f"warning: public_url ends in {path}, but the console and single sign-on link to /console and "
+            "/admin at the root of the host; give the gateway its own host name, or proxy those too",
+        )
     for model in config.models.values():
         yield from _model_warnings(model, config)
     yield from _team_warnings(config)

@@ -102,7 +102,7 @@ def test_an_escape_does_not_swallow_the_next_attribute():
         ("a = [1,\n", (1, 5), "this [ is never closed"),
         ('a = ["x"\nb = 2', (2, 1), "a comma or a ] is missing"),
         ('a = "one\nb = "two"', (1, 6), "no closing quote"),
-        ("a = 1\n/* why\nb = 2", (2, 1), "has no */"),
+        ("a = 1\n/* why\nb = 2", (2, 2), "has no */"),
         ("a = <<END\none\nEDN", (1, 5), "a last line with only that name"),
         ("a = 1;", (1, 6), "nothing after it"),
         ("org a\u2192b {}", (1, 6), "unexpected '\u2192'"),
