@@ -15,6 +15,7 @@ from budgets.ledger import Ledger, retention
 from llmflow.core.config import Config, activate
 from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import JobRunner
+from llmflow.core.vault_token import TokenRenewal
 from proxy.auth.authenticator import Authenticator
 from proxy.declared.apply import MasterKeyWatch, apply
 from proxy.endpoints.rewriting.isolation import Isolation
@@ -25,6 +26,7 @@ from proxy.limits.budgets import Budgets
 from proxy.limits.estimates import TokenRates
 from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
+from proxy.pipeline import readiness
 from proxy.pipeline.ledger_metrics import LedgerMetrics
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.open_requests import OpenRequests
@@ -84,6 +86,7 @@ class Gateway:
         self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
         self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
         self.jobs.start(MasterKeyWatch().job, upkeep.job())
+        self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry))
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import httpx
 
+from budgets.alerts.webhook_formats import body_for
 from llmflow.core.config import Config
 from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.core.mail import MailNotSent, send_mail
@@ -24,13 +25,15 @@ async def post(content: dict[str, Any], config: Config) -> None:
         async with (
             client,
             asyncio.timeout(TIMEOUT_SECONDS),
-            client.stream("POST", config.alerts.webhook_url or "", json=content) as response,
+            client.stream(
+                "POST", config.alerts.webhook_url or "", json=body_for(config.alerts, content)
+            ) as response,
         ):
             if not response.is_success:
                 raise Undelivered(f"the webhook answered {response.status_code}")
     except SecretError as error:
         raise Undelivered(str(error)) from None
-    except (httpx.HTTPError, TimeoutError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, TimeoutError) as error:
         raise Undelivered(f"the webhook did not answer ({type(error).__name__})") from None
 
 

@@ -55,9 +55,70 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot read the budgets, and refuses requests"
 
+      - alert: LlmflowUnavailable
+        # Needs no requests, which a load balancer has stopped sending. An average, since it may flap.
+        expr: avg_over_time(llmflow_unavailable[2m]) > 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses new requests; its /healthz says why"
+
+      - alert: LlmflowRefusing
+        # The wait is longer than the window, so that one short burst is no alert.
+        expr: |
+          sum by (instance, reason) (rate(llmflow_denied_total{reason=~".+_unavailable|internal_error"}[5m])) > 0
+        for: 7m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} keeps answering {{ $labels.reason }}"
+
+      - alert: LlmflowRequestsFailing
+        # Clients' own mistakes and limits are left out, so that a flood of them hides nothing.
+        expr: |
+          sum by (model) (
+            rate(llmflow_requests_total{status=~"5.."}[5m]) or rate(llmflow_requests_total{outcome="partial"}[5m])
+          ) > 0.25 * sum by (model) (rate(llmflow_requests_total{status!~"4.."}[5m]))
+        for: 7m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over a quarter of the requests for {{ $labels.model }} fail"
+
+      - alert: LlmflowModelSilent
+        # For a quiet model, and for a hung server whose clients give up before the gateway does.
+        expr: |
+          sum by (model) (
+            increase(llmflow_requests_total{status=~"5.."}[1h]) or increase(llmflow_requests_total{outcome="aborted"}[1h])
+          ) >= 2
+          unless sum by (model) (increase(llmflow_requests_total{outcome="completed"}[1h])) > 0
+          unless sum by (model) (increase(llmflow_time_to_first_token_seconds_count[1h])) > 0
+          or sum by (model) (increase(llmflow_requests_total{outcome="aborted"}[10m])) >= 5
+          unless sum by (model) (increase(llmflow_requests_total{outcome="completed"}[10m])) > 0
+          unless sum by (model) (increase(llmflow_time_to_first_token_seconds_count[10m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} is being asked, and has answered nobody"
+
+      - alert: LlmflowVaultFailing
+        expr: increase(llmflow_vault_failures_total[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use Vault, and might not start again"
+
+      - alert: LlmflowVaultTokenEnding
+        # A token that is being renewed or replaced has moved its end during the last day.
+        expr: |
+          0 < llmflow_vault_token_expiry_time < time() + 7 * 86400
+          and llmflow_vault_token_expiry_time - llmflow_vault_token_expiry_time offset 1d < 600
+        labels: {severity: warning}
+        annotations:
+          summary: "The Vault token of {{ $labels.instance }} ends within a week"
+
       - alert: LlmflowDown
-        expr: up{job="llmflow"} == 0
+        # A target that service discovery has dropped has no `up` at all.
+        expr: up{job="llmflow"} == 0 or absent(up{job="llmflow"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} does not answer Prometheus"
+          summary: '{{ or $labels.instance "llmflow" }} does not answer Prometheus'

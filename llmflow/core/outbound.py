@@ -3,6 +3,7 @@
 import ssl
 import time
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -15,11 +16,25 @@ MAX_ANSWER_BYTES = 1024 * 1024
 class NoAnswer(Exception):
     """The message never quotes the server, whose answer could hold a secret."""
 
+    def __init__(self, message: str, *, may_pass: bool = False) -> None:
+        super().__init__(message)
+        # Whether another try could end otherwise.
+        self.may_pass = may_pass
+
 
 @cache
 def machine_trust() -> ssl.SSLContext:
     """Trusts the machine's certificate authorities, which unlike httpx's include an institution's own."""
     return ssl.create_default_context()
+
+
+def trust_in(ca_file: Path | None) -> ssl.SSLContext:
+    """Trusts the authorities in that file alone, or else the machine's. Raises ValueError."""
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else machine_trust()
+    except OSError as error:
+        cause = "it holds no certificate in PEM form" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ValueError(f"cannot use ca_file {ca_file}: {cause}") from None
 
 
 def call_json(
@@ -45,9 +60,10 @@ def fetch(
         ):
             return response.status_code, _read(response)
     except httpx.ConnectError as error:
-        raise NoAnswer(f"cannot reach {url}: {error}") from None
+        raise NoAnswer(f"cannot reach {url}: {error}", may_pass="CERTIFICATE" not in str(error)) from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise NoAnswer(f"no answer from {url}: {type(error).__name__}") from None
+        may_pass = isinstance(error, httpx.TransportError)
+        raise NoAnswer(f"no answer from {url}: {type(error).__name__}", may_pass=may_pass) from None
 
 
 def _read(response: httpx.Response) -> bytes:

@@ -3,12 +3,20 @@
 from collections.abc import Iterator
 
 from llmflow.core.config import Config
-from llmflow.doctor.dependencies import check_database, check_identity, check_secrets
+from llmflow.doctor.dependencies import check_database, check_identity, check_mail, check_secrets, check_vault
 from llmflow.doctor.engines import check_engines
 from llmflow.doctor.findings import Finding
 from llmflow.doctor.redis import check_redis
 
 
 def examine(config: Config) -> Iterator[Finding]:
-    for check in (check_secrets, check_database, check_redis, check_identity, check_engines):
+    for check in (
+        check_secrets,
+        check_vault,
+        check_database,
+        check_redis,
+        check_mail,
+        check_identity,
+        check_engines,
+    ):
         yield from check(config)

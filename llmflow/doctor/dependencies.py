@@ -1,7 +1,8 @@
-"""Checks the secrets, the database and the identity provider."""
+"""Checks the secrets, Vault's token, the database, the mail relay and the identity provider."""
 
 import os
 from collections.abc import Iterator
+from datetime import timedelta
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connection
@@ -9,10 +10,10 @@ from django.db import Error, connection
 from accounts import audit
 from accounts.identity import provider
 from accounts.identity.verification import signing_keys
-from llmflow.core import secret_key
-from llmflow.core.config import Config
+from llmflow.core import mail, secret_key
+from llmflow.core.config import Config, vault
 from llmflow.core.config.secret_checks import secret_problems
-from llmflow.core.config.secrets import SecretError
+from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.core.db import settings as db_settings
 from llmflow.core.db.connections import is_yet_to_be_created, using_database
 from llmflow.core.db.faults import cause_of, full_disk
@@ -28,6 +29,26 @@ def check_secrets(config: Config) -> Iterator[Finding]:
         yield Finding(Verdict.FAILED, "secrets", f"{problem.describe(config.path)}; correct it or its path")
     if not problems:
         yield Finding(Verdict.OK, "secrets", "all can be read")
+
+
+def check_vault(config: Config) -> Iterator[Finding]:
+    if not config.vault:
+        return
+    try:
+        lifetime = vault.look_up_token(config.vault, read_token(config.vault.token_file, config))
+    except (vault.VaultError, SecretError) as error:
+        message = f"the token cannot be renewed: {error}; it needs the policy `default`"
+        yield Finding(Verdict.WARNING, "vault", message)
+        return
+    left = f"the token has {timedelta(seconds=lifetime.seconds_left)} left"
+    if not lifetime.seconds_left:
+        yield Finding(Verdict.OK, "vault", "the token never ends")
+    elif lifetime.is_renewable and lifetime.is_periodic:
+        yield Finding(Verdict.OK, "vault", f"{left}, and `serve` keeps renewing it")
+    else:
+        renewal = "`serve` renews it only up to its maximum" if lifetime.is_renewable else "cannot be renewed"
+        fix = "unless an agent replaces it, make one with `vault token create -orphan -period=768h`"
+        yield Finding(Verdict.WARNING, "vault", f"{left}, and {renewal}; {fix}")
 
 
 def check_database(config: Config) -> Iterator[Finding]:
@@ -72,17 +93,31 @@ def _try_database(config: Config) -> Iterator[Finding]:
     yield Finding(Verdict.OK, "secret key", "the database accepts it")
 
 
+def check_mail(config: Config) -> Iterator[Finding]:
+    if not (smtp := config.alerts.smtp):
+        return
+    try:
+        with mail.connected(smtp, config):
+            finding = Finding(Verdict.OK, "mail", f"{smtp.server} is ready for a message; none was sent")
+    except mail.MailNotSent as error:
+        finding = Finding(Verdict.FAILED, "mail", f"{error}; check alerts.smtp")
+    yield finding
+
+
 def check_identity(config: Config) -> Iterator[Finding]:
     if config.jwt:
         yield _try_provider("jwt", config.jwt.issuer, config.jwt.jwks_url)
     if config.sso:
-        yield _try_provider("sso", config.sso.issuer, None)
+        yield _try_provider("sso", config.sso.issuer, config.sso.jwks_url)
         yield Finding(Verdict.UNCHECKED, "sso", "the client's secret and redirect URL; sign in to try them")
 
 
 def _try_provider(subject: str, issuer: str, keys_url: str | None) -> Finding:
     try:
-        keys_url = keys_url or provider.discover(issuer).jwks_uri
+        # Signing in needs discovery, wherever the keys are.
+        if subject == "sso" or not keys_url:
+            discovered = provider.discover(issuer)
+            keys_url = keys_url or discovered.jwks_uri
         keys = signing_keys(provider.call("GET", keys_url))
     except provider.ProviderError as error:
         return Finding(Verdict.FAILED, subject, f"{error}; check issuer and the network")

@@ -108,3 +108,106 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: llmflow, instance: c}
             exp_annotations: {summary: c does not answer Prometheus}
+
+  - name: a target that has left service discovery is down
+    interval: 1m
+    input_series:
+      - {series: 'up{job="llmflow", instance="a"}', values: 1 1 stale}
+    alert_rule_test:
+      - {alertname: LlmflowDown, eval_time: 1m}
+      - alertname: LlmflowDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: llmflow}
+            exp_annotations: {summary: llmflow does not answer Prometheus}
+
+  - name: a replica that refuses everything is reported though no request reaches it, and a blink is not
+    interval: 30s
+    input_series:
+      - {series: 'llmflow_unavailable{instance="aside"}', values: 0 1x10}
+      - {series: 'llmflow_unavailable{instance="blinked"}', values: 0 0 0 0 1 0x6}
+    alert_rule_test:
+      - alertname: LlmflowUnavailable
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: aside}
+            exp_annotations: {summary: aside refuses new requests; its /healthz says why}
+
+  - name: the gateway's own lasting 503s are reported, and neither a burst nor a client's limit
+    interval: 1m
+    input_series:
+      - {series: 'llmflow_denied_total{instance="a", reason="redis_unavailable"}', values: 0+60x50}
+      - {series: 'llmflow_denied_total{instance="b", reason="accounting_unavailable"}', values: 0+1x50}
+      - {series: 'llmflow_denied_total{instance="c", reason="redis_unavailable"}', values: 0x5 900x45}
+      - {series: 'llmflow_denied_total{instance="c", reason="rate_limit_exceeded"}', values: 0+900x50}
+    alert_rule_test:
+      - alertname: LlmflowRefusing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, reason: redis_unavailable}
+            exp_annotations: {summary: a keeps answering redis_unavailable}
+          - exp_labels: {severity: critical, instance: b, reason: accounting_unavailable}
+            exp_annotations: {summary: b keeps answering accounting_unavailable}
+
+  - name: a model whose requests fail is reported beside busier ones, and under a flood of refusals
+    interval: 1m
+    input_series:
+      - {series: 'llmflow_requests_total{model="hung", outcome="failed", status="504"}', values: 0+2x50}
+      - {series: 'llmflow_requests_total{model="hung", outcome="refused", status="429"}', values: 0+900x50}
+      - {series: 'llmflow_requests_total{model="cut", outcome="partial", status="502"}', values: 0+5x50}
+      - {series: 'llmflow_requests_total{model="cut", outcome="completed", status="200"}', values: 0+5x50}
+      - {series: 'llmflow_requests_total{model="well", outcome="failed", status="502"}', values: 0+9x50}
+      - {series: 'llmflow_requests_total{model="well", outcome="completed", status="200"}', values: 0+900x50}
+    alert_rule_test:
+      - alertname: LlmflowRequestsFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: hung}
+            exp_annotations: {summary: Over a quarter of the requests for hung fail}
+          - exp_labels: {severity: critical, model: cut}
+            exp_annotations: {summary: Over a quarter of the requests for cut fail}
+
+  - name: a model that answers nobody is reported, though it is seldom asked or its clients leave first
+    interval: 5m
+    input_series:
+      - {series: 'llmflow_requests_total{model="quiet", outcome="failed", status="504"}', values: 0 0 1 1 2 2 3}
+      - {series: 'llmflow_requests_total{model="left", outcome="aborted", status="499"}', values: 0+20x6}
+      - {series: 'llmflow_requests_total{model="left", outcome="completed", status="200"}', values: 0 50x5}
+      - {series: 'llmflow_requests_total{model="stopped", outcome="aborted", status="499"}', values: 0+20x6}
+      - {series: 'llmflow_time_to_first_token_seconds_count{model="stopped"}', values: 0+20x6}
+      - {series: 'llmflow_requests_total{model="idle", outcome="completed", status="200"}', values: 7x6}
+      - {series: 'llmflow_requests_total{model="idle", outcome="failed", status="502"}', values: 0 0 1x4}
+    alert_rule_test:
+      - alertname: LlmflowModelSilent
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: quiet}
+            exp_annotations: {summary: "quiet is being asked, and has answered nobody"}
+          - exp_labels: {severity: critical, model: left}
+            exp_annotations: {summary: "left is being asked, and has answered nobody"}
+
+  - name: lasting failures of Vault are reported, and one is not
+    interval: 1m
+    input_series:
+      - {series: 'llmflow_vault_failures_total{instance="refused"}', values: 0+6x20}
+      - {series: 'llmflow_vault_failures_total{instance="once"}', values: 0 0 1x18}
+    alert_rule_test:
+      - alertname: LlmflowVaultFailing
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: refused}
+            exp_annotations: {summary: "refused cannot use Vault, and might not start again"}
+
+  - name: a token is reported when its end is near and has stopped moving
+    interval: 1h
+    input_series:
+      - {series: 'llmflow_vault_token_expiry_time{instance="ending"}', values: 500000x25}
+      - {series: 'llmflow_vault_token_expiry_time{instance="renewed"}', values: 7200+3600x25}
+      - {series: 'llmflow_vault_token_expiry_time{instance="young"}', values: 2764800x25}
+      - {series: 'llmflow_vault_token_expiry_time{instance="endless"}', values: 0x25}
+    alert_rule_test:
+      - alertname: LlmflowVaultTokenEnding
+        eval_time: 25h
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ending}
+            exp_annotations: {summary: The Vault token of ending ends within a week}

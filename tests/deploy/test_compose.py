@@ -64,3 +64,9 @@ def test_secrets_are_private_and_made_once(folder):
     output(folder / "make-secrets")
     assert (folder / "secrets/engine.key").read_text() == "the operator's"
     assert (folder / "secrets").stat().st_mode & 0o077 == 0
+
+
+def test_no_advised_command_makes_docker_mark_the_gateway_as_stopped():
+    for page in (DEPLOY.parent / "docs/deploy.md", DEPLOY / "compose/config/gateway.hcl"):
+        assert "docker compose exec gateway sh -c 'kill -HUP 1'" in page.read_text()
+        assert "docker compose kill --signal" not in page.read_text()

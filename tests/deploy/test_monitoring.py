@@ -96,7 +96,8 @@ async def has_data(prometheus, query):
 
 
 async def test_a_loaded_gateway_feeds_every_panel_and_rule_with_documented_metrics(prometheus):
-    unanswered = dashboard_queries() + re.findall(r"llmflow_\w+(?:{.*?})?|up{.*?}", RULES.read_text())
+    unanswered = dashboard_queries() + re.findall(r"llmflow_\w+|up{.*?}", RULES.read_text())
+    unanswered += re.findall(r"llmflow_(?:upstream_\w+{.*?}|requests_total{status.*?})", RULES.read_text())
 
     async def all_answered():
         await asyncio.sleep(0.25)

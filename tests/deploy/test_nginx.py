@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import json
+import re
 import ssl
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
 from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from tests.deploy.programs import adapted, output, program
 from tests.support.clock import eventually
@@ -34,7 +36,7 @@ master_process off;
 pid nginx.pid;
 # At this level it says when it uses a temporary file.
 error_log stderr warn;
-events {}
+include advised.conf;
 http {
     client_body_temp_path body;
     proxy_temp_path proxy;
@@ -64,6 +66,8 @@ def nginx(folder, gateway_port, plain_port, tls_port, further_changes=()):
         **dict(further_changes),
     }
     (folder / "site.conf").write_text(adapted("nginx.conf", changes))
+    advised = re.findall(r"^#     (.*)", (folder / "site.conf").read_text(), re.MULTILINE)
+    (folder / "advised.conf").write_text("\n".join(advised))
     (folder / "nginx.conf").write_text(MAIN)
     log = folder / "nginx.log"
     with running([program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"], log) as process:
@@ -117,6 +121,27 @@ def curl(site, *options):
 
 def saying(text):
     return CHAT | {"messages": [{"role": "user", "content": text}]}
+
+
+@pytest.mark.long
+async def test_one_worker_with_the_advised_settings_drops_none_of_500_requests_at_once(tmp_path):
+    arrived, everyone, tls_port = [], asyncio.Event(), free_port()
+
+    async def hold(request):
+        if request.path != "/healthz":
+            arrived.append(request)
+            if len(arrived) == 500:
+                everyone.set()
+            await everyone.wait()
+        return web.Response()
+
+    async with RawTestServer(hold, host="127.0.0.1") as gateway:
+        with contextlib.ExitStack() as stack:
+            await asyncio.to_thread(stack.enter_context, nginx(tmp_path, gateway.port, free_port(), tls_port))
+            connector, timeout = aiohttp.TCPConnector(ssl=False, limit=0), aiohttp.ClientTimeout(total=60)
+            async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
+                sent = (client.get(f"https://127.0.0.1:{tls_port}/") for _ in range(500))
+                assert {response.status for response in await asyncio.gather(*sent)} == {200}
 
 
 async def test_a_token_arrives_before_the_next_is_made(client, engine):

@@ -1,4 +1,4 @@
-# The gateway of compose.yaml. After a change: docker compose kill --signal HUP gateway
+# The gateway of compose.yaml. After a change: docker compose exec gateway sh -c 'kill -HUP 1'
 
 listen          = "0.0.0.0:8080"
 public_url      = "https://llm.example"

@@ -10,6 +10,7 @@ from llmflow.core.config.schema import Config, Scim
 from llmflow.core.config.secret_references import SecretReference
 from llmflow.core.config.secrets import SecretError, read_secret, read_secret_bytes, read_token
 from llmflow.core.config.sections import Section
+from llmflow.core.outbound import trust_in
 
 MIN_KEY_BYTES = 32
 
@@ -23,6 +24,11 @@ _ADDRESSES = {"dsn_file": connection_parameters, "url_file": connection_options}
 
 def secret_problems(config: Config) -> Iterator[Problem]:
     for section in config.walk():
+        if ca_file := getattr(section, "ca_file", None):
+            try:
+                trust_in(ca_file)
+            except ValueError as error:
+                yield section.source.problem("ca_file", str(error))
         for declared in fields(section):
             if isinstance(reference := getattr(section, declared.name), SecretReference):
                 try:

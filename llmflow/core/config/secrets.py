@@ -6,6 +6,8 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from prometheus_client import Counter
+
 from llmflow.core import files
 from llmflow.core.config import vault
 from llmflow.core.config.schema import Config
@@ -16,6 +18,7 @@ from llmflow.core.config.vault_cache import VaultCache
 MAX_SECRET_BYTES = 64 * 1024
 
 vault_cache = VaultCache()
+_vault_failures = Counter("llmflow_vault_failures", "Reads and writes of secrets that failed")
 
 
 class SecretError(Exception):
@@ -58,6 +61,7 @@ def write_secret(reference: VaultReference, secret: str, config: Config) -> None
     try:
         vault.write_field(settings, _vault_token(settings, config), reference, secret)
     except vault.VaultError as error:
+        _vault_failures.inc()
         raise SecretError(f"cannot write {reference}: {error}") from None
 
 
@@ -72,6 +76,7 @@ def _read_file(reference: FileReference) -> bytes:
 def _read_vault(reference: VaultReference, config: Config) -> bytes:
     settings = _vault_of(reference, config)
 
+    @_vault_failures.count_exceptions()
     def fetch() -> str:
         return vault.read_field(settings, _vault_token(settings, config), reference)
 

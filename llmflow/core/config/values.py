@@ -240,7 +240,7 @@ def engine_url(value: object) -> str:
 def secure_url(value: object) -> str:
     """An https URL, kept exactly as written. Plain http is for a server on this machine."""
     parts = _split_url(value)
-    if parts.scheme != "https" and not _is_loopback(parts.hostname or ""):
+    if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
         raise ValueError("must be an https:// URL (http:// is accepted for loopback only)")
     return text(value)
 
@@ -253,8 +253,8 @@ def origin(value: object) -> str:
     return root
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower().rstrip(".") == "localhost"

@@ -37,10 +37,12 @@ class VaultCache:
         entry = self._entries.setdefault(name, _Entry())
         if not self._is_fresh(entry):
             # `serve` reads every secret before it listens, so no first read happens on its loop.
-            if entry.fresh_until is None or not _on_event_loop():
+            if entry.fresh_until is not None and _on_event_loop():
+                if not entry.refreshing.locked():
+                    threading.Thread(target=self._refresh, args=(entry, fetch, ttl), daemon=True).start()
+            elif entry.value is None or not entry.refreshing.locked():
+                # While Vault is slow, one thread waits for it and the others go on with the last value.
                 self._refresh(entry, fetch, ttl)
-            elif not entry.refreshing.locked():
-                threading.Thread(target=self._refresh, args=(entry, fetch, ttl), daemon=True).start()
         if (value := entry.value) is None:
             raise VaultError(entry.problem)
         return value

@@ -66,6 +66,8 @@ class Smtp(Section):
     to: tuple[str, ...] = attribute(_recipients)
     username: str | None = attribute(values.text, None)
     password_file: SecretReference | None = attribute(secret, None)
+    tls: str = attribute(values.one_of("auto", "starttls", "implicit"), "auto")
+    ca_file: Path | None = attribute(values.path, None)
 
     def check(self) -> Iterator[Problem]:
         if ("username" in self.source.attributes) != ("password_file" in self.source.attributes):
@@ -75,5 +77,6 @@ class Smtp(Section):
 @dataclass(frozen=True, kw_only=True)
 class Alerts(Section):
     webhook_url: str | None = attribute(values.url, None)
+    webhook_format: str | None = attribute(values.one_of("json", "teams", "text", "discord"), None)
     webhook_token_file: SecretReference | None = attribute(secret, None)
     smtp: Smtp | None = optional_block(Smtp)
