@@ -8,7 +8,7 @@ from functools import partial
 
 from llmflow.core.config.schema import Model
 from proxy.endpoints import fields
-from proxy.endpoints.prepared import Body, context_of
+from proxy.endpoints.prepared import Body, Work, context_of
 from proxy.endpoints.rewriting.parsing import encode
 from proxy.errors import invalid
 
@@ -99,8 +99,11 @@ BOUNDS: dict[str, Callable[[Body, str, Model], None]] = {
     ),
 }  # fmt: skip
 _BOUNDED = frozenset(BOUNDS)
+# No bound helps here: short stop strings can begin with every letter, and some tokens have no text.
+_HIDING = frozenset({"stop", "stop_sequences", "logit_bias", "allowed_token_ids", "grammar"})
 
 
-def apply_bounds(body: Body, model: Model) -> None:
+def apply_bounds(body: Body, model: Model, work: Work) -> None:
     for field in _BOUNDED.intersection(body):
         BOUNDS[field](body, field, model)
+        work.may_hide_output |= field in _HIDING and bool(body[field])

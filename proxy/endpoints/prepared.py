@@ -52,6 +52,8 @@ class Work:
     added_limit: str = ""
     # Whether it has a form that `proxy.endpoints.rewriting.llamacpp` has to rewrite or refuse.
     is_beyond_llamacpp: bool = False
+    # Whether the client has a way to keep its stream silent while the engine generates.
+    may_hide_output: bool = False
     stream: bool = False
     # What the client itself asked to see of the counts that the gateway always asks for.
     wants_usage: bool = False

@@ -11,6 +11,7 @@ from proxy.endpoints.event_meter import EventMeter
 from proxy.endpoints.meter import openai_tokens
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.endpoints.response_stream import RESPONSES, ResponseStream
+from proxy.endpoints.rewriting.llamacpp import is_sealed_reasoning
 from proxy.engines.failures import broken_answer, from_error_event
 from proxy.errors import invalid
 
@@ -83,9 +84,11 @@ class Responses(Endpoint):
         _require_stateless(body)
         if not isinstance(body.get("input"), str | list):
             raise invalid("input", '"input" is required, as a string or a list of items.')
-        for item in body["input"] if isinstance(body["input"], list) else ():
-            if isinstance(item, dict):
-                _normalise_item(item)
+        items = (
+            [item for item in body["input"] if isinstance(item, dict)] if type(body["input"]) is list else []
+        )
+        for item in items:
+            _normalise_item(item)
         tools.remove_hosted_tools(body)
         tools.normalise_choice(body)
         is_stated = "max_output_tokens" in body
@@ -95,7 +98,8 @@ class Responses(Endpoint):
             max_tokens=limit,
             added_limit="max_output_tokens" if limit and not is_stated else "",
             is_beyond_llamacpp=isinstance(body.get("tool_choice"), dict)
-            or "format" in fields.options(body, "text"),
+            or "format" in fields.options(body, "text")
+            or any(map(is_sealed_reasoning, items)),
             stream=fields.flag(body, "stream"),
         )
 

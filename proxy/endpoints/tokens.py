@@ -13,9 +13,8 @@ from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.errors import invalid
 
-# These calls are free, and an engine builds an answer many times their size.
+# The call is free, and an engine builds an answer many times its size.
 MAX_CHARACTERS = 2 * 1024 * 1024
-MAX_TOKENS = 1024 * 1024
 
 
 class TokensMeter(FreeMeter):
@@ -68,8 +67,6 @@ class Detokenize(Endpoint):
         tokens = body.get("tokens")
         if not isinstance(tokens, list) or not all(map(_is_token, tokens)):
             raise invalid("tokens", '"tokens" is required, as a list of token IDs.')
-        if len(tokens) > MAX_TOKENS:
-            raise invalid("tokens", f'"tokens" may hold {MAX_TOKENS} IDs. Send less at once.')
         return Work(free=True)
 
 

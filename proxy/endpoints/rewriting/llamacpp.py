@@ -15,7 +15,19 @@ def fit_to_llamacpp(body: Body, endpoint: str) -> None:
                 raise invalid(field, f'This model runs on llama.cpp, which has no "{field}". Leave it out.')
     if isinstance(choice := body.get("tool_choice"), dict):
         _fit_tool_choice(body, choice, endpoint)
-    if endpoint == "responses" and isinstance(wanted := fields.options(body, "text").get("format"), dict):
+    if endpoint == "responses":
+        _fit_response(body)
+
+
+def is_sealed_reasoning(item: object) -> bool:
+    """Clients send earlier reasoning back as a summary or in cipher, which llama.cpp refuses."""
+    return isinstance(item, dict) and item.get("type") == "reasoning" and not item.get("content")
+
+
+def _fit_response(body: Body) -> None:
+    if isinstance(body["input"], list):
+        body["input"] = [item for item in body["input"] if not is_sealed_reasoning(item)]
+    if isinstance(wanted := fields.options(body, "text").get("format"), dict):
         has_schema = wanted.get("type") == "json_schema"
         body["response_format"] = {"type": "json_schema", "json_schema": wanted} if has_schema else wanted
 

@@ -64,7 +64,7 @@ def prepare(
     body["model"] = model.served_name
     work = endpoint.normalise(body, model)
     if work.generates:
-        apply_bounds(body, model)
+        apply_bounds(body, model, work)
     if "chat_template_kwargs" in body:
         for option in _TOKENIZER_OPTIONS:
             fields.options(body, "chat_template_kwargs").pop(option, None)

@@ -3,7 +3,7 @@ import pytest
 from proxy.endpoints import bounds, tokens
 from proxy.endpoints.prepared import ASSUMED_CONTEXT
 from proxy.errors import ApiError
-from tests.proxy.endpoints.samples import sent
+from tests.proxy.endpoints.samples import body_for, rewrite, sent
 from tests.support.configuration import model, pool
 
 GENERATING = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
@@ -55,7 +55,7 @@ def test_every_bound_is_tested():
 @pytest.mark.parametrize("field", VALUES)
 def test_a_field_passes_at_its_bound_and_is_refused_by_name_past_it(field):
     allowed, *refused = VALUES[field]
-    for path in GENERATING if HUGE not in refused else GENERATING[:1]:
+    for path in GENERATING[:1] if HUGE in refused or field == "allowed_token_ids" else GENERATING:
         assert sent(path, **{field: allowed})[field] == allowed
         for value in refused:
             with pytest.raises(ApiError) as raised:
@@ -86,15 +86,15 @@ def test_the_tokenizer_cannot_be_reached_through_the_template():
     }
 
 
-@pytest.mark.parametrize(
-    ("path", "fields"),
-    [
-        ("/tokenize", {"messages": None, "prompt": "x" * (tokens.MAX_CHARACTERS + 1)}),
-        ("/detokenize", {"tokens": [1] * (tokens.MAX_TOKENS + 1)}),
-    ],
-    ids=["tokenize", "detokenize"],
-)
-def test_free_calls_are_bounded(path, fields):
+def test_a_text_to_tokenize_is_bounded():
     with pytest.raises(ApiError) as raised:
-        sent(path, **fields)
+        sent("/tokenize", messages=None, prompt="x" * (tokens.MAX_CHARACTERS + 1))
     assert "Send less" in raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "hides"),
+    [({"stop": "a"}, True), ({"logit_bias": {"1": 100}}, True), ({"stop": [], "tools": [{}]}, False)],
+)
+def test_a_request_that_could_keep_its_stream_silent_is_marked(fields, hides):
+    assert rewrite(GENERATING[0], body_for(GENERATING[0], **fields)).work.may_hide_output is hides

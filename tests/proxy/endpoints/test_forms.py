@@ -10,6 +10,7 @@ from tests.support.engine import error
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 NESTED = [{"type": "function", "function": {"name": name}} for name in "ab"]
+SAID = {"role": "user", "content": "Hi"}
 FLAT = [{"type": "function", "name": name} for name in "ab"]
 
 
@@ -89,6 +90,7 @@ def test_what_no_engine_would_obey_is_refused_by_name(path, fields, cause):
             {"text": {"format": {"type": "json_object"}}},
             {"response_format": {"type": "json_object"}},
         ),
+        (RESPONSES, {"input": [{"type": "reasoning", "summary": []}, SAID]}, {"input": [SAID]}),
         (TEXT, {"best_of": 1, "suffix": "", "echo": False}, {"best_of": None, "suffix": None}),
     ],
 )
