@@ -80,7 +80,7 @@ class Gateway:
             # Last, so that this replica joins the others with what it has read from the ledger.
             self._broadcasts.start()
             await self.redis.start()
-        self.cluster.start_health_checks(self.config.health.interval)
+        self.cluster.start_health_checks()
         self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
         self.jobs.start(self.unrecorded.job, memory.job())
         self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
@@ -95,7 +95,7 @@ class Gateway:
         if names.renames != self.budgets.names.renames:
             await self.budgets.refresh()
         self._configure(activate(config), *secrets)
-        self.cluster.start_health_checks(config.health.interval)
+        self.cluster.start_health_checks()
 
     def problem(self) -> str | None:
         """Why new requests are being refused, if they are. A load balancer should then send none here."""

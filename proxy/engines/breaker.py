@@ -1,4 +1,4 @@
-"""Whether a server may be given work, going by its health checks and by how real requests fare."""
+"""Whether a server may be given work, and if not, why. `health.py` gathers the evidence."""
 
 import enum
 
@@ -12,42 +12,63 @@ class State(enum.StrEnum):
     TRIAL = "trial"
 
 
+class Cause(enum.Enum):
+    DOWN = "it cannot be reached, or fails its health checks"
+    FAILING = "it passes its health checks, and fails requests"
+    STALLED = "it passes its health checks, and answers nothing"
+    WRONG_MODEL = "it does not serve the model that it is listed for"
+
+
 class Breaker:
     """Checks and requests are counted apart: an engine that has stalled still passes its health check."""
 
     def __init__(self, health: Health) -> None:
         self.state = State.CLOSED
-        self._failed_checks = self._failed_requests = 0
+        self.cause: Cause | None = None
+        self._failed_checks = self._failed_connections = 0
         self._open_until = 0.0
         self.configure(health)
 
     def configure(self, health: Health) -> None:
         self._threshold, self._cooldown = health.failure_threshold, health.cooldown
 
+    @property
+    def awaits_probe(self) -> bool:
+        """Whether it opened for a fault that a health check cannot see."""
+        return self.cause in (Cause.FAILING, Cause.STALLED)
+
     def check_failed(self) -> None:
         self._failed_checks += 1
-        if self._failed_checks >= self._threshold or self.state is State.TRIAL:
-            self.state = State.OPEN
+        # It may be restarting, and is then no longer the server that failed.
+        self._open_until = 0.0
+        self._open_if_down(self._failed_checks)
 
-    def check_passed(self, now: float) -> None:
-        if self.state is State.OPEN and self._failed_checks:
-            # An outage that the checks could see is over when they pass. A trial would only keep a
-            # restarted engine idle for the length of one answer.
-            self.state = State.CLOSED
-        elif self.state is State.OPEN and now >= self._open_until:
-            self.state = State.TRIAL
-        self._failed_checks = 0
+    def connection_failed(self) -> None:
+        self._failed_connections += 1
+        self._open_if_down(self._failed_connections)
 
-    def request_failed(self, now: float) -> None:
-        self._failed_requests += 1
-        if self.state is State.TRIAL or (
-            self.state is State.CLOSED and self._failed_requests >= self._threshold
-        ):
-            self.state, self._open_until = State.OPEN, now + self._cooldown
+    def check_passed(self) -> None:
+        self._failed_checks = self._failed_connections = 0
+        if self.cause is Cause.DOWN:
+            self.close()
 
     def request_succeeded(self, *, was_trial: bool) -> None:
+        self._failed_connections = 0
         # A request that began before the trouble says nothing about the server as it is now.
         if was_trial and self.state is State.TRIAL:
-            self.state = State.CLOSED
-        if self.state is State.CLOSED:
-            self._failed_requests = 0
+            self.close()
+
+    def open(self, cause: Cause, now: float) -> None:
+        self.state, self.cause, self._open_until = State.OPEN, cause, now + self._cooldown
+
+    def try_after_cooldown(self, now: float) -> None:
+        """For a server that takes none of the gateway's probes, so that only a request can tell."""
+        if self.awaits_probe and now >= self._open_until:
+            self.state = State.TRIAL
+
+    def close(self) -> None:
+        self.state, self.cause = State.CLOSED, None
+
+    def _open_if_down(self, failures: int) -> None:
+        if self.state is State.TRIAL or (self.state is State.CLOSED and failures >= self._threshold):
+            self.state, self.cause = State.OPEN, Cause.DOWN

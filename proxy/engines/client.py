@@ -6,6 +6,8 @@ them all, and costs about a third of a request's CPU time.
 
 import asyncio
 import contextlib
+import errno
+import socket
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +25,16 @@ KEEPALIVE_SECONDS = 4
 # A longer page is cut short. llama.cpp's /props holds a whole chat template.
 MAX_PAGE_BYTES = 1 << 20
 
+# Out of descriptors, memory or local ports.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+
 
 class NotConnected(OSError):
     """The request cannot have reached the server."""
+
+
+class OwnShortage(OSError):
+    """The gateway lacks what a connection takes, which says nothing about the server."""
 
 
 class EngineClient:
@@ -47,8 +56,8 @@ class EngineClient:
     def set_limits(self, limits: Limits) -> None:
         self._connect_timeout = limits.upstream_connect_timeout
 
-    async def send(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
-        """Returns with the headers of the answer, which the caller must close.
+    async def start(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
+        """Returns once the request is on its way. The caller must close the response.
 
         Nothing is escaped here: the path and the headers are the gateway's own, and hold no line break.
         """
@@ -56,8 +65,17 @@ class EngineClient:
         length = f"content-length: {len(body)}\r\n" if body else ""
         head = f"{method} {self._root}{path} HTTP/1.1\r\nhost: {self._authority}\r\n{length}{fields}\r\n"
         connection = self._take_idle() or await self._connect()
-        connection.transport.writelines([head.encode(), body])
         response = Response(connection, self._keep)
+        if connection.transport.is_closing():
+            # A server can hang up before this task has woken to its connection.
+            response.end_of_input(cleanly=False)
+        else:
+            connection.transport.writelines([head.encode(), body])
+        return response
+
+    async def send(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
+        """Like `start`, but returns with the headers of the answer."""
+        response = await self.start(method, path, headers, body)
         try:
             await response.wait_for_headers()
         except BaseException:
@@ -65,7 +83,7 @@ class EngineClient:
             raise
         return response
 
-    async def ask(
+    async def fetch(
         self,
         path: str,
         key: str | None,
@@ -73,8 +91,8 @@ class EngineClient:
         *,
         request_id: str = "",
         max_bytes: int = MAX_PAGE_BYTES,
-    ) -> tuple[int, Any]:
-        """The gateway's own GET or, with a body, POST. Returns the status, and the JSON or None."""
+    ) -> tuple[int, bytes]:
+        """The gateway's own GET or, with a body, POST. Returns the status and the page."""
         page = bytearray()
 
         def append(piece: bytes) -> bool:
@@ -88,10 +106,15 @@ class EngineClient:
         method, sent = ("GET", b"") if body is None else ("POST", orjson.dumps(body))
         with contextlib.closing(await self.send(method, path, headers, sent)) as response:
             await response.pass_body_to(append)
+        return response.status_code, bytes(page)
+
+    async def ask(self, path: str, key: str | None, body: object = None, **options: Any) -> tuple[int, Any]:
+        """Like `fetch`, but gives the page's JSON, or None."""
+        status, page = await self.fetch(path, key, body, **options)
         try:
-            return response.status_code, orjson.loads(page)
+            return status, orjson.loads(page)
         except orjson.JSONDecodeError:
-            return response.status_code, None
+            return status, None
 
     def close(self) -> None:
         while self._idle:
@@ -119,7 +142,21 @@ class EngineClient:
             async with asyncio.timeout(self._connect_timeout):
                 return (await loop.create_connection(protocol, self._host, self._port, ssl=self._tls))[1]
         except (OSError, UnicodeError) as error:
+            if self._is_own_shortage(error):
+                raise OwnShortage(f"the gateway is short of connections ({error})") from None
             raise NotConnected(str(error)) from error
+
+    def _is_own_shortage(self, error: Exception) -> bool:
+        number = getattr(error, "errno", None)
+        # To an IPv6 address, this one also means that the machine has no IPv6.
+        if number in _SHORTAGES and not (number == errno.EADDRNOTAVAIL and ":" in self._host):
+            return True
+        # A look-up of the name hides the cause, and so does a name with several addresses.
+        try:
+            socket.socket().close()
+        except OSError:
+            return True
+        return False
 
 
 @dataclass(frozen=True)
@@ -131,13 +168,16 @@ class UpstreamClient:
     key: str | None
 
     async def post(self, path: str, body: bytes, priority: int, request_id: str) -> Response:
+        """Returns before the headers, so that the body need not be kept while the engine works."""
         # Built from nothing: no header of the client's reaches an engine.
         headers = {
             "content-type": "application/json",
             "x-vllm-priority": str(priority),
             "x-request-id": request_id,
         }
-        return await self.client.send("POST" if body else "GET", path, headers | _credentials(self.key), body)
+        return await self.client.start(
+            "POST" if body else "GET", path, headers | _credentials(self.key), body
+        )
 
 
 def _credentials(key: str | None) -> dict[str, str]:

@@ -38,6 +38,8 @@ class Cluster:
         # Kept after their server has left the catalogue, since a stream may still be running on one.
         self._clients: dict[str, EngineClient] = {}
         self._health_checks: list[Job] = []
+        # The served names in the catalogue that some server has been seen to list.
+        self._real_names: set[str] = set()
 
     def configure(self, catalogue: Catalogue, keys: EngineKeys, config: Config) -> None:
         self._catalogue, self._keys, self._config = catalogue, keys, config
@@ -45,10 +47,12 @@ class Cluster:
         self.servers = {url: self._server(entry, config) for url, entry in catalogue.servers.items()}
         for gone in before.difference(self.servers.values()):
             gone.forget_probes()
+            gone.health.stop()
         for url, entry in catalogue.servers.items():
             server, models = self.servers[url], [model for model, _ in entry.uses]
             server.key = next(filter(None, (keys[model.name, url] for model in models)), None)
-            server.on_facts = self._on_facts
+            server.on_facts = self._follow_facts
+            server.health.configure({model.served_name: keys[model.name, url] for model in models}, config)
             server.isolates = config.cache_isolation != "none" and not models[0].shared_cache
         for upstreams in self._upstreams.values():
             upstreams.clear()
@@ -58,6 +62,7 @@ class Cluster:
                 client = UpstreamClient(upstream.name, server.client, keys[model.name, url])
                 self._upstreams.setdefault((model.pool, model.name), {})[url] = client
         self._upstreams = {where: upstreams for where, upstreams in self._upstreams.items() if upstreams}
+        self._find_wrong_models()
 
     def upstreams_of(self, model: Model) -> Mapping[str, UpstreamClient]:
         """By base URL. The mapping follows later changes to the catalogue."""
@@ -75,11 +80,9 @@ class Cluster:
     async def learn(self) -> None:
         await asyncio.gather(*(server.learn() for server in self.servers.values()))
 
-    def start_health_checks(self, interval: float) -> None:
+    def start_health_checks(self) -> None:
         self._jobs.cancel(*self._health_checks)
-        self._health_checks = [
-            Job("check-servers", server.check, interval, at_start=True) for server in self.servers.values()
-        ]
+        self._health_checks = [server.new_check_job() for server in self.servers.values()]
         if vault := self._config.vault:
             self._health_checks.append(Job("read-engine-keys", self._read_keys, min(vault.cache_ttl, 10)))
         self._jobs.start(*self._health_checks)
@@ -87,8 +90,26 @@ class Cluster:
     def close(self) -> None:
         for server in self.servers.values():
             server.forget_probes()
+            server.health.stop()
         for client in self._clients.values():
             client.close()
+
+    def _follow_facts(self) -> None:
+        self._find_wrong_models()
+        self._on_facts()
+
+    def _find_wrong_models(self) -> None:
+        """llama.cpp answers to any name, so only its list shows that it has another model.
+
+        A name that no server has ever listed may just be the operator's own word for the right one.
+        """
+        wanted = {model.served_name for model in self._catalogue.models.values()}
+        listed = {name for server in self.servers.values() for name in server.facts.names}
+        self._real_names = (self._real_names | listed) & wanted
+        for server in self.servers.values():
+            # One that lists nothing has not said what it serves.
+            names = server.facts.names
+            server.health.set_unlisted(self._real_names - names if names else set())
 
     async def _read_keys(self) -> None:
         """Vault is asked only once `cache_ttl` has passed. A reload cancels this, so nothing stale is set."""
@@ -106,6 +127,6 @@ class Cluster:
             self._clients[url] = EngineClient(url, config.limits)
         self._clients[url].set_limits(config.limits)
         if (known := self.servers.get(url)) is None or known.pool != entry.pool:
-            return Server(self._clients[url], entry, config.health, self._clock)
-        known.configure(entry, config.health)
+            return Server(self._clients[url], entry, config, self._clock)
+        known.configure(entry, config)
         return known

@@ -42,6 +42,7 @@ class Response:
         self, connection: EngineConnection, on_reusable: Callable[[EngineConnection], object]
     ) -> None:
         self.status_code = 0
+        self.retry_after: float | None = None
         self.is_complete = False
         self._connection, self._on_reusable = connection, on_reusable
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -150,7 +151,10 @@ class Response:
             raise ConnectionError("a second answer to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._is_framed = self._is_framed or name.lower() in (b"content-length", b"transfer-encoding")
+        if (name := name.lower()) in (b"content-length", b"transfer-encoding"):
+            self._is_framed = True
+        elif name == b"retry-after" and value.strip().isdigit():
+            self.retry_after = float(value)
 
     def on_headers_complete(self) -> None:
         # An interim answer, such as 100 Continue, is passed over.

@@ -18,6 +18,8 @@ class ServerFacts:
     version: str | None = None
     # Each model's name on the server, and its context length.
     models: Mapping[str, int | None] = field(default_factory=dict)
+    # llama.cpp's further names for its models.
+    aliases: frozenset[str] = frozenset()
     # vLLM publishes neither of these.
     slots: int | None = None
     vocabulary_sizes: Mapping[str, int | None] = field(default_factory=dict)
@@ -27,6 +29,10 @@ class ServerFacts:
     problem: str | None = None
     # False while it cannot be reached or is loading its model.
     answers: bool = True
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.aliases.union(self.models)
 
     def name_of(self, model: str) -> str:
         """llama.cpp serves its one model under any name. In router mode it has several, each in a process."""
@@ -71,6 +77,7 @@ async def _identify(client: EngineClient, key: str | None) -> ServerFacts:
         engine="llamacpp",
         version=_text(dig(props, "build_info")),
         models={name: _size(dig(entry, "meta", "n_ctx")) or slot_context for name, entry in named.items()},
+        aliases=frozenset(alias for entry in named.values() for alias in _texts(entry.get("aliases"))),
         slots=slots,
         vocabulary_sizes={name: _size(dig(entry, "meta", "n_vocab")) for name, entry in named.items()},
         start_mark=dig(props, "media_marker"),
@@ -96,6 +103,10 @@ def _problem(url: str, status: int) -> str | None:
 
 def _text(value: object) -> str | None:
     return value if isinstance(value, str) and value.isprintable() else None
+
+
+def _texts(value: object) -> list[str]:
+    return list(filter(_text, value)) if isinstance(value, list) else []
 
 
 def _size(value: object, most: int = MAX_TOKENS) -> int | None:

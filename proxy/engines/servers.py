@@ -5,32 +5,37 @@ import logging
 from collections.abc import Callable
 
 from fairshare.servers import ServerState
-from llmflow.core.config.schema import Health
-from proxy.engines.breaker import Breaker, State
+from llmflow.core.config import Config
+from llmflow.core.jobs import Job
+from proxy.engines.breaker import State
 from proxy.engines.cache_probes import Cache, probe_cache, probed_endpoints
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, identify
+from proxy.engines.health import ServerHealth
 from proxy.engines.kinds import ENGINES, Engine
 from proxy.engines.probe_runs import ProbeRuns
 from proxy.engines.vocabulary import Vocabulary, probe_vocabulary
 
 logger = logging.getLogger(__name__)
 
+# A server that is out of service is checked this often, so that it is back as soon as it works.
+RECHECK_SECONDS = 1.0
+
 _STATES = {State.CLOSED: ServerState.UP, State.TRIAL: ServerState.TRIAL, State.OPEN: ServerState.DOWN}
 
 
 class Server:
     def __init__(
-        self, client: EngineClient, entry: ServerEntry, health: Health, clock: Callable[[], float]
+        self, client: EngineClient, entry: ServerEntry, config: Config, clock: Callable[[], float]
     ) -> None:
-        self.client, self._clock = client, clock
-        self.base_url = client.base_url
+        self.client, self.base_url = client, client.base_url
         # The API key of one of its upstreams, for the gateway's own questions.
         self.key: str | None = None
         # Whether its callers must be kept out of each other's cache.
         self.isolates = True
-        self.breaker = Breaker(health)
+        self.health = ServerHealth(client, config, clock, on_change=self._report)
+        self.breaker = self.health.breaker
         self._reported = self.breaker.state
         self.facts = ServerFacts(base_url=self.base_url)
         self._was_asked = False
@@ -41,17 +46,16 @@ class Server:
         self._survey: asyncio.Task[None] | None = None
         self.on_facts: Callable[[], None] = lambda: None
         self.on_change: Callable[[Server], None] = lambda server: None
-        self.configure(entry, health)
+        self.check_job: Job | None = None
+        self.configure(entry, config)
 
-    def configure(self, entry: ServerEntry, health: Health) -> None:
-        self._entry = entry
+    def configure(self, entry: ServerEntry, config: Config) -> None:
+        self._entry, self._settings = entry, config.health
         model, first = entry.uses[0]
         # For people only, since a reload may change it. An upstream's name is unique only within its model.
         self.name, self.upstream, self.pool = f"{model.name}/{first.name}", first.name, entry.pool
         self.draining = entry.drain
         self.max_active = entry.max_active or self.facts.slots
-        self._health = health
-        self.breaker.configure(health)
 
     @property
     def engine(self) -> Engine:
@@ -69,30 +73,26 @@ class Server:
         is_unmeasured = self._entry.engine != "vllm" and not (self.max_active or self._was_asked)
         return ServerState.TRIAL if is_unmeasured and state is ServerState.UP else state
 
-    def request_succeeded(self, *, was_trial: bool) -> None:
-        self.breaker.request_succeeded(was_trial=was_trial)
-        self._report()
-
-    def request_failed(self) -> None:
-        self.breaker.request_failed(self._clock())
-        self._report()
+    def new_check_job(self) -> Job:
+        self.check_job = Job("check-servers", self.check, self._pause_between_checks, at_start=True)
+        return self.check_job
 
     async def check(self) -> None:
-        if await self._is_healthy():
+        if passed := await self.health.passes_check():
             # At every check, since it may have restarted as something else.
             await self.learn()
-            self.breaker.check_passed(self._clock())
-        else:
+            await self.health.check_passed()
+        elif passed is False:
             self.was_reached = False
             self.forget_probes()
-            self.breaker.check_failed()
-        self._report()
+            self.health.check_failed()
 
     async def learn(self) -> None:
-        facts = await identify(self.client, self.key, self._health.timeout)
+        facts = await identify(self.client, self.key, self._settings.timeout)
         # A server that is slow to answer is most likely what it was.
         if facts != self.facts and (facts.engine or not facts.problem):
             self.facts, self.max_active = facts, self._entry.max_active or facts.slots or self.max_active
+            self.health.engine = facts.engine
             self.forget_probes()
             self.on_facts()
             if facts.engine and self._entry.engine not in (None, facts.engine):
@@ -139,19 +139,16 @@ class Server:
             if await self.find_cache(model, endpoint) is None:
                 return
 
-    async def _is_healthy(self) -> bool:
-        try:
-            async with asyncio.timeout(self._health.timeout):
-                response = await self.client.send("GET", self._health.path, {})
-                response.close()
-        except OSError:
-            return False
-        return response.is_success
+    def _pause_between_checks(self) -> float:
+        interval = self._settings.interval
+        return interval if self.breaker.state is State.CLOSED else min(interval, RECHECK_SECONDS)
 
     def _report(self) -> None:
-        if self.breaker.state is not self._reported:
-            logger.warning(
-                "the breaker of %s went from %s to %s", self.name, self._reported, self.breaker.state
-            )
-            self._reported = self.breaker.state
+        breaker, was = self.breaker, self._reported
+        if breaker.state is not was:
+            cause = f": {breaker.cause.value}" if breaker.cause and breaker.state is State.OPEN else ""
+            logger.warning("the breaker of %s went from %s to %s%s", self.name, was, breaker.state, cause)
+            self._reported = breaker.state
             self.on_change(self)
+            if was is State.CLOSED and self.check_job:
+                self.check_job.wake()

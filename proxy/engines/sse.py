@@ -1,6 +1,6 @@
 """Splits a byte stream into server-sent events, wherever the network happened to cut it."""
 
-from proxy.engines.failures import broken_answer
+from proxy.engines.failures import too_large
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 
@@ -8,7 +8,7 @@ MAX_EVENT_BYTES = 16 * 1024 * 1024
 class EventReader:
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
-        self._size = 0
+        self.kept_bytes = 0
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -21,7 +21,7 @@ class EventReader:
                 self._keep(chunk)
                 return []
             chunk = b"".join([*self._pieces, chunk])
-            self._pieces, self._size = [], 0
+            self._pieces, self.kept_bytes = [], 0
         events = chunk.split(b"\n\n")
         self._keep(events.pop())
         # After a spare blank line, the next event would begin with a line feed.
@@ -36,9 +36,9 @@ class EventReader:
     def _keep(self, piece: bytes) -> None:
         if piece:
             self._pieces.append(piece)
-            self._size += len(piece)
-            if self._size > MAX_EVENT_BYTES:
-                raise broken_answer(f"The engine sent an event of more than {MAX_EVENT_BYTES} bytes.")
+            self.kept_bytes += len(piece)
+            if self.kept_bytes > MAX_EVENT_BYTES:
+                raise too_large("An event of the answer", MAX_EVENT_BYTES)
 
 
 def data_of(event: bytes) -> bytes | None:

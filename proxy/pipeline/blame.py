@@ -1,10 +1,10 @@
-"""Decides which of a request's failed attempts count against their servers.
+"""Tells each server's health how a request's attempts fared there.
 
-An engine may answer a bad request with a 500, a dropped connection or silence. So such a failure counts
-against a server only once the same request has worked on another, and no client can open a breaker.
+An engine may answer a bad request with a 500, a dropped connection or silence. So such a failure points to a
+server only once the same request has worked on another.
 """
 
-from proxy.engines.failures import UpstreamFailure
+from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.engines.servers import Server
 from proxy.scheduling.tickets import Assignment
 
@@ -12,26 +12,32 @@ from proxy.scheduling.tickets import Assignment
 class Blame:
     def __init__(self) -> None:
         self.failures = self.crashes = 0
-        self._suspected: set[Server] = set()
         # A request counts against a server once, however often it is retried there.
-        self._blamed: set[Server] = set()
+        self._counted: set[Server] = set()
+        # With the name of the model on each.
+        self._suspected: dict[Server, str] = {}
 
-    def failed(self, assignment: Assignment, failure: UpstreamFailure) -> None:
+    def failed(self, server: Server, model: str, failure: UpstreamFailure) -> None:
         self.failures += 1
-        self.crashes += failure.may_be_crash
-        if failure.conclusive:
-            self._blame(assignment.server)
+        self.crashes += failure.fault is Fault.CUT
+        if failure.fault is Fault.BUSY or server in self._counted:
+            return
+        self._counted.add(server)
+        if failure.fault in (Fault.REFUSED_CONNECTION, Fault.SLOW_CONNECTION):
+            server.health.connection_failed(timed_out=failure.fault is Fault.SLOW_CONNECTION)
+        elif failure.fault is Fault.WRONG_MODEL:
+            if model not in server.health.missing:
+                server.health.start_probe(model)
+        elif failure.fault is Fault.UNAVAILABLE:
+            server.health.accuse(model)
         else:
-            self._suspected.add(assignment.server)
+            server.health.request_failed(model)
+            self._suspected[server] = model
 
     def worked(self, assignment: Assignment) -> None:
         """The answer has begun, or is complete."""
-        assignment.server.request_succeeded(was_trial=assignment.trial)
-        for server in self._suspected:
+        assignment.server.health.request_succeeded(was_trial=assignment.trial)
+        while self._suspected:
+            server, model = self._suspected.popitem()
             if server is not assignment.server:
-                self._blame(server)
-
-    def _blame(self, server: Server) -> None:
-        if server not in self._blamed:
-            self._blamed.add(server)
-            server.request_failed()
+                server.health.accuse(model)

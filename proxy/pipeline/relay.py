@@ -6,14 +6,16 @@ So a token wakes no task: the request's task sleeps until the answer ends.
 
 import asyncio
 import contextlib
+import io
 from collections.abc import Callable
 
 from llmflow.core.config.schema import Limits
 from proxy.endpoints.meter import Meter
 from proxy.engines import failures
+from proxy.engines.breaker import Cause
 from proxy.engines.connection import Response
+from proxy.engines.health import ServerHealth
 from proxy.engines.sse import EventReader
-from proxy.errors import ApiError
 from proxy.pipeline.interrupts import IdleTimer, Interruptible
 from proxy.pipeline.stream import OutgoingStream
 
@@ -22,33 +24,46 @@ TRAILER_SECONDS = 0.02
 
 
 class Relay:
-    def __init__(self, response: Response, meter: Meter, limits: Limits, attempt: Interruptible) -> None:
+    def __init__(
+        self,
+        response: Response,
+        meter: Meter,
+        limits: Limits,
+        attempt: Interruptible,
+        health: ServerHealth,
+        hold: Callable[[int], None],
+    ) -> None:
+        """`hold` is told how many bytes of the answer are being kept, and may refuse them."""
         self._response, self._meter, self._limits, self._attempt = response, meter, limits, attempt
-        self._size = 0
+        self._health, self._hold = health, hold
+        self._size, self._max_size, self._held = 0, limits.max_response_bytes, 0
 
     async def run(self, stream: OutgoingStream, on_first_output: Callable[[], None]) -> bytes:
         """Returns what has to wait for the record: a plain answer, or the closing event of a stream."""
         with IdleTimer(self._limits.upstream_idle_timeout, self._on_silence) as self._idle:
             if (status := self._response.status_code) != 200:
-                raise failures.from_response(status, await self._read_whole())
+                raise failures.from_response(status, await self._read_whole(), self._response.retry_after)
             if not self._meter.request.work.stream:
                 return self._meter.read_answer(await self._read_whole())
             return await self._pass_stream(stream, on_first_output) + b"\n\n"
 
     async def _read_whole(self) -> bytes:
-        pieces: list[bytes] = []
+        whole = io.BytesIO()
 
         def keep(piece: bytes) -> bool:
+            self._idle.touch()
             self._count(piece)
-            pieces.append(piece)
+            self._hold(self._size)
+            whole.write(piece)
             return False
 
         await self._response.pass_body_to(keep)
-        return b"".join(pieces)
+        return whole.getvalue()
 
     async def _pass_stream(self, stream: OutgoingStream, on_first_output: Callable[[], None]) -> bytes:
         self._stream, self._events, self._closing = stream, EventReader(), b""
         self._on_first_output: Callable[[], None] | None = on_first_output
+        self._max_size = self._limits.max_stream_bytes
         stream.start_heartbeats()
         stream.on_room = self._on_room
         try:
@@ -75,16 +90,25 @@ class Relay:
                     return True
                 if outgoing:
                     ready.append(outgoing)
+            if self._events.kept_bytes != self._held:
+                self._held = self._events.kept_bytes
+                self._hold(self._held)
             return False
         finally:
             # Also after an error event: what came before it has been counted, so the client gets it.
             if ready:
                 self._write(b"\n\n".join(ready) + b"\n\n")
+            # An engine that has stalled may go on sending its comments for ever.
+            if ready or self._health.breaker.cause is not Cause.STALLED:
+                self._idle.touch()
 
     def _write(self, events: bytes) -> None:
         if self._on_first_output:
             self._on_first_output()
             self._on_first_output = None
+        else:
+            # Not for the first event, which some engines send before they have done any work.
+            self._health.output_at = self._health.clock()
         self._stream.write(events)
         if self._stream.is_full:
             self._response.set_paused(True)
@@ -96,11 +120,9 @@ class Relay:
             self._response.set_paused(False)
 
     def _count(self, piece: bytes) -> None:
-        self._idle.touch()
         self._size += len(piece)
-        if self._size > (limit := self._limits.max_response_bytes):
-            message = f"The answer is larger than the gateway's limit of {limit} bytes. Ask for less."
-            raise ApiError(502, "response_too_large", message, should_retry=False)
+        if self._size > self._max_size:
+            raise failures.too_large("The answer", self._max_size)
 
     def _on_silence(self) -> None:
         # While the engine is paused the wait is for a slow client, which `write_timeout` bounds.

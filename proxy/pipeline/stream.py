@@ -16,11 +16,14 @@ class OutgoingStream:
         self.is_full = False
         # Set by the attempt that is writing to this stream.
         self.on_room: Callable[[], None] | None = None
+        # Told the size of each write. False makes the stream full until `resume`.
+        self.after_write: Callable[[int], bool] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.after_write = None
         if self._heartbeats:
             self._heartbeats.__exit__()
 
@@ -35,6 +38,8 @@ class OutgoingStream:
         if self._heartbeats:
             self._heartbeats.touch()
         self.is_full = not self._sink.write(events)
+        if self.after_write and not self.after_write(len(events)):
+            self.is_full = True
 
     def resume(self) -> None:
         self.is_full = False

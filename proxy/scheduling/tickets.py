@@ -65,6 +65,8 @@ class TicketHolder:
             streams=request.work.stream,
             tokens=min(request.expected_tokens, MAX_TOKENS),
         )
+        if len(upstreams) > 1:
+            self._avoid_doubtful_servers(request.model.served_name)
         self._tokens_in_flight = 0
         self._decision: Dispatch | Refusal | None = None
         self._decided: asyncio.Future[None] | None = None
@@ -100,6 +102,15 @@ class TicketHolder:
     async def wait(self) -> None:
         self._decided = asyncio.get_running_loop().create_future()
         await self._decided
+
+    async def pause(self, seconds: float) -> None:
+        """Keeps its slots meanwhile, or the next waiter would be sent to a server that has just said no.
+
+        A reclaim or a stop ends the pause.
+        """
+        if not (self._is_reclaimed or self._queue.is_stopping):
+            self._decided = asyncio.get_running_loop().create_future()
+            await asyncio.wait([self._decided], timeout=seconds)
 
     def assignment(self) -> Assignment:
         """The scheduler's decision. If that is a refusal, it is raised."""
@@ -140,6 +151,12 @@ class TicketHolder:
         untried = self._upstreams.keys() - self._ticket.avoid
         return any(self._queue.servers[url].state is not ServerState.DOWN for url in untried)
 
+    def _avoid_doubtful_servers(self, model: str) -> None:
+        for url in self._upstreams:
+            server = self._queue.servers[url]
+            if server.health.is_suspect or model in server.health.missing:
+                self.avoid(server)
+
     def _on_decision(self, decision: Decision) -> None:
         if isinstance(decision, Reclaim):
             self._is_reclaimed = True
@@ -147,8 +164,8 @@ class TicketHolder:
             asyncio.get_running_loop().call_soon(self._stop_attempt)
         else:
             self._decision = decision
-            if self._decided and not self._decided.done():
-                self._decided.set_result(None)
+        if self._decided and not self._decided.done():
+            self._decided.set_result(None)
 
     def _stop_attempt(self) -> None:
         if self._is_reclaimed and self._interrupt:

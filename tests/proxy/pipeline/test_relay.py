@@ -188,3 +188,11 @@ async def test_a_plain_request_whose_client_leaves_is_closed_upstream_and_estima
     assert 50_000 < record.cost < 60_000
     engine.reply = answer()
     assert (await gateway.chat()).status == 200
+
+
+@pytest.mark.long
+async def test_a_stream_of_200_000_chunks_is_whole_by_default(gateway, engine):
+    chunk = delta("word".ljust(348 - len(delta(""))))
+    engine.reply = stream(*[chunk * 1000] * 200, delta("end", finish="stop"), DONE)
+    reply = await gateway.chat(stream=True)
+    assert (reply.body.count(b"word"), reply.body.endswith(DONE)) == (200_000, True)

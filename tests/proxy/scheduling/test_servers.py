@@ -43,7 +43,8 @@ async def check(gateway, engine, times=1):
 async def test_a_server_that_fails_what_another_serves_is_taken_out(pair, engine, streamed):
     engine.reply = error(500)
     assert [(await pair.chat(stream=streamed)).status for _ in range(10)] == [200] * 10
-    assert (breaker(pair), len(engine.received)) == ("open", 3)
+    await eventually(lambda: breaker(pair) == "open")
+    assert len(engine.received) == 3
 
 
 @pytest.mark.parametrize(
@@ -67,10 +68,12 @@ async def test_refused_connections_open_the_breaker_and_count_once_for_each_requ
 
 @pytest.fixture
 async def on_trial(start_gateway, engine, clock):
+    """The engine takes none of the gateway's probes, so only a request can show that it works again."""
     gateway = await start_gateway(pool(), model(engine.url), NO_CHECKS, "retries = 0", clock=clock)
     engine.reply = error(503)
     for _ in range(3):
         await gateway.chat()
+    await eventually(lambda: breaker(gateway) == "open")
     await check(gateway, engine)
     assert breaker(gateway) == "open"
     clock.advance(30)

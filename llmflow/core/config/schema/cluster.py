@@ -135,5 +135,6 @@ class Health(Section):
     interval: float = attribute(values.duration, "5s")
     timeout: float = attribute(values.duration, "2s")
     cooldown: float = attribute(values.duration, "30s")
+    stall_timeout: float = attribute(values.duration, "60s")
     path: str = attribute(values.url_path, "/health")
     failure_threshold: int = attribute(values.whole(1, 1000), 3)

@@ -1,10 +1,14 @@
 """The blocks that say what clients may send, and from which networks."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from llmflow.core.config import values
 from llmflow.core.config.sections import Section, attribute, block
 from llmflow.core.config.values import Network
+
+# Room for 128 sequences of 256,000 tokens each.
+MAX_STREAM_BYTES = 16 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,12 @@ class Limits(Section):
     upstream_idle_timeout: float = attribute(values.duration, "10m")
     max_request_duration: float | None = attribute(values.duration, None)
     heartbeat: float = attribute(values.duration, "15s")
+
+    @cached_property
+    def max_stream_bytes(self) -> int:
+        """A stream is not kept in memory, and each token comes wrapped in some hundreds of bytes."""
+        is_stated = "max_response_bytes" in self.source.attributes
+        return self.max_response_bytes if is_stated else MAX_STREAM_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
