@@ -27,6 +27,10 @@ class EventReader:
         # After a spare blank line, the next event would begin with a line feed.
         return [event.lstrip(b"\n") for event in events]
 
+    def rest(self) -> bytes:
+        """What no blank line has ended."""
+        return b"".join(self._pieces).strip()
+
     def _plain_line_ends(self, chunk: bytes) -> bytes:
         rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
         if chunk:

@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import logging
 import random
+from functools import partial
 
+from proxy.endpoints import heavy_json
 from proxy.endpoints.rewriting.adapt import adapt
+from proxy.endpoints.rewriting.added_limit import makes_room
 from proxy.engines import failures
 from proxy.engines.client import NotConnected, OwnShortage
 from proxy.engines.failures import Fault, UpstreamFailure
+from proxy.errors import ApiError
 from proxy.pipeline.blame import Blame
 from proxy.pipeline.interrupts import IdleTimer, Interruptible, without_frames
 from proxy.pipeline.refit import refit
@@ -56,6 +60,13 @@ class Attempts:
                 running.parts.metrics.count_retry(running.record)
                 without_frames(failure)
                 pause = self._pause_after(failure)
+            except ApiError as refusal:
+                if running.answer_has_begun or not makes_room(
+                    running.prepared, self._assignment.server, refusal
+                ):
+                    raise
+                without_frames(refusal)
+                pause = 0.0
             running.discard_attempt()
             running.request.hold_answer(0)
             if pause:
@@ -72,16 +83,18 @@ class Attempts:
             seconds = self._clock() - asked_at if waits else 0.0
             self._running.note_wait(seconds)
             self._metrics.count_wait(self._running.record, seconds)
-        if self._running.parts.latest() is not self._fitted_to and self._follow_reload():
+        if self._running.parts.latest() is not self._fitted_to and await self._follow_reload():
             await self._wait_for_slots()
         else:
             self._assignment = self._ticket.assignment()
 
-    def _follow_reload(self) -> bool:
+    async def _follow_reload(self) -> bool:
         """Says whether the request has to wait again, since its model is now another or elsewhere."""
         running, prepared = self._running, self._running.prepared
         parts = self._fitted_to = running.parts.latest()
-        refit(prepared, running.request.endpoint, self._ticket.caller, parts)
+        caller = self._ticket.caller
+        work = partial(refit, prepared, running.request.endpoint, caller, parts)
+        await heavy_json.work_on(prepared.body, work, whose=caller.person)
         running.record.model, running.record.pool = prepared.model.name, prepared.model.pool
         return self._ticket.move(*parts.dispatcher.place_of(prepared.model))
 
@@ -94,6 +107,7 @@ class Attempts:
             path, body = await adapt(
                 running.prepared, running.request.endpoint, assignment.server, assignment.priority
             )
+            await running.parts.open_requests.confirm(running.request.id)
         if model in health.missing:
             raise failures.wrong_model()
         running.meter.reset()
@@ -112,7 +126,7 @@ class Attempts:
                     relay = Relay(
                         response, running.meter, limits, attempt, health, running.request.hold_answer
                     )
-                    last = await relay.run(self._stream, self._begin_answer)
+                    last = await relay.run(self._stream, self._begin_answer, self._ticket.caller.person)
         except OwnShortage as error:
             logger.error("%s; raise its limit on open files", error, extra={"request_id": request_id})
             raise failures.own_shortage() from None

@@ -4,7 +4,7 @@ from accounts.callers import Caller
 from proxy.endpoints import Endpoint
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.media import screen_media
-from proxy.endpoints.rewriting.parsing import encode, parse
+from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.endpoints.rewriting.prepare import find_model
 from proxy.pipeline.parts import Parts
 
@@ -23,11 +23,12 @@ def refit(request: PreparedRequest, endpoint: Endpoint, caller: Caller, parts: P
     is_over_cap = cap and work.generates and (work.max_tokens is None or work.max_tokens > cap)
     is_same = (model.served_name, model.media_hosts, salt) == (was.served_name, was.media_hosts, request.salt)
     if request.body and (is_over_cap or not is_same):
-        body = parse(request.body)
+        body = decode(request.body)
         body["model"] = model.served_name
         if is_over_cap:
-            body["max_output_tokens" if endpoint.name == "responses" else "max_tokens"] = cap
-            work.max_tokens = cap
+            field = "max_output_tokens" if endpoint.name == "responses" else "max_tokens"
+            work.added_limit = field if work.max_tokens is None else work.added_limit
+            body[field] = work.max_tokens = cap
         contents = [body.get(field) for field in endpoint.content_fields]
         screen_media(contents, model, None if salt == request.salt else scope)
         if scope:

@@ -8,8 +8,10 @@ import asyncio
 import contextlib
 import io
 from collections.abc import Callable
+from functools import partial
 
 from llmflow.core.config.schema import Limits
+from proxy.endpoints import heavy_json
 from proxy.endpoints.meter import Meter
 from proxy.engines import failures
 from proxy.engines.breaker import Cause
@@ -38,14 +40,15 @@ class Relay:
         self._health, self._hold = health, hold
         self._size, self._max_size, self._held = 0, limits.max_response_bytes, 0
 
-    async def run(self, stream: OutgoingStream, on_first_output: Callable[[], None]) -> bytes:
+    async def run(self, stream: OutgoingStream, on_first_output: Callable[[], None], person: str) -> bytes:
         """Returns what has to wait for the record: a plain answer, or the closing event of a stream."""
         with IdleTimer(self._limits.upstream_idle_timeout, self._on_silence) as self._idle:
             if (status := self._response.status_code) != 200:
                 raise failures.from_response(status, await self._read_whole(), self._response.retry_after)
-            if not self._meter.request.work.stream:
-                return self._meter.read_answer(await self._read_whole())
-            return await self._pass_stream(stream, on_first_output) + b"\n\n"
+            if self._meter.request.work.stream:
+                return await self._pass_stream(stream, on_first_output) + b"\n\n"
+            whole = await self._read_whole()
+        return await heavy_json.work_on(whole, partial(self._meter.read_answer, whole), whose=person)
 
     async def _read_whole(self) -> bytes:
         whole = io.BytesIO()
@@ -64,14 +67,14 @@ class Relay:
         self._stream, self._events, self._closing = stream, EventReader(), b""
         self._on_first_output: Callable[[], None] | None = on_first_output
         self._max_size = self._limits.max_stream_bytes
-        stream.start_heartbeats()
+        stream.start_heartbeats(self._meter.stream_format.heartbeat)
         stream.on_room = self._on_room
         try:
             await self._response.pass_body_to(self._pass_events)
         finally:
             stream.on_room = None
         if not self._closing:
-            return self._meter.end_of_stream()
+            return self._meter.end_of_stream(self._events.rest())
         if not self._response.is_complete:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(TRAILER_SECONDS):

@@ -6,8 +6,6 @@ from typing import Self
 from proxy.pipeline.interrupts import IdleTimer
 from proxy.pipeline.request import Sink
 
-HEARTBEAT = b": keep-alive\n\n"
-
 
 class OutgoingStream:
     def __init__(self, sink: Sink, heartbeat_seconds: float) -> None:
@@ -27,11 +25,12 @@ class OutgoingStream:
         if self._heartbeats:
             self._heartbeats.__exit__()
 
-    def start_heartbeats(self) -> None:
+    def start_heartbeats(self, heartbeat: Callable[[], bytes]) -> None:
         """Keeps the proxies between the client and the gateway from closing a silent stream.
 
         A heartbeat commits the status to 200, so call this only once an engine has accepted the request.
         """
+        self._heartbeat = heartbeat
         self._heartbeats = self._heartbeats or IdleTimer(self._heartbeat_seconds, self._send_heartbeat)
 
     def write(self, events: bytes) -> None:
@@ -48,4 +47,4 @@ class OutgoingStream:
 
     def _send_heartbeat(self) -> None:
         if not self.is_full:
-            self.write(HEARTBEAT)
+            self.write(self._heartbeat())
