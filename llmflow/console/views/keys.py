@@ -88,6 +88,7 @@ def key_detail(request: PageRequest, key: Key) -> HttpResponse:
         can_schedule=bool(config.current().key_rotation),
         may_schedule=not key.revoked_at and rights.may_schedule_rotation(actor, key),
         may_configure=not key.revoked_at and rights.may_set_allowlist(actor, key),
+        snippets=None if key.revoked_at or key.is_synthetic else snippets.for_key(request, key.team),
         **budget_panel(actor, key),
     )
 

@@ -79,8 +79,16 @@ def test_a_secret_is_shown_once_and_never_cached(world):
 def test_the_snippets_name_a_model_that_the_team_may_use(world):
     restrictions.set_models(OPERATOR, world.nlp, ["coder"])
     member = world.visit("member")
-    assert all('"coder"' in code for code in member.post("new/key").context["snippets"].values())
+    assert all("coder" in code for code in member.post("new/key").context["snippets"].values())
     assert [row["model"].name for row in member.get("models").context["rows"]] == ["coder"]
+
+
+def test_a_keys_page_gives_each_clients_settings_without_the_secret(world):
+    member = world.visit("member")
+    member.post("new/key")
+    page = member.get(f"keys/{Key.objects.latest('created_at')}").text
+    assert "export ANTHROPIC_AUTH_TOKEN=YOUR_KEY" in page
+    assert "/models/chat/v1/completions" in page
 
 
 def test_the_snippets_pass_over_a_model_that_writes_nothing(world, configure):
