@@ -31,6 +31,9 @@ def loads(text: str, path: Path = Path("gateway.hcl"), *checks: Check) -> Config
         parsed = read_blocks(text, problems)
     except ProblemError as error:
         raise ConfigError(path, [error.problem]) from None
+    if not (parsed.attributes or parsed.blocks):
+        message = "the file is empty, or holds only comments; delete it, and write one with `init`"
+        raise ConfigError(path, [Problem(Position(), message)])
     config = Decoder(path.absolute().parent, problems).decode(Config, parsed, path=path)
     for check in checks:
         problems.extend(check(config))

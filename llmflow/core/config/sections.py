@@ -6,8 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, TypeVar
 
-from llmflow.core.config import values
-from llmflow.core.config.problems import Position, Problem, suggestion
+from llmflow.core.config import go_gateway, values
+from llmflow.core.config.problems import Position, Problem, setting_suggestion
 from llmflow.core.config.secret_references import FileReference
 from llmflow.core.config.syntax import Block
 
@@ -126,7 +126,8 @@ class Decoder:
         written += [(child.kind, child.position, "block") for child in parsed.blocks]
         for name, position, kind in written:
             if name not in rules:
-                self._report(position, f'unknown {kind} "{name}" {where}{suggestion(name, rules)}')
+                hint = go_gateway.advice_on(parsed.kind, name) or setting_suggestion(name, rules)
+                self._report(position, f'unknown {kind} "{name}" {where}{hint}')
             elif (is_block := isinstance(rules[name][1], BlockRule)) != (kind == "block"):
                 form = f"a block: write {name} {{ ... }}" if is_block else f"an attribute: write {name} = ..."
                 self._report(position, f'"{name}" is {form}')
@@ -135,7 +136,8 @@ class Decoder:
         declared = next((item for item in fields(section) if "label" in item.metadata), None)
         if declared is None:
             if parsed.labels:
-                self._report(parsed.position, f"{parsed.kind} takes no label")
+                hint = f"; {go_gateway.LABELLED_JWT}" if parsed.kind == "jwt" else ""
+                self._report(parsed.position, f"{parsed.kind} takes no label{hint}")
             return {}
         if len(parsed.labels) != 1:
             self._report(parsed.position, f'{parsed.kind} takes one label: {parsed.kind} "name" {{ ... }}')

@@ -91,7 +91,7 @@ class Upstream(Section):
 class Model(Section):
     name: str = label(values.model_name)
     upstream_model: str | None = attribute(values.text, None)
-    pool: str = attribute(values.name)
+    pool: str = attribute(values.name, None)
     service_class: str = attribute(values.one_of("interactive", "batch"), "interactive", name="class")
     engine: str | None = attribute(values.one_of("vllm", "llamacpp"), None)
     key_file: SecretReference | None = attribute(secret, None)
@@ -104,6 +104,9 @@ class Model(Section):
     own_token_ids: bool = attribute(values.boolean, False)
     cost: Cost = block(Cost)
     upstreams: Mapping[str, Upstream] = labelled_blocks("upstream", Upstream)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pool", self.pool or self.name)
 
     @property
     def served_name(self) -> str:

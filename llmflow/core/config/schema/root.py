@@ -130,7 +130,10 @@ class Config(Section):
     def _check_models(self) -> Iterator[Problem]:
         taken = set(self.models)
         for model in self.models.values():
-            if model.pool and model.pool not in self.pools:
+            if model.pool not in self.pools and "pool" not in model.source.attributes:
+                message = f'model "{model.name}" needs "pool", since no pool has its name'
+                yield model.source.problem("pool", message)
+            elif model.pool not in self.pools:
                 yield model.source.problem(
                     "pool", f'unknown pool "{model.pool}"{suggestion(model.pool, self.pools)}'
                 )

@@ -168,7 +168,7 @@ def test_secret_files_are_checked_with_the_rest(tmp_path):
     [
         (pool() + model(URL, upstream='key_file = "s"'), "clé-hidden", "is not ASCII"),
         ('alerts { webhook_token_file = "s" }', "\u201chidden\u201d", "is not ASCII"),
-        ('store {\nkind = "postgres"\ndsn_file = "s"\n}', "host=db password=hidden", "a URL: postgres://"),
+        ('store {\nkind = "postgres"\ndsn_file = "s"\n}', "mysql://u:hidden@db.example/x", "must hold"),
         ('redis { url_file = "s" }', "hidden@cache.example:6379", "a URL: redis://"),
     ],
 )
@@ -177,3 +177,16 @@ def test_a_secret_that_cannot_serve_its_purpose_is_refused_and_not_repeated(tmp_
     with pytest.raises(ConfigError, match=message) as raised:
         load(write_config(tmp_path, text), secret_problems)
     assert "hidden" not in str(raised.value)
+
+
+@pytest.mark.parametrize("text", ["", "\n \n", "# To do.\n"])
+def test_an_empty_file_is_called_empty(text):
+    with pytest.raises(ConfigError, match=r"^gateway.hcl:1:1: the file is empty.*`init`$"):
+        loads(text)
+
+
+def test_a_model_without_a_pool_takes_the_pool_of_its_own_name():
+    without_pool = model(URL).replace('pool     = "main"', "")
+    assert loads(BASE + pool() + pool("chat") + without_pool).models["chat"].pool == "chat"
+    (problem,) = problems(pool(), without_pool)
+    assert problem.endswith('model "chat" needs "pool", since no pool has its name')
