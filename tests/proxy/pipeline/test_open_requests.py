@@ -57,6 +57,16 @@ async def test_waiting_requests_are_refused_and_a_running_one_ends_and_is_billed
     assert (billed.outcome, billed.status) == ("partial", status)
 
 
+async def test_a_slot_that_comes_free_before_the_job_has_run_starts_nothing(gateway, engine, gate):
+    running, waiting = await one_running_and_five_waiting(gateway, key=await gateway.new_key("chem"))
+    gateway.gateway.jobs.cancel(gateway.gateway.open_requests.after_change)
+    await change(gateway, "DELETE", "keys/{id}", b"")
+    gate.set()
+    assert [(await reply).status for reply in waiting] == [401] * 5
+    assert (await running).events[-1] == "[DONE]"
+    assert len(engine.received) == 1
+
+
 async def test_a_change_that_takes_no_right_away_stops_nothing(gateway, gate):
     running, waiting = await one_running_and_five_waiting(gateway)
     await change(gateway, "PATCH", "keys/{id}", {"name": "renamed"})
