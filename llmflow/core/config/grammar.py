@@ -43,6 +43,7 @@ _ADVICE = {
     "\u00a0": "this is a no-break space, as pasted from a web page; type a plain one",
     ",": "write numbers like 1234.5, and each attribute on a line of its own",
     ":": "write name = value",
+    "\x1b": "this begins a colour code, as copied from a terminal; remove each",
     ";": "put each attribute on a line of its own, with nothing after it",
 }
 

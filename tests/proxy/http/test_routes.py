@@ -146,3 +146,16 @@ async def test_a_vllm_without_tokenizer_info_stays_in_service(gateway):
 async def test_tokenizer_info_without_a_model_says_where_to_ask(gateway):
     reply = await gateway.get("/tokenizer_info")
     assert (reply.status, "/models/NAME/tokenizer_info" in reply.error["message"]) == (400, True)
+
+
+@pytest.mark.long
+async def test_a_real_llama_server_gives_lm_eval_what_it_asks_for(start_gateway, llama_server):
+    gateway = await start_gateway(pool(), model(llama_server, engine="llamacpp"))
+    info = (await gateway.get("/models/chat/tokenizer_info")).json()
+    assert (set(info), info["eos_token"]) == ({"bos_token", "eos_token", "chat_template"}, "<|im_end|>")
+    asked = {"prompt": "The capital of France is", "add_special_tokens": False}
+    tokens = (await gateway.post("/models/chat/tokenize", asked)).json()["tokens"]
+    text = (await gateway.post("/models/chat/detokenize", {"tokens": tokens})).json()["prompt"]
+    generation = {"model": None, "prompt": [tokens], "max_tokens": 1, "temperature": 0}
+    answer = (await gateway.post("/models/chat/v1/completions", generation)).json()
+    assert (text, answer["choices"][0]["text"]) == (asked["prompt"], " Paris")

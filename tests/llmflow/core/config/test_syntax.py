@@ -105,6 +105,7 @@ def test_an_escape_does_not_swallow_the_next_attribute():
         ("a = 1\n/* why\nb = 2", (2, 2), "has no */"),
         ("a = <<END\none\nEDN", (1, 5), "a last line with only that name"),
         ("a = 1;", (1, 6), "nothing after it"),
+        ("\x1b[1ma = 1", (1, 1), "a colour code"),
         ("org a\u2192b {}", (1, 6), "unexpected '\u2192'"),
         ("a\u200b = 1", (1, 2), "unexpected '\\u200b'"),
         ("a = [1][1]", (1, 8), 'no element "1"'),
