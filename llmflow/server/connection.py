@@ -1,82 +1,80 @@
-"""One HTTP connection, with a bound on every size and a deadline on every wait."""
+"""One HTTP connection, with a bound on what it holds and a deadline on every wait.
+
+The application starts at the end of the head. The body's size and deadline are its to bound.
+"""
 
 import asyncio
 import math
 import time
-from http import HTTPStatus
 from typing import Any
 
+from twisted.protocols.basic import LineReceiver
 from twisted.web.http import HTTPChannel
 
 from llmflow.core import config
-from llmflow.core.request_ids import new_request_id
+from llmflow.core.addresses import client_address
 from llmflow.server.head import Head, usual_head
+from llmflow.server.open_connections import OpenConnections
+from llmflow.server.refusals import refusal
 from llmflow.server.request import HttpRequest
 from llmflow.server.websocket import WebSocket
-from proxy.endpoints import error_format_for
-from proxy.errors import ApiError, body_too_large, invalid, shutting_down
-from proxy.http import cors, routing
+from proxy.errors import ApiError, invalid, shutting_down
+from proxy.limits import memory
+from proxy.limits.memory import Claim, Holder, Stage
 
-# Bodies are held in memory, since a prompt must not reach the disk. Together, those still
-# arriving may take this many times `max_body_bytes`; small ones are always let in.
-UPLOADS_AT_ONCE = 32
-SMALL_BODY_BYTES = 64 * 1024
-# A refused client may still be sending. Closing at once would reset it before it read why.
+# Twisted is slow on short lines and chunks. So it gets slices, and after so many others get a turn.
+SLICE_BYTES = 4096
+PIECES_AT_ONCE = 128
+# Reading goes on behind a request, since that is how a disconnect is noticed, up to this much.
+MAX_PIPELINED_BYTES = 16 * 1024
+MAX_TRAILER_BYTES = 1024
+# After an early answer, this much of a body is read and dropped so that the connection can be kept.
+MAX_SKIPPED_BYTES = 1024 * 1024
+# A refused client may still be sending. Closing before this much silence would reset it before it read why.
 LINGER_SECONDS = 5
-
-
-class OpenConnections:
-    """All open connections."""
-
-    def __init__(self) -> None:
-        self.members: set[ClientConnection] = set()
-        self.upload_bytes = 0
-        self.draining = False
-
-    async def enforce_deadlines(self) -> None:
-        now = time.monotonic()
-        for connection in [member for member in self.members if member.is_overdue(now)]:
-            connection.expire()
-
-    def drain(self) -> None:
-        """A WebSocket has no end to wait for. Its page will connect again, to a process that stays."""
-        self.draining = True
-        for websocket in [member.websocket for member in self.members if member.websocket]:
-            websocket.go_away()
-
-    @property
-    def are_busy(self) -> bool:
-        return any(member.is_answering for member in self.members)
+# What Python's objects for one header take.
+HEADER_BYTES = 400
+# Buffers up to this size are part of what any connection costs, which `max_connections` bounds.
+UNCOUNTED_BYTES = 12 * 1024
 
 
 class ClientConnection(HTTPChannel):
     requestFactory: Any = HttpRequest
     transport: Any
     _path: Any
+    _transferDecoder: Any
 
     def __init__(self, factory: Any, connections: OpenConnections) -> None:
         super().__init__()
-        self.factory = factory
+        self.factory, self.connections = factory, connections
         self.writable = asyncio.Event()
         self.writable.set()
         self.websocket: WebSocket | None = None
-        self._connections = connections
         self._limits = config.current().limits
         self.totalHeadersSize = self.MAX_LENGTH = self._limits.max_header_bytes
         self._read_deadline = time.monotonic() + self._limits.read_header_timeout
-        self._write_deadline = math.inf
-        self._idle = self._refused = False
-        self._body_bytes = 0
+        self._write_deadline = self._linger_until = math.inf
+        self._is_idle = self._is_closing = self._is_paused = self._waits_for_turn = False
+        # Received, and not yet parsed.
+        self._backlog = b""
+        self._head_bytes = self.pieces_this_turn = 0
 
     def connectionMade(self) -> None:
         super().connectionMade()
-        self._connections.members.add(self)
+        self.connections.members.add(self)
+        self._peer = memory.holder_at(client_address(self.transport.getPeer().host, {}, ()))
+        self._place = Claim(self.connections.account, self._peer, self.drop)
+        self._buffers = Claim(memory.account, self._peer, self._give_way)
+        self.transport.on_buffering = self._count_buffers
+        try:
+            self._place.resize(1)
+        except ApiError as error:
+            self.drop(error)
 
     def connectionLost(self, reason: Any = None) -> None:
-        self._connections.members.discard(self)
-        self._release_upload()
-        self.writable.set()
-        super().connectionLost(reason)
+        self.connections.members.discard(self)
+        self._let_go()
+        self._transferDecoder = None
         if self.websocket:
             self.websocket.connectionLost(reason)
 
@@ -86,46 +84,111 @@ class ClientConnection(HTTPChannel):
         self.requests.clear()
         self._handlingRequest = False
 
-    # Reading: idle, then headers, then the body, each against its own deadline.
+    # What it holds, and against whom that counts.
+
+    def count_against(self, holder: Holder) -> None:
+        self._place.move_to(holder)
+        self._buffers.move_to(holder)
+        # A newcomer has shown no key yet. It must not find every place of its address held as running.
+        self._place.stage = Stage.ARRIVING if holder[0] == memory.KEYLESS else Stage.RUNNING
+
+    def _count_buffers(self) -> None:
+        if not self._buffers.give_way:
+            return
+        unsent = self.transport.unsent_bytes
+        held = unsent + len(self._backlog) + len(self._buffer)
+        held += self._head_bytes or _held_by_head(self._receivedHeaderSize, self._receivedHeaderCount)
+        if self.requests:
+            held += len(self.requests[0].unread)
+        self._buffers.stage = Stage.RUNNING if unsent or self._handlingRequest else Stage.ARRIVING
+        try:
+            self._buffers.resize(held if held > UNCOUNTED_BYTES else 0)
+        except ApiError as error:
+            self._give_way(error)
+
+    def _give_way(self, error: ApiError) -> None:
+        if self._head_bytes and self.requests and not self.transport.has_unsent_data:
+            self.refuse(error)
+        else:
+            self.drop(error)
+
+    # Reading: idle, then the head, then the body as fast as the application takes it.
 
     def dataReceived(self, data: bytes) -> None:
-        if self._idle:
-            self._idle = False
-            self._read_deadline = time.monotonic() + self._limits.read_header_timeout
-        if self.websocket:
-            self.websocket.receive(data)
-            return
-        if self._is_between_requests and (head := usual_head(data, self.totalHeadersSize)):
-            self._begin_request(head)
-            data = data[head.size :]
-        if not self._refused:
-            super().dataReceived(data)
+        if self._is_closing:
+            wanted = min(time.monotonic() + LINGER_SECONDS, self._linger_until)
+            self._read_deadline = max(self._read_deadline, wanted)
+        else:
+            self._backlog += data
+            self.read_on()
+
+    def read_on(self) -> None:
+        """Parses as much as is wanted, and reads from the socket only while little is left over."""
+        self.pieces_this_turn = 0
+        while self._backlog and self._wants_input:
+            if self.pieces_this_turn >= PIECES_AT_ONCE:
+                self._waits_for_turn = True
+                asyncio.get_running_loop().call_soon(self._take_turn)
+            else:
+                self._parse_some()
+        self._set_paused(len(self._backlog) > (MAX_PIPELINED_BYTES if self._handlingRequest else 0))
+        self._count_buffers()
+
+    def _take_turn(self) -> None:
+        self._waits_for_turn = False
+        self.read_on()
 
     @property
-    def _is_between_requests(self) -> bool:
-        return bool(self.line_mode and self.persistent) and not (
-            self.requests or self._buffer or self._refused
-        )
+    def _wants_input(self) -> bool:
+        if self._handlingRequest or self._waits_for_turn:
+            return False
+        # Otherwise a client that pipelines requests and never reads would pile their answers up.
+        return self.requests[0].has_room if self.requests else self.writable.is_set()
 
-    def _begin_request(self, head: Head) -> None:
+    def _set_paused(self, paused: bool) -> None:
+        if paused != self._is_paused:
+            self._is_paused = paused
+            (self.transport.pauseProducing if paused else self.transport.resumeProducing)()
+
+    def _parse_some(self) -> None:
+        data = self._backlog
+        if self._is_idle:
+            self._is_idle = False
+            self._read_deadline = time.monotonic() + self._limits.read_header_timeout
+            self.count_against(self._peer)
+        if self.websocket:
+            self._backlog = b""
+            self.websocket.receive(data)
+        elif not (self.requests or self._buffer) and (head := usual_head(data, self.totalHeadersSize)):
+            self._backlog = data[head.size :]
+            self._begin_usual_request(head)
+        else:
+            size = len(data) if self.length and not self.line_mode else SLICE_BYTES
+            self._backlog = data[size:]
+            LineReceiver.dataReceived(self, data[:size])
+
+    def _begin_usual_request(self, head: Head) -> None:
         """Leaves the connection as Twisted would, had it read the head itself."""
         self.requests.append(request := HttpRequest(self))
         request.fields = head.fields
         self._command, self._path, self._version = b"POST", head.target, b"HTTP/1.1"
         self._maybeChooseTransferDecoder(b"Content-Length", head.content_length)
-        request.gotLength(self.length)
         self.setRawMode()
+        self._start(request, _held_by_head(head.size, len(head.fields)))
 
     def lineReceived(self, line: bytes) -> None:
+        self.pieces_this_turn += 1
         if self._receivedHeaderSize + len(line) > self.totalHeadersSize:
             self.lineLengthExceeded(line)
-        elif not self._refused:
+        elif line.startswith((b" ", b"\t")):
+            # HTTP no longer allows a folded line, and a proxy in front may have taken it for a header.
+            self._respondToBadRequestAndDisconnect()
+        else:
             super().lineReceived(line)
 
     def lineLengthExceeded(self, line: bytes) -> None:
-        self._refuse(
-            ApiError(431, "headers_too_large", f"Headers are limited to {self.totalHeadersSize} bytes.")
-        )
+        message = f"Headers are limited to {self.totalHeadersSize} bytes."
+        self.refuse(ApiError(431, "headers_too_large", message))
 
     def headerReceived(self, line: bytes) -> bool:
         try:
@@ -135,114 +198,159 @@ class ClientConnection(HTTPChannel):
             return False
 
     def _respondToBadRequestAndDisconnect(self) -> None:
-        self._refuse(invalid(None, "The request is not well-formed HTTP/1.1."))
+        self.refuse(invalid(None, "The request is not well-formed HTTP/1.1."))
+
+    def allHeadersReceived(self) -> None:
+        request = self.requests[0]
+        self.persistent = self.checkPersistence(request, self._version)
+        if self.length is None:
+            self._transferDecoder._maxTrailerHeadersSize = MAX_TRAILER_BYTES
+        request.read_fields()
+        self._start(request, _held_by_head(self._receivedHeaderSize, self._receivedHeaderCount))
+
+    def _start(self, request: HttpRequest, head_bytes: int) -> None:
+        self._read_deadline, self._head_bytes = math.inf, head_bytes
+        if self.connections.draining:
+            self.refuse(shutting_down())
+        else:
+            request.start(self._command, self._path, self._version, has_body=self.length != 0)
 
     def rawDataReceived(self, data: bytes) -> None:
-        if self.websocket:
-            self.websocket.receive(data)
-        elif self._handlingRequest:
-            self._keep_for_later(data)
+        if self._handlingRequest or self.websocket:
+            self._backlog = data + self._backlog
         else:
             super().rawDataReceived(data)
 
-    def _keep_for_later(self, pipelined: bytes) -> None:
-        # Twisted would go on reading without limit from a client that is itself not reading.
-        self._dataBuffer = [b"".join([*self._dataBuffer, pipelined])]
-        if len(self._dataBuffer[0]) > self._optimisticEagerReadSize:
-            self.transport.pauseProducing()
-
-    def expect_body(self, declared_bytes: int) -> bool:
-        self._idle = False
-        self._read_deadline = time.monotonic() + self._limits.read_timeout
-        if declared_bytes > self._limits.max_body_bytes:
-            self._refuse(body_too_large(self._limits.max_body_bytes))
-        return not self._refused
-
-    def accept_body(self, size: int) -> bool:
-        self._body_bytes += size
-        self._connections.upload_bytes += size
-        limit = self._limits.max_body_bytes
-        if self._body_bytes > limit:
-            self._refuse(body_too_large(limit))
-        elif self._body_bytes > SMALL_BODY_BYTES and self._connections.upload_bytes > UPLOADS_AT_ONCE * limit:
-            self._refuse(ApiError(503, "overloaded", "Too many large requests are arriving. Try again."))
-        return not self._refused
+    def _finishRequestBody(self, data: bytes) -> None:
+        if not self._is_closing:
+            self._backlog = data + self._backlog
+            self.allContentReceived()
 
     def allContentReceived(self) -> None:
-        if self._connections.draining:
-            self._refuse(shutting_down())
-        if not self._refused:
-            self._release_upload()
-            self._read_deadline = math.inf
+        if self.connections.draining:
+            self.refuse(shutting_down())
+        if not self._is_closing:
+            request = self.requests[0]
             super().allContentReceived()
+            if request.is_finished:
+                self._await_next_request()
+
+    # Answering.
+
+    def decide_persistence(self) -> bool:
+        """Says whether another request may follow the answer that now begins."""
+        if not self._handlingRequest:
+            # A client that waits for 100 Continue may now send its body or not, and nothing tells which.
+            is_unknown = self.length is None or self.requests[0].expects_continue
+            if is_unknown or self._transferDecoder.contentLength > MAX_SKIPPED_BYTES:
+                self.persistent = False
+        return bool(self.persistent)
 
     def requestDone(self, request: Any) -> None:
-        self._idle = True
+        self._place.stage = Stage.ARRIVING
+        if self._is_closing:
+            return
+        if not self.persistent:
+            self._close(linger=bool(self._backlog) or not self._handlingRequest)
+        elif self._handlingRequest:
+            self._await_next_request()
+        else:
+            self._read_deadline = time.monotonic() + self._limits.read_timeout
+        self.read_on()
+
+    def _await_next_request(self) -> None:
+        self.requests.clear()
+        self._is_idle, self._handlingRequest, self._head_bytes = True, False, 0
         self._read_deadline = time.monotonic() + self._limits.idle_timeout
-        super().requestDone(request)
-
-    def _release_upload(self) -> None:
-        self._connections.upload_bytes -= self._body_bytes
-        self._body_bytes = 0
-
-    # Writing: the transport calls these as its buffer fills and empties.
+        self.setLineMode()
 
     def pauseProducing(self) -> None:
-        super().pauseProducing()
+        """The transport calls this and `resumeProducing` as its buffer fills and empties."""
         if self.writable.is_set():
             self.writable.clear()
             self._write_deadline = time.monotonic() + self._limits.write_timeout
 
     def resumeProducing(self) -> None:
-        super().resumeProducing()
         self.writable.set()
         self._write_deadline = math.inf
         if self.requests:
             self.requests[0].on_room()
+        self.read_on()
 
     @property
     def is_answering(self) -> bool:
-        return self._handlingRequest or self.transport.has_unsent_data
+        return (self._handlingRequest and not self._is_closing) or self.transport.has_unsent_data
 
     # Giving up.
+
+    def begin_drain(self) -> None:
+        """A WebSocket has no end to wait for. Its page will connect again, to a process that stays."""
+        if self.websocket:
+            self.websocket.go_away()
 
     def is_overdue(self, now: float) -> bool:
         return now > self._read_deadline or now > self._write_deadline
 
     def expire(self) -> None:
-        if not self.writable.is_set() or self.transport.disconnecting or self._refused:
-            self.transport.abortConnection()
+        if self.transport.has_unsent_data:
+            self.drop()
         elif self.requests:
-            self._refuse(ApiError(408, "request_timeout", "The request did not arrive in time."))
+            self.refuse(ApiError(408, "request_timeout", "The request did not arrive in time."))
         else:
-            self.loseConnection()
+            self._close(linger=False)
 
-    def _refuse(self, error: ApiError) -> None:
-        """Answers a request that will never reach the application, and ignores the rest of it."""
-        if self._refused:
+    def refuse(self, error: ApiError) -> None:
+        """Answers in the application's place, and ignores whatever else the client sends."""
+        if self._is_closing:
             return
-        self._refused = True
-        self._read_deadline = time.monotonic() + LINGER_SECONDS
-        self._write_refusal(error)
-        if self.requests and self.requests[-1].content:
-            self.requests[-1].content.close()
-        self._release_upload()
-        self.transport.loseWriteConnection()
+        if self.requests and self.requests[0].has_answered and not self.requests[0].is_finished:
+            # An orderly close could pass for the end of the answer.
+            self.drop()
+        else:
+            self._write_refusal(error)
+            self._close(linger=True)
+
+    def drop(self, error: ApiError | None = None) -> None:
+        """Resets the connection. The client may or may not get to read the error first."""
+        self._buffers.close()
+        if error and self.requests:
+            self._write_refusal(error)
+        self._let_go()
+        self.transport.abortConnection()
 
     def _write_refusal(self, error: ApiError) -> None:
-        path = getattr(self, "_path", b"").partition(b"?")[0].decode("latin-1")
-        error_format = error_format_for(path)
-        body = error_format.error_body(error)
-        headers = {
-            b"content-type": b"application/json",
-            b"content-length": b"%d" % len(body),
-            b"connection": b"close",
-            **dict.fromkeys([b"x-request-id", error_format.request_id_header], new_request_id().encode()),
-            **error.headers(),
-        }
-        if routing.handles(path):
-            origin = (self.requests[-1].getHeader(b"origin") or b"").decode("latin-1")
-            headers |= cors.headers_for(origin, config.current().cors.origins)
-        phrase = HTTPStatus(error.status).phrase.encode()
-        self.writeHeaders(b"HTTP/1.1", b"%d" % error.status, phrase, list(headers.items()))
-        self.write(body)
+        request = self.requests[0] if self.requests else HttpRequest(self)
+        if not request.has_answered:
+            request.has_answered = True
+            self.transport.write(refusal(error, getattr(self, "_path", request.target), request.origin))
+
+    def _close(self, *, linger: bool) -> None:
+        self._stop_serving()
+        now, limits = time.monotonic(), self._limits
+        self._linger_until = now + limits.read_timeout
+        self._read_deadline = now + (
+            limits.write_timeout if self.transport.has_unsent_data else LINGER_SECONDS
+        )
+        self.transport.unregisterProducer()
+        if linger:
+            self._set_paused(False)
+            self.transport.loseWriteConnection()
+        else:
+            self.transport.loseConnection()
+
+    def _stop_serving(self) -> None:
+        self._is_closing, self._backlog, self._head_bytes = True, b"", 0
+        self._place.stage = Stage.ARRIVING
+        self.clearLineBuffer()
+        self.writable.set()
+        while self.requests:
+            self.requests.pop().abandon()
+
+    def _let_go(self) -> None:
+        self._stop_serving()
+        self._place.close()
+        self._buffers.close()
+
+
+def _held_by_head(size: int, headers: int) -> int:
+    return size + headers * HEADER_BYTES

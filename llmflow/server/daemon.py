@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
 from llmflow.core import config
 from llmflow.core.jobs import Job, JobRunner
-from llmflow.server.connection import ClientConnection, OpenConnections
+from llmflow.server import heap
+from llmflow.server.connection import ClientConnection
 from llmflow.server.loop import Server, reactor
+from llmflow.server.open_connections import OpenConnections
 from llmflow.server.reload_signal import handle_reloads
-from llmflow.server.request import HttpRequest
 from llmflow.server.transport import EagerTransport
 from llmflow.server.websocket import MAX_MESSAGE_BYTES, WebSocket
 
@@ -41,6 +43,9 @@ class Hooks(NamedTuple):
 
 def run(application: Any, listener: socket.socket, hooks: Hooks) -> None:
     """Serves on `listener` until SIGTERM or SIGINT. A second signal cuts the grace period short."""
+    heap.tune_allocator()
+    # Twisted's timers would follow the wall clock, and stand still for as long as that had stepped back.
+    reactor.seconds = time.monotonic
     server = GatewayServer(application, listener, hooks)
     server.run()
     server.task.result()
@@ -82,6 +87,7 @@ class GatewayServer(Server):
         jobs.start(
             reload, Job("close-overdue-connections", self.open_connections.enforce_deadlines, SWEEP_SECONDS)
         )
+        jobs.start(heap.job(is_idle=lambda: not self.open_connections.tasks))
         port = self._listen()
         self._hooks.ready()
         await self._told_to_stop.wait()
@@ -118,20 +124,11 @@ class GatewayServer(Server):
             await asyncio.sleep(0.02)
 
     def _running_tasks(self) -> list[asyncio.Task[None]]:
-        tasks = (details.get("application_instance") for details in self.connections.values())
-        return [task for task in tasks if task and not task.done()]
+        websockets = [details.get("application_instance") for details in self.connections.values()]
+        return [task for task in (*self.open_connections.tasks, *websockets) if task and not task.done()]
 
     def kill_all_applications(self) -> None:
         """Daphne would cancel every request here. `_drain` has already ended them."""
-
-    async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
-        if not isinstance(protocol, HttpRequest):
-            await super().handle_reply(protocol, message)
-            return
-        protocol.handle_reply(message)
-        # Back-pressure: the application waits here for as long as the client is not reading.
-        # That includes the start of a response, or pipelined requests would pile their answers up.
-        await protocol.drain()
 
 
 def _shorten_loop_stalls() -> None:

@@ -1,142 +1,217 @@
 """One HTTP request, between Twisted's parser and the ASGI application.
 
-Daphne's request does much that the gateway does not use: deferreds, cookies, query parsing, an
-access log, and a second validation of headers that Twisted has validated. This one leaves only
-WebSocket upgrades to it.
+Daphne's request keeps a whole body before the application starts, and is itself kept for a second after
+its end. This one leaves only WebSocket upgrades to it.
 """
 
 import asyncio
+import contextvars
+import logging
 import re
 from collections.abc import Callable
+from functools import cached_property
 from io import BytesIO
 from typing import Any
 from urllib.parse import unquote
 
 from daphne.http_protocol import WebRequest
 from twisted.web.http import NO_BODY_CODES, RESPONSES
+from twisted.web.http_headers import Headers
 
 from llmflow.server.head import Fields
-from proxy.http.request import BODY_HAS_ARRIVED, Message
+from proxy.errors import internal_error
+from proxy.http import routing
+from proxy.http.request import ARRIVAL, Message
 from proxy.http.writers import DIRECT_WRITES
+from proxy.limits.memory import Holder
+
+logger = logging.getLogger(__name__)
+
+# With more of the body than this waiting for the application, the client has to wait too.
+MAX_UNREAD_BYTES = 64 * 1024
 
 _UNSAFE_IN_HEADER = re.compile(rb"[\r\n\0]")
 
 
-class HttpRequest(WebRequest):
-    _response_started: bool
-    # Set for a head that Twisted has not read.
-    fields: Fields | None = None
+class HttpRequest:
+    target = b""
+    body_has_arrived = expects_continue = False
+    # Whether any of an answer has been written, and whether all of it has.
+    has_answered = is_finished = False
+    _head = b""
+    _is_upgrade = _body_is_read = _response_started = False
+    _changed: asyncio.Event | None = None
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args, parsePOSTFormSubmission=False)
-        self._head = b""
-        self._has_body = True
+    def __init__(self, connection: Any, *twisteds_arguments: object) -> None:
+        # None once the answer is complete, or the client has gone.
+        self._connection = connection
+        self.fields: Fields = []
+        self.unread = bytearray()
         self.on_room = self._on_close = _do_nothing
 
-    # From the client.
+    # From the client. The names in camel case are those that Twisted's parser uses.
 
-    def parseCookies(self) -> None:
-        """Django reads the header itself."""
+    @cached_property
+    def requestHeaders(self) -> Headers:
+        return Headers()
 
-    def gotLength(self, length: int | None) -> None:
-        # Twisted would put a large or chunked body in a file, and a prompt must not reach the disk.
-        self.content = BytesIO()
-        if not self.channel.expect_body(length or 0):
-            self.requestHeaders.removeHeader(b"Expect")
+    @cached_property
+    def responseHeaders(self) -> Headers:
+        return Headers()
 
-    def handleContentChunk(self, data: bytes) -> None:
-        if self.channel.accept_body(len(data)):
-            self.content.write(data)
+    @property
+    def origin(self) -> bytes:
+        return self.requestHeaders.getRawHeaders(b"origin", [b""])[-1]
 
-    def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
-        headers = self.fields or self._parsed_fields()
-        if command == b"GET" and _asks_for_websocket(headers):
-            self._upgrade(command, path, version)
-            return
-        self.method, self.uri, self.clientproto = command, path, version
-        self.path, _, query = path.partition(b"?")
-        self.application_queue = self.server.create_application(self, self._scope(query, headers))
-        self.application_queue.put_nowait({"type": "http.request", "body": self.content.getvalue()})
-        self.content.close()
-
-    def _parsed_fields(self) -> Fields:
+    def read_fields(self) -> None:
+        """Takes the headers from Twisted, for a head that it has read."""
         # An underscore would read as a hyphen in Django, and so could forge a proxy's header.
-        return [
+        self.fields = [
             (name.lower(), value)
             for name, values in self.requestHeaders.getAllRawHeaders()
             for value in values
             if b"_" not in name
         ]
+        self.expects_continue = self._first(b"expect") == b"100-continue"
 
-    def _scope(self, query: bytes, headers: Fields) -> dict[str, Any]:
+    def _first(self, wanted: bytes) -> bytes:
+        return next((value for name, value in self.fields if name == wanted), b"").lower()
+
+    def start(self, method: bytes, target: bytes, version: bytes, *, has_body: bool) -> None:
+        self._method, self.target, self._version = method, target, version
+        self.expects_continue &= version == b"HTTP/1.1"
+        scope = self._scope()
+        if method == b"GET" and not has_body and self._first(b"upgrade") == b"websocket":
+            # The inference API answers a handshake itself, with a status that Daphne could not send.
+            self._is_upgrade = not routing.handles(scope["path"])
+        if not self._is_upgrade:
+            # This may be called from an earlier request's task, whose context must not be inherited.
+            task = asyncio.create_task(self._run(self._connection, scope), context=contextvars.Context())
+            self._connection.connections.tasks.add(task)
+
+    def _scope(self) -> dict[str, Any]:
+        path, _, query = self.target.partition(b"?")
+        client, server = self._connection.getPeer(), self._connection.getHost()
         # Twisted has checked that the method and the version are ASCII.
         return {
             "type": "http",
-            "http_version": self.clientproto.decode().removeprefix("HTTP/"),
-            "method": self.method.decode(),
+            "asgi": {"version": "3.0"},
+            "http_version": self._version.decode().removeprefix("HTTP/"),
+            "method": self._method.decode(),
             "scheme": "http",
-            "path": unquote(self.path.decode("latin-1")),
-            "raw_path": self.path,
+            "path": unquote(path.decode("latin-1")),
+            "raw_path": path,
             # Daphne takes this from a header, whoever sent it.
             "root_path": "",
             "query_string": query,
-            "headers": headers,
-            "client": (self.client.host, self.client.port),
-            "server": (self.host.host, self.host.port),
-            "extensions": {BODY_HAS_ARRIVED: {}, DIRECT_WRITES: {"writer": self}},
+            "headers": self.fields,
+            "client": (client.host, client.port),
+            "server": (server.host, server.port),
+            "extensions": {ARRIVAL: {"arrival": self}, DIRECT_WRITES: {"writer": self}},
         }
 
-    def _upgrade(self, command: bytes, path: bytes, version: bytes) -> None:
-        connection = self.channel
+    async def _run(self, connection: Any, scope: dict[str, Any]) -> None:
+        try:
+            await connection.factory.server.application(scope, self._receive, self._send)
+        except Exception:
+            logger.exception("the application failed")
+        finally:
+            connection.connections.tasks.discard(asyncio.current_task())
+            if self._connection:
+                connection.refuse(internal_error())
+
+    def handleContentChunk(self, data: bytes) -> None:
+        if self._connection:
+            self._connection.pieces_this_turn += 1
+            self.unread += data
+            self.expects_continue = False
+            self._wake()
+
+    def requestReceived(self, *line: bytes) -> None:
+        self.body_has_arrived = True
+        self._wake()
+        if self._is_upgrade:
+            self._upgrade()
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.unread) < MAX_UNREAD_BYTES
+
+    def count_against(self, holder: Holder) -> None:
+        if self._connection:
+            self._connection.count_against(holder)
+
+    async def _receive(self) -> Message:
+        while self._connection:
+            if self.unread or (self.body_has_arrived and not self._body_is_read):
+                body, self._body_is_read = bytes(self.unread), self.body_has_arrived
+                self.unread.clear()
+                self._connection.read_on()
+                return {"type": "http.request", "body": body, "more_body": not self._body_is_read}
+            if self.expects_continue and not self.body_has_arrived and not self._response_started:
+                # Only now, so that a request which is refused on its headers is never asked for its body.
+                self.expects_continue = False
+                self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                continue
+            self._changed = self._changed or asyncio.Event()
+            await self._changed.wait()
+        return {"type": "http.disconnect"}
+
+    def _wake(self) -> None:
+        if self._changed:
+            self._changed.set()
+            self._changed = None
+
+    def _upgrade(self) -> None:
+        connection, self._connection = self._connection, None
+        daphnes = WebRequest(connection)
+        daphnes.requestHeaders, daphnes.content = self.requestHeaders, BytesIO()
         # We have no subprotocols, and Daphne fails on a name that is not ASCII.
         for name in (b"Daphne-Root-Path", b"Sec-WebSocket-Protocol"):
             self.requestHeaders.removeHeader(name)
-        super().requestReceived(command, path, version)
-        if self.transport is None:  # Daphne has handed the socket to a WebSocket.
+        # If Daphne refuses the handshake, it does so in the middle of Twisted's parsing.
+        connection.persistent = False
+        daphnes.requestReceived(self._method, self.target, self._version)
+        if daphnes.transport is None:  # Daphne has handed the socket to a WebSocket.
             connection.carry_websocket()
 
     # To the client. `watch`, `write_message` and `drain` make this a `proxy.http.writers.Writer`.
 
     def watch(self, on_room: Callable[[], None], on_close: Callable[[], None]) -> None:
-        self.on_room, self._on_close = on_room, on_close
-        if self._disconnected:
+        if self._connection:
+            self.on_room, self._on_close = on_room, on_close
+        else:
             asyncio.get_running_loop().call_soon(on_close)
 
     def write_message(self, message: Message) -> bool:
-        self.handle_reply(message)
-        return not (connection := getattr(self, "channel", None)) or connection.writable.is_set()
-
-    async def drain(self) -> None:
-        if (connection := getattr(self, "channel", None)) and not connection.writable.is_set():
-            await connection.writable.wait()
-
-    def send_disconnect(self) -> None:
-        """Daphne calls this when the connection is lost, and when the response is complete."""
-        super().send_disconnect()
-        self._on_close()
-        # Daphne keeps this object for a while, and the callbacks would keep the request's body with it.
-        self.on_room = self._on_close = _do_nothing
-
-    def handle_reply(self, message: Message) -> None:
-        if self.finished or self._disconnected:
-            return
-        if message["type"] == "http.response.start" and not self._response_started:
-            self._head = self._format_head(message["status"], message.get("headers", ()))
-            self._response_started = self.startedWriting = True
-        elif message["type"] == "http.response.body" and self._response_started:
+        if not self._connection:
+            return True
+        if message["type"] == "http.response.body" and self._response_started:
             self._send_body(message.get("body", b""), last=not message.get("more_body"))
+        elif message["type"] == "http.response.start" and not self._response_started:
+            self._head = self._format_head(message["status"], message.get("headers", ()))
+            self._response_started = True
         else:
             raise ValueError(f"{message['type']} is out of turn")
+        return not self._connection or self._connection.writable.is_set()
+
+    async def drain(self) -> None:
+        if self._connection and not self._connection.writable.is_set():
+            await self._connection.writable.wait()
+
+    async def _send(self, message: Message) -> None:
+        if not self.write_message(message):
+            await self.drain()
 
     def _format_head(self, status: int, headers: Any) -> bytes:
         lines = [b"%b: %b" % (name, value) for name, value in headers]
         if _UNSAFE_IN_HEADER.search(b"".join(lines)):
             raise ValueError("a response header holds a line break")
-        self._has_body = self.method != b"HEAD" and status not in NO_BODY_CODES
-        if not self.channel.persistent:
+        self._has_body = self._method != b"HEAD" and status not in NO_BODY_CODES
+        if not self._connection.decide_persistence():
             lines.append(b"connection: close")
         has_length = any(name.lower() == b"content-length" for name, _ in headers)
-        self._in_chunks = self._has_body and not has_length and self.clientproto == b"HTTP/1.1"
+        self._in_chunks = self._has_body and not has_length and self._version == b"HTTP/1.1"
         if self._in_chunks:
             lines.append(b"transfer-encoding: chunked")
         return b"\r\n".join(
@@ -149,23 +224,26 @@ class HttpRequest(WebRequest):
             body = b""
         elif self._in_chunks:
             body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"0\r\n\r\n" if last else b"")
-        self.transport.write(self._head + body)
+        connection, self.has_answered = self._connection, True
+        connection.transport.write(self._head + body)
         self._head = b""
         if last:
-            self.finish()
+            self.is_finished = True
+            self._end()
+            connection.requestDone(self)
 
-    def handle_exception(self, exception: BaseException) -> None:
-        # Daphne would start a second response, and the error from that ends its cleanup loop for good.
-        if self._response_started:
-            self.transport.abortConnection()
-        else:
-            super().handle_exception(exception)
+    def abandon(self) -> None:
+        """Tells the application that nobody is listening."""
+        # Not at once: this may be the request's own task, which cannot be interrupted while it runs.
+        asyncio.get_running_loop().call_soon(self._on_close)
+        self._end()
+
+    def _end(self) -> None:
+        # The callbacks would keep the request's body for as long as anything keeps this object.
+        self._connection, self.on_room, self._on_close = None, _do_nothing, _do_nothing
+        self.unread.clear()
+        self._wake()
 
 
 def _do_nothing() -> None:
     pass
-
-
-def _asks_for_websocket(headers: Fields) -> bool:
-    # Only the first counts, as it does for Daphne.
-    return next((value for name, value in headers if name == b"upgrade"), b"").lower() == b"websocket"

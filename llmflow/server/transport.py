@@ -1,7 +1,7 @@
 """A socket that is written to at once."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ class EagerTransport(tcp.Server):
 
     # Of each read. A long prompt then arrives in one turn of the loop, not four.
     bufferSize = 256 * 1024
+    # Called when `unsent_bytes` may have changed.
+    on_buffering: Callable[[], None] | None = None
 
     @cached_property
     def _addresses(self) -> tuple[Any, Any]:
@@ -36,9 +38,27 @@ class EagerTransport(tcp.Server):
                 data = data[self.socket.send(data) :]
         if data:
             super().write(data)
+            self._report_buffering()
+
+    def doWrite(self) -> Any:
+        outcome = super().doWrite()
+        self._report_buffering()
+        return outcome
+
+    def _report_buffering(self) -> None:
+        if self.on_buffering:
+            self.on_buffering()
+
+    def connectionLost(self, reason: Any) -> None:
+        self.on_buffering, self.dataBuffer, self._tempDataBuffer, self._tempDataLen = None, b"", [], 0
+        super().connectionLost(reason)
 
     def writeSequence(self, iovec: Iterable[bytes]) -> None:
         self.write(b"".join(iovec))
+
+    @property
+    def unsent_bytes(self) -> int:
+        return len(self.dataBuffer) + self._tempDataLen
 
     @property
     def has_unsent_data(self) -> bool:

@@ -1,5 +1,7 @@
 """A WebSocket. Its `ClientConnection` stays between it and the socket, so the same deadlines apply."""
 
+import math
+import time
 from typing import Any
 
 from daphne.ws_protocol import WebSocketProtocol
@@ -10,6 +12,21 @@ MAX_UNREAD_MESSAGES = 64
 
 
 class WebSocket(WebSocketProtocol):
+    def connectionMade(self) -> None:
+        super().connectionMade()
+        self._opened_at = self._pinged_at = time.monotonic()
+
+    def duration(self) -> float:
+        """Daphne times this and its pings on the wall clock, which can step."""
+        return time.monotonic() - self._opened_at
+
+    def check_timeouts(self) -> None:
+        is_due = time.monotonic() - self._pinged_at > self.server.ping_interval
+        self.last_ping = -math.inf if is_due else math.inf
+        if is_due:
+            self._pinged_at = time.monotonic()
+        super().check_timeouts()
+
     def receive(self, data: bytes) -> None:
         # A client has to wait for the handshake's answer. Autobahn would begin a second handshake.
         if self.state == self.STATE_CONNECTING:

@@ -21,7 +21,6 @@ Send = Callable[[Any], Awaitable[None]]
 
 # The ASGI extension of a server that offers an `Arrival`, under the key "arrival".
 ARRIVAL = "llmflow.arrival"
-BODY_HAS_ARRIVED = "llmflow.body_has_arrived"
 
 
 class Arrival(Protocol):
@@ -81,7 +80,10 @@ class AsgiRequest:
             if len(whole) > limits.max_body_bytes:
                 raise body_too_large(limits.max_body_bytes)
             return whole
-        with Interruptible() as block, memory.Claim(memory.account, self.holder, block.interrupt) as claim:
+        with (
+            Interruptible() as block,
+            memory.Claim(memory.account, self.holder, block.interrupt_soon) as claim,
+        ):
             body = ArrivingBody(self.header(b"content-length"), encoding, limits.max_body_bytes, claim)
             try:
                 async with asyncio.timeout(limits.read_timeout):

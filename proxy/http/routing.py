@@ -11,7 +11,7 @@ from proxy.endpoints import ENDPOINTS, error_format_for
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.messages import ANTHROPIC
 from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
-from proxy.errors import ApiError, invalid, network_not_allowed
+from proxy.errors import ApiError, invalid, network_not_allowed, no_websocket
 from proxy.gateway import Gateway
 from proxy.http import cors, key_usage, model_list, routes
 from proxy.http.request import AsgiRequest, Receive, Scope, Send
@@ -28,8 +28,6 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
     request = AsgiRequest(scope, receive, gateway.config)
     with _sink_for(request, scope, receive, send) as sink:
         async with gateway.pipeline.reporting_errors(request.id, sink):
-            # Otherwise a client that pipelines requests and never reads would pile their answers up.
-            await sink.wait_for_room()
             await _route(gateway, request, sink)
 
 
@@ -68,11 +66,14 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
     if cors.is_preflight(request):
         await cors.answer_preflight(request, sink)
         return
+    if request.asks_for_websocket:
+        raise no_websocket()
     if not (route := routes.find(request.path)):
         raise _unknown_endpoint()
     endpoint = ENDPOINTS.get(route.path)
     _require_method(request, sink, "POST" if endpoint else "GET")
     caller = await gateway.authenticator.authenticate(request.secret, request.client)
+    request.belongs_to(caller)
     model = route.model and _model_name(route.model, caller, gateway)
     if route.path == routes.MODELS:
         await sink.respond(200, model_list.describe(gateway, request, caller, model, is_entry=route.is_entry))

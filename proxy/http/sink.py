@@ -16,7 +16,7 @@ STREAM_HEADERS = {
 class HttpSink:
     def __init__(self, writer: Writer, error_format: ErrorFormat, request_id: str) -> None:
         self._writer, self._error_format = writer, error_format
-        self.watch, self.wait_for_room = writer.watch, writer.drain
+        self.watch = writer.watch
         self.headers = dict.fromkeys((b"x-request-id", error_format.request_id_header), request_id.encode())
         self._is_streaming = self._is_ending = False
 

@@ -53,6 +53,9 @@ class QueuedWriter:
         for task in (self._sending, self._watching):
             if task:
                 task.cancel()
+        self._queue.clear()
+        # They lead back here, and the cycle would keep the request until the garbage collector ran.
+        self._on_room = self._on_close = lambda: None
 
     async def _send_queued(self) -> None:
         while self._queue:

@@ -1,6 +1,5 @@
 """The account of the memory that clients can make this process hold. Whoever holds most gives way."""
 
-import asyncio
 import logging
 import math
 import time
@@ -139,14 +138,12 @@ class Account:
         for claim in _in_turn(claims):
             if room >= 0 and (room >= bound * SPARE_PART or claim.stage >= Stage.RUNNING):
                 return
-            if claim is not grown:
-                if not claim.give_way:
-                    continue
-                # Not at once: this may be the claim's own task, which cannot be interrupted while it runs.
-                asyncio.get_running_loop().call_soon(claim.give_way, self._refusal())
-            room += claim.size
-            self.enter(claim, 0)
-            self._gave_way[claim.holder] += 1
+            if claim is grown or claim.give_way:
+                room += claim.size
+                self.enter(claim, 0)
+                self._gave_way[claim.holder] += 1
+            if claim is not grown and claim.give_way:
+                claim.give_way(self._refusal())
 
     async def report(self) -> None:
         """Logs who has given way, in one line for however many."""

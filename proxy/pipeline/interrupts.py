@@ -25,6 +25,10 @@ class Interruptible:
             self._reason = reason
             self._task.cancel()
 
+    def interrupt_soon(self, reason: Exception) -> None:
+        """For a caller that may be the block's own task, which cannot be interrupted while it runs."""
+        asyncio.get_running_loop().call_soon(self.interrupt, reason)
+
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         task, self._task = self._task, None
         try:

@@ -38,7 +38,7 @@ class Pipeline:
                     report.stream_format = None
                     # The record is written by now, so a crash cannot leave a whole answer unbilled.
                     with Interruptible() as sending:
-                        claim.give_way = sending.interrupt
+                        claim.give_way = sending.interrupt_soon
                         claim.resize(len(last))
                         await sink.finish(last, streamed=streamed)
             except (ApiError, ClientGone) as error:
@@ -53,7 +53,7 @@ class Pipeline:
         changes_seen = parts.open_requests.changes.count
         async with RunningRequest(parts, caller, request, sink) as running:
             with Interruptible() as block:
-                request.claim.give_way = block.interrupt
+                request.claim.give_way = block.interrupt_soon
                 await running.admit(await self._prepare(caller, request))
                 report.stream_format = running.meter.stream_format
                 with (

@@ -110,12 +110,13 @@ def test_a_slow_request_is_refused_and_never_reaches_the_application(hasty_toy, 
     [
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
         POST + b"No colon\r\nContent-Length: 2\r\n\r\n{}",
+        POST + b" folded\r\n\r\n",
         POST + b"Content-Length: -1\r\n\r\n",
         POST + b"Content-Length: " + b"9" * 5000 + b"\r\n\r\n",
         POST + b"Content-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n{}",
         POST + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
     ],
-    ids=["http-2", "header", "negative-length", "endless-length", "two-lengths", "chunk"],
+    ids=["http-2", "header", "folded", "negative-length", "endless-length", "two-lengths", "chunk"],
 )
 def test_a_malformed_request_is_told_so_and_nothing_after_it_is_served(toy, data):
     calls = toy.get().json()["calls"]
@@ -195,15 +196,6 @@ def test_a_client_cannot_set_the_root_path(toy):
 def test_a_broken_form_body_is_left_to_the_application(toy):
     form = b"Content-Type: multipart/form-data\r\nConnection: close\r\nContent-Length: 2\r\n\r\n{}"
     assert read_to_end(toy.connect(POST + form)).startswith(b"HTTP/1.1 200")
-
-
-def test_bodies_still_arriving_are_bounded_together(hasty_toy):
-    with contextlib.ExitStack() as stack:
-        upload = POST + b"Content-Length: 200000\r\n\r\n" + bytes(190_000)
-        clients = [stack.enter_context(hasty_toy.connect(upload)) for _ in range(60)]
-        assert {refusal(client) for client in clients} == {(503, "overloaded"), (408, "request_timeout")}
-    whole = POST + b"Connection: close\r\nContent-Length: 200000\r\n\r\n" + bytes(200_000)
-    assert read_to_end(hasty_toy.connect(whole)).startswith(b"HTTP/1.1 200")
 
 
 def test_a_head_request_gets_no_body_and_the_connection_goes_on(toy):

@@ -13,6 +13,7 @@ import django
 django.setup()
 
 from llmflow.server import daemon  # noqa: E402
+from proxy.http import whole_body  # noqa: E402
 
 state = {"flooded": 0, "ended": 0, "calls": 0, "pages": 0}
 
@@ -20,7 +21,11 @@ state = {"flooded": 0, "ended": 0, "calls": 0, "pages": 0}
 async def application(scope, receive, send):
     if scope["type"] == "websocket":
         await websocket(scope, receive, send)
-        return
+    else:
+        await whole_body.serve(http, scope, receive, send)
+
+
+async def http(scope, receive, send):
     state["calls"] += scope["path"] != "/state"
     headers = [(b"x-name", b"a\r\nforged: yes")] if scope["path"] == "/split" else []
     await send({"type": "http.response.start", "status": 200, "headers": headers})

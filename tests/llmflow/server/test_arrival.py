@@ -1,0 +1,188 @@
+"""Bodies as they arrive, and what connections hold, through the real application."""
+
+import asyncio
+import gzip
+import json
+import time
+
+import pytest
+
+from llmflow.asgi import application
+from llmflow.server.connection import MAX_SKIPPED_BYTES, PIECES_AT_ONCE, SLICE_BYTES
+from llmflow.server.request import MAX_UNREAD_BYTES
+from llmflow.server.transport import EagerTransport
+from proxy.limits import memory
+from tests.llmflow.server.wire import Server
+from tests.support.configuration import model, pool
+from tests.support.engine import never
+from tests.support.gateway import CHAT
+
+MIB = 1 << 20
+BODY = json.dumps(CHAT).encode()
+
+
+def head(key, length=None, *lines, path="/v1/chat/completions"):
+    framing = "transfer-encoding: chunked" if length is None else f"content-length: {length}"
+    fields = "".join(
+        f"{line}\r\n" for line in ("host: localhost", f"authorization: Bearer {key}", framing, *lines)
+    )
+    return f"POST {path} HTTP/1.1\r\n{fields}\r\n".encode()
+
+
+def chat(key, body=BODY, *lines):
+    return head(key, len(body), *lines) + body
+
+
+def long_body(size):
+    return json.dumps(CHAT | {"messages": [{"role": "user", "content": "a" * size}]}).encode()
+
+
+@pytest.fixture
+async def start(start_gateway, engine):
+    server = Server(application)
+
+    async def start(*parts):
+        gateway = await start_gateway(*parts, pool(), model(engine.url))
+        return server, gateway
+
+    yield start
+    await server.close()
+    assert (memory.account.used, server.connections.account.used) == (0, 0)
+
+
+async def test_a_body_waits_in_the_client_until_the_application_takes_it(configure):
+    configure()
+    may_read, sizes = asyncio.Event(), []
+
+    async def slow_reader(scope, receive, send):
+        await may_read.wait()
+        while (message := await receive())["type"] == "http.request":
+            sizes.append(len(message["body"]))
+
+    server = Server(slow_reader)
+    wire = server.connect(head("any", 20 * MIB) + bytes(20 * MIB))
+    await server.settle()
+    assert len(wire.unsent) > 19 * MIB
+    may_read.set()
+    await server.settle()
+    assert sum(sizes) == 20 * MIB
+    assert max(sizes) <= MAX_UNREAD_BYTES + EagerTransport.bufferSize
+    await server.close()
+
+
+async def test_a_flood_of_tiny_chunks_is_read_a_few_at_a_time(configure):
+    configure()
+    server = Server(lambda scope, receive, send: asyncio.sleep(0))
+    wire = server.connect(head("any") + b"1\r\na\r\n" * 40_000)
+    wire.move()
+    assert 0 < len(wire.connection.requests[0].unread) <= PIECES_AT_ONCE + SLICE_BYTES // 6
+    await server.close()
+
+
+async def test_a_refusal_on_the_headers_keeps_no_body_and_asks_for_none(start):
+    server, gateway = await start(
+        'routes {\ninference { allow = ["127.0.0.1"] }\nadmin { allow = ["127.0.0.1"] }\n}'
+    )
+    expect = "expect: 100-continue"
+    for data, address, status in [
+        (head("llmf-wrong", 8 * MIB, expect), "127.0.0.1", 401),
+        (head(gateway.key, 8 * MIB, expect), "127.0.0.2", 403),
+        (head(gateway.key, 8 * MIB, expect, path="/admin/keys"), "127.0.0.2", 403),
+        (head(gateway.key, 9 * MIB, expect), "127.0.0.1", 413),
+        (head(gateway.key, 10, expect, "content-encoding: br"), "127.0.0.1", 415),
+        (head("llmf-wrong", 8 * MIB), "127.0.0.1", 401),
+        (head("llmf-wrong"), "127.0.0.1", 401),
+    ]:
+        wire = server.connect(data, address)
+        await server.until(lambda wire=wire: wire.has_ended)
+        assert (wire.statuses, b"connection: close" in wire.received) == ([status], True)
+        # A client that sends its whole body before it reads is not reset, and none of that is a request.
+        wire.send_all(chat(gateway.key) + bytes(8 * MIB))
+        await server.settle()
+        assert (wire.unsent, wire.was_reset, wire.statuses, memory.account.used) == (b"", False, [status], 0)
+
+
+async def test_a_connection_outlives_an_early_refusal_and_the_skipped_body_is_no_request(start, engine):
+    server, gateway = await start()
+    skipped = chat(gateway.key).ljust(MAX_SKIPPED_BYTES)
+    wire = server.connect(head("llmf-wrong", len(skipped)))
+    await server.until(lambda: wire.statuses)
+    wire.send_all(skipped + head(gateway.key, len(BODY), "expect: 100-continue"))
+    await server.until(lambda: wire.statuses == [401, 100])
+    packed = gzip.compress(BODY)
+    wire.send_all(BODY + head(gateway.key, None, "content-encoding: gzip"))
+    wire.send_all(b"%x\r\n%b\r\n0\r\n\r\n" % (len(packed), packed))
+    await server.until(lambda: wire.statuses == [401, 100, 200, 200])
+    assert (len(engine.received), wire.has_ended) == (2, False)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/admin/keys"])
+async def test_paused_uploads_give_way_to_others_and_that_is_logged(start, caplog, monkeypatch, path):
+    server, gateway = await start(f"limits {{\nmax_body_bytes = {MIB}\nmax_memory_bytes = {8 * MIB}\n}}")
+    monkeypatch.setattr(memory.account, "_reported_at", -memory.REPORT_SECONDS)
+    neighbour = await gateway.new_key()
+    await gateway.chat()
+    paused = [server.connect(head(gateway.key, MIB, path=path) + bytes(MIB - 1)) for _ in range(33)]
+    await server.until(lambda: sum(wire.statuses == [429] for wire in paused) >= 29)
+    assert memory.account.used <= 4 * MIB
+    served = server.connect(chat(neighbour, long_body(100_000)))
+    admin = await gateway.admin("POST", "teams", {"name": "x" * 100_000})
+    await server.until(lambda: served.statuses)
+    assert (served.statuses, admin.status) == ([200], 400)
+    await memory.account.report()
+    assert caplog.text.count("gave way to keep within limits.max_memory_bytes") == 1
+
+
+async def test_unfinished_heads_count_and_give_way(start):
+    server, gateway = await start("limits {\nmax_body_bytes = 100000\nmax_memory_bytes = 1000000\n}")
+    slow = [server.connect(b"POST / HTTP/1.1\r\nx-long: " + bytes(b"a" * 60_000)) for _ in range(30)]
+    served = server.connect(chat(gateway.key))
+    await server.until(lambda: served.statuses)
+    assert served.statuses == [200]
+    assert 0 < sum(not wire.was_reset for wire in slow) <= 500_000 // 60_000
+
+
+async def test_idle_connections_give_way_to_a_newcomer_and_never_displace_a_running_request(
+    start, engine, caplog
+):
+    server, gateway = await start("limits { max_connections = 8 }")
+    usual, engine.reply = engine.reply, never()
+    running = [server.connect(chat(gateway.key)) for _ in range(3)]
+    await server.until(lambda: engine.running == 3)
+    idle = [server.connect(address=f"127.0.0.{number % 5 + 1}") for number in range(50)]
+    engine.reply = usual
+    newcomer = server.connect(chat(gateway.key), "127.0.0.9")
+    await server.until(lambda: newcomer.statuses)
+    assert (newcomer.statuses, [wire.was_reset for wire in running]) == ([200], [False] * 3)
+    assert sum(not wire.was_reset for wire in idle) <= 4
+    await server.connections.enforce_deadlines()
+    assert caplog.text.count("limits.max_connections") == 1
+
+
+async def test_answers_that_lie_unsent_count_against_their_key(start):
+    server, gateway = await start()
+    wire = server.connect(
+        b"GET /v1/models HTTP/1.1\r\nx-api-key: %b\r\n\r\n" % gateway.key.encode() * 3000, room=0
+    )
+    await server.until(lambda: not wire.connection.writable.is_set())
+    assert wire.connection._buffers.holder[:2] == ("north", "nlp")
+    assert EagerTransport.bufferSize < memory.account.used < 3 * EagerTransport.bufferSize
+
+
+async def test_a_slow_body_is_refused_when_its_time_is_up(start):
+    server, gateway = await start('limits { read_timeout = "50ms" }')
+    wires = [server.connect(head(key, 100) + b"{") for key in (gateway.key, "llmf-wrong")]
+    await server.until(lambda: all(wire.statuses for wire in wires))
+    assert all(wire.connection.is_overdue(time.monotonic() + 1) for wire in wires)
+    for wire in wires:
+        wire.connection.expire()
+    await server.settle()
+    assert [(wire.statuses, wire.has_ended) for wire in wires] == [([408], True), ([401], True)]
+
+
+@pytest.mark.parametrize("line", [b"upgrade: websocket", b"sec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA=="])
+async def test_a_websocket_on_the_inference_api_gets_426(start, line):
+    server, _ = await start()
+    wire = server.connect(b"GET /v1/responses HTTP/1.1\r\nconnection: upgrade\r\n%b\r\n\r\n" % line)
+    await server.until(lambda: wire.statuses)
+    assert wire.statuses == [426]
