@@ -32,7 +32,7 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
 
 
 async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) -> None:
-    """Answers when there is no gateway to serve the request."""
+    """Answers a request that gets no further, on any path."""
     with _sink_for(AsgiRequest(scope, receive, config.current()), scope, receive, send) as sink:
         await sink.fail(error)
 
@@ -43,7 +43,7 @@ def _sink_for(request: AsgiRequest, scope: Scope, receive: Receive, send: Send) 
     writer = direct["writer"] if direct else QueuedWriter(receive, send)
     sink = HttpSink(writer, _error_format(request), request.id)
     # Before anything can fail, so that a page can read even the earliest refusal.
-    if origins := request.config.cors.origins:
+    if (origins := request.config.cors.origins) and handles(request.path):
         sink.headers |= cors.headers_for(request.header(b"origin"), origins)
     try:
         yield sink

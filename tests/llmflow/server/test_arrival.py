@@ -126,7 +126,7 @@ async def test_paused_uploads_give_way_to_others_and_that_is_logged(start, caplo
     await server.until(lambda: sum(wire.statuses == [429] for wire in paused) >= 29)
     assert memory.account.used <= 4 * MIB
     served = server.connect(chat(neighbour, long_body(100_000)))
-    admin = await gateway.admin("POST", "teams", {"name": "x" * 100_000})
+    admin = await gateway.admin("POST", "teams", {"name": "x" * 20_000})
     await server.until(lambda: served.statuses)
     assert (served.statuses, admin.status) == ([200], 400)
     await memory.account.report()

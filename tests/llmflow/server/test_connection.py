@@ -82,7 +82,7 @@ def refusal(client):
         (POST + b"Content-Length: 3000000\r\n\r\n" + bytes(3_000_000), (413, "request_too_large")),
         (
             POST
-            + b"Transfer-Encoding: chunked\r\n\r\n"
+            + b"Connection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
             + (b"10000\r\n" + bytes(65536) + b"\r\n") * 4
             + b"0\r\n\r\n",
             (413, "request_too_large"),
