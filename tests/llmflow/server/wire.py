@@ -43,7 +43,7 @@ class Server:
             await asyncio.sleep(0)
 
     async def until(self, condition):
-        async with asyncio.timeout(30):
+        async with asyncio.timeout(20):
             while not (await self.settle() or condition()):
                 await asyncio.sleep(0.002)
 

@@ -1,0 +1,72 @@
+import gzip
+import json
+import random
+import zlib
+from unittest.mock import AsyncMock
+
+import pytest
+
+from llmflow.asgi import application
+from proxy.errors import ApiError
+from proxy.http.body import STEP_BYTES, ArrivingBody
+from proxy.limits import memory
+from tests.support.configuration import MASTER_KEY
+
+LIMIT = 4 * STEP_BYTES
+TEXT = random.Random(1).randbytes(1000) * (LIMIT // 1000)
+
+
+async def gather(encoding, sent, piece_bytes=1 << 30):
+    with memory.Claim(memory.account, memory.holder_at(None)) as claim:
+        body = ArrivingBody("", encoding, LIMIT, claim)
+        for start in range(0, len(sent), piece_bytes):
+            await body.add(sent[start : start + piece_bytes])
+        assert claim.size >= len(body.whole())
+        return body.whole()
+
+
+@pytest.mark.parametrize("piece_bytes", [7, 1 << 30])
+@pytest.mark.parametrize(
+    ("encoding", "sent"),
+    [
+        ("GZip", gzip.compress(TEXT)),
+        ("x-gzip", gzip.compress(TEXT[:STEP_BYTES]) + gzip.compress(TEXT[STEP_BYTES:])),
+        ("deflate", zlib.compress(TEXT)),
+    ],
+    ids=["gzip", "two-members", "deflate"],
+)
+async def test_a_packed_body_is_unpacked_however_it_is_cut(configure, encoding, sent, piece_bytes):
+    configure()
+    assert await gather(encoding, sent, piece_bytes) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("encoding", "sent", "status", "cause"),
+    [
+        ("gzip", gzip.compress(bytes(LIMIT + 1)), 413, f"{LIMIT} bytes"),
+        ("gzip", gzip.compress(TEXT)[:-1], 400, "gzip"),
+        ("gzip", b"{}", 400, "gzip"),
+        ("zstd", b"{}", 415, "'zstd'"),
+        ("gzip, gzip", b"{}", 415, "'gzip, gzip'"),
+    ],
+    ids=["bomb", "cut-short", "plain", "zstd", "twice"],
+)
+async def test_what_cannot_be_unpacked_is_refused_with_its_cause(configure, encoding, sent, status, cause):
+    configure()
+    with pytest.raises(ApiError) as raised:
+        await gather(encoding, sent)
+    assert (raised.value.status, cause in raised.value.message) == (status, True)
+
+
+async def test_django_gets_a_packed_body_unpacked(gateway):
+    packed = gzip.compress(json.dumps({"name": "vision", "org": "north"}).encode())
+    headers = {"content-encoding": "gzip", "content-type": "application/json"}
+    reply = await gateway.post("/admin/teams", packed, key=MASTER_KEY, headers=headers)
+    assert (reply.status, b"vision" in reply.body) == (201, True), reply.body
+
+
+async def test_another_servers_websocket_on_the_inference_api_gets_426():
+    send = AsyncMock()
+    scope = {"type": "websocket", "path": "/v1/responses", "extensions": {"websocket.http.response": {}}}
+    await application(scope, AsyncMock(), send)
+    assert send.call_args_list[0].args[0]["status"] == 426
