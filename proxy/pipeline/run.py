@@ -63,7 +63,7 @@ class Pipeline:
                     parts.dispatcher.ticket_for(caller, running.prepared) as ticket,
                 ):
                     sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
-                    last = await Attempts(running, ticket, stream).run()
+                    last = _trimmed(await Attempts(running, ticket, stream).run())
                 request.hold_answer(len(last), memory.Stage.ANSWERED)
                 # Nothing may interrupt the writing of the record.
                 request.claim.give_way = None
@@ -84,6 +84,7 @@ class Pipeline:
             request.url_model,
         )
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
+        prepared.body = _trimmed(prepared.body)
         request.hold_body(len(prepared.body))
         return prepared
 
@@ -121,6 +122,11 @@ class _ErrorReport:
             await self._sink.finish(events, streamed=True)
         else:
             await self._sink.fail(error)
+
+
+def _trimmed(text: bytes) -> bytes:
+    """What orjson writes keeps the room that it was written in, up to sixteen times its length."""
+    return bytes(memoryview(text))
 
 
 def _time_limit(block: Interruptible, seconds: float | None) -> contextlib.AbstractContextManager[object]:

@@ -59,10 +59,10 @@ async def test_what_cannot_be_unpacked_is_refused_with_its_cause(configure, enco
 
 
 async def test_django_gets_a_packed_body_unpacked(gateway):
-    packed = gzip.compress(json.dumps({"name": "vision", "org": "north"}).encode())
+    packed = gzip.compress(json.dumps({"name": "robotics", "org": "north"}).encode())
     headers = {"content-encoding": "gzip", "content-type": "application/json"}
     reply = await gateway.post("/admin/teams", packed, key=MASTER_KEY, headers=headers)
-    assert (reply.status, b"vision" in reply.body) == (201, True), reply.body
+    assert (reply.status, b"robotics" in reply.body) == (201, True), reply.body
 
 
 async def test_another_servers_websocket_on_the_inference_api_gets_426():
