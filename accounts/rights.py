@@ -104,7 +104,7 @@ def may_revoke_key(actor: Actor, key: Key) -> bool:
 
 def authority_over(actor: Actor, key: Key) -> Authority | None:
     """The authority with which the actor suspends the key; None if they may not."""
-    return Authority.OWNER if _owns(actor, key) else _admin_authority(actor, key.team)
+    return Authority.OWNER if _owns(actor, key) else admin_authority(actor, key.team)
 
 
 def may_suspend_key(actor: Actor, key: Key) -> bool:
@@ -113,7 +113,7 @@ def may_suspend_key(actor: Actor, key: Key) -> bool:
 
 def may_resume_key(actor: Actor, key: Key) -> bool:
     """It takes the authority of whoever suspended it. If that was an admin, its owner needs more."""
-    held, needed = _admin_authority(actor, key.team) or 0, key.suspended_by or Authority.OWNER
+    held, needed = admin_authority(actor, key.team) or 0, key.suspended_by or Authority.OWNER
     return (needed == Authority.OWNER or held > needed) if _owns(actor, key) else held >= needed
 
 
@@ -185,8 +185,9 @@ def _administers(actor: Actor, scope: Organisation | Team | None) -> bool:
     return ScopedRole(Role.PROXY_ADMIN) in actor.roles
 
 
-def _admin_authority(actor: Actor, team: Team) -> Authority | None:
-    scopes = {Authority.GATEWAY: None, Authority.ORG: team.org, Authority.TEAM: team}
+def admin_authority(actor: Actor, over: Organisation | Team) -> Authority | None:
+    org = over.org if isinstance(over, Team) else over
+    scopes = {Authority.GATEWAY: None, Authority.ORG: org, Authority.TEAM: over}
     return next((authority for authority, scope in scopes.items() if _administers(actor, scope)), None)
 
 

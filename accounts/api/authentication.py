@@ -9,7 +9,7 @@ from rest_framework.throttling import BaseThrottle
 from accounts import auth_failures, change_rates, credentials
 from accounts.actor import Actor
 from accounts.models import User
-from accounts.services.tokens import actor_of, find_token, is_master_key
+from accounts.services.tokens import actor_of, find_token, is_master_key, may_be_tried
 from llmflow.core.http import GatewayRequest
 
 
@@ -20,14 +20,12 @@ class BearerAuthentication(BaseAuthentication):
         if not (token := credentials.bearer_token(request.headers.get("authorization", ""))):
             return None
         origin = cast(GatewayRequest, request)
-        # A token cannot be guessed, so others' failures need not lock it out. The master key might be.
         if found := find_token(token):
             return found.user, actor_of(found, origin.request_id)
-        if wait := auth_failures.limit.retry_after(origin.client_address):
-            raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
-        if is_master_key(token):
+        if may_be_tried(token, origin.client_address) and is_master_key(token):
             return None, Actor.operator("master key", "api", origin.request_id)
-        auth_failures.limit.count(origin.client_address)
+        if wait := auth_failures.limit.count(origin.client_address, token):
+            raise exceptions.Throttled(wait, "Too many failed authentications from your network.")
         raise exceptions.AuthenticationFailed("The token is not valid.")
 
     def authenticate_header(self, request: Request) -> str:

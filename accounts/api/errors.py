@@ -58,7 +58,8 @@ def server_error(request: HttpRequest) -> JsonResponse:
 
 def _from_service(error: ValidationError) -> JsonResponse:
     field, (first, *_) = next(iter(error.update_error_dict({}).items()))
-    status, code = (409, "conflict") if first.code == "conflict" else (400, "invalid")
+    status = {"conflict": 409, "permission_denied": 403}.get(first.code or "", 400)
+    code = "invalid" if status == 400 else str(first.code)
     return _invalid(status, code, None if field == NON_FIELD_ERRORS else field, first.messages[0])
 
 

@@ -42,6 +42,7 @@ class NewKey(KeyChanges):
 
 class Rotation(Input):
     grace_period = Duration(required=False)
+    end_earlier_grace = serializers.BooleanField(required=False)
 
 
 class Suspension(Input):
@@ -80,6 +81,7 @@ class KeyOutput(serializers.ModelSerializer[Key]):
             "previous_secret_hash",
             "next_secret_hash",
             "granted_limits",
+            "bounds",
             "allowlist",
             "previous_secret_given_to",
             "suspended_by",

@@ -14,6 +14,7 @@ from rest_framework.utils.urls import replace_query_param
 
 from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import referred_to
+from accounts.api.keys import KEYS, KeyOutput
 from accounts.api.pagination import BAD_CURSOR, Pagination, url_of
 from accounts.models import Key, Organisation, Team
 from accounts.services import restrictions
@@ -109,3 +110,17 @@ class TeamMemberLimits(AdminView):
         found = get_object_or_404(Team, name=team)
         restrictions.set_member_limits(self.actor, found, **self.read(MemberLimits))
         return Response(MemberLimits(found.member_limits).data)
+
+
+class MemberLimitExceptions(AdminView):
+    """The keys that an admin has allowed to exceed the members' limits."""
+
+    @extend_schema(responses=KeyOutput(many=True))
+    def get(self, request: Request, team: str) -> Response:
+        found = get_object_or_404(Team.objects.visible_to(self.actor), name=team)
+        keys = KEYS.visible_to(self.actor).filter(pk__in=restrictions.exceptions(found))
+        return self.listing(keys.order_by("created_at"), KeyOutput)
+
+    def delete(self, request: Request, team: str) -> Response:
+        restrictions.end_exceptions(self.actor, get_object_or_404(Team, name=team))
+        return Response(status=204)

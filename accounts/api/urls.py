@@ -34,6 +34,11 @@ urlpatterns = [
     path("teams/<name:team>/projects/<name:name>", tree.ProjectDetail.as_view(), name="project"),
     path("teams/<name:team>/models", restrictions.TeamModels.as_view(), name="team-models"),
     path("teams/<name:team>/member-limits", restrictions.TeamMemberLimits.as_view(), name="member-limits"),
+    path(
+        "teams/<name:team>/member-limits/exceptions",
+        restrictions.MemberLimitExceptions.as_view(),
+        name="member-limit-exceptions",
+    ),
     path("allowlists", restrictions.AllowlistList.as_view(), name="allowlists"),
     path("keys", keys.KeyList.as_view(), name="keys"),
     path("keys/<slug:key_id>", keys.KeyDetail.as_view(), name="key"),

@@ -1,3 +1,4 @@
+import math
 import secrets
 from typing import Final, Self
 
@@ -7,7 +8,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from accounts.models.people import User
-from accounts.models.tree import Project, Team, validate_name
+from accounts.models.tree import Project, Team, bounds_field, validate_name
 from accounts.roles import RoleHolder
 
 LIMITS = ("rpm", "tpm", "max_inflight")
@@ -32,7 +33,7 @@ def _secret_hash() -> "models.CharField[str | None, str | None]":
 
 
 class Authority(models.IntegerChoices):
-    """In what capacity someone suspends a key. Nobody with less authority may resume it."""
+    """In what capacity someone suspends a key or sets a limit. Nobody with less authority may undo that."""
 
     OWNER = 1, "its owner"
     TEAM = 2, "an admin of its team"
@@ -106,6 +107,7 @@ class Key(models.Model):
     granted_limits = models.JSONField(default=dict, blank=True)
     tags = models.JSONField(default=list, blank=True, validators=[validate_tags])
     allowlist = models.JSONField(default=list, blank=True)
+    bounds = bounds_field()
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, blank=True)
@@ -132,6 +134,11 @@ class Key(models.Model):
         return self.id.startswith(SYNTHETIC_PREFIX)
 
     @property
+    def is_in_grace(self) -> bool:
+        """Whether the secret that the last rotation replaced still works."""
+        return bool(self.previous_expires_at and self.previous_expires_at > timezone.now())
+
+    @property
     def suspended_for(self) -> str | None:
         """One of "admin", "owner" and the `RoleProblem`s, or None if the key is not suspended."""
         if self.suspended_by:
@@ -147,6 +154,13 @@ class Key(models.Model):
     def ceiling(self, limit: str) -> int | None:
         """The highest value that the key's owner may give one of `LIMITS`; None if there is no bound."""
         return self.granted_limits.get(limit, self.team.member_limits.get(limit)) if self.owner_id else None
+
+    @property
+    def exceptions(self) -> list[str]:
+        """Those of `LIMITS` in which an admin lets this key exceed the members' limits."""
+        caps = self.team.member_limits if self.owner_id else {}
+        granted = self.granted_limits
+        return [name for name in LIMITS if name in caps and (granted.get(name, 1) or math.inf) > caps[name]]
 
     def exceeds_ceiling(self, limit: str, value: int | None) -> bool:
         ceiling = self.ceiling(limit)

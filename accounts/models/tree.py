@@ -1,6 +1,6 @@
 """Organisations, teams and projects. A name that one has had never passes to another."""
 
-from typing import Final, Self
+from typing import Any, Final, Self
 
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -13,6 +13,11 @@ from llmflow.core.config.values import name_problem
 def validate_name(name: str) -> None:
     if problem := name_problem(name):
         raise ValidationError(f"Use {problem}.")
+
+
+def bounds_field() -> "models.JSONField[Any, Any]":
+    """For each setting, the value that each `Authority` allows at most. See `accounts.services.bounds`."""
+    return models.JSONField(default=dict, db_default=models.Value({}, models.JSONField()), blank=True)
 
 
 class Account(models.Model):
@@ -46,6 +51,7 @@ class Organisation(Account):
 
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
     allowlist = models.JSONField(default=list, blank=True)
+    bounds = bounds_field()
 
     objects = OrganisationQuerySet.as_manager()
 
@@ -72,9 +78,10 @@ class Team(Account):
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
     org = models.ForeignKey(Organisation, models.PROTECT, related_name="teams")
     allowed_models = models.JSONField(default=list, blank=True, help_text="Empty means every model.")
-    # The most that a member may give a key (`rpm`, `tpm`, `max_inflight`), and `max_keys`. Absent: no limit.
+    # The most that a member may give a key (`rpm`, `tpm`, `max_inflight`), and `max_keys`. Any may be absent.
     member_limits = models.JSONField(default=dict, blank=True)
     allowlist = models.JSONField(default=list, blank=True)
+    bounds = bounds_field()
 
     objects = TeamQuerySet.as_manager()
 

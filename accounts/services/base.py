@@ -88,7 +88,7 @@ def check_limit(field: str, limit: int | None) -> None:
     if limit is not None and limit < 1:
         raise ValidationError(
             {
-                field: "Use 1 or more; null lifts a limit. To stop a key, suspend it with "
+                field: "Use 1 or more; null removes a limit. To stop a key, suspend it with "
                 "POST /admin/keys/{id}/suspend. To stop a member, remove their role."
             }
         )

@@ -1,5 +1,6 @@
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from copy import deepcopy
+from datetime import UTC, datetime
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -9,11 +10,13 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Project, Team, User
 from accounts.models.keys import LIMITS
-from accounts.services import cascade, people
+from accounts.services import bounds, cascade, people
 from accounts.services.base import check_active, check_expiry, check_limit, conflict, locked_as
 
 EDITABLE = ("name", "tags", "expires_at", *LIMITS)
 DEFAULT_MAX_KEYS = 100
+# A tag spends from its budget, and removing one would escape that budget.
+TAGGING = "choose a key's tags; ask the team's admins"
 
 
 def create_key(
@@ -38,13 +41,15 @@ def create_key(
         check_active(team)
         if project and (project.team != team or project.disabled):
             raise ValidationError({"project": f"{team} has no active project of that name."})
+        rights.require(not tags or rights.may_administer_keys(actor, team), TAGGING)
         check_expiry(expires_at)
-        key = Key(team=team, project=project, name=name, tags=sorted(set(tags)), expires_at=expires_at)
+        key = Key(team=team, project=project, name=name, tags=sorted(set(tags)))
         key.owner = _owner(actor, team, owner)
         limits = dict(zip(LIMITS, (rpm, tpm, max_inflight), strict=True))
         for field in LIMITS:
             setattr(key, field, key.ceiling(field))
         _set_limits(actor, key, {field: limit for field, limit in limits.items() if limit is not None})
+        _set_expiry(actor, key, expires_at)
         secret = credentials.new_secret(credentials.KEY_PREFIX)
         key.secret_hash, key.secret_given_to = credentials.digest(secret), actor.user
         if key.owner:
@@ -60,24 +65,29 @@ def create_key(
 
 
 def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
-    """Takes any of `EDITABLE`. None lifts a limit or the expiry."""
+    """Takes any of `EDITABLE`. None lifts the expiry, and returns a limit to what applies from above."""
     if unknown := set(changes) - set(EDITABLE):
         raise ValidationError({min(unknown): "This cannot be changed."})
     if "tags" in changes:
         changes["tags"] = sorted(set(changes["tags"]))
     with locked_as(actor, key) as actor:
         check_changeable(key, rights.may_edit_key(actor, key), "edit this key")
+        limits = {field: changes.pop(field) for field in LIMITS if field in changes}
         changes = {field: value for field, value in changes.items() if value != getattr(key, field)}
-        before = _describe(key, list(changes))
-        check_expiry(changes.get("expires_at"))
+        old = deepcopy(_describe(key, (*EDITABLE, "granted_limits", "bounds")))
         if not rights.may_administer_keys(actor, key.team):
             _check_member_changes(key, changes)
-        _set_limits(actor, key, {field: changes.pop(field) for field in LIMITS if field in changes})
+        _set_limits(actor, key, {name: new for name, new in limits.items() if new != old[name] or not new})
+        if "expires_at" in changes:
+            check_expiry(changes["expires_at"])
+            _set_expiry(actor, key, changes.pop("expires_at"))
         for field, value in changes.items():
             setattr(key, field, value)
         key.clean_fields()
-        if (after := _describe(key, list(before))) != before:
-            key.save(update_fields=[*EDITABLE, "granted_limits"])
+        if changed := [field for field in old if getattr(key, field) != old[field]]:
+            key.save(update_fields=changed)
+            shown = [field for field in changed if field in EDITABLE] or changed
+            before, after = {field: old[field] for field in shown}, _describe(key, shown)
             audit.record(actor, "key.edited", key, within=key.team, before=before, after=after)
             announce(Change("key", key.id))
 
@@ -88,6 +98,16 @@ def revoke_key(actor: Actor, key: Key) -> None:
         if not key.revoked_at:
             cascade.revoke(actor, [key])
             announce(Change("key", key.id))
+
+
+def most_for_owner(actor: Actor, key: Key, limit: str) -> int | None:
+    bound = bounds.above(actor, key, limit)
+    return min(filter(None, (key.ceiling(limit), bound.value if bound else None)), default=None)
+
+
+def bound_on(actor: Actor, key: Key, limit: str) -> bounds.Bound | None:
+    """What holds an admin back: a bound on the key itself, or else on its team's members."""
+    return bounds.above(actor, key, limit) or (bounds.above(actor, key.team, limit) if key.owner_id else None)
 
 
 def check_changeable(key: Key, allowed: bool, action: str) -> None:
@@ -114,18 +134,43 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
 
 
 def _set_limits(actor: Actor, key: Key, limits: Mapping[str, int | None]) -> None:
+    set_limit = _grant_limit if rights.may_administer_keys(actor, key.team) else _choose_limit
     for field, limit in limits.items():
         check_limit(field, limit)
-        if rights.may_administer_keys(actor, key.team):
-            key.granted_limits[field] = limit
-        elif key.exceeds_ceiling(field, limit):
-            raise ValidationError({field: f"The team's admins allow at most {key.ceiling(field)}."})
-        setattr(key, field, limit)
+        set_limit(actor, key, field, limit)
+
+
+def _choose_limit(actor: Actor, key: Key, field: str, limit: int | None) -> None:
+    most = most_for_owner(actor, key, field)
+    if limit and most and limit > most:
+        raise ValidationError({field: f"The team's admins allow at most {most}."})
+    setattr(key, field, limit or most)
+
+
+def _grant_limit(actor: Actor, key: Key, field: str, limit: int | None) -> None:
+    on_key = bounds.above(actor, key, field)
+    if limit and (bound := bound_on(actor, key, field)) and limit > bound.value:
+        raise bound.refusal(field)
+    bounds.note(actor, key, field, limit)
+    key.granted_limits.pop(field, None)
+    if not limit and on_key and not key.exceeds_ceiling(field, on_key.value):
+        limit = on_key.value
+    if limit:
+        key.granted_limits[field] = limit
+    setattr(key, field, key.ceiling(field) or limit)
+
+
+def _set_expiry(actor: Actor, key: Key, expires_at: datetime | None) -> None:
+    if bound := bounds.above(actor, key, "expires_at"):
+        latest = datetime.fromisoformat(bound.value)
+        if not expires_at or expires_at > latest:
+            raise bound.refusal("expires_at", f"it until {latest.astimezone(UTC):%Y-%m-%d %H:%M} UTC")
+    bounds.note(actor, key, "expires_at", expires_at and expires_at.isoformat())
+    key.expires_at = expires_at
 
 
 def _check_member_changes(key: Key, changes: Mapping[str, Any]) -> None:
-    # Removing a tag would let the key escape that tag's budget.
-    rights.require("tags" not in changes, "change a key's tags; ask the team's admins")
+    rights.require("tags" not in changes, TAGGING)
     if key.expires_at and "expires_at" in changes:
         sooner = changes["expires_at"] is not None and changes["expires_at"] < key.expires_at
         rights.require(sooner, "extend a key's life; ask the team's admins")

@@ -36,7 +36,11 @@ def _rename_account(kind: str, old: str, new: str) -> Organisation | Team:
 
 
 def _rename_in_lists(old: str, new: str) -> None:
-    teams = [team for team in Team.objects.only("allowed_models") if old in team.allowed_models]
-    for team in teams:
-        team.allowed_models = sorted({*team.allowed_models, new} - {old})
-    Team.objects.bulk_update(teams, ["allowed_models"], batch_size=200)
+    renamed = []
+    for team in Team.objects.only("allowed_models", "bounds"):
+        lists = [team.allowed_models, *team.bounds.get("models", {}).values()]
+        if with_old := [names for names in lists if old in names]:
+            for names in with_old:
+                names[:] = sorted({*names, new} - {old})
+            renamed.append(team)
+    Team.objects.bulk_update(renamed, ["allowed_models", "bounds"], batch_size=200)

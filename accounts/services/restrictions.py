@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from ipaddress import ip_network
 
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
@@ -11,7 +12,8 @@ from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, Organisation, Team
-from accounts.models.keys import LIMITS
+from accounts.models.keys import LIMITS, KeyQuerySet
+from accounts.services import bounds
 from accounts.services.base import BATCH_SIZE, check_active, check_limit, in_batches, locked_as
 from llmflow.core import config
 from llmflow.core.config import values
@@ -26,9 +28,13 @@ def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequen
     with locked_as(actor, target) as actor:
         rights.require(rights.may_set_allowlist(actor, target), f"set the allowlist of {target}")
         before, after = {"cidrs": target.allowlist}, {"cidrs": _networks(cidrs)}
-        if after != before:
+        if (bound := bounds.above(actor, target, "allowlist")) and not _lie_within(
+            after["cidrs"], bound.value
+        ):
+            raise bound.refusal("cidrs")
+        if bounds.note(actor, target, "allowlist", after["cidrs"]) or after != before:
             target.allowlist = after["cidrs"]
-            target.save(update_fields=["allowlist"])
+            target.save(update_fields=["allowlist", "bounds"])
             within = target.team if isinstance(target, Key) else target
             action = f"{target.kind}.allowlist_set"
             audit.record(actor, action, target, within=within, before=before, after=after)
@@ -42,15 +48,21 @@ def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
         check_active(team)
         before = {"models": team.allowed_models}
         after = {"models": sorted({_model_name(name, team) for name in names})}
-        if after != before:
+        bound = bounds.above(actor, team, "models")
+        if bound and not (names and set(after["models"]) <= set(bound.value)):
+            raise bound.refusal("models")
+        if bounds.note(actor, team, "models", after["models"]) or after != before:
             team.allowed_models = after["models"]
-            team.save(update_fields=["allowed_models"])
+            team.save(update_fields=["allowed_models", "bounds"])
             audit.record(actor, "team.models_set", team, within=team, before=before, after=after)
             announce(Change("team", team.name))
 
 
 def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
-    """Replaces all of `MEMBER_LIMITS` (absent means none), and lowers members' keys that exceed them."""
+    """Replaces all of `MEMBER_LIMITS`, and lowers members' keys that exceed them, but for the exceptions.
+
+    One that is absent returns to its bound from above, or else is lifted.
+    """
     with locked_as(actor, team) as actor:
         rights.require(rights.may_configure_team(actor, team), f"set the members' limits of {team}")
         check_active(team)
@@ -60,11 +72,59 @@ def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
             if name not in MEMBER_LIMITS:
                 raise ValidationError({name: f"Give {', '.join(MEMBER_LIMITS)} as positive numbers."})
             check_limit(name, limit)
-        if after != before:
+        binds_anew = False
+        for name in MEMBER_LIMITS:
+            binds_anew |= bounds.note(actor, team, name, after.get(name))
+            if (bound := bounds.above(actor, team, name)) and after.setdefault(
+                name, bound.value
+            ) > bound.value:
+                raise bound.refusal(name)
+        if binds_anew or after != before:
             team.member_limits = after
-            team.save(update_fields=["member_limits"])
+            team.save(update_fields=["member_limits", "bounds"])
             audit.record(actor, "team.member_limits_set", team, within=team, before=before, after=after)
             in_batches(partial(lower_keys, actor, team))
+
+
+def granted_keys(team: Team) -> KeyQuerySet:
+    """The members' live keys on which an admin has set a limit, in place of the members' one."""
+    owned = Key.objects.filter(team=team).live().exclude(owner=None).exclude(secret_hash=None)
+    return owned.filter(granted_limits__has_any_keys=LIMITS)
+
+
+def exceptions(team: Team) -> KeyQuerySet:
+    """Those of `granted_keys` that may exceed one of the members' limits."""
+    over = Q(pk__in=[])
+    for name in team.member_limits.keys() & LIMITS:
+        granted = f"granted_limits__{name}"
+        over |= Q((granted, None)) | Q((f"{granted}__gt", team.member_limits[name]))
+    return granted_keys(team).filter(over)
+
+
+def end_exceptions(actor: Actor, team: Team) -> None:
+    """Brings those keys down to the members' limits, which they follow from then on."""
+    with locked_as(actor, team) as actor:
+        rights.require(rights.may_configure_team(actor, team), f"set the members' limits of {team}")
+        check_active(team)
+        in_batches(partial(_end_some_exceptions, actor, team))
+
+
+def _end_some_exceptions(actor: Actor, team: Team) -> bool:
+    team.refresh_from_db()
+    keys, events = list(exceptions(team)[:BATCH_SIZE]), []
+    for key in keys:
+        before = {name: getattr(key, name) for name in key.exceptions}
+        for name, limit in before.items():
+            del key.granted_limits[name]
+            if key.exceeds_ceiling(name, limit):
+                setattr(key, name, key.ceiling(name))
+        key.save(update_fields=[*LIMITS, "granted_limits"])
+        events.append(
+            audit.Event("key.edited", key, team, before, {name: getattr(key, name) for name in before})
+        )
+    audit.record_all(actor, events)
+    announce(Change("team", team.name))
+    return len(keys) == BATCH_SIZE
 
 
 def keys_over_member_limits(team: Team) -> QuerySet[Key]:
@@ -101,6 +161,15 @@ def _networks(cidrs: Sequence[str]) -> list[str]:
     except ValueError as error:
         raise ValidationError({"cidrs": f"{error}."}) from None
     return list(dict.fromkeys(map(str, networks)))
+
+
+def _lie_within(cidrs: Sequence[str], allowed: Sequence[str]) -> bool:
+    """An empty list stands for every network."""
+    outer = [ip_network(cidr) for cidr in allowed]
+    return bool(cidrs) and all(
+        any(inner[0] in network and inner[-1] in network for network in outer)
+        for inner in map(ip_network, cidrs)
+    )
 
 
 def _model_name(name: str, team: Team) -> str:

@@ -27,12 +27,23 @@ MIN_EVERY, MAX_EVERY = timedelta(hours=1), timedelta(hours=8784)
 RETRY_AFTER = timedelta(minutes=5)
 
 
-def rotate_key(actor: Actor, key: Key, grace_period: timedelta = timedelta()) -> str:
-    """Returns the new secret. The one it replaces works until `key.previous_expires_at`."""
+def rotate_key(
+    actor: Actor, key: Key, grace_period: timedelta = timedelta(), *, end_earlier_grace: bool = False
+) -> str:
+    """Returns the new secret. The one it replaces works until `key.previous_expires_at`.
+
+    A key keeps one replaced secret. Rotating without a grace period, as after a leak, ends that one too.
+    """
     with locked_as(actor, key) as actor:
         check_changeable(key, rights.may_edit_key(actor, key), "rotate this key")
         if not timedelta() <= grace_period <= MAX_GRACE:
             raise ValidationError({"grace_period": "Use at most 720h."})
+        if grace_period and key.is_in_grace and not end_earlier_grace:
+            raise conflict(
+                "end_earlier_grace",
+                f"The secret before this one works until {key.previous_expires_at:%Y-%m-%d %H:%M} UTC, and "
+                "rotating would stop it now. Wait until then, or set this to true.",
+            )
         secret = _secret_from(seed := credentials.new_secret(""))
         _replace_secret(actor, key, credentials.digest(secret), grace_period)
         # Vault gets this same secret, since a second rotation would end the grace period of the one it holds.
@@ -50,7 +61,7 @@ def schedule_rotation(
         if RotationSchedule.objects.filter(target=target, key__revoked_at=None).exclude(key=key).exists():
             raise conflict("target", "Another key is rotated into this field.")
         before = _describe(earlier := RotationSchedule.objects.filter(key=key).first())
-        due_at = (key.rotated_at or key.created_at) + every
+        due_at = _after_grace(key, (key.rotated_at or key.created_at) + every)
         schedule = RotationSchedule(key=key, every=every, grace_period=grace_period, due_at=due_at)
         schedule.target = target
         if earlier and earlier.seed:
@@ -95,8 +106,14 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
             return False
         if digest == key.next_secret_hash:
             _replace_secret(actor, key, digest, schedule.grace_period)
-        RotationSchedule.objects.filter(key=key).update(due_at=timezone.now() + schedule.every, seed="")
+        due_at = _after_grace(key, timezone.now() + schedule.every)
+        RotationSchedule.objects.filter(key=key).update(due_at=due_at, seed="")
     return True
+
+
+def _after_grace(key: Key, due_at: datetime) -> datetime:
+    """A rotation would end the grace period of the one before, so it waits for that."""
+    return max(due_at, key.previous_expires_at or due_at)
 
 
 def _secret_from(seed: str) -> str:
@@ -110,6 +127,9 @@ def _begin_rotation(key: Key) -> RotationSchedule | None:
         now = timezone.now()
         due = RotationSchedule.objects.filter(key=key, key__revoked_at=None, due_at__lte=now)
         if schedule := due.first():
+            if not schedule.seed and key.is_in_grace:
+                _set_due(key, _after_grace(key, now))
+                return None
             schedule.due_at, schedule.seed = now + RETRY_AFTER, schedule.seed or credentials.new_secret("")
             schedule.save()
             if (digest := credentials.digest(_secret_from(schedule.seed))) != key.secret_hash:

@@ -8,12 +8,14 @@ from django.core.exceptions import ValidationError
 from django.db import OperationalError
 from django.utils import timezone
 
-from accounts import audit, credentials, held_roles, rights
+from accounts import audit, auth_failures, credentials, held_roles, rights
 from accounts.actor import Actor
 from accounts.models import AdminToken, User
 from accounts.services import cascade
 from accounts.services.base import check_active, check_expiry, locked_as
 from llmflow.core import config
+from llmflow.core.addresses import IPAddress
+from llmflow.core.config.secret_checks import MIN_KEY_BYTES
 from llmflow.core.config.secrets import read_secret
 
 MAX_LIVE_TOKENS = 100
@@ -76,6 +78,11 @@ def actor_of(token: AdminToken, request_id: str) -> Actor:
         return actor_of(current, request_id) if current else None
 
     return replace(Actor.for_user(token.user, "api", request_id), read_again=read_again)
+
+
+def may_be_tried(secret: str, address: IPAddress | None) -> bool:
+    """An operator may choose a secret short enough to guess, so a network gets few tries with short ones."""
+    return len(secret) >= MIN_KEY_BYTES or not auth_failures.limit.retry_after(address)
 
 
 def is_master_key(secret: str) -> bool:

@@ -9,7 +9,7 @@ from channels.db import database_sync_to_async
 from django.db import Error
 from django.http import parse_cookie
 
-from accounts import auth_failures, credentials
+from accounts import credentials
 from accounts.identity import origins, session_store
 from accounts.services import tokens
 from llmflow.admin_work.queue import Party, WorkQueue
@@ -68,8 +68,7 @@ def _look_up(token: str, cookie: str, address: IPAddress | None) -> Party | None
             return _person(session.user_id) if session else None
         if found := tokens.working_token(secret_hash=credentials.digest(token)):
             return _person(found.user_id)
-        # An operator chose these two secrets, so a network that has used up its guesses learns nothing here.
-        if auth_failures.limit.retry_after(address):
+        if not tokens.may_be_tried(token, address):
             return None
         if tokens.is_master_key(token):
             return OPERATOR

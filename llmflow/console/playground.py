@@ -42,7 +42,9 @@ async def _run(caller: Caller, body: bytes, address: IPAddress | None, sink: "_P
     async with gateway.pipeline.reporting_errors(sink.request_id, sink):
         if not is_within(address, gateway.config.routes.inference.allow):
             raise network_not_allowed()
-        request = Request(id=sink.request_id, endpoint=CHAT, read_body=read_body, arrived_at=gateway.clock())
+        request = Request(
+            id=sink.request_id, endpoint=CHAT, read_body=read_body, arrived_at=gateway.clock(), client=address
+        )
         await gateway.pipeline.run(gateway.authenticator.let_in(caller, address), request, sink)
 
 

@@ -120,7 +120,7 @@ def test_a_member_stays_within_the_limits_that_the_teams_admins_allow(cast, mast
     path = f"/admin/keys/{member.post('/admin/keys', {'team': 'nlp'}).json()['id']}"
     master.put("/admin/teams/nlp/member-limits", {"rpm": 10, "max_keys": 2})
     assert member.get(path).json()["rpm"] == 10
-    assert [member.patch(path, {"rpm": n}).status_code for n in (11, 0, None, 5)] == [400, 400, 400, 200]
+    assert [member.patch(path, {"rpm": n}).status_code for n in (11, 0, None, 5)] == [400, 400, 200, 200]
     master.patch(path, {"rpm": 50})
     assert [member.patch(path, {"rpm": n}).status_code for n in (20, 51, 50)] == [200, 400, 200]
     assert member.post("/admin/keys", {"team": "nlp", "rpm": 11}).status_code == 400

@@ -95,6 +95,8 @@ ROWS = [
     Row("PUT teams/nlp/models", TEAM, {"models": []}),
     Row("GET teams/nlp/member-limits", INSIDERS),
     Row("PUT teams/nlp/member-limits", TEAM, {"rpm": 5}),
+    Row("GET teams/nlp/member-limits/exceptions", INSIDERS),
+    Row("DELETE teams/nlp/member-limits/exceptions", TEAM),
     Row("GET allowlists", EVERYONE),
     Row("PUT allowlists", ORG, {"kind": "org", "name": "north", "cidrs": []}),
     Row("PUT allowlists", TEAM, {"kind": "team", "name": "nlp", "cidrs": []}),

@@ -175,7 +175,7 @@ def test_a_limit_of_zero_is_refused_and_lifts_nothing(master, limit):
         answers.append(post(master, "keys", team="nlp", **{limit: 0}))
     for answer in answers:
         assert (answer.status_code, answer.json()["error"]["param"]) == (400, limit)
-        assert "null lifts a limit" in answer.text
+        assert "null removes a limit" in answer.text
         assert "/suspend" in answer.text
     assert list(Key.objects.values_list("rpm", "tpm", "max_inflight")) == [(5, 5, 5)]
 

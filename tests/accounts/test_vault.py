@@ -174,8 +174,24 @@ def test_a_secret_that_reached_vault_unconfirmed_outlasts_further_tries(vault, s
 def test_rotating_a_scheduled_key_by_hand_keeps_the_grace_period_of_vaults_readers(vault, scheduled):
     rotation.rotate_if_due(OPERATOR, scheduled)
     read_before = vault.get("nlp/app")["key"]
-    shown = rotation.rotate_key(OPERATOR, scheduled, timedelta(hours=24))
+    shown = rotation.rotate_key(OPERATOR, scheduled, timedelta(hours=24), end_earlier_grace=True)
     rotation.rotate_if_due(OPERATOR, scheduled)
     assert not refusal_of(read_before)
     assert vault.get("nlp/app")["key"] == shown
     assert not RotationSchedule.objects.get().seed
+
+
+def test_no_scheduled_rotation_cuts_short_a_grace_period_that_was_given_by_hand(
+    vault, scheduled, time_machine
+):
+    rotation.rotate_if_due(OPERATOR, scheduled)
+    old = vault.get("nlp/app")["key"]
+    rotation.rotate_key(OPERATOR, scheduled, timedelta(days=7), end_earlier_grace=True)
+    rotation.rotate_if_due(OPERATOR, scheduled)
+    assert RotationSchedule.objects.get().due_at == scheduled.previous_expires_at
+    time_machine.move_to(timezone.now() + timedelta(days=6))
+    # As an earlier release would have left it.
+    RotationSchedule.objects.update(due_at=timezone.now())
+    assert not rotation.rotate_if_due(OPERATOR, scheduled) and not refusal_of(old)
+    time_machine.shift(timedelta(days=1, seconds=1))
+    assert rotation.rotate_if_due(OPERATOR, scheduled) and refusal_of(old)

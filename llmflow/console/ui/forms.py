@@ -28,7 +28,7 @@ class Form(forms.Form):
 
 class LimitField(forms.IntegerField):
     default_error_messages = {
-        "zero": "Use 1 or more, or leave it empty for no limit. To stop a key, use Suspend on its page."
+        "zero": "Use 1 or more, or leave it empty. To stop a key, use Suspend on its page."
     }
 
     def __init__(self, label: str, help_text: str = "") -> None:

@@ -35,12 +35,26 @@ class KeyForm(Form):
     tags = ListField("Tags", help_text="With commas between them. A tag can have its own budget.")
 
     def adapt_to(self, actor: Actor, key: Key) -> None:
-        if rights.may_administer_keys(actor, key.team):
-            return
-        del self.fields["tags"]
+        is_admin = rights.may_administer_keys(actor, key.team)
+        if not is_admin:
+            del self.fields["tags"]
         for limit in LIMITS:
-            if ceiling := key.ceiling(limit):
-                self.fields[limit].help_text = f"At most {ceiling:,}."
+            self.fields[limit].help_text = (_advice_to_admin if is_admin else _advice)(actor, key, limit)
+
+
+def _advice(actor: Actor, key: Key, limit: str) -> str:
+    most = keys.most_for_owner(actor, key, limit)
+    return f"At most {most:,}, which is also what empty gives." if most else "Empty is no limit."
+
+
+def _advice_to_admin(actor: Actor, key: Key, limit: str) -> str:
+    bound = keys.bound_on(actor, key, limit)
+    cap = key.team.member_limits.get(limit) if key.owner_id else None
+    if cap and not (bound and bound.value < cap):
+        empty = f"Empty gives {'a key with an owner ' * (not key.created_at)}the members' limit of {cap:,}."
+    else:
+        empty = "Empty gives that." if bound else "Empty is no limit."
+    return f"{bound.describe()} {empty}" if bound else empty
 
 
 class NewKeyForm(KeyForm):
@@ -83,7 +97,6 @@ def key_detail(request: PageRequest, key: Key) -> HttpResponse:
         key=key,
         why_suspended="" if key.revoked_at else why_suspended(key),
         spend=spend_by_period(f"key:{key}", timezone.now().timestamp()),
-        in_grace=key.previous_expires_at and key.previous_expires_at > timezone.now(),
         schedule=RotationSchedule.objects.filter(key=key).first(),
         can_schedule=bool(config.current().key_rotation),
         may_schedule=not key.revoked_at and rights.may_schedule_rotation(actor, key),
@@ -132,7 +145,7 @@ def edit_key(request: PageRequest, key: Key) -> HttpResponse:
     links = []
     if any(form.has_error(limit, "zero") for limit in LIMITS):
         links = [PageLink("Suspend this key instead", url_of(key, "suspend"))]
-    return ask(request, form, "Edit the key", key, "Save", "An empty limit is no limit.", links=links)
+    return ask(request, form, "Edit the key", key, "Save", links=links)
 
 
 @page

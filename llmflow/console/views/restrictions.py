@@ -5,11 +5,14 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.models import Key, Organisation, Team
-from accounts.services import restrictions
-from llmflow.console.ui.dialogs import ask, bind, done, errors_on
+from accounts.models.keys import Authority
+from accounts.services import bounds, keys, restrictions
+from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
 from llmflow.console.ui.forms import Form, LimitField, ListField
 from llmflow.console.ui.pages import PageRequest, page
 from proxy import runtime
+
+LISTED_KEYS = 50
 
 
 class AllowlistForm(Form):
@@ -31,12 +34,19 @@ class MemberLimitsForm(Form):
     tpm = LimitField("Tokens a minute")
     max_inflight = LimitField("Requests at once")
     max_keys = LimitField("Keys for each member")
+    exceptions = forms.ChoiceField(
+        label="Keys that an admin has allowed more",
+        choices={"keep": "Keep them as exceptions", "end": "Bring them down to these limits"},
+        required=False,
+    )
 
 
 @page
 def allowlist(request: PageRequest, holder: Organisation | Team | Key) -> HttpResponse:
     rights.require(rights.may_set_allowlist(request.actor, holder), f"set the allowlist of {holder}")
     form = bind(request, AllowlistForm, cidrs="\n".join(holder.allowlist))
+    if bound := bounds.above(request.actor, holder, "allowlist"):
+        form.fields["cidrs"].help_text = f"{bound.describe()} List those, or networks inside them."
     if form.is_valid():
         with errors_on(form):
             cidrs = [cidr for item in form.cleaned_data["cidrs"] for cidr in item.split()]
@@ -47,32 +57,49 @@ def allowlist(request: PageRequest, holder: Organisation | Team | Key) -> HttpRe
         note += f"Your own address is {request.client_address}."
     else:
         note += "Calls that come as yours did match no list until the operator sets trusted_proxies."
-    return ask(request, form, "Allowed networks", holder, "Save", note)
+    return ask(request, form, "Allowed networks", holder, "Save", f"{note} {_binds(request, holder)}")
 
 
 @page
 def team_models(request: PageRequest, team: Team) -> HttpResponse:
     rights.require(rights.may_configure_team(request.actor, team), f"configure {team}")
     form = bind(request, ModelsForm, models=team.allowed_models)
-    form.choose_from(
-        "models", {name: name for name in (*runtime.gateway().catalogue.models, *team.allowed_models)}.items()
-    )
+    offered = [*runtime.gateway().catalogue.models, *team.allowed_models]
+    if bound := bounds.above(request.actor, team, "models"):
+        offered, form.fields["models"].help_text = bound.value, f"{bound.describe()} Tick one or more."
+    form.choose_from("models", {name: name for name in offered}.items())
     if form.is_valid():
         with errors_on(form):
             restrictions.set_models(request.actor, team, form.cleaned_data["models"])
             return done(request, "The model list is saved.", team)
-    return ask(request, form, "Allowed models", team, "Save")
+    return ask(request, form, "Allowed models", team, "Save", _binds(request, team))
 
 
 @page
 def member_limits(request: PageRequest, team: Team) -> HttpResponse:
     rights.require(rights.may_configure_team(request.actor, team), f"configure {team}")
-    form = bind(request, MemberLimitsForm, **team.member_limits)
+    actor, form = request.actor, bind(request, MemberLimitsForm, **team.member_limits)
+    for name in restrictions.MEMBER_LIMITS:
+        empty = f"Empty is {keys.DEFAULT_MAX_KEYS}." if name == "max_keys" else "Empty is no limit."
+        bound = bounds.above(actor, team, name)
+        form.fields[name].help_text = f"{bound.describe()} Empty gives that." if bound else empty
+    granted = restrictions.granted_keys(team).select_related("owner").order_by("owner__name", "pk")
+    if not (count := granted.count()):
+        del form.fields["exceptions"]
     if form.is_valid():
         with errors_on(form):
-            restrictions.set_member_limits(request.actor, team, **form.cleaned_data)
-            return done(request, "The members' limits are saved.", team)
-    note = (
-        "The most that members may give their own keys; empty is no limit. Existing keys come down to these."
-    )
-    return ask(request, form, "Members' limits", team, "Save", note)
+            is_ending = form.cleaned_data.pop("exceptions", "") == "end"
+            restrictions.set_member_limits(actor, team, **form.cleaned_data)
+            if is_ending:
+                restrictions.end_exceptions(actor, team)
+            left = restrictions.exceptions(team).count()
+            but = f" {counted(left, 'key stays', 'keys stay')} above them." if left else ""
+            return done(request, f"The members' limits are saved.{but}", team)
+    note = "For each member, over all their keys in the team together. Existing keys come down to these."
+    listed = {"granted": granted[:LISTED_KEYS], "more_granted": max(0, count - LISTED_KEYS)}
+    return ask(request, form, "Members' limits", team, "Save", f"{note} {_binds(request, team)}", **listed)
+
+
+def _binds(request: PageRequest, holder: bounds.Holder) -> str:
+    binds = bounds.authority(request.actor, holder) > Authority.TEAM
+    return "Admins below you can tighten what you save here, and never lift it." if binds else ""

@@ -24,6 +24,8 @@ class RotateForm(Form):
         choices={0: "At once", 1: "In an hour", 24: "In a day", 168: "In a week", 720: "In 30 days"},
         help_text="If it has leaked, choose at once.",
     )
+    # Set on a form that has said so.
+    end_earlier_grace = forms.BooleanField(required=False, widget=forms.HiddenInput)
 
 
 class HoursField(forms.IntegerField):
@@ -45,15 +47,22 @@ class ScheduleForm(Form):
 @page
 def rotate(request: PageRequest, key: Key) -> HttpResponse:
     has_leaked = "at-once" in request.GET or held_roles.known_to_former_admins(Key.objects.filter(pk=key.pk))
-    form = bind(request, RotateForm, grace_period=0 if has_leaked else 24)
+    form = bind(request, RotateForm, grace_period=0 if has_leaked else 24, end_earlier_grace=key.is_in_grace)
     rights.require(rights.may_edit_key(request.actor, key), "rotate this key")
     if form.is_valid():
         with errors_on(form):
-            secret = rotation.rotate_key(request.actor, key, form.cleaned_data["grace_period"])
+            secret = rotation.rotate_key(request.actor, key, **form.cleaned_data)
             examples = snippets.for_key(request, key.team, secret)
             return show_secret(request, "The new secret is ready", key, secret, snippets=examples)
     note = "It gets a new secret, and keeps its limits, budgets and usage."
-    return ask(request, form, "Rotate the key", key, "Rotate key", note)
+    effects = []
+    if key.is_in_grace:
+        until = f"{key.previous_expires_at:%Y-%m-%d at %H:%M} UTC"
+        effects = [f"The secret from before the last rotation was to work until {until}. It stops at once."]
+    if form.has_error("end_earlier_grace"):
+        form = RotateForm(initial={"grace_period": request.POST["grace_period"], "end_earlier_grace": True})
+        note = "Someone has rotated this key since you opened the form, so nothing was done."
+    return ask(request, form, "Rotate the key", key, "Rotate key", note, effects=effects)
 
 
 @page

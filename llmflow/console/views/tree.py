@@ -6,7 +6,7 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.models import Key, Organisation, Project, RoleBinding, Team
-from accounts.services import tree
+from accounts.services import restrictions, tree
 from llmflow.console.ui.dialogs import ask, bind, confirm, counted, done, errors_on
 from llmflow.console.ui.forms import Form, StateSearch
 from llmflow.console.ui.gauges import budget_panel
@@ -114,6 +114,7 @@ def team_detail(request: PageRequest, team: Team) -> HttpResponse:
         listing=projects,
         projects=[(project, keys.get(project.pk, 0)) for project in projects],
         is_readable=Team.objects.readable_by(actor).contains(team),
+        exceptions=restrictions.exceptions(team).visible_to(actor).count(),
         may_configure=not team.disabled and rights.may_configure_team(actor, team),
         **budget_panel(actor, team),
     )

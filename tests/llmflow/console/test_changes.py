@@ -5,12 +5,17 @@ import re
 from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from accounts.credentials import digest
 from accounts.models import Key, RoleBinding, User
 from accounts.services import keys, people, restrictions
+from budgets import services
+from budgets.models import Budget
+from proxy.declared.apply import apply
 from tests.llmflow.console.conftest import SETTINGS, errors_in, secret_in
 from tests.support.accounts import OPERATOR, make_key
+from tests.support.configuration import model
 
 
 def members_of(team):
@@ -164,3 +169,16 @@ def test_a_persons_history_follows_them_through_a_rename_and_does_not_pass_with_
     people.rename_user(OPERATOR, world.member, "colleague")
     assert actions("moved") == ["user.renamed", "user.role_granted", "user.created"]
     assert actions("colleague") == ["user.renamed", "token.created"]
+
+
+def test_a_budget_on_a_renamed_model_is_edited_raised_and_removed_as_the_same_one(world, configure):
+    budget = services.set_budget(OPERATOR, kind="team", name="nlp", model="coder", period="day", max_cost=1)
+    renamed = model("http://gpu.example", name="writer").replace("{", '{\naliases = ["coder"]', 1)
+    apply(configure(*SETTINGS[:2], renamed))
+    operator, path = world.visit(), f"budgets/{budget.pk}"
+    until = f"{timezone.now() + timedelta(days=1):%Y-%m-%dT%H:%M:%S}"
+    assert operator.post(f"{path}/edit", max_cost=2, period="day").status_code == 303
+    assert operator.post(f"{path}/increase", amount=1, expires_at=until).status_code == 303
+    on_models = Budget.objects.exclude(model="")
+    assert list(on_models.values_list("pk", "model", "max_cost")) == [(budget.pk, "writer", 2 * 10**9)]
+    assert operator.post(f"{path}/remove").status_code == 303 and not on_models.exists()

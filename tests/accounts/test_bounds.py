@@ -1,0 +1,145 @@
+"""Limits that hold: against those below whoever set them, and against an exception that nobody sees."""
+
+from datetime import timedelta
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+from django.apps import apps
+from django.db import connection
+from django.utils import timezone
+
+from accounts import auth_failures
+from accounts.models import Key, Team
+from accounts.services import renames, tokens
+from tests.support.access import refusal_of
+from tests.support.accounts import OPERATOR, api_client, make_key
+from tests.support.configuration import model, pool
+
+LIMITS = "/admin/teams/nlp/member-limits"
+MODELS = "/admin/teams/nlp/models"
+WIDE, NARROW = "192.0.2.0/24", "192.0.2.128/25"
+
+
+@pytest.fixture
+def api(cast, master, configure):
+    configure(pool(), *(model("http://gpu.example", name=name) for name in ("chat", "coder", "large")))
+    people = {"org": cast.org_admin, "lead": cast.team_admin, "member": cast.member}
+    clients = {who: api_client(tokens.create_token(OPERATOR, user)[1]) for who, user in people.items()}
+    return SimpleNamespace(master=master, **clients)
+
+
+def members_key(api, **fields):
+    return f"/admin/keys/{api.member.post('/admin/keys', {'team': 'nlp', **fields}).json()['id']}"
+
+
+def test_a_lead_can_tighten_the_models_and_go_back_but_no_further(api):
+    api.org.put(MODELS, {"models": ["chat", "coder"]})
+    tries = [[], ["large"], ["chat"], ["chat", "large"], ["chat", "coder"]]
+    replies = [api.lead.put(MODELS, {"models": models}) for models in tries]
+    assert [reply.status_code for reply in replies] == [403, 403, 200, 403, 200]
+    assert "An admin of its organisation allows only chat, coder" in replies[0].text
+    api.org.put(MODELS, {"models": []})
+    assert [api.lead.put(MODELS, {"models": models}).status_code for models in (["large"], [])] == [200, 200]
+
+
+def test_a_bound_on_models_follows_a_rename(api):
+    api.org.put(MODELS, {"models": ["chat", "coder"]})
+    api.lead.put(MODELS, {"models": ["coder"]})
+    renames.rename(OPERATOR, "model", "chat", "large")
+    assert api.lead.put(MODELS, {"models": ["large"]}).json() == {"models": ["large"]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "above", "below"), [("org", "master", "org"), ("team", "org", "lead"), ("key", "org", "lead")]
+)
+def test_networks_can_only_be_narrowed_from_below(api, kind, above, below):
+    name = {"org": "north", "team": "nlp", "key": make_key()[0].id}[kind]
+
+    def put(who, *cidrs):
+        return (
+            getattr(api, who)
+            .put("/admin/allowlists", {"kind": kind, "name": name, "cidrs": cidrs})
+            .status_code
+        )
+
+    assert (put(below, WIDE), put(above, WIDE)) == (200, 200)
+    for wider in ([], ["192.0.2.0/23"], [NARROW, "::/0"], ["::/120"]):
+        assert put(below, *wider) == 403, wider
+    assert (put(below, NARROW), put(below, WIDE), put(above), put(below)) == (200, 200, 200, 200)
+
+
+def test_members_limits_from_above_hold_on_the_team_and_on_each_members_key(api):
+    key = members_key(api)
+    api.master.put(LIMITS, {"rpm": 20})
+    api.org.put(LIMITS, {"rpm": 10, "max_keys": 2})
+    assert api.org.put(LIMITS, {"rpm": 21}).status_code == 403
+    assert api.lead.put(LIMITS, {"rpm": 11}).status_code == 403
+    assert api.lead.patch(key, {"rpm": 11}).status_code == 403
+    assert api.lead.put(LIMITS, {"rpm": 5, "tpm": 9}).json() == {
+        "rpm": 5,
+        "tpm": 9,
+        "max_inflight": None,
+        "max_keys": 2,
+    }
+    assert api.lead.put(LIMITS, {}).json() == {"rpm": 10, "tpm": None, "max_inflight": None, "max_keys": 2}
+
+
+@pytest.mark.parametrize("owner", [None, "member"])
+def test_a_keys_limit_and_expiry_from_above_hold(api, owner):
+    soon, later = ((timezone.now() + timedelta(days=days)).isoformat() for days in (1, 2))
+    made = api.org.post("/admin/keys", {"team": "nlp", "owner": owner, "rpm": 10, "expires_at": soon})
+    key = f"/admin/keys/{made.json()['id']}"
+    for lifted in ({"rpm": 11}, {"expires_at": later}, {"expires_at": None}):
+        assert api.lead.patch(key, lifted).status_code == 403
+    assert [api.lead.patch(key, {"rpm": rpm}).json()["rpm"] for rpm in (3, None)] == [3, 10]
+    assert api.org.patch(key, {"rpm": None, "expires_at": None}).json()["rpm"] is None
+    assert api.lead.patch(key, {"rpm": 11}).status_code == 200
+
+
+def test_exceptions_are_listed_and_can_be_ended_and_an_emptied_limit_returns_to_the_cap(api):
+    high, emptied, low, unlimited = (members_key(api) for _ in range(4))
+    for key, rpm in ((high, 30), (emptied, 30), (low, 2)):
+        api.lead.patch(key, {"rpm": rpm})
+    # The first release let an admin lift one key's limit altogether.
+    Key.objects.filter(pk=unlimited.rpartition("/")[2]).update(granted_limits={"rpm": None})
+    api.lead.put(LIMITS, {"rpm": 5})
+    assert [key["rpm"] for key in api.lead.get(f"{LIMITS}/exceptions").json()["data"]] == [30, 30, None]
+    assert api.lead.patch(emptied, {"rpm": None}).json()["rpm"] == 5
+    assert api.lead.delete(f"{LIMITS}/exceptions").status_code == 204
+    assert [api.lead.get(key).json()["rpm"] for key in (high, emptied, low, unlimited)] == [5, 5, 2, 5]
+    assert not api.lead.get(f"{LIMITS}/exceptions").json()["data"]
+    assert api.member.patch(high, {"rpm": 30}).status_code == 400
+    assert [api.member.patch(high, {"rpm": rpm}).json()["rpm"] for rpm in (1, None)] == [1, 5]
+
+
+def test_only_an_admin_tags_a_new_key(api):
+    new = {"team": "nlp", "tags": ["grant"]}
+    assert [client.post("/admin/keys", new).status_code for client in (api.member, api.lead)] == [403, 201]
+
+
+@pytest.mark.parametrize("insisting", [{}, {"grace_period": "1h", "end_earlier_grace": True}])
+def test_a_second_rotation_ends_a_promised_grace_period_only_when_told_to(master, insisting):
+    key, first = make_key()
+    path = f"/admin/keys/{key}/rotate"
+    master.post(path, {"grace_period": "168h"})
+    refused = master.post(path, {"grace_period": "1h"})
+    assert refused.status_code == 409 and "end_earlier_grace" in refused.text and not refusal_of(first)
+    assert master.post(path, insisting).status_code == 200 and refusal_of(first)
+
+
+def test_what_was_set_before_the_upgrade_binds_too(api):
+    api.org.put(MODELS, {"models": ["chat"]})
+    api.master.put(LIMITS, {"rpm": 5})
+    api.lead.put("/admin/allowlists", {"kind": "team", "name": "nlp", "cidrs": [WIDE]})
+    Team.objects.update(bounds={})
+    migration = import_module("accounts.migrations.0011_bounds_from_the_audit_log")
+    migration.fill_in(apps, SimpleNamespace(connection=connection))
+    assert Team.objects.get(name="nlp").bounds == {"models": {"3": ["chat"]}, "rpm": {"4": 5}}
+
+
+def test_others_failures_lock_out_no_token_but_a_short_master_key_cannot_be_guessed(api, monkeypatch):
+    monkeypatch.setattr(auth_failures.limit, "retry_after", lambda address: 30)
+    monkeypatch.setattr("accounts.api.authentication.is_master_key", lambda secret: True)
+    clients = (api.member, api_client("x" * 32), api_client("short"))
+    assert [client.get("/admin/whoami").status_code for client in clients] == [200, 200, 429]
