@@ -7,7 +7,6 @@ import orjson
 
 from proxy.engines.failures import broken_answer, from_error_event
 from proxy.engines.sse import data_of
-from proxy.errors import ApiError
 
 END_MARK = b"[DONE]"
 
@@ -19,7 +18,7 @@ def read_object(data: bytes) -> dict[str, Any]:
     if not isinstance(answer := read_json(data), dict):
         raise broken_answer(_NOT_AN_OBJECT)
     if _is_error(answer):
-        raise _failure(answer)
+        raise from_error_event(answer)
     return answer
 
 
@@ -86,12 +85,4 @@ def _is_error(answer: dict[str, Any]) -> bool:
 
 def _raise_error(data: bytes) -> None:
     error = read_json(data)
-    raise _failure(error if isinstance(error, dict) else {"error": data.decode(errors="replace")})
-
-
-def _failure(answer: dict[str, Any]) -> ApiError:
-    """vLLM's Messages has a type where the other APIs have a status."""
-    error = answer["error"] if isinstance(answer.get("error"), dict) else {}
-    if error.get("type") == "invalid_request_error" or error.get("code") == "400":
-        error["code"] = 400
-    return from_error_event(answer)
+    raise from_error_event(error if isinstance(error, dict) else {"error": data.decode(errors="replace")})

@@ -34,7 +34,7 @@ class Completions(Endpoint):
             prompts=prompts,
             choices=choices,
             sequences=prompts * body.get("best_of", choices),
-            # Asked for none, both engines generate one token.
+            # Asked for none, an engine that does not refuse generates one token.
             max_tokens=1 if limit == 0 else limit,
             added_limit="max_tokens" if limit and stated is None else "",
             is_beyond_llamacpp=self.is_beyond_llamacpp(body),

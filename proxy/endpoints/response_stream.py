@@ -43,7 +43,7 @@ class ResponseStream(StreamFormat):
             "status": "in_progress",
             "output": [],
         }
-        created = {"type": "response.created", "sequence_number": 0, "response": own}
+        created: dict[str, Any] = {"type": "response.created", "sequence_number": 0, "response": own}
         opening, self.opening = {"response.created": created} | self.opening, {}
         response = own | opening["response.created"]["response"]
         self.head = {field: response[field] for field in _KEPT_FIELDS}

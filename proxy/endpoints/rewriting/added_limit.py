@@ -14,7 +14,6 @@ _CONTEXT = re.compile(r"maximum context length is ([0-9]{1,9})")
 # Some versions count only until the prompt is too long, and say "at least". That is no count.
 _PROMPT = re.compile(r"\(([0-9]{1,9}) in the (?:messages|prompt)|request has ([0-9]{1,9}) input tokens")
 _OVER_THE_CONTEXT_ALONE = "cannot be greater than max_model_len"
-TEXT_COMPLETION_DEFAULT = 16
 
 
 def makes_room(request: PreparedRequest, server: Server, refusal: ApiError) -> bool:
@@ -34,12 +33,9 @@ def makes_room(request: PreparedRequest, server: Server, refusal: ApiError) -> b
 
 
 def fit_limit(body: Body, request: PreparedRequest, server: Server) -> None:
-    """With no limit, vLLM stops where its context does, which its refusal showed to come first."""
+    """With no limit, vLLM stops by the end of its context, which its refusal showed to come first."""
     field, room = request.work.added_limit, request.room_on[server.name]
     if room:
         body[field] = room
-    elif "prompt" in body:
-        # Except in a text completion, where it stops at its own default.
-        body[field] = min(body[field], TEXT_COMPLETION_DEFAULT)
     else:
         del body[field]

@@ -3,8 +3,8 @@
 from accounts.callers import Caller
 from llmflow.core.config.schema import Limits, Model
 from proxy.endpoints import Endpoint, fields
-from proxy.endpoints.bounds import apply_bounds
 from proxy.endpoints.prepared import Body, PreparedRequest, UnknownModel
+from proxy.endpoints.rewriting.bounds import apply_bounds
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.endpoints.rewriting.media import screen_media
 from proxy.endpoints.rewriting.parsing import encode, parse

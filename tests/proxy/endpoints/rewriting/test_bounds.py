@@ -1,7 +1,8 @@
 import pytest
 
-from proxy.endpoints import bounds, tokens
+from proxy.endpoints import tokens
 from proxy.endpoints.prepared import ASSUMED_CONTEXT
+from proxy.endpoints.rewriting import bounds
 from proxy.errors import ApiError
 from tests.proxy.endpoints.samples import body_for, rewrite, sent
 from tests.support.configuration import model, pool
