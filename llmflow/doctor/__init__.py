@@ -6,6 +6,7 @@ from llmflow.core.config import Config
 from llmflow.doctor.dependencies import check_database, check_identity, check_mail, check_secrets, check_vault
 from llmflow.doctor.engines import check_engines
 from llmflow.doctor.findings import Finding
+from llmflow.doctor.listening import check_listen
 from llmflow.doctor.redis import check_redis
 
 
@@ -13,6 +14,7 @@ def examine(config: Config) -> Iterator[Finding]:
     for check in (
         check_secrets,
         check_vault,
+        check_listen,
         check_database,
         check_redis,
         check_mail,

@@ -10,17 +10,21 @@ from django.db import Error, connection
 from accounts import audit
 from accounts.identity import provider
 from accounts.identity.verification import signing_keys
+from accounts.models import Team
 from llmflow.core import mail, secret_key
 from llmflow.core.config import Config, vault
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.core.config.secrets import SecretError, read_token
+from llmflow.core.data_dir import OWN_NAMES, SECRET_KEY
 from llmflow.core.db import settings as db_settings
 from llmflow.core.db.connections import is_yet_to_be_created, using_database
 from llmflow.core.db.faults import cause_of, full_disk
-from llmflow.core.db.fitness import missing_rights, wrong_encoding
+from llmflow.core.db.fitness import missing_rights, wrong_settings
 from llmflow.core.db.migrations import missing_migrations
 from llmflow.core.secret_key import WrongKey
 from llmflow.doctor.findings import Finding, Verdict
+from proxy.declared.plan import Plan
+from proxy.declared.stored import Stored
 
 
 def check_secrets(config: Config) -> Iterator[Finding]:
@@ -55,10 +59,15 @@ def check_database(config: Config) -> Iterator[Finding]:
     if config.store.kind == "memory":
         yield Finding(Verdict.WARNING, "database", 'it is lost at each stop; set store.kind to "sqlite"')
         return
-    folder = next(path for path in (config.data_dir, *config.data_dir.parents) if os.access(path, os.F_OK))
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
+    folder = next(path for path in (config.data_dir, *config.data_dir.parents) if os.path.lexists(path))
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):  # noqa: PTH112 - Path's may raise.
         yield Finding(Verdict.FAILED, "data_dir", f"cannot write in {folder}; name a folder of this user's")
         return
+    # As a command that was run as root leaves them.
+    for path in (config.data_dir / name for name in OWN_NAMES if name != SECRET_KEY):
+        if os.access(path, os.F_OK) and not os.access(path, os.R_OK | os.W_OK):
+            yield Finding(Verdict.FAILED, "data_dir", f"cannot write {path}; make this user its owner")
+            return
     try:
         if cause := full_disk(folder):
             yield Finding(Verdict.FAILED, "data_dir", f"{cause}; make room there")
@@ -67,6 +76,8 @@ def check_database(config: Config) -> Iterator[Finding]:
         yield Finding(Verdict.FAILED, "secret key", str(error))
     except (SecretError, ImproperlyConfigured) as error:
         yield Finding(Verdict.FAILED, "database", str(error))
+    except OSError as error:
+        yield Finding(Verdict.FAILED, "data_dir", f"{error.strerror}; name another folder")
     except Error as error:
         fix = "start it, or correct store.dsn_file" if config.store.dsn_file else "restore it from a backup"
         yield Finding(
@@ -81,7 +92,7 @@ def _try_database(config: Config) -> Iterator[Finding]:
         return
     with using_database(settings):
         # Without the right to read them, the migrations cannot be counted.
-        problems = [*missing_rights(to_migrate=False), *wrong_encoding()]
+        problems = [*missing_rights(to_migrate=False), *wrong_settings()]
         if missing := not problems and missing_migrations():
             problems += missing_rights(to_migrate=True)
         if problems:
@@ -89,6 +100,9 @@ def _try_database(config: Config) -> Iterator[Finding]:
             return
         state = f"`serve` will apply {len(missing)} migrations" if missing else "up to date"
         yield Finding(Verdict.OK, "database", f"{connection.display_name} answers; {state}")
+        if Team._meta.db_table in connection.introspection.table_names():
+            for conflict in Plan(config, Stored()).problems:
+                yield Finding(Verdict.FAILED, "renames", conflict.describe(config.path))
         audit.check_key(secret_key.read(config, config.data_dir))
     yield Finding(Verdict.OK, "secret key", "the database accepts it")
 

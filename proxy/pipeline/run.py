@@ -114,7 +114,8 @@ class _ErrorReport:
             await self._fail(shutting_down())
         elif isinstance(error, Exception):
             logger.error("the inference path failed", exc_info=error, extra={"request_id": self._request_id})
-            await self._fail(internal_error())
+            self._metrics.count_error(failure := internal_error())
+            await self._fail(failure)
         return isinstance(error, Exception)
 
     async def _fail(self, error: ApiError) -> None:

@@ -90,6 +90,9 @@ def _read_vault(reference: VaultReference, config: Config) -> bytes:
 def _vault_of(reference: VaultReference, config: Config) -> Vault:
     if not config.vault:
         raise SecretError(f"{reference} needs a vault block")
+    # The file's checks go on after a problem, which leaves that attribute empty.
+    if not (config.vault.address and config.vault.token_file):
+        raise SecretError(f"{reference} was not tried, as the vault block is wrong")
     return config.vault
 
 

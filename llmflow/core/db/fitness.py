@@ -28,12 +28,18 @@ def missing_rights(*, to_migrate: bool) -> Iterator[str]:
         yield f"the role {role} {lack} the table {table}; make it the owner of llmflow's tables"
 
 
-def wrong_encoding() -> Iterator[str]:
-    if connection.vendor == "postgresql" and (encoding := _row("SHOW server_encoding")[0]) != "UTF8":
+def wrong_settings() -> Iterator[str]:
+    if connection.vendor != "postgresql":
+        return
+    if (encoding := _row("SHOW server_encoding")[0]) != "UTF8":
         yield (
             f"its encoding is {encoding}, which cannot hold every name; "
             "use a database made with ENCODING 'UTF8' TEMPLATE template0"
         )
+    # psycopg reads times and durations in these styles only.
+    for name, needed in (("DateStyle", "ISO"), ("IntervalStyle", "postgres")):
+        if (style := _row(f"SHOW {name}")[0]).partition(",")[0] != needed:
+            yield f"its {name} is {style}; run ALTER ROLE CURRENT_USER SET {name} = {needed}"
 
 
 # Given a list, has_table_privilege is content with any one of them.

@@ -40,6 +40,8 @@ def sqlite(path: Path) -> dict[str, Any]:
 
 def postgres(dsn: str, wait_seconds: int = DATABASE_WAIT_SECONDS) -> dict[str, Any]:
     # An installation on SQLite should not pay for loading the driver.
+    from psycopg import IsolationLevel
+
     from llmflow.core.db.postgres import pool_options
 
     try:
@@ -54,5 +56,11 @@ def postgres(dsn: str, wait_seconds: int = DATABASE_WAIT_SECONDS) -> dict[str, A
         "CONN_HEALTH_CHECKS": True,
         # Behind PgBouncer, the next fetch may go to a session that does not have the cursor.
         "DISABLE_SERVER_SIDE_CURSORS": True,
-        "OPTIONS": {"connect_timeout": wait_seconds, **options, "pool": pool_options(wait_seconds)},
+        "OPTIONS": {
+            "connect_timeout": wait_seconds,
+            **options,
+            # Whatever the server's default, since a write reads again what it finds after taking its lock.
+            "isolation_level": IsolationLevel.READ_COMMITTED,
+            "pool": pool_options(wait_seconds),
+        },
     }

@@ -6,6 +6,7 @@ from urllib.parse import quote
 import psycopg
 import pytest
 from django.core.management import CommandError
+from django.db import connection, transaction
 
 from llmflow.core.config.postgres_dsn import connection_parameters
 from llmflow.core.config.secret_checks import secret_problems
@@ -76,11 +77,19 @@ def test_a_password_arrives_as_it_was_meant(written, meant):
         ("postgres://u:hidden@127.0.0.1:{port}/" + "x" * 64, "longer than"),
         ("host=127.0.0.1 port={port} user=postgres options=-cdefault_transaction_read_only=on", "read only"),
         ("host=127.0.0.1 port={port} user=postgres options=-csearch_path=absent", "may use no schema"),
+        ("host=127.0.0.1 port={port} user=postgres options=-cDateStyle=German", "SET DateStyle = ISO"),
+        ("host=127.0.0.1 port={port} user=postgres options=-cIntervalStyle=iso_8601", "SET IntervalStyle"),
     ],
 )
 def test_one_that_cannot_work_is_explained_without_its_password(report, postgres, dsn, said):
     found = report(dsn.format(port=postgres.port))
     assert (said in found, "hidden" in found, "answers" in found) == (True, False, False), found
+
+
+def test_transactions_read_what_is_committed_whatever_the_servers_default(postgres, django_db_blocker):
+    url = f"{postgres.url}/postgres?options=-cdefault_transaction_isolation%3Dserializable"
+    with django_db_blocker.unblock(), using_database(db_settings.postgres(url)), transaction.atomic():
+        assert connection.cursor().execute("SHOW transaction_isolation").fetchone() == ("read committed",)
 
 
 @pytest.fixture

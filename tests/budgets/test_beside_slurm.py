@@ -1,0 +1,28 @@
+"""The manual's pair of commands. Slurm is not installed, so only what `sreport` is asked for is checked."""
+
+import os
+import re
+import subprocess
+from datetime import datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from budgets.reports.ranges import parse_range
+
+PAGE = Path(__file__).parents[2] / "docs/accounting.md"
+# Its clocks change during the month in the manual.
+ZONE = "Europe/Berlin"
+
+
+def test_both_commands_cover_the_same_local_month_in_gpu_hours():
+    script = re.search(r"```sh\n(sreport .*?)```", PAGE.read_text(), re.DOTALL)[1]
+    echoing = 'sreport() { echo "$@"; }; llmflow() { echo "$@"; }\n'
+    printed = subprocess.check_output(
+        ["sh", "-c", echoing + script], env=os.environ | {"TZ": ZONE}, text=True
+    )
+    local = [
+        datetime.fromisoformat(day).replace(tzinfo=ZoneInfo(ZONE))
+        for day in re.findall(r"(?:start|end)=(\S+)", printed)
+    ]
+    assert list(parse_range(*re.findall(r"--(?:from|to) (\S+)", printed))) == local
+    assert "-t hours --tres=gres/gpu" in printed
