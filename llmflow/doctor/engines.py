@@ -8,6 +8,7 @@ from llmflow.core.config import Config
 from llmflow.core.config.schema import Model, Pool, Upstream
 from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.doctor.findings import Finding, Verdict
+from llmflow.doctor.vllm import check_priorities, check_version
 from proxy.engines.cache_probes import Cache, CacheFindings, probe_cache, probed_endpoints
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient
@@ -55,6 +56,9 @@ async def _check_upstream(
                 for endpoint in probed_endpoints(facts.engine)
             }
             notes += _check_caches(caches, facts, config.cache_isolation != "none" and not model.shared_cache)
+            # Once for each server, since it fills the server for a moment.
+            if facts.engine == "vllm" and upstream is server.uses[0][1]:
+                notes.append(await check_priorities(client, key, model.served_name))
         except OSError as error:
             notes.append(
                 (Verdict.FAILED, f"a trial request failed ({str(error) or 'no answer'}); see its log")
@@ -63,29 +67,33 @@ async def _check_upstream(
 
 
 def _wrong_model(model: Model, facts: ServerFacts) -> str | None:
-    if model.served_name in facts.models:
+    if model.served_name in facts.names:
         return None
     return f'"{model.served_name}" is not served; set upstream_model to one of: {", ".join(facts.models)}'
 
 
 def _check_engine(model: Model, facts: ServerFacts) -> Iterator[Note]:
-    what = f"{facts.engine} {facts.version or 'of unknown version'}" if facts.engine else "an unknown engine"
+    if facts.engine:
+        what = f"{facts.engine} {facts.version or 'of unknown version'}"
+    else:
+        what = "SGLang" if facts.stranger == "sglang" else "an unknown engine"
     yield Verdict.OK, f'it is {what}, accepts the key and serves "{model.served_name}"'
     if facts.engine is None:
-        yield (
-            Verdict.WARNING,
-            f"it is treated as {model.engine or 'vllm'}; only vLLM and llama.cpp are tested",
-        )
+        treatment = f"it is treated as {model.engine or 'vllm'}; only vLLM and llama.cpp are tested"
+        yield Verdict.WARNING, treatment
+        if facts.stranger == "sglang":
+            advice = "leave --enable-priority-scheduling off, or add --schedule-low-priority-values-first"
+            yield Verdict.WARNING, f"SGLang runs the highest priority first, which is a borrower's; {advice}"
     elif model.engine not in (None, facts.engine):
         yield Verdict.WARNING, f'it is treated as {facts.engine}; remove engine = "{model.engine}"'
     if facts.engine == "vllm":
-        yield Verdict.UNCHECKED, "vLLM does not tell its policy; start it with --scheduling-policy priority"
+        yield from check_version(facts.version)
         yield Verdict.UNCHECKED, "vLLM does not tell its --max-num-seqs; set max_active to the same"
     yield Verdict.UNCHECKED, "who else can reach it; firewall its port from all but the gateway"
 
 
 def _check_sizes(model: Model, facts: ServerFacts, max_active: int | None) -> Iterator[Note]:
-    if (context := facts.models[model.served_name]) and model.context_length not in (None, context):
+    if (context := facts.context_of(model.served_name)) and model.context_length not in (None, context):
         yield Verdict.WARNING, f"its context is {context} tokens; correct or remove context_length"
     elif context:
         yield Verdict.OK, f"its context is {context} tokens"

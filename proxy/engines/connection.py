@@ -128,10 +128,10 @@ class Response:
                 self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._break()
-        if not self.status_code:
-            self._header_bytes += len(data)
-            if self._header_bytes > MAX_HEADER_BYTES:
-                self._break()
+        # The parser keeps a header until its end, and headers may also follow the last chunk.
+        self._header_bytes = 0 if self._unread else self._header_bytes + len(data)
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._break()
         self._hand_on()
 
     def end_of_input(self, cleanly: bool) -> None:
@@ -160,6 +160,8 @@ class Response:
         # An interim answer, such as 100 Continue, is passed over.
         if self._parser and (status := self._parser.get_status_code()) >= 200:
             self.status_code = status
+        else:
+            self._is_framed = False
 
     def on_body(self, data: bytes) -> None:
         self._unread.append(data)

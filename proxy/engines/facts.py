@@ -15,6 +15,8 @@ class ServerFacts:
 
     base_url: str
     engine: str | None = None
+    # What an engine that the gateway does not know calls itself.
+    stranger: str | None = None
     version: str | None = None
     # Each model's name on the server, and its context length.
     models: Mapping[str, int | None] = field(default_factory=dict)
@@ -70,7 +72,9 @@ async def _identify(client: EngineClient, key: str | None) -> ServerFacts:
     slots = _size(dig(props, "total_slots"), MAX_SLOTS)
     if first.get("owned_by") != "llamacpp" and not slots:
         models = {name: _size(entry.get("max_model_len")) for name, entry in named.items()}
-        return ServerFacts(base_url=url, models=models, problem=problem)
+        return ServerFacts(
+            base_url=url, stranger=_text(first.get("owned_by")), models=models, problem=problem
+        )
     slot_context = _size(dig(props, "default_generation_settings", "n_ctx"))
     return ServerFacts(
         base_url=url,

@@ -164,29 +164,38 @@ def _error_fields(answer: object) -> dict[str, Any]:
 
 def _stated_status(fields: dict[str, Any]) -> int:
     for name in ("code", "status", "status_code"):
-        if re.fullmatch(r"[45][0-9][0-9]", stated := str(fields.get(name))):
+        if re.fullmatch(r"[45][0-9][0-9]", stated := _text(fields.get(name))):
             return int(stated)
-    return _STATUSES.get(str(fields.get("type")), 500)
+    return _STATUSES.get(_text(fields.get("type")), 500)
 
 
 def _message_of(fields: dict[str, Any]) -> str:
     message = fields.get("message") or fields.get("msg") or fields.get("detail")
+    if isinstance(message, dict):
+        message = message.get("message") or message.get("detail")
     if not isinstance(message, list):
-        return str(message or "")
+        return _text(message)
     # FastAPI's list of fields. Each also repeats its input, which can be the whole prompt.
     return "; ".join(
-        ": ".join(filter(None, (_field_of(problem), str(problem.get("msg") or ""))))
+        ": ".join(filter(None, (_field_of(problem), _text(problem.get("msg")))))
         if isinstance(problem, dict)
-        else str(problem)
+        else _text(problem)
         for problem in message[:MAX_PROBLEMS]
     )
 
 
-def _field_of(problem: object) -> str | None:
+def _field_of(problem: object) -> str:
     path = problem.get("loc") if isinstance(problem, dict) else None
     if not isinstance(path, list):
-        return None
-    return ".".join(map(str, path[1:] if path[:1] == ["body"] else path))[:MAX_FIELD_LENGTH] or None
+        return ""
+    return ".".join(map(_text, path[1:] if path[:1] == ["body"] else path))[:MAX_FIELD_LENGTH]
+
+
+def _text(value: object) -> str:
+    """An engine that quotes a request may cut a surrogate pair in two, which could not be sent on."""
+    if not isinstance(value, str | int):
+        return ""
+    return str(value)[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
 
 
 def _not_now(fault: Fault, state: str, reason: str, pause: float | None) -> UpstreamFailure:
@@ -197,9 +206,9 @@ def _not_now(fault: Fault, state: str, reason: str, pause: float | None) -> Upst
 
 
 def _refusal(status: int, code: str, message: str, fields: dict[str, Any]) -> ApiError:
-    param, problems = fields.get("param"), fields.get("message")
-    if not isinstance(param, str):
-        param = _field_of(problems[0]) if isinstance(problems, list) and problems else None
+    param, problems = _text(fields.get("param"))[:MAX_FIELD_LENGTH] or None, fields.get("message")
+    if isinstance(problems, list) and problems:
+        param = _field_of(problems[0]) or param
     return ApiError(
         status, code, message.strip() or "The engine refused the request.", param=param, quotes_request=True
     )

@@ -1,5 +1,7 @@
 """Splits a byte stream into server-sent events, wherever the network happened to cut it."""
 
+from codecs import BOM_UTF8
+
 from proxy.engines.failures import too_large
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
@@ -7,29 +9,33 @@ MAX_EVENT_BYTES = 16 * 1024 * 1024
 
 class EventReader:
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        # What no blank line has ended yet.
+        self._kept = bytearray()
         self.kept_bytes = 0
-        self._after_cr = False
+        self._after_cr, self._is_first = False, True
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The events that this chunk completes, with plain line feeds and no closing blank line."""
         if self._after_cr or b"\r" in chunk:
             chunk = self._plain_line_ends(chunk)
-        if self._pieces:
+        if self.kept_bytes:
             # Joining only when an event can have ended keeps a long one from costing its square.
-            if b"\n\n" not in self._pieces[-1][-1:] + chunk:
+            if b"\n\n" not in self._kept[-1:] + chunk:
                 self._keep(chunk)
                 return []
-            chunk = b"".join([*self._pieces, chunk])
-            self._pieces, self.kept_bytes = [], 0
+            chunk = b"".join([self._kept, chunk])
+            self._kept, self.kept_bytes = bytearray(), 0
         events = chunk.split(b"\n\n")
-        self._keep(events.pop())
+        if unfinished := events.pop():
+            self._keep(unfinished)
+        if self._is_first and events:
+            self._is_first, events[0] = False, events[0].removeprefix(BOM_UTF8)
         # After a spare blank line, the next event would begin with a line feed.
         return [event.lstrip(b"\n") for event in events]
 
     def rest(self) -> bytes:
         """What no blank line has ended."""
-        return b"".join(self._pieces).strip()
+        return bytes(self._kept).removeprefix(BOM_UTF8).strip()
 
     def _plain_line_ends(self, chunk: bytes) -> bytes:
         rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
@@ -38,14 +44,13 @@ class EventReader:
         return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def _keep(self, piece: bytes) -> None:
-        if piece:
-            self._pieces.append(piece)
-            self.kept_bytes += len(piece)
-            if self.kept_bytes > MAX_EVENT_BYTES:
-                raise too_large("An event of the answer", MAX_EVENT_BYTES)
+        self._kept += piece
+        self.kept_bytes = len(self._kept)
+        if self.kept_bytes > MAX_EVENT_BYTES:
+            raise too_large("An event of the answer", MAX_EVENT_BYTES)
 
 
 def data_of(event: bytes) -> bytes | None:
     """An event's data; None for a comment or an event without any."""
-    lines = [line[5:].removeprefix(b" ") for line in event.split(b"\n") if line.startswith(b"data:")]
+    lines = [line[5:].removeprefix(b" ") for line in event.split(b"\n") if line[:5] in (b"data:", b"data")]
     return b"\n".join(lines).strip() or None
