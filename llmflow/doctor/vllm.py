@@ -24,7 +24,7 @@ TOKENS_EACH = 16
 # vLLM's own limit on `n`.
 MAX_CROWD = 16_384
 # Below every request of the gateway's, so a server that heeds priorities keeps nobody waiting for long.
-CROWD_PRIORITY = 1 << 40
+CROWD_PRIORITY = 2**31 - 1
 _ADVICE = "start it with --scheduling-policy priority"
 
 

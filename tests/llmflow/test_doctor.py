@@ -65,7 +65,7 @@ async def test_a_vllm_is_told_its_flags_and_a_provider_its_exact_issuer(configur
         right = await asyncio.to_thread(report, check_identity, configure(jwt(f"{url}/")))
     assert "FAILED" not in engines
     assert "--enable-prompt-tokens-details" in engines
-    assert "unchecked  chat on gpu1: vLLM does not tell its policy" in engines
+    assert "unchecked  chat on gpu1: its policy" in engines
     assert wrong.startswith(f"FAILED     jwt: it calls itself '{url}/'")
     assert right.startswith("ok")
     assert "is the engine running?" in await asyncio.to_thread(
