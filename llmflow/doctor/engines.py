@@ -1,4 +1,4 @@
-"""Each upstream, by the probes that the gateway itself runs. They generate about a dozen tokens on each."""
+"""Each upstream, by the probes that the gateway itself runs, and by those of `vllm.py`."""
 
 import asyncio
 import contextlib

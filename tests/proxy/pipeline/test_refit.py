@@ -73,3 +73,8 @@ async def test_it_follows_its_model(across, chat, change):
     gateway, reply = await across([pool(), chat()], then)
     (record,) = [row for row in await gateway.records() if row.id == reply.headers["x-request-id"]]
     assert (reply.status, reply.json()["model"], (record.model, record.pool)) == (200, "chat", where)
+
+
+async def test_a_bound_that_was_lowered_holds_for_it(across, chat, engine):
+    _, reply = await across([pool(), chat()], [pool(), chat("max_logprobs = 2")], top_logprobs=5)
+    assert (reply.status, reply.error["param"], len(engine.received)) == (400, "top_logprobs", 1)
