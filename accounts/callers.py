@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from django.db.models import Q
 
-from accounts.changes import EVERYTHING, Change
 from accounts.models import Key, Names
 from llmflow.core.addresses import IPAddress, is_within
 from llmflow.core.config.values import Network
@@ -19,6 +18,15 @@ class RateLimits(NamedTuple):
     max_inflight: int | None = None
 
 
+class Bucket(NamedTuple):
+    """Rate limits, and the name under which their use is counted."""
+
+    name: str
+    limits: RateLimits
+    # Whether all of a person's keys in the team draw from it.
+    is_shared: bool = False
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Caller:
     key_id: str
@@ -27,6 +35,7 @@ class Caller:
     project: str = ""
     user_id: int | None = None
     limits: RateLimits = RateLimits()  # noqa: RUF009 - a named tuple is immutable.
+    buckets: tuple[Bucket, ...] = ()
     tags: tuple[str, ...] = ()
     allowed_models: frozenset[str] = frozenset()
     allowlists: tuple[tuple[Network, ...], ...] = ()
@@ -44,10 +53,6 @@ class Caller:
 
     def may_call_from(self, address: IPAddress | None) -> bool:
         return all(is_within(address, networks) for networks in self.allowlists)
-
-    def is_affected_by(self, change: Change) -> bool:
-        names = {"org": self.org, "team": self.team, "user": str(self.user_id), "key": self.key_id}
-        return change == EVERYTHING or (change.kind, change.name) in names.items()
 
 
 def find_caller(secret_hash: str) -> Caller | None:
@@ -77,9 +82,29 @@ def caller_of(key: Key) -> Caller | None:
         project=key.project.name if key.project else "",
         user_id=key.owner_id,
         limits=RateLimits(key.rpm, key.tpm, key.max_inflight),
+        buckets=_buckets_of(key),
         tags=tuple(key.tags),
         allowed_models=frozenset(models),
         allowlists=tuple(tuple(map(ipaddress.ip_network, cidrs)) for cidrs in allowlists if cidrs),
         valid_until=key.expires_at.timestamp() if key.expires_at else math.inf,
         why_suspended=key.why_suspended,
     )
+
+
+def _buckets_of(key: Key) -> tuple[Bucket, ...]:
+    """What an admin allows is counted apart from what the owner chose, so no edit or new key refills it."""
+    members: dict[str, int] = {}
+    granted: dict[str, int] = {}
+    own: dict[str, int] = {}
+    for name in RateLimits._fields:
+        limit, ceiling = getattr(key, name), None if key.is_synthetic else key.ceiling(name)
+        if ceiling:
+            (granted if name in key.granted_limits else members)[name] = ceiling
+        if limit and (not ceiling or limit < ceiling):
+            own[name] = limit
+    buckets = (
+        Bucket(f"member:{key.team_id}/{key.owner_id}", RateLimits(**members), is_shared=True),
+        Bucket(f"granted:{key.id}", RateLimits(**granted)),
+        Bucket(f"key:{key.id}", RateLimits(**own)),
+    )
+    return tuple(bucket for bucket in buckets if any(bucket.limits))

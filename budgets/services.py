@@ -21,7 +21,7 @@ from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours, nano
 from llmflow.core import config
 from llmflow.core.config.schema import Cost
-from llmflow.core.config.values import NAME_PATTERN, NAME_RULE
+from llmflow.core.config.values import name_problem
 
 M = TypeVar("M", bound=models.Model)
 
@@ -168,8 +168,8 @@ def _find_owners(draft: Budget, name: str) -> None:
             draft.key = Key.objects.filter(pk=name).first()
             draft.team = draft.key.team if draft.key else None
         case ScopeKind.TAG:
-            if not NAME_PATTERN.fullmatch(name):
-                raise ValidationError({"name": f"Use {NAME_RULE}."})
+            if problem := name_problem(name):
+                raise ValidationError({"name": f"Use {problem}."})
         case _:
             raise ValidationError({"kind": f"Use one of {', '.join(ScopeKind.values)}."})
 
@@ -196,6 +196,8 @@ def _publish(
 def _describe(budget: Budget) -> dict[str, Any]:
     amounts = {name: getattr(budget, name) for name in ("max_cost", "soft_limit", "increase")}
     return {
+        # By this, a refresh finds what has changed.
+        "scope": budget.scope,
         "period": budget.period,
         **{name: cost and f"{gpu_hours(cost).normalize():f}" for name, cost in amounts.items()},
         "increase_expires_at": budget.increase_expires_at,

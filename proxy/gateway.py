@@ -26,6 +26,7 @@ from proxy.limits.budgets import Budgets
 from proxy.limits.estimates import TokenRates
 from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
+from proxy.limits.refused_bodies import RefusedBodies
 from proxy.pipeline import readiness
 from proxy.pipeline.ledger_metrics import LedgerMetrics
 from proxy.pipeline.metrics import RequestMetrics
@@ -56,12 +57,13 @@ class Gateway:
         self.jobs = JobRunner(is_leader=lambda: not self.redis or self.redis.is_leader)
         self.authenticator = Authenticator(config, clock)
         self.open_requests = OpenRequests(self.authenticator.cache.changes, config.key_cache_ttl)
-        self.counters = RedisCounters(self.redis) if self.redis else LocalCounters(clock)
+        self.counters = RedisCounters(self.redis, clock) if self.redis else LocalCounters(clock)
         self.ledger = Ledger(data_dir / "spool", config.store, before_storing=self.counters.settled)
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
         self.cluster = Cluster(self.jobs, clock, on_facts=self._publish_catalogue)
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
         self.unrecorded = Unrecorded()
+        self._refused_bodies = RefusedBodies(clock)
         self._token_rates, self._metrics = TokenRates(), RequestMetrics(self.registry)
         self.budgets.on_rename = self.dispatcher.follow_renames
         self._ledger_metrics = LedgerMetrics(self.ledger, self.budgets, self.registry)
@@ -81,7 +83,7 @@ class Gateway:
             self._broadcasts.start()
             await self.redis.start()
         self.cluster.start_health_checks()
-        self.jobs.start(*self.authenticator.jobs(), self.budgets.job, self.dispatcher.history.job)
+        self.jobs.start(*self.authenticator.jobs(), *self.budgets.jobs, self.dispatcher.history.job)
         self.jobs.start(self.unrecorded.job, memory.job())
         self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
         self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
@@ -131,6 +133,7 @@ class Gateway:
             isolation=isolation,
             counters=self.counters,
             budgets=self.budgets,
+            refused_bodies=self._refused_bodies,
             token_rates=self._token_rates,
             dispatcher=self.dispatcher,
             ledger=self.ledger,

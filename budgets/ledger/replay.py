@@ -11,6 +11,7 @@ from budgets.ledger.format_1 import stored_before_positions
 from budgets.ledger.lines import Place, read_lines, standing_notes
 from budgets.ledger.positions import advancing
 from budgets.ledger.record import Record
+from budgets.ledger.scopes import scopes_of
 from budgets.ledger.segments import FORMAT_1_SUFFIX, Segment
 from budgets.ledger.store import store
 
@@ -28,6 +29,8 @@ class Batch(NamedTuple):
     records: int
     # Those of them that were not in the database before.
     new: int
+    # Those whose spend may have grown.
+    scopes: set[str]
 
 
 def store_batch(segment: Segment, start: Place, end: int, max_lines: int) -> Batch:
@@ -36,7 +39,7 @@ def store_batch(segment: Segment, start: Place, end: int, max_lines: int) -> Bat
     lines = list(islice(read_lines(data, start), max_lines))
     reached = lines[-1].end if lines else start
     damage = [f"line {line.end.number}: {line.damage}" for line in lines if line.damage]
-    records, new = sum(len(line.records) for line in lines), 0
+    records, notes, new = [record for line in lines for record in line.records], [], 0
     if records:
         with advancing(_source(segment)) as stored:
             if not stored.position and _is_format_1(segment):
@@ -50,15 +53,17 @@ def store_batch(segment: Segment, start: Place, end: int, max_lines: int) -> Bat
     if reached.offset == start.offset + len(data):
         reached = reached._replace(offset=end)
         if segment.is_adopted:
-            new += _store_notes(segment, damage)
+            notes = standing_notes(segment.read(0, segment.size))
+            new += _store_notes(notes, segment, damage)
     for problem in damage:
         segment.damaged = True
         logger.error("%s, %s. It is skipped, and the file will be kept as .damaged", segment.path, problem)
-    return Batch(reached, records, new)
+    scopes = {scope for record in records + notes if record.cost for scope in scopes_of(record)}
+    return Batch(reached, len(records), new, scopes)
 
 
-def _store_notes(segment: Segment, damage: list[str]) -> int:
-    if not (notes := standing_notes(segment.read(0, segment.size))):
+def _store_notes(notes: list[Record], segment: Segment, damage: list[str]) -> int:
+    if not notes:
         return 0
     with advancing(f"notes of {_source(segment)}") as stored:
         found = [] if stored.position else [(note, f"the note of {note.id}") for note in notes]

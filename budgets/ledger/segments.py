@@ -4,6 +4,7 @@ import fcntl
 import os
 import time
 import uuid
+from collections import deque
 from pathlib import Path
 
 from budgets.ledger.lines import Place
@@ -33,6 +34,8 @@ class Segment:
         self.damaged = False
         # The records that this process has appended, and that are not stored yet.
         self.backlog = 0
+        # Where those of them end whose request reached no engine.
+        self.unserved: deque[int] = deque()
 
     @classmethod
     def create(cls, folder: Path) -> "Segment":

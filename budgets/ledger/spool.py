@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 # Every name and tag at its longest, in four-byte characters, stays under this.
 MAX_RECORD_BYTES = 8 * 1024
+# The most records of requests that reached no engine that may wait, whatever the spool's size.
+MAX_UNSERVED = 100_000
 SEGMENT_BYTES = 4 * 1024 * 1024
 # So that on a quiet gateway too, what is stored does not stay in the spool for longer than it is retained.
 SEGMENT_SECONDS = 3600
@@ -33,9 +35,11 @@ class Spool:
         self.reserved = 0
         # This process's own records that are not in the database yet.
         self.backlog = 0
+        # Those of them whose request reached no engine. They have room of their own.
+        self._unserved = 0
 
     def has_room(self) -> bool:
-        if self.backlog + self.reserved >= self._max_records or self.current.sync_failed:
+        if self.backlog - self._unserved + self.reserved >= self._max_records or self.current.sync_failed:
             return False
         try:
             self.current.make_room((self.reserved + 1) * MAX_RECORD_BYTES)
@@ -52,7 +56,24 @@ class Spool:
         """Spends one reservation."""
         self.reserved -= 1
         self._notes.pop(record.id, None)
-        self.current.append(record_line(record))
+        self._append(record_line(record))
+
+    def append_unserved(self, record: Record) -> bool:
+        """Needs no reservation, and takes none of the room for answers. Says if there was other room."""
+        if self._unserved >= min(self._max_records, MAX_UNSERVED):
+            return False
+        line = record_line(record)
+        try:
+            self.current.make_room((self.reserved + 1) * MAX_RECORD_BYTES + len(line))
+            self._append(line)
+        except OSError:
+            return False
+        self.current.unserved.append(self.current.size)
+        self._unserved += 1
+        return True
+
+    def _append(self, line: bytes) -> None:
+        self.current.append(line)
         self.current.backlog += 1
         self.backlog += 1
 
@@ -62,10 +83,6 @@ class Spool:
         self.current.make_room(self.reserved * MAX_RECORD_BYTES + len(line))
         self.current.append(line)
         self._notes[record.id] = line
-
-    @property
-    def is_crowded(self) -> bool:
-        return self.backlog * 2 >= self._max_records
 
     def rotate(self) -> None:
         """Starts a new file once this one is large, old or unsafe, so that what is stored can be deleted."""
@@ -103,6 +120,9 @@ class Spool:
         done = segment.backlog if segment.is_stored else min(records, segment.backlog)
         segment.backlog -= done
         self.backlog -= done
+        while segment.unserved and segment.unserved[0] <= end.offset:
+            segment.unserved.popleft()
+            self._unserved -= 1
 
     def remove_stored(self) -> None:
         for segment in [segment for segment in self._finished if segment.is_stored]:

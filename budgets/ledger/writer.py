@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from budgets.ledger.floods import Floods
 from budgets.ledger.record import Record
 from budgets.ledger.replay import store_batch
 from budgets.ledger.segments import Segment
@@ -23,6 +24,7 @@ T = TypeVar("T")
 FLUSH_SECONDS = 0.25
 SYNC_SECONDS = 0.5
 ADOPT_SECONDS = 5
+TALLY_SECONDS = 1
 
 
 class Ledger:
@@ -35,10 +37,16 @@ class Ledger:
         self._batch_size, self._before_storing = settings.batch_size, before_storing
         self._flushing = asyncio.Lock()
         self._since_snapshot: list[Record] | None = None
+        self._floods = Floods()
+        # Told the scopes of the costs that this process has just stored.
+        self.on_spend: Callable[[set[str]], None] = lambda scopes: None
 
     def reserve(self) -> bool:
-        """Makes sure of room for one record. Each success must be followed by one `append`."""
+        """Makes sure of room for one record. Each success must be followed by one `append` or `release`."""
         return self.spool.reserve()
+
+    def release(self) -> None:
+        self.spool.reserved -= 1
 
     def append(self, record: Record) -> bool:
         try:
@@ -53,10 +61,17 @@ class Ledger:
             self._since_snapshot.append(record)
         return True
 
-    def append_if_room(self, record: Record) -> None:
-        """For a refused request. Its record has no cost, so it must not take the room of one that has."""
-        if not self.spool.is_crowded and self.reserve():
-            self.append(record)
+    def append_unserved(self, record: Record) -> None:
+        """For a request that reached no engine, and so has no cost. In a flood, it is only counted."""
+        if not (self._floods.is_ordinary(record) and self.spool.append_unserved(record)):
+            self._floods.tally(record)
+
+    async def spool_tallies(self) -> None:
+        """Those for which there is no room go on counting."""
+        for kind, record in list(self._floods.tallies.items()):
+            if not self.spool.append_unserved(record):
+                return
+            del self._floods.tallies[kind]
 
     def note(self, record: Record) -> bool:
         """Says what to record for a request if this process dies before its `append`."""
@@ -79,6 +94,7 @@ class Ledger:
 
     def jobs(self) -> list[Job]:
         return [
+            Job("spool-tallies", self.spool_tallies, TALLY_SECONDS, at_stop=True),
             # Apart from storing, so that a database that hangs cannot delay it.
             Job("sync-spool", self._syncer.sync, SYNC_SECONDS, at_stop=True),
             Job("store-records", self.flush, FLUSH_SECONDS, at_stop=True),
@@ -125,3 +141,4 @@ class Ledger:
             batch = await run_query(store_batch, segment, segment.stored, end, self._batch_size)
             self.spool.mark_stored(segment, batch.end, batch.records)
             self.written += batch.new
+            self.on_spend(batch.scopes)

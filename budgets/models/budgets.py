@@ -32,12 +32,14 @@ class BudgetQuerySet(models.QuerySet["Budget"]):
     def visible_to(self, actor: Actor) -> Self:
         if actor.sees_everything:
             return self
-        orgs = actor.readable_orgs
-        readable = (
-            Q(org__name__in=orgs) | Q(team__org__name__in=orgs) | Q(team__name__in=actor.readable_teams)
-        )
+        # With no joins, so that each condition can use its column's index.
+        readable = Q(pk__in=[])
+        if actor.readable_orgs:
+            readable |= Q(org__in=Organisation.objects.readable_by(actor))
+        if actor.readable_orgs or actor.readable_teams:
+            readable |= Q(team__in=Team.objects.readable_by(actor))
         if actor.user:
-            readable |= Q(user=actor.user) | Q(key__owner=actor.user)
+            readable |= Q(user=actor.user) | Q(key__in=Key.objects.filter(owner=actor.user))
         return self.filter(readable)
 
 

@@ -114,5 +114,9 @@ def budgets_with_spend(actor: Actor) -> BudgetQuerySet:
     return with_spend(Budget.objects.visible_to(actor), timezone.now())
 
 
+def budgets_on(scopes: Collection[str]) -> list[Budget]:
+    return list(with_spend(Budget.objects.filter(scope__in=scopes), timezone.now()))
+
+
 def all_budgets_with_spend() -> list[Budget]:
     return list(with_spend(Budget.objects.all(), timezone.now()))

@@ -16,7 +16,6 @@ from proxy.limits.caps import Balance, Cap
 from proxy.pipeline.running import new_record
 from proxy.pipeline.tags import tags_of
 
-PATH = "/v1/usage"
 # Other teams spend from these too, and their amounts are not this key's to know.
 SHARED_KINDS = (ScopeKind.ORG, ScopeKind.TAG)
 

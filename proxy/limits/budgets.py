@@ -2,15 +2,17 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 from typing import Any
 
 from accounts.changes import EVERYTHING, Change, changed
 from accounts.models.names import NO_RENAMES, Names
+from budgets.changes import changes_since, latest_change
 from budgets.ledger import Ledger, Record
 from budgets.ledger.scopes import scopes_of, spellings_of
 from budgets.models import Budget
-from budgets.reports.scope_spend import all_budgets_with_spend, spend_by_period
+from budgets.reports.scope_spend import all_budgets_with_spend, budgets_on, spend_by_period
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
@@ -22,6 +24,8 @@ from proxy.limits.counters import Counters
 STALE_PERIODS = 3
 # Any key may ask for its spend, on the same threads that store records and look up keys.
 MAX_SPEND_QUERIES = 64
+# The scopes that one query reads. An admin's change waits for one such query at most.
+SCOPES_AT_ONCE = 200
 
 
 class _Scope:
@@ -54,7 +58,13 @@ class Budgets:
         # Scopes with a change that has not been read yet, which their requests wait for. None is all scopes.
         self._changed: dict[str | None, asyncio.Event] = {}
         self._reading: dict[str | None, asyncio.Event] = {}
-        self.job = Job("refresh-budgets", self.refresh, config.budget_refresh)
+        # Scopes whose spend in the ledger has grown, which the next refresh compares with the counters.
+        self._spent_from: set[str] = set()
+        # The number of the last audit entry that has been looked at. With None, all budgets are to be read.
+        self._seen_change: int | None = None
+        self._reader = Job("read-budget-changes", self._read_changes, None)
+        self.jobs = (Job("refresh-budgets", self.refresh, config.budget_refresh), self._reader)
+        ledger.on_spend = self._note_spend
         self._spend_queries = asyncio.Semaphore(MAX_SPEND_QUERIES)
         self._refreshing = asyncio.Lock()
 
@@ -67,7 +77,7 @@ class Budgets:
         changed.disconnect(self._on_change)
 
     def caps(self, scopes: Sequence[str], model: str | None, now: float) -> list[Cap]:
-        """The budgets on these scopes that cover the model or, with None, any model."""
+        """The budgets on these scopes that cover the model: with "", every model, and with None, any."""
         model = model and self.names.current("model", model)
         return [
             cap
@@ -92,6 +102,10 @@ class Budgets:
             return False
         return self._clock() - self._unread_since >= STALE_PERIODS * self._config.budget_refresh
 
+    @property
+    def are_current(self) -> bool:
+        return not (self._changed or self._reading or self.are_stale)
+
     async def require_current(self, scopes: Sequence[str]) -> None:
         """Waits for any change to these scopes' budgets to be read, so that it acts on this request."""
         if self.are_stale or ((self._changed or self._reading) and not await self._await_changes(scopes)):
@@ -109,29 +123,68 @@ class Budgets:
         return True
 
     async def refresh(self) -> None:
+        """Reads what has changed or been spent from since the last time. Raises `DatabaseUnavailable`."""
+        if self._unread_since is None:
+            self._unread_since = self._clock()
+        # A replica that died, or lost Redis, may have left costs that only the spool knows.
+        await self._ledger.flush()
+        async with self._refreshing:
+            if self._seen_change is None:
+                await self._read_all()
+            changes = await run_query(changes_since, self._seen_change or 0)
+            if changes.names.renames != self.names.renames:
+                await self._read_all()
+        due, self._spent_from = self._spent_from | changes.scopes, set()
+        try:
+            while some := set(islice(due, SCOPES_AT_ONCE)):
+                async with self._refreshing:
+                    await self._read(some)
+                due -= some
+        finally:
+            self._spent_from |= due
+        if self._seen_change is not None:
+            self._seen_change, self._unread_since = changes.latest, None
+
+    async def _read_changes(self) -> None:
         """Raises `DatabaseUnavailable`. A change that then goes unread is left to the next refresh."""
         async with self._refreshing:
             self._reading, self._changed = self._changed, {}
-            if self._unread_since is None:
-                self._unread_since = self._clock()
+            scopes = {scope for scope in self._reading if scope}
             try:
-                await self._adopt(*await self._ledger.snapshot(_budgets_and_names))
-                self._unread_since = None
+                if None in self._reading or len(scopes) > SCOPES_AT_ONCE:
+                    await self._read_all()
+                elif scopes:
+                    await self._read(scopes)
             finally:
                 for read in self._reading.values():
                     read.set()
                 self._reading = {}
 
-    async def _adopt(self, stored: tuple[list[Budget], Names], unstored: list[Record]) -> None:
-        budgets, names = stored
+    async def _read_all(self) -> None:
+        self._seen_change = None
+        (latest, budgets, names), unstored = await self._ledger.snapshot(_all_budgets)
         if names.renames != self.names.renames:
             self.names = names
             self.on_rename(names)
-        self._by_scope = {}
+        self._by_scope, self._seen_change = {}, latest
+        self._spent_from.clear()
+        await self._adopt(budgets, unstored)
+
+    async def _read(self, scopes: Collection[str]) -> None:
+        spellings = {spelling for scope in scopes for spelling in spellings_of(scope, self.names)}
+        (budgets, names), unstored = await self._ledger.snapshot(_some_budgets, spellings)
+        if names.renames != self.names.renames:
+            await self._read_all()
+            return
+        for spelling in spellings:
+            self._by_scope.pop(spelling, None)
+        await self._adopt(budgets, unstored)
+
+    async def _adopt(self, budgets: list[Budget], unstored: list[Record]) -> None:
         for budget in budgets:
-            budget.model = names.current("model", budget.model)
+            budget.model = self.names.current("model", budget.model)
             # A request that began before a rename is settled under the name that it began with.
-            for scope in spellings_of(budget.scope, names):
+            for scope in spellings_of(budget.scope, self.names):
                 self._by_scope.setdefault(scope, _Scope()).budgets.append(budget)
         extra: Counter[tuple[Any, ...]] = Counter()
         for record in unstored:
@@ -143,6 +196,9 @@ class Budgets:
             [(cap, cap.budget.spent + extra[cap.budget.id, cap.window]) for cap in caps]
         )
 
+    def _note_spend(self, scopes: set[str]) -> None:
+        self._spent_from.update(scope for scope in scopes if scope in self._by_scope)
+
     def _on_change(self, change: Change, **signal: Any) -> None:
         if change.kind == "budget" or change == EVERYTHING:
             # Queued ahead of the admin's response, so that their next request already sees the change.
@@ -150,9 +206,13 @@ class Budgets:
 
     def _note_change(self, scope: str | None) -> None:
         self._changed.setdefault(scope, asyncio.Event())
-        self.job.wake()
+        self._reader.wake()
 
 
-def _budgets_and_names() -> tuple[list[Budget], Names]:
-    """The names are read last, so that they know every name that the budgets use."""
-    return all_budgets_with_spend(), Names.load()
+def _all_budgets() -> tuple[int, list[Budget], Names]:
+    """In this order, no change falls between them, and the names know every name that the budgets use."""
+    return latest_change(), all_budgets_with_spend(), Names.load()
+
+
+def _some_budgets(scopes: Collection[str]) -> tuple[list[Budget], Names]:
+    return budgets_on(scopes), Names.load()

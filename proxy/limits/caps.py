@@ -33,8 +33,7 @@ class Shortfall(NamedTuple):
     # False when it is only holds that fill the budget.
     exhausted: bool
 
-    @property
-    def refusal(self) -> ApiError:
+    def refusal(self, status_if_spent: int) -> ApiError:
         budget, end = self.cap.budget, self.cap.window.end
         if not self.exhausted:
             message = (
@@ -46,8 +45,14 @@ class Shortfall(NamedTuple):
             f"The budget of {budget} is spent for this {budget.period}. "
             f"It resets at {as_text(end)}, and an admin can raise it before then."
         )
-        code = "insufficient_quota"
-        return ApiError(429, code, message, type=code, retry_after=end - time.time(), should_retry=False)
+        code, wait = "insufficient_quota", end - time.time()
+        return ApiError(status_if_spent, code, message, type=code, retry_after=wait, should_retry=False)
+
+    def cut(self) -> ApiError:
+        """Ends a stream that cannot be topped up."""
+        error = self.refusal(429)
+        error.message = f"The answer was cut short. {error.message}"
+        return error
 
 
 def shortfall_of(caps: Iterable[Cap], balances: Iterable[Balance]) -> Shortfall | None:

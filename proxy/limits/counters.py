@@ -1,26 +1,35 @@
 """The counts behind rate limits and budgets. They change with every request, so no database holds them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from accounts.callers import RateLimits
+from accounts.callers import Bucket
+from proxy.errors import ApiError
 from proxy.limits.caps import Balance, Cap, Shortfall
 from proxy.limits.rate_status import RateStatus
 
 
 class Admission(NamedTuple):
-    """What one request asks of its key's rate limits. What it takes is kept under the request's ID."""
+    """What one request asks of its caller's rate limits. What it takes is kept under the request's ID."""
 
     id: str
-    key_id: str
-    limits: RateLimits
-    tokens: int
+    buckets: Sequence[Bucket]
+    # What it is likely to use, for which `tpm` must have room.
+    tokens: int = 0
+    # The most that it can use, which is taken from `tpm` until it ends.
+    advance: int = 0
 
 
 class Hold(NamedTuple):
     admission: Admission
     caps: Sequence[Cap]
     amount: int
+
+
+# What the rate limits and the budgets say to a request.
+Verdict = tuple[RateStatus, Shortfall | None]
+# Gets None if the top-up was granted, or else the error with which the stream would have to end.
+OnTopUp = Callable[[ApiError | None], None]
 
 
 class Counters(Protocol):
@@ -33,11 +42,21 @@ class Counters(Protocol):
     def require_ready(self) -> None:
         """Raises a 503 if the counters cannot be reached, also for a request that needs none of them."""
 
-    async def admit(self, admission: Admission, caps: Sequence[Cap]) -> tuple[RateStatus, Shortfall | None]:
-        """On arrival. Takes from the key's three limits, or from none if a limit or a budget refuses."""
+    def foresee(self, buckets: Sequence[Bucket], caps: Sequence[Cap]) -> Verdict:
+        """Refuses only what this process knows that `admit` would, whatever the body. It takes nothing."""
+
+    async def admit(self, admission: Admission, caps: Sequence[Cap]) -> Verdict:
+        """On arrival. Takes from every limit of every bucket, or from none if a limit or a budget refuses."""
 
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
         """At dispatch. Holds the amount on every budget, or on none if one has nothing left."""
+
+    def top_up(self, hold: Hold, on_answer: OnTopUp) -> None:
+        """Raises a running request's hold and its advance to these, or neither. It may answer at once.
+
+        It is granted if all that is spent and held would fit the limit, but for the largest hold. So a limit
+        is still passed by one request at most, and no single large request can have the streams cut.
+        """
 
     async def settle(self, admission: Admission, used_tokens: int, caps: Sequence[Cap], cost: int) -> None:
         """At the end. Gives back whatever the request took, and adds the cost to `caps`.

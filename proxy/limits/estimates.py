@@ -3,12 +3,11 @@
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-import orjson
-
 from budgets.money import Tokens, cost_of
 from proxy.endpoints.meter import Meter
-from proxy.endpoints.prepared import TOKENS_PER_MEDIA, PreparedRequest
+from proxy.endpoints.prepared import PreparedRequest, context_of
 from proxy.endpoints.prompts import prompt_of
+from proxy.endpoints.rewriting.parsing import decode
 
 # Tokens a second for one sequence, until the model has finished a request to learn from. Like every figure
 # that an estimate is billed by, it is low: a client should not pay for what the gateway does not know.
@@ -16,22 +15,41 @@ DEFAULT_TOKEN_RATE = 5.0
 # A model's rate is the lower quartile of so many of its latest requests.
 RATES_KEPT = 32
 BILLED_TOKENS_PER_MEDIA = 256
-# Held for each sequence when no limit is stated. The engines' own defaults are no guide: vLLM stops a
-# text completion at 16 tokens, but its chat and all of llama.cpp may run to the end of the context.
-DEFAULT_HELD_TOKENS = 4096
-# What a chat template may add to each prompt.
-TEMPLATE_TOKENS = 128
+# What an open-ended stream holds for each sequence at first, and adds with each top-up.
+STEP_TOKENS = 4096
 
 
-def hold_for(request: PreparedRequest) -> int:
-    """An upper estimate of the cost. No token of text is shorter than a byte."""
-    work, prices = request.work, request.model.cost
-    prompt = request.text_bytes + request.media_items * TOKENS_PER_MEDIA + work.prompts * TEMPLATE_TOKENS
-    each = DEFAULT_HELD_TOKENS if work.max_tokens is None else work.max_tokens
-    if context := request.model.context_length:
-        prompt, each = min(prompt, work.prompts * context), min(each, context)
+def is_open_ended(request: PreparedRequest) -> bool:
+    """Whether it is a stream whose client stated no length. It can be watched, and so topped up."""
+    work = request.work
+    return work.stream and (work.max_tokens is None or bool(work.added_limit))
+
+
+def most_output(request: PreparedRequest) -> int:
+    """The most tokens that all its sequences can generate."""
+    work, model = request.work, request.model
+    each = context_of(model) if work.max_tokens is None else work.max_tokens
+    return work.sequences * min(each, model.context_length or each) if work.generates else 0
+
+
+def first_output(request: PreparedRequest) -> int:
+    """The output that is covered from the start. A plain answer shows nothing until it is whole."""
+    most = most_output(request)
+    return min(most, request.work.sequences * STEP_TOKENS) if is_open_ended(request) else most
+
+
+def hold_for(request: PreparedRequest, output: int | None = None) -> int:
+    """An upper estimate of the cost, with so many tokens of output or else the whole answer."""
+    prompt, prices = request.most_prompt_tokens, request.model.cost
     cached = prompt if prices.cached_per_mtok > prices.input_per_mtok else 0
-    return cost_of(Tokens(prompt, work.sequences * each if work.generates else 0, cached), prices)
+    return cost_of(Tokens(prompt, most_output(request) if output is None else output, cached), prices)
+
+
+def advance_for(request: PreparedRequest, output: int) -> int:
+    """An upper estimate of the tokens, with so many of output. It and its prompt share one context."""
+    work, tokens = request.work, request.most_prompt_tokens + output
+    context = request.model.context_length
+    return min(tokens, max(work.sequences, work.prompts) * context) if context else tokens
 
 
 class Bill(NamedTuple):
@@ -62,13 +80,19 @@ class Estimator:
         self._meter, self._request, self._rates = meter, meter.request, rates
         self._text_tokens: int | None = None
         self._is_tokenized = False
+        # The meter's events, and the run time at which a bill first saw that many.
+        self._last_heard = (0, 0.0)
+        # Cleared if the engine failed, since its silence is then not the client's doing.
+        self.bills_silence = True
 
     def bill(self, run_seconds: float) -> Bill:
-        meter = self._meter
+        meter, silent = self._meter, self._silent_tokens(run_seconds)
         if (counted := meter.counted()) is None:
-            tokens = Tokens(self._prompt(), self._completion(run_seconds))
+            tokens = Tokens(self._prompt(), self._completion(run_seconds) + silent)
             return Bill(self._possible(tokens, Tokens()), True, not self._is_tokenized)
         tokens = meter.extrapolate(counted)
+        if silent:
+            tokens = tokens._replace(completion=tokens.completion + silent)
         if is_part := not meter.counts_every_prompt():
             tokens = tokens._replace(prompt=self._prompt())
         elif tokens == counted:
@@ -85,10 +109,14 @@ class Estimator:
     def use_tokenizers_count(self, text_tokens: int) -> None:
         self._text_tokens, self._is_tokenized = text_tokens, True
 
-    def _prompt(self) -> int:
+    def guess_text(self) -> int:
+        """The tokens of the prompt's text. It reads the body the first time."""
         if self._text_tokens is None:
-            self._text_tokens = prompt_of(orjson.loads(self._request.body)).guess()
-        return self._text_tokens + self._request.media_items * BILLED_TOKENS_PER_MEDIA
+            self._text_tokens = prompt_of(decode(self._request.body), self._request.work.repeats).guess()
+        return self._text_tokens
+
+    def _prompt(self) -> int:
+        return self.guess_text() + self._request.media_items * BILLED_TOKENS_PER_MEDIA
 
     def _completion(self, run_seconds: float) -> int:
         work = self._request.work
@@ -96,12 +124,25 @@ class Estimator:
             return self._meter.events
         return work.sequences * int(run_seconds * self._rates.of(self._request.model.name))
 
+    def _silent_tokens(self, run_seconds: float) -> int:
+        """What the engine has generated since its last event, where the client can keep that from coming.
+
+        A running request's bill is worked out every few seconds for its note, which times the silence.
+        """
+        meter, work = self._meter, self._request.work
+        if not (work.may_hide_output and work.stream and self.bills_silence) or meter.done:
+            return 0
+        if meter.events != self._last_heard[0] or run_seconds < self._last_heard[1]:
+            self._last_heard = meter.events, run_seconds
+        silence = run_seconds - self._last_heard[1]
+        return work.sequences * int(silence * self._rates.of(self._request.model.name))
+
     def _possible(self, tokens: Tokens, counted: Tokens) -> Tokens:
         """No more than the context and `max_tokens` allow, and no less than the engine has counted."""
         work, (prompt, completion, cached) = self._request.work, tokens
+        prompt = min(prompt, self._request.most_prompt_tokens)
         if work.max_tokens is not None:
             completion = min(completion, work.sequences * work.max_tokens)
         if context := self._request.model.context_length:
-            prompt = min(prompt, work.prompts * context)
             completion = min(completion, work.sequences * (work.prompts * context - prompt) // work.prompts)
         return Tokens(max(prompt, counted.prompt), max(completion, counted.completion), cached)

@@ -1,77 +1,160 @@
-"""Each key's requests a minute, tokens a minute and requests in flight, within one process."""
+"""Each bucket's requests a minute, tokens a minute and requests in flight, within one process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from accounts.callers import RateLimits
-from proxy.limits.rate_status import MINUTE, Limit, RateStatus
+from accounts.callers import Bucket, RateLimits
+from proxy.limits.counters import Admission
+from proxy.limits.rate_status import MINUTE, Limit, RateStatus, Standing
 
-MAX_KEYS = 200_000
+MAX_BUCKETS = 200_000
 
 
 @dataclass(slots=True)
-class _Buckets:
-    """Token buckets, kept as what has been drawn, so that a raised limit has room at once."""
+class _Level:
+    """A bucket, kept as what has been drawn, so that a raised limit has room at once."""
 
     at: float
-    limits: RateLimits
+    # The limits last seen. It goes on refilling at these while its callers have none.
+    rpm: int = 0
+    tpm: int = 0
     requests: float = 0.0
+    # What ended requests have used. It is apart from advances, so that giving one back clears no debt.
     tokens: float = 0.0
+    advanced: int = 0
+    # The part of `advanced` that has been refilled while those requests ran.
+    prepaid: float = 0.0
     in_flight: int = 0
+    # The tokens that the latest request asked for.
+    asked: int = 0
 
-    def refill(self, limits: RateLimits, now: float) -> None:
-        if limits != self.limits:
-            # What was drawn under a far higher limit would take days to come back at this one.
-            self.requests = min(self.requests, limits.rpm or 0)
-            self.tokens = min(self.tokens, limits.tpm or 0)
-            self.limits = limits
+    def refill(self, now: float) -> None:
         minutes, self.at = (now - self.at) / MINUTE, now
-        self.requests = max(0.0, self.requests - minutes * limits.rpm) if limits.rpm else 0.0
-        self.tokens = max(0.0, self.tokens - minutes * limits.tpm) if limits.tpm else 0.0
+        self.requests = max(0.0, self.requests - minutes * self.rpm)
+        self.tokens -= minutes * self.tpm
+        if self.tokens < 0:
+            self.tokens, self.prepaid = 0.0, min(self.advanced, self.prepaid - self.tokens)
 
-    def left(self, limits: RateLimits) -> tuple[float, float]:
-        return (limits.rpm or 0) - self.requests, (limits.tpm or 0) - self.tokens
+    def follow(self, limits: RateLimits) -> None:
+        """What was drawn under a far higher limit would take days to come back at a lowered one."""
+        if limits.rpm:
+            if limits.rpm < self.rpm:
+                self.requests = min(self.requests, limits.rpm)
+            self.rpm = limits.rpm
+        if limits.tpm:
+            if limits.tpm < self.tpm:
+                self.tokens = min(self.tokens, limits.tpm)
+            self.tpm = limits.tpm
 
-    def exceeded_limit(self, limits: RateLimits, tokens: int) -> Limit | None:
-        if limits.rpm and self.requests + 1 > limits.rpm:
-            return "rpm"
+    def standing(self, bucket: Bucket, tokens: int) -> Standing:
+        (rpm, tpm, max_inflight), advances = bucket.limits, self.advanced - self.prepaid
+        exceeded: Limit | None = None
+        if rpm and self.requests + 1 > rpm:
+            exceeded = "rpm"
         # A request larger than the whole bucket runs when the bucket is full, and leaves a debt.
-        if limits.tpm and self.tokens + min(tokens, limits.tpm) > limits.tpm:
-            return "tpm"
-        if limits.max_inflight and self.in_flight >= limits.max_inflight:
-            return "max_inflight"
-        return None
+        elif tpm and self.tokens + advances + min(tokens, tpm) > tpm:
+            exceeded = "tpm"
+        elif max_inflight and self.in_flight >= max_inflight:
+            exceeded = "max_inflight"
+        return Standing(bucket, self.requests, self.tokens, advances, exceeded)
+
+
+class _Running(NamedTuple):
+    admission: Admission
+    # One for each of its buckets.
+    levels: list[_Level]
+    since: float
 
 
 class LocalRates:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._keys: LRUCache[str, _Buckets] = LRUCache(MAX_KEYS)
+        self._levels: LRUCache[str, _Level] = LRUCache(MAX_BUCKETS)
+        self._running: dict[str, _Running] = {}
 
-    def take(self, key_id: str, limits: RateLimits, tokens: int) -> RateStatus:
-        """Takes from all three limits, or from none. Settle each status that was not refused."""
-        buckets = self._buckets(key_id, limits)
-        if (refused_by := buckets.exceeded_limit(limits, tokens)) is None:
-            buckets.requests += 1
-            buckets.tokens += tokens
-            buckets.in_flight += 1
-        return RateStatus(key_id, limits, tokens, *buckets.left(limits), refused_by)
+    def foresee(self, buckets: Sequence[Bucket]) -> RateStatus:
+        """Refuses what has no room for the smallest request. The wait is for one like the latest."""
+        standings, asked = [], 0
+        for bucket in buckets:
+            level = self._level(bucket)
+            standings.append(level.standing(bucket, 0))
+            asked = max(asked, level.asked)
+        return RateStatus(standings, asked, is_taken=False)
 
-    def look(self, key_id: str, limits: RateLimits) -> RateStatus:
-        """Takes nothing, for the headers of a request that is refused for another reason."""
-        return RateStatus(key_id, limits, 0, *self._buckets(key_id, limits).left(limits), None)
+    def look(self, admission: Admission) -> list[Standing]:
+        standings = []
+        for bucket in admission.buckets:
+            level = self._level(bucket)
+            level.asked = admission.tokens
+            standings.append(level.standing(bucket, admission.tokens))
+        return standings
 
-    def settle(self, status: RateStatus, used_tokens: int) -> None:
-        """Ends the request, and replaces its expected tokens with those that it used."""
-        buckets = self._buckets(status.key_id, status.limits)
-        buckets.in_flight = max(0, buckets.in_flight - 1)
-        buckets.tokens = max(0.0, buckets.tokens + used_tokens - status.tokens)
+    def adopt(self, status: RateStatus) -> None:
+        """In place of `look`, for figures that were counted elsewhere."""
+        for standing in status.standings:
+            level = self._level(standing.bucket)
+            level.requests, level.tokens, level.asked = standing.requests, standing.tokens, status.tokens
+            level.prepaid = max(0.0, level.advanced - standing.advances)
 
-    def _buckets(self, key_id: str, limits: RateLimits) -> _Buckets:
+    def take(self, admission: Admission) -> None:
+        """Call it straight after `look` or `adopt`, and settle it."""
+        levels = [self._levels[bucket.name] for bucket in admission.buckets]
+        for bucket, level in zip(admission.buckets, levels, strict=True):
+            level.in_flight += 1
+            level.requests += bool(bucket.limits.rpm)
+            level.advanced += admission.advance if bucket.limits.tpm else 0
+        self._running[admission.id] = _Running(admission, levels, self._clock())
+
+    def top_up(self, admission: Admission) -> Bucket | None:
+        """Raises a running request's advance to this one, or returns a bucket that has no room for that."""
+        if admission.id not in self._running:
+            return None
+        before, levels, since = self._running[admission.id]
+        more, limited = admission.advance - before.advance, self._with_tpm(before, levels)
+        for bucket, level in limited:
+            excess = level.tokens + level.advanced - level.prepaid + more - level.tpm
+            if excess >= admission.advance and excess >= self._largest_advance(bucket):
+                return bucket
+        for _, level in limited:
+            level.advanced += more
+        self._running[admission.id] = _Running(admission, levels, since)
+        return None
+
+    def settle(self, request_id: str, used_tokens: int) -> None:
+        """Ends the request, and replaces its advance with the tokens that it used."""
+        if not (running := self._running.pop(request_id, None)):
+            return
+        admission, levels, since = running
+        for level in levels:
+            level.in_flight -= 1
+        for _, level in self._with_tpm(admission, levels):
+            # Only what came in during its own run, or an idle request could save up for others' burst.
+            paid = min(level.prepaid, admission.advance, (level.at - since) / MINUTE * level.tpm)
+            level.tokens += max(0.0, used_tokens - paid)
+            level.advanced -= admission.advance
+            level.prepaid = min(level.prepaid - paid, level.advanced)
+
+    def _with_tpm(self, admission: Admission, levels: list[_Level]) -> list[tuple[Bucket, _Level]]:
+        """They are refilled, but not given the request's limits, which may be out of date by now."""
+        limited = [pair for pair in zip(admission.buckets, levels, strict=True) if pair[0].limits.tpm]
+        for _, level in limited:
+            level.refill(self._clock())
+        return limited
+
+    def _largest_advance(self, bucket: Bucket) -> int:
+        return max(
+            admission.advance
+            for admission, _, _ in self._running.values()
+            if any(other.name == bucket.name and other.limits.tpm for other in admission.buckets)
+        )
+
+    def _level(self, bucket: Bucket) -> _Level:
         now = self._clock()
-        if not (buckets := self._keys.get(key_id)):
-            buckets = self._keys[key_id] = _Buckets(now, limits)
-        buckets.refill(limits, now)
-        return buckets
+        if not (level := self._levels.get(bucket.name)):
+            level = self._levels[bucket.name] = _Level(now)
+        level.refill(now)
+        level.follow(bucket.limits)
+        return level

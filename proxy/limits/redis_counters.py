@@ -2,42 +2,69 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from budgets.periods import DAY
+from cachetools import TTLCache
+
+from accounts.callers import Bucket
+from budgets.periods import DAY, Window
 from proxy.errors import ApiError, redis_unavailable
 from proxy.limits.caps import Balance, Cap, Shortfall, shortfall_of
-from proxy.limits.counters import Admission, Hold
-from proxy.limits.rate_status import RateStatus
+from proxy.limits.counters import Admission, Hold, OnTopUp, Verdict
+from proxy.limits.local_rates import LocalRates
+from proxy.limits.rate_status import RateStatus, Standing, cut_by
 
 if TYPE_CHECKING:  # A gateway without Redis should not pay for loading its library.
     from proxy.redis.client import RedisClient
 
 # A billion GPU-hours. Redis counts in 64 bits, and no request may be able to overflow them.
 MAX_AMOUNT = 10**18
+# The script's JSON keeps 14 digits.
+MAX_TOKENS = 10**12
+# A recount can lower a spend, so what Redis said of a spent budget is trusted only for so long.
+SPENT_SECONDS = 2
+MAX_SPENT_BUDGETS = 10_000
 
 
 class RedisCounters:
-    def __init__(self, redis: "RedisClient") -> None:
+    def __init__(self, redis: "RedisClient", clock: Callable[[], float] = time.monotonic) -> None:
         self.redis = redis
-        self._admitted: dict[str, str] = {}
+        # What Redis last said and this process has done since, to which other replicas can only add.
+        self._known_rates = LocalRates(clock)
+        self._known_spent: TTLCache[tuple[int, Window], int] = TTLCache(
+            MAX_SPENT_BUDGETS, SPENT_SECONDS, clock
+        )
+        self._admitted: dict[str, Admission] = {}
         self._holds: dict[str, Hold] = {}
-        self._spends: list[Any] = []
+        self._spends: dict[int, Any] = {}
         redis.on_connect.append(self._send_again)
 
     def require_ready(self) -> None:
         if not self.redis.is_ready:
             raise redis_unavailable()
 
-    async def admit(self, admission: Admission, caps: Sequence[Cap]) -> tuple[RateStatus, Shortfall | None]:
+    def foresee(self, buckets: Sequence[Bucket], caps: Sequence[Cap]) -> Verdict:
+        balances = [Balance(self._known_spent.get((cap.budget.id, cap.window), 0)) for cap in caps]
+        return self._known_rates.foresee(buckets), shortfall_of(caps, balances)
+
+    async def admit(self, admission: Admission, caps: Sequence[Cap]) -> Verdict:
         answer = await self.redis.ask("admit", _admission(admission), _caps(caps))
-        shortfall, refused_by = shortfall_of(caps, _balances(answer)), answer.get("refused_by")
-        if not (shortfall or refused_by):
-            self._admitted[admission.id] = admission.key_id
-        left = answer["left"]
-        rates = RateStatus(admission.key_id, admission.limits, admission.tokens, left[0], left[1], refused_by)
-        return rates, shortfall
+        standings = [
+            Standing(bucket, **found)
+            for bucket, found in zip(admission.buckets, answer["standings"], strict=True)
+        ]
+        status, balances = RateStatus(standings, admission.tokens, answer["taken"]), _balances(answer)
+        self._known_rates.adopt(status)
+        if status.is_taken and admission.buckets:
+            self._known_rates.take(admission)
+            self._admitted[admission.id] = admission
+        for cap, (spent, _) in zip(caps, balances, strict=True):
+            if spent >= cap.limit:
+                self._known_spent[cap.budget.id, cap.window] = spent
+        return status, shortfall_of(caps, balances)
 
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
         if admission.id in self._holds:
@@ -52,11 +79,35 @@ class RedisCounters:
         """Notes a hold that Redis has placed, perhaps together with a slot, so that `hold` skips it."""
         self._holds[hold.admission.id] = hold
 
+    def top_up(self, hold: Hold, on_answer: OnTopUp) -> None:
+        step = ("top_up", _admission(hold.admission), _caps(hold.caps), _amount(hold.amount))
+        if not self.redis.post(*step, on_answer=partial(self._note_top_up, hold, on_answer)):
+            on_answer(redis_unavailable())
+
+    def _note_top_up(self, hold: Hold, on_answer: OnTopUp, answer: dict[str, Any] | None) -> None:
+        admission = hold.admission
+        if not answer:
+            on_answer(redis_unavailable())
+        elif shortfall := shortfall_of(hold.caps, _balances(answer)):
+            on_answer(shortfall.cut())
+        elif place := answer.get("full_bucket"):
+            on_answer(cut_by(admission.buckets[place - 1]))
+        else:
+            # The request may have been settled meanwhile.
+            if admission.id in self._admitted:
+                self._admitted[admission.id] = admission
+            if admission.id in self._admitted or admission.id in self._holds:
+                self.note_placed(hold)
+            on_answer(None)
+
     async def settle(self, admission: Admission, used_tokens: int, caps: Sequence[Cap], cost: int) -> None:
+        # Only Redis knows how many of the tokens have been refilled, and a debt that is not real would
+        # never be found out, since the key's requests would be refused without asking.
+        self._known_rates.settle(admission.id, used_tokens=0)
         self._admitted.pop(admission.id, None)
         self._holds.pop(admission.id, None)
         # Without Redis, the next reconnect gives back what was taken, and `catch_up` brings the cost.
-        self.redis.post("settle", _admission(admission), float(used_tokens), _caps(caps), _amount(cost))
+        self.redis.post("settle", admission.id, float(used_tokens), _caps(caps), _amount(cost))
         # Yielding lets the step be sent before the answer's last byte, so that it reaches Redis before
         # the client's next request can.
         await asyncio.sleep(0)
@@ -66,17 +117,18 @@ class RedisCounters:
             await self.redis.ask("ping")
 
     async def catch_up(self, spends: Sequence[tuple[Cap, int]]) -> None:
-        self._spends = [(_cap(cap), _amount(spent)) for cap, spent in spends if spent]
-        self.redis.post("catch_up", self._spends)
+        if latest := {cap.budget.id: (_cap(cap), _amount(spent)) for cap, spent in spends if spent}:
+            self._spends |= latest
+            self.redis.post("catch_up", list(latest.values()))
 
     async def balances(self, caps: Sequence[Cap]) -> list[Balance]:
         return _balances(await self.redis.ask("balances", _caps(caps)))
 
     def _send_again(self) -> None:
         # Newer figures follow from the ledger, unless the database is down too.
-        self.redis.post("catch_up", self._spends)
-        for request_id, key_id in self._admitted.items():
-            self.redis.post("put_admission", request_id, key_id)
+        self.redis.post("catch_up", list(self._spends.values()))
+        for admission in self._admitted.values():
+            self.redis.post("put_admission", _admission(admission))
         for hold in self._holds.values():
             self.redis.post("put_hold", *arguments_of(hold))
 
@@ -86,8 +138,12 @@ def arguments_of(hold: Hold) -> tuple[Any, ...]:
 
 
 def _admission(admission: Admission) -> dict[str, Any]:
-    limits = {name: limit or 0 for name, limit in admission.limits._asdict().items()}
-    return {"id": admission.id, "key": admission.key_id, "tokens": float(admission.tokens), **limits}
+    buckets = [
+        {"name": name, "rpm": rpm or 0, "tpm": tpm or 0, "max_inflight": max_inflight or 0}
+        for name, (rpm, tpm, max_inflight), _ in admission.buckets
+    ]
+    tokens, advance = min(admission.tokens, MAX_TOKENS), min(admission.advance, MAX_TOKENS)
+    return {"id": admission.id, "buckets": buckets, "tokens": tokens, "advance": advance}
 
 
 def _cap(cap: Cap) -> tuple[str, str, int, str]:

@@ -35,7 +35,8 @@ class RequestMetrics:
         asyncio.get_running_loop().call_soon(self._count, record, overhead_seconds, upstream_seconds)
 
     def _count(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
-        who = (record.org, record.team, record.model)
+        # Without a pool, the model's name is one that the client made up.
+        who = (record.org, record.team, record.model if record.pool else "")
         self._requests.labels(*who, record.outcome, record.status).inc()
         if not record.attempts:
             return

@@ -8,6 +8,7 @@ from proxy.engines.catalogue import Catalogue
 from proxy.limits.budgets import Budgets
 from proxy.limits.counters import Counters
 from proxy.limits.estimates import TokenRates
+from proxy.limits.refused_bodies import RefusedBodies
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.open_requests import OpenRequests
 from proxy.pipeline.unrecorded import Unrecorded
@@ -23,6 +24,7 @@ class Parts:
     isolation: Isolation
     counters: Counters
     budgets: Budgets
+    refused_bodies: RefusedBodies
     token_rates: TokenRates
     dispatcher: Dispatcher
     ledger: Ledger

@@ -20,6 +20,7 @@ from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
 from proxy.pipeline.running import RunningRequest
 from proxy.pipeline.stream import OutgoingStream
+from proxy.pipeline.top_ups import keep_covered
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ class Pipeline:
         async with RunningRequest(parts, caller, request, sink) as running:
             with Interruptible() as block:
                 request.claim.give_way = block.interrupt_soon
-                await running.admit(await self._prepare(caller, request))
+                running.refuse_early()
+                await running.admit(await self._prepare(caller, request, running))
                 report.stream_format = running.meter.stream_format
                 with (
                     parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
@@ -63,16 +65,18 @@ class Pipeline:
                     parts.dispatcher.ticket_for(caller, running.prepared) as ticket,
                 ):
                     sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
+                    keep_covered(running, stream, block.interrupt_soon)
                     last = _trimmed(await Attempts(running, ticket, stream).run())
                 request.hold_answer(len(last), memory.Stage.ANSWERED)
                 # Nothing may interrupt the writing of the record.
                 request.claim.give_way = None
         return last, running.prepared.work.stream
 
-    async def _prepare(self, caller: Caller, request: Request) -> PreparedRequest:
+    async def _prepare(self, caller: Caller, request: Request, running: RunningRequest) -> PreparedRequest:
         """The body as it was sent lasts only as long as this call. The prepared request has its own."""
         parts, raw = self.parts, await request.read_body()
         request.hold_body(len(raw))
+        running.unadmitted_bytes = len(raw)
         rewrite = partial(
             prepare,
             raw,

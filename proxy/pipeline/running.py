@@ -7,19 +7,20 @@ from types import TracebackType
 from typing import Self
 
 from accounts.callers import Caller
+from accounts.credentials import KEY_PREFIX
 from budgets.ledger import Record
-from budgets.ledger.scopes import scopes_of
 from budgets.models import Outcome
 from budgets.money import Tokens, cost_of, rests_on_default_price, usage_of
+from proxy.endpoints import heavy_json
 from proxy.endpoints.meter import Meter
-from proxy.endpoints.prepared import PreparedRequest
-from proxy.errors import ApiError, ClientGone, internal_error, shutting_down, unavailable
-from proxy.limits.caps import Cap
-from proxy.limits.counters import Admission, Hold
-from proxy.limits.estimates import Bill, Estimator, hold_for
+from proxy.endpoints.prepared import PreparedRequest, UnknownModel
+from proxy.errors import AccessEnded, ApiError, ClientGone, internal_error, shutting_down, unavailable
+from proxy.limits.counters import Hold
+from proxy.limits.estimates import Bill, Estimator
 from proxy.limits.tokenizer import Tokenizer
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
+from proxy.pipeline.spending import Spending
 from proxy.pipeline.tags import tags_of
 from proxy.pipeline.unrecorded import NOTE_SECONDS
 from proxy.scheduling.tickets import Assignment
@@ -27,11 +28,9 @@ from proxy.scheduling.tickets import Assignment
 # nginx's status for a request whose client left.
 CLIENT_LEFT = 499
 MAX_MESSAGE_LENGTH = 300
+MAX_UNKNOWN_MODEL_LENGTH = 64
 # A client can cause these errors at will after keeping an engine busy, so they count as usage.
-OVERRUNS = ("request_timeout", "response_too_large")
-# The most of a key's `tpm` that one request takes in advance. If its replica dies or loses Redis, that is
-# never given back, and a vast `max_tokens` would leave the key in debt for months.
-MAX_ADVANCE_MINUTES = 10
+OVERRUNS = ("request_timeout", "response_too_large", "memory_full")
 # A request that has taken this long waits for the disk before its last byte. To a quicker one, the wait
 # would add much, and a power cut can lose little of what it cost.
 SYNC_AFTER_SECONDS = 0.1
@@ -51,9 +50,9 @@ class RunningRequest:
         self.record = new_record(caller, request.id, request.endpoint.name)
         # Whether any of the answer has gone to the sink. A heartbeat is no part of the answer.
         self.answer_has_begun = False
-        self._scopes: list[str] = []
-        # Set once the counters have been asked for anything.
-        self._admission: Admission | None = None
+        self.spending = Spending(parts, caller, self.record, sink.headers)
+        # The size of the body, from when it has been read until the request is admitted.
+        self.unadmitted_bytes: int | None = None
         # The latest attempt's, unless nobody is to pay for that.
         self._billable: Assignment | None = None
         self._has_spool_room = False
@@ -62,6 +61,11 @@ class RunningRequest:
     async def __aenter__(self) -> Self:
         return self
 
+    def refuse_early(self) -> None:
+        """Raises any refusal for which the body need not be read."""
+        self.record.tags = tags_of(self._caller, self.request.tags, self.parts.config.tags)
+        self.spending.refuse_early()
+
     async def admit(self, prepared: PreparedRequest) -> None:
         """Takes room in the spool, checks the budgets and takes the key's limits, or raises the refusal."""
         self.prepared, self.meter = prepared, self.request.endpoint.meter(prepared)
@@ -69,35 +73,18 @@ class RunningRequest:
         self._estimator = Estimator(self.meter, parts.token_rates)
         record.model, record.pool = prepared.model.name, prepared.model.pool
         record.streamed, record.sequences = work.stream, work.sequences
-        record.tags = tags_of(self._caller, self.request.tags, parts.config.tags)
-        self._scopes = scopes_of(record)
-        parts.counters.require_ready()
-        await parts.budgets.require_current(self._scopes)
+        await self.spending.require_counts()
         if not parts.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
         self._has_spool_room = True
-        caps = self._caps(time.time())
-        if caps or any(self._caller.limits):
-            rates, shortfall = await parts.counters.admit(self._open_admission(), caps)
-            self._headers |= rates.headers()
-            if refusal := shortfall.refusal if shortfall else rates.refusal:
-                raise refusal
-
-    def _caps(self, now: float) -> list[Cap]:
-        """Asked anew at each step, since a period may end or a budget change while the request runs."""
-        return self.parts.budgets.caps(self._scopes, self.record.model, now)
-
-    def _open_admission(self) -> Admission:
-        if self._admission is None:
-            limits = self._caller.limits
-            tokens = min(self.prepared.expected_tokens, MAX_ADVANCE_MINUTES * limits.tpm) if limits.tpm else 0
-            self._admission = Admission(self.record.id, self._caller.key_id, limits, tokens)
-        return self._admission
+        await self.spending.admit(prepared)
+        self.unadmitted_bytes = None
+        if len(prepared.body) > heavy_json.MAX_LIGHT_BYTES:
+            # A bill cannot wait for a thread, and reading this body then would stall every stream.
+            await heavy_json.work_on(prepared.body, self._estimator.guess_text, whose=self._caller.person)
 
     def wanted_hold(self) -> Hold | None:
-        if self.record.attempts or not (caps := self._caps(time.time())):
-            return None
-        return Hold(self._open_admission(), caps, hold_for(self.prepared))
+        return None if self.record.attempts else self.spending.first_hold()
 
     def note_wait(self, seconds: float) -> None:
         self._queue_seconds += seconds
@@ -106,8 +93,8 @@ class RunningRequest:
     async def begin_attempt(self, assignment: Assignment) -> None:
         """The first attempt places the hold, or raises the refusal. Later ones keep it."""
         self._headers[b"x-llmflow-borrowed"] = b"true" if assignment.borrowed else b"false"
-        if (hold := self.wanted_hold()) and (shortfall := await self.parts.counters.hold(*hold)):
-            raise shortfall.refusal
+        if not self.record.attempts:
+            await self.spending.place_hold()
         record = self.record
         record.attempts += 1
         record.upstream = assignment.upstream.name
@@ -152,7 +139,7 @@ class RunningRequest:
             # No wait may come between these two, or `Counters.catch_up` could read the cost from the ledger
             # before it is settled, and count it twice.
             recorded = self._begin_recount(bill, run_seconds) or self._write_record()
-            await self._settle(bill.tokens.total, self.record.cost)
+            await self.spending.settle(bill.tokens.total, self.record.cost)
         if error is None and recorded and self.record.total_ms >= SYNC_AFTER_SECONDS * 1000:
             recorded = await self.parts.ledger.make_durable(file)
         if error is None and not recorded:
@@ -166,8 +153,15 @@ class RunningRequest:
             error = _as_api_error(ending)
             record.status, record.error_code = error.status, error.code
             record.error_message = "" if error.quotes_request else error.message[:MAX_MESSAGE_LENGTH]
+            if isinstance(error, UnknownModel):
+                record.model = _fit_to_record(error.name)
+            if self.unadmitted_bytes is not None and error.status < 500:
+                self.parts.refused_bodies.count(self._caller, self.unadmitted_bytes)
             if self.answer_has_begun:
                 record.outcome = Outcome.PARTIAL
+            elif self._billable and isinstance(error, AccessEnded):
+                # Billed, or suspending one's own key would make an engine work for nothing.
+                record.outcome = Outcome.ABORTED
             else:
                 record.outcome = (
                     Outcome.FAILED if record.attempts and error.status >= 500 else Outcome.REFUSED
@@ -176,6 +170,7 @@ class RunningRequest:
     def _bill(self, run_seconds: float) -> Bill:
         record = self.record
         if self._billable and record.outcome not in (Outcome.FAILED, Outcome.REFUSED):
+            self._estimator.bills_silence = not record.error_code.startswith("upstream_")
             bill = self._estimator.bill(run_seconds)
             self._estimator.learn_rate(bill, run_seconds)
             self._price(record, bill)
@@ -197,7 +192,7 @@ class RunningRequest:
         unrecorded, size = self.parts.unrecorded, len(self.prepared.body)
         if not (unrecorded.has_room_to_recount(size) and self.parts.ledger.note(self.record)):
             return False
-        tokenizer = Tokenizer(self._billable.upstream, self.prepared, self.record.id)
+        tokenizer = Tokenizer(self._billable.upstream, self.prepared, self.record.id, self._caller.person)
         unrecorded.recount(lambda: self._recount(tokenizer, run_seconds), size)
         return True
 
@@ -209,21 +204,18 @@ class RunningRequest:
                 self._price(self.record, self._estimator.bill(run_seconds))
         finally:
             self._write_record()
-            await self._settle(0, self.record.cost - settled)
-
-    async def _settle(self, tokens: int, cost: int) -> None:
-        caps = self._caps(self.record.finished_at) if cost else []
-        if caps or self._admission:
-            await self.parts.counters.settle(self._open_admission(), tokens, caps, cost)
+            await self.spending.settle(0, self.record.cost - settled)
 
     def _write_record(self) -> bool:
         record, parts = self.record, self.parts
         if record.usage:
             parts.dispatcher.charge(record.pool, record.org, record.usage)
         parts.metrics.count_request(record, self._overhead_seconds, self._upstream_seconds)
-        if self._has_spool_room:
+        if record.attempts:
             return parts.ledger.append(record)
-        parts.ledger.append_if_room(record)
+        if self._has_spool_room:
+            parts.ledger.release()
+        parts.ledger.append_unserved(record)
         return True
 
     def _stamp(self, record: Record) -> None:
@@ -254,6 +246,12 @@ def new_record(caller: Caller, request_id: str, endpoint: str) -> Record:
         user_id=caller.user_id or 0,
         endpoint=endpoint,
     )
+
+
+def _fit_to_record(model: str) -> str:
+    """A client may have mixed up its settings, and sent its key as the model."""
+    name, key_prefix, _ = model.partition(KEY_PREFIX)
+    return "".join(filter(str.isprintable, name + key_prefix))[:MAX_UNKNOWN_MODEL_LENGTH]
 
 
 def _as_api_error(ending: BaseException) -> ApiError:

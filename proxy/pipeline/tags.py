@@ -10,7 +10,10 @@ MAX_HEADER_TAGS = 8
 def tags_of(caller: Caller, asked: str, settings: Tags) -> str:
     """The key's own tags and those that the client chose from the allowed ones, as a record holds them."""
     chosen = {tag.strip() for tag in asked.split(",")} - {""}
-    if len(chosen) > MAX_HEADER_TAGS or not chosen.issubset(settings.allowed):
-        allowed = ", ".join(settings.allowed) or "none"
-        raise invalid(None, f"{settings.header} takes up to {MAX_HEADER_TAGS} of these tags: {allowed}.")
+    if len(chosen) > MAX_HEADER_TAGS:
+        raise invalid(None, f"{settings.header} takes up to {MAX_HEADER_TAGS} tags.")
+    # The allowed ones are not listed, since they may name other institutions' grants and projects.
+    if refused := chosen.difference(settings.allowed):
+        tag = repr(min(refused)[:64])
+        raise invalid(None, f"{settings.header} may not hold the tag {tag}. Ask an admin which you may use.")
     return ",".join(sorted(chosen.union(caller.tags)))

@@ -51,7 +51,7 @@ class RedisServer:
 
     def held(self):
         """Every count of what requests hold or wait for. It is empty when the cluster is idle."""
-        kinds = ("in_flight", "held", "claims", "holds", "tickets", "slots", "demand")
+        kinds = ("in_flight", "advanced", "held", "admissions", "holds", "tickets", "slots", "demand")
         names = [name for name in self.client.keys("llmflow:*") if name.split(":")[1] in kinds]
         return {name: self.client.hgetall(name) for name in names}
 

@@ -55,6 +55,45 @@ local function spend(caps, cost)
   end
 end
 
+-- Calls `visit` with each hold or admission of every replica, but for this request's.
+local function each_other(kind, own_id, visit)
+  for _, holder in ipairs(redis.call('ZRANGE', key('leases'), 0, -1)) do
+    local stored = redis.call('HGETALL', key(kind, holder))
+    for place = 1, #stored, 2 do
+      if stored[place] ~= own_id then
+        visit(cjson.decode(stored[place + 1]))
+      end
+    end
+  end
+end
+
+-- As `balances_of` would be with this hold in place of the request's present one, less the largest hold.
+local function balances_but_largest(id, caps, amount)
+  local balances, short = balances_of(caps)
+  -- With room for the others' holds and this one's present amount, there is no need to read them all.
+  if not short then
+    return balances, false
+  end
+  local largest, rest = {}, {}
+  for _, cap in ipairs(caps) do
+    largest[cap[1]], rest[cap[1]] = tonumber(amount), 0
+  end
+  each_other('holds', id, function(hold)
+    for _, budget in ipairs(hold.budgets) do
+      if largest[budget] then
+        rest[budget] = rest[budget] + math.min(largest[budget], tonumber(hold.amount))
+        largest[budget] = math.max(largest[budget], tonumber(hold.amount))
+      end
+    end
+  end)
+  short = false
+  for place, cap in ipairs(caps) do
+    balances[place][2] = string.format('%.0f', rest[cap[1]])
+    short = short or sum_reaches(balances[place][1], balances[place][2], cap[4])
+  end
+  return balances, short
+end
+
 function steps.put_hold(id, caps, amount)
   local budgets = {}
   for place, cap in ipairs(caps) do

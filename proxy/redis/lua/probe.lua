@@ -16,6 +16,7 @@ redis.call('HGET', hash, 'field')
 redis.call('HMGET', hash, 'field')
 redis.call('HKEYS', hash)
 redis.call('HVALS', hash)
+redis.call('HGETALL', hash)
 redis.call('HDEL', hash, 'field')
 
 redis.call('ZADD', set, 0, 'member')

@@ -8,8 +8,7 @@ from django.db.backends.utils import CursorWrapper
 
 from accounts.models import Project, Team, User
 from budgets.ledger.store import store
-from budgets.models import Budget
-from budgets.reports.scope_spend import all_budgets_with_spend
+from budgets.reports.scope_spend import budgets_on
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool
@@ -50,6 +49,19 @@ async def test_a_spent_budget_tells_an_sdk_not_to_retry_and_when_it_resets(trave
         ("completed", 40_000),
         ("refused", 0),
     ]
+
+
+async def test_a_setting_makes_a_spent_budget_402_and_a_held_one_stays_429(start_gateway, engine):
+    gateway = await start_gateway(pool(), model(engine.url), "spent_budget_status = 402")
+    engine.reply = after(gate := asyncio.Event())
+    await put_budget(gateway, COST)
+    first = gateway.chat()
+    await eventually(lambda: engine.running)
+    assert (await gateway.chat()).status == 429
+    gate.set()
+    await first
+    reply = await gateway.chat()
+    assert (reply.status, reply.error["code"]) == (402, "insufficient_quota")
 
 
 async def test_fifty_at_once_overshoot_by_one_request_at_most(roomy, engine):
@@ -155,22 +167,24 @@ async def test_an_increase_and_a_removal_act_on_the_next_request(time_machine, g
     assert (await gateway.chat()).status == 200
 
 
-async def test_a_request_that_ends_during_a_refresh_counts_once(gateway, monkeypatch):
+async def test_a_request_that_ends_during_a_refresh_counts_once(gateway, engine, monkeypatch):
     reading, go_on = threading.Event(), threading.Event()
 
-    def slow_budgets():
+    def slow_budgets(scopes):
         reading.set()
         go_on.wait(10)
-        return all_budgets_with_spend()
+        return budgets_on(scopes)
 
     await gateway.chat()
-    monkeypatch.setattr("proxy.limits.budgets.all_budgets_with_spend", slow_budgets)
-    key = await gateway.new_key()
-    await put_budget(gateway, 1, "org", "south")
+    monkeypatch.setattr("proxy.limits.budgets.budgets_on", slow_budgets)
+    engine.reply = after(gate := asyncio.Event())
+    running = gateway.chat()
+    await eventually(lambda: engine.running)
+    await put_budget(gateway, 1)
     await eventually(reading.is_set)
-    # The budget appears in the middle of the refresh, so only the ledger can tell it of this request.
-    await run_query(lambda: Budget.objects.update(scope="team:nlp", kind="team"))
-    await gateway.chat(key=key)
+    # It ends while the new budget is being read, so only the ledger can tell that budget of it.
+    gate.set()
+    await running
     go_on.set()
     await eventually(lambda: gateway.gateway.budgets.caps(["team:nlp"], None, 0))
     assert await balance(gateway) == (2 * COST, 0)
@@ -186,7 +200,7 @@ async def test_enforcement_the_listing_and_the_report_agree_under_load_and_after
     engine.reply = answer(prompt=13, completion=7, cached=3)
     await put_budget(gateway, 100)
     for done in range(1, 11):
-        await asyncio.gather(*(gateway.chat() for _ in range(6)))
+        await asyncio.gather(*(gateway.chat(max_tokens=7) for _ in range(6)))
         assert await balance(gateway) == (done * 6 * 80_300 / 1e9, 0)
     gateway = await start_gateway(*parts)
     (listed,) = (await gateway.admin("GET", "budgets")).json()["data"]
@@ -214,7 +228,7 @@ async def test_unreadable_budgets_fail_closed_after_three_periods(
     gateway = await start_gateway(pool(), model(engine.url), *settings, clock=(clock := Clock()))
     budgets = gateway.gateway.budgets
     with monkeypatch.context() as patch:
-        patch.setattr("proxy.limits.budgets.all_budgets_with_spend", database_down)
+        patch.setattr("proxy.limits.budgets.changes_since", database_down)
         with pytest.raises(DatabaseUnavailable):
             await budgets.refresh()
         clock.advance(29)

@@ -7,11 +7,12 @@ import uuid
 
 import pytest
 
-from accounts.callers import RateLimits
+from accounts.callers import Bucket, RateLimits
 from budgets.models import Budget
 from budgets.periods import DAY
+from proxy.errors import ApiError
 from proxy.limits.caps import Cap
-from proxy.limits.counters import Admission
+from proxy.limits.counters import Admission, Hold
 from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
 from tests.support.redis import clock, join, redis_server  # noqa: F401
@@ -21,19 +22,46 @@ from tests.support.redis import clock, join, redis_server  # noqa: F401
 
 @pytest.fixture(params=["local", "shared"])
 async def counters(request, clock, join):
-    return LocalCounters(clock) if request.param == "local" else await join(RedisCounters)
+    if request.param == "local":
+        return LocalCounters(clock)
+    return await join(lambda client: RedisCounters(client, clock))
 
 
-def admission(tokens=0, key="key-1", **limits):
-    return Admission(uuid.uuid4().hex, key, RateLimits(**limits), tokens)
+def admission(tokens=0, key="key-1", advance=None, also=(), **limits):
+    buckets = [Bucket(key, RateLimits(**limits))] if limits else []
+    return Admission(uuid.uuid4().hex, (*buckets, *also), tokens, tokens if advance is None else advance)
 
 
 def cap(limit, number=1, days_ahead=1, period="day"):
     return Cap.of(Budget(id=number, period=period, max_cost=limit), time.time() + days_ahead * DAY)
 
 
+def exceeded(status):
+    return next((standing.exceeded for standing in status.standings if standing.exceeded), None)
+
+
 async def refuser(counters, asking):
-    return (await counters.admit(asking, []))[0].refused_by
+    return exceeded((await counters.admit(asking, []))[0])
+
+
+async def refusal(counters, asking):
+    status, _ = await counters.admit(asking, [])
+    with pytest.raises(ApiError) as raised:
+        status.require_room()
+    return raised.value
+
+
+async def use(counters, tokens, **limits):
+    request = admission(tokens, **limits)
+    assert await refuser(counters, request) is None
+    await counters.settle(request, tokens, [], 0)
+
+
+async def top_up(counters, request, caps, amount, advance=0):
+    """The code of the refusal, if there is one."""
+    answered = asyncio.get_running_loop().create_future()
+    counters.top_up(Hold(request._replace(advance=advance), caps, amount), answered.set_result)
+    return (error := await answered) and error.code
 
 
 async def test_requests_a_minute_refill_evenly_for_each_key(counters, clock):
@@ -49,7 +77,8 @@ async def test_a_refusal_by_one_limit_or_a_budget_takes_from_no_other(counters):
     assert await refuser(counters, admission(60, **limits)) == "tpm"
     assert (await counters.admit(admission(1, **limits), [cap(0)]))[1].exhausted
     status, _ = await counters.admit(admission(10, **limits), [])
-    assert (status.refused_by, int(status.requests_left), int(status.tokens_left)) == (None, 8, 30)
+    left = [status.headers()[b"x-ratelimit-remaining-" + name] for name in (b"requests", b"tokens")]
+    assert (status.is_taken, left) == (True, [b"8", b"30"])
 
 
 async def test_settling_puts_the_tokens_used_in_place_of_those_expected(counters):
@@ -67,11 +96,101 @@ async def test_a_request_larger_than_the_bucket_runs_once_and_leaves_a_debt(coun
 @pytest.mark.parametrize("limit", ["rpm", "tpm"])
 async def test_a_lowered_limit_empties_the_bucket_and_leaves_no_debt(counters, clock, limit):
     for _ in range(20):
-        await counters.admit(admission(1, **{limit: 100}), [])
-    status, _ = await counters.admit(admission(1, **{limit: 2}), [])
-    assert status.refusal.message.endswith("Try again in 30 s.")
+        await use(counters, 1, **{limit: 100})
+    assert (await refusal(counters, admission(1, **{limit: 2}))).message.endswith("Try again in 30 s.")
     clock.advance(30)
     assert await refuser(counters, admission(1, **{limit: 2})) is None
+
+
+@pytest.mark.parametrize("edited", [{"tpm": 100, "rpm": 1}, {"tpm": 101}, {"rpm": 5}])
+async def test_no_other_edit_clears_a_debt_of_tokens(counters, edited):
+    await use(counters, 500, tpm=100, rpm=5)
+    await counters.admit(other := admission(**edited), [])
+    await counters.settle(other, 0, [], 0)
+    assert (await refusal(counters, admission(tpm=edited.get("tpm", 100)))).retry_after > 230
+
+
+async def test_a_request_takes_from_all_its_buckets_or_from_none(counters):
+    person = Bucket("member", RateLimits(rpm=3), is_shared=True)
+    own = [await refuser(counters, admission(rpm=1, also=[person])) for _ in range(5)]
+    others = [await refuser(counters, admission(also=[person])) for _ in range(3)]
+    assert (own.count(None), others) == (1, [None, None, "rpm"])
+    assert "together limited to 3" in (await refusal(counters, admission(also=[person]))).message
+
+
+async def test_the_wait_is_short_while_only_an_advance_is_in_the_way(counters):
+    await counters.admit(running := admission(10, advance=32_000, tpm=1000), [])
+    assert (await refusal(counters, admission(10, tpm=1000))).retry_after == 1
+    await counters.settle(running, 1990, [], 0)
+    assert (await refusal(counters, admission(10, tpm=1000))).retry_after == 60
+
+
+async def test_what_refilled_while_a_request_ran_pays_for_its_tokens(counters, clock):
+    await counters.admit(running := admission(300, tpm=100), [])
+    clock.advance(120)
+    await counters.settle(running, 250, [], 0)
+    assert [await refuser(counters, admission(tokens, tpm=100)) for tokens in (51, 50)] == ["tpm", None]
+
+
+async def test_an_advance_that_is_given_back_clears_no_others_debt(counters, clock):
+    await counters.admit(idle := admission(1, advance=500, tpm=100), [])
+    clock.advance(300)
+    await use(counters, 400, tpm=100)
+    await counters.settle(idle, 0, [], 0)
+    assert (await refusal(counters, admission(tpm=100))).retry_after == 180
+
+
+@pytest.mark.parametrize(("limit", "code"), [("budget", "budget_held"), ("tpm", "rate_limit_exceeded")])
+async def test_a_top_up_is_granted_while_all_but_the_largest_hold_fit(counters, limit, code):
+    caps, limits = ([cap(100)], {}) if limit == "budget" else ([], {"tpm": 100})
+    first, second, large = requests = [admission(advance=amount, **limits) for amount in (30, 30, 500)]
+    for request in requests:
+        await counters.admit(request, caps)
+        assert await counters.hold(request, caps, request.advance) is None
+    assert await top_up(counters, first, caps, 60, 60) is None
+    assert await top_up(counters, second, caps, 40, 40) == code
+    assert await top_up(counters, second, caps, 39, 39) is None
+    await counters.settle(large, 0, [], 0)
+    assert await top_up(counters, first, caps, 9000, 9000) is None
+    for request in (first, second):
+        await counters.settle(request, 0, [], 0)
+    assert await counters.balances(caps) == [(0, 0)] * len(caps)
+    assert await refuser(counters, admission(100, **limits)) is None
+
+
+async def test_a_top_up_that_one_limit_refuses_takes_from_no_other(counters):
+    await counters.admit(running := admission(10, tpm=100), [cap(10)])
+    await counters.hold(running, [cap(10)], 1)
+    await counters.settle(admission(), 0, [cap(10)], 10)
+    assert await top_up(counters, running, [cap(10)], 5, 90) == "insufficient_quota"
+    assert await counters.balances([cap(10)]) == [(10, 1)]
+    assert await refuser(counters, admission(90, tpm=100)) is None
+
+
+@pytest.mark.parametrize("limit", ["rpm", "tpm", "max_inflight"])
+async def test_a_process_foresees_a_refusal_for_as_long_as_it_would_come(counters, clock, limit):
+    running = admission(2, **{limit: 1})
+    foreseen = [exceeded(counters.foresee(running.buckets, [])[0])]
+    await counters.admit(running, [])
+    foreseen.append(exceeded(counters.foresee(running.buckets, [])[0]))
+    await counters.settle(running, 2, [], 0)
+    clock.advance(60)
+    assert [*foreseen, exceeded(counters.foresee(running.buckets, [])[0])] == [None, limit, None]
+
+
+async def test_a_long_stream_whose_tokens_have_been_refilled_leaves_no_refusal_to_foresee(counters, clock):
+    await counters.admit(running := admission(10, tpm=100), [])
+    assert await top_up(counters, running, [], 0, 1000) is None
+    clock.advance(600)
+    await counters.settle(running, 1000, [], 0)
+    assert exceeded(counters.foresee(running.buckets, [])[0]) is None
+
+
+async def test_a_spent_budget_is_foreseen_until_it_is_raised(counters):
+    await counters.settle(admission(), 0, [cap(10)], 10)
+    await counters.admit(admission(), [cap(10)])
+    assert counters.foresee([], [cap(10)])[1].exhausted
+    assert counters.foresee([], [cap(11)])[1] is None
 
 
 async def test_a_refused_claim_gives_back_no_place_in_flight(counters):
@@ -122,36 +241,43 @@ async def test_catching_up_neither_loses_unstored_spend_nor_counts_it_twice(coun
 @pytest.mark.parametrize("seed", range(5))
 async def test_python_and_lua_agree_at_every_step_of_a_random_history(seed, clock, join):
     chance, running = random.Random(seed), []
-    both = LocalCounters(clock), await join(RedisCounters)
+    both = LocalCounters(clock), await join(lambda client: RedisCounters(client, clock))
     caps = [cap(400), cap(900, number=2)]
-    # Each rate is a multiple of 60, so that whole seconds refill whole amounts.
     limits = [{"rpm": 60, "tpm": 6000}, {"tpm": 600, "max_inflight": 3}, {"max_inflight": 2}]
+
+    person = Bucket("member", RateLimits(rpm=120, tpm=1200), is_shared=True)
 
     async def on_both(method, *arguments):
         local, in_redis = [await getattr(counters, method)(*arguments) for counters in both]
         if method == "admit":
             local, in_redis = (
-                (rates.refused_by, round(rates.requests_left, 3), round(rates.tokens_left, 3), shortfall)
+                (rates.is_taken, exceeded(rates), shortfall, rates.headers())
                 for rates, shortfall in (local, in_redis)
             )
         assert local == in_redis, (method, arguments)
         return local
 
-    for _ in range(300):
+    for number in range(300):
         some_caps, step = chance.sample(caps, chance.randrange(3)), chance.random()
-        if step < 0.5:
-            key = chance.randrange(len(limits))
-            asking = admission(chance.randrange(900) + 0.5, f"key-{key}", **limits[key])
-            refused_by, _, _, shortfall = await on_both("admit", asking, some_caps)
-            if not (refused_by or shortfall):
+        if step < 0.4:
+            key, tokens, also = chance.randrange(len(limits)), chance.randrange(500), [person][: seed % 2]
+            asking = admission(tokens, f"key-{key}", tokens + chance.randrange(500), also, **limits[key])
+            foreseen = [counters.foresee(asking.buckets, [])[0] for counters in both]
+            if (await on_both("admit", asking, some_caps))[0]:
+                assert not any(map(exceeded, foreseen))
                 running.append(asking)
                 await on_both("hold", asking, some_caps, chance.randrange(80))
+        elif step < 0.6 and running:
+            more = (chance.choice(running), some_caps, 80 + number, 1000 + 3 * number)
+            local, in_redis = [await top_up(counters, *more) for counters in both]
+            assert local == in_redis, more
         elif step < 0.85 and running:
             ended = running.pop(chance.randrange(len(running)))
-            await on_both("settle", ended, chance.randrange(900), some_caps, chance.randrange(30))
+            await on_both("settle", ended, chance.randrange(900), some_caps, chance.randrange(15))
             await on_both("balances", caps)
         else:
-            clock.advance(chance.randrange(20))
+            # Quarters of a minute, which a float holds exactly.
+            clock.advance(15 * chance.randrange(3))
 
 
 async def test_settling_again_corrects_the_cost_but_never_below_nothing(counters):

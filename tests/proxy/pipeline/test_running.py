@@ -1,9 +1,12 @@
 """A key's limits, tags, estimates and metrics, as a client meets them."""
 
 import asyncio
+import re
 
 import pytest
 
+from budgets.models import Rollup
+from llmflow.core.db.queries import run_query
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import answer, delta, never, stream, usage
@@ -45,7 +48,7 @@ async def test_only_allowed_tags_are_recorded(start_gateway, engine):
     )
     assert (await gateway.chat(headers={"x-tags": "b, a,,b"})).status == 200
     refused = await gateway.chat(headers={"x-tags": "a,c"})
-    assert (refused.status, "a, b" in refused.error["message"]) == (400, True)
+    assert (refused.status, re.findall(r"\b[bc]\b", refused.error["message"])) == (400, ["c"])
     assert [record.tags for record in await gateway.records()] == ["a,b", ""]
 
 
@@ -79,7 +82,11 @@ async def test_an_abandoned_plain_request_is_billed_by_its_run_time(
 @pytest.mark.parametrize(
     ("fields", "extra", "tokens"),
     [
-        ({}, "", 4096),
+        ({}, "", 131_072),
+        ({"n": 2}, "context_length = 9000", 18_000),
+        ({"stream": True, "n": 2}, "context_length = 9000", 2 * 4096),
+        ({"stream": True}, "max_output_tokens = 9000", 4096),
+        ({"stream": True, "max_tokens": 9000}, "", 9000),
         ({"max_tokens": 500, "n": 2}, "", 1000),
         ({"max_tokens": 9000}, "context_length = 700", 700),
     ],
@@ -92,6 +99,31 @@ async def test_a_hold_covers_the_most_that_could_be_generated(start_gateway, eng
     await eventually(lambda: engine.running)
     (budget,) = (await gateway.get("/v1/usage")).json()["budgets"]
     assert 150_000 < budget["held"] * 1e9 - tokens * 10_000 < 300_000
+
+
+@pytest.mark.parametrize(("fields", "billed"), [({}, 1), ({"stop": ["a b c d e f g h"] * 3}, 1 + 10 * 5)])
+async def test_a_silence_that_the_client_can_cause_is_billed(start_gateway, engine, fields, billed):
+    gateway = await start_gateway(pool(), model(engine.url), clock=(clock := Clock()))
+    engine.reply = stream(delta("word", counts=usage(10, 1)), asyncio.Event())
+    reply = gateway.chat(stream=True, **fields)
+    await reply.until(b"word")
+    clock.advance(2)
+    await gateway.gateway.unrecorded.note_progress()
+    clock.advance(10)
+    await reply.disconnect()
+    assert (await gateway.record()).completion_tokens == billed
+
+
+async def test_a_plain_request_whose_key_is_revoked_as_it_runs_is_billed(start_gateway, engine):
+    gateway = await start_gateway(pool(), model(engine.url), clock=(clock := Clock()))
+    key_id, engine.reply = (await gateway.get("/v1/usage")).json()["key"], never()
+    reply = gateway.chat()
+    await eventually(lambda: engine.running)
+    clock.advance(2)
+    await gateway.admin("DELETE", f"keys/{key_id}")
+    assert (await reply).status == 401
+    record = await gateway.record()
+    assert (record.outcome, record.status, record.completion_tokens) == ("aborted", 401, 10)
 
 
 async def test_metrics_count_requests_tokens_cost_and_refusals(gateway):
@@ -127,10 +159,19 @@ async def test_an_answer_stopped_by_a_limit_is_free_but_counts_as_usage(start_ga
     assert gateway.metric("llmflow_fairshare_usage") > 0
 
 
-async def test_a_request_that_is_never_settled_leaves_at_most_ten_minutes_of_debt(gateway, engine):
+async def test_a_request_behind_a_large_advance_is_told_to_come_back_soon(gateway, engine):
     key, engine.reply = await gateway.new_key(tpm=100), never()
     gateway.chat(key=key, max_tokens=10**7)
     await eventually(lambda: engine.running)
     refused = await gateway.chat(key=key)
-    assert refused.status == 429
-    assert 540 < int(refused.headers["retry-after"]) <= 600
+    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+
+
+@pytest.mark.parametrize(
+    ("asked", "kept"), [("gpt-nope", "gpt-nope"), ("x\0" * 500, "x" * 64), ("llmf-secret", "llmf-")]
+)
+async def test_an_unknown_models_name_is_in_its_record_and_in_no_rollup_or_label(gateway, asked, kept):
+    assert (await gateway.chat(model=asked)).status == 404
+    assert (await gateway.record()).model == kept
+    assert await run_query(lambda: set(Rollup.objects.values_list("model", "refused_requests"))) == {("", 1)}
+    assert gateway.metric("llmflow_requests_total", model="") == 1

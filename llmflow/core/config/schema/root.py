@@ -20,6 +20,12 @@ from llmflow.core.config.values import Address, Network
 SHARE_TOLERANCE = Decimal("1e-20")
 
 
+def _refusal_status(value: object) -> int:
+    if value not in (402, 429):
+        raise ValueError("must be 429 or 402")
+    return values.whole(0)(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config(Section):
     path: Path = Path("gateway.hcl")
@@ -30,6 +36,7 @@ class Config(Section):
     workers: int = attribute(values.whole(1, 256), 1)
     retries: int = attribute(values.whole(0, 10), 2)
     budget_refresh: float = attribute(values.duration, "10s")
+    spent_budget_status: int = attribute(_refusal_status, 429)
     key_cache_ttl: float = attribute(values.duration, "30s")
     shutdown_grace: float = attribute(values.duration, "30s")
     auth_failures_per_minute: int = attribute(values.whole(0), 60)

@@ -1,0 +1,34 @@
+"""Which budgets have changed. The audit log tells, since it numbers changes in the order of their commits."""
+
+from typing import NamedTuple
+
+from django.db.models import Max, Q
+
+from accounts.models import AuditEntry, Names
+from budgets.models import Budget
+
+
+class Changes(NamedTuple):
+    # The number of the last audit entry that was looked at.
+    latest: int
+    scopes: set[str]
+    names: Names
+
+
+def latest_change() -> int:
+    return int(AuditEntry.objects.aggregate(latest=Max("number", default=0))["latest"])
+
+
+def changes_since(seen: int) -> Changes:
+    latest = latest_change()
+    scopes: set[str] = set()
+    # A person's budget is known by their name.
+    matters = Q(action__startswith="budget.") | Q(action="user.renamed")
+    entries = AuditEntry.objects.filter(matters, number__gt=seen, number__lte=latest)
+    for action, before, after in entries.values_list("action", "before", "after"):
+        values = after or before or {}
+        if action == "user.renamed":
+            scopes.update(Budget.objects.filter(user__name=values["name"]).values_list("scope", flat=True))
+        elif scope := values.get("scope"):
+            scopes.add(scope)
+    return Changes(latest, scopes, Names.load())

@@ -1,0 +1,91 @@
+"""One request's dealings with its caller's rate limits and budgets."""
+
+import time
+
+from accounts.callers import Caller
+from budgets.ledger import Record
+from budgets.ledger.scopes import scopes_of
+from proxy.endpoints.prepared import PreparedRequest
+from proxy.limits.caps import Cap
+from proxy.limits.counters import Admission, Hold, Verdict
+from proxy.limits.estimates import advance_for, first_output, hold_for
+from proxy.pipeline.parts import Parts
+
+
+class Spending:
+    # Set by `admit`.
+    _request: PreparedRequest
+
+    def __init__(self, parts: Parts, caller: Caller, record: Record, headers: dict[bytes, bytes]) -> None:
+        self._parts, self._caller, self._record, self._headers = parts, caller, record, headers
+        self._scopes: list[str] = []
+        # Set once the counters have been asked for anything.
+        self._admission: Admission | None = None
+
+    def refuse_early(self) -> None:
+        """Raises a refusal that needs neither the body nor a round trip. Set the record's tags first."""
+        parts, buckets = self._parts, self._caller.buckets
+        self._scopes = scopes_of(self._record)
+        caps = self._caps(time.time()) if parts.budgets.are_current else []
+        if caps or buckets:
+            rates, shortfall = verdict = parts.counters.foresee(buckets, caps)
+            if shortfall or any(standing.exceeded for standing in rates.standings):
+                self._follow(verdict)
+        parts.refused_bodies.require_allowance(self._caller)
+
+    async def require_counts(self) -> None:
+        """Raises a 503 unless the limits and budgets can be enforced."""
+        self._parts.counters.require_ready()
+        await self._parts.budgets.require_current(self._scopes)
+
+    async def admit(self, request: PreparedRequest) -> None:
+        self._request = request
+        caps = self._caps(time.time())
+        if caps or self._caller.buckets:
+            self._follow(await self._parts.counters.admit(self._open_admission(), caps))
+
+    def first_hold(self) -> Hold | None:
+        if not (caps := self._caps(time.time())):
+            return None
+        return Hold(self._open_admission(), caps, hold_for(self._request, first_output(self._request)))
+
+    async def place_hold(self) -> None:
+        if (hold := self.first_hold()) and (shortfall := await self._parts.counters.hold(*hold)):
+            raise shortfall.refusal(self._parts.config.spent_budget_status)
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether a budget or `tpm` limits the request's tokens."""
+        return any(bucket.limits.tpm for bucket in self._caller.buckets) or bool(self._caps(time.time()))
+
+    def hold_covering(self, output: int) -> Hold:
+        admission = self._open_admission()._replace(advance=advance_for(self._request, output))
+        return Hold(admission, self._caps(time.time()), hold_for(self._request, output))
+
+    async def settle(self, tokens: int, cost: int) -> None:
+        caps = self._caps(self._record.finished_at) if cost else []
+        if caps or self._admission:
+            await self._parts.counters.settle(self._open_admission(), tokens, caps, cost)
+
+    def _follow(self, verdict: Verdict) -> None:
+        rates, shortfall = verdict
+        self._headers |= rates.headers()
+        if shortfall:
+            raise shortfall.refusal(self._parts.config.spent_budget_status)
+        rates.require_room()
+
+    def _caps(self, now: float) -> list[Cap]:
+        """Asked anew at each step, since a period may end or a budget change while the request runs.
+
+        Until the record has a model, these are the budgets that cover every model.
+        """
+        return self._parts.budgets.caps(self._scopes, self._record.model, now)
+
+    def _open_admission(self) -> Admission:
+        if self._admission is None:
+            request, buckets = self._request, self._caller.buckets
+            advance = advance_for(request, first_output(request)) if buckets else 0
+            self._admission = Admission(
+                self._record.id, buckets, min(request.expected_tokens, advance), advance
+            )
+        return self._admission
