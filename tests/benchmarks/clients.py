@@ -38,6 +38,8 @@ VLLM_ARGUMENTS = [
     *("--max-model-len", CONTEXT, "--chat-template", PROGRAMS / "template.jinja"),
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-tokenizer-info-endpoint"),
 ]
+# Quicker than the tokens, so that every client has to pass over heartbeats.
+HEARTBEATS = 'limits { heartbeat = "1ms" }'
 GREETING, WEATHER, NOTE = "Hello from a scripted model.", "Sunny in Paris.", "The kettle is on."
 OFFLINE = {
     **dict.fromkeys(["DO_NOT_TRACK", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"], "1"),
@@ -160,13 +162,16 @@ class Case:
     run: Callable
     # What its result must hold, so that two like failures do not pass as agreement.
     expected: tuple[str, ...]
+    # How far its prompt tokens may differ from one run to the next.
+    varies_by: int = 0
 
 
 ON_VLLM = {
     "curl": Case(curl, (GREETING,)),
     "Python": Case(openai_sdk, (GREETING,)),
     "Claude Code": Case(claude_code, (NOTE, GREETING)),
-    "Codex": Case(codex, (NOTE, GREETING)),
+    # It tells the model how long a command took, under a random ID.
+    "Codex": Case(codex, (NOTE, GREETING), varies_by=10),
     "lm-eval": Case(lm_eval, ("True", GREETING)),
     "inspect-ai": Case(inspect_ai, ("success", WEATHER, GREETING)),
     "LangChain": Case(langchain, (WEATHER, GREETING)),
@@ -207,7 +212,7 @@ def on_vllm(folder, url, names):
     direct = Target(address=url, secret=ENGINE_KEY, model=MODEL, context_length=CONTEXT)
     counts = {}
     print("Prompt, completion and cached tokens by vLLM's counters: direct, and through the gateway")
-    with serving(folder / "gateway", pool(), model(url, name=MODEL)) as served:
+    with serving(folder / "gateway", HEARTBEATS, pool(), model(url, name=MODEL)) as served:
         # Messages waits for the gateway's probes, which would otherwise move the counters.
         asked = {"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
         headers = {"x-api-key": served.new_key()}
@@ -217,10 +222,11 @@ def on_vllm(folder, url, names):
             wanted, direct_counts = counted(url, ON_VLLM[name], Run(folder / "home", direct, True))
             result, counts[key] = counted(url, ON_VLLM[name], Run(folder / "home", target, False))
             print(f"  {name:15}{direct_counts!s:22}{counts[key]!s:22}{result}", flush=True)
-            assert (result, counts[key][:2]) == (wanted, direct_counts[:2]), wanted
+            assert (result, counts[key][1]) == (wanted, direct_counts[1]), wanted
+            assert abs(counts[key][0] - direct_counts[0]) <= ON_VLLM[name].varies_by
         ledger = ledger_of(served)
     assert [ledger[key] for key in counts] == [[*tokens, 0] for tokens in counts.values()], (ledger, counts)
-    print("The results and the tokens are equal, and the ledger equals vLLM's counters")
+    print("The results and the tokens agree, and the ledger equals vLLM's counters")
 
 
 def on_llama(folder, url):
