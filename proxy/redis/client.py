@@ -41,8 +41,8 @@ def blocking_client(config: Config) -> redis.Redis:
     options = options_of(config)
     # redis-py's blocking connections have the names and arguments of its asynchronous ones.
     kind = getattr(redis.connection, options.pop("connection_class").__name__)
-    timeouts = {"socket_timeout": DEADLINE_SECONDS, "socket_connect_timeout": DEADLINE_SECONDS}
-    return redis.Redis.from_pool(redis.ConnectionPool(kind, **options | timeouts))
+    options |= {"socket_timeout": DEADLINE_SECONDS, "socket_connect_timeout": DEADLINE_SECONDS}
+    return redis.Redis.from_pool(redis.ConnectionPool(kind, **options))
 
 
 def installation_of(key: str | None = None) -> str:

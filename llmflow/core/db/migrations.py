@@ -58,7 +58,7 @@ def _advisory_lock() -> Iterator[None]:
     import psycopg
 
     with connection.wrap_database_errors:
-        holder = psycopg.connect(**connection.get_connection_params())  # type: ignore[attr-defined]
+        holder = psycopg.connect(**connection.get_connection_params())
     with contextlib.closing(holder):
         with connection.wrap_database_errors:
             # Whoever waits keeps none of a pooler's few sessions, which the lock's holder needs.
