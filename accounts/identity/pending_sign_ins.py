@@ -22,6 +22,7 @@ MAX_PENDING = 3
 MAX_NEXT_LENGTH = 700
 
 _SALT = "llmflow.login"
+_USED = "This sign-in has been used already."
 
 
 class PendingSignIn(NamedTuple):
@@ -46,14 +47,20 @@ def drop(request: HttpRequest, response: HttpResponseBase, sign_in: PendingSignI
     _write(request, response, [other for other in _read(request) if other != sign_in])
 
 
-def take(request: HttpRequest, state: str) -> PendingSignIn:
+def find(request: HttpRequest, state: str) -> PendingSignIn:
     sign_in = next((sign_in for sign_in in _read(request) if credentials.matches(state, sign_in.state)), None)
     if sign_in is None:
         raise SignInRefused("This sign-in began over 10 minutes ago, or not in this browser.", 400)
-    # A used state is remembered for twice its lifetime, in case a replica's clock is behind.
-    if not session_store.use_state(state, timedelta(seconds=2 * LIFETIME_SECONDS)):
-        raise SignInRefused("This sign-in has been used already.", 400)
+    if session_store.is_state_used(state):
+        raise SignInRefused(_USED, 400)
     return sign_in
+
+
+def use_up(sign_in: PendingSignIn) -> None:
+    """Call it once the provider has vouched for someone, so that made-up codes write nothing."""
+    # A used state is remembered for twice its lifetime, in case a replica's clock is behind.
+    if not session_store.use_state(sign_in.state, timedelta(seconds=2 * LIFETIME_SECONDS)):
+        raise SignInRefused(_USED, 400)
 
 
 def _read(request: HttpRequest) -> list[PendingSignIn]:

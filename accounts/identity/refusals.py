@@ -29,13 +29,12 @@ class NeedsConfirmation(SignInRefused):
 
 
 @contextlib.contextmanager
-def counting_failures(request: HttpRequest) -> Iterator[None]:
-    address = cast(GatewayRequest, request).client_address
-    if wait := auth_failures.limit.retry_after(address):
-        message = f"Too many failed sign-ins from your network. Try again in {math.ceil(wait)} seconds."
-        raise SignInRefused(message, 429)
+def counting_failures(request: HttpRequest, secret: str | None = None) -> Iterator[None]:
+    """Only a failure meets the limit, so that a neighbour's guesses lock nobody out."""
     try:
         yield
     except SignInRefused:
-        auth_failures.limit.count(address)
+        if wait := auth_failures.limit.count(cast(GatewayRequest, request).client_address, secret):
+            message = f"Too many failed sign-ins from your network. Try again in {math.ceil(wait)} seconds."
+            raise SignInRefused(message, 429) from None
         raise

@@ -124,6 +124,10 @@ def use_login_link(secret: str) -> LoginLink | None:
     return None
 
 
+def is_state_used(state: str) -> bool:
+    return SpentState.objects.filter(pk=credentials.digest(state)).exists()
+
+
 def use_state(state: str, lifetime: timedelta) -> bool:
     """Marks an OAuth `state` as used, and returns whether this was its first use."""
     SpentState.objects.filter(expires_at__lte=timezone.now()).delete()

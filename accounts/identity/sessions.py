@@ -14,7 +14,7 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponseBase, parse_cookie
 from django.utils.crypto import salted_hmac
 
-from accounts import credentials
+from accounts import change_rates, credentials
 from accounts.actor import Actor
 from accounts.identity import origins, session_store, sso
 from accounts.identity.models import Session
@@ -76,11 +76,14 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> No
     if _is_cross_site(request):
         raise SignInRefused(_CROSS_SITE)
     secret = secret.strip()
-    with counting_failures(request):
-        if token := find_token(secret):
-            return begin(request, response, Session.Method.TOKEN, token.user, token=token)
-        if is_master_key(secret):
-            return begin(request, response, Session.Method.MASTER_KEY, None)
+    if token := find_token(secret):
+        # Each sign-in stays in the audit log for good, as a change does.
+        if wait := change_rates.limit.take(Actor.for_user(token.user)):
+            raise SignInRefused(change_rates.refusal(wait), 429)
+        return begin(request, response, Session.Method.TOKEN, token.user, token=token)
+    if is_master_key(secret):
+        return begin(request, response, Session.Method.MASTER_KEY, None)
+    with counting_failures(request, secret):
         if secret.startswith(credentials.KEY_PREFIX):
             raise SignInRefused("That is an API key, which calls models. An admin token starts with llma-.")
         raise SignInRefused("That is neither a valid admin token nor the master key.")
@@ -88,7 +91,7 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> No
 
 def redeem_link(request: HttpRequest, response: HttpResponseBase, secret: str) -> None:
     """Signs in with the secret of a one-time link, or raises `SignInRefused`."""
-    with counting_failures(request):
+    with counting_failures(request, secret):
         if not (link := session_store.use_login_link(secret)):
             raise SignInRefused("This link has been used or has expired. `llmflow login-link` makes another.")
     begin(request, response, Session.Method.LINK, link.user, link_made_by=link.made_by)

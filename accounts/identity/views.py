@@ -15,6 +15,7 @@ from django.urls import reverse
 from django.utils.safestring import mark_safe
 from django.views.decorators.http import require_GET
 
+from accounts import auth_failures
 from accounts.identity import origins, pending_sign_ins, sessions, sso, sso_roles
 from accounts.identity.models import Session
 from accounts.identity.pending_sign_ins import PendingSignIn
@@ -83,14 +84,16 @@ def callback(request: GatewayRequest) -> HttpResponse:
     backend.link_holder = sessions.link_holder(request)
     with counting_failures(request):
         try:
-            sign_in = pending_sign_ins.take(request, request.GET.get("state", ""))
+            sign_in = pending_sign_ins.find(request, request.GET.get("state", ""))
             _check_callback(request, backend.sso.issuer)
             user = backend.authenticate(request, nonce=sign_in.nonce, code_verifier=sign_in.code_verifier)
+            pending_sign_ins.use_up(sign_in)
         except (SignInRefused, InvalidToken) as error:
-            # Only the claims' names are logged, since their values are personal data.
-            claim_names = f"{sorted(backend.claims)!s:.1000}"
-            extra = {"request_id": request.request_id}
-            logger.warning("refused a login: %s (claims: %s)", error, claim_names, extra=extra)
+            if not auth_failures.limit.retry_after(request.client_address):
+                # Only the claims' names are logged, since their values are personal data.
+                claim_names = f"{sorted(backend.claims)!s:.1000}"
+                extra = {"request_id": request.request_id}
+                logger.warning("refused a login: %s (claims: %s)", error, claim_names, extra=extra)
             if isinstance(error, InvalidToken):
                 raise SignInRefused(f"The identity provider's token was not accepted: {error}.") from None
             raise

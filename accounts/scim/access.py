@@ -41,17 +41,16 @@ def _refusal(request: GatewayRequest) -> HttpResponse | None:
     active = config.current()
     if not (token := credentials.bearer_token(request.headers.get("authorization", ""))):
         return _unauthenticated()
-    if wait := auth_failures.limit.retry_after(request.client_address):
-        response = error_response(429, "Too many failed authentications from your network.")
-        response["Retry-After"] = math.ceil(wait)
-        return response
     try:
         if active.scim and credentials.matches(token, read_secret(active.scim.token_file, active)):
             return None
     except SecretError as error:
         logger.error("cannot read the SCIM token: %s", error, extra={"request_id": request.request_id})
         return error_response(503, "The gateway cannot check the token. Try again.")
-    auth_failures.limit.count(request.client_address)
+    if wait := auth_failures.limit.count(request.client_address, token):
+        response = error_response(429, "Too many failed authentications from your network.")
+        response["Retry-After"] = math.ceil(wait)
+        return response
     return _unauthenticated()
 
 

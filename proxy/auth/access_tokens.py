@@ -21,6 +21,8 @@ from proxy.auth.cache import KeyCache
 logger = logging.getLogger(__name__)
 
 CHECK_SECONDS = 10
+# Anyone can send bad tokens without end. The rest are only counted, in the next check's log line.
+MAX_REFUSALS_LOGGED_PER_CHECK = 50
 
 
 class TokenCache(KeyCache):
@@ -44,6 +46,7 @@ class AccessTokens:
         self.settings: Jwt | None = None
         self._keys: _SigningKeys | None = None
         self._clock = clock
+        self._refusals = 0
         self.job = Job("refresh-signing-keys", self.refresh, CHECK_SECONDS, at_start=True)
 
     def configure(self, settings: Jwt | None) -> None:
@@ -59,6 +62,9 @@ class AccessTokens:
 
     async def refresh(self) -> None:
         self.cache.forget_expired()
+        if (unlogged := self._refusals - MAX_REFUSALS_LOGGED_PER_CHECK) > 0:
+            logger.info("refused %d more access tokens", unlogged)
+        self._refusals = 0
         if self._keys and self._keys.provider.keys_are_stale():
             await self._keys.refresh()
 
@@ -72,7 +78,9 @@ class AccessTokens:
             claims = await keys.verify(token, settings)
             caller = await run_query(synthetic_keys.caller_for, settings, claims)
         except (InvalidToken, SignInRefused) as reason:
-            logger.info("refused an access token: %s", reason)
+            self._refusals += 1
+            if self._refusals <= MAX_REFUSALS_LOGGED_PER_CHECK:
+                logger.info("refused an access token: %s", reason)
             return None
         return replace(caller, valid_until=claims["exp"] + settings.clock_skew)
 

@@ -9,7 +9,7 @@ from django.http import HttpResponse
 from django.test import RequestFactory
 from django.utils import timezone
 
-from accounts import credentials
+from accounts import change_rates, credentials
 from accounts.identity import session_store, sessions
 from accounts.identity.models import LoginLink, Session
 from accounts.identity.refusals import SignInRefused
@@ -133,15 +133,27 @@ def test_the_cookie_is_secure_unless_the_browser_speaks_plain_http(visitor):
     assert visitor.cookies["__Host-llmflow-session"]["secure"] and visitor.who
 
 
-def test_failed_sign_ins_count_against_the_network(visitor, configure):
+def test_failed_sign_ins_count_against_the_network_and_lock_nobody_out(visitor, configure):
     configure("auth_failures_per_minute = 2")
     for function, secret, reason in [
         (sessions.sign_in, "llmf-abc", "API key"),
         (sessions.redeem_link, "guess", "expired"),
-        (sessions.sign_in, MASTER_KEY, "Too many"),
+        (sessions.sign_in, "guess again", "Too many"),
     ]:
         with pytest.raises(SignInRefused, match=reason):
             visitor.call(function, secret)
+    assert visitor.call(sessions.sign_in, MASTER_KEY).method == "master_key"
+    assert visitor.call(sessions.redeem_link, session_store.create_login_link(OPERATOR)).method == "link"
+
+
+def test_sign_ins_with_a_token_count_as_changes_and_not_as_failures(visitor, cast, configure, monkeypatch):
+    configure("auth_failures_per_minute = 1")
+    monkeypatch.setattr(change_rates, "MEMBER_RATE", change_rates.Rate(1, 1))
+    _, secret = tokens.create_token(OPERATOR, cast.member)
+    visitor.call(sessions.sign_in, secret)
+    for _ in range(2):
+        with pytest.raises(SignInRefused, match="too many changes"):
+            visitor.call(sessions.sign_in, secret)
 
 
 def test_a_write_needs_the_token_in_a_header_or_a_field(visitor):

@@ -199,11 +199,14 @@ def test_the_providers_error_is_shown_as_text_and_signs_nobody_out(browser):
     assert browser.who
 
 
-def test_a_made_up_code_counts_against_its_network(browser, configure, provider):
+def test_made_up_codes_count_against_their_network_write_nothing_and_lock_nobody_out(
+    browser, configure, provider
+):
     configure("auth_failures_per_minute = 2", block(provider))
     answers = [browser.come_back(browser.leave() | {"code": "made-up"}) for _ in range(3)]
     assert [answer.status_code for answer in answers] == [400, 400, 429]
-    assert provider.calls["token"] == SpentState.objects.count() == 2
+    assert not SpentState.objects.exists()
+    assert browser.sign_in().status_code == 302
 
 
 def test_refusals_are_audited_once_an_hour_and_strangers_crowd_nobody_out(browser, monkeypatch):

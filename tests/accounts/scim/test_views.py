@@ -36,8 +36,9 @@ def test_only_the_scim_token_is_admitted(idp, token):
 
 def test_wrong_tokens_count_in_the_limit_on_failures(idp, configure, tmp_path):
     configure("auth_failures_per_minute = 2", scim_block(tmp_path))
-    assert [Provider("wrong").get("Users").status_code for _ in range(3)] == [401, 401, 429]
-    assert int(idp.get("Users")["Retry-After"]) > 0
+    assert [Provider(f"wrong-{n}").get("Users").status_code for n in range(3)] == [401, 401, 429]
+    assert int(Provider("wrong").get("Users")["Retry-After"]) > 0
+    assert idp.get("Users").status_code == 200
 
 
 def test_only_the_admin_networks_may_call(idp, configure, tmp_path):

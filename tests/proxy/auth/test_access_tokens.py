@@ -302,3 +302,16 @@ async def test_a_key_that_is_replaced_under_its_kid_is_fetched_once_in_min_refre
     tokens = [provider.token(rsa_key("second")), provider.token(rsa_key("forged"))]
     assert [await status(gateway, token) for token in tokens] == [200, 401]
     assert provider.calls["jwks"] == 2
+
+
+async def test_a_flood_of_bad_tokens_is_logged_as_a_count(start, provider, caplog, monkeypatch):
+    monkeypatch.setattr("proxy.auth.access_tokens.MAX_REFUSALS_LOGGED_PER_CHECK", 2)
+    caplog.set_level("INFO")
+    gateway = await start()
+    tokens = gateway.gateway.authenticator.tokens
+    await tokens.refresh()
+    for _ in range(5):
+        await tokens.find_caller("a.b.c")
+    await tokens.refresh()
+    assert caplog.text.count("refused an access token") == 2
+    assert "refused 3 more access tokens" in caplog.text
