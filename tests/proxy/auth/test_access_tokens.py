@@ -247,7 +247,7 @@ async def test_known_keys_outlast_an_outage_by_a_day_and_failed_fetches_are_thro
 
 async def test_bad_tokens_count_against_their_network(start, provider):
     gateway = await start(top="auth_failures_per_minute = 2")
-    assert [await status(gateway, provider.token(aud="other")) for _ in range(3)] == [401, 401, 429]
+    assert [await status(gateway, provider.token(aud=other)) for other in "abc"] == [401, 401, 429]
 
 
 async def test_a_persons_first_requests_may_come_all_at_once(start, provider):
