@@ -56,7 +56,7 @@ def _is_allowed(letter: str) -> bool:
     return letter not in _REFUSED and (letter.isprintable() or is_space or letter in JOINERS)
 
 
-class FoldedNameField(models.CharField):  # type: ignore[type-arg]
+class FoldedNameField(models.CharField):
     """Follows `name` at each save, and is null where the database's own lower case gives the same.
 
     So the rows of a replica that has not been upgraded yet, which knows only ASCII names, are found too.

@@ -1,6 +1,7 @@
 """Chromium goes through the People pages with names as directories hold them."""
 
 import csv
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from playwright.async_api import expect
@@ -54,7 +55,9 @@ async def test_people_are_made_found_added_renamed_and_counted_under_any_name(co
     assert page.problems == []
 
     def reported():
-        report = console.served.admin("GET", "spend?group_by=user&format=csv").raise_for_status()
+        today = datetime.now(UTC).date()
+        days = f"from={today - timedelta(days=1)}&to={today + timedelta(days=2)}"
+        report = console.served.admin("GET", f"spend?{days}&group_by=user&format=csv").raise_for_status()
         return {row["user"] for row in csv.DictReader(report.text.splitlines())}
 
     as_cells = {f"'{name}é" if name.startswith("=") else f"{name}é" for name in NAMES}
