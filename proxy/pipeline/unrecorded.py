@@ -12,7 +12,7 @@ NOTE_SECONDS = 2
 NOTES_AT_ONCE = 16
 # The bounds on the requests that wait for a tokenizer, and on their bodies. Past them, the guess stands.
 MAX_RECOUNTS = 256
-MAX_RECOUNT_BYTES = 64 * 1024 * 1024
+MAX_RECOUNT_BYTES = 16 * 1024 * 1024
 
 
 class Running(Protocol):

@@ -134,7 +134,8 @@ async def test_only_zeros_at_the_end_are_unused_space(tmp_path, caplog, middle, 
 
 async def test_a_file_is_kept_as_damaged_also_when_its_writer_skipped_the_line_and_died(tmp_path):
     ledger = Ledger(tmp_path, Store())
-    ledger.append_unserved(record(prompt_tokens=2**63))
+    ledger.reserve()
+    ledger.append(record(prompt_tokens=2**63))
     await ledger.flush()
     kill(ledger)
     await replay(tmp_path)
@@ -144,7 +145,8 @@ async def test_a_file_is_kept_as_damaged_also_when_its_writer_skipped_the_line_a
 async def test_zeros_in_a_living_writers_file_are_damage_and_leave_no_backlog(tmp_path):
     ledger = Ledger(tmp_path, Store())
     for cost in (1, 2, 4):
-        ledger.append_unserved(record(cost=cost))
+        ledger.reserve()
+        ledger.append(record(cost=cost))
     content = (path := ledger.spool.current.path).read_bytes()
     path.write_bytes(content[: content.index(b"\n") + 1].ljust(len(content), b"\0"))
     await ledger.flush()
@@ -156,9 +158,11 @@ async def test_a_replica_back_after_the_retention_adds_only_what_it_had_not_stor
     ledger, long_ago = Ledger(tmp_path, Store()), time.time() - 2 * DAY
     await run_query(store, [record(cost=1000, finished_at=long_ago) for _ in range(5)])
     for _ in range(20):
-        ledger.append_unserved(record(cost=1, finished_at=long_ago))
+        ledger.reserve()
+        ledger.append(record(cost=1, finished_at=long_ago))
     await ledger.flush()
-    ledger.append_unserved(record(cost=100, finished_at=long_ago))
+    ledger.reserve()
+    ledger.append(record(cost=100, finished_at=long_ago))
     kill(ledger)
     (left,) = tmp_path.iterdir()
     content = left.read_bytes()
@@ -184,7 +188,8 @@ async def test_a_released_spool_whose_records_were_deleted_adds_only_the_rest(tm
 
 async def test_stored_lines_leave_a_quiet_gateways_spool_within_the_hour(tmp_path):
     ledger = Ledger(tmp_path, Store())
-    ledger.append_unserved(record())
+    ledger.reserve()
+    ledger.append(record())
     await ledger.flush()
     with time_machine.travel(time.time() + 3600):
         await ledger.flush()
@@ -198,7 +203,8 @@ async def test_a_commit_that_only_seemed_to_fail_counts_once_even_if_pruned_sinc
         raise DatabaseUnavailable("no answer")
 
     ledger = Ledger(tmp_path, Store())
-    ledger.append_unserved(record(cost=5, finished_at=time.time() - 2 * DAY))
+    ledger.reserve()
+    ledger.append(record(cost=5, finished_at=time.time() - 2 * DAY))
     with monkeypatch.context() as patch, pytest.raises(DatabaseUnavailable):
         patch.setattr(writer, "run_query", commit_then_time_out)
         await ledger.flush()
@@ -245,7 +251,8 @@ async def test_a_living_writer_keeps_its_spool_and_deletes_what_is_stored(tmp_pa
     ledger = Ledger(tmp_path, Store())
     first = ledger.spool.current.path
     for _ in range(120):
-        ledger.append_unserved(record(cost=1))
+        ledger.reserve()
+        ledger.append(record(cost=1))
     await replay(tmp_path)
     assert await stored_cost() == 0
     await ledger.flush()
@@ -264,7 +271,7 @@ async def test_records_wait_out_the_database_and_a_full_spool_gives_503(start_ga
         with pytest.raises(DatabaseUnavailable):
             await gateway.gateway.ledger.flush()
         assert (await gateway.get("/healthz")).status == 503
-    assert len(await gateway.records()) == 2
+    assert [row.status for row in await gateway.records()] == [200, 200, 503]
     assert (await gateway.chat()).status == 200
 
 
@@ -272,6 +279,8 @@ async def test_a_full_disk_refuses_a_request_before_it_runs(gateway, engine, mon
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    # More than the spool has taken in advance.
+    monkeypatch.setattr("budgets.ledger.spool.MAX_RECORD_BYTES", 2 * segments.GROWTH_BYTES)
     monkeypatch.setattr(segments, "_allocate", full)
     reply = await gateway.chat()
     assert (reply.status, reply.error["code"], engine.received) == (503, "accounting_unavailable", [])

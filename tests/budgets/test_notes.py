@@ -53,11 +53,13 @@ async def test_a_note_never_stands_for_a_request_with_a_record(tmp_path, monkeyp
     ledger = Ledger(tmp_path / "spool", Store())
     for id in ("early", "late", "cut"):
         ledger.note(old(id, 1))
-    ledger.append_unserved(old("early", 10))
+    ledger.reserve()
+    ledger.append(old("early", 10))
     ledger.spool.rotate()
     ledger.note(old("cut", 1000))
     ledger.spool.rotate()
-    ledger.append_unserved(old("late", 100))
+    ledger.reserve()
+    ledger.append(old("late", 100))
     kill(ledger)
     files, replaying = [segment.path for segment in ledger.spool.segments()], tmp_path / "replaying"
     replaying.mkdir()
