@@ -28,11 +28,11 @@ from accounts.models import User  # noqa: E402
 from budgets.ledger import Record  # noqa: E402
 from budgets.ledger.store import store  # noqa: E402
 from budgets.models import Budget, Period, Rollup, UsageRecord  # noqa: E402
-from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS  # noqa: E402
 from budgets.money import nano  # noqa: E402
 from budgets.reports import formats, spend  # noqa: E402
 from budgets.reports.ranges import parse_range  # noqa: E402
 from budgets.reports.scope_spend import with_spend  # noqa: E402
+from tests.benchmarks.rig.history import fill_ledger  # noqa: E402
 
 KEYS, TEAMS, BUDGETS = 10_000, 500, 1000
 START, NOW = datetime(2026, 10, 1, tzinfo=UTC), datetime(2026, 10, 31, 23, tzinfo=UTC)
@@ -50,37 +50,19 @@ REPORTS = [
 
 # For request i, made by key k. A team has two projects, a person two keys, and a key uses two of six models.
 COLUMNS = {
-    "id": "printf('req_%032d', i)",
-    "finished_at": "datetime({start} + i * 2678400 / {count}, 'unixepoch')",
     "org": "'org-' || (k % 500 % 5)",
     "team": "'team-' || (k % 500)",
     "project": "'project-' || (k / 500 % 2)",
     "key": "'key-' || k",
     "user_id": "1 + k % 5000",
     "model": "'model-' || ((k + h / 10000 % 2) % 6)",
-    "pool": "'main'",
-    "tags": "''",
-    "outcome": "'completed'",
-    "prompt_tokens": "h % 2000",
-    "completion_tokens": "h % 499",
-    "cost": "h % 2000 * 20 + h % 499 * 200",
 }
-SCOPES = [
-    "'org:' || org",
-    "'team:' || team",
-    "'project:' || team || '/' || project",
-    "'user:' || team || '/' || user_id",
-    "'key:' || key",
-]
 
 
 def seed(count):
     call_command("migrate", verbosity=0)
-    with connection.cursor() as cursor:
-        for setting in ("journal_mode=OFF", "cache_size=-400000"):
-            cursor.execute(f"PRAGMA {setting}")
-        for statement in statements(count):
-            cursor.execute(statement)
+    finished_at = f"datetime({int(START.timestamp())} + i * 2678400 / {count}, 'unixepoch')"
+    fill_ledger(connection, count, f"h % {KEYS}", COLUMNS | {"finished_at": finished_at})
     User.objects.bulk_create(User(pk=n + 1, name=f"person-{n}") for n in range(KEYS // 2))
     scopes = [f"org:org-{n}" for n in range(5)] + [f"team:team-{n}" for n in range(TEAMS)]
     scopes += [f"key:key-{n}" for n in range(BUDGETS - len(scopes))]
@@ -88,33 +70,6 @@ def seed(count):
         Budget(kind=scope.partition(":")[0], scope=scope, period=Period.values[n % 3], max_cost=10**12)
         for n, scope in enumerate(scopes)
     )
-
-
-def statements(count):
-    columns = {field.column: "0" for field in UsageRecord._meta.fields} | COLUMNS
-    values = ", ".join(columns.values()).format(start=int(START.timestamp()), count=count)
-    yield f"""
-        WITH RECURSIVE n(i, h) AS (
-            SELECT 0, 1 UNION ALL SELECT i + 1, h * 48271 % 2147483647 FROM n WHERE i + 1 < {count}
-        )
-        INSERT INTO budgets_usagerecord ({", ".join(columns)})
-        SELECT {values} FROM (SELECT i, h, h % {KEYS} AS k FROM n)"""
-    from_records = "count(*), 0, 0, 0, sum(prompt_tokens), sum(completion_tokens), 0, sum(cost)"
-    hour, day = "substr(finished_at, 1, 13) || ':00:00'", "substr(start, 1, 10) || ' 00:00:00'"
-    yield roll_up("rollup", DIMENSIONS, "hour", hour, "usagerecord", from_records)
-    yield roll_up("rollup", DIMENSIONS, "day", day, "rollup WHERE span = 'hour'")
-    yield roll_up("rollup", DIMENSIONS, "month", f"'{START:%F %T}' || ''", "rollup WHERE span = 'day'")
-    for span in ("hour", "day", "month"):
-        yield roll_up("teamrollup", TEAM_DIMENSIONS, span, "start", f"rollup WHERE span = '{span}'")
-    for scope in SCOPES:
-        yield f"""INSERT INTO budgets_scopespend (scope, start, model, cost)
-            SELECT {scope}, start, model, sum(cost) FROM budgets_rollup WHERE span = 'day' GROUP BY 1, 2, 3"""
-
-
-def roll_up(table, dimensions, span, start, source, sums=None):
-    names, sums = ", ".join(dimensions), sums or ", ".join(f"sum({name})" for name in SUMS)
-    return f"""INSERT INTO budgets_{table} (start, span, {names}, {", ".join(SUMS)})
-        SELECT {start}, '{span}', {names}, {sums} FROM budgets_{source} GROUP BY 1, {names}"""
 
 
 def median_ms(work, runs=3):

@@ -1,18 +1,11 @@
 """What the console says of a limit, in Chromium, is what the gateway then does."""
 
-import os
-
 import pytest
 from playwright.async_api import expect
 
 from tests.e2e.test_console import browser, console, press, served  # noqa: F401 - fixtures.
 
 pytestmark = pytest.mark.long
-
-
-async def look(page, name):
-    if folder := os.environ.get("LOOK"):
-        await page.screenshot(path=f"{folder}/{name}.png")
 
 
 async def test_a_lead_sees_and_ends_exceptions_and_cannot_lift_what_is_set_above(console):  # noqa: F811
@@ -30,16 +23,13 @@ async def test_a_lead_sees_and_ends_exceptions_and_cannot_lift_what_is_set_above
     await save(lead, f"keys/{key['id']}/edit", "Requests a minute", "30")
     await save(lead, "teams/nlp/member-limits", "Requests a minute", "2")
     await expect(lead.get_by_text("1 key stays above them.")).to_be_visible()
-    await look(lead, "team")
     await lead.goto(f"/console/keys/{key['id']}")
     await expect(lead.get_by_text("An exception to the members' limits")).to_be_visible()
-    await look(lead, "key")
     await save(head, "teams/nlp/member-limits", "Tokens a minute", "90000")
     await lead.goto(f"/console/keys/{key['id']}/edit")
-    await look(lead, "edit")
+    await expect(lead.get_by_text("Empty gives the members' limit of 2.")).to_be_visible()
     await lead.goto("/console/teams/nlp/member-limits")
     await expect(lead.locator("[data-granted]")).to_contain_text("notebook of ada")
-    await look(lead, "limits")
     await lead.get_by_label("Keys that an admin has allowed more").select_option("end")
     await press(lead, "Save")
     await expect(lead.get_by_text("The members' limits are saved.", exact=True)).to_be_visible()
@@ -48,7 +38,6 @@ async def test_a_lead_sees_and_ends_exceptions_and_cannot_lift_what_is_set_above
     await save(head, "teams/nlp/allowlist", "Networks", "192.0.2.0/24")
     await save(lead, "teams/nlp/allowlist", "Networks", "")
     await expect(lead.locator(".error")).to_contain_text("allows only 192.0.2.0/24")
-    await look(lead, "networks")
     # Chromium reports the refused form's status.
     assert "400" in lead.problems.pop()
     assert (await console.chat(key["key"])).status_code == 403
@@ -57,7 +46,6 @@ async def test_a_lead_sees_and_ends_exceptions_and_cannot_lift_what_is_set_above
     await press(head, "Save")
     await lead.goto("/console/teams/nlp/models")
     await expect(lead.get_by_text("An admin of its organisation allows only chat.")).to_be_visible()
-    await look(lead, "models")
 
 
 async def test_rotating_again_says_which_secret_will_stop(console):  # noqa: F811
@@ -67,7 +55,6 @@ async def test_rotating_again_says_which_secret_will_stop(console):  # noqa: F81
     console.admin("POST", f"keys/{key['id']}/rotate", {"grace_period": "168h"})
     await press(lead, "Rotate key")
     await expect(lead.get_by_text("was to work until")).to_be_visible()
-    await look(lead, "rotate")
     assert (await console.chat(key["key"])).status_code == 200
     await press(lead, "Rotate key")
     await expect(lead.get_by_role("heading", name="The new secret is ready")).to_be_visible()

@@ -179,6 +179,14 @@ class Rig:
         started.keys = [f"llmf-{number}" for number in range(ACTIVE_KEYS)]
         return started
 
+    def populated_llmflow(self, people):
+        is_new = not (self._folder / (name := f"{people}-people")).exists()
+        port, path = self._install(name)
+        if is_new:
+            fill = [sys.executable, "-m", "tests.benchmarks.rig.population", str(people)]
+            subprocess.run(fill, check=True, env=self._environment | {"LLMFLOW_CONFIG": str(path)})
+        return self._start(name, port, [*MANAGE, "serve", "-c", path])
+
     def shared_llmflow(self):
         port, dsn, url = free_port(), self._folder / "dsn", self._folder / "redis"
         dsn.write_text(self._stack.enter_context(postgres_server()).new_database())
