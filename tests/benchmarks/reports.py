@@ -27,7 +27,7 @@ from accounts.actor import Actor  # noqa: E402
 from accounts.models import User  # noqa: E402
 from budgets.ledger import Record  # noqa: E402
 from budgets.ledger.store import store  # noqa: E402
-from budgets.models import Budget, Period, Rollup, UsageRecord  # noqa: E402
+from budgets.models import Budget, Period, Rollup  # noqa: E402
 from budgets.money import nano  # noqa: E402
 from budgets.reports import formats, spend  # noqa: E402
 from budgets.reports.ranges import parse_range  # noqa: E402
