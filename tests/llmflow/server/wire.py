@@ -59,7 +59,7 @@ class Wire:
     def __init__(self, server, address, room):
         self._server, self.unsent, self.received = server, bytearray(), bytearray()
         # How many more bytes the client will take. None for any number.
-        self.room = room
+        self.room, self._seen = room, 0
         self.has_ended = self.was_reset = False
         self.connection = ClientConnection(server, server.connections)
         nothing = lambda *arguments: None  # noqa: E731
@@ -87,7 +87,8 @@ class Wire:
         return [int(part[:3]) for part in self.received.split(b"HTTP/1.1 ")[1:] if part[:3].isdigit()]
 
     def move(self):
-        transport, moved = self.transport, self.connection._waits_for_turn
+        transport, seen, self._seen = self.transport, self._seen, len(self.received)
+        moved = self.connection._waits_for_turn or seen != self._seen
         if self.unsent and transport in self._server.readers:
             moved = not transport.doRead()
         if self.room != 0 and transport in self._server.writers:
