@@ -10,12 +10,13 @@ import logging
 import re
 from collections.abc import Callable
 from functools import cached_property
+from http import HTTPStatus
 from io import BytesIO
 from typing import Any
 from urllib.parse import unquote
 
 from daphne.http_protocol import WebRequest
-from twisted.web.http import NO_BODY_CODES, RESPONSES
+from twisted.web.http import NO_BODY_CODES
 from twisted.web.http_headers import Headers
 
 from llmflow.server.head import Fields
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 MAX_UNREAD_BYTES = 64 * 1024
 
 _UNSAFE_IN_HEADER = re.compile(rb"[\r\n\0]")
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
 class HttpRequest:
@@ -215,7 +217,7 @@ class HttpRequest:
         if self._in_chunks:
             lines.append(b"transfer-encoding: chunked")
         return b"\r\n".join(
-            [b"HTTP/1.1 %d %b" % (status, RESPONSES.get(status, b"Unknown")), *lines, b"\r\n"]
+            [b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b"Unknown")), *lines, b"\r\n"]
         )
 
     def _send_body(self, body: bytes, last: bool) -> None:
