@@ -216,9 +216,7 @@ class HttpRequest:
         self._in_chunks = self._has_body and not has_length and self._version == b"HTTP/1.1"
         if self._in_chunks:
             lines.append(b"transfer-encoding: chunked")
-        return b"\r\n".join(
-            [b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b"Unknown")), *lines, b"\r\n"]
-        )
+        return b"\r\n".join([b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b"Unknown")), *lines, b"\r\n"])
 
     def _send_body(self, body: bytes, last: bool) -> None:
         """The head, the data and the terminator go out in one write, and so in one packet."""
