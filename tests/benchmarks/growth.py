@@ -8,12 +8,14 @@ beside another team's streams.
 import argparse
 import asyncio
 import contextlib
+import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import pairwise
 
 import httpx
 
@@ -23,8 +25,7 @@ from tests.benchmarks.rig.measures import connections
 from tests.benchmarks.rig.upstream import TOKENS_PER_SECOND
 
 MAX_RATIO, MAX_GAP_SECONDS = 2, 0.15
-# The kernel counts CPU in ticks of 10 ms, so each measurement repeats until it has used this much.
-CPU_SECONDS = 0.3
+RUNS = 5
 CHAT = {"model": "chat", "max_tokens": 1, "messages": [{"role": "user", "content": "Say hello."}]}
 TOMORROW = datetime.now(UTC).date() + timedelta(days=1)
 
@@ -75,12 +76,12 @@ def change_budget(gateway, browser):
 
 
 def cpu_ms(gateway, work):
-    work()
-    before, runs = gateway.cpu_seconds(), 0
-    while (used := gateway.cpu_seconds() - before) < CPU_SECONDS:
+    """The median. This is Linux's CPU clock of another process: psutil's counts in ticks of 10 ms."""
+    clock, readings = ~gateway.pid << 3 | 2, []
+    for _ in range(1 + RUNS):
         work()
-        runs += 1
-    return used / runs * 1000
+        readings.append(time.clock_gettime(clock))
+    return statistics.median(after - before for before, after in pairwise(readings)) * 1000
 
 
 def costs(gateway):
@@ -128,10 +129,12 @@ def main():
         sizes = (options.people // 10, options.people)
         gateways = [rig.populated_llmflow(people) for people in sizes]
         small, large = map(costs, gateways)
+        print(f"{'CPU ms, by number of people':48}{sizes[0]:>8,}{sizes[1]:>8,}   ratio")
+        for name in small:
+            print(
+                f"{name:48}{small[name]:8.1f}{large[name]:8.1f}{large[name] / small[name]:8.2f}", flush=True
+            )
         gap, statuses = asyncio.run(gap_beside_a_flood(gateways[1]))
-    print(f"{'CPU ms, by number of people':48}{sizes[0]:>8,}{sizes[1]:>8,}   ratio")
-    for name in small:
-        print(f"{name:48}{small[name]:8.1f}{large[name]:8.1f}{large[name] / small[name]:8.2f}")
     print(f"Longest gap in a stream beside the flood: {gap * 1000:.0f} ms. Its answers: {statuses}")
     sys.exit(gap > MAX_GAP_SECONDS or any(large[name] > MAX_RATIO * small[name] for name in small))
 

@@ -11,6 +11,7 @@ from llmflow.console.ui.template_filters import duration
 NOTABLE_MS = 1000
 
 _REMEDIES = {
+    "too_many_refusals": "Too many of the caller's requests had just been refused. Mend those first.",
     "insufficient_quota": "A budget was used up. Its admin can raise it for a while; otherwise it resets.",
     "budget_held": "Running requests held what was left of a budget. A lower max_tokens holds less.",
     "rate_limit_exceeded": "The key went over one of its own limits. Slow down, or have the limit raised.",

@@ -17,6 +17,7 @@ def main(count):
 
     from accounts.credentials import digest
     from accounts.models import Key, Organisation, RoleBinding, Team, User
+    from accounts.models.keys import TeamAccess
     from budgets.models import Budget
     from tests.benchmarks.rig.history import fill_ledger
 
@@ -36,6 +37,7 @@ def main(count):
                 team=teams[n // 2 // TEAM_SIZE],
                 owner=people[n // 2],
                 secret_hash=digest(f"llmf-{n}"),
+                required_access=TeamAccess.MAKE_KEYS,
             )
             for n in range(2 * count)
         )

@@ -6,7 +6,6 @@ import time_machine
 from asgiref.sync import async_to_sync
 from django.utils.html import strip_tags
 
-from accounts.callers import RateLimits
 from budgets import services
 from budgets.ledger.store import store
 from budgets.money import NANO
@@ -51,7 +50,7 @@ def test_a_budget_runs_out_at_the_recent_rate(gauge_for, limit, increase, days, 
 
 def test_a_gauge_shows_what_the_gateway_holds_and_has_not_stored_yet(world):
     live, cap = runtime.gateway().counters, Cap.of(world.budget, time.time())
-    running, ended = (Admission(name, world.key.id, RateLimits(), 0) for name in ("running", "ended"))
+    running, ended = (Admission(name, ()) for name in ("running", "ended"))
     async_to_sync(live.hold)(running, [cap], 2 * NANO)
     async_to_sync(live.settle)(ended, 0, [cap], 3 * NANO)
     text = strip_tags(world.visit("team_viewer").get("budgets").text)

@@ -17,8 +17,7 @@ def test_a_server_that_is_down_is_named_to_operators_and_felt_by_members(world):
     operator, member = world.visit(), world.visit("member")
     assert warnings_of(operator) == []
     (server,) = runtime.gateway().cluster.servers.values()
-    for _ in range(3):
-        server.request_failed()
+    server.health.set_unlisted({model.served_name for model in runtime.gateway().catalogue.models.values()})
     assert warnings_of(operator) == ["1 server down in main"]
     assert warnings_of(member) == ["main has no server in service"]
     assert [row["up"] for row in member.get("models").context["rows"]] == [0, 0]
