@@ -22,6 +22,9 @@ _FOREIGN_TOKENS = (
 
 
 class Pooling(Endpoint):
+    # An embedding model scores a pair by reading its halves apart, and each may be as long as the context.
+    prompts_per_input = 2
+
     @abstractmethod
     def count_inputs(self, body: Body) -> int: ...
 
@@ -35,7 +38,7 @@ class Pooling(Endpoint):
         shared = (*self.shared_fields(body), *_IN_EVERY_PROMPT) if inputs > 1 else ()
         return Work(
             sequences=math.ceil(inputs / INPUTS_PER_SLOT),
-            prompts=inputs,
+            prompts=inputs * self.prompts_per_input,
             repeats=tuple((field, inputs - 1) for field in shared if field in body),
             may_fill_context=body.get("padding") == "max_length",
         )
@@ -54,6 +57,7 @@ class Embeddings(Pooling):
     # Given this, llama.cpp embeds it instead, and answers in a form that has no usage.
     removed_fields = ("content",)
     meter = EmbeddingsMeter
+    prompts_per_input = 1
 
     def normalise(self, body: Body, model: Model) -> Work:
         work = super().normalise(body, model)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -135,3 +136,9 @@ async def test_a_conversation_is_one_input_to_embed(gateway, engine):
     conversation = [{"role": "user", "content": "x"}] * 33
     assert (await gateway.post("/v1/embeddings", {"model": "chat", "input": conversation})).status == 200
     assert (engine.received[0].body["input"], (await gateway.record()).sequences) == (conversation, 1)
+
+
+def test_each_half_of_a_pair_may_be_as_long_as_the_context():
+    request = rewrite("/v1/score", {"model": "chat", "text_1": [QUERY] * 3, "text_2": [QUERY] * 3})
+    request.model = replace(request.model, context_length=1000)
+    assert request.most_prompt_tokens == 6000

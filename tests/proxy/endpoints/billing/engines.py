@@ -50,7 +50,7 @@ def _prompts(engine, path, body, context):
         return [_length(prompt) + SPECIAL for prompt in _inputs(body["prompt"])]
     if path in (RERANK, SCORE):
         extra = SPECIAL + options + _length(body.get("instruction", ""))
-        lengths = [extra + _pair(engine, path, query, document) for query, document in _pairs(body)]
+        lengths = [length for pair in _pairs(body) for length in _pair(engine, path, extra, *pair)]
     elif path == EMBEDDINGS:
         given = _inputs(body.get("content") or body.get("input") or body["messages"])
         lengths = [
@@ -75,9 +75,11 @@ def _pairs(body):
     return zip(queries if isinstance(queries, list) else [queries] * len(documents), documents, strict=False)
 
 
-def _pair(engine, path, query, document):
-    copies = 1 + (query.count("{document}") if (engine, path) == ("llamacpp", RERANK) else 0)
-    return _length(query) + copies * _length(document)
+def _pair(engine, path, extra, query, document):
+    if (engine, path) == ("llamacpp", RERANK):
+        return [extra + _length(query) + (1 + query.count("{document}")) * _length(document)]
+    # With an embedding model, the query and the document are a prompt each.
+    return [extra + _length(query), SPECIAL + _length(document)]
 
 
 def _written(value):

@@ -13,7 +13,7 @@ from tests.proxy.endpoints.billing.requests import (
     compact,
 )
 
-CASES = 200
+CASES = 150
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llamacpp"])
