@@ -251,3 +251,18 @@ async def test_bodies_that_are_refused_use_up_an_allowance(start, bodies_read, m
     assert (await gateway.chat(key=await gateway.new_key())).status == 200
     clock.advance(int(replies[-1].headers["retry-after"]))
     assert (await gateway.chat()).status == 200
+
+
+@pytest.mark.long
+async def test_a_real_llama_servers_stream_tops_up_until_its_budget_is_barred(start_gateway, llama_server):
+    gateway = await start_gateway(pool(capacity=2), model(llama_server, engine="llamacpp"))
+    await put_budget(gateway, 1)
+    reply = gateway.chat(stream=True, ignore_eos=True)
+    while reply.body.count(b"\n\n") <= STEP + 8:
+        assert not reply.task.done(), reply.body[-500:]
+        await asyncio.sleep(0.01)
+    await put_budget(gateway, 0)
+    assert (await reply).error["code"] == "insufficient_quota"
+    record = await gateway.record()
+    assert (record.outcome, record.estimated) == ("partial", False)
+    assert STEP + 8 <= record.completion_tokens <= 3 * STEP
