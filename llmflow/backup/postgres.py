@@ -61,8 +61,8 @@ def require_unused() -> None:
     # The transaction keeps one of a pooler's sessions for all of these queries.
     with transaction.atomic(), connection.cursor() as cursor:
         others = _other_sessions(cursor)
-        if others and is_behind_pooler(connection.connection):
-            # A pooler keeps sessions that nobody uses. A replica shows itself by reading the budgets.
+        if is_behind_pooler(connection.connection):
+            # A pooler's sessions say nothing of its clients. A replica shows itself by reading the budgets.
             cursor.execute("SELECT pg_sleep(%s)", [config.current().budget_refresh + WATCH_MARGIN_SECONDS])
             others = _other_sessions(cursor) - others
     if clients := ", ".join(sorted({client for client, *_ in others})):

@@ -87,17 +87,18 @@ def test_a_restore_minds_a_replica_and_not_the_idle_sessions(pooled, tmp_path):
     stopped = threading.Event()
 
     def replica():
-        with psycopg.connect(pooled, autocommit=True) as other:
+        with psycopg.connect(pooled, autocommit=True, prepare_threshold=None) as other:
             while not stopped.wait(0.01):
                 other.execute("SELECT 1")
 
     with ThreadPoolExecutor() as threads:
-        threads.submit(replica)
+        running = threads.submit(replica)
         try:
             with pytest.raises(CommandError, match="in use"):
                 command("restore", file, "--overwrite")
         finally:
             stopped.set()
+        running.result()
     command("restore", file, "--overwrite")
     assert [user.name for user in User.objects.all()] == ["ann"]
 
