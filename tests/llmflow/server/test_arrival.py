@@ -1,9 +1,11 @@
 """Bodies as they arrive, and what connections hold, through the real application."""
 
 import asyncio
+import gc
 import gzip
 import json
 import time
+import weakref
 
 import pytest
 
@@ -186,3 +188,17 @@ async def test_a_websocket_on_the_inference_api_gets_426(start, line):
     wire = server.connect(b"GET /v1/responses HTTP/1.1\r\nconnection: upgrade\r\n%b\r\n\r\n" % line)
     await server.until(lambda: wire.statuses)
     assert wire.statuses == [426]
+
+
+async def test_a_request_is_freed_as_it_ends_with_no_timer_and_no_collection(start):
+    server, gateway = await start()
+    gc.disable()
+    try:
+        wire = server.connect(head(gateway.key, len(BODY)))
+        await server.settle()
+        request = weakref.ref(wire.connection.requests[0])
+        wire.send_all(BODY)
+        await server.until(lambda: not server.connections.tasks)
+        assert (wire.statuses, request()) == ([200], None)
+    finally:
+        gc.enable()

@@ -87,10 +87,15 @@ async def test_a_body_is_kept_once_while_it_runs_and_freed_however_its_request_e
     async def ends(reply, status):
         assert (await reply).status == status
         await gateway.records()
-        assert (large_objects(), memory.account.used) == ([], 0), reply.body
+        assert memory.account.used == 0
+        # The thread that parses may be a moment behind.
+        await eventually(lambda: not large_objects())
 
     await ends(post(), 200)
-    await ends(post(key=spent), 429)
+    refused = await post(key=spent)
+    # It was refused on its headers, so the client still has the body.
+    assert len(refused._inbox.get_nowait()["body"]) > SIZE
+    await ends(refused, 429)
     await ends(post(long_chat(model="absent")), 404)
     await ends(post(long_chat()[:-1]), 400)
     await ends(post(path="/admin/keys", key="wrong"), 401)
