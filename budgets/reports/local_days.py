@@ -54,20 +54,27 @@ def _rollups_by_day(period: Range, rollups: Sequence[QuerySet[Any]]) -> Counter[
     rows: Counter[float] = Counter()
     touching = Q(span=Span.DAY, start__gt=period.start - timedelta(days=1), start__lt=period.end)
     for table in rollups:
-        for start, count in table.filter(touching).values_list("start").annotate(Count("pk")).order_by():
+        # Counting `pk`, SQLite would read everyone's rows from the unique index, which has all that it needs.
+        for start, count in table.filter(touching).values_list("start").annotate(Count("cost")).order_by():
             rows[start.timestamp() // DAY] += count
     return rows
 
 
-def conditions_for(days: Sequence[Range]) -> dict[Span | None, Q]:
-    """For each span, and under None for the records, the rows that make up the days, each within one."""
+def conditions_for(days: Sequence[Range], sees_little: bool) -> dict[Span | None, Q]:
+    """For each span, and under None for the records, the rows that make up the days, each within one.
+
+    For someone who sees little, one range of their own rows is cheapest, so the days' ends are stated too.
+    For anyone else, that would have the database read every row between them.
+    """
     pieces: dict[Span | None, list[Range]] = defaultdict(list)
     for day in days:
         for span, piece, _ in parts_of(day):
             if pieces[span] and pieces[span][-1].end == piece.start:
                 piece = Range(pieces[span].pop().start, piece.end)
             pieces[span].append(piece)
+    whole = Range(days[0].start, days[-1].end)
     return {
         span: Q(*(Part(span, piece).condition for piece in ranges), _connector=Q.OR)
+        & (Part(span, whole).condition if sees_little else Q())
         for span, ranges in pieces.items()
     }

@@ -56,14 +56,18 @@ def tables_for(
 
     `TeamRollup` is far smaller than `Rollup`, so it is used wherever keys and people are not needed.
     """
-    records = UsageRecord.objects.all()
-    if not set(columns).issubset(TEAM_DIMENSIONS):
+    records, needs_keys = UsageRecord.objects.all(), not set(columns).issubset(TEAM_DIMENSIONS)
+    rollups = (Rollup if needs_keys else TeamRollup).objects.all()
+    if actor.sees_everything:
+        yield rollups, records
+    elif needs_keys and actor.readable_orgs:
+        # An organisation has many rows, which the database can rank only if they are in one query.
         yield Rollup.objects.visible_to(actor, names), records.visible_to(actor, names)
-    elif actor.sees_everything:
-        yield TeamRollup.objects.all(), records
     else:
+        # Asked for both at once, the database would use neither the index by team nor that by person.
         readable = readable_by(actor, names)
-        yield TeamRollup.objects.filter(readable), records.filter(readable)
+        if actor.readable_orgs or actor.readable_teams or not actor.user:
+            yield rollups.filter(readable), records.filter(readable)
         if actor.user:
             own = Q(user_id=actor.user.pk) & ~readable
             yield Rollup.objects.filter(own), records.filter(own)

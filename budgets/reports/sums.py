@@ -81,7 +81,7 @@ def sum_by_local_day(
         return first.union(*rest, all=True)
 
     for batch in batches_of(days, [rollups for rollups, _ in tables]):
-        conditions = conditions_for(batch)
+        conditions = conditions_for(batch, sees_little=not (actor.sees_everything or actor.readable_orgs))
         rows = chain.from_iterable(sums(rollups, records, conditions) for rollups, records in tables)
         yield add_up(_by_group(rows, ["date", *groups], measures))
 

@@ -8,11 +8,13 @@ from datetime import UTC, datetime
 import orjson
 import pytest
 from django.core.management import CommandError, call_command
-from django.db import OperationalError
+from django.db import OperationalError, connection
+from django.test.utils import CaptureQueriesContext
 
 from accounts.actor import Actor
 from budgets.ledger import retention
 from budgets.ledger.store import store
+from budgets.models import UsageRecord
 from budgets.money import nano
 from budgets.periods import DAY, HOUR, as_datetime
 from budgets.reports import download, formats, local_days, sums
@@ -115,6 +117,21 @@ def test_a_year_by_day_takes_a_few_queries_however_many_of_its_days_have_usage(
         assert len(costs(["day", "team"], year, member)) == 183
 
 
+@pytest.mark.parametrize("who", ["member", "team_admin"])
+def test_a_member_or_a_teams_admin_reads_usage_by_the_indexes_of_person_and_team(cast, who):
+    store([record("2026-10-02T10:00", user_id=getattr(cast, who).pk)])
+    actor, period = Actor.for_user(getattr(cast, who)), ("2026-10-01T00:00:00+05:30", "2026-11-01")
+    with CaptureQueriesContext(connection) as queries:
+        for groups in (["user"], ["team"], ["day", "key"], ["day", "team"]):
+            assert len(costs(groups, period, actor)) == 1
+        list(UsageRecord.objects.visible_to(actor).filter(finished_at__gte=as_datetime(0))[:25])
+    # PostgreSQL plans by the tables' statistics, so its plans for one row would say nothing.
+    if connection.vendor == "sqlite":
+        plans = [connection.cursor().execute(f"EXPLAIN QUERY PLAN {query['sql']}") for query in list(queries)]
+        reads = [row[3] for plan in plans for row in plan if "rollup" in row[3] or "usagerecord" in row[3]]
+        assert reads and not [step for step in reads if "_of_user" not in step and "_of_team" not in step]
+
+
 def test_a_record_that_stands_for_many_counts_as_many_in_part_of_an_hour_too(db):
     store([record("2026-10-01T01:30", outcome="refused", count=40, pool="", model="made-up")])
     for period in (("2026-10-01", "2026-10-02"), ("2026-10-01T01:20:00Z", "2026-10-01T01:40:00Z")):
@@ -190,10 +207,10 @@ async def test_a_report_streams_and_one_that_fails_part_way_says_so(gateway, mon
     await run_query(store, [record(f"2026-10-0{day}T10:00", cost=1) for day in (1, 3)])
     real_conditions = sums.conditions_for
 
-    def failing_after_the_second_day(days):
+    def failing_after_the_second_day(days, **options):
         if days[-1].start.day > 2:
             raise OperationalError("the database is down")
-        return real_conditions(days)
+        return real_conditions(days, **options)
 
     monkeypatch.setattr(sums, "conditions_for", failing_after_the_second_day)
     monkeypatch.setattr(local_days, "BATCH_ROLLUPS", 1)

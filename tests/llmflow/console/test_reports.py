@@ -48,10 +48,10 @@ def test_a_download_holds_the_whole_view_and_not_its_page(world):
 
 
 def test_a_download_that_fails_part_way_says_so(world, monkeypatch):
-    def conditions_for(days):
+    def conditions_for(days, **options):
         if days[0].start.day == 20:
             raise ConnectionError
-        return local_days.conditions_for(days)
+        return local_days.conditions_for(days, **options)
 
     store(record(f"2020-03-{day:02}T00:00") for day in range(1, 32))
     pieces = []
