@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from budgets.ledger.floods import Floods
 from budgets.ledger.record import Record
@@ -109,13 +109,13 @@ class Ledger:
         async with self._flushing:
             await self._flush()
 
-    async def snapshot(self, query: Callable[..., T], *args: Any) -> tuple[T, list[Record]]:
-        """Stores the spool and runs a query. Also returns the records that came too late for the query."""
+    async def snapshot(self, read: Callable[[], Awaitable[T]]) -> tuple[T, list[Record]]:
+        """Stores the spool and reads the database. Also returns the records that came too late for that."""
         async with self._flushing:
             later = self._since_snapshot = []
             try:
                 await self._flush()
-                return await run_query(query, *args), later
+                return await read(), later
             finally:
                 self._since_snapshot = None
 

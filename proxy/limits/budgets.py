@@ -6,13 +6,15 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from typing import Any
 
+from django.utils import timezone
+
 from accounts.changes import EVERYTHING, Change, changed
 from accounts.models.names import NO_RENAMES, Names
 from budgets.changes import changes_since, latest_change
 from budgets.ledger import Ledger, Record
 from budgets.ledger.scopes import scopes_of, spellings_of
 from budgets.models import Budget
-from budgets.reports.scope_spend import all_budgets_with_spend, budgets_on, spend_by_period
+from budgets.reports.scope_spend import budgets_after, budgets_on, spend_by_period
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
@@ -26,6 +28,8 @@ STALE_PERIODS = 3
 MAX_SPEND_QUERIES = 64
 # The scopes that one query reads. An admin's change waits for one such query at most.
 SCOPES_AT_ONCE = 200
+# All budgets are read in pages, so that no number of them can outlast a query's deadline.
+PAGE_SIZE = 1000
 
 
 class _Scope:
@@ -172,7 +176,7 @@ class Budgets:
 
     async def _read(self, scopes: Collection[str]) -> None:
         spellings = {spelling for scope in scopes for spelling in spellings_of(scope, self.names)}
-        (budgets, names), unstored = await self._ledger.snapshot(_some_budgets, spellings)
+        (budgets, names), unstored = await self._ledger.snapshot(lambda: run_query(_some_budgets, spellings))
         if names.renames != self.names.renames:
             await self._read_all()
             return
@@ -209,9 +213,14 @@ class Budgets:
         self._reader.wake()
 
 
-def _all_budgets() -> tuple[int, list[Budget], Names]:
+async def _all_budgets() -> tuple[int, list[Budget], Names]:
     """In this order, no change falls between them, and the names know every name that the budgets use."""
-    return latest_change(), all_budgets_with_spend(), Names.load()
+    latest, now = await run_query(latest_change), timezone.now()
+    budgets = page = await run_query(budgets_after, 0, PAGE_SIZE, now)
+    while len(page) >= PAGE_SIZE:
+        page = await run_query(budgets_after, page[-1].pk, PAGE_SIZE, now)
+        budgets += page
+    return latest, budgets, await run_query(Names.load)
 
 
 def _some_budgets(scopes: Collection[str]) -> tuple[list[Budget], Names]:

@@ -40,6 +40,7 @@ def seed(count):
 async def test_a_change_reads_its_own_scope_and_a_refresh_what_has_changed(
     shared, count, start_gateway, engine, monkeypatch
 ):
+    monkeypatch.setattr("proxy.limits.budgets.PAGE_SIZE", count // 21)
     await run_query(seed, count)
     gateway = await start_gateway(pool(), model(engine.url), shared, 'budget_refresh = "1h"')
     budgets, counters = gateway.gateway.budgets, gateway.gateway.counters
