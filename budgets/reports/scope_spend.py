@@ -120,7 +120,3 @@ def budgets_on(scopes: Collection[str]) -> list[Budget]:
 
 def budgets_after(last_id: int, count: int, now: datetime) -> list[Budget]:
     return list(with_spend(Budget.objects.filter(pk__gt=last_id), now).order_by("pk")[:count])
-
-
-def all_budgets_with_spend() -> list[Budget]:
-    return list(with_spend(Budget.objects.all(), timezone.now()))

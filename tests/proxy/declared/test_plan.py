@@ -7,7 +7,7 @@ from accounts.models.names import Declaration
 from accounts.services import restrictions, tree
 from budgets.ledger.store import store
 from budgets.models import Budget
-from budgets.reports.scope_spend import all_budgets_with_spend
+from budgets.reports.scope_spend import budgets_with_spend
 from budgets.services import set_budget
 from llmflow.core.config import ConfigError
 from tests.proxy.declared.conftest import (
@@ -209,7 +209,7 @@ def test_a_former_name_passes_to_nobody_else_and_can_be_taken_back(load, master)
         load('team "nlp" {}', 'team "language" {}', TO_SOUTH, f'{TO_SOUTH}\nteam "nlp" {{}}')
     store([record(team="language", cost=5)])
     load('team "nlp" {}', 'team "nlp" { renamed_from = "language" }')
-    assert [(found.scope, found.spent) for found in all_budgets_with_spend()] == [("team:nlp", 12)]
+    assert [(found.scope, found.spent) for found in budgets_with_spend(OPERATOR)] == [("team:nlp", 12)]
 
 
 def test_a_models_former_name_is_free_again_unless_budgets_count_its_spend(load):

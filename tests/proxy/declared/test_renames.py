@@ -21,7 +21,7 @@ from budgets.models import UsageRecord
 from budgets.reports import spend
 from budgets.reports.ranges import parse_range
 from budgets.reports.rankings import largest
-from budgets.reports.scope_spend import all_budgets_with_spend, spend_of, spending_rates
+from budgets.reports.scope_spend import budgets_with_spend, spend_of, spending_rates
 from budgets.services import set_budget
 from llmflow.core import config
 from llmflow.core.db.queries import run_query
@@ -80,7 +80,7 @@ def test_every_kind_of_budget_keeps_its_spend_through_two_renames(load):
     store([record(cost=10, **whose, **NEW)])
     load(*ALL_RENAMED, '"language" { renamed_from = "nlp"', '"words" { renamed_from = "language"')
     store([record(cost=100, **whose)])
-    budgets = all_budgets_with_spend()
+    budgets = list(budgets_with_spend(OPERATOR))
     names = ["North U", "words", "words/nlp", "words/member", key.id]
     expected = {(name, model, 111) for name in names for model in ("", "chat-1")}
     assert {(budget.name, budget.model, budget.spent) for budget in budgets} == expected
@@ -97,9 +97,9 @@ def test_renames_that_a_kill_cut_short_are_finished_by_the_next_start(load, monk
     for done in (1, 2, 3):
         with pytest.raises(SystemExit):
             load(*edits)
-        assert (len(Names.load().renames), all_budgets_with_spend()[0].spent) == (done, 7)
+        assert (len(Names.load().renames), budgets_with_spend(OPERATOR)[0].spent) == (done, 7)
     load(*edits)
-    assert str(all_budgets_with_spend()[0]) == "team language on chat-1"
+    assert str(budgets_with_spend(OPERATOR)[0]) == "team language on chat-1"
     assert AuditEntry.objects.filter(action__regex="renamed|share_changed").count() == 5
 
 
