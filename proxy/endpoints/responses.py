@@ -91,6 +91,9 @@ class Responses(Endpoint):
             _normalise_item(item)
         tools.remove_hosted_tools(body)
         tools.normalise_choice(body)
+        if body.get("top_logprobs") == 0:
+            # This asks for nothing, but llama.cpp refuses it.
+            del body["top_logprobs"]
         is_stated = "max_output_tokens" in body
         limit = fields.output_limit(body, "max_output_tokens", model)
         return Work(

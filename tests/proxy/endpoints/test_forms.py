@@ -91,6 +91,7 @@ def test_what_no_engine_would_obey_is_refused_by_name(path, fields, cause):
             {"response_format": {"type": "json_object"}},
         ),
         (RESPONSES, {"input": [{"type": "reasoning", "summary": []}, SAID]}, {"input": [SAID]}),
+        (RESPONSES, {"top_logprobs": 0}, {"top_logprobs": None}),
         (TEXT, {"best_of": 1, "suffix": "", "echo": False}, {"best_of": None, "suffix": None}),
     ],
 )
