@@ -123,12 +123,12 @@ def test_every_choice_of_a_stream_is_counted_and_its_prompt_once(served):
     _, client = client_for(served, "wide")
     options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
     chunks = client.chat.completions.create(model="chat", messages=HELLO, max_tokens=3, n=2, **options)
-    first, second = [chunk.usage for chunk in chunks if chunk.usage]
+    (usage,) = [chunk.usage for chunk in chunks if chunk.usage]
 
     assert served.stop() == 0
-    assert [tokens(row) for row in served.export()] == [
-        (first.prompt_tokens, 3 + second.completion_tokens, 0)
-    ]
+    assert [tokens(row) for row in served.export()] == [(usage.prompt_tokens, 6, 0)]
+    assert usage.completion_tokens == 6
+    assert usage.prompt_tokens < 50
 
 
 def test_a_plain_answer_that_counts_one_choice_is_billed_for_both_as_an_estimate(served):
