@@ -1,7 +1,6 @@
 """Builds the long-lived parts that all requests share, and starts, reloads and stops them."""
 
 import asyncio
-import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -123,14 +122,19 @@ class Gateway:
             part.close()
 
     def _configure(self, config: Config, isolation: Isolation, keys: EngineKeys) -> None:
-        self.config, self.catalogue = config, Catalogue.of(config)
-        self.cluster.configure(self.catalogue, keys, config)
+        self.config, self._isolation, self._declared = config, isolation, Catalogue.of(config)
+        self.cluster.configure(self._declared, keys, config)
         self.authenticator.tokens.configure(config.jwt)
-        self.dispatcher.configure(self.catalogue, config)
+        self.dispatcher.configure(self._declared, config)
+        self._publish_catalogue()
+
+    def _publish_catalogue(self) -> None:
+        """Gives new requests the file's models, with what their servers have said of them."""
+        self.catalogue = self._declared.with_contexts(self.cluster.contexts(self._declared))
         parts = Parts(
-            config=config,
+            config=self.config,
             catalogue=self.catalogue,
-            isolation=isolation,
+            isolation=self._isolation,
             counters=self.counters,
             budgets=self.budgets,
             refused_bodies=self._refused_bodies,
@@ -144,12 +148,6 @@ class Gateway:
             latest=lambda: self.pipeline.parts,
         )
         self.pipeline = Pipeline(parts)
-        self._publish_catalogue()
-
-    def _publish_catalogue(self) -> None:
-        declared = Catalogue.of(self.config)
-        self.catalogue = declared.with_contexts(self.cluster.contexts(declared))
-        self.pipeline = Pipeline(dataclasses.replace(self.pipeline.parts, catalogue=self.catalogue))
 
 
 def _read_secrets(config: Config) -> tuple[Isolation, EngineKeys]:

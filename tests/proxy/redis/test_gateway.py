@@ -105,3 +105,19 @@ async def test_a_recount_that_ends_as_the_replica_stops_still_corrects_the_share
     await stopping
     (spent,) = redis_server.client.keys("llmflow:spent*")
     assert int(redis_server.client.get(spent)) == 2 * 1000
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_pool_that_is_removed_and_added_again_keeps_its_usage(
+    start_gateway, engine, redis_server, configure, restarts
+):
+    parts = (redis_server.hcl, pool(), model(engine.url, upstream="max_active = 4"))
+    without = (redis_server.hcl, 'removed {\npools = ["main"]\nmodels = ["chat"]\n}')
+    gateway = await start_gateway(*parts)
+    await gateway.chat()
+    await gateway.gateway.reload(configure(*without))
+    gateway = await start_gateway(*without) if restarts else gateway
+    await gateway.gateway.reload(configure(*parts))
+    assert (await gateway.chat()).status == 200
+    both = pytest.approx(80_000e-9, rel=0.01)
+    await eventually(lambda: gateway.metric("llmflow_fairshare_usage", org="north") == both)
