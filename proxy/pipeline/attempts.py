@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 # Before a retry on the same server. Each further pause is twice as long.
 FIRST_PAUSE_SECONDS = 0.4
 MAX_PAUSE_SECONDS = 5
+# A 500 that took this long has cost work, which would be lost again if the request is its cause.
+COSTLY_SECONDS = 1
 _NEED_TIME = (Fault.BUSY, Fault.UNAVAILABLE, Fault.REFUSED_CONNECTION, Fault.SLOW_CONNECTION)
 
 
@@ -55,7 +57,7 @@ class Attempts:
                 self._note_failure(failure)
                 if self._blame.crashes > 1:
                     raise failures.crashes_engines() from None
-                if not self._may_retry(failure):
+                if not self._may_retry(failure, self._clock() - started_at):
                     raise
                 running.parts.metrics.count_retry(running.record)
                 without_frames(failure)
@@ -171,11 +173,13 @@ class Attempts:
         self._blame.failed(server, running.prepared.model.served_name, failure)
         self._ticket.avoid(server)
 
-    def _may_retry(self, failure: UpstreamFailure) -> bool:
+    def _may_retry(self, failure: UpstreamFailure, run_seconds: float) -> bool:
         if self._running.answer_has_begun or self._blame.failures > self._config.retries:
             return False
         if failure.fault is Fault.TIMEOUT and failure.status == 504 and self._is_too_long():
             return False
+        if failure.fault is Fault.ERROR and run_seconds >= COSTLY_SECONDS:
+            return len(self._blame.suspected) == 1 and self._ticket.has_other_server()
         # Asking the same server again would only double the delay, or bring the same answer.
         return failure.fault not in (Fault.TIMEOUT, Fault.WRONG_MODEL) or self._ticket.has_other_server()
 

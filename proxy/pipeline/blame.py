@@ -14,8 +14,8 @@ class Blame:
         self.failures = self.crashes = 0
         # A request counts against a server once, however often it is retried there.
         self._counted: set[Server] = set()
-        # With the name of the model on each.
-        self._suspected: dict[Server, str] = {}
+        # Those where the request may itself have caused the failure, with the name of the model on each.
+        self.suspected: dict[Server, str] = {}
 
     def failed(self, server: Server, model: str, failure: UpstreamFailure) -> None:
         self.failures += 1
@@ -32,12 +32,12 @@ class Blame:
             server.health.accuse(model)
         else:
             server.health.request_failed(model)
-            self._suspected[server] = model
+            self.suspected[server] = model
 
     def worked(self, assignment: Assignment) -> None:
         """The answer has begun, or is complete."""
         assignment.server.health.request_succeeded(was_trial=assignment.trial)
-        while self._suspected:
-            server, model = self._suspected.popitem()
+        while self.suspected:
+            server, model = self.suspected.popitem()
             if server is not assignment.server:
                 server.health.accuse(model)

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import random
+import time
 
 import pytest
 
@@ -162,3 +163,20 @@ async def test_a_prompt_is_freed_with_its_answer_and_not_left_to_the_garbage_col
         assert prompts_in_memory() == before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("servers", "runs"), [(1, 1), (3, 2)])
+async def test_a_500_after_long_work_is_tried_on_one_other_server_at_most(
+    start_gateway, start_engine, servers, runs
+):
+    engines, late = [await start_engine() for _ in range(servers)], []
+    urls = [engine.url for engine in engines]
+    gateway = await start_gateway(pool(), model(*urls), clock=lambda: time.monotonic() + sum(late))
+
+    def works_then_fails(request):
+        late.append(1)
+        return error(500, "Words that nobody has seen.")(request)
+
+    for engine in engines:
+        engine.reply = works_then_fails
+    assert ((await gateway.chat()).error["code"], len(late)) == ("upstream_error", runs)
