@@ -3,6 +3,7 @@
 import asyncio
 import io
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 from proxy.errors import ApiError, body_too_large, invalid
 from proxy.limits.memory import Claim
@@ -10,8 +11,13 @@ from proxy.limits.memory import Claim
 _PACKED = ("gzip", "x-gzip", "deflate")
 # Tells gzip's header from that of deflate.
 _EITHER_HEADER = zlib.MAX_WBITS | 32
-# So much is unpacked before the streams get a turn.
+# So much is unpacked before other bodies get a turn.
 STEP_BYTES = 256 * 1024
+# gzip may be several members, one after another. Each takes a step, though it may be 20 bytes long.
+MAX_MEMBERS = 1024
+
+# A few bytes can unpack to megabytes. On the event loop, many such bodies at once would stop every stream.
+_thread = ThreadPoolExecutor(1, thread_name_prefix="unpack")
 
 
 class ArrivingBody:
@@ -25,22 +31,25 @@ class ArrivingBody:
             raise ApiError(415, "unsupported_encoding", message, quotes_request=True)
         self._unpacker = zlib.decompressobj(_EITHER_HEADER) if self._encoding in _PACKED else None
         self._limit, self._claim = limit, claim
-        self._content, self._received_bytes = io.BytesIO(), 0
+        self._content, self._received_bytes, self._members = io.BytesIO(), 0, 1
 
     async def add(self, piece: bytes) -> None:
         self._received_bytes += len(piece)
         if not self._unpacker:
             self._keep(piece)
             return
+        loop = asyncio.get_running_loop()
         while piece:
-            if self._unpacker.eof:  # gzip may be several members, one after another.
-                self._unpacker = zlib.decompressobj(_EITHER_HEADER)
+            if self._unpacker.eof:
+                self._unpacker, self._members = zlib.decompressobj(_EITHER_HEADER), self._members + 1
+                if self._members > MAX_MEMBERS:
+                    raise invalid(None, f"The body has over {MAX_MEMBERS} gzip members. Pack it as one.")
+            self._keep(b"", besides=len(piece))
             try:
-                self._keep(self._unpacker.decompress(piece, STEP_BYTES), besides=len(piece))
+                self._keep(await loop.run_in_executor(_thread, self._unpacker.decompress, piece, STEP_BYTES))
             except zlib.error:
                 raise self._damaged() from None
-            if piece := self._unpacker.unconsumed_tail or self._unpacker.unused_data:
-                await asyncio.sleep(0)
+            piece = self._unpacker.unconsumed_tail or self._unpacker.unused_data
 
     def whole(self) -> bytes:
         if self._unpacker and self._received_bytes and not self._unpacker.eof:

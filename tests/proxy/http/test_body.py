@@ -1,6 +1,8 @@
+import asyncio
 import gzip
 import json
 import random
+import threading
 import zlib
 from unittest.mock import AsyncMock
 
@@ -46,10 +48,11 @@ async def test_a_packed_body_is_unpacked_however_it_is_cut(configure, encoding, 
         ("gzip", gzip.compress(bytes(LIMIT + 1)), 413, f"{LIMIT} bytes"),
         ("gzip", gzip.compress(TEXT)[:-1], 400, "gzip"),
         ("gzip", b"{}", 400, "gzip"),
+        ("gzip", gzip.compress(b"") * 2000, 400, "members"),
         ("zstd", b"{}", 415, "'zstd'"),
         ("gzip, gzip", b"{}", 415, "'gzip, gzip'"),
     ],
-    ids=["bomb", "cut-short", "plain", "zstd", "twice"],
+    ids=["bomb", "cut-short", "plain", "endless-members", "zstd", "twice"],
 )
 async def test_what_cannot_be_unpacked_is_refused_with_its_cause(configure, encoding, sent, status, cause):
     configure()
@@ -70,3 +73,23 @@ async def test_another_servers_websocket_on_the_inference_api_gets_426():
     scope = {"type": "websocket", "path": "/v1/responses", "extensions": {"websocket.http.response": {}}}
     await application(scope, AsyncMock(), send)
     assert send.call_args_list[0].args[0]["status"] == 426
+
+
+async def test_bodies_are_unpacked_on_one_thread_which_is_not_the_loops(configure, monkeypatch):
+    configure()
+    threads, real = set(), zlib.decompressobj
+
+    class Watched:
+        def __init__(self, *arguments):
+            self.unpacker = real(*arguments)
+
+        def __getattr__(self, name):
+            return getattr(self.unpacker, name)
+
+        def decompress(self, *arguments):
+            threads.add(threading.current_thread())
+            return self.unpacker.decompress(*arguments)
+
+    monkeypatch.setattr(zlib, "decompressobj", Watched)
+    assert await asyncio.gather(*(gather("gzip", gzip.compress(TEXT)) for _ in range(3))) == [TEXT] * 3
+    assert len(threads - {threading.current_thread()}) == len(threads) == 1
