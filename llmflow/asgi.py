@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from functools import partial
 from typing import Any, cast
 
 from channels.routing import ProtocolTypeRouter, URLRouter
@@ -18,7 +17,7 @@ from llmflow.console.urls import socket_patterns  # noqa: E402
 from llmflow.core.db.queries import DatabaseUnavailable  # noqa: E402
 from proxy import runtime  # noqa: E402
 from proxy.errors import unavailable  # noqa: E402
-from proxy.http import routing, websockets, whole_body  # noqa: E402
+from proxy.http import routing, websockets  # noqa: E402
 from proxy.http.request import (  # noqa: E402
     Receive,
     Scope,
@@ -38,7 +37,7 @@ async def http(scope: Scope, receive: Receive, send: Send) -> None:
     if routing.handles(scope["path"]):
         await routing.serve(gateway, scope, receive, send)
     else:
-        await whole_body.serve(partial(gate.serve, django_application), scope, receive, send)
+        await gate.serve(django_application, scope, receive, send)
 
 
 async def lifespan(scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
@@ -16,7 +17,9 @@ from llmflow.core.db.readers import Reader, ReaderLeft
 from llmflow.core.http import error_response
 from llmflow.core.request_ids import new_request_id
 from llmflow.middleware import MONITORING_PATHS, SCIM_PREFIX
+from proxy.http import whole_body
 from proxy.http.request import Message, Receive, Scope, Send
+from proxy.limits.memory import Claim, Stage
 
 Application = Callable[[Scope, Receive, Send], Awaitable[None]]
 
@@ -28,17 +31,30 @@ monitoring_queue = WorkQueue()
 
 
 async def serve(django: Application, scope: Scope, receive: Receive, send: Send) -> None:
-    """The body must have arrived, as one message, or a slow upload would keep others waiting."""
+    """The body arrives before the request joins the queue, or a slow upload would keep others waiting."""
     try:
         if scope["path"] in MONITORING_PATHS:
             purpose = scope["path"] if scope["method"] in SAFE_METHODS else ""
             chosen, party = monitoring_queue, parties.strangers_at(parties.address_of(scope), purpose)
         else:
             chosen, party = queue, await parties.party_of(scope, queue)
-        with chosen.open(party) as work, contextlib.suppress(ReaderLeft):
-            await _Exchange(scope, receive, send, work, await receive()).run(django)
+        run = partial(_run_in_turn, django, chosen, party)
+        await whole_body.serve(run, scope, receive, send, is_stranger=party.is_stranger)
     except Busy as error:
         await _refuse(scope, send, str(error))
+
+
+async def _run_in_turn(
+    django: Application,
+    chosen: WorkQueue,
+    party: Party,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    claim: Claim,
+) -> None:
+    with chosen.open(party) as work, contextlib.suppress(ReaderLeft):
+        await _Exchange(scope, receive, send, work, await receive(), claim).run(django)
 
 
 @contextlib.asynccontextmanager
@@ -53,8 +69,11 @@ async def running_as(party: Party) -> AsyncIterator[None]:
 class _Exchange:
     """One request's messages, between the server and Django."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, work: Work, body: Message) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, work: Work, body: Message, claim: Claim
+    ) -> None:
         self._scope, self._send, self._work = scope, send, work
+        self._claim, self._give_way = claim, claim.give_way
         self._unread = [body]
         self._disconnect = asyncio.ensure_future(receive())
         # A change is finished even if nobody waits for its answer.
@@ -68,6 +87,8 @@ class _Exchange:
             if not waiting.done():
                 return
             waiting.result()
+            # Until it answers: a change that is being made must not be reported as refused.
+            self._claim.give_way = None
             async with ThreadSensitiveContext():
                 try:
                     await sync_to_async(self._reader.attach)()
@@ -91,6 +112,7 @@ class _Exchange:
     async def _send_for_django(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._is_event_stream = any(v.startswith(b"text/event-stream") for _, v in message["headers"])
+            self._claim.give_way, self._claim.stage = self._give_way, Stage.ANSWERED
             # Django would keep the connection until the answer has been read.
             await sync_to_async(connections.close_all)()
         self._work.pause()

@@ -89,8 +89,9 @@ class ClientConnection(HTTPChannel):
     def count_against(self, holder: Holder) -> None:
         self._place.move_to(holder)
         self._buffers.move_to(holder)
-        # A newcomer has shown no key yet. It must not find every place of its address held as running.
-        self._place.stage = Stage.ARRIVING if holder[0] == memory.KEYLESS else Stage.RUNNING
+        # Those that have shown no key go first. None counts as running, or the account could make no spare
+        # room, and would rank every connection again for each newcomer.
+        self._place.stage = Stage.ARRIVING if holder[0] == memory.KEYLESS else Stage.WAITING
 
     def _count_buffers(self) -> None:
         if not self._buffers.give_way:

@@ -72,19 +72,20 @@ class AsgiRequest:
         if self._arrival:
             self._arrival.count_against(self.holder)
 
-    async def read_body(self) -> bytes:
+    async def read_body(self, max_bytes: int | None = None) -> bytes:
         """The body is in the account of memory while it arrives. After that, whoever keeps it claims it."""
         limits, encoding = self.config.limits, self.header(b"content-encoding")
+        max_bytes = max_bytes or limits.max_body_bytes
         if self._arrival and self._arrival.body_has_arrived and not encoding:
             whole, _ = await self._next_piece()
-            if len(whole) > limits.max_body_bytes:
-                raise body_too_large(limits.max_body_bytes)
+            if len(whole) > max_bytes:
+                raise body_too_large(max_bytes)
             return whole
         with (
             Interruptible() as block,
             memory.Claim(memory.account, self.holder, block.interrupt_soon) as claim,
         ):
-            body = ArrivingBody(self.header(b"content-length"), encoding, limits.max_body_bytes, claim)
+            body = ArrivingBody(self.header(b"content-length"), encoding, max_bytes, claim)
             try:
                 async with asyncio.timeout(limits.read_timeout):
                     has_more = True

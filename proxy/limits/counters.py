@@ -1,6 +1,7 @@
 """The counts behind rate limits and budgets. They change with every request, so no database holds them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from accounts.callers import Bucket
@@ -63,6 +64,9 @@ class Counters(Protocol):
 
         It does not wait before it acts. A second call only corrects the cost, by an amount of either sign.
         """
+
+    def in_flight(self, buckets: Sequence[Bucket]) -> AbstractContextManager[None]:
+        """A block that counts as a request against `max_inflight`, in this process alone."""
 
     async def settled(self) -> None:
         """Waits until every `settle` so far has taken effect, which `settle` itself need not."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from accounts.callers import Bucket
 from budgets.periods import Window, window_of
@@ -52,6 +53,9 @@ class LocalCounters:
         for cap in caps:
             tally = (cap.budget.id, cap.window)
             self._spent[tally] = max(0, self._spent.get(tally, 0) + cost)
+
+    def in_flight(self, buckets: Sequence[Bucket]) -> AbstractContextManager[None]:
+        return self._rates.in_flight(buckets)
 
     async def settled(self) -> None:
         pass

@@ -1,6 +1,7 @@
 """Each bucket's requests a minute, tokens a minute and requests in flight, within one process."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -136,6 +137,17 @@ class LocalRates:
             level.tokens += max(0.0, used_tokens - paid)
             level.advanced -= admission.advance
             level.prepaid = min(level.prepaid - paid, level.advanced)
+
+    @contextlib.contextmanager
+    def in_flight(self, buckets: Sequence[Bucket]) -> Iterator[None]:
+        levels = [self._levels[bucket.name] for bucket in buckets if bucket.name in self._levels]
+        for level in levels:
+            level.in_flight += 1
+        try:
+            yield
+        finally:
+            for level in levels:
+                level.in_flight -= 1
 
     def _with_tpm(self, admission: Admission, levels: list[_Level]) -> list[tuple[Bucket, _Level]]:
         """They are refilled, but not given the request's limits, which may be out of date by now."""

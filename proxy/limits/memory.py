@@ -1,14 +1,14 @@
 """The account of the memory that clients can make this process hold. Whoever holds most gives way."""
 
+import heapq
 import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from ipaddress import IPv6Address, IPv6Network
-from operator import itemgetter
 from typing import Self
 
 from accounts.callers import Caller
@@ -156,31 +156,35 @@ class Account:
 
 
 def _key_of(claim: Claim) -> str:
+    """`KEYLESS` for all who have none, since they share one key's part."""
     return claim.holder[0] and claim.holder[-1]
 
 
-def _in_turn(claims: Sequence[Claim], level: int = 0) -> Sequence[Claim]:
-    """The order of giving way. At each level, the next is from whoever would then still hold most."""
-    if len(claims) == 1:
-        return claims
+def _in_turn(claims: Sequence[Claim], level: int = 0) -> Iterator[Claim]:
+    """The order of giving way. At each level, the next is from whoever would then still hold most.
+
+    Few are usually needed, so a holder's claims are ranked only once its turn has come.
+    """
     if level == len(claims[0].holder):
         # Of equals, the one that has been arriving longest goes first, and after that stage the newest.
         arriving = [claim for claim in claims if claim.stage is Stage.ARRIVING]
         others = [claim for claim in reversed(claims) if claim.stage is not Stage.ARRIVING]
-        return sorted(arriving + others, key=lambda claim: (claim.stage, -claim.size))
+        yield from sorted(arriving + others, key=lambda claim: (claim.stage, -claim.size))
+        return
     groups = defaultdict(list)
     for claim in claims:
         groups[claim.holder[level]].append(claim)
-    ranked = []
-    for name, group in groups.items():
-        held, weight = (
-            sum(claim.size for claim in group),
-            KEYLESS_WEIGHT if name == KEYLESS and not level else 1,
-        )
-        for claim in _in_turn(group, level + 1):
-            ranked.append((held * weight, claim))
-            held -= claim.size
-    return [claim for _, claim in sorted(ranked, key=itemgetter(0), reverse=True)]
+    largest_first = []
+    for place, (name, group) in enumerate(groups.items()):
+        weight = KEYLESS_WEIGHT if name == KEYLESS and not level else 1
+        held = sum(claim.size for claim in group)
+        largest_first.append((-held * weight, place, weight, _in_turn(group, level + 1)))
+    heapq.heapify(largest_first)
+    while largest_first:
+        rank, place, weight, rest = heapq.heappop(largest_first)
+        if turn := next(rest, None):
+            heapq.heappush(largest_first, (rank + turn.size * weight, place, weight, rest))
+            yield turn
 
 
 def _describe(holder: Holder) -> str:

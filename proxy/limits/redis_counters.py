@@ -112,6 +112,9 @@ class RedisCounters:
         # the client's next request can.
         await asyncio.sleep(0)
 
+    def in_flight(self, buckets: Sequence[Bucket]) -> contextlib.AbstractContextManager[None]:
+        return self._known_rates.in_flight(buckets)
+
     async def settled(self) -> None:
         with contextlib.suppress(ApiError):
             await self.redis.ask("ping")

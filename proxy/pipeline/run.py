@@ -24,6 +24,9 @@ from proxy.pipeline.top_ups import keep_covered
 
 logger = logging.getLogger(__name__)
 
+# A longer answer may have to wait for its client, and counts against `max_inflight` meanwhile.
+SENT_AT_ONCE_BYTES = 64 * 1024
+
 
 class Pipeline:
     def __init__(self, parts: Parts) -> None:
@@ -41,7 +44,11 @@ class Pipeline:
                     with Interruptible() as sending:
                         claim.give_way = sending.interrupt_soon
                         claim.resize(len(last))
-                        await sink.finish(last, streamed=streamed)
+                        if len(last) <= SENT_AT_ONCE_BYTES:
+                            await sink.finish(last, streamed=streamed)
+                        else:
+                            with self.parts.counters.in_flight(caller.buckets):
+                                await sink.finish(last, streamed=streamed)
             except (ApiError, ClientGone) as error:
                 # The client may be slow to take its error, and the body is no longer in the account.
                 raise without_frames(error) from None

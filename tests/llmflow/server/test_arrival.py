@@ -6,6 +6,7 @@ import gzip
 import json
 import time
 import weakref
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,7 +16,7 @@ from llmflow.server.request import MAX_UNREAD_BYTES
 from llmflow.server.transport import EagerTransport
 from proxy.limits import memory
 from tests.llmflow.server.wire import Server
-from tests.support.configuration import model, pool
+from tests.support.configuration import MASTER_KEY, model, pool
 from tests.support.engine import never
 from tests.support.gateway import CHAT
 
@@ -124,7 +125,8 @@ async def test_paused_uploads_give_way_to_others_and_that_is_logged(start, caplo
     monkeypatch.setattr(memory.account, "_reported_at", -memory.REPORT_SECONDS)
     neighbour = await gateway.new_key()
     await gateway.chat()
-    paused = [server.connect(head(gateway.key, MIB, path=path) + bytes(MIB - 1)) for _ in range(33)]
+    key = MASTER_KEY if path.startswith("/admin") else gateway.key
+    paused = [server.connect(head(key, MIB, path=path) + bytes(MIB - 1)) for _ in range(33)]
     await server.until(lambda: sum(wire.statuses == [429] for wire in paused) >= 29)
     assert memory.account.used <= 4 * MIB
     served = server.connect(chat(neighbour, long_body(100_000)))
@@ -202,3 +204,40 @@ async def test_a_request_is_freed_as_it_ends_with_no_timer_and_no_collection(sta
         assert (wire.statuses, request()) == ([200], None)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("path", ["/admin/keys", "/scim/v2/Users", "/console/keys/new"])
+async def test_a_stranger_is_not_asked_for_a_large_body_and_gets_the_usual_refusal(start, path):
+    server, _ = await start()
+    small = server.connect(head("wrong", 2, path=path) + b"{}")
+    declared = server.connect(head("wrong", 8 * MIB, "expect: 100-continue", path=path))
+    endless = server.connect(head("wrong", path=path) + b"%x\r\n%b" % (8 * MIB, bytes(100_000)))
+    await server.until(lambda: small.statuses and declared.statuses and endless.statuses)
+    assert small.statuses == declared.statuses == endless.statuses != [413]
+
+
+async def test_admin_bodies_that_wait_give_way_to_a_neighbours_prompt(start, monkeypatch):
+    server, gateway = await start(f"limits {{\nmax_body_bytes = {MIB}\nmax_memory_bytes = {8 * MIB}\n}}")
+    await gateway.admin("GET", "teams")
+    monkeypatch.setattr("llmflow.admin_work.queue.MAX_RUNNING", 0)
+    waiting = []
+    for _ in range(8):
+        waiting.append(server.connect(head(MASTER_KEY, 260_000, path="/admin/keys") + bytes(260_000)))
+        await server.settle()
+    served = server.connect(chat(gateway.key, long_body(100_000)), "127.0.0.2")
+    await server.until(lambda: served.statuses)
+    assert (served.statuses, [wire.statuses for wire in waiting if wire.statuses]) == ([200], [[429]])
+
+
+async def test_one_keys_connections_are_not_all_ranked_again_for_each_newcomer(start, monkeypatch):
+    server, gateway = await start("limits { max_connections = 128 }")
+    await gateway.chat()
+    paused = [server.connect(head(gateway.key, 100)) for _ in range(128)]
+    await server.settle()
+    monkeypatch.setattr(
+        server.connections.account, "_free", free := Mock(wraps=server.connections.account._free)
+    )
+    newcomers = [server.connect(address="127.0.0.2") for _ in range(5)]
+    await server.settle()
+    assert (free.call_count, sum(wire.was_reset for wire in paused)) == (1, 5)
+    assert not any(wire.was_reset for wire in newcomers)

@@ -22,7 +22,7 @@ async def application(scope, receive, send):
     if scope["type"] == "websocket":
         await websocket(scope, receive, send)
     else:
-        await whole_body.serve(http, scope, receive, send)
+        await whole_body.serve(lambda *given: http(*given[:3]), scope, receive, send, is_stranger=False)
 
 
 async def http(scope, receive, send):

@@ -92,13 +92,13 @@ async def test_a_body_is_kept_once_while_it_runs_and_freed_however_its_request_e
         await eventually(lambda: not large_objects())
 
     await ends(post(), 200)
-    refused = await post(key=spent)
-    # It was refused on its headers, so the client still has the body.
-    assert len(refused._inbox.get_nowait()["body"]) > SIZE
-    await ends(refused, 429)
+    for options, status in (({"key": spent}, 429), ({"path": "/admin/keys", "key": "wrong"}, 401)):
+        refused = await post(**options)
+        # It was refused on its headers, so the client still has the body.
+        assert len(refused._inbox.get_nowait()["body"]) > SIZE
+        await ends(refused, status)
     await ends(post(long_chat(model="absent")), 404)
     await ends(post(long_chat()[:-1]), 400)
-    await ends(post(path="/admin/keys", key="wrong"), 401)
     await ends(post(path="/admin/keys", key=MASTER_KEY), 413)
     for bare_engine.reply, streams in ((None, False), (BEGUN, True)):
         before, reply = bare_engine.requests, post(long_chat(stream=streams))
@@ -144,3 +144,16 @@ async def test_an_event_that_never_ends_counts_too(start_gateway, engine):
     gateway = await start_gateway(LIMITS, pool(), model(engine.url))
     engine.reply = stream(delta("one"), b"data: " + bytes(5 * MIB), asyncio.Event())
     assert (await gateway.chat(stream=True)).error["code"] == "memory_full"
+
+
+async def test_an_unread_answer_is_in_flight_until_it_is_sent(start_gateway, bare_engine):
+    gateway = await start_gateway(pool(), model(bare_engine.url))
+    key, bare_engine.reply = await gateway.new_key(max_inflight=1), completion("b" * 1_000_000)
+    unread = gateway.post("/v1/chat/completions", long_chat(), key=key)
+    unread.reading.clear()
+    await eventually(lambda: unread.status)
+    refused = await gateway.post("/v1/chat/completions", long_chat(), key=key)
+    assert (refused.status, bare_engine.requests) == (429, 1)
+    unread.reading.set()
+    await unread
+    assert (await gateway.post("/v1/chat/completions", long_chat(), key=key)).status == 200
