@@ -52,8 +52,11 @@ def installation_of(key: str | None = None) -> str:
 
 def describe(error: BaseException) -> str:
     """In words of our own, since the client's may quote the URL."""
-    if isinstance(error, SecretError | redis.ResponseError):
+    if isinstance(error, SecretError):
         return str(error)
+    if isinstance(error, redis.ResponseError):
+        # A server that does not know HELLO or AUTH quotes its arguments, and the password is one.
+        return str(error).partition(", with args")[0]
     if isinstance(error, TimeoutError | redis.TimeoutError):
         return "it does not answer"
     if isinstance(error, redis.AuthenticationError):

@@ -2,13 +2,13 @@
 
 import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 FORM = "must hold a URL: redis://:password@host:port/0, with any / ? # in the password percent-encoded"
 
 # Each scheme, with the one by which redis-py knows it.
 _SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss", "unix": "unix"}
-_OPTIONS = {"host", "port", "path", "db", "username", "password", "client_name"}
+_OPTIONS = {"host", "port", "path", "db", "username", "password", "client_name", "ssl"}
 _TLS_OPTIONS = {
     *("ssl_ca_certs", "ssl_ca_path", "ssl_ca_data", "ssl_certfile", "ssl_keyfile", "ssl_password"),
     *("ssl_cert_reqs", "ssl_check_hostname", "ssl_min_version", "ssl_ciphers"),
@@ -32,8 +32,6 @@ def connection_options(url: str) -> dict[str, Any]:
     from redis.asyncio.connection import Connection, SSLConnection
 
     options = _parse(url)
-    if unknown := sorted(options.keys() - _OPTIONS - _TLS_OPTIONS - {"ssl", "connection_class"}):
-        raise ValueError(f'has the option "{unknown[0][:40]}", which is not one of a Redis connection')
     kind = options.setdefault("connection_class", Connection)
     if (wanted := options.pop("ssl", None)) is not None:
         if wanted.lower() in ("true", "yes", "1") and kind in (Connection, SSLConnection):
@@ -57,6 +55,7 @@ def _parse(url: str) -> dict[str, Any]:
         parts = urlsplit(url := f"{_SCHEMES[scheme.lower()]}://{rest}")
         options: dict[str, Any] = dict(parse_url(url))
         options.get("host", "").encode("idna")
+        int(options.get("port", 0))
     except (KeyError, ValueError) as error:
         named = re.match(r"Invalid value for '(\w+)'", str(error))
         raise ValueError(f'has a wrong value for "{named[1]}"' if named else FORM) from None
@@ -66,6 +65,8 @@ def _parse(url: str) -> dict[str, Any]:
         raise ValueError(FORM)
     if not is_socket and ("@" in parts.path or ("@" in parts.query and not parts.path)):
         raise ValueError(FORM)
+    if unknown := sorted(parse_qs(parts.query).keys() - _OPTIONS - _TLS_OPTIONS - _WITHOUT_EFFECT):
+        raise ValueError(f'has the option "{unknown[0][:40]}", which is not one of a Redis connection')
     # redis-py would take a name for database 0, which two installations would then share.
     if options.get("db", 0) < 0 or not (is_socket or re.fullmatch(r"(/[0-9]{1,9})?/?", parts.path)):
         raise ValueError("must give the database as a number, like redis://host:6379/0")

@@ -42,6 +42,8 @@ def report(configure, tmp_path, django_db_blocker):
         "postgresql:///postgres?host={folder}&port={port}&user=postgres",
         "postgres://postgres@%2Fabsent:{port},127.0.0.1:{port}/postgres?target_session_attrs=read-write",
         "postgres://postgres@127.0.0.1:{port}/postgres?options=-c%20search_path%3Dpublic&sslmode=prefer",
+        "postgres://postgres@127.0.0.1:{port}/postgres?options=-c%20search_path=public",
+        "postgres://postgres:a@127.0.0.1:{port}?application_name=llmflow@north",
         "service=llmflow",
     ],
 )
@@ -54,7 +56,7 @@ def test_every_form_that_psql_takes_reaches_the_database(report, postgres, tmp_p
 
 @pytest.mark.parametrize(
     ("written", "meant"),
-    [("p%40ss%2F", "p@ss/"), ("p@ss", "p@ss"), ("100%", "100%"), ("a+b#c?d", "a+b#c?d"), ("007", "007")],
+    [("p%40ss%2F", "p@ss/"), *((same, same) for same in ("p@s?s", "100%", "a+b#c?d=e", "007", "a b:é"))],
 )
 def test_a_password_arrives_as_it_was_meant(written, meant):
     found = connection_parameters(f"postgres://u:{written}@db.example/x")
@@ -66,6 +68,9 @@ def test_a_password_arrives_as_it_was_meant(written, meant):
     [
         ("postgres://u:hidden@db.example/x?pgbouncer=true", 'the option "pgbouncer"'),
         ("host=db.example password=hidden database=x", 'the option "database"'),
+        ("hidden==", "must hold a URL"),
+        ("postgres://u:/a?hidden=b@db.example/x", "must hold a URL"),
+        ("postgres://db.example:5432?user=a@b&password=hidden", "write @ as %40"),
         ("postgres://u:hidden/hidden@db.example/x", "write / as %2F"),
         ("postgres://u:hidden@db.example:99999/x", "port"),
         ("postgres://u:hidden@db..example/x", "must hold a URL"),

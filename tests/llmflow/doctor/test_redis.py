@@ -10,8 +10,8 @@ from llmflow.core.config.secret_checks import secret_problems
 from llmflow.doctor.redis import ACL, check_redis
 from proxy.redis import client, connection
 from tests.support.certificates import self_signed
-from tests.support.processes import free_port
-from tests.support.redis import PASSWORD, running_redis
+from tests.support.processes import free_port, running, wait_until
+from tests.support.redis import PASSWORD, PROGRAM, running_redis
 
 RIGHTS = ACL.removeprefix("its user needs ")
 
@@ -99,6 +99,8 @@ async def test_a_url_that_a_redis_client_takes_passes_and_serves(report, config,
         ("redis://:1/{password}@{at}", "percent-encoded"),
         ("redis://:1?{password}=@{at}", "percent-encoded"),
         ("redis+sentinel://:{password}@{at}/main", "must hold a URL"),
+        ("redis://r.example?port=x", "must hold a URL"),
+        ("redis://:{password}@{at}?connection_class=x", 'the option "connection_class"'),
         ("unix://", "must hold a URL"),
         ("unix:///absent.sock", "does not exist"),
         ("redis://nobody:{password}@{at}", "refuses the user name or the password"),
@@ -176,3 +178,13 @@ def test_the_probe_tries_every_command_of_the_script():
         set(re.findall(r"redis\.call\('(\w+)'", lua)) for lua in (connection.SCRIPT, connection.PROBE)
     )
     assert used - tried == set(), "add them to proxy/redis/lua/probe.lua"
+
+
+@pytest.mark.long
+def test_a_server_that_does_not_know_the_greeting_cannot_quote_the_password(report, tmp_path):
+    """As Redis 5 does not, and some proxies."""
+    log, port = tmp_path / "old.log", free_port()
+    options = ["--bind", "127.0.0.1", "--port", port, "--dir", tmp_path, "--rename-command", "HELLO", ""]
+    with running([PROGRAM, *options], log) as process:
+        wait_until(lambda: "Ready to accept" in log.read_text(), process, log)
+        assert "6.2 or later" in report("redis://:{password}@127.0.0.1:{port}", port=port)
