@@ -15,7 +15,7 @@ from accounts.services.provider_groups import NOTICE
 from llmflow.core import config
 from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import Job
-from llmflow.core.mail import MailNotSent, send_mail
+from llmflow.core.mail import MailNotSent, Undeliverable, send_mail
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def review_access() -> None:
 
 
 def give_notices() -> None:
-    """Tells each person once that their keys are about to lapse. A mail that fails is tried again."""
+    """Tells each person once that their keys are about to lapse. Mail is retried if that may help."""
     soon = Key.objects.live().filter(lapses_at__lte=timezone.now() + NOTICE, owner__deactivated_at=None)
     due = ProviderGroups.objects.filter(
         notice_given=False, lapses_at__lte=timezone.now() + NOTICE, user__in=soon.values("owner")
@@ -58,8 +58,10 @@ def give_notices() -> None:
             mailed = _mail(groups, keys)
         except MailNotSent as error:
             logger.error("cannot tell %s that their keys will lapse: %s", groups.user, error)
-            # The relay may be down, and waiting for it once for each person would take too long.
-            return
+            if not isinstance(error, Undeliverable):
+                # The relay may be down, and waiting for it once for each person would take too long.
+                return
+            mailed = False
         with locked_transaction():
             if due.filter(pk=groups.pk).update(notice_given=True):
                 after = {"lapses_at": groups.lapses_at, "mailed": mailed}
@@ -75,8 +77,7 @@ def _mail(groups: ProviderGroups, keys: list[Key]) -> bool:
     smtp = active.alerts.smtp
     # Only an address that the provider verified, since a name may be anyone's address.
     address = groups.user.identities.exclude(address="").values_list("address", flat=True).last()
-    # Few relays take an address beyond ASCII, and one refusal would hold up everyone's notice.
-    if not (smtp and address and address.isascii() and keys):
+    if not (smtp and address and keys):
         return False
     day = f"{groups.lapses_at:%Y-%m-%d}"
     if groups.source == ProviderGroups.Source.SSO and active.sso:

@@ -111,11 +111,13 @@ def check_mail(config: Config) -> Iterator[Finding]:
     if not (smtp := config.alerts.smtp):
         return
     try:
-        with mail.connected(smtp, config):
-            finding = Finding(Verdict.OK, "mail", f"{smtp.server} is ready for a message; none was sent")
+        mail.try_relay(smtp, config)
     except mail.MailNotSent as error:
-        finding = Finding(Verdict.FAILED, "mail", f"{error}; check alerts.smtp")
-    yield finding
+        yield Finding(Verdict.FAILED, "mail", f"{error}; check alerts.smtp")
+    else:
+        yield Finding(
+            Verdict.OK, "mail", f"{smtp.server} takes the sender and the recipients; nothing was sent"
+        )
 
 
 def check_identity(config: Config) -> Iterator[Finding]:

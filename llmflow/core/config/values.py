@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
+from email import headerregistry
 from email._header_value_parser import get_mailbox
 from email.errors import HeaderParseError
 from pathlib import Path
@@ -83,18 +84,22 @@ host_name = matching(r"[A-Za-z0-9.:-]{1,253}", 'a host name without scheme or pa
 url_path = matching(r"/[!-~]*", 'a path that starts with "/"')
 
 
-def email_address(value: object) -> str:
-    """With or without a name before it. Django reads it with the same parser when it sends."""
+def mailbox_of(written: str) -> headerregistry.Address:
+    """One address, with or without a name before it. Its domain is given in ASCII, as any relay takes it."""
     try:
-        mailbox, rest = get_mailbox(written := text(value))
-        mailbox.domain.encode("idna")
+        mailbox, rest = get_mailbox(written)
+        domain = mailbox.domain.encode("idna").decode()
     except (HeaderParseError, ValueError, IndexError, AttributeError):
         raise ValueError('must be an e-mail address, like "ops@lab.example"') from None
     if rest:
         raise ValueError('must be one e-mail address, like "ops@lab.example" or "Ops <ops@lab.example>"')
-    if not mailbox.local_part.isascii():
-        raise ValueError("must be ASCII before the @, or no mail can be sent with it")
-    return written
+    return headerregistry.Address(mailbox.display_name or "", mailbox.local_part, domain)
+
+
+def email_address(value: object) -> str:
+    if not mailbox_of(text(value)).username.isascii():
+        raise ValueError("must be ASCII before the @, or many relays would send no alert at all")
+    return text(value)
 
 
 def boolean(value: object) -> bool:

@@ -197,6 +197,38 @@ def test_the_key_lapses_after_90_days_with_one_notice_and_the_next_sign_in_resum
         assert not refusal_of(ada.key)
 
 
+@pytest.mark.parametrize("takes_utf8", [True, False])
+def test_a_notice_goes_to_an_address_in_any_script_and_a_refusal_holds_up_no_other(
+    ada, configure, provider, takes_utf8
+):
+    for name in ("zoë", "gone"):
+        (browser := Browser(provider)).sign_in(
+            sub=name, preferred_username=name, email=f"{name}@north.example", email_verified=True
+        )
+        new_key(browser)
+    received, port = [], free_port()
+
+    async def check(server, session, envelope, address, options):
+        envelope.rcpt_tos.append(address)
+        return "550 No such user" if address.startswith("gone") else "250 OK"
+
+    async def keep(server, session, envelope):
+        received.extend(envelope.rcpt_tos)
+        return "250 OK"
+
+    smtp = f'server = "127.0.0.1:{port}"\nfrom = "gw@north.example"\nto = ["ops@north.example"]'
+    configure(block(provider, LAB), f"alerts {{\nsmtp {{\n{smtp}\n}}\n}}")
+    handler = SimpleNamespace(handle_RCPT=check, handle_DATA=keep)
+    (relay := Controller(handler, "127.0.0.1", port, enable_SMTPUTF8=takes_utf8)).start()
+    try:
+        with days_later(77):
+            upkeep.give_notices()
+    finally:
+        relay.stop()
+    assert sorted(received) == ["ada@north.example", "zoë@north.example"][: 1 + takes_utf8]
+    assert AuditEntry.objects.filter(action="user.lapse_announced").count() == 3
+
+
 def test_a_stored_role_keeps_the_key_from_lapsing(ada, cast):
     roles.grant_role(OPERATOR, User.objects.get(name="ada"), "member", cast.nlp)
     with days_later(91):

@@ -16,7 +16,8 @@ from tests.support.processes import free_port
 
 
 class Relay:
-    def __init__(self, folder):
+    def __init__(self, folder, unknown=()):
+        self.unknown = unknown
         self.folder, self.received, self.passwords = folder, [], []
 
     async def handle_DATA(self, server, session, envelope):
@@ -26,6 +27,12 @@ class Relay:
     def log_in(self, server, session, envelope, mechanism, login):
         self.passwords.append(login.password)
         return AuthResult(success=True)
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address in self.unknown:
+            return "550 No such user"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
 
     def send(self, setting="", port=None, word="the-password", **options):
         port = port or free_port()
@@ -129,3 +136,16 @@ def test_a_garbled_goodbye_is_no_failure(tmp_path):
 
     (relay := GarblingRelay(tmp_path)).send()
     assert len(relay.received) == 1
+
+
+def test_a_refused_recipient_is_reported_and_the_others_get_the_message_once(tmp_path, caplog):
+    (relay := Relay(tmp_path, unknown=["a@lab.example"])).send()
+    assert len(relay.received) == 1
+    for report in (caplog.text, relay.findings[0]):
+        assert "refuses a@lab.example (550 No such user)" in report
+    assert relay.findings[0].startswith("FAILED")
+
+
+def test_a_message_that_nobody_may_get_is_not_sent(tmp_path):
+    with pytest.raises(mail.MailNotSent, match=r"refuses a@lab.example .*, b@lab.example"):
+        Relay(tmp_path, unknown=["a@lab.example", "b@lab.example"]).send()
