@@ -97,7 +97,10 @@ class TokenList(AdminView):
 
     @extend_schema(request=NewToken, responses={201: CreatedToken})
     def post(self, request: Request, name: str) -> Response:
-        token, secret = tokens.create_token(self.actor, _user(name), **self.read(NewToken))
+        user = _user(name)
+        if rights.may_manage_tokens(self.actor, user):
+            people.check_is_meant("user", user, name)
+        token, secret = tokens.create_token(self.actor, user, **self.read(NewToken))
         return shown_once({**TokenOutput(token).data, "token": secret})
 
 

@@ -16,6 +16,7 @@ from accounts.identity.authentication import SessionAuthentication
 from accounts.identity.models import Identity, LinkRequest
 from accounts.identity.subjects import MAX_SUBJECT_LENGTH
 from accounts.models import Key, User
+from accounts.services import people
 
 
 class BrowserView(AdminView):
@@ -74,6 +75,7 @@ class IdentityList(AdminView):
     def put(self, request: Request, name: str) -> Response:
         rights.require(rights.may_manage_users(self.actor), "link users")
         user = get_object_or_404(User.objects.named(name))
+        people.check_is_meant("user", user, name)
         return Response(IdentityOutput(linking.link(self.actor, user, **self.read(NewIdentity))).data)
 
     def delete(self, request: Request, name: str) -> Response:

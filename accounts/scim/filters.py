@@ -17,7 +17,7 @@ from accounts.scim.errors import invalid
 from accounts.scim.models import MAX_INDEXED_LENGTH, Membership, Resource, ResourceKind, Term
 from accounts.scim.schemas import ENTERPRISE, MODELS, parsing, short_path
 from accounts.scim.search_terms import comparable
-from llmflow.core.spelling import fold
+from llmflow.core.spelling import are_alike, fold
 
 Predicate: TypeAlias = Comparison | Present
 
@@ -113,6 +113,12 @@ class ResourceFilter(BaseFilter):
         if not (binding := self.bind(node)):
             return NOTHING
         path = short_path(binding.urn)
+        if (
+            path == NAMES[ResourceKind.USER]
+            and isinstance(node, Comparison)
+            and node.op == CompareOperator.eq
+        ):
+            return _user_named(binding, node)
         if column := "folded_name" if path == NAMES[self.kind] else COLUMNS.get(path):
             return _compare(column, binding, node)
         if path == "meta.resourcetype":
@@ -173,6 +179,16 @@ def _resolve(bound: ScimFilter[Any], node: Predicate) -> AttributeBinding | None
     if path.attr.lower() == "manager" and isinstance(node, Comparison):
         path = replace(path, sub_attr=path.sub_attr or "value")
     return resolve(path, strict=False) or resolve(replace(path, uri=path.uri or ENTERPRISE), strict=False)
+
+
+def _user_named(binding: AttributeBinding, node: Comparison) -> Q:
+    """Never a look-alike, since a directory takes whoever it finds for its own user and overwrites them."""
+    namesake = Resource.objects.filter(_compare("folded_name", binding, node), kind=ResourceKind.USER).first()
+    return (
+        Q(pk=namesake.pk)
+        if namesake and are_alike(namesake.document["userName"], str(node.value))
+        else NOTHING
+    )
 
 
 def _is_selective(binding: AttributeBinding, node: Predicate) -> bool:

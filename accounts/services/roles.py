@@ -10,7 +10,7 @@ from accounts.models import Organisation, RoleBinding, Team, User
 from accounts.roles import Role
 from accounts.services import cascade, people, suspension
 from accounts.services.base import check_active, conflict, locked_as
-from llmflow.core.spelling import fold
+from llmflow.core.spelling import are_alike, fold
 
 MANUAL = RoleBinding.Source.MANUAL
 
@@ -44,12 +44,12 @@ def grant_to_all(actor: Actor, names: Sequence[str], role: str, scope: Organisat
             raise ValidationError({"user": f"{disabled} is disabled."})
         people.check_names_are_proven("user", known)
         taken = {fold(user.name): user for user in known}
-        unknown = {}
+        unknown: dict[str, str] = {}
         for name in names:
             if namesake := taken.get(fold(name)):
                 people.check_is_meant("user", namesake, name)
-            else:
-                unknown[fold(name)] = name
+            elif not are_alike(first := unknown.setdefault(fold(name), name), name):
+                raise conflict("user", f"{first} and {name} count as one name here. Give only one of them.")
         created = people.create_users(actor, list(unknown.values())) if unknown else []
         columns = {"role": role, "source": MANUAL, **_columns(scope)}
         holders = set(RoleBinding.objects.filter(**columns).values_list("user", flat=True))

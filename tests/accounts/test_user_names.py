@@ -7,11 +7,13 @@ from urllib.parse import quote
 import orjson
 import pytest
 from django.core.exceptions import ValidationError
+from django.core.management import CommandError, call_command
 from django.db import IntegrityError, connection
 
 from accounts.identity.models import Identity
 from accounts.models import User
 from accounts.services import people, roles
+from llmflow.core import config
 from tests.accounts.identity.test_proof import NO_PROOF, admin_by_hand, push, verified
 from tests.accounts.identity.test_reused_names import browser, call, idp  # noqa: F401
 from tests.accounts.identity.test_sso import ROLES, block, reason
@@ -148,6 +150,26 @@ def test_whoever_chose_a_look_alike_gets_no_role_that_is_meant_for_another(
     with pytest.raises(ValidationError, match="is spelt"):
         roles.grant_to_all(OPERATOR, [meant], "member", cast.nlp)
     assert not person(chosen).bindings.exists()
+
+
+@pytest.mark.parametrize(("stored", "other"), LOOK_ALIKES, ids=ascii)
+def test_a_directory_that_looks_for_a_newcomer_is_not_given_a_look_alike_to_overwrite(idp, stored, other):
+    idp.user(stored)
+    assert idp.get("Users", filter=f'userName eq "{other}"').json()["totalResults"] == 0
+
+
+def test_nobody_is_let_into_the_account_of_a_look_alike(master, browser):
+    people.create_user(OPERATOR, "weiß")
+    subject = {"issuer": config.current().sso.issuer, "subject": "7"}
+    assert master.put("/admin/users/weiss/identities", subject).status_code == 409
+    assert master.post("/admin/users/weiss/tokens", {}).status_code == 409
+    with pytest.raises(CommandError, match="is spelt weiß"):
+        call_command("login_link", "weiss")
+
+
+def test_two_look_alikes_in_one_list_are_not_taken_for_one_newcomer(cast):
+    with pytest.raises(ValidationError, match="weiß and weiss"):
+        roles.grant_to_all(OPERATOR, ["weiß", "weiss"], "member", cast.nlp)
 
 
 def test_a_look_alike_does_not_restore_a_disabled_person(master):

@@ -7,7 +7,7 @@ from django.core.exceptions import ValidationError
 
 from accounts.models import User
 from accounts.models.user_names import JOINERS, RULE, is_user_name
-from llmflow.core.spelling import fold
+from llmflow.core.spelling import fold, lower_case
 
 MAX_NAMES = 500
 HEADINGS = {"name", "names", "user", "users", "username", "login", "email", "e-mail", "mail", "email address"}
@@ -20,7 +20,7 @@ _BULLET = re.compile(r"\A(?:[-*\u2022]|\d+[.)])\s+")
 
 
 def names_in(text: str) -> list[str]:
-    """The names in order, each once whatever its spelling. A `ValidationError` lists any invalid ones."""
+    """The names in order, each once whatever its case. A `ValidationError` lists any invalid ones."""
     # Copying from a page or a workbook brings byte-order marks and zero-width spaces along.
     visible = "".join(letter for letter in text if unicodedata.category(letter) != "Cf" or letter in JOINERS)
     visible = _STRAY_JOINER.sub("", visible)
@@ -31,7 +31,7 @@ def names_in(text: str) -> list[str]:
         del entries[0]
     names: dict[str, str] = {}
     for entry in entries:
-        names.setdefault(fold(entry), entry)
+        names.setdefault(lower_case(entry), entry)
     if not 0 < len(names) <= MAX_NAMES:
         raise ValidationError(f"Give from 1 to {MAX_NAMES} names at a time.")
     if wrong := [name for name in names.values() if not is_user_name(name)]:

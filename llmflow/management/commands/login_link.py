@@ -6,6 +6,7 @@ from django.core.management import CommandError, CommandParser
 from accounts.actor import Actor
 from accounts.identity import origins, session_store
 from accounts.models import User
+from accounts.services import people
 from llmflow.core import config
 from llmflow.management import base
 
@@ -24,6 +25,8 @@ class Command(base.Command):
         if options["user"] is not None and not (user := User.objects.named(options["user"]).first()):
             raise CommandError(f'there is no user "{options["user"]}"')
         try:
+            if user:
+                people.check_is_meant("user", user, options["user"])
             secret = session_store.create_login_link(Actor.operator(), user)
         except ValidationError as error:
             raise CommandError(" ".join(error.messages)) from None

@@ -37,7 +37,7 @@ def test_what_is_no_name_is_pointed_out(db, wrong):
 def test_names_in_any_script_are_read_whole_and_once(db):
     User.objects.create(name="Ada King")
     names = ["o'neil@example.org", "Émile", "NORTH\\kay", "علی\u200cپور", "अनिल", "ada king", "山田", "李"]
-    pasted = "\n".join(names[:-1]) + "\u3001李\nE\u0301MILE\n\u200do\u2019neil@example.org\u200c"
+    pasted = "\n".join(names[:-1]) + "\u3001李\nE\u0301MILE\n\u200dO'Neil@example.org\u200c"
     assert names_in(pasted) == names
 
 
@@ -45,3 +45,7 @@ def test_names_in_any_script_are_read_whole_and_once(db):
 def test_the_number_of_names_is_bounded(count):
     with pytest.raises(ValidationError, match="from 1 to"):
         names_in(",".join(f"member-{number}" for number in range(count)))
+
+
+def test_a_look_alike_is_not_dropped_as_a_repeat():
+    assert names_in("weiß\nweiss") == ["weiß", "weiss"]
