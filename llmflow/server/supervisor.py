@@ -16,7 +16,7 @@ from django.conf import settings
 from django.core.management import CommandError
 from prometheus_client import multiprocess
 
-from llmflow.core import config
+from llmflow.core import config, files
 from llmflow.server import accepted_config
 from llmflow.server.reload_signal import handle_reloads, postpone_reloads
 
@@ -31,7 +31,8 @@ READY = b"ready\n"
 
 def supervise(listener: socket.socket, workers: int, ready: Callable[[], object]) -> None:
     """Runs until SIGTERM or SIGINT, and then stops the workers. SIGHUP is passed on to them."""
-    with tempfile.TemporaryDirectory(prefix="llmflow-workers-") as folder:
+    # systemd-tmpfiles deletes old files from /tmp, but not from a folder that is locked.
+    with tempfile.TemporaryDirectory(prefix="llmflow-workers-") as folder, files.locked(Path(folder)):
         asyncio.run(Supervisor(listener, Path(folder), ready).run(workers))
 
 

@@ -6,12 +6,14 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 
 import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from llmflow.core import files
 from llmflow.server import supervisor as supervising
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
@@ -176,3 +178,15 @@ def test_a_sigterm_during_a_workers_spawn_stops_that_worker_too(run, monkeypatch
             assert running.exception() is None
 
     run(check())
+
+
+def test_what_the_workers_share_is_locked_against_the_cleaning_of_tmp(run, monkeypatch, tmp_path):
+    locked = []
+
+    async def look(supervisor, count):
+        locked.extend(map(files.is_locked, tmp_path.iterdir()))
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(supervising.Supervisor, "run", look)
+    supervising.supervise(None, 1, None)
+    assert locked == [True]
