@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 YEARS = range(1970, 9000)
-FORMS = "2026-10-01 (UTC) or 2026-10-01T08:00:00+02:00"
+FORMS = "a UTC date like 2026-10-01, or a time that ends in Z or its offset like 2026-10-01T08:00:00+02:00"
 
 # An unescaped + in a query string arrives as a space. Offsets stop at 14 hours, as real ones do;
 # PostgreSQL refuses much larger ones.

@@ -7,6 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import pytest
+from django.core.exceptions import ValidationError
+
 from budgets.reports.ranges import parse_range
 
 PAGE = Path(__file__).parents[2] / "docs/accounting.md"
@@ -26,3 +29,8 @@ def test_both_commands_cover_the_same_local_month_in_gpu_hours():
     ]
     assert list(parse_range(*re.findall(r"--(?:from|to) (\S+)", printed))) == local
     assert "-t hours --tres=gres/gpu" in printed
+
+
+def test_a_time_as_slurm_writes_it_is_told_to_add_its_offset():
+    with pytest.raises(ValidationError, match="ends in Z or its offset"):
+        parse_range("2026-10-01T00:00:00", "2026-11-01")
