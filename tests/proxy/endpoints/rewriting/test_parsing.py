@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -138,3 +139,46 @@ def test_an_integer_is_passed_on_digit_for_digit(number, rest):
     encoded = encode(parse(f'{{"a":{number}{rest}}}'.encode()))
     assert encoded.startswith(b'{"a":%d' % number)
     assert encode(decode(encoded)) == encoded
+
+
+STRINGS = [
+    '"a"',
+    '"é"',
+    r'"\u00e9"',
+    r'"\""',
+    r'"\u0022"',
+    r'"\\"',
+    r'"\\\""',
+    r'"\ud83d\ude00"',
+    '"😀"',
+    '"e+1,"',
+]
+NUMBERS = ["0", "-0", "0.1", "1e5", "1E+30", "1e-400", str(2**64 - 1), str(2**64), str(-(2**63) - 1)]
+
+
+def random_object(chance, depth=0):
+    def value():
+        if depth < 3 and chance.random() < 0.3:
+            return chance.choice(["{}", "[{}]"]).format(random_object(chance, depth + 1))
+        return chance.choice([*STRINGS, *NUMBERS, "null"])
+
+    pairs = (f"{chance.choice(STRINGS)}:{value()}" for _ in range(chance.randrange(4)))
+    return "{" + chance.choice([",", ", "]).join(pairs) + "}"
+
+
+def test_a_body_means_what_it_means_to_python_unless_a_key_is_repeated():
+    def without_repeats(pairs):
+        if len(dict(pairs)) < len(pairs):
+            raise KeyError
+        return dict(pairs)
+
+    chance = random.Random(0)
+    for text in (random_object(chance) for _ in range(3000)):
+        try:
+            meant = json.loads(text, object_pairs_hook=without_repeats)
+        except KeyError:
+            with pytest.raises(ApiError) as refused:
+                parse(text.encode())
+            assert "duplicate key" in refused.value.message
+        else:
+            assert repr(json.loads(encode(parse(text.encode())))) == repr(meant), text
