@@ -52,7 +52,10 @@ def vault_reference(value: object) -> VaultReference:
 def file_reference(value: object) -> FileReference:
     if values.text(value).startswith("vault:"):
         raise ValueError("must name a file")
-    return FileReference(values.path(values.text(value).removeprefix("file:")))
+    # Taken for a path, an address would be quoted with its password when no such file is found.
+    if re.search(r"://|password *=", path := values.text(value).removeprefix("file:")):
+        raise ValueError("must name a file; put the address in one, so that its password stays out of this")
+    return FileReference(values.path(path))
 
 
 def secret(value: object) -> SecretReference:

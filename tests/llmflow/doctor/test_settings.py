@@ -8,7 +8,7 @@ import pytest
 from budgets.services import set_budget
 from llmflow.core import config
 from llmflow.core.config.secret_checks import secret_problems
-from llmflow.doctor.dependencies import check_database
+from llmflow.doctor.dependencies import check_database, check_vault
 from llmflow.doctor.listening import check_listen
 from proxy.declared.apply import apply
 from tests.support.accounts import OPERATOR
@@ -33,6 +33,21 @@ def test_a_secret_is_not_sought_in_a_vault_whose_block_is_wrong(tmp_path, block)
     path = write_config(tmp_path, f'vault {{\n{block}\n}}\nmetrics_token_file = "vault:secret/app#token"')
     with pytest.raises(config.ConfigError, match="the vault block is wrong"):
         config.load(path, secret_problems)
+
+
+def test_a_mistyped_vault_is_not_blamed_on_the_tokens_policy(configure):
+    found = report(
+        check_vault, configure('vault {\naddress = "https://a..example"\ntoken_file = "engine.key"\n}')
+    )
+    assert ("malformed" in found, "policy" in found) == (True, False)
+
+
+@pytest.mark.parametrize("address", ["postgres://u:hidden@db.example/x", "host=db.example password=hidden"])
+def test_an_address_in_place_of_its_file_is_not_repeated(tmp_path, address):
+    path = write_config(tmp_path, f'store {{\nkind = "postgres"\ndsn_file = "{address}"\n}}')
+    with pytest.raises(config.ConfigError, match="must name a file") as refused:
+        config.load(path, secret_problems)
+    assert "hidden" not in str(refused.value)
 
 
 @pytest.mark.parametrize("name", ["x" * 300, "master.key/data", "loop"], ids=["long", "in a file", "loop"])
