@@ -12,7 +12,7 @@ import orjson
 
 from accounts.identity.verification import SigningKey, signing_keys
 from llmflow.core.config import values
-from llmflow.core.outbound import NoAnswer, fetch
+from llmflow.core.outbound import Misconfigured, NoAnswer, fetch
 
 logger = logging.getLogger(__name__)
 
@@ -128,9 +128,10 @@ def body_of(method: str, url: str, headers: dict[str, str], form: Any = None) ->
     """Returns the body of a 200 response, or raises `ProviderError`."""
     try:
         status, body = fetch(method, url, headers, data=form)
+    except Misconfigured as error:
+        raise SetupFault(str(error)) from None
     except NoAnswer as error:
-        is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
-        raise (SetupFault if is_untrusted else ProviderError)(str(error)) from None
+        raise ProviderError(str(error)) from None
     if status == 200:
         return body
     code = (json_object(body) or {}).get("error", "")

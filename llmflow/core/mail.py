@@ -62,7 +62,7 @@ def try_relay(smtp: Smtp, config: Config) -> None:
 @contextlib.contextmanager
 def _connected(smtp: Smtp, config: Config) -> Iterator[smtplib.SMTP]:
     is_implicit = smtp.tls == "implicit" or (smtp.tls == "auto" and smtp.server.port == IMPLICIT_TLS_PORT)
-    relay = None
+    relay: smtplib.SMTP | None = None
     try:
         trust = _trust(smtp)
         if is_implicit:

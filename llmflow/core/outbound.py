@@ -16,10 +16,9 @@ MAX_ANSWER_BYTES = 1024 * 1024
 class NoAnswer(Exception):
     """The message never quotes the server, whose answer could hold a secret."""
 
-    def __init__(self, message: str, *, may_pass: bool = False) -> None:
-        super().__init__(message)
-        # Whether another try could end otherwise.
-        self.may_pass = may_pass
+
+class Misconfigured(NoAnswer):
+    """The address is malformed, or its certificate is not trusted, so trying again will not help."""
 
 
 @cache
@@ -60,10 +59,12 @@ def fetch(
         ):
             return response.status_code, _read(response)
     except httpx.ConnectError as error:
-        raise NoAnswer(f"cannot reach {url}: {error}", may_pass="CERTIFICATE" not in str(error)) from None
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        may_pass = isinstance(error, httpx.TransportError)
-        raise NoAnswer(f"no answer from {url}: {type(error).__name__}", may_pass=may_pass) from None
+        kind = Misconfigured if "CERTIFICATE_VERIFY_FAILED" in str(error) else NoAnswer
+        raise kind(f"cannot reach {url}: {error}") from None
+    except (httpx.InvalidURL, UnicodeError):
+        raise Misconfigured(f"cannot call {url}: its host or a header is malformed") from None
+    except httpx.HTTPError as error:
+        raise NoAnswer(f"no answer from {url}: {type(error).__name__}") from None
 
 
 def _read(response: httpx.Response) -> bytes:

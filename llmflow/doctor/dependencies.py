@@ -41,8 +41,7 @@ def check_vault(config: Config) -> Iterator[Finding]:
     try:
         lifetime = vault.look_up_token(config.vault, read_token(config.vault.token_file, config))
     except (vault.VaultError, SecretError) as error:
-        message = f"the token cannot be renewed: {error}; it needs the policy `default`"
-        yield Finding(Verdict.WARNING, "vault", message)
+        yield Finding(Verdict.WARNING, "vault", f"the token cannot be renewed: {error}")
         return
     left = f"the token has {timedelta(seconds=lifetime.seconds_left)} left"
     if not lifetime.seconds_left:

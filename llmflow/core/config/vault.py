@@ -1,17 +1,16 @@
 """The API of Vault and OpenBao: one field of KV v2 read or written, and the token's own lifetime."""
 
 import time
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from llmflow.core.config.schema.dependencies import Vault
 from llmflow.core.config.secret_references import VaultReference
-from llmflow.core.outbound import TIMEOUT_SECONDS, NoAnswer, call_json, trust_in
+from llmflow.core.outbound import TIMEOUT_SECONDS, Misconfigured, NoAnswer, call_json, trust_in
 
 # The pauses between tries. No further try begins once a call has taken as long as one timeout.
 PAUSE_SECONDS = (0.25, 0.75, 2.0)
 # 412 comes from a standby that lags behind the active node.
-_PASSING = {412, 429, 500, 502, 503, 504}
+_WORTH_RETRYING = {412, 429, 500, 502, 503, 504}
 _REFUSALS = {
     403: "Vault refused the token; check its policy and its expiry",
     429: "Vault is limiting the rate of requests",
@@ -62,7 +61,9 @@ def write_field(vault: Vault, token: str, reference: VaultReference, value: str)
 
 
 def look_up_token(vault: Vault, token: str) -> Lifetime:
-    status, answer = _call(vault, token, "GET", "auth/token/lookup-self", pauses=())
+    status, answer = _call(vault, token, "GET", "auth/token/lookup-self", retries=False)
+    if status == 403 and _is_vaults_refusal(answer):
+        raise VaultError("Vault refused the token; it has expired, or lacks the policy `default`")
     seconds, found = _require(status, answer, "data", "ttl"), answer["data"]
     is_periodic = bool(found.get("period")) and not found.get("explicit_max_ttl")
     return Lifetime(int(seconds), bool(found.get("renewable")), is_periodic)
@@ -70,7 +71,7 @@ def look_up_token(vault: Vault, token: str) -> Lifetime:
 
 def renew_token(vault: Vault, token: str) -> int:
     """Returns the seconds that it has left."""
-    status, answer = _call(vault, token, "POST", "auth/token/renew-self", pauses=(), json={})
+    status, answer = _call(vault, token, "POST", "auth/token/renew-self", retries=False, json={})
     return int(_require(status, answer, "auth", "lease_duration"))
 
 
@@ -108,7 +109,7 @@ def _find_mount(vault: Vault, token: str, secret: VaultReference) -> _Place | No
 
 
 def _call(
-    vault: Vault, token: str, method: str, route: str, pauses: Iterable[float] | None = None, **request: Any
+    vault: Vault, token: str, method: str, route: str, *, retries: bool = True, **request: Any
 ) -> tuple[int, Any]:
     url = f"{vault.address.rstrip('/').removesuffix('/v1')}/v1/{route}"
     # A Vault Proxy may be set to require the second.
@@ -121,17 +122,17 @@ def _call(
         trust = trust_in(vault.ca_file)
     except ValueError as error:
         raise VaultError(str(error)) from None
-    pauses, deadline = list(PAUSE_SECONDS if pauses is None else pauses), time.monotonic() + TIMEOUT_SECONDS
+    pauses, deadline = list(PAUSE_SECONDS if retries else ()), time.monotonic() + TIMEOUT_SECONDS
     while True:
         try:
             status, answer = call_json(method, url, headers, trust, **request)
-            if status not in _PASSING:
+            if status not in _WORTH_RETRYING:
                 return status, answer
             failure = _refusal(status)
+        except Misconfigured as error:
+            raise VaultError(str(error)) from None
         except NoAnswer as error:
             failure = VaultError(str(error))
-            if not error.may_pass:
-                raise failure from None
         if not pauses or time.monotonic() > deadline:
             raise failure
         time.sleep(pauses.pop(0))

@@ -148,7 +148,7 @@ async def test_a_short_token_is_renewed_sooner_and_a_refused_one_is_logged_once(
         ({"period": "1h"}, "ok", "keeps renewing"),
         ({}, "warning", "only up to its maximum"),
         ({"ttl": "60h", "renewable": False}, "warning", "has 2 days, "),
-        ({"policies": ["none"], "no_default_policy": True}, "warning", "needs the policy"),
+        ({"policies": ["none"], "no_default_policy": True}, "warning", "lacks the policy"),
     ],
 )
 def test_doctor_says_how_long_the_token_lasts(vault, root, configure, terms, verdict, said):
