@@ -10,7 +10,7 @@ from typing import Any
 from accounts import auth_failures, credentials
 from accounts.callers import Caller, find_caller
 from accounts.changes import Change, changed
-from accounts.identity.provider import ProviderError
+from accounts.identity.provider import ProviderError, SetupFault
 from llmflow.core.addresses import IPAddress
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
@@ -78,9 +78,12 @@ class Authenticator:
     async def authenticate(self, secret: str, client: IPAddress | None) -> Caller:
         try:
             caller = await self._identify(secret, client)
-        except ProviderError:
-            # Not the client's failure: counting it would let a provider's outage block a network's keys.
+        except SetupFault:
+            # Neither this nor an outage is the client's failure, so neither counts against its network.
             raise _refusal() from None
+        except ProviderError:
+            reason = "The identity provider is down, so this token cannot be checked."
+            raise unavailable("identity_provider_unavailable", reason) from None
         if caller is None or caller.valid_until <= time.time():
             if wait := auth_failures.limit.count(client, secret):
                 message = "Too many failed authentications from your network. Check your key, then wait."

@@ -224,7 +224,7 @@ async def test_a_new_key_is_learnt_and_a_withdrawn_one_forgotten(start, provider
 async def test_a_provider_that_is_down_at_start_up_stops_only_tokens(start, provider, clock):
     provider.down = {"discovery"}
     gateway = await start(top="auth_failures_per_minute = 2")
-    assert [await status(gateway, provider.token()) for _ in range(4)] == [401] * 4
+    assert [await status(gateway, provider.token()) for _ in range(4)] == [503] * 4
     assert await status(gateway, gateway.key) == 200
     assert provider.calls["discovery"] == 1
     provider.down = set()
@@ -242,7 +242,7 @@ async def test_known_keys_outlast_an_outage_by_a_day_and_failed_fetches_are_thro
     assert provider.calls == {"jwks": 2}
     assert await status(gateway, provider.token()) == 200
     clock.advance(MAX_KEY_AGE_SECONDS)
-    assert await status(gateway, provider.token()) == 401
+    assert await status(gateway, provider.token()) == 503
 
 
 async def test_bad_tokens_count_against_their_network(start, provider):
