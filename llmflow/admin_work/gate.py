@@ -19,7 +19,7 @@ from llmflow.core.request_ids import new_request_id
 from llmflow.middleware import MONITORING_PATHS, SCIM_PREFIX
 from proxy.http import whole_body
 from proxy.http.request import Message, Receive, Scope, Send
-from proxy.limits.memory import Claim, Stage
+from proxy.limits.memory import Allotment, Stage
 
 Application = Callable[[Scope, Receive, Send], Awaitable[None]]
 
@@ -51,10 +51,10 @@ async def _run_in_turn(
     scope: Scope,
     receive: Receive,
     send: Send,
-    claim: Claim,
+    allotment: Allotment,
 ) -> None:
     with chosen.open(party) as work, contextlib.suppress(ReaderLeft):
-        await _Exchange(scope, receive, send, work, await receive(), claim).run(django)
+        await _Exchange(scope, receive, send, work, await receive(), allotment).run(django)
 
 
 @contextlib.asynccontextmanager
@@ -70,10 +70,10 @@ class _Exchange:
     """One request's messages, between the server and Django."""
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, work: Work, body: Message, claim: Claim
+        self, scope: Scope, receive: Receive, send: Send, work: Work, body: Message, allotment: Allotment
     ) -> None:
         self._scope, self._send, self._work = scope, send, work
-        self._claim, self._give_way = claim, claim.give_way
+        self._allotment, self._give_way = allotment, allotment.give_way
         self._unread = [body]
         self._disconnect = asyncio.ensure_future(receive())
         # A change is finished even if nobody waits for its answer.
@@ -88,7 +88,7 @@ class _Exchange:
                 return
             waiting.result()
             # Until it answers: a change that is being made must not be reported as refused.
-            self._claim.give_way = None
+            self._allotment.give_way = None
             async with ThreadSensitiveContext():
                 try:
                     await sync_to_async(self._reader.attach)()
@@ -112,7 +112,7 @@ class _Exchange:
     async def _send_for_django(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._is_event_stream = any(v.startswith(b"text/event-stream") for _, v in message["headers"])
-            self._claim.give_way, self._claim.stage = self._give_way, Stage.ANSWERED
+            self._allotment.give_way, self._allotment.stage = self._give_way, Stage.ANSWERED
             # Django would keep the connection until the answer has been read.
             await sync_to_async(connections.close_all)()
         self._work.pause()

@@ -20,7 +20,7 @@ from llmflow.server.request import HttpRequest
 from llmflow.server.websocket import WebSocket
 from proxy.errors import ApiError, invalid, shutting_down
 from proxy.limits import memory
-from proxy.limits.memory import Claim, Holder, Stage
+from proxy.limits.memory import Allotment, Holder, Stage
 
 # Twisted is slow on short lines and chunks. So it gets slices, and after so many others get a turn.
 SLICE_BYTES = 4096
@@ -63,8 +63,8 @@ class ClientConnection(HTTPChannel):
         super().connectionMade()
         self.connections.members.add(self)
         self._peer = memory.holder_at(client_address(self.transport.getPeer().host, {}, ()))
-        self._place = Claim(self.connections.account, self._peer, self.drop)
-        self._buffers = Claim(memory.account, self._peer, self._give_way)
+        self._place = Allotment(self.connections.account, self._peer, self.drop)
+        self._buffers = Allotment(memory.account, self._peer, self._give_way)
         self.transport.on_buffering = self._count_buffers
         try:
             self._place.resize(1)

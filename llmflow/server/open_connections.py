@@ -27,7 +27,7 @@ class Member(Protocol):
 class OpenConnections:
     def __init__(self) -> None:
         self.members: set[Member] = set()
-        # Each connection claims 1.
+        # Each connection counts as 1.
         self.account = Account("limits.max_connections", _most_connections, _too_many)
         self.tasks: set[asyncio.Task[None]] = set()
         self.draining = False

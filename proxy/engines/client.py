@@ -103,7 +103,7 @@ class EngineClient:
             "content-type": "application/json",
             "x-request-id": request_id or f"probe_{new_request_id()}",
         }
-        method, sent = ("GET", b"") if body is None else ("POST", orjson.dumps(body))
+        method, sent = ("GET", b"") if body is None else ("POST", trimmed(orjson.dumps(body)))
         with contextlib.closing(await self.send(method, path, headers, sent)) as response:
             await response.pass_body_to(append)
         return response.status_code, bytes(page)
@@ -182,3 +182,8 @@ class UpstreamClient:
 
 def _credentials(key: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def trimmed(text: bytes) -> bytes:
+    """What orjson writes keeps the room that it was written in, up to sixteen times its length."""
+    return bytes(memoryview(text))

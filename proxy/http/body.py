@@ -6,7 +6,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 from proxy.errors import ApiError, body_too_large, invalid
-from proxy.limits.memory import Claim
+from proxy.limits.memory import Allotment
 
 _PACKED = ("gzip", "x-gzip", "deflate")
 # Tells gzip's header from that of deflate.
@@ -21,7 +21,7 @@ _thread = ThreadPoolExecutor(1, thread_name_prefix="unpack")
 
 
 class ArrivingBody:
-    def __init__(self, declared_length: str, encoding: str, limit: int, claim: Claim) -> None:
+    def __init__(self, declared_length: str, encoding: str, limit: int, allotment: Allotment) -> None:
         """Refuses what the headers already rule out, so that the client need not send it."""
         if declared_length.isdecimal() and float(declared_length) > limit:
             raise body_too_large(limit)
@@ -30,7 +30,7 @@ class ArrivingBody:
             message = f"Content-Encoding {encoding[:40]!r} is not supported. Send the body plain, or as gzip."
             raise ApiError(415, "unsupported_encoding", message, quotes_request=True)
         self._unpacker = zlib.decompressobj(_EITHER_HEADER) if self._encoding in _PACKED else None
-        self._limit, self._claim = limit, claim
+        self._limit, self._allotment = limit, allotment
         self._content, self._received_bytes, self._members = io.BytesIO(), 0, 1
 
     async def add(self, piece: bytes) -> None:
@@ -60,7 +60,7 @@ class ArrivingBody:
         size = self._content.tell() + len(data)
         if max(size, self._received_bytes) > self._limit:
             raise body_too_large(self._limit)
-        self._claim.resize(size + besides)
+        self._allotment.resize(size + besides)
         self._content.write(data)
 
     def _damaged(self) -> ApiError:

@@ -73,7 +73,7 @@ class AsgiRequest:
             self._arrival.count_against(self.holder)
 
     async def read_body(self, max_bytes: int | None = None) -> bytes:
-        """The body is in the account of memory while it arrives. After that, whoever keeps it claims it."""
+        """The body is in the account of memory while it arrives. After that, whoever keeps it counts it."""
         limits, encoding = self.config.limits, self.header(b"content-encoding")
         max_bytes = max_bytes or limits.max_body_bytes
         if self._arrival and self._arrival.body_has_arrived and not encoding:
@@ -83,9 +83,9 @@ class AsgiRequest:
             return whole
         with (
             Interruptible() as block,
-            memory.Claim(memory.account, self.holder, block.interrupt_soon) as claim,
+            memory.Allotment(memory.account, self.holder, block.interrupt_soon) as allotment,
         ):
-            body = ArrivingBody(self.header(b"content-length"), encoding, max_bytes, claim)
+            body = ArrivingBody(self.header(b"content-length"), encoding, max_bytes, allotment)
             try:
                 async with asyncio.timeout(limits.read_timeout):
                     has_more = True

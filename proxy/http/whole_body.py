@@ -12,8 +12,8 @@ from proxy.http.request import AsgiRequest, Receive, Scope, Send
 from proxy.limits import memory
 from proxy.pipeline.interrupts import Interruptible, without_frames
 
-# The claim holds the body. Once the application has begun to answer, it sets the claim's stage to say so.
-Application = Callable[[Scope, Receive, Send, memory.Claim], Awaitable[None]]
+# The allotment holds the body. The application sets its stage to `ANSWERED` as it begins to answer.
+Application = Callable[[Scope, Receive, Send, memory.Allotment], Awaitable[None]]
 
 # Django keeps a body both as a file in memory and as bytes.
 COPIES = 2
@@ -29,24 +29,26 @@ async def serve(
     application: Application, scope: Scope, receive: Receive, send: Send, *, is_stranger: bool
 ) -> None:
     request = AsgiRequest(scope, receive, config.current())
-    claim = memory.Claim(memory.account, request.holder)
+    allotment = memory.Allotment(memory.account, request.holder)
     try:
-        with Interruptible() as block, claim:
-            claim.give_way, claim.stage = block.interrupt_soon, memory.Stage.WAITING
-            await application(*await _with_body(request, scope, receive, claim, is_stranger), send, claim)
+        with Interruptible() as block, allotment:
+            allotment.give_way, allotment.stage = block.interrupt_soon, memory.Stage.WAITING
+            await application(
+                *await _with_body(request, scope, receive, allotment, is_stranger), send, allotment
+            )
     except ClientGone:
         pass
     except ApiError as error:
-        if claim.stage is not memory.Stage.ANSWERED:
+        if allotment.stage is not memory.Stage.ANSWERED:
             await routing.refuse(scope, receive, send, without_frames(error))
 
 
 async def _with_body(
-    request: AsgiRequest, scope: Scope, receive: Receive, claim: memory.Claim, is_stranger: bool
+    request: AsgiRequest, scope: Scope, receive: Receive, allotment: memory.Allotment, is_stranger: bool
 ) -> tuple[Scope, Receive]:
     """The same request, with its body as one message that is handed over once and not kept."""
     body = await _read(request, is_stranger)
-    claim.resize(COPIES * len(body or b""))
+    allotment.resize(COPIES * len(body or b""))
     # What is left of an unread body must not be taken for the client's leaving.
     then: Callable[[], Awaitable[Any]] = asyncio.Event().wait if body is None else receive
     body = _UNREAD if body is None else body

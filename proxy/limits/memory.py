@@ -19,21 +19,21 @@ from proxy.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
-# Who a claim counts against, widest first: an organisation, team, person and key, or `KEYLESS` and a network.
+# Whose an allotment is, widest first: an organisation, team, person and key, or `KEYLESS` and a network.
 Holder = tuple[str, ...]
 GiveWay = Callable[[ApiError], object]
 
 KEYLESS = ""
 # Anyone can come without a key, so all who do are ranked as one organisation that holds this many times more.
 KEYLESS_WEIGHT = 8
-# Choosing who gives way reads every claim. So this part of the bound is freed too, if that loses no work.
+# Choosing who gives way reads every allotment. So this part is freed too, short of anything that runs.
 SPARE_PART = 1 / 32
 REPORT_SECONDS = 10
 REPORTED_HOLDERS = 5
 
 
 class Stage(IntEnum):
-    """A holder's claims give way in this order, which loses least."""
+    """A holder's allotments give way in this order, which loses least."""
 
     ARRIVING = 0
     WAITING = 1
@@ -54,14 +54,14 @@ def holder_at(address: IPAddress | None) -> Holder:
     return KEYLESS, str(address or "an unknown address")
 
 
-class Claim:
+class Allotment:
     """What one request or connection holds. Leaving the block gives it back."""
 
     __slots__ = ("_account", "give_way", "holder", "size", "stage")
 
     def __init__(self, account: "Account", holder: Holder, give_way: GiveWay | None = None) -> None:
         self._account, self.holder, self.size, self.stage = account, holder, 0, Stage.ARRIVING
-        # Has to free what is held. Without it, the claim can only be refused more.
+        # Has to free what is held. Without it, the allotment can only be refused more.
         self.give_way = give_way
 
     def __enter__(self) -> Self:
@@ -71,7 +71,7 @@ class Claim:
         self.close()
 
     def resize(self, size: int) -> None:
-        """Makes others give way if need be. Raises the refusal if it is this claim's own turn to."""
+        """Makes others give way if need be. Raises the refusal if it is this allotment's own turn to."""
         if size != self.size:
             grows = size > self.size
             self._account.enter(self, size)
@@ -105,45 +105,47 @@ class Account:
         self._setting, self._bound, self._refusal, self._key_part = setting, bound, refusal, key_part
         self.used = 0
         # Those that hold anything, oldest first.
-        self._claims: dict[Claim, None] = {}
+        self._allotments: dict[Allotment, None] = {}
         self._used_by_key: dict[str, int] = {}
         self._gave_way: Counter[Holder] = Counter()
         self._clock, self._reported_at = clock, -math.inf
 
-    def enter(self, claim: Claim, size: int) -> None:
-        if not (change := size - claim.size):
+    def enter(self, allotment: Allotment, size: int) -> None:
+        if not (change := size - allotment.size):
             return
-        claim.size, key = size, _key_of(claim)
+        allotment.size, key = size, _key_of(allotment)
         self.used += change
         if used_by_key := self._used_by_key.get(key, 0) + change:
             self._used_by_key[key] = used_by_key
         else:
             del self._used_by_key[key]
         if size:
-            self._claims[claim] = None
+            self._allotments[allotment] = None
         else:
-            del self._claims[claim]
+            del self._allotments[allotment]
 
-    def make_room(self, grown: Claim) -> None:
+    def make_room(self, grown: Allotment) -> None:
         bound, key = self._bound(), _key_of(grown)
         if self._used_by_key[key] > (part := bound * self._key_part):
-            self._free([claim for claim in self._claims if _key_of(claim) == key], part, grown)
+            self._free(
+                [allotment for allotment in self._allotments if _key_of(allotment) == key], part, grown
+            )
         if self.used > bound:
-            self._free(list(self._claims), bound, grown)
+            self._free(list(self._allotments), bound, grown)
         if not grown.size:
             raise self._refusal()
 
-    def _free(self, claims: list[Claim], bound: float, grown: Claim) -> None:
-        room = bound - sum(claim.size for claim in claims)
-        for claim in _in_turn(claims):
-            if room >= 0 and (room >= bound * SPARE_PART or claim.stage >= Stage.RUNNING):
+    def _free(self, allotments: list[Allotment], bound: float, grown: Allotment) -> None:
+        room = bound - sum(allotment.size for allotment in allotments)
+        for allotment in _in_turn(allotments):
+            if room >= 0 and (room >= bound * SPARE_PART or allotment.stage >= Stage.RUNNING):
                 return
-            if claim is grown or claim.give_way:
-                room += claim.size
-                self.enter(claim, 0)
-                self._gave_way[claim.holder] += 1
-            if claim is not grown and claim.give_way:
-                claim.give_way(self._refusal())
+            if allotment is grown or allotment.give_way:
+                room += allotment.size
+                self.enter(allotment, 0)
+                self._gave_way[allotment.holder] += 1
+            if allotment is not grown and allotment.give_way:
+                allotment.give_way(self._refusal())
 
     async def report(self) -> None:
         """Logs who has given way, in one line for however many."""
@@ -155,29 +157,29 @@ class Account:
         self._gave_way, self._reported_at = Counter(), self._clock()
 
 
-def _key_of(claim: Claim) -> str:
+def _key_of(allotment: Allotment) -> str:
     """`KEYLESS` for all who have none, since they share one key's part."""
-    return claim.holder[0] and claim.holder[-1]
+    return allotment.holder[0] and allotment.holder[-1]
 
 
-def _in_turn(claims: Sequence[Claim], level: int = 0) -> Iterator[Claim]:
+def _in_turn(allotments: Sequence[Allotment], level: int = 0) -> Iterator[Allotment]:
     """The order of giving way. At each level, the next is from whoever would then still hold most.
 
-    Few are usually needed, so a holder's claims are ranked only once its turn has come.
+    Few are usually needed, so a holder's allotments are ranked only once its turn has come.
     """
-    if level == len(claims[0].holder):
+    if level == len(allotments[0].holder):
         # Of equals, the one that has been arriving longest goes first, and after that stage the newest.
-        arriving = [claim for claim in claims if claim.stage is Stage.ARRIVING]
-        others = [claim for claim in reversed(claims) if claim.stage is not Stage.ARRIVING]
-        yield from sorted(arriving + others, key=lambda claim: (claim.stage, -claim.size))
+        arriving = [allotment for allotment in allotments if allotment.stage is Stage.ARRIVING]
+        others = [allotment for allotment in reversed(allotments) if allotment.stage is not Stage.ARRIVING]
+        yield from sorted(arriving + others, key=lambda allotment: (allotment.stage, -allotment.size))
         return
     groups = defaultdict(list)
-    for claim in claims:
-        groups[claim.holder[level]].append(claim)
+    for allotment in allotments:
+        groups[allotment.holder[level]].append(allotment)
     largest_first = []
     for place, (name, group) in enumerate(groups.items()):
         weight = KEYLESS_WEIGHT if name == KEYLESS and not level else 1
-        held = sum(claim.size for claim in group)
+        held = sum(allotment.size for allotment in group)
         largest_first.append((-held * weight, place, weight, _in_turn(group, level + 1)))
     heapq.heapify(largest_first)
     while largest_first:

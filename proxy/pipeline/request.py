@@ -24,18 +24,20 @@ class Request:
     # Where it came from, for the caller's allowlists.
     client: IPAddress | None = None
     # For its body and its answer. The pipeline says whose it is, and gives it back.
-    claim: memory.Claim = field(default_factory=lambda: memory.Claim(memory.account, memory.holder_at(None)))
+    allotment: memory.Allotment = field(
+        default_factory=lambda: memory.Allotment(memory.account, memory.holder_at(None))
+    )
     _body_bytes: int = 0
 
     def hold_body(self, size: int) -> None:
         """Like `hold_answer`, this raises a refusal if the account of memory has no room."""
-        self._body_bytes, self.claim.stage = size, memory.Stage.WAITING
-        self.claim.resize(size)
+        self._body_bytes, self.allotment.stage = size, memory.Stage.WAITING
+        self.allotment.resize(size)
 
     def hold_answer(self, size: int, stage: memory.Stage = memory.Stage.RUNNING) -> None:
         """Takes the size of all that is now kept of the answer, which is 0 as an attempt begins."""
-        self.claim.stage = stage
-        self.claim.resize(self._body_bytes + size)
+        self.allotment.stage = stage
+        self.allotment.resize(self._body_bytes + size)
 
 
 class Sink(Protocol):

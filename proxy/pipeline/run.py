@@ -11,6 +11,7 @@ from proxy.endpoints import heavy_json
 from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.prepare import prepare
+from proxy.engines.client import trimmed
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
 from proxy.limits import memory
 from proxy.pipeline.attempts import Attempts
@@ -25,7 +26,7 @@ from proxy.pipeline.top_ups import keep_covered
 logger = logging.getLogger(__name__)
 
 # A longer answer may have to wait for its client, and counts against `max_inflight` meanwhile.
-SENT_AT_ONCE_BYTES = 64 * 1024
+SENT_AT_ONCE_BYTES = 256 * 1024
 
 
 class Pipeline:
@@ -36,14 +37,14 @@ class Pipeline:
         """However the request ends, it leaves one record, and the sink gets its answer or its error."""
         async with self.reporting_errors(request.id, sink) as report:
             try:
-                with request.claim as claim:
-                    claim.move_to(memory.holder_of(caller))
+                with request.allotment as allotment:
+                    allotment.move_to(memory.holder_of(caller))
                     last, streamed = await self._answer(caller, request, sink, report)
                     report.stream_format = None
                     # The record is written by now, so a crash cannot leave a whole answer unbilled.
                     with Interruptible() as sending:
-                        claim.give_way = sending.interrupt_soon
-                        claim.resize(len(last))
+                        allotment.give_way = sending.interrupt_soon
+                        allotment.resize(len(last))
                         if len(last) <= SENT_AT_ONCE_BYTES:
                             await sink.finish(last, streamed=streamed)
                         else:
@@ -61,7 +62,7 @@ class Pipeline:
         changes_seen = parts.open_requests.changes.count
         async with RunningRequest(parts, caller, request, sink) as running:
             with Interruptible() as block:
-                request.claim.give_way = block.interrupt_soon
+                request.allotment.give_way = block.interrupt_soon
                 running.refuse_early()
                 await running.admit(await self._prepare(caller, request, running))
                 report.stream_format = running.meter.stream_format
@@ -73,10 +74,10 @@ class Pipeline:
                 ):
                     sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
                     keep_covered(running, stream, block.interrupt_soon)
-                    last = _trimmed(await Attempts(running, ticket, stream).run())
+                    last = trimmed(await Attempts(running, ticket, stream).run())
                 request.hold_answer(len(last), memory.Stage.ANSWERED)
                 # Nothing may interrupt the writing of the record.
-                request.claim.give_way = None
+                request.allotment.give_way = None
         return last, running.prepared.work.stream
 
     async def _prepare(self, caller: Caller, request: Request, running: RunningRequest) -> PreparedRequest:
@@ -95,7 +96,7 @@ class Pipeline:
             request.url_model,
         )
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
-        prepared.body = _trimmed(prepared.body)
+        prepared.body = trimmed(prepared.body)
         request.hold_body(len(prepared.body))
         return prepared
 
@@ -134,11 +135,6 @@ class _ErrorReport:
             await self._sink.finish(events, streamed=True)
         else:
             await self._sink.fail(error)
-
-
-def _trimmed(text: bytes) -> bytes:
-    """What orjson writes keeps the room that it was written in, up to sixteen times its length."""
-    return bytes(memoryview(text))
 
 
 def _time_limit(block: Interruptible, seconds: float | None) -> contextlib.AbstractContextManager[object]:

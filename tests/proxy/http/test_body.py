@@ -19,11 +19,11 @@ TEXT = random.Random(1).randbytes(1000) * (LIMIT // 1000)
 
 
 async def gather(encoding, sent, piece_bytes=1 << 30):
-    with memory.Claim(memory.account, memory.holder_at(None)) as claim:
-        body = ArrivingBody("", encoding, LIMIT, claim)
+    with memory.Allotment(memory.account, memory.holder_at(None)) as allotment:
+        body = ArrivingBody("", encoding, LIMIT, allotment)
         for start in range(0, len(sent), piece_bytes):
             await body.add(sent[start : start + piece_bytes])
-        assert claim.size >= len(body.whole())
+        assert allotment.size >= len(body.whole())
         return body.whole()
 
 

@@ -3,7 +3,7 @@ import ipaddress
 import pytest
 
 from proxy.errors import ApiError
-from proxy.limits.memory import KEYLESS_WEIGHT, REPORT_SECONDS, Account, Claim, Stage, holder_at
+from proxy.limits.memory import KEYLESS_WEIGHT, REPORT_SECONDS, Account, Allotment, Stage, holder_at
 
 ANN, ANNS_OTHER, BOB = (
     ("north", "nlp", "ann", "k1"),
@@ -25,10 +25,10 @@ class Books:
         )
 
     def hold(self, holder, size, stage=Stage.ARRIVING):
-        claim = Claim(self.account, holder, lambda error: self.gone.append(claim))
-        claim.stage = stage
-        claim.resize(size)
-        return claim
+        allotment = Allotment(self.account, holder, lambda error: self.gone.append(allotment))
+        allotment.stage = stage
+        allotment.resize(size)
+        return allotment
 
 
 @pytest.fixture
@@ -61,9 +61,9 @@ def test_the_organisation_that_holds_most_gives_way_however_many_people_it_has(b
 
 
 def test_a_key_loses_what_has_cost_least_first(books):
-    claims = [books.hold(ANN, 100, stage) for stage in Stage]
+    allotments = [books.hold(ANN, 100, stage) for stage in Stage]
     answer = books.hold(ANN, 400, Stage.ANSWERED)
-    assert (books.gone, answer.size) == (claims[:3], 400)
+    assert (books.gone, answer.size) == (allotments[:3], 400)
 
 
 def test_the_keyless_share_one_part_and_go_before_those_with_a_key(books):
@@ -81,7 +81,7 @@ def test_an_ipv6_network_is_one_address(books):
     assert books.gone == flood[:1]
 
 
-def test_a_claim_that_cannot_give_way_is_passed_over(books):
+def test_an_allotment_that_cannot_give_way_is_passed_over(books):
     books.hold(ANN, 450).give_way = None
     with pytest.raises(ApiError):
         books.hold(ANN, 100)

@@ -157,3 +157,22 @@ async def test_an_unread_answer_is_in_flight_until_it_is_sent(start_gateway, bar
     unread.reading.set()
     await unread
     assert (await gateway.post("/v1/chat/completions", long_chat(), key=key)).status == 200
+
+
+async def test_a_body_that_is_rewritten_for_a_reload_or_a_tokenizer_takes_no_more_room(
+    start_gateway, bare_engine, configure, request
+):
+    def parts(extra=""):
+        return pool(), model(bare_engine.url, upstream="max_active = 1", extra=extra)
+
+    gateway, bare_engine.reply = await start_gateway(*parts()), None
+    first = gateway.post("/v1/chat/completions", long_chat())
+    await eventually(lambda: bare_engine.requests)
+    gateway.post("/v1/chat/completions", long_chat())
+    await eventually(lambda: gateway.metric("llmflow_queue_depth"))
+    await gateway.gateway.reload(configure(*parts("max_output_tokens = 5")))
+    large_objects = request.getfixturevalue("large_objects")
+    await first.disconnect()
+    # The second request, and the first one's prompt for the tokenizer.
+    await eventually(lambda: bare_engine.requests == 3)
+    assert max(trace.size for trace in large_objects()) < 1.1 * SIZE
