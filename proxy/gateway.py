@@ -134,6 +134,7 @@ class Gateway:
         parts = Parts(
             config=self.config,
             catalogue=self.catalogue,
+            cluster=self.cluster,
             isolation=self._isolation,
             counters=self.counters,
             budgets=self.budgets,

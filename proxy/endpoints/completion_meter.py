@@ -63,7 +63,8 @@ class CompletionMeter(Meter):
 
     def counts_every_prompt(self) -> bool:
         # A plain answer from llama.cpp counts the first prompt, and in some versions the first choice.
-        return self._work.prompts == 1 or self._work.stream or not self.request.engine.usage_is_per_choice
+        work = self._work
+        return work.prompts == 1 or work.engine_streams or not self.request.engine.usage_is_per_choice
 
     def extrapolate(self, counted: Tokens) -> Tokens:
         return counted._replace(completion=max(counted.completion, self._output_estimate or 0))

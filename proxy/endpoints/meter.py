@@ -23,6 +23,8 @@ class Meter:
     """One for the whole request. This one reads plain answers; an endpoint that streams has a subclass."""
 
     stream_format = StreamFormat()
+    # Set if `most_produced` will be asked, which can cost a little for each event.
+    is_topped_up = False
 
     def __init__(self, request: PreparedRequest) -> None:
         self.request = request
@@ -41,6 +43,11 @@ class Meter:
     def counted(self) -> Tokens | None:
         """The engine's own count so far."""
         return self.total
+
+    def most_produced(self) -> int:
+        """The most output tokens that the events so far can stand for."""
+        counted = self.counted()
+        return max(self.events, counted.completion if counted else 0)
 
     def counts_every_prompt(self) -> bool:
         return True

@@ -54,10 +54,18 @@ class Work:
     is_beyond_llamacpp: bool = False
     # Whether the client has a way to keep its stream silent while the engine generates.
     may_hide_output: bool = False
+    # Whether that way works on any text, so that no event need show how far the answer has come.
+    may_hide_all_output: bool = False
     stream: bool = False
+    # Whether it is plain for the client, but goes to the engine as a stream.
+    is_gathered: bool = False
     # What the client itself asked to see of the counts that the gateway always asks for.
     wants_usage: bool = False
     wants_running_counts: tuple[str, ...] = ()
+
+    @property
+    def engine_streams(self) -> bool:
+        return self.stream or self.is_gathered
 
 
 @dataclass(slots=True, kw_only=True)

@@ -48,12 +48,6 @@ class Shortfall(NamedTuple):
         code, wait = "insufficient_quota", end - time.time()
         return ApiError(status_if_spent, code, message, type=code, retry_after=wait, should_retry=False)
 
-    def cut(self) -> ApiError:
-        """Ends a stream that cannot be topped up."""
-        error = self.refusal(429)
-        error.message = f"The answer was cut short. {error.message}"
-        return error
-
 
 def shortfall_of(caps: Iterable[Cap], balances: Iterable[Balance]) -> Shortfall | None:
     """Of several, an exhausted budget is named, and of those the one that resets last."""

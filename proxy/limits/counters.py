@@ -29,8 +29,8 @@ class Hold(NamedTuple):
 
 # What the rate limits and the budgets say to a request.
 Verdict = tuple[RateStatus, Shortfall | None]
-# Gets None if the top-up was granted, or else the error with which the stream would have to end.
-OnTopUp = Callable[[ApiError | None], None]
+# Gets None if the top-up was granted, or else what stands in its way.
+OnTopUp = Callable[[Shortfall | ApiError | None], None]
 
 
 class Counters(Protocol):

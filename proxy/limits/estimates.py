@@ -15,14 +15,20 @@ DEFAULT_TOKEN_RATE = 5.0
 # A model's rate is the lower quartile of so many of its latest requests.
 RATES_KEPT = 32
 BILLED_TOKENS_PER_MEDIA = 256
-# What an open-ended stream holds for each sequence at first, and adds with each top-up.
+# What an open-ended request holds for each sequence at first, and adds with each top-up.
 STEP_TOKENS = 4096
 
 
 def is_open_ended(request: PreparedRequest) -> bool:
-    """Whether it is a stream whose client stated no length. It can be watched, and so topped up."""
+    """Whether its client stated no length, and the answer could be longer than one step."""
     work = request.work
-    return work.stream and (work.max_tokens is None or bool(work.added_limit))
+    states_length = work.max_tokens is not None and not work.added_limit
+    return not states_length and most_output(request) > step_of(request)
+
+
+def can_top_up(request: PreparedRequest) -> bool:
+    """Only the events of a stream show how far an answer has come."""
+    return request.work.engine_streams and not request.work.may_hide_all_output and is_open_ended(request)
 
 
 def most_output(request: PreparedRequest) -> int:
@@ -32,10 +38,8 @@ def most_output(request: PreparedRequest) -> int:
     return work.sequences * min(each, model.context_length or each) if work.generates else 0
 
 
-def first_output(request: PreparedRequest) -> int:
-    """The output that is covered from the start. A plain answer shows nothing until it is whole."""
-    most = most_output(request)
-    return min(most, request.work.sequences * STEP_TOKENS) if is_open_ended(request) else most
+def step_of(request: PreparedRequest) -> int:
+    return request.work.sequences * STEP_TOKENS
 
 
 def hold_for(request: PreparedRequest, output: int | None = None) -> int:
@@ -120,7 +124,7 @@ class Estimator:
 
     def _completion(self, run_seconds: float) -> int:
         work = self._request.work
-        if work.stream or not work.generates:
+        if work.engine_streams or not work.generates:
             return self._meter.events
         return work.sequences * int(run_seconds * self._rates.of(self._request.model.name))
 
@@ -130,7 +134,7 @@ class Estimator:
         A running request's bill is worked out every few seconds for its note, which times the silence.
         """
         meter, work = self._meter, self._request.work
-        if not (work.may_hide_output and work.stream and self.bills_silence) or meter.done:
+        if not (work.may_hide_output and work.engine_streams and self.bills_silence) or meter.done:
             return 0
         if meter.events != self._last_heard[0] or run_seconds < self._last_heard[1]:
             self._last_heard = meter.events, run_seconds

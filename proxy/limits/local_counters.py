@@ -9,7 +9,7 @@ from budgets.periods import Window, window_of
 from proxy.limits.caps import Balance, Cap, Shortfall, shortfall_of
 from proxy.limits.counters import Admission, Hold, OnTopUp, Verdict
 from proxy.limits.local_rates import LocalRates
-from proxy.limits.rate_status import RateStatus, cut_by
+from proxy.limits.rate_status import RateStatus, top_up_refusal
 
 
 class LocalCounters:
@@ -40,9 +40,9 @@ class LocalCounters:
 
     def top_up(self, hold: Hold, on_answer: OnTopUp) -> None:
         if shortfall := shortfall_of(hold.caps, [self._balance_but_largest(cap, hold) for cap in hold.caps]):
-            on_answer(shortfall.cut())
+            on_answer(shortfall)
         elif bucket := self._rates.top_up(hold.admission):
-            on_answer(cut_by(bucket))
+            on_answer(top_up_refusal(bucket))
         else:
             self._put_hold(hold.admission.id, hold.caps, hold.amount)
             on_answer(None)

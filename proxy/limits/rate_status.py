@@ -72,10 +72,9 @@ class RateStatus(NamedTuple):
                 raise ApiError(429, CODE, message, retry_after=wait)
 
 
-def cut_by(bucket: Bucket) -> ApiError:
-    """Ends a stream that cannot be topped up."""
-    message = f"The answer was cut short. {_describe(bucket, 'tpm')} Send fewer at once, or set max_tokens."
-    return ApiError(429, CODE, message)
+def top_up_refusal(bucket: Bucket) -> ApiError:
+    message = f"{_describe(bucket, 'tpm')} Send fewer at once, or set max_tokens."
+    return ApiError(429, CODE, message, retry_after=SHORT_WAIT)
 
 
 def _describe(bucket: Bucket, limit: Limit) -> str:

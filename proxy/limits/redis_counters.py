@@ -15,7 +15,7 @@ from proxy.errors import ApiError, redis_unavailable
 from proxy.limits.caps import Balance, Cap, Shortfall, shortfall_of
 from proxy.limits.counters import Admission, Hold, OnTopUp, Verdict
 from proxy.limits.local_rates import LocalRates
-from proxy.limits.rate_status import RateStatus, Standing, cut_by
+from proxy.limits.rate_status import RateStatus, Standing, top_up_refusal
 
 if TYPE_CHECKING:  # A gateway without Redis should not pay for loading its library.
     from proxy.redis.client import RedisClient
@@ -89,9 +89,9 @@ class RedisCounters:
         if not answer:
             on_answer(redis_unavailable())
         elif shortfall := shortfall_of(hold.caps, _balances(answer)):
-            on_answer(shortfall.cut())
+            on_answer(shortfall)
         elif place := answer.get("full_bucket"):
-            on_answer(cut_by(admission.buckets[place - 1]))
+            on_answer(top_up_refusal(admission.buckets[place - 1]))
         else:
             # The request may have been settled meanwhile.
             if admission.id in self._admitted:

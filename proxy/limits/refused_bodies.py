@@ -20,8 +20,9 @@ class RefusedBodies:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._allowances = clock, Allowances(ALLOWANCE_BYTES, BYTES_PER_SECOND)
 
-    def count(self, caller: Caller, size: int) -> None:
-        size = min(max(size, LEAST_BYTES), MOST_BYTES)
+    def count(self, caller: Caller, size: int, refusal: ApiError) -> None:
+        # Clients are told to retry a 429, and many that do must not shut out their owner's other requests.
+        size = min(size if refusal.status == 429 else max(size, LEAST_BYTES), MOST_BYTES)
         self._allowances.spend((caller.team, caller.person), size, self._clock())
 
     def require_allowance(self, caller: Caller) -> None:

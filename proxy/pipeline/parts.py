@@ -5,6 +5,7 @@ from budgets.ledger import Ledger
 from llmflow.core.config import Config
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
+from proxy.engines.cluster import Cluster
 from proxy.limits.budgets import Budgets
 from proxy.limits.counters import Counters
 from proxy.limits.estimates import TokenRates
@@ -21,6 +22,7 @@ class Parts:
 
     config: Config
     catalogue: Catalogue
+    cluster: Cluster
     isolation: Isolation
     counters: Counters
     budgets: Budgets

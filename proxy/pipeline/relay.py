@@ -11,7 +11,9 @@ from collections.abc import Callable
 from functools import partial
 
 from llmflow.core.config.schema import Limits
+from llmflow.core.config.schema.serving import MAX_STREAM_BYTES
 from proxy.endpoints import heavy_json
+from proxy.endpoints.gathering import Gatherer, gatherer_for
 from proxy.endpoints.meter import Meter
 from proxy.engines import failures
 from proxy.engines.breaker import Cause
@@ -47,6 +49,8 @@ class Relay:
                 raise failures.from_response(status, await self._read_whole(), self._response.retry_after)
             if self._meter.request.work.stream:
                 return await self._pass_stream(stream, on_first_output) + b"\n\n"
+            if self._meter.request.work.is_gathered:
+                return await self._gather(stream)
             whole = await self._read_whole()
         return await heavy_json.work_on(whole, partial(self._meter.read_answer, whole), whose=person)
 
@@ -64,22 +68,47 @@ class Relay:
         return whole.getvalue()
 
     async def _pass_stream(self, stream: OutgoingStream, on_first_output: Callable[[], None]) -> bytes:
-        self._stream, self._events, self._closing = stream, EventReader(), b""
         self._on_first_output: Callable[[], None] | None = on_first_output
-        self._max_size = self._limits.max_stream_bytes
+        self._max_size, self._closing = self._limits.max_stream_bytes, b""
         stream.start_heartbeats(self._meter.stream_format.heartbeat)
-        stream.on_room = self._on_room
+        await self._read_events(stream, self._pass_events)
+        return self._closing or self._meter.end_of_stream(self._events.rest())
+
+    async def _gather(self, stream: OutgoingStream) -> bytes:
+        """The client gets nothing until the end, so the attempt can be made again like any plain one."""
+        gatherer, self._max_size = gatherer_for(self._meter), MAX_STREAM_BYTES
+        await self._read_events(stream, partial(self._gather_events, gatherer))
+        if not self._meter.done:
+            gatherer.end(self._events.rest())
+        return gatherer.answer()
+
+    async def _read_events(self, stream: OutgoingStream, receiver: Callable[[bytes], bool]) -> None:
+        self._stream, self._events, stream.on_room = stream, EventReader(), self._on_room
         try:
-            await self._response.pass_body_to(self._pass_events)
+            await self._response.pass_body_to(receiver)
         finally:
             stream.on_room = None
-        if not self._closing:
-            return self._meter.end_of_stream(self._events.rest())
         if not self._response.is_complete:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(TRAILER_SECONDS):
                     await self._response.pass_body_to(lambda piece: True)
-        return self._closing
+
+    def _gather_events(self, gatherer: Gatherer, piece: bytes) -> bool:
+        self._count(piece)
+        meter, events_before = self._meter, self._meter.events
+        for event in self._events.feed(piece):
+            if not meter.done:
+                gatherer.add(event)
+        if gatherer.size > (most := self._limits.max_response_bytes):
+            raise failures.too_large("The answer", most)
+        self._hold(gatherer.size + self._events.kept_bytes)
+        if meter.events > events_before > 0:
+            self._health.output_at = self._health.clock()
+        if meter.events > events_before or self._health.breaker.cause is not Cause.STALLED:
+            self._idle.touch()
+        if not self._stream.note_output(len(piece)):
+            self._response.set_paused(True)
+        return meter.done
 
     def _pass_events(self, piece: bytes) -> bool:
         """Writes the events that this piece completes. Keeps the closing event, and says if it has come."""

@@ -65,7 +65,8 @@ class Pipeline:
                 request.allotment.give_way = block.interrupt_soon
                 running.refuse_early()
                 await running.admit(await self._prepare(caller, request, running))
-                report.stream_format = running.meter.stream_format
+                if running.prepared.work.stream:
+                    report.stream_format = running.meter.stream_format
                 with (
                     parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
                     _time_limit(block, limits.max_request_duration),

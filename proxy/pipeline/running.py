@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -14,9 +15,11 @@ from budgets.money import Tokens, cost_of, rests_on_default_price, usage_of
 from proxy.endpoints import heavy_json
 from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import PreparedRequest, UnknownModel
+from proxy.endpoints.rewriting.as_stream import send_as_stream
+from proxy.engines.kinds import ENGINES, Engine
 from proxy.errors import AccessEnded, ApiError, ClientGone, internal_error, shutting_down, unavailable
 from proxy.limits.counters import Hold
-from proxy.limits.estimates import Bill, Estimator
+from proxy.limits.estimates import Bill, Estimator, is_open_ended
 from proxy.limits.tokenizer import Tokenizer
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
@@ -50,6 +53,8 @@ class RunningRequest:
         self.record = new_record(caller, request.id, request.endpoint.name)
         # Whether any of the answer has gone to the sink. A heartbeat is no part of the answer.
         self.answer_has_begun = False
+        # Whether it is being ended because a top-up was refused.
+        self.is_cut_short = False
         self.spending = Spending(parts, caller, self.record, sink.headers)
         # The size of the body, from when it has been read until the request is admitted.
         self.unadmitted_bytes: int | None = None
@@ -74,6 +79,8 @@ class RunningRequest:
         record.model, record.pool = prepared.model.name, prepared.model.pool
         record.streamed, record.sequences = work.stream, work.sequences
         await self.spending.require_counts()
+        if not work.stream and is_open_ended(prepared) and self.spending.is_limited:
+            await self._make_a_stream()
         if not parts.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
         self._has_spool_room = True
@@ -82,6 +89,14 @@ class RunningRequest:
         if len(prepared.body) > heavy_json.MAX_LIGHT_BYTES:
             # A bill cannot wait for a thread, and reading this body then would stall every stream.
             await heavy_json.work_on(prepared.body, self._estimator.guess_text, whose=self._caller.person)
+
+    async def _make_a_stream(self) -> None:
+        """So that it can be topped up, and need not hold its whole context."""
+        prepared, cluster, engines = self.prepared, self.parts.cluster, set[Engine]()
+        for server in (cluster.servers[url] for url in cluster.upstreams_of(prepared.model)):
+            engines.update([server.engine] if server.is_identified else ENGINES.values())
+        rewrite = partial(send_as_stream, prepared, self.request.endpoint.name, engines)
+        await heavy_json.work_on(prepared.body, rewrite, whose=self._caller.person)
 
     def wanted_hold(self) -> Hold | None:
         return None if self.record.attempts else self.spending.first_hold()
@@ -156,8 +171,8 @@ class RunningRequest:
             if isinstance(error, UnknownModel):
                 record.model = _fit_to_record(error.name)
             if self.unadmitted_bytes is not None and error.status < 500:
-                self.parts.refused_bodies.count(self._caller, self.unadmitted_bytes)
-            if self.answer_has_begun:
+                self.parts.refused_bodies.count(self._caller, self.unadmitted_bytes, error)
+            if self.answer_has_begun or (self.is_cut_short and self._billable):
                 record.outcome = Outcome.PARTIAL
             elif self._billable and isinstance(error, AccessEnded):
                 # Billed, or suspending one's own key would make an engine work for nothing.

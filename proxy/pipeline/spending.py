@@ -1,14 +1,16 @@
 """One request's dealings with its caller's rate limits and budgets."""
 
 import time
+from collections.abc import Callable
 
 from accounts.callers import Caller
 from budgets.ledger import Record
 from budgets.ledger.scopes import scopes_of
 from proxy.endpoints.prepared import PreparedRequest
-from proxy.limits.caps import Cap
+from proxy.errors import ApiError
+from proxy.limits.caps import Cap, Shortfall
 from proxy.limits.counters import Admission, Hold, Verdict
-from proxy.limits.estimates import advance_for, first_output, hold_for
+from proxy.limits.estimates import advance_for, can_top_up, hold_for, most_output, step_of
 from proxy.pipeline.parts import Parts
 
 
@@ -19,6 +21,8 @@ class Spending:
     def __init__(self, parts: Parts, caller: Caller, record: Record, headers: dict[bytes, bytes]) -> None:
         self._parts, self._caller, self._record, self._headers = parts, caller, record, headers
         self._scopes: list[str] = []
+        # Settled on admission. Otherwise a budget that is set later would hold a step that nothing tops up.
+        self.is_topped_up = False
         # Set once the counters have been asked for anything.
         self._admission: Admission | None = None
 
@@ -39,7 +43,7 @@ class Spending:
         await self._parts.budgets.require_current(self._scopes)
 
     async def admit(self, request: PreparedRequest) -> None:
-        self._request = request
+        self._request, self.is_topped_up = request, can_top_up(request) and self.is_limited
         caps = self._caps(time.time())
         if caps or self._caller.buckets:
             self._follow(await self._parts.counters.admit(self._open_admission(), caps))
@@ -47,7 +51,7 @@ class Spending:
     def first_hold(self) -> Hold | None:
         if not (caps := self._caps(time.time())):
             return None
-        return Hold(self._open_admission(), caps, hold_for(self._request, first_output(self._request)))
+        return Hold(self._open_admission(), caps, hold_for(self._request, self.first_output))
 
     async def place_hold(self) -> None:
         if (hold := self.first_hold()) and (shortfall := await self._parts.counters.hold(*hold)):
@@ -58,9 +62,24 @@ class Spending:
         """Whether a budget or `tpm` limits the request's tokens."""
         return any(bucket.limits.tpm for bucket in self._caller.buckets) or bool(self._caps(time.time()))
 
-    def hold_covering(self, output: int) -> Hold:
+    @property
+    def first_output(self) -> int:
+        """The output tokens that are covered from the start."""
+        most = most_output(self._request)
+        return min(most, step_of(self._request)) if self.is_topped_up else most
+
+    def top_up(self, output: int, on_answer: Callable[[ApiError | None], None]) -> None:
+        """Asks to cover so many tokens of output. The answer is None, or the error to end it with."""
+
+        def explain(refusal: Shortfall | ApiError | None) -> None:
+            status = self._parts.config.spent_budget_status
+            if error := refusal.refusal(status) if isinstance(refusal, Shortfall) else refusal:
+                error.message = f"The answer was cut short. {error.message}"
+            on_answer(error)
+
         admission = self._open_admission()._replace(advance=advance_for(self._request, output))
-        return Hold(admission, self._caps(time.time()), hold_for(self._request, output))
+        hold = Hold(admission, self._caps(time.time()), hold_for(self._request, output))
+        self._parts.counters.top_up(hold, explain)
 
     async def settle(self, tokens: int, cost: int) -> None:
         caps = self._caps(self._record.finished_at) if cost else []
@@ -84,7 +103,7 @@ class Spending:
     def _open_admission(self) -> Admission:
         if self._admission is None:
             request, buckets = self._request, self._caller.buckets
-            advance = advance_for(request, first_output(request)) if buckets else 0
+            advance = advance_for(request, self.first_output) if buckets else 0
             self._admission = Admission(
                 self._record.id, buckets, min(request.expected_tokens, advance), advance
             )

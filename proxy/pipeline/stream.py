@@ -37,8 +37,14 @@ class OutgoingStream:
         if self._heartbeats:
             self._heartbeats.touch()
         self.is_full = not self._sink.write(events)
-        if self.after_write and not self.after_write(len(events)):
+        if self.after_write:
+            self.note_output(len(events))
+
+    def note_output(self, size: int) -> bool:
+        """Also for events that are gathered and not written. Says whether the engine may go on."""
+        if self.after_write and not self.after_write(size):
             self.is_full = True
+        return not self.is_full
 
     def resume(self) -> None:
         self.is_full = False

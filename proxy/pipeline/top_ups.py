@@ -1,11 +1,11 @@
-"""Keeps the hold and the advance of a stream that states no length ahead of what it has produced."""
+"""Keeps the hold and the advance of a request that states no length ahead of what it has produced."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
 from proxy.errors import ApiError
-from proxy.limits.estimates import STEP_TOKENS, first_output, is_open_ended, most_output
+from proxy.limits.estimates import most_output, step_of
 from proxy.pipeline.running import RunningRequest
 from proxy.pipeline.stream import OutgoingStream
 
@@ -14,28 +14,24 @@ BYTES_BETWEEN_LOOKS = 1024
 
 
 def keep_covered(running: RunningRequest, stream: OutgoingStream, stop: Callable[[Exception], None]) -> None:
-    request = running.prepared
-    if is_open_ended(request) and running.spending.is_limited:
-        is_bounded = request.work.max_tokens or request.model.context_length
-        most = most_output(request) if is_bounded else math.inf
-        stream.after_write = _TopUps(running, first_output(request), most, stream.resume, stop).after_write
+    if running.spending.is_topped_up:
+        running.meter.is_topped_up = True
+        stream.after_write = _TopUps(running, stream.resume, stop).after_write
 
 
 class _TopUps:
     """It asks when half a step is left. If it is refused, it asks again each time that the rest halves."""
 
     def __init__(
-        self,
-        running: RunningRequest,
-        covered: int,
-        most: float,
-        resume: Callable[[], None],
-        stop: Callable[[Exception], None],
+        self, running: RunningRequest, resume: Callable[[], None], stop: Callable[[Exception], None]
     ) -> None:
         self._running, self._resume, self._stop = running, resume, stop
-        self._step = STEP_TOKENS * running.prepared.work.sequences
+        request = running.prepared
         # These count the output tokens of all sequences together.
-        self._covered, self._most, self._produced, self._ask_with_left = covered, most, 0, self._step // 2
+        self._step, self._covered, self._produced = step_of(request), running.spending.first_output, 0
+        is_bounded = request.work.max_tokens or request.model.context_length
+        self._most = most_output(request) if is_bounded else math.inf
+        self._ask_when_left = self._step // 2
         self._unseen_bytes = 0
         self._may_go_on, self._is_paused = True, False
 
@@ -52,21 +48,21 @@ class _TopUps:
         meter = self._running.meter
         if meter.done or self._covered >= self._most:
             return
-        counted = meter.counted()
-        produced = max(meter.events, counted.completion if counted else 0)
+        produced = meter.most_produced()
         stride, self._produced, left = produced - self._produced, produced, self._covered - produced
         # By the next look, what is covered may have run out.
         is_last_chance = left <= 2 * stride
-        if is_last_chance or left <= self._ask_with_left:
+        if is_last_chance or left <= self._ask_when_left:
             wanted = int(min(max(self._covered, produced) + self._step, self._most))
-            self._may_go_on, self._ask_with_left = False, left // 2
+            self._may_go_on, self._ask_when_left = False, left // 2
             on_answer = partial(self._on_answer, wanted, is_last_chance)
-            self._running.parts.counters.top_up(self._running.spending.hold_covering(wanted), on_answer)
+            self._running.spending.top_up(wanted, on_answer)
 
     def _on_answer(self, wanted: int, is_last_chance: bool, refusal: ApiError | None) -> None:
         if refusal is None:
-            self._covered, self._ask_with_left = wanted, self._step // 2
-        elif is_last_chance:
+            self._covered, self._ask_when_left = wanted, self._step // 2
+        elif is_last_chance and not self._running.meter.done:
+            self._running.is_cut_short = True
             self._stop(refusal)
             return
         self._may_go_on = True

@@ -101,9 +101,14 @@ BOUNDS: dict[str, Callable[[Body, str, Model], None]] = {
 _BOUNDED = frozenset(BOUNDS)
 # No bound helps here: short stop strings can begin with every letter, and some tokens have no text.
 _HIDING = frozenset({"stop", "stop_sequences", "logit_bias", "allowed_token_ids", "grammar"})
+# As many as OpenAI allows. Real text does not keep ending in the start of one of so few.
+FEW_STOP_STRINGS = 4
 
 
 def apply_bounds(body: Body, model: Model, work: Work) -> None:
     for field in _BOUNDED.intersection(body):
         BOUNDS[field](body, field, model)
-        work.may_hide_output |= field in _HIDING and bool(body[field])
+        if field in _HIDING and (value := body[field]):
+            is_few = field.startswith("stop") and (isinstance(value, str) or len(value) <= FEW_STOP_STRINGS)
+            work.may_hide_output = True
+            work.may_hide_all_output |= not is_few

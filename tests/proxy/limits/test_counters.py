@@ -11,7 +11,7 @@ from accounts.callers import Bucket, RateLimits
 from budgets.models import Budget
 from budgets.periods import DAY
 from proxy.errors import ApiError
-from proxy.limits.caps import Cap
+from proxy.limits.caps import Cap, Shortfall
 from proxy.limits.counters import Admission, Hold
 from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
@@ -61,7 +61,8 @@ async def top_up(counters, request, caps, amount, advance=0):
     """The code of the refusal, if there is one."""
     answered = asyncio.get_running_loop().create_future()
     counters.top_up(Hold(request._replace(advance=advance), caps, amount), answered.set_result)
-    return (error := await answered) and error.code
+    refusal = await answered
+    return refusal and (refusal.refusal(429) if isinstance(refusal, Shortfall) else refusal).code
 
 
 async def test_requests_a_minute_refill_evenly_for_each_key(counters, clock):

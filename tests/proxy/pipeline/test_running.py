@@ -82,8 +82,9 @@ async def test_an_abandoned_plain_request_is_billed_by_its_run_time(
 @pytest.mark.parametrize(
     ("fields", "extra", "tokens"),
     [
-        ({}, "", 131_072),
-        ({"n": 2}, "context_length = 9000", 18_000),
+        ({}, "", 4096),
+        ({"echo": True}, "", 131_072),
+        ({"n": 2, "echo": True}, "context_length = 9000", 18_000),
         ({"stream": True, "n": 2}, "context_length = 9000", 2 * 4096),
         ({"stream": True}, "max_output_tokens = 9000", 4096),
         ({"stream": True, "max_tokens": 9000}, "", 9000),

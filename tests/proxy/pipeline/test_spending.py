@@ -34,8 +34,7 @@ ASKED = {
 
 @pytest.fixture(autouse=True)
 def _small_step(monkeypatch):
-    for module in ("proxy.limits.estimates", "proxy.pipeline.top_ups"):
-        monkeypatch.setattr(f"{module}.STEP_TOKENS", STEP)
+    monkeypatch.setattr("proxy.limits.estimates.STEP_TOKENS", STEP)
 
 
 @pytest.fixture
@@ -59,28 +58,28 @@ def named(kind, **fields):
     return f"event: {kind}\n".encode() + event({"type": kind, **fields})
 
 
-def generating(midway=None):
-    """Makes LENGTH tokens for each choice, a few at a time. A stream waits for `midway` after the first."""
+def generating(midway=None, length=LENGTH, text="a"):
+    """Makes so many tokens for each choice, a few at a time. A stream waits for `midway` after the first."""
 
     async def reply(request):
         body = await request.json()
         choices, is_responses = body.get("n", 1), request.path == "/v1/responses"
-        whole = {"usage": {"input_tokens": 10, "output_tokens": LENGTH}}
+        whole = {"usage": {"input_tokens": 10, "output_tokens": length}}
         if not body.get("stream"):
-            return web.json_response(whole) if is_responses else await answer(10, choices * LENGTH)(request)
+            return web.json_response(whole) if is_responses else await answer(10, choices * length)(request)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
-        for made in range(1, LENGTH + 1):
+        for made in range(1, length + 1):
             for index in range(choices):
                 chunk = delta("word", counts=usage(10, made), index=index)
                 await response.write(
-                    named("response.output_text.delta", delta="a") if is_responses else chunk
+                    named("response.output_text.delta", delta=text) if is_responses else chunk
                 )
             if made == 1 and midway:
                 await midway.wait()
             if made % 2 == 0:
                 await asyncio.sleep(0)
-        ending = event({"choices": [], "usage": usage(10, choices * LENGTH)}) + DONE
+        ending = event({"choices": [], "usage": usage(10, choices * length)}) + DONE
         await response.write(named("response.completed", response=whole) if is_responses else ending)
         return response
 
@@ -146,6 +145,77 @@ async def test_a_stream_that_cannot_top_up_says_why_and_pays_for_what_it_got(sha
     assert "cut short. The budget of team nlp is spent" in reply.error["message"]
     assert STEP // 2 < got <= STEP
     assert (record.outcome, record.cost) == ("partial", PROMPT_COST + got * TOKEN_COST)
+
+
+@pytest.mark.parametrize("limit", ["budget", "tpm"])
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", pytest.param("/v1/responses", marks=pytest.mark.long)]
+)
+async def test_plain_requests_with_no_max_tokens_run_together_under_a_limit_below_one_context(
+    start, engine, limit, path
+):
+    gateway, engine.reply = await start(clock=Clock()), after(gate := asyncio.Event(), generating(length=9))
+    key = await gateway.new_key(tpm=CONTEXT - 1 if limit == "tpm" else None)
+    if limit == "budget":
+        await put_budget(gateway, (CONTEXT - 1) * TOKEN_COST / 1e9)
+    replies = [gateway.post(path, ASKED[path], key=key) for _ in range(2)]
+    await eventually(lambda: engine.running == 2)
+    gate.set()
+    assert [(reply.status, "usage" in reply.json()) for reply in await asyncio.gather(*replies)] == [
+        (200, True)
+    ] * 2
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses"])
+async def test_a_plain_request_that_cannot_top_up_gets_the_refusal_and_pays(shared, start, engine, path):
+    gateway, engine.reply = (
+        await start(shared, "spent_budget_status = 402"),
+        generating(midway := asyncio.Event()),
+    )
+    await put_budget(gateway, 1)
+    reply = gateway.post(path, ASKED[path])
+    await eventually(lambda: engine.running)
+    await put_budget(gateway, 0)
+    await gateway.get("/v1/usage")
+    midway.set()
+    assert ((await reply).status, reply.json()["error"]["code"]) == (402, "insufficient_quota")
+    record = await gateway.record()
+    assert (record.outcome, record.streamed, record.cost > 0) == ("partial", False, True)
+    assert STEP // 2 < record.completion_tokens <= STEP
+
+
+async def test_a_response_with_many_tokens_in_each_event_stays_within_its_hold(start, engine):
+    gateway, engine.reply = await start(), generating(midway := asyncio.Event(), text="a a ")
+    await put_budget(gateway, 1)
+    reply = gateway.post("/v1/responses", ASKED["/v1/responses"] | {"stream": True})
+    await reply.until(b"a a ")
+    await put_budget(gateway, 0)
+    await gateway.get("/v1/usage")
+    midway.set()
+    assert 0 < (await reply).body.count(b"a a ") * len("a a ") <= STEP
+
+
+async def test_a_stream_that_waited_while_its_budget_was_set_holds_its_whole_context(start_gateway, engine):
+    chat = model(engine.url, extra=f"context_length = {CONTEXT}", upstream="max_active = 1")
+    gateway = await start_gateway(pool(capacity=1), chat)
+    engine.reply = never()
+    first = gateway.chat()
+    await eventually(lambda: engine.running)
+    gateway.chat(stream=True)
+    await eventually(lambda: gateway.gateway.ledger.spool.reserved == 2)
+    await put_budget(gateway, 1)
+    await gateway.get("/v1/usage")
+    await first.disconnect()
+    await eventually(lambda: len(engine.received) == 2)
+    assert (await gateway.get("/v1/usage")).json()["budgets"][0]["held"] >= CONTEXT * TOKEN_COST / 1e9
+
+
+async def test_a_stream_that_could_hide_all_its_output_holds_its_whole_context(start, engine):
+    gateway, engine.reply = await start(), never()
+    await put_budget(gateway, 1)
+    gateway.chat(stream=True, logit_bias={"0": 100})
+    await eventually(lambda: engine.running)
+    assert (await gateway.get("/v1/usage")).json()["budgets"][0]["held"] >= CONTEXT * TOKEN_COST / 1e9
 
 
 @pytest.mark.long
@@ -251,6 +321,14 @@ async def test_bodies_that_are_refused_use_up_an_allowance(start, bodies_read, m
     assert (await gateway.chat(key=await gateway.new_key())).status == 200
     clock.advance(int(replies[-1].headers["retry-after"]))
     assert (await gateway.chat()).status == 200
+
+
+async def test_small_requests_that_wait_out_a_rate_limit_do_not_use_up_the_allowance(start, monkeypatch):
+    monkeypatch.setattr(refused_bodies, "ALLOWANCE_BYTES", 2 * refused_bodies.LEAST_BYTES)
+    gateway = await start(clock=Clock())
+    key = await gateway.new_key(tpm=100)
+    replies = [await gateway.chat(key=key, max_tokens=tokens) for tokens in (3, 100, 100, 100, 3)]
+    assert [reply.status for reply in replies] == [200, 429, 429, 429, 200]
 
 
 @pytest.mark.long

@@ -53,6 +53,8 @@ class ScriptedExecutor(Executor):
             said := re.search("<say>(.*?)</say>(.*)", self.tokenizer.decode(prompt), re.S)
         ):
             text = said[1] if said[2].count("<|im_start|>assistant") == 1 else TEXT
+            # A closing tag can be dictated as <~think>, which keeps the tag itself out of the prompt.
+            text = text.replace("<~", "</")
         return [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
