@@ -85,7 +85,9 @@ class Gateway:
         self.jobs.start(*self.authenticator.jobs(), *self.budgets.jobs, self.dispatcher.history.job)
         self.jobs.start(self.unrecorded.job, memory.job())
         self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
-        self.jobs.start(*self.ledger.jobs(), self._ledger_metrics.job, delivery.job(), retention.job())
+        self.jobs.start(
+            *self.ledger.jobs(), self._ledger_metrics.job, delivery.job(self.ledger), retention.job()
+        )
         self.jobs.start(MasterKeyWatch().job, upkeep.job())
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry))
 

@@ -1,8 +1,8 @@
 """Alerts that wait to be sent. They are database rows, so one replica alone raises and sends each."""
 
 import uuid
-from collections.abc import Sequence
-from datetime import datetime, timedelta
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from django.utils import timezone
@@ -10,7 +10,6 @@ from django.utils import timezone
 from budgets.models import Alert, Budget
 from budgets.money import gpu_hours
 from budgets.periods import as_text
-from budgets.reports.scope_spend import with_spend
 
 FIRST_RETRY = timedelta(seconds=30)
 LONGEST_RETRY = timedelta(hours=1)
@@ -20,12 +19,15 @@ MAX_ATTEMPTS = 80
 CLAIM_TIMEOUT = timedelta(minutes=5)
 
 
-def raise_alerts(channels: Sequence[str], as_of: datetime | None = None) -> None:
-    budgets = with_spend(Budget.objects.all(), as_of or timezone.now())
+def raise_alerts(budgets: Iterable[Budget], channels: Sequence[str]) -> None:
+    """The budgets come from `with_spend`."""
     crossed = [(budget, event) for budget in budgets for event in _events(budget)]
     if not crossed:
         return
-    recent = Alert.objects.filter(period_start__gte=min(budget.period_start for budget, _ in crossed))
+    recent = Alert.objects.filter(
+        budget__in={budget.pk for budget, _ in crossed},
+        period_start__gte=min(budget.period_start for budget, _ in crossed),
+    )
     raised = set(recent.values_list("budget", "event", "period", "period_start", "channel"))
     new = [
         Alert(

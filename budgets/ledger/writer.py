@@ -38,8 +38,8 @@ class Ledger:
         self._flushing = asyncio.Lock()
         self._since_snapshot: list[Record] | None = None
         self._floods = Floods()
-        # Told the scopes of the costs that this process has just stored.
-        self.on_spend: Callable[[set[str]], None] = lambda scopes: None
+        # Each is told the scopes of the costs that this process has just stored.
+        self.on_spend: list[Callable[[set[str]], None]] = []
 
     def reserve(self) -> bool:
         """Makes sure of room for one record. Each success must be followed by one `append` or `release`."""
@@ -141,4 +141,5 @@ class Ledger:
             batch = await run_query(store_batch, segment, segment.stored, end, self._batch_size)
             self.spool.mark_stored(segment, batch.end, batch.records)
             self.written += batch.new
-            self.on_spend(batch.scopes)
+            for listener in self.on_spend:
+                listener(batch.scopes)

@@ -68,7 +68,7 @@ class Budgets:
         self._seen_change: int | None = None
         self._reader = Job("read-budget-changes", self._read_changes, None)
         self.jobs = (Job("refresh-budgets", self.refresh, config.budget_refresh), self._reader)
-        ledger.on_spend = self._note_spend
+        ledger.on_spend.append(self._note_spend)
         self._spend_queries = asyncio.Semaphore(MAX_SPEND_QUERIES)
         self._refreshing = asyncio.Lock()
 

@@ -7,10 +7,9 @@ import pytest
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from budgets.alerts import outbox
-from budgets.alerts.delivery import deliver
+from budgets.alerts import delivery, outbox, watch
 from budgets.ledger.store import store
-from budgets.models import Alert
+from budgets.models import Alert, Budget
 from llmflow.core import config
 from llmflow.core.db.queries import run_query
 from tests.support.clock import eventually
@@ -25,8 +24,15 @@ async def alerting(time_machine, start_gateway, engine):
     """A budget past its soft limit, with the recording engine as the webhook."""
     time_machine.move_to(datetime(2027, 3, 10, tzinfo=UTC))
     hook = f'alerts {{\nwebhook_url = "{engine.url}/hook-secret"\nwebhook_token_file = "engine.key"\n}}'
-    await put_budget(await start_gateway(hook, 'budget_refresh = "1h"'), 10, soft_limit=8, period="day")
+    gateway = await start_gateway(hook, 'budget_refresh = "1h"')
+    await put_budget(gateway, 10, soft_limit=8, period="day")
     await spend(8)
+    return gateway
+
+
+async def deliver(active):
+    """As a process that has just started."""
+    await delivery.deliver(active, watch.Watch())
 
 
 async def spend(hours):
@@ -62,6 +68,40 @@ async def test_a_limit_crossed_in_the_last_seconds_of_a_period_raises_its_alert(
     assert alerts == [("budget.soft_limit", "2027-03-10"), ("budget.exhausted", "2027-03-10")]
 
 
+@pytest.mark.parametrize("cause", ["spend", "edit", "expiry", "channel", "another's spend", "midnight"])
+async def test_a_look_reads_no_budget_until_something_may_have_crossed_a_limit(
+    alerting, time_machine, monkeypatch, cause
+):
+    read, raise_alerts, watching, channels = [], outbox.raise_alerts, watch.Watch(), ["webhook"]
+
+    def counting(budgets, channels):
+        read.extend(budgets)
+        raise_alerts(budgets, channels)
+
+    async def exhausted():
+        await watching.look(list(channels), 10)
+        return await run_query(Alert.objects.filter(event="budget.exhausted", channel=channels[-1]).exists)
+
+    time_machine.move_to(datetime(2027, 3, 10, 23 if cause == "midnight" else 12, 50, tzinfo=UTC))
+    if cause == "expiry":
+        ends = datetime.now(UTC) + timedelta(minutes=1)
+        await run_query(lambda: Budget.objects.update(increase=10**10, increase_expires_at=ends))
+        await spend(2)
+    assert not await exhausted()
+    monkeypatch.setattr(outbox, "raise_alerts", counting)
+    assert (await exhausted(), read) == (False, [])
+    if cause == "edit":
+        await put_budget(alerting, 5, period="day")
+    else:
+        await spend(2)
+    if cause == "spend":
+        watching.note_spend({"team:nlp"})
+    elif cause == "channel":
+        channels.append("smtp")
+    time_machine.shift({"expiry": 61, "another's spend": 3601, "midnight": 1200}.get(cause, 1))
+    assert await exhausted()
+
+
 async def test_a_failed_alert_is_retried_with_back_off_under_one_id(alerting, engine, time_machine, caplog):
     engine.reply = error(500)
     for wait, attempts in [(0, 1), (10, 1), (21, 2), (31, 2), (30, 3)]:
@@ -77,7 +117,7 @@ async def test_a_failed_alert_is_retried_with_back_off_under_one_id(alerting, en
 
 
 async def test_an_alert_whose_sender_died_is_sent_after_its_lease(alerting, engine, time_machine):
-    await run_query(outbox.raise_alerts, ["webhook"])
+    await watch.Watch().look(["webhook"], 10)
     await run_query(outbox.claim, "webhook")
     for sent in (0, 1):
         await deliver(config.current())
@@ -111,8 +151,10 @@ async def test_mail_goes_through_a_relay_by_itself_while_the_webhook_is_down(sta
       }}
     }}"""
     try:
-        await put_budget(await start_gateway(settings, 'budget_refresh = "50ms"'), 10)
-        await spend(11)
+        gateway = await start_gateway(settings, 'budget_refresh = "50ms"')
+        await put_budget(gateway, 10)
+        assert gateway.gateway.ledger.reserve()
+        gateway.gateway.ledger.append(record(cost=11 * 10**9))
         await eventually(lambda: run_query(Alert.objects.exclude(sent_at=None).exists))
     finally:
         relay.stop()
