@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cachetools import LRUCache
-
 from accounts.actor import Actor
 from accounts.roles import Role
+from llmflow.core.allowances import Allowances
 
-MAX_PEOPLE = 65_536
 TOO_MANY = "You have made too many changes in a short time."
 
 
@@ -28,8 +26,7 @@ ADMIN_RATE = Rate(5000, 120)
 class ChangeLimit:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        # When each person's changes so far will no longer count against them.
-        self._clear_at: LRUCache[object, float] = LRUCache(MAX_PEOPLE)
+        self._allowances: dict[Rate, Allowances] = {}
         self._lock = threading.Lock()
 
     def take(self, actor: Actor) -> float:
@@ -38,13 +35,12 @@ class ChangeLimit:
         if not actor.user or Role.PROXY_ADMIN in roles:
             return 0
         rate = ADMIN_RATE if roles & {Role.ORG_ADMIN, Role.TEAM_ADMIN} else MEMBER_RATE
-        person, interval = (actor.user.pk, actor.user.created_at, rate), 60 / rate.per_minute
+        person, per_second = (actor.user.pk, actor.user.created_at), rate.per_minute / 60
         with self._lock:
-            now = self._clock()
-            clear_at = max(now, self._clear_at.get(person, now)) + interval
-            if (wait := clear_at - now - rate.at_once * interval) > 0:
-                return wait
-            self._clear_at[person] = clear_at
+            allowances = self._allowances.setdefault(rate, Allowances(rate.at_once, per_second))
+            if (left := allowances.left(person, now := self._clock())) < 1:
+                return (1 - left) / per_second
+            allowances.spend(person, 1, now)
         return 0
 
 
