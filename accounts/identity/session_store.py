@@ -55,10 +55,10 @@ def start_session(
 
 
 def find_session(secret: str) -> Session | None:
-    return _valid_session(credentials.digest(secret)) if secret else None
+    return valid_session(credentials.digest(secret)) if secret else None
 
 
-def _valid_session(secret_hash: str) -> Session | None:
+def valid_session(secret_hash: str) -> Session | None:
     live = Session.objects.select_related("user", "link_made_by").filter(expires_at__gt=timezone.now())
     session = live.filter(pk=secret_hash).first()
     if session is None or not _is_still_valid(session.method, session.user, session.fingerprint):
@@ -76,7 +76,7 @@ def end_session(session: Session, request_id: str) -> None:
 
 def actor_of(session: Session, surface: str, request_id: str) -> Actor:
     def read_again() -> Actor | None:
-        current = _valid_session(session.pk)
+        current = valid_session(session.pk)
         return actor_of(current, surface, request_id) if current else None
 
     return replace(_actor_with_roles(session, surface, request_id), read_again=read_again)

@@ -37,7 +37,7 @@ async def serve(django: Application, scope: Scope, receive: Receive, send: Send)
             purpose = scope["path"] if scope["method"] in SAFE_METHODS else ""
             chosen, party = monitoring_queue, parties.strangers_at(parties.address_of(scope), purpose)
         else:
-            chosen, party = queue, await parties.party_of(scope, queue)
+            chosen, party = queue, await parties.party_of(scope)
         run = partial(_run_in_turn, django, chosen, party)
         await whole_body.serve(run, scope, receive, send, is_stranger=party.is_stranger)
     except Busy as error:

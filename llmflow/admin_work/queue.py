@@ -51,9 +51,9 @@ class WorkQueue:
         if own.open >= MAX_OPEN_EACH:
             whose = "Your network has" if party.is_stranger else "You have"
             raise Busy(f"{whose} {MAX_OPEN_EACH} requests under way. Wait for their answers.")
-        # A person's first request is always let in, or a few others could keep everyone out.
-        is_full = party.is_stranger and self._strangers.open >= MAX_OPEN_STRANGERS
-        if is_full or (own.open and self.total.open >= MAX_OPEN):
+        # A party's first request is always let in, or a few others could keep everyone out.
+        too_many_strangers = party.is_stranger and self._strangers.open >= MAX_OPEN_STRANGERS
+        if own.open and (too_many_strangers or self.total.open >= MAX_OPEN):
             raise Busy("The gateway has too many admin requests under way. Try again shortly.")
         if not own.open:
             self._parties[party] = own

@@ -51,7 +51,7 @@ class FairShareSocket(AsyncWebsocketConsumer):
         await self.close()
 
     async def _join(self) -> bool:
-        party = await parties.party_of(self.scope, gate.queue)
+        party = await parties.party_of(self.scope)
         own = self.watchers[party]
         if party.is_stranger or own >= MAX_SOCKETS_EACH or (not own and len(self.watchers) >= MAX_WATCHERS):
             return False

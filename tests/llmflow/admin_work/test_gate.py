@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from django.db import connection
 
+from accounts import auth_failures
 from accounts.models import User
 from accounts.services import keys, tokens
 from budgets.reports import spend
@@ -120,3 +121,15 @@ async def test_made_up_methods_share_one_label(gateway):
         await gateway.request(method, "/healthz")
     page = (await gateway.get("/metrics")).body.decode()
     assert "BREW" not in page and 'latency_seconds_by_view_method_count{method="<invalid method>"' in page
+
+
+async def test_a_flood_of_wrong_tokens_keeps_out_no_valid_one_from_its_network(gateway, token, stall):
+    calls, go_on = stall(auth_failures.limit, "count")
+    flood = [gateway.get("/admin/whoami", key=f"llma-{number:043}") for number in range(100)]
+    first_uses = [gateway.get("/admin/whoami", key=token), gateway.admin("GET", "whoami")]
+    assert [(await reply).status for reply in first_uses] == [200, 200]
+    await eventually(lambda: len(calls) == bounds.MAX_RUNNING_STRANGERS)
+    # The strangers now use all the room that they have, as they do while an identity provider is slow.
+    assert (await gateway.get("/admin/whoami", key=await run_query(new_token))).status == 200
+    go_on.set()
+    assert {(await reply).status for reply in flood} == {401, 429}

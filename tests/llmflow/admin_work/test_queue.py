@@ -57,10 +57,16 @@ async def test_room_goes_to_each_in_turn(requests, monkeypatch):
 async def test_strangers_from_many_networks_leave_room_for_people(requests):
     for number in range(bounds.MAX_OPEN_STRANGERS):
         await requests.send(Party(str(number), is_stranger=True))
-    with pytest.raises(Busy):
-        requests.open(Party("one more", is_stranger=True))
-    await requests.send(ANN)
+    await requests.send(ANN, 2)
     assert requests.started[bounds.MAX_RUNNING_STRANGERS :] == [ANN]
+
+
+async def test_strangers_who_fill_the_queue_cannot_keep_out_a_health_check_from_another_network(requests):
+    for number in range(bounds.MAX_OPEN_STRANGERS):
+        requests.open(Party(str(number // bounds.MAX_OPEN_EACH), is_stranger=True))
+    requests.open(balancer := Party("balancer", is_stranger=True))
+    with pytest.raises(Busy):
+        requests.open(balancer)
 
 
 async def test_a_full_queue_still_takes_a_persons_first_request(requests):
