@@ -26,6 +26,9 @@ def normalise_choice(body: Body) -> None:
         return
     if _is_hosted(choice):
         raise invalid("tool_choice", "The gateway runs no hosted tools. Choose one that the client runs.")
+    if choice.get("type") in ("auto", "none", "required"):
+        # Some clients write the mode as Anthropic's API has it.
+        body["tool_choice"] = choice["type"]
     if choice.get("type") != "allowed_tools":
         return
     # Chat nests what Responses has flat.

@@ -83,6 +83,11 @@ def _text_of(content: str | list[Body], between: str = "") -> str:
             texts.append(block["text"])
         elif block["type"] == "document" and block["source"]["type"] == "text":
             texts.append(block["source"]["data"])
+        elif block["type"] == "document" and block["source"]["type"] == "content":
+            texts.append(_text_of(block["source"]["content"], between="\n"))
+        elif block["type"] == "search_result":
+            found = _text_of(block["content"], between="\n")
+            texts.append("\n".join([block["title"], block["source"], found]))
         elif block["type"] not in _SKIPPED:
             message = f"This model cannot read a block of type {str(block['type'])[:40]!r} here."
             raise ApiError(400, "invalid_request", message, param="messages", quotes_request=True)

@@ -55,6 +55,12 @@ def test_only_the_allowed_tools_are_offered(path, tools, choice):
     assert (body["tools"], body["tool_choice"]) == (tools[1:], "required")
 
 
+@pytest.mark.parametrize("mode", ["auto", "none", "required"])
+def test_a_mode_that_is_written_as_an_object_is_that_mode(mode):
+    body = sent(CHAT, tools=NESTED, tool_choice={"type": mode})
+    assert (body["tools"], body["tool_choice"]) == (NESTED, mode)
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "cause"),
     [

@@ -148,3 +148,19 @@ async def test_the_texts_of_a_tool_result_do_not_run_together(gateway, engine):
     result = {"type": "tool_result", "tool_use_id": "call-1", "content": [text("1"), text("2")]}
     await gateway.post(PATH, body_for(PATH, result) | {"system": ""})
     assert engine.received[0].body["messages"][0]["content"] == "1\n2"
+
+
+@pytest.mark.parametrize(
+    ("block", "read"),
+    [
+        ({"type": "document", "source": {"type": "content", "content": [text("1"), text("2")]}}, "1\n2"),
+        ({"type": "document", "source": {"type": "content", "content": "1"}}, "1"),
+        (
+            {"type": "search_result", "title": "A", "source": "a.example", "content": [text("1")]},
+            "A\na.example\n1",
+        ),
+    ],
+)
+async def test_a_block_that_is_made_of_texts_reaches_the_model(gateway, engine, block, read):
+    assert (await gateway.post(PATH, body_for(PATH, block) | {"system": ""})).status == 200
+    assert engine.received[0].body["messages"][0]["content"] == [text(read)]
