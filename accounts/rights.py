@@ -185,7 +185,7 @@ def _administers(actor: Actor, scope: Organisation | Team | None) -> bool:
     return ScopedRole(Role.PROXY_ADMIN) in actor.roles
 
 
-def admin_authority(actor: Actor, over: Organisation | Team) -> Authority | None:
+def admin_authority(actor: Actor, over: Organisation | Team | None) -> Authority | None:
     org = over.org if isinstance(over, Team) else over
     scopes = {Authority.GATEWAY: None, Authority.ORG: org, Authority.TEAM: over}
     return next((authority for authority, scope in scopes.items() if _administers(actor, scope)), None)

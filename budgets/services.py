@@ -15,6 +15,7 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, Organisation, Team, User
 from accounts.models.people import UserQuerySet
+from accounts.services import bounds
 from accounts.services.base import locked_as
 from budgets.ledger.scopes import NAMED_AFTER
 from budgets.models import Budget, Period, ScopeKind
@@ -57,6 +58,10 @@ def set_budget(
         budget, created = Budget.objects.get_or_create(
             scope=draft.scope, model=draft.model, defaults=owners | terms
         )
+        bound = bounds.above(actor, budget, "limit")
+        if bound and (period != bound.value["period"] or limit > bound.value["max_cost"]):
+            raise bound.refusal("max_cost", allowed_by(bound))
+        bounds.note(actor, budget, "limit", {"period": period, "max_cost": limit})
         before = None if created else _describe(budget)
         budget.period, budget.max_cost, budget.soft_limit = terms.values()
         budget.save()
@@ -75,6 +80,7 @@ def increase_budget(
         before = _describe(budget)
         budget.increase = _amount(amount, "amount")
         if budget.increase:
+            _refuse_if_bound(actor, budget, "amount")
             _refuse_unspendable(budget, "amount")
         budget.increase_expires_at = expires_at if budget.increase else None
         budget.save()
@@ -85,8 +91,13 @@ def increase_budget(
 def remove_budget(actor: Actor, *, kind: str, name: str, model: str = "") -> None:
     with locked_as(actor) as actor:
         budget = _existing(actor, kind, name, model)
+        _refuse_if_bound(actor, budget, "name")
         budget.delete()
         _publish(actor, "budget.removed", budget, _describe(budget), None)
+
+
+def allowed_by(bound: bounds.Bound) -> str:
+    return f"at most {gpu_hours(bound.value['max_cost']).normalize():f} GPU-hours a {bound.value['period']}"
 
 
 def follow_rename(actor: Actor, kind: str, old: str, new: str) -> None:
@@ -108,6 +119,11 @@ def _prices() -> dict[str, Cost]:
     """By each model's current name, which this replica's file may not have yet."""
     names = Names.load()
     return {names.current("model", name): model.cost for name, model in config.current().models.items()}
+
+
+def _refuse_if_bound(actor: Actor, budget: Budget, field: str) -> None:
+    if bound := bounds.above(actor, budget, "limit"):
+        raise bound.refusal(field, allowed_by(bound))
 
 
 def _refuse_unspendable(budget: Budget, field: str) -> None:

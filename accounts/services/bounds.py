@@ -1,19 +1,29 @@
 """What an admin restricts, an admin below them may tighten and never lift.
 
-An organisation, a team or a key keeps in `bounds` what each authority above a team's last gave each setting.
-The setting's own column has the value in force, which is all that the inference path reads.
+Whatever can be restricted keeps in `bounds` the value that a gateway admin, and an organisation's admin, last
+gave each setting. The setting's own column has the value in force, which is all that inference reads.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from django.core.exceptions import ValidationError
 
 from accounts import rights
 from accounts.actor import Actor
-from accounts.models import Key, Organisation, Team
+from accounts.models import Organisation, Team
 from accounts.models.keys import Authority
 
-Holder = Organisation | Team | Key
+
+class InTeam(Protocol):
+    """A key or a budget. A budget that is in no team is for gateway admins alone."""
+
+    bounds: Any
+
+    @property
+    def team(self) -> Team | None: ...
+
+
+Holder = Organisation | Team | InTeam
 
 
 class Bound(NamedTuple):
@@ -53,4 +63,5 @@ def note(actor: Actor, holder: Holder, setting: str, value: Any) -> bool:
 
 
 def authority(actor: Actor, holder: Holder) -> int:
-    return int(rights.admin_authority(actor, holder.team if isinstance(holder, Key) else holder) or 0)
+    over = holder if isinstance(holder, Organisation | Team) else holder.team
+    return int(rights.admin_authority(actor, over) or 0)

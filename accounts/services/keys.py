@@ -43,7 +43,8 @@ def create_key(
             raise ValidationError({"project": f"{team} has no active project of that name."})
         rights.require(not tags or rights.may_administer_keys(actor, team), TAGGING)
         check_expiry(expires_at)
-        key = Key(team=team, project=project, name=name, tags=sorted(set(tags)))
+        key = Key(team=team, project=project, name=name)
+        _set_tags(actor, key, sorted(set(tags)))
         key.owner = _owner(actor, team, owner)
         limits = dict(zip(LIMITS, (rpm, tpm, max_inflight), strict=True))
         for field in LIMITS:
@@ -77,10 +78,12 @@ def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
         old = deepcopy(_describe(key, (*EDITABLE, "granted_limits", "bounds")))
         if not rights.may_administer_keys(actor, key.team):
             _check_member_changes(key, changes)
-        _set_limits(actor, key, {name: new for name, new in limits.items() if new != old[name] or not new})
+        _set_limits(actor, key, {name: new for name, new in limits.items() if not _follows(key, name, new)})
         if "expires_at" in changes:
             check_expiry(changes["expires_at"])
             _set_expiry(actor, key, changes.pop("expires_at"))
+        if "tags" in changes:
+            _set_tags(actor, key, changes.pop("tags"))
         for field, value in changes.items():
             setattr(key, field, value)
         key.clean_fields()
@@ -133,6 +136,12 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
     return actor.user
 
 
+def _follows(key: Key, field: str, limit: int | None) -> bool:
+    """Whether the key has this value from the members' limits. Sending that back makes no exception."""
+    is_inherited = bool(key.owner_id) and field not in key.granted_limits
+    return is_inherited and bool(limit) and limit == getattr(key, field) == key.ceiling(field)
+
+
 def _set_limits(actor: Actor, key: Key, limits: Mapping[str, int | None]) -> None:
     set_limit = _grant_limit if rights.may_administer_keys(actor, key.team) else _choose_limit
     for field, limit in limits.items():
@@ -167,6 +176,13 @@ def _set_expiry(actor: Actor, key: Key, expires_at: datetime | None) -> None:
             raise bound.refusal("expires_at", f"it until {latest.astimezone(UTC):%Y-%m-%d %H:%M} UTC")
     bounds.note(actor, key, "expires_at", expires_at and expires_at.isoformat())
     key.expires_at = expires_at
+
+
+def _set_tags(actor: Actor, key: Key, tags: list[str]) -> None:
+    if (bound := bounds.above(actor, key, "tags")) and not set(bound.value) <= set(tags):
+        raise bound.refusal("tags", f"this key only with the tags {', '.join(bound.value)}")
+    bounds.note(actor, key, "tags", tags)
+    key.tags = tags
 
 
 def _check_member_changes(key: Key, changes: Mapping[str, Any]) -> None:

@@ -28,9 +28,8 @@ def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequen
     with locked_as(actor, target) as actor:
         rights.require(rights.may_set_allowlist(actor, target), f"set the allowlist of {target}")
         before, after = {"cidrs": target.allowlist}, {"cidrs": _networks(cidrs)}
-        if (bound := bounds.above(actor, target, "allowlist")) and not _lie_within(
-            after["cidrs"], bound.value
-        ):
+        bound = bounds.above(actor, target, "allowlist")
+        if bound and not _lie_within(after["cidrs"], bound.value):
             raise bound.refusal("cidrs")
         if bounds.note(actor, target, "allowlist", after["cidrs"]) or after != before:
             target.allowlist = after["cidrs"]
@@ -75,9 +74,8 @@ def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
         binds_anew = False
         for name in MEMBER_LIMITS:
             binds_anew |= bounds.note(actor, team, name, after.get(name))
-            if (bound := bounds.above(actor, team, name)) and after.setdefault(
-                name, bound.value
-            ) > bound.value:
+            bound = bounds.above(actor, team, name)
+            if bound and after.setdefault(name, bound.value) > bound.value:
                 raise bound.refusal(name)
         if binds_anew or after != before:
             team.member_limits = after

@@ -8,6 +8,7 @@ from django.db.models import Q
 
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Team, User
+from accounts.models.tree import bounds_field
 from budgets.periods import as_datetime, window_of
 
 
@@ -54,6 +55,7 @@ class Budget(models.Model):
     soft_limit = models.BigIntegerField(null=True, blank=True)
     increase = models.BigIntegerField(default=0)
     increase_expires_at = models.DateTimeField(null=True, blank=True)
+    bounds = bounds_field()
     # These decide who may see and set the budget. `team` is also set for a project, person or key.
     org = models.ForeignKey(Organisation, models.PROTECT, null=True, blank=True, related_name="budgets")
     team = models.ForeignKey(Team, models.PROTECT, null=True, blank=True, related_name="budgets")

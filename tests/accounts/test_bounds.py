@@ -12,6 +12,7 @@ from django.utils import timezone
 from accounts import auth_failures
 from accounts.models import Key, Team
 from accounts.services import renames, tokens
+from budgets.models import Budget
 from tests.support.access import refusal_of
 from tests.support.accounts import OPERATOR, api_client, make_key
 from tests.support.configuration import model, pool
@@ -118,6 +119,50 @@ def test_only_an_admin_tags_a_new_key(api):
     assert [client.post("/admin/keys", new).status_code for client in (api.member, api.lead)] == [403, 201]
 
 
+def test_a_lead_cannot_take_a_key_out_of_the_budget_of_a_tag_from_above(api):
+    key = f"/admin/keys/{api.org.post('/admin/keys', {'team': 'nlp', 'tags': ['grant']}).json()['id']}"
+    tries = [[], ["other"], ["grant", "other"], ["grant"]]
+    assert [api.lead.patch(key, {"tags": tags}).status_code for tags in tries] == [403, 403, 200, 200]
+    assert api.org.patch(key, {"tags": []}).json()["tags"] == []
+    assert api.lead.patch(key, {"tags": ["other"]}).status_code == 200
+
+
+def test_an_admin_can_hold_a_key_to_the_limit_that_it_has(api):
+    api.lead.put(LIMITS, {"rpm": 10, "tpm": 900})
+    key = members_key(api, rpm=3)
+    api.lead.patch(key, {"rpm": 3, "tpm": 900})
+    assert api.member.patch(key, {"rpm": 4}).status_code == 400
+    # Sending back the members' limit, as a script that edits what it has read does, makes no exception.
+    assert Key.objects.get(owner__name="member").granted_limits == {"rpm": 3}
+    api.org.patch(key, {"rpm": 3})
+    assert api.lead.patch(key, {"rpm": 4}).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "above", "below"),
+    [("team", "nlp", "master", "org"), ("user", "nlp/member", "org", "lead")],
+)
+def test_a_budget_from_above_can_only_be_lowered(api, kind, name, above, below):
+    scope, tomorrow = {"kind": kind, "name": name}, (timezone.now() + timedelta(days=1)).isoformat()
+
+    def put(who, max_cost, period="month"):
+        return getattr(api, who).put("/admin/budgets", scope | {"period": period, "max_cost": max_cost})
+
+    def increase(who, amount):
+        raised = scope | {"amount": amount, "expires_at": tomorrow}
+        return getattr(api, who).post("/admin/budgets/increase", raised)
+
+    def remove(who):
+        return getattr(api, who).delete(f"/admin/budgets?kind={kind}&name={name}")
+
+    assert (put(below, 50).status_code, put(above, 10).status_code) == (200, 200)
+    for refused in (put(below, 11), put(below, 10, "day"), increase(below, 1), remove(below)):
+        assert refused.status_code == 403 and "allows at most 10 GPU-hours a month" in refused.text
+    allowed = (put(below, 0), put(below, 10), increase(above, 5), increase(below, 0))
+    assert [reply.json()["effective_limit"] for reply in allowed] == [0, 10, 15, 10]
+    assert (remove(above).status_code, put(below, 50).status_code) == (204, 200)
+
+
 @pytest.mark.parametrize("insisting", [{}, {"grace_period": "1h", "end_earlier_grace": True}])
 def test_a_second_rotation_ends_a_promised_grace_period_only_when_told_to(master, insisting):
     key, first = make_key()
@@ -136,6 +181,19 @@ def test_what_was_set_before_the_upgrade_binds_too(api):
     migration = import_module("accounts.migrations.0011_bounds_from_the_audit_log")
     migration.fill_in(apps, SimpleNamespace(connection=connection))
     assert Team.objects.get(name="nlp").bounds == {"models": {"3": ["chat"]}, "rpm": {"4": 5}}
+
+
+def test_so_does_a_budget(api):
+    scopes = [("team", "nlp", ""), ("user", "nlp/member", "chat"), ("user", "nlp/member", "")]
+    for who, (kind, name, model_name) in zip((api.master, api.org, api.lead), scopes, strict=True):
+        terms = {"kind": kind, "name": name, "model": model_name, "period": "day", "max_cost": 1}
+        assert who.put("/admin/budgets", terms).status_code == 200
+    Budget.objects.update(bounds={})
+    migration = import_module("budgets.migrations.0005_bounds_from_the_audit_log")
+    migration.fill_in(apps, SimpleNamespace(connection=connection))
+    limit = {"period": "day", "max_cost": 10**9}
+    stored = [budget.bounds for budget in Budget.objects.order_by("pk")]
+    assert stored == [{"limit": {"4": limit}}, {"limit": {"3": limit}}, {}]
 
 
 def test_others_failures_lock_out_no_token_but_a_short_master_key_cannot_be_guessed(api, monkeypatch):

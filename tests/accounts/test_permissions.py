@@ -147,7 +147,7 @@ class World:
         for holder in (cast.north, cast.nlp, key):
             restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
         self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}
-        self.call("master", Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}))
+        self.call("org_admin", Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}))
 
     def call(self, who, row):
         method, path = self._fill(row.call).split()

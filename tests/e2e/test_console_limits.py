@@ -48,6 +48,26 @@ async def test_a_lead_sees_and_ends_exceptions_and_cannot_lift_what_is_set_above
     await expect(lead.get_by_text("An admin of its organisation allows only chat.")).to_be_visible()
 
 
+async def test_a_lead_can_lower_a_budget_from_above_and_is_offered_no_way_to_lift_it(console):  # noqa: F811
+    lead = await console.sign_in("tutor", "team_admin", team="chem")
+    key = console.admin("POST", "keys", {"team": "chem"})
+    console.admin("PUT", "budgets", {"kind": "key", "name": key["id"], "period": "day", "max_cost": 2})
+    await lead.goto(f"/console/keys/{key['id']}")
+    await lead.locator("a[href^='/console/budgets/']").first.click()
+    await expect(lead.get_by_text("A gateway admin allows at most 2 GPU-hours a day.")).to_be_visible()
+    for lifting in ("Raise for a while", "Remove budget"):
+        await expect(lead.get_by_role("link", name=lifting)).to_have_count(0)
+    await lead.get_by_role("link", name="Edit").click()
+    await lead.locator("[name=max_cost]").fill("3")
+    await press(lead, "Save")
+    await expect(lead.locator(".error")).to_contain_text("not lift it")
+    assert "400" in lead.problems.pop()
+    await lead.locator("[name=max_cost]").fill("0")
+    await press(lead, "Save")
+    await expect(lead.get_by_text("The budget is changed.")).to_be_visible()
+    assert (await console.chat(key["key"])).status_code == 429
+
+
 async def test_rotating_again_says_which_secret_will_stop(console):  # noqa: F811
     lead = await console.sign_in("chemist", "team_admin", team="chem")
     key = console.admin("POST", "keys", {"team": "chem"})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team, User
+from accounts.services import bounds
 from budgets.models import Budget
 from llmflow.console.ui.links import Entity, PageLink, has_ended, name_of, state_of, url, url_of
 
@@ -131,5 +132,6 @@ def _actions(actor: Actor, entity: Entity) -> Iterator[tuple[PageLink, bool]]:
         case Budget():
             allowed = rights.may_set_budget(actor, entity.kind, entity.team)
             yield button("Edit", "edit"), allowed
-            yield button("Raise for a while", "increase", "primary"), allowed
-            yield button("Remove budget", "remove", "danger"), allowed
+            may_lift = allowed and not bounds.above(actor, entity, "limit")
+            yield button("Raise for a while", "increase", "primary"), may_lift
+            yield button("Remove budget", "remove", "danger"), may_lift

@@ -8,6 +8,7 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.actor import Actor
+from accounts.services import bounds
 from budgets import services
 from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours
@@ -82,7 +83,8 @@ def budgets(request: PageRequest) -> HttpResponse:
 def budget_detail(request: PageRequest, budget: Budget) -> HttpResponse:
     (gauge,) = gauges_of(request.actor, [budget])
     header = header_of(request.actor, budget)
-    return show(request, "budget", header, budget=budget, gauge=gauge, usage_url=_usage_against(budget))
+    about = {"usage_url": _usage_against(budget), "bound": _bound_on(request.actor, budget)}
+    return show(request, "budget", header, budget=budget, gauge=gauge, **about)
 
 
 @page
@@ -114,7 +116,7 @@ def edit_budget(request: PageRequest, budget: Budget) -> HttpResponse:
         with errors_on(form):
             services.set_budget(request.actor, **_names(budget), **form.cleaned_data)
             return done(request, "The budget is changed.", budget)
-    return ask(request, form, "Edit the budget", budget, "Save")
+    return ask(request, form, "Edit the budget", budget, "Save", _bound_on(request.actor, budget))
 
 
 @page
@@ -138,6 +140,11 @@ def remove_budget(request: PageRequest, budget: Budget) -> HttpResponse:
             return done(request, "The budget is removed.", url("budgets"))
     effects = [f"Spend of {budget} is capped only by other budgets.", "Its alerts and any increase end."]
     return ask(request, form, "Remove this budget?", budget, "Remove budget", effects=effects)
+
+
+def _bound_on(actor: Actor, budget: Budget) -> str:
+    bound = bounds.above(actor, budget, "limit")
+    return f"{bound.describe(services.allowed_by(bound))} You may only set it lower." if bound else ""
 
 
 def _usage_against(budget: Budget) -> str:

@@ -6,6 +6,7 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
+from accounts.actor import Actor
 from accounts.identity import session_store, sessions
 from accounts.identity.models import Identity
 from accounts.models import Key, Organisation, Project, Team, User
@@ -75,7 +76,8 @@ def world(cast, configure, tmp_path, monkeypatch):
     cast.project = tree.create_project(OPERATOR, cast.nlp, "parser")
     cast.key, _ = make_key(owner=cast.member, name="notebook", expires_at=timezone.now() + timedelta(days=90))
     cast.token, _ = tokens.create_token(OPERATOR, cast.member)
-    cast.budget = services.set_budget(OPERATOR, kind="team", name="nlp", period="month", max_cost=10)
+    head = Actor.for_user(cast.org_admin)
+    cast.budget = services.set_budget(head, kind="team", name="nlp", period="month", max_cost=10)
     cast.request = record(key=cast.key.id, user_id=cast.member.pk, cost=1000)
     ledger.store([cast.request])
     add_former_accounts(cast)
