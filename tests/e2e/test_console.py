@@ -148,12 +148,16 @@ async def test_a_new_member_has_a_working_key_in_three_clicks_and_sees_its_spend
 
 async def test_a_temporary_increase_brings_back_a_team_that_ran_out(console):
     key = console.served.new_key("chem")
-    console.admin("PUT", "budgets", {"kind": "team", "name": "chem", "period": "month", "max_cost": 0.00001})
+    page = await console.sign_in("south-admin", "org_admin", org="south")
+    await page.goto("/console/new/budget?kind=team&name=chem")
+    await page.locator("[name=max_cost]").fill("0.00001")
+    await press(page, "Set budget")
+    await expect(page.get_by_text("The budget is set.")).to_be_visible()
     assert (await console.chat(key)).status_code == 200
     refused = await console.chat(key)
     assert refused.json()["error"]["code"] == "insufficient_quota"
 
-    page = await console.sign_in("south-admin", "org_admin", org="south")
+    await page.goto("/console/")
     await page.get_by_role("link", name="chem has used up its budget").click()
     await follow(page, "Raise for a while")
     await page.get_by_label("Extra").fill("5")

@@ -83,8 +83,8 @@ def budgets(request: PageRequest) -> HttpResponse:
 def budget_detail(request: PageRequest, budget: Budget) -> HttpResponse:
     (gauge,) = gauges_of(request.actor, [budget])
     header = header_of(request.actor, budget)
-    about = {"usage_url": _usage_against(budget), "bound": _bound_on(request.actor, budget)}
-    return show(request, "budget", header, budget=budget, gauge=gauge, **about)
+    usage_url, bound = _usage_against(budget), _bound_on(request.actor, budget)
+    return show(request, "budget", header, budget=budget, gauge=gauge, usage_url=usage_url, bound=bound)
 
 
 @page
