@@ -120,8 +120,10 @@ class _Completion(Gatherer):
             # vLLM's first event has details of the prompt that its last leaves out.
             for field, value in usage.items():
                 earlier = self._usage.get(field)
-                is_details = isinstance(earlier, dict) and isinstance(value, dict)
-                self._usage[field] = earlier | value if is_details else value  # type: ignore[operator]
+                if isinstance(earlier, dict) and isinstance(value, dict):
+                    earlier.update(value)
+                else:
+                    self._usage[field] = value
         self._head |= chunk | {"choices": [], "created": self._head.get("created", chunk.get("created"))}
 
     def _merge(self, whole: dict[str, Any], part: dict[str, Any]) -> None:
@@ -131,8 +133,8 @@ class _Completion(Gatherer):
             if value is None:
                 whole.setdefault(field, None)
             elif field == "tool_calls" and isinstance(value, list):
-                for call in value:
-                    self._merge(_part_of(_part_of(whole, field), count(call, "index")), dict(call))
+                for call in (call for call in value if isinstance(call, dict)):
+                    self._merge(_part_of(_part_of(whole, field), count(call, "index")), call)
             elif isinstance(value, dict):
                 self._merge(_part_of(whole, field), value)
             elif isinstance(value, list) or (isinstance(value, str) and field in _TEXT_FIELDS):

@@ -13,9 +13,9 @@ from budgets.ledger import Record
 from budgets.models import Outcome
 from budgets.money import Tokens, cost_of, rests_on_default_price, usage_of
 from proxy.endpoints import heavy_json
+from proxy.endpoints.as_stream import send_as_stream
 from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import PreparedRequest, UnknownModel
-from proxy.endpoints.rewriting.as_stream import send_as_stream
 from proxy.engines.kinds import ENGINES, Engine
 from proxy.errors import AccessEnded, ApiError, ClientGone, internal_error, shutting_down, unavailable
 from proxy.limits.counters import Hold

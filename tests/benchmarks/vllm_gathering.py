@@ -1,5 +1,6 @@
 """Compares the answers that are gathered from the streams of vLLM's own server with its plain ones."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -11,14 +12,13 @@ django.setup()
 
 from tests.benchmarks.vllm_clients import START_SECONDS  # noqa: E402
 from tests.proxy.endpoints.gathered import CHAT, COMPLETIONS, RESPONSES, answers_both_ways, say  # noqa: E402
-from tests.support.real import SCRIPTS, engine_server  # noqa: E402
+from tests.support.real import INSTALLED, SCRIPTS, engine_server  # noqa: E402
 
-OPTIONS = ["--reasoning-parser", "olmo3", "--chat-template", SCRIPTS / "tools-and-thinking.jinja"]
+OPTIONS = ["--reasoning-parser", "qwen3", "--chat-template", SCRIPTS / "tools-and-thinking.jinja"]
 THOUGHTFUL = "<say><think>Let me see.<~think> It is é 😀.</say>"
 CASES = [
     (CHAT, say(THOUGHTFUL)),
     (CHAT, say(THOUGHTFUL, n=2, temperature=1, logprobs=True, top_logprobs=1)),
-    (CHAT, say(THOUGHTFUL, stop=["It i"])),
     (CHAT, say("<say><think>Only a thought.<~think></say>")),
     (COMPLETIONS, {"prompt": ["a", "b c"], "n": 2, "temperature": 1, "logprobs": 1}),
     (COMPLETIONS, {"prompt": "a", "stop": "scr"}),
@@ -26,11 +26,27 @@ CASES = [
 ]
 
 
+def thinking_tokenizer(folder):
+    """The test model's, with two of its spare tokens renamed to those that a reasoning parser looks for."""
+    folder.mkdir()
+    tokenizer = (INSTALLED / "smollm2/tokenizer.json").read_text()
+    for spare, tag in [("<repo_name>", "<think>"), ("<reponame>", "</think>")]:
+        tokenizer = tokenizer.replace(spare, tag)
+    parsed = json.loads(tokenizer)
+    for token in parsed["added_tokens"]:
+        token["special"] &= "think>" not in token["content"]
+    (folder / "tokenizer.json").write_text(json.dumps(parsed))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
 def main():
     os.environ["SCRIPTED_DICTATION"] = "1"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with engine_server("vllm-server", folder / "log", *OPTIONS, timeout=START_SECONDS) as url:
+        options = [*OPTIONS, "--tokenizer", thinking_tokenizer(folder / "tokenizer")]
+        with engine_server("vllm-server", folder / "log", *options, timeout=START_SECONDS) as url:
             pairs = answers_both_ways(folder, url, "vllm", CASES)
     different = [f"plain:    {plain}\ngathered: {gathered}" for plain, gathered in pairs if plain != gathered]
     assert not different, "\n".join(different)

@@ -34,17 +34,23 @@ def start(start_gateway, engine):
 
 
 async def test_only_an_open_ended_request_under_a_limit_is_streamed_and_only_if_that_is_safe(
-    start_gateway, engine
+    start_gateway, engine, start_engine
 ):
+    (llama := await start_engine()).received = engine.received
     gateway = await start_gateway(
         pool(),
         model(engine.url),
+        model(llama.url, name="llama", engine="llamacpp"),
         model(engine.url, name="short", extra="max_output_tokens = 4096"),
     )
     limited = await gateway.new_key(tpm=10**8)
     cases = [
         (limited, {}, True),
-        (limited, {"n": 1, "stop": ["\n"], "logprobs": True}, True),
+        (limited, {"n": 1, "logprobs": True}, True),
+        (limited, {"stop": "."}, False),
+        (limited, {"model": "llama", "stop": ".", "tools": TOOLS}, True),
+        (limited, {"model": "llama", "logprobs": True}, False),
+        (limited, {"model": "llama", "messages": [{"role": "assistant", "content": "Well"}]}, False),
         (None, {}, False),
         (limited, {"max_tokens": 10_000}, False),
         (limited, {"model": "short"}, False),
@@ -52,7 +58,7 @@ async def test_only_an_open_ended_request_under_a_limit_is_streamed_and_only_if_
         (limited, {"a_new_field": 1}, False),
         (limited, {"tools": TOOLS}, False),
         (limited, say("</think>"), False),
-        (limited, {"stop": list("abcde")}, False),
+        (limited, {"model": "llama", "stop": list("abcde")}, False),
     ]
     for key, fields, is_streamed in cases:
         reply = await gateway.chat(key=key, **fields)
@@ -133,7 +139,8 @@ def test_llama_servers_gathered_answers_are_its_plain_ones(tmp_path, llama_serve
         (CHAT, say("Hi", stop=["e"], n=2)),
     ]
     template = ["--jinja", "--chat-template-file", SCRIPTS / "tools-and-thinking.jinja"]
-    with engine_server("llama-server", tmp_path / "llama.log", *template) as url:
+    # So small a model may never stop by itself.
+    with engine_server("llama-server", tmp_path / "llama.log", "--n-predict", 32, *template) as url:
         pairs = answers_both_ways(tmp_path, url, "llamacpp", cases)
     plain, gathered = map(list, zip(*pairs, strict=True))
     # Its plain answer counts only the first of the choices.

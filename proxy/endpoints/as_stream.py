@@ -21,23 +21,18 @@ _STREAMED_ALIKE = {
     "completions": _EVERYWHERE | {"prompt", "max_tokens", "n", "logprobs"},
     "responses": _WITH_A_TEMPLATE | {"input", "max_output_tokens", "instructions", "text", "reasoning"},
 }
-_EXCEPT_ON = {
-    # It streams a call that it cannot parse as a call, where a plain answer has it as text.
-    VLLM: ("tools",),
-    # It streams no log-probability for a token that adds nothing to the text.
-    LLAMACPP: ("logprobs", "top_logprobs"),
-}
 
 
 def send_as_stream(request: PreparedRequest, endpoint: str, engines: Collection[Engine]) -> None:
     """Sets `work.is_gathered`, or leaves the request as it is. It may go to any of `engines`."""
     if endpoint not in _STREAMED_ALIKE or request.work.may_hide_all_output:
         return
-    # After this in the prompt, vLLM streams the answer's reasoning as content.
-    if VLLM in engines and b"</think>" in request.body:
-        return
     body = decode(request.body)
-    if body.keys() <= _STREAMED_ALIKE[endpoint] and not any(_differs_on(engine, body) for engine in engines):
+    if (
+        body.keys() <= _STREAMED_ALIKE[endpoint]
+        and not (VLLM in engines and _differs_on_vllm(body, request.body))
+        and not (LLAMACPP in engines and _differs_on_llamacpp(body))
+    ):
         body["stream"] = True
         if endpoint != "responses":
             ask_for_counts(body, request.work)
@@ -45,9 +40,17 @@ def send_as_stream(request: PreparedRequest, endpoint: str, engines: Collection[
         request.body, request.work.is_gathered = bytes(memoryview(encode(body))), True
 
 
-def _differs_on(engine: Engine, body: Body) -> bool:
-    # To a text completion, `logprobs = 0` still asks for those of the chosen tokens.
-    if any(body.get(field, False) is not False and body[field] != [] for field in _EXCEPT_ON[engine]):
+def _differs_on_vllm(body: Body, written: bytes) -> bool:
+    """Its parsers of calls and of reasoning have separate code for streams. A text completion has neither."""
+    # It streams a malformed call as a call, and a plain answer has it as text. A stop string delays the text
+    # but not its tokens, and a tag in the prompt can pass for the answer's: both misplace reasoning's end.
+    return "prompt" not in body and bool(body.get("tools") or body.get("stop") or b"</think>" in written)
+
+
+def _differs_on_llamacpp(body: Body) -> bool:
+    # It streams no log-probability for a token that adds no text. To a text completion, 0 asks for them too.
+    if body.get("logprobs", False) is not False or "top_logprobs" in body:
         return True
+    # Only a plain answer repeats the assistant's turn that ended the request.
     turns = body.get("messages") or body.get("input") or ""
-    return engine.echoes_prefill and isinstance(turns, list) and dig(turns[-1], "role") == "assistant"
+    return isinstance(turns, list) and dig(turns[-1], "role") == "assistant"
