@@ -70,10 +70,12 @@ class _Response(Gatherer):
     def answer(self) -> bytes:
         request, response = self._meter.request, read_object(event_data(self._last) or b"")["response"]
         if request.engine is LLAMACPP and "created_at" in response:
-            # Its events leave these out. It stamps both times as the answer ends.
+            # Its events leave this out. It stamps both times as the answer ends.
             response.setdefault("completed_at", response["created_at"])
-            for item in response.get("output") or ():
-                item.setdefault("status", "completed")
+        for item in response.get("output") or ():
+            # Each engine gives reasoning one status in a stream, and another in a plain answer.
+            if item.get("type") == "reasoning":
+                item["status"] = "completed" if request.engine is LLAMACPP else None
         return write_json(response | {"model": request.asked_model})
 
 
@@ -96,8 +98,10 @@ class _Growing:
         self._inside += written
         return len(written)
 
-    def as_json(self) -> orjson.Fragment:
-        return orjson.Fragment((b"[%b]" if self._is_list else b'"%b"') % self._inside)
+    def take_json(self) -> orjson.Fragment:
+        """Empties it, so that a long answer is not in memory three times over."""
+        inside, self._inside = self._inside, bytearray()
+        return orjson.Fragment((b"[%b]" if self._is_list else b'"%b"') % inside)
 
 
 class _Completion(Gatherer):
@@ -156,7 +160,7 @@ class _Completion(Gatherer):
             _add_nulls(answer, *_NULL_IN_ANSWER, *((*_NULL_ABOUT_PROMPT, "prompt_text") if is_chat else ()))
             for choice in choices:
                 _add_nulls(choice, *_NULL_IN_CHOICE, *(() if is_chat else _NULL_ABOUT_PROMPT))
-        return orjson.dumps(answer, default=_Growing.as_json)
+        return orjson.dumps(answer, default=_Growing.take_json)
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         if calls := message.pop("tool_calls", None):
