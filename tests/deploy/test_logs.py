@@ -12,6 +12,8 @@ from tests.support.clock import eventually
 from tests.support.configuration import SECRETS, model, pool
 from tests.support.engine import answer, delta, error, event, hang_up, stream
 
+pytestmark = pytest.mark.long
+
 PROMPT = "the-patient-in-room-twelve"
 WRONG_KEY = "sk-a-key-for-some-other-service-0123456789"
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": PROMPT}]}

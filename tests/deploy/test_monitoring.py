@@ -18,6 +18,8 @@ from tests.support.load import through
 from tests.support.processes import answers, free_port, running, wait_until
 from tests.support.slots import Slots
 
+pytestmark = pytest.mark.long
+
 RULES = DEPLOY / "monitoring/alerts.yml"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yml")
 MANUAL = ROOT / "docs/monitoring.md"

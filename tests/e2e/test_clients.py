@@ -11,6 +11,8 @@ from tests.support.configuration import ENGINE_KEY, model, pool
 from tests.support.real import engine_server
 from tests.support.serve import serving
 
+pytestmark = pytest.mark.long
+
 SCHEMA = {
     "type": "object",
     "properties": {"model": {"enum": ["smollm2"]}},

@@ -20,6 +20,8 @@ from tests.support.real import INSTALLED
 from tests.support.serve import serving
 from tests.support.slots import Slots
 
+pytestmark = pytest.mark.long
+
 AXE = INSTALLED / "node" / "node_modules" / "axe-core" / "axe.min.js"
 # The second look differs from the first only in what these rules examine.
 LOOKS = [
@@ -166,7 +168,6 @@ async def test_a_temporary_increase_brings_back_a_team_that_ran_out(console):
     assert (await console.chat(key)).status_code == 200
 
 
-@pytest.mark.long
 async def test_the_live_page_moves_under_load(console):
     console.engine.reply = slots = Slots(100)
     page, key = await console.sign_in("watcher", "proxy_viewer"), console.served.new_key("vision")
@@ -219,7 +220,6 @@ async def test_a_viewer_finds_nothing_to_change(console):
     await expect(page.locator("main .btn")).to_have_count(0)
 
 
-@pytest.mark.long
 async def test_axe_finds_nothing_serious_and_nothing_overflows_a_phone(console):
     if not AXE.exists():
         pytest.skip(f"axe-core is not installed: npm install --prefix {INSTALLED / 'node'} axe-core@4.14.1")

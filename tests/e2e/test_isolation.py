@@ -9,6 +9,8 @@ from tests.support.processes import wait_until
 from tests.support.real import engine_server
 from tests.support.serve import manage, serving
 
+pytestmark = pytest.mark.long
+
 SECRET = "The code of the safe in the basement is 73920, and nobody else may know it."
 TURNS = [{"role": "user", "content": SECRET}]
 ASKED = {

@@ -16,6 +16,7 @@ from tests.support.serve import manage
 
 UNSTATED = BASE.replace('"north"', '"North U"')
 STATED = UNSTATED.replace("share = 0.75", 'share = 0.75\nrenamed_from = "north"')
+RENAMED_AGAIN = BASE.replace('"north"', '"North College"')
 ADVICE = 'add renamed_from = "north"'
 
 
@@ -30,10 +31,12 @@ def test_an_unstated_rename_is_refused_everywhere_and_a_stated_one_keeps_the_bud
         return [budget["name"] for budget in served.admin("GET", "budgets").json()["data"]]
 
     assert reload(UNSTATED, ADVICE) == ["north"]
+    assert reload(STATED, "reloaded " + str(tmp_path)) == ["North U"]
+    served.stop()
+    served.config_path.write_text(f'listen = "127.0.0.1:0"\n{RENAMED_AGAIN}')
     for command in ("check-config", "serve"):
         refused = manage(command, "-c", served.config_path)
-        assert (refused.returncode, ADVICE in refused.stderr) == (1, True)
-    assert reload(STATED, "reloaded " + str(tmp_path)) == ["North U"]
+        assert (refused.returncode, 'renamed_from = "North U"' in refused.stderr) == (1, True)
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -248,15 +249,21 @@ async def test_without_redis_new_requests_are_refused_and_a_stream_ends_and_is_c
 
 
 async def test_failed_authentications_are_counted_over_both(cluster):
-    """It is the last, since it blocks unknown keys from this address for a minute."""
+    """It is the last, since wrong keys from this address then get 429 for a minute."""
     add_user(cluster, "user")
     assert await answers_with(cluster.b, "user", 200)
 
+    guesses = itertools.count()
+
+    def guess_is_refused(route):
+        cluster.keys["stranger"] = f"llmf-guess-{next(guesses)}"
+        return answers_with(route, "stranger", 429)
+
     async def b_refuses_once_a_does():
-        await eventually(lambda: answers_with(cluster.a, "stranger", 429))
+        await eventually(lambda: guess_is_refused(cluster.a))
         # The news is ahead of this request's answer on B's connection to Redis.
         assert await answers_with(cluster.b, "user", 200)
-        return await answers_with(cluster.b, "stranger", 429)
+        return await guess_is_refused(cluster.b)
 
     # The minute that an earlier test's failure began may end during the first try.
     assert await b_refuses_once_a_does() or await b_refuses_once_a_does()

@@ -12,6 +12,8 @@ from tests.support.configuration import model, pool
 from tests.support.load import next_to_start, straight_to, through
 from tests.support.serve import serving
 
+pytestmark = pytest.mark.long
+
 # Far longer than any test runs.
 LONG = {"max_tokens": 950, "ignore_eos": True}
 DEFERRED, PROCESSING = "llamacpp:requests_deferred", "llamacpp:requests_processing"

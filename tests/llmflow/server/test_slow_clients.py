@@ -18,6 +18,8 @@ from tests.support.gateway import CHAT
 from tests.support.processes import running, wait_until
 from tests.support.serve import Served
 
+pytestmark = pytest.mark.long
+
 # Together, far more than the kernel's buffers between the engine and the client hold.
 EVENTS, EVENT_BYTES = 1000, 50_000
 UVICORN = [sys.executable, "-m", "uvicorn", "--port", "0", "llmflow.asgi:application"]

@@ -5,6 +5,7 @@ from unittest import mock
 
 import orjson
 import pytest
+import time_machine
 
 from tests.proxy.endpoints.samples import MODELS, meter_for, payloads, relayed
 from tests.support.engine import CAPTURES, capture
@@ -43,6 +44,7 @@ def test_every_captured_stream_is_listed():
 
 
 @pytest.mark.parametrize("name", STREAMS)
+@time_machine.travel(1_800_000_000, tick=False)
 def test_a_stream_split_at_any_byte_gives_the_same_output_and_usage(name):
     stream, whole = capture(name)[1], meter_of(name, stream=True)
     expected = relayed(whole, stream)

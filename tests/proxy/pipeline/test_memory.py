@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,8 +45,8 @@ async def bare_engine():
         finally:
             writer.close()
 
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as bare:
-        bare.url, bare.requests = f"http://127.0.0.1:{bare.sockets[0].getsockname()[1]}", 0
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        bare = SimpleNamespace(url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", requests=0)
         yield bare
 
 
