@@ -17,7 +17,7 @@ from llmflow.core.db.readers import Reader, ReaderLeft
 from llmflow.core.http import error_response
 from llmflow.core.request_ids import new_request_id
 from llmflow.middleware import MONITORING_PATHS, SCIM_PREFIX
-from proxy.http import whole_body
+from proxy.http import refusal_pace, whole_body
 from proxy.http.request import Message, Receive, Scope, Send
 from proxy.limits.memory import Allotment, Stage
 
@@ -32,6 +32,7 @@ monitoring_queue = WorkQueue()
 
 async def serve(django: Application, scope: Scope, receive: Receive, send: Send) -> None:
     """The body arrives before the request joins the queue, or a slow upload would keep others waiting."""
+    party = None
     try:
         if scope["path"] in MONITORING_PATHS:
             purpose = scope["path"] if scope["method"] in SAFE_METHODS else ""
@@ -41,6 +42,7 @@ async def serve(django: Application, scope: Scope, receive: Receive, send: Send)
         run = partial(_run_in_turn, django, chosen, party)
         await whole_body.serve(run, scope, receive, send, is_stranger=party.is_stranger)
     except Busy as error:
+        await refusal_pace.pace.wait(party or parties.strangers_at(parties.address_of(scope)))
         await _refuse(scope, send, str(error))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from twisted.protocols.basic import LineReceiver
 from twisted.web.http import HTTPChannel
 
-from llmflow.core import config
+from llmflow.core import bulk, config
 from llmflow.core.addresses import client_address
 from llmflow.server.head import Head, usual_head
 from llmflow.server.open_connections import OpenConnections
@@ -25,6 +25,8 @@ from proxy.limits.memory import Allotment, Holder, Stage
 # Twisted is slow on short lines and chunks. So it gets slices, and after so many others get a turn.
 SLICE_BYTES = 4096
 PIECES_AT_ONCE = 128
+# Past this much of one request, its connection takes turns with others that bring much.
+BULK_BYTES = 512 * 1024
 # Reading goes on behind a request, since that is how a disconnect is noticed, up to this much.
 MAX_PIPELINED_BYTES = 16 * 1024
 MAX_TRAILER_BYTES = 1024
@@ -54,10 +56,12 @@ class ClientConnection(HTTPChannel):
         self.totalHeadersSize = self.MAX_LENGTH = self._limits.max_header_bytes
         self._read_deadline = time.monotonic() + self._limits.read_header_timeout
         self._write_deadline = self._linger_until = math.inf
-        self._is_idle = self._is_closing = self._is_paused = self._waits_for_turn = False
+        self._is_idle = self._is_closing = self._is_paused = self._waits_for_turn = self._waits_to_read = (
+            False
+        )
         # Received, and not yet parsed.
         self._backlog = b""
-        self._head_bytes = self.pieces_this_turn = 0
+        self._head_bytes = self.pieces_this_turn = self._received_bytes = 0
 
     def connectionMade(self) -> None:
         super().connectionMade()
@@ -116,6 +120,11 @@ class ClientConnection(HTTPChannel):
     # Reading: idle, then the head, then the body as fast as the application takes it.
 
     def dataReceived(self, data: bytes) -> None:
+        self._received_bytes += len(data)
+        if self._received_bytes > BULK_BYTES and not self._waits_to_read:
+            self._waits_to_read = True
+            self._set_paused(True)
+            bulk.wait_for_turn(self._read_again)
         if self._is_closing:
             wanted = min(time.monotonic() + LINGER_SECONDS, self._linger_until)
             self._read_deadline = max(self._read_deadline, wanted)
@@ -135,6 +144,10 @@ class ClientConnection(HTTPChannel):
         self._set_paused(len(self._backlog) > (MAX_PIPELINED_BYTES if self._handlingRequest else 0))
         self._count_buffers()
 
+    def _read_again(self) -> None:
+        self._waits_to_read = False
+        self.read_on()
+
     def _take_turn(self) -> None:
         self._waits_for_turn = False
         self.read_on()
@@ -147,7 +160,7 @@ class ClientConnection(HTTPChannel):
         return self.requests[0].has_room if self.requests else self.writable.is_set()
 
     def _set_paused(self, paused: bool) -> None:
-        if paused != self._is_paused:
+        if (paused := paused or self._waits_to_read) != self._is_paused:
             self._is_paused = paused
             (self.transport.pauseProducing if paused else self.transport.resumeProducing)()
 
@@ -262,6 +275,7 @@ class ClientConnection(HTTPChannel):
     def _await_next_request(self) -> None:
         self.requests.clear()
         self._is_idle, self._handlingRequest, self._head_bytes = True, False, 0
+        self._received_bytes = 0
         self._read_deadline = time.monotonic() + self._limits.idle_timeout
         self.setLineMode()
 

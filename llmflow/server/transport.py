@@ -45,6 +45,19 @@ class EagerTransport(tcp.Server):
         self._report_buffering()
         return outcome
 
+    def startReading(self) -> None:
+        self._unless_reset(super().startReading)
+
+    def startWriting(self) -> None:
+        self._unless_reset(super().startWriting)
+
+    def _unless_reset(self, start: Callable[[], None]) -> None:
+        """After a reset, uvloop reads once and then watches no more. That read may find data, not the end."""
+        try:
+            start()
+        except RuntimeError:
+            self.abortConnection()
+
     def _report_buffering(self) -> None:
         if self.on_buffering:
             self.on_buffering()

@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from proxy.engines.client import trimmed
 from proxy.engines.failures import broken_answer, from_error_event
 from proxy.engines.sse import data_of
 
@@ -37,7 +38,7 @@ def read_json(data: bytes | str) -> Any:
 
 def write_json(answer: object) -> bytes:
     try:
-        return orjson.dumps(answer)
+        return trimmed(orjson.dumps(answer))
     except orjson.JSONEncodeError:
         pass
     # An answer repeats the client's tools, whose depth must not make it a failure that goes unbilled.

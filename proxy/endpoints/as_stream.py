@@ -36,15 +36,19 @@ def send_as_stream(request: PreparedRequest, endpoint: str, engines: Collection[
         body["stream"] = True
         if endpoint != "responses":
             ask_for_counts(body, request.work)
-        # The copy drops the spare room that orjson wrote it in.
-        request.body, request.work.is_gathered = bytes(memoryview(encode(body))), True
+        request.body, request.work.is_gathered = encode(body), True
 
 
 def _differs_on_vllm(body: Body, written: bytes) -> bool:
     """Its parsers of calls and of reasoning have separate code for streams. A text completion has neither."""
     # It streams a malformed call as a call, and a plain answer has it as text. A stop string delays the text
     # but not its tokens, and a tag in the prompt can pass for the answer's: both misplace reasoning's end.
-    return "prompt" not in body and bool(body.get("tools") or body.get("stop") or b"</think>" in written)
+    if "prompt" in body:
+        return False
+    # The parser for OLMo's reasoning drops text from a stream that has fallen behind.
+    return bool(
+        body.get("tools") or body.get("stop") or b"</think>" in written or "olmo" in body["model"].lower()
+    )
 
 
 def _differs_on_llamacpp(body: Body) -> bool:

@@ -11,6 +11,7 @@ import orjson
 from proxy.endpoints.answers import END_MARK, event_data, read_json, read_object, write_json
 from proxy.endpoints.completion_meter import CompletionMeter, choices_of
 from proxy.endpoints.meter import Meter, count
+from proxy.engines.client import trimmed
 from proxy.engines.failures import broken_answer
 from proxy.engines.kinds import LLAMACPP, VLLM
 
@@ -160,7 +161,7 @@ class _Completion(Gatherer):
             _add_nulls(answer, *_NULL_IN_ANSWER, *((*_NULL_ABOUT_PROMPT, "prompt_text") if is_chat else ()))
             for choice in choices:
                 _add_nulls(choice, *_NULL_IN_CHOICE, *(() if is_chat else _NULL_ABOUT_PROMPT))
-        return orjson.dumps(answer, default=_Growing.take_json)
+        return trimmed(orjson.dumps(answer, default=_Growing.take_json))
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         if calls := message.pop("tool_calls", None):

@@ -1,6 +1,8 @@
 """Keeps the reading of large JSON off the event loop, where it would stop every stream."""
 
 import asyncio
+import sys
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -15,6 +17,9 @@ ALWAYS_LIGHT_BYTES = 8 << 10
 MAX_LIGHT_BYTES = 512 << 10
 MAX_LIGHT_MARKS = 8000
 _NOT_MARKS = bytes(set(range(256)) - set(b"[{,"))
+
+# A step that takes longer than the first is followed by a rest as long, up to the second.
+LONG_STEP_SECONDS, MAX_REST_SECONDS = 0.002, 0.1
 
 # One thread, since what is parsed takes many times the memory of its text.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="json")
@@ -44,8 +49,27 @@ def _is_light(text: bytes) -> bool:
 
 def _outcome_of(work: Callable[[], T]) -> list[T | ApiError]:
     """A refusal leaves without its traceback, so that what was parsed is freed on this thread."""
+    sys.setprofile(_Rests().after_step)
     try:
         return [work()]
     except ApiError as refusal:
         refusal.__context__ = None
         return [refusal.with_traceback(None)]
+    finally:
+        sys.setprofile(None)
+
+
+class _Rests:
+    """A call into C keeps the interpreter to its end, and the loop lets go of it at every read and write.
+
+    Without rests, the loop would wait for one such call before each of those.
+    """
+
+    def __init__(self) -> None:
+        self._began_at = time.monotonic()
+
+    def after_step(self, *event: object) -> None:
+        if (took := (now := time.monotonic()) - self._began_at) > LONG_STEP_SECONDS:
+            time.sleep(min(took, MAX_REST_SECONDS))
+            now = time.monotonic()
+        self._began_at = now

@@ -6,7 +6,11 @@ from typing import cast
 
 import httptools
 
+from llmflow.core import bulk
+
 MAX_HEADER_BYTES = 64 * 1024
+# After a read of this size, others get a turn. uvloop would go on to read megabytes.
+BULK_BYTES = 32 * 1024
 
 # Is given each piece of a body, and returns whether it has had all that it wants.
 Receiver = Callable[[bytes], bool]
@@ -49,7 +53,7 @@ class Response:
         self._unread: list[bytes] = []
         self._header_bytes = 0
         self._receiver: Receiver | None = None
-        self._is_framed = self._may_reuse = self._is_broken = self.is_paused = False
+        self._is_framed = self._may_reuse = self._is_broken = self.is_paused = self._waits_for_turn = False
         self._waiter: asyncio.Future[None] | None = None
         connection.response = self
 
@@ -76,10 +80,22 @@ class Response:
 
     def set_paused(self, paused: bool) -> None:
         """While it is paused nothing is read, so the engine has to wait."""
-        transport = self._connection.transport
-        if paused != self.is_paused and self._connection.response is self and not transport.is_closing():
+        if paused != self.is_paused:
             self.is_paused = paused
-            (transport.pause_reading if paused else transport.resume_reading)()
+            self._follow_pauses()
+
+    def _take_turn(self) -> None:
+        self._waits_for_turn = False
+        self._follow_pauses()
+
+    def _follow_pauses(self) -> None:
+        transport = self._connection.transport
+        if self._connection.response is self and not transport.is_closing():
+            (
+                transport.pause_reading
+                if self.is_paused or self._waits_for_turn
+                else transport.resume_reading
+            )()
 
     def close(self) -> None:
         """Before the answer is complete this drops the connection, which is how an engine is told to stop."""
@@ -89,7 +105,7 @@ class Response:
         connection.response = self._parser = None
         is_clean = self._may_reuse and not self._unread and not transport.get_write_buffer_size()
         if is_clean and not transport.is_closing():
-            if self.is_paused:
+            if self.is_paused or self._waits_for_turn:
                 transport.resume_reading()
             self._on_reusable(connection)
         else:
@@ -133,6 +149,10 @@ class Response:
         if self._header_bytes > MAX_HEADER_BYTES:
             self._break()
         self._hand_on()
+        if len(data) >= BULK_BYTES and not (self.is_complete or self._waits_for_turn):
+            self._waits_for_turn = True
+            self._follow_pauses()
+            bulk.wait_for_turn(self._take_turn)
 
     def end_of_input(self, cleanly: bool) -> None:
         # A body with neither a length nor chunks runs to the end of the connection.

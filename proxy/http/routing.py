@@ -41,7 +41,7 @@ async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) ->
 def _sink_for(request: AsgiRequest, scope: Scope, receive: Receive, send: Send) -> Iterator[HttpSink]:
     direct = scope.get("extensions", {}).get(DIRECT_WRITES)
     writer = direct["writer"] if direct else QueuedWriter(receive, send)
-    sink = HttpSink(writer, _error_format(request), request.id)
+    sink = HttpSink(writer, _error_format(request), request)
     # Before anything can fail, so that a page can read even the earliest refusal.
     if (origins := request.config.cors.origins) and handles(request.path):
         sink.headers |= cors.headers_for(request.header(b"origin"), origins)

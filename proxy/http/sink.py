@@ -2,7 +2,10 @@
 
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.errors import ApiError
+from proxy.http import refusal_pace
+from proxy.http.request import AsgiRequest
 from proxy.http.writers import Writer
+from proxy.limits import memory
 
 # A large answer goes out in pieces, so that a slow reader can be told from one that has stopped.
 PIECE_BYTES = 256 * 1024
@@ -14,10 +17,10 @@ STREAM_HEADERS = {
 
 
 class HttpSink:
-    def __init__(self, writer: Writer, error_format: ErrorFormat, request_id: str) -> None:
-        self._writer, self._error_format = writer, error_format
+    def __init__(self, writer: Writer, error_format: ErrorFormat, request: AsgiRequest) -> None:
+        self._writer, self._error_format, self._request = writer, error_format, request
         self.watch = writer.watch
-        self.headers = dict.fromkeys((b"x-request-id", error_format.request_id_header), request_id.encode())
+        self.headers = dict.fromkeys((b"x-request-id", error_format.request_id_header), request.id.encode())
         self._is_streaming = self._is_ending = False
 
     def write(self, events: bytes, *, more: bool = True) -> bool:
@@ -41,6 +44,8 @@ class HttpSink:
         if self._is_streaming:
             await self.finish(self._error_format.error_event(error), streamed=True)
         else:
+            if error.status < 500:
+                await refusal_pace.pace.wait(memory.person_of(self._request.holder))
             self.headers |= error.headers()
             await self.respond(error.status, self._error_format.error_body(error))
 

@@ -46,6 +46,11 @@ def holder_of(caller: Caller) -> Holder:
     return caller.org, caller.team, caller.person, caller.key_id
 
 
+def person_of(holder: Holder) -> Holder:
+    """For someone without a key, their network."""
+    return holder[:3]
+
+
 @lru_cache(maxsize=4096)
 def holder_at(address: IPAddress | None) -> Holder:
     if isinstance(address, IPv6Address):

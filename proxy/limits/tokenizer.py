@@ -12,7 +12,7 @@ from proxy.endpoints.meter import count
 from proxy.endpoints.prepared import Body, PreparedRequest
 from proxy.endpoints.prompts import prompt_of
 from proxy.endpoints.rewriting.parsing import decode, encode
-from proxy.engines.client import UpstreamClient, trimmed
+from proxy.engines.client import UpstreamClient
 
 T = TypeVar("T")
 
@@ -82,6 +82,4 @@ class Tokenizer:
 
 def _conversation_of(body: Body) -> Body:
     """Its fields are written out already, so that sending them does not stall the event loop."""
-    return {
-        field: orjson.Fragment(trimmed(encode(body[field]))) for field in CONVERSATION_FIELDS if field in body
-    }
+    return {field: orjson.Fragment(encode(body[field])) for field in CONVERSATION_FIELDS if field in body}

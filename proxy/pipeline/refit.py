@@ -8,7 +8,6 @@ from proxy.endpoints.rewriting.bounds import apply_bounds
 from proxy.endpoints.rewriting.media import screen_media
 from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.endpoints.rewriting.prepare import find_model
-from proxy.engines.client import trimmed
 from proxy.pipeline.parts import Parts
 
 
@@ -38,7 +37,7 @@ def refit(request: PreparedRequest, endpoint: Endpoint, caller: Caller, parts: P
         screen_media(contents, model, None if salt == request.salt else scope)
         if scope:
             body.pop("cache_prompt", None)
-        request.body = trimmed(encode(body))
+        request.body = encode(body)
     request.model, request.salt = model, salt
 
 

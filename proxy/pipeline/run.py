@@ -11,7 +11,6 @@ from proxy.endpoints import heavy_json
 from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.prepare import prepare
-from proxy.engines.client import trimmed
 from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
 from proxy.limits import memory
 from proxy.pipeline.attempts import Attempts
@@ -75,7 +74,7 @@ class Pipeline:
                 ):
                     sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
                     keep_covered(running, stream, block.interrupt_soon)
-                    last = trimmed(await Attempts(running, ticket, stream).run())
+                    last = await Attempts(running, ticket, stream).run()
                 request.hold_answer(len(last), memory.Stage.ANSWERED)
                 # Nothing may interrupt the writing of the record.
                 request.allotment.give_way = None
@@ -97,7 +96,6 @@ class Pipeline:
             request.url_model,
         )
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
-        prepared.body = trimmed(prepared.body)
         request.hold_body(len(prepared.body))
         return prepared
 

@@ -6,6 +6,7 @@ import pytest
 
 from accounts import auth_failures
 from llmflow.core import config
+from proxy.http import refusal_pace
 
 MASTER_KEY = "test-master-key-0123456789abcdefghij"
 ENGINE_KEY = "test-key"
@@ -83,6 +84,7 @@ def configure(tmp_path):
 @pytest.fixture(autouse=True)
 def _fresh_process_state(monkeypatch):
     monkeypatch.setattr(auth_failures, "limit", auth_failures.FailureLimit())
+    monkeypatch.setattr(refusal_pace, "pace", refusal_pace.RefusalPace())
     before = config.current()
     yield
     config.activate(before)

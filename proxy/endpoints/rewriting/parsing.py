@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import orjson
 
 from proxy.endpoints.prepared import Body
+from proxy.engines.client import trimmed
 from proxy.errors import invalid
 
 # The parsers keep the interpreter while they run, even on a thread. These bound that time, and their memory.
@@ -37,7 +38,7 @@ def parse(raw: bytes) -> Body:
 
 def encode(body: Body) -> bytes:
     try:
-        return orjson.dumps(body)
+        return trimmed(orjson.dumps(body))
     except orjson.JSONEncodeError as error:
         if "Recursion" in str(error):
             raise invalid(None, _TOO_DEEP) from None

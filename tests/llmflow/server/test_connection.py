@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import signal
 import socket
+import struct
 import sys
 
 import httpx
@@ -237,3 +239,15 @@ def test_usual_requests_may_be_pipelined_and_a_body_is_never_read_as_a_head(toy)
     client.sendall(inner + b"GET /state HTTP/1.0\r\n\r\n")
     received += read_to_end(client)
     assert (received.count(b"200 OK"), received.count(b"b'outer'"), received.count(b"b'inner'")) == (3, 2, 0)
+
+
+def test_a_reset_behind_unread_data_does_not_stop_the_deadlines_of_others(hasty_toy):
+    reset = hasty_toy.connect(POST)
+    hasty_toy.get()
+    hasty_toy.process.send_signal(signal.SIGSTOP)
+    reset.sendall(b"X-More: yes\r\n")
+    reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    reset.close()
+    hasty_toy.process.send_signal(signal.SIGCONT)
+    assert refusal(hasty_toy.connect(POST)) == (408, "request_timeout")
+    assert "Traceback" not in hasty_toy.log.read_text()
