@@ -1,7 +1,10 @@
 """Puts the spool on the disk, with one sync for all who wait at the same time."""
 
 import asyncio
+import contextlib
 import logging
+import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from budgets.ledger.segments import Segment
@@ -18,29 +21,26 @@ class Syncer:
         self._spool = spool
         # A thread of its own, so that a disk that hangs holds up nothing else, and nothing else the disk.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spool")
-        self._running: asyncio.Future[None] | None = None
-        self._deadline = 0.0
+        self._overdue_at = math.inf
 
     async def sync(self) -> None:
         """Returns once all that is in the spool now is on the disk, or that has failed or is overdue."""
-        loop = asyncio.get_running_loop()
-        ends = [(segment, segment.size) for segment in self._spool.segments()]
-        while any(segment.needs_sync(end) for segment, end in ends):
-            if not self._running or self._running.done():
-                self._running = loop.run_in_executor(self._thread, _sync, self._spool.segments())
-                self._deadline = loop.time() + DEADLINE_SECONDS
-            done, _ = await asyncio.wait([self._running], timeout=max(0, self._deadline - loop.time()))
-            if not done:
-                return
+        ends = [(each, each.size) for each in self._spool.segments() if each.needs_sync(each.size)]
+        if ends and time.monotonic() < self._overdue_at:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(DEADLINE_SECONDS):
+                    await asyncio.get_running_loop().run_in_executor(self._thread, self._sync, ends)
 
-
-def _sync(segments: list[Segment]) -> None:
-    for segment in segments:
-        try:
-            if segment.needs_sync(segment.size):
-                segment.sync()
-        except (OSError, ValueError) as error:
-            # Unless it has been stored and closed meanwhile.
-            if segment.needs_sync(segment.size):
-                logger.error("cannot sync %s: %s", segment.path, error)
-            segment.sync_failed = True
+    def _sync(self, ends: list[tuple[Segment, int]]) -> None:
+        """Most who have queued behind a sync find that it, or the next, has done their part too."""
+        self._overdue_at = time.monotonic() + DEADLINE_SECONDS
+        for segment, end in ends:
+            try:
+                if segment.needs_sync(end):
+                    segment.sync()
+            except (OSError, ValueError) as error:
+                # Unless it has been stored and closed meanwhile.
+                if segment.needs_sync(end):
+                    logger.error("cannot sync %s: %s", segment.path, error)
+                segment.sync_failed = True
+        self._overdue_at = math.inf

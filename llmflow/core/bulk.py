@@ -11,6 +11,10 @@ SOCKETS_AT_ONCE = 2
 _waiting: WeakKeyDictionary[asyncio.AbstractEventLoop, deque[Callable[[], object]]] = WeakKeyDictionary()
 
 
+def is_contended() -> bool:
+    return asyncio.get_running_loop() in _waiting
+
+
 def wait_for_turn(resume: Callable[[], object]) -> None:
     """Stop reading first. `resume` is called even if the socket has closed by then."""
     loop = asyncio.get_running_loop()

@@ -25,8 +25,10 @@ from proxy.limits.memory import Allotment, Holder, Stage
 # Twisted is slow on short lines and chunks. So it gets slices, and after so many others get a turn.
 SLICE_BYTES = 4096
 PIECES_AT_ONCE = 128
-# Past this much of one request, its connection takes turns with others that bring much.
-BULK_BYTES = 512 * 1024
+# Of each read, so that a long prompt arrives in one round of the loop. A larger request takes turns.
+READ_BYTES = 256 * 1024
+# While others are taking turns, a new connection first shows by its head whether it has to.
+FIRST_READ_BYTES = 8 * 1024
 # Reading goes on behind a request, since that is how a disconnect is noticed, up to this much.
 MAX_PIPELINED_BYTES = 16 * 1024
 MAX_TRAILER_BYTES = 1024
@@ -69,6 +71,7 @@ class ClientConnection(HTTPChannel):
         self._peer = memory.holder_at(client_address(self.transport.getPeer().host, {}, ()))
         self._place = Allotment(self.connections.account, self._peer, self.drop)
         self._buffers = Allotment(memory.account, self._peer, self._give_way)
+        self.transport.bufferSize = FIRST_READ_BYTES if bulk.is_contended() else READ_BYTES
         self.transport.on_buffering = self._count_buffers
         try:
             self._place.resize(1)
@@ -121,16 +124,17 @@ class ClientConnection(HTTPChannel):
 
     def dataReceived(self, data: bytes) -> None:
         self._received_bytes += len(data)
-        if self._received_bytes > BULK_BYTES and not self._waits_to_read:
-            self._waits_to_read = True
-            self._set_paused(True)
-            bulk.wait_for_turn(self._read_again)
+        self.transport.bufferSize = READ_BYTES
         if self._is_closing:
             wanted = min(time.monotonic() + LINGER_SECONDS, self._linger_until)
             self._read_deadline = max(self._read_deadline, wanted)
         else:
             self._backlog += data
             self.read_on()
+        if self._is_bulk and not (self._waits_to_read or self.websocket):
+            self._waits_to_read = True
+            self._set_paused(True)
+            bulk.wait_for_turn(self._read_again)
 
     def read_on(self) -> None:
         """Parses as much as is wanted, and reads from the socket only while little is left over."""
@@ -143,6 +147,10 @@ class ClientConnection(HTTPChannel):
                 self._parse_some()
         self._set_paused(len(self._backlog) > (MAX_PIPELINED_BYTES if self._handlingRequest else 0))
         self._count_buffers()
+
+    @property
+    def _is_bulk(self) -> bool:
+        return not self._handlingRequest and max(self._received_bytes, self.length or 0) > READ_BYTES
 
     def _read_again(self) -> None:
         self._waits_to_read = False

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 # One pass over all deadlines costs less than a timer for each phase of each request.
 SWEEP_SECONDS = 0.25
+ACCEPTS_AT_ONCE = 6
 # After the grace period: how long cancelled requests get to write their records and last words.
 CLOSING_SECONDS = 5
 
@@ -100,7 +101,14 @@ class GatewayServer(Server):
         with self._listener as listener:
             listener.setblocking(False)
             port = reactor.adoptStreamPort(listener.fileno(), listener.family, self.http_factory)
-        port.transport = EagerTransport
+        port.transport, accept = EagerTransport, port.doRead
+
+        def accept_a_few() -> None:
+            # Twisted would take hundreds in one round of the loop, while every stream waited.
+            port.numberAccepts = ACCEPTS_AT_ONCE
+            accept()
+
+        port.doRead = accept_a_few
         return port
 
     async def _drain(self) -> None:

@@ -15,8 +15,6 @@ class EagerTransport(tcp.Server):
     true. This tries the socket first, and leaves to Twisted only what did not fit.
     """
 
-    # Of each read. A long prompt then arrives in one turn of the loop, not four.
-    bufferSize = 256 * 1024
     # Called when `unsent_bytes` may have changed.
     on_buffering: Callable[[], None] | None = None
 

@@ -20,11 +20,13 @@ from proxy.auth.access_tokens import AccessTokens
 from proxy.auth.cache import CachedKey, KeyCache
 from proxy.auth.database_outage import DatabaseOutage
 from proxy.auth.last_use import LastUse
-from proxy.auth.sieve import Sieve
+from proxy.auth.sieve import Sieve, too_many_lookups
 from proxy.errors import ApiError, cannot_check_key, key_suspended, network_not_allowed, unavailable
 
 # Lookups of unknown secrets that may wait for the database at once.
 MAX_LOOKUPS = 1024
+# With this many under way, further unknown keys go through the sieve first.
+FLOOD_LOOKUPS = 4
 # How long a known key waits to be read again before it is served as it was.
 REREAD_SECONDS = 2.0
 # A key that is used in this last part of its time in the cache is read again in the background.
@@ -112,7 +114,7 @@ class Authenticator:
         elif not (tokens or await self._may_be_key(secret, digest, client)):
             return None
         elif len(self._lookups) >= MAX_LOOKUPS:
-            raise unavailable("overloaded", "Too many keys are waiting to be checked.")
+            raise too_many_lookups()
         if tokens:
             look_up = partial(self._look_up, digest, cache, partial(tokens.find_caller, secret))
         else:
@@ -122,7 +124,8 @@ class Authenticator:
     async def _may_be_key(self, secret: str, digest: str, client: IPAddress | None) -> bool:
         if not secret.startswith(credentials.KEY_PREFIX) or self.cache.is_recent_miss(digest):
             return False
-        return not auth_failures.limit.retry_after(client) or await self._sieve.is_key(digest)
+        is_flood = len(self._lookups) >= FLOOD_LOOKUPS or auth_failures.limit.retry_after(client)
+        return not is_flood or self.outage.is_on or await self._sieve.is_key(digest)
 
     async def _read_again(self, known: CachedKey, look_up: Find) -> Caller | None:
         """If the database is down, the cached caller is served. Whether to refuse is up to the budgets."""

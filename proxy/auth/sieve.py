@@ -1,4 +1,4 @@
-"""Picks the real keys out of what networks send once they have failed too often.
+"""Picks the real keys out of a flood of unknown secrets.
 
 One query serves many secrets. So guesses cost the database little, and shut out nobody who shares an address.
 """
@@ -9,9 +9,9 @@ from django.db.models import Q
 
 from accounts.models import Key
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from proxy.errors import ApiError, unavailable
 
-GATHER_SECONDS = 0.05
-# Those that come after this many within one gathering are taken for guesses.
+GATHER_SECONDS = 0.02
 MAX_SECRETS = 2000
 HASH_FIELDS = ("secret_hash", "previous_secret_hash", "next_secret_hash")
 
@@ -24,7 +24,7 @@ class Sieve:
 
     async def is_key(self, digest: str) -> bool:
         if len(self._gathered) >= MAX_SECRETS:
-            return False
+            raise too_many_lookups()
         self._gathered.add(digest)
         self._next_query = self._next_query or asyncio.create_task(self._query())
         return digest in await asyncio.shield(self._next_query)
@@ -36,7 +36,12 @@ class Sieve:
             try:
                 return await run_query(_hashes_of_keys_among, digests)
             except DatabaseUnavailable:
-                return set()
+                # Each one's own lookup then meets the outage, and reports it.
+                return digests
+
+
+def too_many_lookups() -> ApiError:
+    return unavailable("overloaded", "Too many keys are waiting to be checked.")
 
 
 def _hashes_of_keys_among(digests: set[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,8 @@ MAX_LIGHT_BYTES = 512 << 10
 MAX_LIGHT_MARKS = 8000
 _NOT_MARKS = bytes(set(range(256)) - set(b"[{,"))
 
-# A step that takes longer than the first is followed by a rest as long, up to the second.
-LONG_STEP_SECONDS, MAX_REST_SECONDS = 0.002, 0.1
+# The thread rests after working for the first of these, for no longer than the second.
+WORK_SECONDS, MAX_REST_SECONDS = 0.003, 0.1
 
 # One thread, since what is parsed takes many times the memory of its text.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="json")
@@ -34,7 +35,8 @@ async def work_on(text: bytes, work: Callable[[], T], *, whose: Hashable) -> T:
     if _is_light(text):
         return work()
     async with _turns.setdefault(whose, asyncio.Lock()):
-        outcome = await asyncio.get_running_loop().run_in_executor(_thread, _outcome_of, work)
+        loop = asyncio.get_running_loop()
+        outcome = await loop.run_in_executor(_thread, _outcome_of, work, loop)
     if isinstance(outcome[0], ApiError):
         # Out of its list, the error is in no circle with this frame, which would keep the text.
         raise outcome.pop()  # type: ignore[misc]
@@ -47,9 +49,9 @@ def _is_light(text: bytes) -> bool:
     return len(text) <= MAX_LIGHT_BYTES and len(text.translate(None, _NOT_MARKS)) <= MAX_LIGHT_MARKS
 
 
-def _outcome_of(work: Callable[[], T]) -> list[T | ApiError]:
+def _outcome_of(work: Callable[[], T], loop: asyncio.AbstractEventLoop) -> list[T | ApiError]:
     """A refusal leaves without its traceback, so that what was parsed is freed on this thread."""
-    sys.setprofile(_Rests().after_step)
+    sys.setprofile(_Rests(loop).after_step)
     try:
         return [work()]
     except ApiError as refusal:
@@ -65,11 +67,14 @@ class _Rests:
     Without rests, the loop would wait for one such call before each of those.
     """
 
-    def __init__(self) -> None:
-        self._began_at = time.monotonic()
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._rested_at = loop, time.monotonic()
 
     def after_step(self, *event: object) -> None:
-        if (took := (now := time.monotonic()) - self._began_at) > LONG_STEP_SECONDS:
-            time.sleep(min(took, MAX_REST_SECONDS))
-            now = time.monotonic()
-        self._began_at = now
+        """Rests until the loop has come round, and after a long call for as long as that took."""
+        if (worked := time.monotonic() - self._rested_at) > WORK_SECONDS and not self._loop.is_closed():
+            came_round = threading.Event()
+            time.sleep(min(worked - WORK_SECONDS, MAX_REST_SECONDS))
+            self._loop.call_soon_threadsafe(came_round.set)
+            came_round.wait(MAX_REST_SECONDS)
+            self._rested_at = time.monotonic()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from cachetools import LRUCache
 
-PER_SECOND, AT_ONCE = 200, 50
+PER_SECOND, AT_ONCE = 100, 100
 MAX_WAIT_SECONDS = 2
 MAX_SENDERS = 10_000
 

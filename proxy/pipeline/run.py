@@ -60,19 +60,21 @@ class Pipeline:
         parts, limits = self.parts, self.parts.config.limits
         changes_seen = parts.open_requests.changes.count
         async with RunningRequest(parts, caller, request, sink) as running:
-            with Interruptible() as block:
+            with Interruptible() as block, OutgoingStream(sink, limits.heartbeat) as stream:
                 request.allotment.give_way = block.interrupt_soon
                 running.refuse_early()
-                await running.admit(await self._prepare(caller, request, running))
+                raw = await request.read_body()
+                sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
+                prepared = await self._prepare(raw, caller, running)
+                del raw  # The prepared request has its own copy, and a stream can run for minutes.
+                await running.admit(prepared)
                 if running.prepared.work.stream:
                     report.stream_format = running.meter.stream_format
                 with (
                     parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
                     _time_limit(block, limits.max_request_duration),
-                    OutgoingStream(sink, limits.heartbeat) as stream,
                     parts.dispatcher.ticket_for(caller, running.prepared) as ticket,
                 ):
-                    sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
                     keep_covered(running, stream, block.interrupt_soon)
                     last = await Attempts(running, ticket, stream).run()
                 request.hold_answer(len(last), memory.Stage.ANSWERED)
@@ -80,9 +82,8 @@ class Pipeline:
                 request.allotment.give_way = None
         return last, running.prepared.work.stream
 
-    async def _prepare(self, caller: Caller, request: Request, running: RunningRequest) -> PreparedRequest:
-        """The body as it was sent lasts only as long as this call. The prepared request has its own."""
-        parts, raw = self.parts, await request.read_body()
+    async def _prepare(self, raw: bytes, caller: Caller, running: RunningRequest) -> PreparedRequest:
+        parts, request = self.parts, running.request
         request.hold_body(len(raw))
         running.unadmitted_bytes = len(raw)
         rewrite = partial(

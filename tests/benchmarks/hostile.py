@@ -1,7 +1,7 @@
 """A quiet tenant's streams beside each hostile client in turn, and beside all of them together.
 
 The gateway has default settings and 2 GiB of address space. Every client is at the same address.
-The hostile ones run at a lower priority, as they would not share the gateway's cores.
+The hostile ones run on one core at a lower priority, as they would not share the gateway's cores.
 """
 
 import argparse
@@ -14,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
+from subprocess import PIPE
 
 import aiohttp
 import httpx
@@ -43,7 +45,7 @@ ADDRESS_SPACE, MIB = 2 << 30, 1 << 20
 # The last two are from the formula in docs/overload.md.
 MAX_GAP_SECONDS, MAX_KEPT_PART, MAX_MEMORY = 0.15, 0.1, 1024 * MIB
 SETTLING_SECONDS = 40
-LOW_PRIORITY = ["nice", "-n", "15"]
+LOW_PRIORITY = ["nice", "-n", "15", "taskset", "-c", str(max(os.sched_getaffinity(0)))]
 HOSTILE = [*LOW_PRIORITY, sys.executable, "-m", "tests.benchmarks.rig.hostile_clients"]
 
 
@@ -89,11 +91,11 @@ def hostile_credentials(served):
 
 
 class QuietTenant:
-    """Each stream is on a new connection, and its wait for the first token counts as a gap."""
+    """Each stream is on a new connection."""
 
-    def __init__(self, url, key):
-        self._url, self._key = url, key
-        self.streams, self.errors, self.longest_gap = 0, [], 0.0
+    def __init__(self, url, keys):
+        self._url, self._keys = url, keys
+        self.streams, self.errors, self.longest_gap, self.longest_start = 0, [], 0.0, 0.0
 
     async def stream_until(self, ended):
         connector = aiohttp.TCPConnector(force_close=True)
@@ -113,10 +115,16 @@ class QuietTenant:
     async def _stream(self, session, size):
         messages = [{"role": "user", "content": "a" * size}]
         body = {"model": "chat", "stream": True, "max_tokens": TOKENS, "messages": messages}
+        # After two streams, it changes to a key that the gateway has to look up under the flood.
+        headers = {"x-api-key": self._keys[self.streams >= 2 * QUIET_STREAMS]}
         last, received = time.monotonic(), b""
-        async with session.post(self._url + CHAT, json=body, headers={"x-api-key": self._key}) as response:
+        async with session.post(self._url + CHAT, json=body, headers=headers) as response:
             async for piece in response.content.iter_any():
-                self.longest_gap, last = max(self.longest_gap, time.monotonic() - last), time.monotonic()
+                waited, last = time.monotonic() - last, time.monotonic()
+                if received:
+                    self.longest_gap = max(self.longest_gap, waited)
+                else:
+                    self.longest_start = max(self.longest_start, waited)
                 received += piece
         self.streams += 1
         if received.count(b' token"') != TOKENS or not received.endswith(b"[DONE]\n\n"):
@@ -124,16 +132,21 @@ class QuietTenant:
 
 
 async def beside(served, plan):
-    """The quiet tenant's key is new, so the gateway has to look it up under the flood."""
-    quiet = QuietTenant(served.url, served.new_key("chem"))
-    hostile = await asyncio.create_subprocess_exec(
-        *HOSTILE, "clients", json.dumps(plan), stdout=subprocess.PIPE
-    )
-    await hostile.stdout.readline()
-    await asyncio.sleep(0.5)
-    await quiet.stream_until(statuses := asyncio.create_task(hostile.stdout.readline()))
-    await hostile.wait()
-    return quiet, json.loads(await statuses)
+    """Each kind of client has a process of its own. They all begin at once, in the middle of the streams."""
+    quiet, hostile = QuietTenant(served.url, [served.new_key("chem") for _ in range(2)]), []
+    for kind, count in plan["clients"].items():
+        command = [*HOSTILE, "clients", json.dumps(plan | {"kind": kind, "count": count})]
+        hostile.append(await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE))
+    for process in hostile:
+        await process.stdout.readline()
+
+    async def flood():
+        await asyncio.sleep(0.3)
+        outputs = await asyncio.gather(*(process.communicate(b"begin\n") for process in hostile))
+        return sum((Counter(json.loads(output)) for output, _ in outputs), Counter())
+
+    await quiet.stream_until(statuses := asyncio.create_task(flood()))
+    return quiet, dict(await statuses)
 
 
 class Memory:
@@ -175,13 +188,15 @@ def main():
         plan, memory = hostile_credentials(served) | {"seconds": options.seconds}, Memory(served.process.pid)
         warm_up(served, plan)
         print(f"Idle: {(idle := memory.now()) / MIB:.0f} MiB")
-        print("| Beside | Clients | Streams | Errors | Longest gap, ms | Peak, MiB | Then, MiB | They got |")
+        print(
+            "| Beside | Clients | Streams | Errors | Gap, ms | Start, ms | Peak, MiB | Then, MiB | They got |"
+        )
         for flood, name in itertools.product(options.floods, options.only):
             clients = {kind: count * flood for kind, count in CLIENTS.items() if name in (kind, "all")}
             memory.take_peak()
             quiet, statuses = asyncio.run(beside(served, plan | {"clients": clients}))
             peak, kept = memory.take_peak(), memory.settled(idle * (1 + MAX_KEPT_PART))
-            figures = (quiet.longest_gap * 1000, peak / MIB, kept / MIB)
+            figures = (quiet.longest_gap * 1000, quiet.longest_start * 1000, peak / MIB, kept / MIB)
             row = (
                 name,
                 sum(clients.values()),

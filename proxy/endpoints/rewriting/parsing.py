@@ -12,9 +12,11 @@ from proxy.engines.client import trimmed
 from proxy.errors import invalid
 
 # The parsers keep the interpreter while they run, even on a thread. These bound that time, and their memory.
-MAX_CONTAINERS = 100_000
-MAX_STRINGS = 200_000
-MAX_VALUES = 1_100_000
+MAX_CONTAINERS = 50_000
+MAX_STRINGS = 100_000
+MAX_VALUES = 600_000
+# Of the values, only token IDs are ever many. Floats take longer, and Python keeps the memory that they took.
+MAX_FLOATS = 50_000
 
 # No JSON writer escapes a plain letter; in a key it is there to slip past a filter.
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:[46][1-9a-fA-F]|[57][0-9aA]|5[fF])")
@@ -57,7 +59,7 @@ def decode(encoded: bytes) -> Body:
 
 
 def _require_few_values(raw: bytes) -> None:
-    if len(raw) < MAX_CONTAINERS * len(b"{},"):
+    if len(raw) < MAX_STRINGS * len(b'"",'):
         return
     # Without its escapes, every other quote opens a string.
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -65,6 +67,10 @@ def _require_few_values(raw: bytes) -> None:
     structure = b"".join(unescaped.split(b'"')[::2])
     _require_at_most(MAX_CONTAINERS, structure.count(b"{") + structure.count(b"["), "objects and lists")
     _require_at_most(MAX_VALUES, structure.count(b","), "values")
+    exponents = (
+        structure.count(b"e") + structure.count(b"E") - structure.count(b"ue") - structure.count(b"se")
+    )
+    _require_at_most(MAX_FLOATS, max(structure.count(b"."), exponents), "floats")
 
 
 def _require_at_most(limit: int, count: int, what: str) -> None:

@@ -11,6 +11,7 @@ import itertools
 import json
 import re
 import secrets
+import socket
 import sys
 from collections import Counter
 
@@ -50,10 +51,11 @@ def awkward_json():
         chat(extra=extra)
         for extra in (
             fields(790_000),
-            fields(199_000),
-            b"[" * 99_000 + b"]" * 99_000,
-            b"[%b0]" % (b"1.2345," * 1_090_000),
-            b"[%b0]" % (b'{"a":[]},' * 49_000),
+            fields(99_000),
+            b"[" * 49_000 + b"]" * 49_000,
+            b"[%b0]" % (b"1.2345," * 590_000),
+            b"[%b0]" % ((b"123456," * 11 + b"1.2345,") * 49_000),
+            b"[%b0]" % (b'{"a":[]},' * 24_000),
             b"[%b0]" % (b"{}," * 3900),
             b'"%b"' % (b"\\ud83d" * 1_300_000),
         )
@@ -123,6 +125,8 @@ class Clients:
         while True:
             try:
                 reader, writer = await asyncio.open_connection("127.0.0.1", self.plan["port"])
+                # Or this process would spend its time filling the kernel's buffers.
+                writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, PIECE_BYTES)
                 try:
                     await getattr(self, name)(Link(reader, writer, self.statuses))
                 finally:
@@ -158,9 +162,10 @@ class Link:
 
 async def run_clients(plan):
     clients = Clients(plan)
-    awkward_json(), packed_upload()
-    print("ready", flush=True)
-    visits = [clients.keep_visiting(name) for name, count in plan["clients"].items() for _ in range(count)]
+    if prepare := {"deep_json": awkward_json, "huge_uploads": packed_upload}.get(plan["kind"]):
+        prepare()
+    input("ready\n")
+    visits = [clients.keep_visiting(plan["kind"]) for _ in range(plan["count"])]
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(plan["seconds"]):
             await asyncio.gather(*visits)

@@ -7,6 +7,8 @@ import pytest
 
 from proxy.endpoints.heavy_json import work_on
 from proxy.errors import ApiError, invalid
+from proxy.limits import memory
+from tests.support.clock import eventually
 
 CROWDED = b"[" + b"0," * 20_000 + b"0]"
 
@@ -44,3 +46,17 @@ async def test_a_refused_body_is_freed_without_the_garbage_collector():
         assert kept() is None
     finally:
         gc.enable()
+
+
+async def test_a_body_whose_client_leaves_while_it_waits_is_never_parsed(gateway, engine):
+    held = threading.Event()
+    busy = asyncio.create_task(work_on(CROWDED, held.wait, whose="another"))
+    try:
+        reply = gateway.chat(extra=[0] * 20_000)
+        await eventually(lambda: memory.account.used > 40_000)
+        await reply.disconnect()
+        assert memory.account.used == 0
+    finally:
+        held.set()
+        await busy
+    assert ((await gateway.record()).outcome, engine.received) == ("aborted", [])

@@ -6,7 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.endpoints import ENDPOINTS
-from proxy.endpoints.rewriting.parsing import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, decode, encode, parse
+from proxy.endpoints.rewriting.parsing import (
+    MAX_CONTAINERS,
+    MAX_FLOATS,
+    MAX_STRINGS,
+    MAX_VALUES,
+    decode,
+    encode,
+    parse,
+)
 from proxy.endpoints.rewriting.prepare import REMOVED_FIELDS
 from proxy.errors import ApiError
 from tests.proxy.endpoints.samples import body_for, rewrite
@@ -110,10 +118,16 @@ async def test_bad_input_is_refused_in_the_endpoints_dialect_and_takes_nothing(s
 
 @pytest.mark.parametrize(
     ("item", "count", "cause"),
-    [({}, MAX_CONTAINERS, "objects and lists"), ("", MAX_STRINGS, "strings"), (0, MAX_VALUES, "values")],
+    [
+        ({}, MAX_CONTAINERS, "objects and lists"),
+        ("", MAX_STRINGS, "strings"),
+        (0, MAX_VALUES, "values"),
+        (0.5, MAX_FLOATS + 1, "floats"),
+        (1e100, MAX_FLOATS + 1, "floats"),
+    ],
 )
 def test_values_are_bounded_and_punctuation_in_a_prompt_is_not(item, count, cause):
-    body = {"path": "C:\\", "prompt": '"{[,' * count}
+    body = {"path": "C:\\", "prompt": '"{[,.' * max(count, MAX_STRINGS)}
     assert parse(json.dumps(body).encode()) == body
     with pytest.raises(ApiError) as raised:
         parse(json.dumps(body | {"messages": [item] * count}).encode())
