@@ -11,9 +11,9 @@ from unittest.mock import Mock
 import pytest
 
 from llmflow.asgi import application
-from llmflow.server.connection import MAX_SKIPPED_BYTES, PIECES_AT_ONCE, SLICE_BYTES
+from llmflow.core import bulk
+from llmflow.server.connection import MAX_SKIPPED_BYTES, PIECES_AT_ONCE, READ_BYTES, SLICE_BYTES
 from llmflow.server.request import MAX_UNREAD_BYTES
-from llmflow.server.transport import EagerTransport
 from proxy.limits import memory
 from tests.llmflow.server.wire import Server
 from tests.support.configuration import MASTER_KEY, model, pool
@@ -69,7 +69,7 @@ async def test_a_body_waits_in_the_client_until_the_application_takes_it(configu
     may_read.set()
     await server.settle()
     assert sum(sizes) == 20 * MIB
-    assert max(sizes) <= MAX_UNREAD_BYTES + EagerTransport.bufferSize
+    assert max(sizes) <= MAX_UNREAD_BYTES + READ_BYTES
     await server.close()
 
 
@@ -170,7 +170,7 @@ async def test_answers_that_lie_unsent_count_against_their_key(start):
     )
     await server.until(lambda: not wire.connection.writable.is_set())
     assert wire.connection._buffers.holder[:2] == ("north", "nlp")
-    assert EagerTransport.bufferSize < memory.account.used < 3 * EagerTransport.bufferSize
+    assert READ_BYTES < memory.account.used < 3 * READ_BYTES
 
 
 async def test_a_slow_body_is_refused_when_its_time_is_up(start):
@@ -241,3 +241,24 @@ async def test_one_keys_connections_are_not_all_ranked_again_for_each_newcomer(s
     await server.settle()
     assert (free.call_count, sum(wire.was_reset for wire in paused)) == (1, 5)
     assert not any(wire.was_reset for wire in newcomers)
+
+
+async def test_large_uploads_take_turns_and_a_small_one_waits_for_none(configure):
+    configure()
+
+    async def reader(scope, receive, send):
+        while (await receive())["type"] == "http.request":
+            pass
+
+    server = Server(reader)
+    large = [server.connect(head("any", 2 * MIB) + bytes(2 * MIB)) for _ in range(12)]
+    small = server.connect(head("any", 200_000) + bytes(200_000))
+    moved = []
+    while any(wire.unsent for wire in large):
+        moved.append(sum(bool(wire.move()) for wire in large))
+        small.move()
+        assert len(moved) < 2 or not small.unsent
+        await asyncio.sleep(0)
+    # In the first round, each shows its head.
+    assert max(moved[1:]) == bulk.SOCKETS_AT_ONCE
+    await server.close()

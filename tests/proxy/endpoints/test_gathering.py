@@ -42,6 +42,7 @@ async def test_only_an_open_ended_request_under_a_limit_is_streamed_and_only_if_
         model(engine.url),
         model(llama.url, name="llama", engine="llamacpp"),
         model(engine.url, name="short", extra="max_output_tokens = 4096"),
+        model(engine.url, name="thinker").replace("smollm2", "allenai/Olmo-3-7B-Think"),
     )
     limited = await gateway.new_key(tpm=10**8)
     cases = [
@@ -54,6 +55,7 @@ async def test_only_an_open_ended_request_under_a_limit_is_streamed_and_only_if_
         (None, {}, False),
         (limited, {"max_tokens": 10_000}, False),
         (limited, {"model": "short"}, False),
+        (limited, {"model": "thinker"}, False),
         (limited, {"prompt_logprobs": 1}, False),
         (limited, {"a_new_field": 1}, False),
         (limited, {"tools": TOOLS}, False),
