@@ -34,16 +34,20 @@ async def test_alerts_and_scheduled_rotations_happen_once_over_two_replicas(
     for key in keys:
         schedule = {"every": "2h", "grace_period": "1h", "target": vault.reference(f"nlp/{key}#key")}
         admin("PUT", f"keys/{key}/rotation", schedule).raise_for_status()
-        terms = {"kind": "key", "name": key, "period": "month", "max_cost": 1}
-        admin("PUT", "budgets", terms).raise_for_status()
 
     # All fall due in one instant, so that the replicas race for them.
     with psycopg.connect(database) as connection:
         connection.execute("UPDATE accounts_rotationschedule SET due_at = now()")
-        connection.execute(
-            "INSERT INTO budgets_scopespend (scope, start, model, cost)"
-            " SELECT scope, now(), 'chat', max_cost FROM budgets_budget"
-        )
+        for key in keys:
+            spend = (
+                "INSERT INTO budgets_scopespend (scope, start, model, cost) VALUES (%s, now(), 'chat', %s)"
+            )
+            connection.execute(spend, [f"key:{key}", 10**9])
+    # Both replicas then find each budget new, and spent.
+    for key in keys:
+        admin(
+            "PUT", "budgets", {"kind": "key", "name": key, "period": "month", "max_cost": 1}
+        ).raise_for_status()
 
     def rotated():
         return [entry["target"] for entry in admin("GET", "audit?action=key.rotated").json()["data"]]

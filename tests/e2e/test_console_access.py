@@ -4,6 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.e2e.test_console import browser, console, follow, press, served  # noqa: F401 - fixtures.
+from tests.support.browser import expect_refused_form
 
 
 async def create_key(page, name, belongs_to=None):
@@ -29,7 +30,7 @@ async def test_a_key_is_suspended_and_resumed_and_its_maker_leaves(console):  # 
     await follow(root, "Edit")
     await root.get_by_label("Requests a minute").fill("0")
     await press(root, "Save")
-    root.problems.clear()  # Chromium logs the form's status of 400.
+    await expect_refused_form(root)
     await follow(root, "Suspend this key instead")
     await root.get_by_label("Note").fill("Runaway loop")
     await press(root, "Suspend key")

@@ -4,6 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.e2e.test_console import browser, console, press, served  # noqa: F401 - fixtures.
+from tests.support.browser import expect_refused_form
 
 pytestmark = pytest.mark.long
 
@@ -39,7 +40,7 @@ async def test_a_lead_sees_and_ends_exceptions_and_cannot_lift_what_is_set_above
     await save(lead, "teams/nlp/allowlist", "Networks", "")
     await expect(lead.locator(".error")).to_contain_text("allows only 192.0.2.0/24")
     # Chromium reports the refused form's status.
-    assert "400" in lead.problems.pop()
+    await expect_refused_form(lead)
     assert (await console.chat(key["key"])).status_code == 403
     await head.goto("/console/teams/nlp/models")
     await head.get_by_label("chat").check()
@@ -61,7 +62,7 @@ async def test_a_lead_can_lower_a_budget_from_above_and_is_offered_no_way_to_lif
     await lead.locator("[name=max_cost]").fill("3")
     await press(lead, "Save")
     await expect(lead.locator(".error")).to_contain_text("not lift it")
-    assert "400" in lead.problems.pop()
+    await expect_refused_form(lead)
     await lead.locator("[name=max_cost]").fill("0")
     await press(lead, "Save")
     await expect(lead.get_by_text("The budget is changed.")).to_be_visible()

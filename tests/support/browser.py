@@ -5,6 +5,8 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright
 
+from tests.support.clock import eventually
+
 # Nothing but loopback resolves, so neither a page nor the browser itself can call out.
 ARGUMENTS = [
     "--disable-background-networking",
@@ -36,3 +38,9 @@ async def new_page(browser, **options):
 @pytest.fixture
 async def page(browser):
     return await new_page(browser)
+
+
+async def expect_refused_form(page):
+    """Chromium logs the form's status of 400, some time after the click."""
+    await eventually(lambda: page.problems)
+    assert "400" in page.problems.pop()

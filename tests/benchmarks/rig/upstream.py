@@ -58,7 +58,8 @@ class Connection(asyncio.Protocol):
         if not re.search(rb'"stream": ?true', fields):
             self.transport.write(PLAIN_RESPONSE)
             return
-        self.sent, self.wanted = 0, int(re.search(rb'"max_tokens": ?(\d+)', fields)[1])
+        limit = re.search(rb'"max_tokens": ?(\d+)', fields)
+        self.sent, self.wanted = 0, int(limit[1]) if limit else 1
         self.running_counts, self.final_count = (
             b"continuous_usage_stats" in fields,
             b"include_usage" in fields,

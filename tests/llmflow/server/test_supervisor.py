@@ -90,7 +90,7 @@ async def test_workers_share_their_metrics_a_reload_and_the_supervisors_fate(ser
 @pytest.mark.long
 async def test_a_replacement_starts_with_what_was_last_accepted_and_not_with_the_file(served, engine):
     supervisor, headers = psutil.Process(served.process.pid), {"authorization": f"Bearer {served.new_key()}"}
-    for name, logged in [("accepted", "reloaded /"), ("refused", "not reloaded")]:
+    for name, logged in [("accepted", "reloaded /"), ("refused", "unknown pool")]:
         in_pool = "main" if name == "accepted" else "absent"
         served.config_path.write_text(
             served.config_path.read_text() + model(engine.url, name=name, pool=in_pool)
