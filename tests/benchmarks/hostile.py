@@ -35,16 +35,16 @@ CLIENTS = {
     "paused_uploads": 33,
     "huge_uploads": 30,
     "unread_answers": 8,
-    "deep_json": 4,
     "refusals": 16,
     "revoked_keys": 16,
     "costly_pages": 10,
+    "deep_json": 4,
 }
 QUIET_STREAMS, TOKENS, PROMPT_BYTES = 4, 20, 100_000
 ADDRESS_SPACE, MIB = 2 << 30, 1 << 20
 # The last two are from the formula in docs/overload.md.
 MAX_GAP_SECONDS, MAX_KEPT_PART, MAX_MEMORY = 0.15, 0.1, 1024 * MIB
-SETTLING_SECONDS = 40
+SETTLING_SECONDS = 35
 LOW_PRIORITY = ["nice", "-n", "15", "taskset", "-c", str(max(os.sched_getaffinity(0)))]
 HOSTILE = [*LOW_PRIORITY, sys.executable, "-m", "tests.benchmarks.rig.hostile_clients"]
 
@@ -177,41 +177,37 @@ def warm_up(served, plan):
     asyncio.run(beside(served, plan | {"clients": {"refusals": 1}, "seconds": 3}))
 
 
+def misses_at(flood, names, seconds):
+    """Prints a row for each kind of client, all on one new gateway."""
+    with tempfile.TemporaryDirectory() as folder, gateway_in(Path(folder)) as served:
+        plan, memory = hostile_credentials(served) | {"seconds": seconds}, Memory(served.process.pid)
+        warm_up(served, plan)
+        print(f"\n{flood} times the flood. Idle: {(idle := memory.now()) / MIB:.0f} MiB")
+        print("| Beside | Clients | Streams | Errors | Gap ms | Start ms | Peak MiB | Then MiB | They got |")
+        for name in names:
+            clients = {kind: count * flood for kind, count in CLIENTS.items() if name in (kind, "all")}
+            memory.take_peak()
+            quiet, statuses = asyncio.run(beside(served, plan | {"clients": clients}))
+            peak, kept = memory.take_peak(), memory.settled(most_kept := idle * (1 + MAX_KEPT_PART))
+            counts = (sum(clients.values()), quiet.streams, len(quiet.errors))
+            figures = (quiet.longest_gap * 1000, quiet.longest_start * 1000, peak / MIB, kept / MIB)
+            print("", name, *counts, *map(round, figures), statuses, *quiet.errors[:1], sep=" | ", flush=True)
+            if quiet.errors or quiet.longest_gap > MAX_GAP_SECONDS or peak > MAX_MEMORY or kept > most_kept:
+                yield f"{name} x{flood}"
+        if "Traceback" in (log := served.log.read_text()):
+            yield f"the log:\n{log[log.index('Traceback') :][:3000]}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*CLIENTS, "all"], default=[*CLIENTS, "all"])
     parser.add_argument("--floods", nargs="+", type=int, default=[1, 10])
-    parser.add_argument("--seconds", type=float, default=8)
-    options, misses = parser.parse_args(), []
+    parser.add_argument("--seconds", type=float, default=6)
+    options = parser.parse_args()
     allow_many_sockets()
-    with tempfile.TemporaryDirectory() as folder, gateway_in(Path(folder)) as served:
-        plan, memory = hostile_credentials(served) | {"seconds": options.seconds}, Memory(served.process.pid)
-        warm_up(served, plan)
-        print(f"Idle: {(idle := memory.now()) / MIB:.0f} MiB")
-        print(
-            "| Beside | Clients | Streams | Errors | Gap, ms | Start, ms | Peak, MiB | Then, MiB | They got |"
-        )
-        for flood, name in itertools.product(options.floods, options.only):
-            clients = {kind: count * flood for kind, count in CLIENTS.items() if name in (kind, "all")}
-            memory.take_peak()
-            quiet, statuses = asyncio.run(beside(served, plan | {"clients": clients}))
-            peak, kept = memory.take_peak(), memory.settled(idle * (1 + MAX_KEPT_PART))
-            figures = (quiet.longest_gap * 1000, quiet.longest_start * 1000, peak / MIB, kept / MIB)
-            row = (
-                name,
-                sum(clients.values()),
-                quiet.streams,
-                len(quiet.errors),
-                *map(round, figures),
-                statuses,
-            )
-            print("|", " | ".join(map(str, row)), "|", *quiet.errors[:1], flush=True)
-            is_bounded = peak <= MAX_MEMORY and kept <= idle * (1 + MAX_KEPT_PART)
-            if quiet.errors or quiet.longest_gap > MAX_GAP_SECONDS or not is_bounded:
-                misses.append(f"{name} x{flood}")
-        if "Traceback" in (log := served.log.read_text()):
-            misses.append(f"the log:\n{log[log.index('Traceback') :][:3000]}")
-    if misses:
+    if misses := [
+        miss for flood in options.floods for miss in misses_at(flood, options.only, options.seconds)
+    ]:
         sys.exit(f"llmflow missed its target beside {', '.join(misses)}")
 
 

@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 from channels.testing import WebsocketCommunicator
+from django.db import close_old_connections
 
 from accounts.models import User
 from llmflow.asgi import application
@@ -11,6 +12,12 @@ from tests.llmflow.console.conftest import Visitor
 from tests.support.accounts import make_cast, make_key
 from tests.support.clock import eventually
 from tests.support.engine import never
+
+
+@pytest.fixture(autouse=True)
+def _connections_go_back(monkeypatch):
+    """The communicator stops Channels from closing them, and each socket's threads would keep theirs."""
+    monkeypatch.setattr("channels.testing.application.no_op", close_old_connections)
 
 
 @contextlib.asynccontextmanager
