@@ -2,13 +2,13 @@
 
 import asyncio
 import sys
-import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from llmflow.core.threads import wait_for_loop
 from proxy.errors import ApiError
 
 T = TypeVar("T")
@@ -73,8 +73,6 @@ class _Rests:
     def after_step(self, *event: object) -> None:
         """Rests until the loop has come round, and after a long call for as long as that took."""
         if (worked := time.monotonic() - self._rested_at) > WORK_SECONDS and not self._loop.is_closed():
-            came_round = threading.Event()
             time.sleep(min(worked - WORK_SECONDS, MAX_REST_SECONDS))
-            self._loop.call_soon_threadsafe(came_round.set)
-            came_round.wait(MAX_REST_SECONDS)
+            wait_for_loop(self._loop, MAX_REST_SECONDS)
             self._rested_at = time.monotonic()

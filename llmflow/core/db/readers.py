@@ -12,6 +12,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
+from llmflow.core.threads import wait_for_loop
+
 # After working this long, a thread waits for the event loop to catch up, but for no longer than the second.
 WORK_SECONDS, MAX_PAUSE_SECONDS = 0.005, 0.1
 # SQLite takes a few milliseconds for this many of its instructions.
@@ -52,9 +54,7 @@ class Reader:
     def give_way(self) -> None:
         """Threads share the interpreter with the event loop, so the busier that is, the less they may do."""
         if time.monotonic() - self._gave_way_at > WORK_SECONDS and not self._loop.is_closed():
-            caught_up = threading.Event()
-            self._loop.call_soon_threadsafe(caught_up.set)
-            caught_up.wait(MAX_PAUSE_SECONDS)
+            wait_for_loop(self._loop, MAX_PAUSE_SECONDS)
             self._gave_way_at = time.monotonic()
         if self._must_stop():
             raise ReaderLeft
