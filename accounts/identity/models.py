@@ -5,7 +5,7 @@ from django.db import models
 from django.utils import timezone
 
 from accounts import credentials
-from accounts.models import AdminToken, User
+from accounts.models import AdminToken, Organisation, User
 
 LINK_REQUEST_LIFETIME = timedelta(days=14)
 
@@ -25,6 +25,8 @@ class Session(models.Model):
     token = models.ForeignKey(AdminToken, models.CASCADE, null=True, blank=True, related_name="+")
     # Who made the one-time link that began it.
     link_made_by = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="+")
+    # The organisation at whose provider it began. Null for the gateway's own provider, and for other methods.
+    org = models.ForeignKey(Organisation, models.CASCADE, null=True, blank=True, related_name="+")
     # An HMAC of the master key, or of the person's password field. The session ends when that changes.
     fingerprint = models.CharField(max_length=64)
     # The claims that matched a `role` block. Roles are derived on each request, so edited blocks apply.
@@ -99,6 +101,8 @@ class LinkRequest(models.Model):
     source = models.CharField(max_length=16, choices=Source)
     user = models.ForeignKey(User, models.CASCADE, related_name="link_requests")
     name = models.CharField(max_length=128)
+    # The organisation whose provider brought the name, or null for the gateway's own.
+    org = models.ForeignKey(Organisation, models.CASCADE, null=True, blank=True, related_name="+")
     # A push has no issuer, and its externalId stands as the subject.
     issuer = models.CharField(max_length=512, blank=True)
     subject = models.TextField(blank=True)
@@ -128,6 +132,30 @@ class LinkRequest(models.Model):
     @property
     def is_from_scim(self) -> bool:
         return self.source == self.Source.SCIM
+
+
+class ClaimsSeen(models.Model):
+    """What a subject's last sign-in or access token brought and what came of it, for admins to read."""
+
+    # A hash of the provider, the source and the subject.
+    id = models.CharField(primary_key=True, max_length=64, editable=False)
+    # The organisation whose provider it was, or null for the gateway's own.
+    org = models.ForeignKey(Organisation, models.CASCADE, null=True, blank=True, related_name="+")
+    source = models.CharField(max_length=8, choices={"sso": "Sign-in", "jwt": "Access token"})
+    issuer = models.CharField(max_length=512)
+    subject = models.CharField(max_length=255)
+    # The name that the claims brought, and the person if the subject is linked to one.
+    name = models.CharField(max_length=128)
+    user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="claims_seen")
+    # Each claim's values. One that the gateway does not read is listed with null.
+    claims = models.JSONField(default=dict)
+    # The `claim`, `value`, `role`, `org` and `team` of each block that gave a role.
+    roles = models.JSONField(default=list)
+    refusal = models.TextField(blank=True)
+    at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return self.id
 
 
 class FormerName(models.Model):

@@ -26,10 +26,12 @@ def new_token_id() -> str:
 
 class UserQuerySet(models.QuerySet["User"]):
     def visible_to(self, actor: RoleHolder) -> Self:
-        """The actor, people with a role that the actor may see, and those whom an org admin created."""
+        """The actor, people with a role or a home that the actor may see, and those an org admin created."""
         if actor.sees_everything:
             return self
         readable = Q(pk__in=RoleBinding.objects.visible_to(actor).values("user"))
+        if actor.readable_orgs:
+            readable |= Q(home_org__name__in=actor.readable_orgs)
         if actor.user_id:
             readable |= Q(pk=actor.user_id)
             if actor.orgs_as(Role.ORG_ADMIN):
@@ -58,6 +60,8 @@ class User(Account, AbstractBaseUser):
     deactivated_at = models.DateTimeField(null=True, blank=True)
     # The name is an e-mail address that their first sign-in brought and the provider had not verified.
     name_is_unproven = models.BooleanField(db_default=False, default=False)
+    # The organisation whose own identity provider names them. No other organisation's provider may.
+    home_org = models.ForeignKey(Organisation, models.PROTECT, null=True, blank=True, related_name="people")
 
     objects = UserManager()
 
@@ -121,6 +125,8 @@ class ProviderGroups(models.Model):
 
     user = models.ForeignKey(User, models.CASCADE, related_name="provider_groups")
     source = models.CharField(max_length=8, choices=Source)
+    # The organisation whose provider said it, or null for the gateway's own.
+    org = models.ForeignKey(Organisation, models.CASCADE, null=True, blank=True, related_name="+")
     # The values of each claim that matched an `sso.role` block, or a `jwt.map` block of `team`.
     claims = models.JSONField(default=dict, blank=True)
     # From an access token: the team of the `jwt.map` block that it matched.
@@ -129,7 +135,9 @@ class ProviderGroups(models.Model):
     notice_given = models.BooleanField(default=False)
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["user", "source"], name="groups_once_for_a_source")]
+        constraints = [
+            models.UniqueConstraint("user", "source", Coalesce("org", 0), name="groups_once_for_a_provider")
+        ]
 
     def __str__(self) -> str:
         return f"{self.user} by {self.source}"

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from django.conf import settings
 from django.db import models
 from django.db.models import F, Q
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 T = TypeVar("T")
@@ -51,6 +52,10 @@ class Resource(models.Model):
 
     scim_id = models.CharField(max_length=36, unique=True, default=new_scim_id, editable=False)
     kind = models.CharField(max_length=8, choices=ResourceKind)
+    # The organisation whose token sent it, or null for the top-level block's. No other token finds it.
+    org = models.ForeignKey(
+        "accounts.Organisation", models.PROTECT, null=True, blank=True, related_name="+", db_index=False
+    )
     # A user's userName or a group's displayName.
     folded_name = models.CharField(max_length=MAX_INDEXED_LENGTH)
     # Every attribute that the provider may write, but for `members`.
@@ -70,7 +75,9 @@ class Resource(models.Model):
 
     class Meta:
         # With `kind` first, SQLite would prefer this index to the one that a filter needs.
-        constraints = [models.UniqueConstraint(fields=["folded_name", "kind"], name="scim_name_once")]
+        constraints = [
+            models.UniqueConstraint("folded_name", "kind", Coalesce("org", 0), name="scim_name_once_in_org")
+        ]
         indexes = [models.Index(fields=["id"], condition=Q(roles_due=True), name="scim_roles_due")]
 
     def __str__(self) -> str:

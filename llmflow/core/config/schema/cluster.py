@@ -7,6 +7,7 @@ from functools import cached_property
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem
+from llmflow.core.config.schema.identity import ProviderBlocks, domain
 from llmflow.core.config.secret_references import SecretReference, secret
 from llmflow.core.config.sections import Section, attribute, block, label, labelled_blocks
 
@@ -25,11 +26,12 @@ class Team(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Org(Section):
+class Org(ProviderBlocks):
     name: str = label()
     share: Decimal = attribute(values.exact(0, 1))
     renamed_from: str | None = attribute(values.name, None)
     teams: Mapping[str, Team] = labelled_blocks("team", Team)
+    domains: tuple[str, ...] = attribute(values.list_of(domain), [])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,22 @@
 """The blocks for identity providers: access tokens, single sign-on and SCIM."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+
+import idna
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem
 from llmflow.core.config.secret_references import SecretReference, secret
-from llmflow.core.config.sections import Section, attribute, label, labelled_blocks, repeated_blocks
+from llmflow.core.config.sections import (
+    Section,
+    attribute,
+    label,
+    labelled_blocks,
+    optional_block,
+    repeated_blocks,
+)
 
 MAX_SESSION_SECONDS = 168 * 3600
 
@@ -19,6 +29,23 @@ ROLE_SCOPES = {
     "member": ("team",),
     "viewer": ("org", "team"),
 }
+
+
+def domain(value: object) -> str:
+    """The part of an address after its @, in the one spelling in which domains are compared."""
+    if not re.fullmatch(
+        r"[a-z0-9-]+(\.[a-z0-9-]+)+", spelt := ascii_domain(values.text(value).removeprefix("@"))
+    ):
+        raise ValueError('must be a domain, like "north.example", which covers its subdomains too')
+    return spelt
+
+
+def ascii_domain(text: str) -> str:
+    """Empty if the text is no domain."""
+    try:
+        return idna.encode(text, uts46=True).decode()
+    except UnicodeError:
+        return ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,3 +139,17 @@ class Scim(Section):
     token_file: SecretReference = attribute(secret)
     base_url: str | None = attribute(values.base_url, None)
     groups: Mapping[str, GroupMapping] = labelled_blocks("group", GroupMapping)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProviderBlocks(Section):
+    """The blocks that the top level may hold for the whole gateway, and an `org` block for itself."""
+
+    jwt: Jwt | None = optional_block(Jwt)
+    sso: Sso | None = optional_block(Sso)
+    scim: Scim | None = optional_block(Scim)
+
+    def provider_sections(self) -> Iterator[Section]:
+        """These blocks, and every block inside them."""
+        for section in filter(None, (self.jwt, self.sso, self.scim)):
+            yield from section.walk()

@@ -10,10 +10,11 @@ from llmflow.core.config import values
 from llmflow.core.config.problems import Problem, suggestion
 from llmflow.core.config.schema.cluster import FairShare, Health, Model, Org, Pool, Removed, Team, Upstream
 from llmflow.core.config.schema.dependencies import Alerts, KeyRotation, Redis, Store, Vault
-from llmflow.core.config.schema.identity import Jwt, Scim, Sso
+from llmflow.core.config.schema.identity import Jwt, ProviderBlocks, Scim, Sso, ascii_domain
+from llmflow.core.config.schema.provider_checks import provider_problems
 from llmflow.core.config.schema.serving import Cors, Limits, Routes, Tags
 from llmflow.core.config.secret_references import SecretReference, secret
-from llmflow.core.config.sections import Section, attribute, block, labelled_blocks, optional_block
+from llmflow.core.config.sections import attribute, block, labelled_blocks, optional_block
 from llmflow.core.config.values import Address, Network
 
 # Lets shares such as 2/3 + 1/6 + 1/6, which round up in the last digit, pass as 1.
@@ -27,7 +28,7 @@ def _refusal_status(value: object) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Section):
+class Config(ProviderBlocks):
     path: Path = Path("gateway.hcl")
 
     listen: Address = attribute(values.address, "127.0.0.1:8080")
@@ -67,9 +68,30 @@ class Config(Section):
     redis: Redis | None = optional_block(Redis)
     vault: Vault | None = optional_block(Vault)
     key_rotation: KeyRotation | None = optional_block(KeyRotation)
-    jwt: Jwt | None = optional_block(Jwt)
-    sso: Sso | None = optional_block(Sso)
-    scim: Scim | None = optional_block(Scim)
+
+    @cached_property
+    def providers(self) -> Mapping[str, ProviderBlocks]:
+        """By the name of their organisation, which is empty for the top level, as in the next three."""
+        return {"": self, **self.orgs}
+
+    @cached_property
+    def sso_blocks(self) -> Mapping[str, Sso]:
+        return {org: blocks.sso for org, blocks in self.providers.items() if blocks.sso}
+
+    @cached_property
+    def jwt_blocks(self) -> Mapping[str, Jwt]:
+        return {org: blocks.jwt for org, blocks in self.providers.items() if blocks.jwt}
+
+    @cached_property
+    def scim_blocks(self) -> Mapping[str, Scim]:
+        return {org: blocks.scim for org, blocks in self.providers.items() if blocks.scim}
+
+    def org_of_address(self, address: str) -> str | None:
+        """The organisation whose `domains` cover the address. The longest domain that does so decides."""
+        host = "." + ascii_domain(address.rpartition("@")[2]) if "@" in address else ""
+        owners = {domain: org.name for org in self.orgs.values() for domain in org.domains}
+        covering = [domain for domain in owners if host.endswith(f".{domain}")]
+        return owners[max(covering, key=len)] if covering else None
 
     @cached_property
     def teams(self) -> Mapping[str, Team]:
@@ -101,6 +123,7 @@ class Config(Section):
         yield from self._check_models()
         yield from self._check_servers()
         yield from self._check_prerequisites()
+        yield from provider_problems(self.orgs, self.jwt_blocks)
 
     def _check_orgs(self) -> Iterator[Problem]:
         total = Decimal(0)
