@@ -2,35 +2,85 @@
 (() => {
   const SIGNED_OUT = 4401;
   const LONGEST_WAIT_MS = 30_000;
+  // A picture comes each second. After the first of these waits the figures are old, and after the second
+  // the socket is given up: one to a machine that has gone would stay open for many minutes.
+  const STALE_MS = 3000;
+  const DEAD_MS = 10_000;
   const pools = document.getElementById("pools");
   const state = document.getElementById("live-state");
   let wait = 1000;
   let drawn;
+  let drawnAt = new Date();
 
   function report(text, tone) {
+    pools.classList.toggle("stale", tone === "bad");
     if (state.textContent === text) return;
     state.textContent = text;
     state.className = `pill ${tone}`;
   }
 
+  function reportStale(why) {
+    report(`Not live since ${drawnAt.toLocaleTimeString()}: ${why}`, "bad");
+  }
+
+  // A browser does not say why a socket was refused, but the page's own status does.
+  async function findCause() {
+    const options = { method: "HEAD", headers: { "HX-Request": "true" }, signal: AbortSignal.timeout(STALE_MS) };
+    const answer = await fetch(location.pathname, options).catch(() => null);
+    if (answer?.status === 401) location.reload();
+    return answer?.ok
+      ? "too many live pages are open, or a proxy stops WebSockets. Trying again"
+      : "the gateway does not answer. Trying again";
+  }
+
   function connect() {
     const socket = new WebSocket(location.origin.replace(/^http/, "ws") + pools.dataset.socket);
-    // A hidden tab gets no animation frames, and so stops asking for updates.
-    const ask = () => requestAnimationFrame(() => socket.readyState === WebSocket.OPEN && socket.send("next"));
-    socket.onopen = ask;
+    let timers = [];
+    let hasOpened = false;
+
+    function stopTimers() {
+      timers.forEach(clearTimeout);
+    }
+
+    function expectAnswer() {
+      stopTimers();
+      timers = [setTimeout(reportStale, STALE_MS, "the gateway does not answer"), setTimeout(end, DEAD_MS, {})];
+    }
+
+    function ask() {
+      stopTimers();
+      // A hidden tab gets no animation frames, and so stops asking for updates.
+      requestAnimationFrame(() => {
+        if (socket.readyState !== WebSocket.OPEN) return;
+        socket.send("next");
+        expectAnswer();
+      });
+    }
+
+    async function end({ code }) {
+      stopTimers();
+      socket.onclose = socket.onmessage = null;
+      socket.close();
+      if (code === SIGNED_OUT) return location.reload();
+      reportStale(hasOpened ? "reconnecting" : await findCause());
+      setTimeout(connect, wait);
+      wait = Math.min(2 * wait, LONGEST_WAIT_MS);
+    }
+
+    socket.onopen = () => {
+      hasOpened = true;
+      ask();
+    };
     socket.onmessage = ({ data }) => {
       // The HTML comes from a template, which has escaped every name.
       if (data !== drawn) pools.innerHTML = drawn = data;
+      drawnAt = new Date();
       wait = 1000;
       report("Live", "good");
       ask();
     };
-    socket.onclose = ({ code }) => {
-      if (code === SIGNED_OUT) return location.reload();
-      report("Not live: reconnecting", "bad");
-      setTimeout(connect, wait);
-      wait = Math.min(2 * wait, LONGEST_WAIT_MS);
-    };
+    socket.onclose = end;
+    expectAnswer();
   }
 
   connect();

@@ -178,9 +178,7 @@ class RunningRequest:
                 # Billed, or suspending one's own key would make an engine work for nothing.
                 record.outcome = Outcome.ABORTED
             else:
-                record.outcome = (
-                    Outcome.FAILED if record.attempts and error.status >= 500 else Outcome.REFUSED
-                )
+                record.outcome = Outcome.FAILED if error.status >= 500 else Outcome.REFUSED
 
     def _bill(self, run_seconds: float) -> Bill:
         record = self.record

@@ -58,7 +58,8 @@ def _ending(record: UsageRecord) -> Iterator[str]:
     elif record.outcome == Outcome.REFUSED:
         yield f"It was refused with status {record.status}. The answer to the client said what to change."
     elif record.outcome == Outcome.FAILED:
-        yield "The engine failed before any output, so nothing was charged."
+        who = "engine" if record.attempts else "gateway"
+        yield f"The {who} failed before any output, so nothing was charged."
     elif record.outcome == Outcome.PARTIAL:
         yield "The answer broke off part-way. What had been written was charged."
 

@@ -18,11 +18,11 @@ from budgets.reports.timeline import Point
 from llmflow.console.ui.dialogs import counted
 from llmflow.console.ui.gauges import BudgetGauge
 from llmflow.console.ui.links import name_of, url, url_of
+from llmflow.console.ui.outages import outages
 from llmflow.console.ui.template_filters import soon
+from llmflow.console.views.models import usable_models
 from llmflow.core import config
 from proxy import runtime
-from proxy.engines.breaker import State
-from proxy.http.fairshare import pools_seen_by
 
 EXPIRING_WITHIN = timedelta(days=7)
 FAILING_FRACTION = 0.02
@@ -71,13 +71,17 @@ def _gateway() -> Iterator[OverviewWarning]:
 
 
 def _servers(actor: Actor) -> Iterator[OverviewWarning]:
-    for pool in pools_seen_by(actor):
-        if down := [server["name"] for server in pool["servers"] if server["breaker"] == State.OPEN.value]:
-            title = f"{counted(len(down), 'server')} down in {pool['pool']}"
-            yield OverviewWarning("bad", title, ", ".join(down), url("fair-share"))
-        elif not pool["capacity"]:
-            title = f"{pool['pool']} has no server in service"
-            yield OverviewWarning("bad", title, "Its models cannot answer.", url("models"))
+    found = outages()
+    # A server is named after a model, which someone with roles on teams alone may not be allowed.
+    if actor.sees_everything or actor.readable_orgs:
+        for pool, broken in found.broken.items():
+            title = f"{counted(len(broken), 'server')} down in {pool}"
+            yield OverviewWarning("bad", title, "; ".join(broken), url("fair-share"))
+    if not all(model.working for model in found.models.values()):
+        usable = (model.name for model in usable_models(actor))
+        if down := [name for name in usable if name in found.models and not found.models[name].working]:
+            title = f"{counted(len(down), 'model has', 'models have')} no working server"
+            yield OverviewWarning("bad", title, ", ".join(down), url("models"))
 
 
 def _budgets(gauges: Sequence[BudgetGauge]) -> Iterator[OverviewWarning]:

@@ -10,7 +10,7 @@ from accounts.actor import Actor
 from budgets.periods import HOUR
 from budgets.reports.spend import Report
 from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
-from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.links import url
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, csv_download, page, show
 from proxy.http.fairshare import Row, pools_seen_by
@@ -58,11 +58,12 @@ def statement_download(request: PageRequest) -> HttpResponseBase:
 
 
 def _show(request: PageRequest, form: DayRangeForm) -> HttpResponse:
-    download = PageLink("Download statement", f"{url('statement-download')}?{request.GET.urlencode()}")
     return show(
         request,
         "fair-share",
-        PageHeader("Fair share", "Slots held against each reservation", actions=[download]),
+        PageHeader("Fair share", "Slots held against each reservation"),
+        apply=url("fair-share"),
+        download=url("statement-download"),
         status=200 if form.is_valid() else 400,
         pools=pools_for_display(request.actor),
         form=form,

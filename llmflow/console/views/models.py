@@ -1,16 +1,13 @@
 """The models that someone may use."""
 
-from typing import Any
-
-from asgiref.sync import async_to_sync
 from django.http import HttpResponse
 
 from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Team
-from fairshare.servers import ServerState
 from llmflow.console.ui import snippets
 from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.outages import outages
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.core.config.schema import Model
@@ -19,9 +16,13 @@ from proxy import runtime
 
 @page
 def models(request: PageRequest) -> HttpResponse:
-    up = async_to_sync(_servers_up)()
+    servers = outages().models
     may_try = rights.chargeable_keys(request.actor).exists()
-    rows = [_row(model, up) for model in usable_models(request.actor)]
+    rows = [
+        {"model": model, "servers": servers[model.name].servers, "up": servers[model.name].working}
+        for model in usable_models(request.actor)
+        if model.name in servers
+    ]
     actions = [PageLink("Open the playground", url("playground"), "primary")] * may_try
     header = PageHeader("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
     return show(request, "models", header, rows=rows, may_try=may_try, base_url=snippets.base_url(request))
@@ -35,13 +36,3 @@ def usable_models(actor: Actor) -> list[Model]:
         Team.objects.visible_to(actor).filter(disabled_at=None).values_list("allowed_models", flat=True)
     )
     return [model for model in every if any(model.name in (allowed or [model.name]) for allowed in lists)]
-
-
-async def _servers_up() -> set[str]:
-    servers = runtime.gateway().cluster.servers
-    return {base_url for base_url, server in servers.items() if server.state is not ServerState.DOWN}
-
-
-def _row(model: Model, up: set[str]) -> dict[str, Any]:
-    servers = {upstream.base_url for upstream in model.upstreams.values()}
-    return {"model": model, "servers": len(servers), "up": len(servers & up)}

@@ -3,11 +3,11 @@
 from datetime import timedelta
 
 from django import forms
-from django.db.models import Q
+from django.db.models import OuterRef, Q, Subquery
 from django.http import Http404, HttpResponse, HttpResponseRedirect
 from django.utils import timezone
 
-from accounts.models import Names, User
+from accounts.models import Key, Names, User
 from budgets.models import Outcome, UsageRecord
 from llmflow.console import lookups
 from llmflow.console.ui.explanations import NOTABLE_MS, explain, phases_of
@@ -52,7 +52,7 @@ class RequestSearch(SearchForm):
     hours = forms.TypedChoiceField(
         label="Within", coerce=int, choices={1: "An hour", 24: "A day", 168: "A week"}, initial=24
     )
-    hint = "Team, key ID, model or error code"
+    hint = "Team, person, key, model or error code"
 
     def condition(self) -> Q:
         since = timezone.now() - timedelta(hours=self.cleaned_data["hours"])
@@ -68,8 +68,13 @@ def requests(request: PageRequest) -> HttpResponse:
             return HttpResponseRedirect(url("request", lookup.cleaned_data["id"]))
         lookup.add_error("id", NOT_FOUND)
     names = Names.load()
-    named = visible.alias(team_now=names.current_in_sql("team"), model_now=names.current_in_sql("model"))
-    records = form.narrow(named.order_by("-finished_at"), "team_now", "key", "model_now", "error_code")
+    searched = {
+        "team_now": names.current_in_sql("team"),
+        "model_now": names.current_in_sql("model"),
+        "person": Subquery(User.objects.filter(pk=OuterRef("user_id")).values("name")),
+        "key_name": Subquery(Key.objects.filter(pk=OuterRef("key")).values("name")),
+    }
+    records = form.narrow(visible.alias(**searched).order_by("-finished_at"), "key", "error_code", *searched)
     listing = paged(request, records[:NEWEST])
     keys = lookups.keys(request.actor).in_bulk({record.key for record in listing})
     header = PageHeader(

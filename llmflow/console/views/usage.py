@@ -87,11 +87,12 @@ def usage_download(request: PageRequest) -> HttpResponseBase:
 
 
 def _show(request: PageRequest, form: UsageFilters, results: dict[str, Any]) -> HttpResponse:
-    download = PageLink("Download CSV", f"{url('usage-download')}?{request.GET.urlencode()}")
     return show(
         request,
         "usage",
-        PageHeader("Usage", "Days begin at midnight UTC", actions=[download]),
+        PageHeader("Usage", "Days begin at midnight UTC"),
+        apply=url("usage"),
+        download=url("usage-download"),
         status=400 if form.errors else 200,
         form=form,
         periods=period_shortcuts(request.GET, form),

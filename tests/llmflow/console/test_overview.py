@@ -18,8 +18,8 @@ def test_a_server_that_is_down_is_named_to_operators_and_felt_by_members(world):
     assert warnings_of(operator) == []
     (server,) = runtime.gateway().cluster.servers.values()
     server.health.set_unlisted({model.served_name for model in runtime.gateway().catalogue.models.values()})
-    assert warnings_of(operator) == ["1 server down in main"]
-    assert warnings_of(member) == ["main has no server in service"]
+    assert warnings_of(operator) == ["1 server down in main", "2 models have no working server"]
+    assert warnings_of(member) == ["2 models have no working server"]
     assert [row["up"] for row in member.get("models").context["rows"]] == [0, 0]
 
 

@@ -44,7 +44,7 @@ def test_a_download_holds_the_whole_view_and_not_its_page(world):
     operator = world.visit()
     shown = operator.get("usage", **MARCH, group="key", team="nlp", page=2)
     assert len(shown.context["rows"]) == PER_PAGE
-    assert len(table_in(operator.client.get(shown.context["header"].actions[0].url))) == 6 * PER_PAGE
+    assert len(table_in(operator.get("usage.csv", **shown.wsgi_request.GET.dict()))) == 6 * PER_PAGE
 
 
 def test_a_download_that_fails_part_way_says_so(world, monkeypatch):
@@ -154,6 +154,13 @@ def test_a_pasted_request_id_leads_to_an_explanation(world, fields, words):
         f"/console/requests?id=X-Request-Id: {made.id} ", follow=True
     )
     assert words in page.text
+
+
+def test_requests_are_found_by_their_person_and_by_their_keys_name(world):
+    store([other := record(user_id=world.colleague.pk)])
+    lead = world.visit("team_admin")
+    for words, found in {"COLLEAGUE": [other.id], "notebook nlp": [world.request.id], "nobody": []}.items():
+        assert [row.id for row in lead.get("requests", q=words).context["listing"]] == found
 
 
 def test_a_request_id_that_leads_nowhere_stays_in_its_field(world):
