@@ -29,7 +29,7 @@ class Actor(RoleHolder):
     @classmethod
     def for_user(cls, user: User, surface: str = "api", request_id: str = "") -> Self:
         # A disabled account's roles are removed in batches, and count for nothing meanwhile.
-        in_force = user.bindings.filter(org__disabled_at=None, team__disabled_at=None)
+        in_force = user.bindings.in_force().filter(org__disabled_at=None, team__disabled_at=None)
         bindings = in_force.values_list("role", "org__name", "team__name")
         roles = frozenset(ScopedRole(role, org or "", team or "") for role, org, team in bindings)
         read_again = partial(cls._if_active, user.pk, surface, request_id)

@@ -88,7 +88,7 @@ class Gateway:
         self.jobs.start(
             *self.ledger.jobs(), self._ledger_metrics.job, delivery.job(self.ledger), retention.job()
         )
-        self.jobs.start(MasterKeyWatch().job, upkeep.job())
+        self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry))
 
     async def reload(self, config: Config) -> None:

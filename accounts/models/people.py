@@ -86,6 +86,10 @@ class RoleBindingQuerySet(models.QuerySet["RoleBinding"]):
         readable = Q(org__name__in=actor.readable_orgs) | Q(team__in=Team.objects.readable_by(actor))
         return self.filter(readable | Q(user=actor.user_id) if actor.user_id else readable)
 
+    def in_force(self) -> Self:
+        """Without those whose end has come. A job deletes them within seconds."""
+        return self.exclude(ends_at__lte=timezone.now())
+
 
 class RoleBinding(models.Model):
     class Source(models.TextChoices):
@@ -98,6 +102,8 @@ class RoleBinding(models.Model):
     org = models.ForeignKey(Organisation, models.CASCADE, null=True, blank=True, related_name="bindings")
     team = models.ForeignKey(Team, models.CASCADE, null=True, blank=True, related_name="bindings")
     source = models.CharField(max_length=16, choices=Source, default=Source.MANUAL)
+    # Only for a role in a team that was granted by hand.
+    ends_at = models.DateTimeField(null=True, blank=True, db_index=True)
 
     objects = RoleBindingQuerySet.as_manager()
 
@@ -114,6 +120,10 @@ class RoleBinding(models.Model):
     @property
     def scope(self) -> Organisation | Team | None:
         return self.team or self.org
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ends_at is not None and self.ends_at <= timezone.now()
 
 
 class ProviderGroups(models.Model):

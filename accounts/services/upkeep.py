@@ -1,38 +1,39 @@
 """Ends the access that time or the configuration has ended, and finishes batches that were cut short."""
 
-import logging
-from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 from django.utils import timezone
 
-from accounts import audit
+from accounts import mail
 from accounts.actor import Actor
-from accounts.models import Key, ProviderGroups, Team
-from accounts.services import cascade, restrictions, suspension
-from accounts.services.base import locked_transaction, run_batches
-from accounts.services.provider_groups import NOTICE
-from llmflow.core import config
+from accounts.changes import Change, announce
+from accounts.models import Invitation, Key, RoleBinding, Team
+from accounts.services import cascade, notices, restrictions, suspension
+from accounts.services.base import BATCH_SIZE, run_batches
 from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import Job
-from llmflow.core.mail import MailNotSent, Undeliverable, send_mail
-
-logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 600
+MEMBERSHIP_INTERVAL_SECONDS = 5
 DEADLINE_SECONDS = 300
-MAX_NOTICES_PER_RUN = 100
-MAX_KEYS_NAMED = 20
+# A lead can see for this long who never came, and invite them again.
+EXPIRED_INVITATIONS_KEPT = timedelta(days=30)
 
 _ACTOR = Actor.operator("access review", "system")
 
 
-def job() -> Job:
-    async def work() -> None:
-        await run_query(review_access, deadline=DEADLINE_SECONDS)
-        await run_query(give_notices, deadline=DEADLINE_SECONDS)
+def jobs() -> list[Job]:
+    async def review() -> None:
+        for work in (review_access, delete_old, give_notices):
+            await run_query(work, deadline=DEADLINE_SECONDS)
 
-    return Job("review-access", work, INTERVAL_SECONDS, on_one_replica=True)
+    end = partial(run_query, end_memberships, deadline=DEADLINE_SECONDS)
+    return [
+        Job("review-access", review, INTERVAL_SECONDS, on_one_replica=True),
+        Job("end-memberships", end, MEMBERSHIP_INTERVAL_SECONDS, on_one_replica=True),
+        mail.job(),
+    ]
 
 
 def review_access() -> None:
@@ -46,51 +47,26 @@ def review_access() -> None:
             run_batches(partial(restrictions.lower_keys, _ACTOR, team))
 
 
+def end_memberships() -> None:
+    ended = RoleBinding.objects.filter(ends_at__lte=timezone.now())
+
+    def batch() -> bool:
+        found = list(ended.select_related("user")[:BATCH_SIZE])
+        cascade.remove_roles(_ACTOR, ended.filter(pk__in=[held.pk for held in found]))
+        for held in found:
+            announce(Change("user", str(held.user_id)))
+        suspension.recheck_keys(_ACTOR, *(held.user for held in found))
+        return len(found) == BATCH_SIZE
+
+    if ended.exists():
+        run_batches(batch)
+
+
 def give_notices() -> None:
-    """Tells each person once that their keys are about to lapse. Mail is retried if that may help."""
-    soon = Key.objects.live().filter(lapses_at__lte=timezone.now() + NOTICE, owner__deactivated_at=None)
-    due = ProviderGroups.objects.filter(
-        notice_given=False, lapses_at__lte=timezone.now() + NOTICE, user__in=soon.values("owner")
-    )
-    for groups in due.select_related("user").order_by("?")[:MAX_NOTICES_PER_RUN]:
-        keys = list(soon.filter(owner=groups.user).select_related("team__org")[:MAX_KEYS_NAMED])
-        try:
-            mailed = _mail(groups, keys)
-        except MailNotSent as error:
-            logger.error("cannot tell %s that their keys will lapse: %s", groups.user, error)
-            if not isinstance(error, Undeliverable):
-                # The relay may be down, and waiting for it once for each person would take too long.
-                return
-            mailed = False
-        with locked_transaction():
-            if due.filter(pk=groups.pk).update(notice_given=True):
-                after = {"lapses_at": groups.lapses_at, "mailed": mailed}
-                teams = {key.team for key in keys}
-                events = [
-                    audit.Event("user.lapse_announced", groups.user, team, after=after) for team in teams
-                ]
-                audit.record_all(_ACTOR, events)
+    notices.give_notices(_ACTOR)
 
 
-def _mail(groups: ProviderGroups, keys: list[Key]) -> bool:
-    active = config.current()
-    smtp = active.alerts.smtp
-    # Only an address that the provider verified, since a name may be anyone's address.
-    address = groups.user.identities.exclude(address="").values_list("address", flat=True).last()
-    if not (smtp and address and keys):
-        return False
-    day = f"{groups.lapses_at:%Y-%m-%d}"
-    if groups.source == ProviderGroups.Source.SSO and active.sso:
-        remedy = f"sign in at {active.sso.redirect_url.removesuffix('callback')}login?next=/console/"
-    else:
-        remedy = "call the gateway with an access token"
-    listed = "\n".join(f"  {key.id} in {key.team}" for key in keys)
-    body = (
-        f"Your keys depend on your groups at your institution, which the gateway has not seen lately.\n"
-        f"They will be suspended at the start of {day} (UTC). Among them are:\n\n{listed}\n\n"
-        f"To keep them, or to resume them afterwards, {remedy}\n"
-    )
-    send_mail(
-        replace(smtp, to=(address,)), active, f"Your keys lapse on {day}", body, f"lapse-{groups.pk}-{day}"
-    )
-    return True
+def delete_old() -> None:
+    mail.delete_old()
+    if (old := Invitation.objects.filter(expires_at__lt=timezone.now() - EXPIRED_INVITATIONS_KEPT)).exists():
+        old.delete()

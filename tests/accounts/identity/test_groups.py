@@ -17,12 +17,13 @@ from accounts.identity import synthetic_keys
 from accounts.identity.refusals import SignInRefused
 from accounts.models import AdminToken, AuditEntry, Key, ProviderGroups, RoleBinding, User
 from accounts.scim.reconcile import reconcile_all
-from accounts.services import keys, people, roles, tokens, upkeep
+from accounts.services import addresses, keys, people, roles, tokens, upkeep
 from llmflow.core import config
 from tests.accounts.identity.test_sso import Browser, block
 from tests.accounts.scim.provider import Provider, listed, op, scim_block
 from tests.support.access import LAPSED, NO_ROLE, refusal_of
 from tests.support.accounts import OPERATOR, make_key
+from tests.support.mail import send_waiting
 from tests.support.processes import free_port
 
 LAB = 'role {\nvalue = "lab"\nrole = "member"\nteam = "nlp"\n}'
@@ -52,6 +53,7 @@ def ada(cast, configure, provider):
     configure(block(provider, LAB), jwt_block(provider))
     browser = Browser(provider)
     browser.sign_in(email="ada@north.example", email_verified=True)
+    addresses.prove(OPERATOR, User.objects.get(name="ada"), "ada@north.example", None)
     browser.key = new_key(browser)
     return browser
 
@@ -176,13 +178,15 @@ def test_the_key_lapses_after_90_days_with_one_notice_and_the_next_sign_in_resum
     configure(block(provider, LAB), f"alerts {{\nsmtp {{\n{smtp}\n}}\n}}")
     with days_later(77):
         upkeep.give_notices()
+        send_waiting()
     relay = Controller(SimpleNamespace(handle_DATA=keep), "127.0.0.1", port)
     relay.start()
     try:
-        for days, mails in [(75, 0), (77, 1), (89.9, 1)]:
+        for days, mails in [(75, 0), (77.1, 1), (89.9, 1)]:
             with days_later(days):
                 upkeep.review_access()
                 upkeep.give_notices()
+                send_waiting()
             assert (len(received), refusal_of(ada.key)) == (mails, "")
     finally:
         relay.stop()
@@ -205,6 +209,7 @@ def test_a_notice_goes_to_an_address_in_any_script_and_a_refusal_holds_up_no_oth
         (browser := Browser(provider)).sign_in(
             sub=name, preferred_username=name, email=f"{name}@north.example", email_verified=True
         )
+        addresses.prove(OPERATOR, User.objects.get(name=name), f"{name}@north.example", None)
         new_key(browser)
     received, port = [], free_port()
 
@@ -223,6 +228,7 @@ def test_a_notice_goes_to_an_address_in_any_script_and_a_refusal_holds_up_no_oth
     try:
         with days_later(77):
             upkeep.give_notices()
+            send_waiting()
     finally:
         relay.stop()
     assert sorted(received) == ["ada@north.example", "zoë@north.example"][: 1 + takes_utf8]

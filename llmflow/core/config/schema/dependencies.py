@@ -54,16 +54,14 @@ class KeyRotation(Section):
 
 
 def _recipients(value: object) -> tuple[str, ...]:
-    if not (recipients := values.list_of(values.email_address)([value] if isinstance(value, str) else value)):
-        raise ValueError("must name at least one address")
-    return recipients
+    return values.list_of(values.email_address)([value] if isinstance(value, str) else value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Smtp(Section):
     server: Address = attribute(values.address)
     sender: str = attribute(values.email_address, name="from")
-    to: tuple[str, ...] = attribute(_recipients)
+    to: tuple[str, ...] = attribute(_recipients, [])
     username: str | None = attribute(values.text, None)
     password_file: SecretReference | None = attribute(secret, None)
     tls: str = attribute(values.one_of("auto", "starttls", "implicit"), "auto")
