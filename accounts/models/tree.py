@@ -25,6 +25,8 @@ class Account(models.Model):
 
     created_at = models.DateTimeField(auto_now_add=True)
     disabled_at = models.DateTimeField(null=True, blank=True)
+    # Set when it is restored. Access tokens from before this time stay refused.
+    last_disabled_at = models.DateTimeField(null=True, blank=True)
 
     class Meta:
         abstract = True

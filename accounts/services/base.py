@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 
@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from accounts import audit
 from accounts.actor import Actor
-from accounts.models import Organisation, Team
+from accounts.models import Offboarding, Organisation, Team, User
 from accounts.models.tree import Account
 
 # The most rows that one batch changes and audits while it holds the lock.
@@ -81,6 +81,15 @@ def check_active(account: Account | None) -> None:
     if account and account.disabled:
         field = "org" if isinstance(account, Organisation) else type(account).__name__.lower()
         raise ValidationError({field: f"{account} is disabled."})
+
+
+def check_not_offboarded(field: str, users: Iterable[User], scope: Organisation | Team | None) -> None:
+    """Before giving people a role or a key in the scope."""
+    org = scope.org if isinstance(scope, Team) else scope
+    if org and (left := Offboarding.objects.in_force().filter(org=org, user__in=users).first()):
+        raise conflict(
+            field, f"{left.user} was offboarded from {org}. Its admins can readmit them on their page."
+        )
 
 
 def check_limit(field: str, limit: int | None) -> None:
