@@ -6,7 +6,7 @@ from django.utils import timezone
 from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import User
+from accounts.models import Erasure, User
 from accounts.services import cascade
 from accounts.services.base import conflict, locked_as
 from llmflow.core.spelling import are_alike, fold
@@ -44,6 +44,7 @@ def rename_user(actor: Actor, user: User, name: str) -> None:
     """The person keeps their roles, tokens, keys and history."""
     with locked_as(actor, user) as actor:
         rights.require(rights.may_manage_users(actor), "rename users")
+        check_not_erased(user)
         User(name=name).clean_fields()
         if known := User.objects.named(name).exclude(pk=user.pk).first():
             raise _taken(name, known)
@@ -80,6 +81,12 @@ def check_is_meant(field: str, user: User, typed: str) -> None:
     """Before giving something to whoever a typed name found. A look-alike may have been chosen to get it."""
     if not are_alike(user.name, typed):
         raise conflict(field, f"{typed} is spelt {user} here. If that is who you mean, use that spelling.")
+
+
+def check_not_erased(user: User) -> None:
+    """Before giving an account a name or an identity, which would tie its usage to someone again."""
+    if Erasure.objects.filter(user=user).exists():
+        raise conflict("user", "This person was erased, and their account cannot be used again.")
 
 
 def revoke_credentials(actor: Actor, user: User) -> None:
