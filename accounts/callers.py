@@ -1,15 +1,22 @@
-"""All that the inference path needs to know about a key, read in one query."""
+"""All that the inference path needs to know about a key. One query reads it for many keys."""
 
 import ipaddress
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from django.db.models import Q
 
-from accounts.models import Key, Names
+from accounts import limit_levels
+from accounts.limit_levels import Levels
+from accounts.models import Key, Names, Team
+from accounts.models.keys import Reach
 from llmflow.core.addresses import IPAddress, is_within
 from llmflow.core.config.values import Network
+
+KEYS = Key.objects.select_related("team__org", "project", "owner")
+HASH_FIELDS = ("secret_hash", "previous_secret_hash", "next_secret_hash")
 
 
 class RateLimits(NamedTuple):
@@ -27,6 +34,32 @@ class Bucket(NamedTuple):
     is_shared: bool = False
 
 
+class Ending(NamedTuple):
+    """Why a secret no longer works. It goes into the record, and not to whoever sent the secret."""
+
+    code: str
+    reason: str
+
+
+REVOKED = Ending("key_revoked", "The key had been revoked.")
+DISABLED = Ending("key_revoked", "The key's owner, project, team or organisation was out of service.")
+EXPIRED = Ending("key_expired", "The key had expired.")
+ROTATED = Ending("key_rotated", "The key had been rotated, and the client sent the old secret.")
+
+
+class FrontEnd(NamedTuple):
+    """A key that acts for the people whom its requests name. The organisation and team are the key's."""
+
+    org: str
+    team: str
+    reach: Reach
+    # Empty unless it has to sign for them.
+    signing_secret: str
+
+    def __repr__(self) -> str:
+        return f"a front end of {self.team}"
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Caller:
     key_id: str
@@ -37,74 +70,104 @@ class Caller:
     limits: RateLimits = RateLimits()  # noqa: RUF009 - a named tuple is immutable.
     buckets: tuple[Bucket, ...] = ()
     tags: tuple[str, ...] = ()
-    allowed_models: frozenset[str] = frozenset()
+    # None allows every model.
+    allowed_models: frozenset[str] | None = None
     allowlists: tuple[tuple[Network, ...], ...] = ()
+    # 0 once someone has ended the key or the secret, so that no clock has a say in that.
     valid_until: float = math.inf
+    ending: Ending = EXPIRED
     # Empty unless the key is suspended.
     why_suspended: str = ""
+    # Of the secret that was sent. Empty for an access token, and in the playground.
+    secret_hash: str = field(default="", repr=False)
+    front_end: FrontEnd | None = None
+    # In place of `user_id`, for someone behind a front end whom the gateway does not know.
+    pseudonym: str = ""
 
     @property
     def person(self) -> str:
-        """The name under which the caller queues inside its team: the key's owner, or else the key."""
-        return self.key_id if self.user_id is None else f"user-{self.user_id}"
+        """The name under which the caller queues inside its team: a person's, or else the key's."""
+        return (self.pseudonym or self.key_id) if self.user_id is None else f"user-{self.user_id}"
 
     def may_use(self, model: str) -> bool:
-        return not self.allowed_models or model in self.allowed_models
+        return self.allowed_models is None or model in self.allowed_models
 
     def may_call_from(self, address: IPAddress | None) -> bool:
         return all(is_within(address, networks) for networks in self.allowlists)
 
 
-def find_caller(secret_hash: str) -> Caller | None:
-    """The lookup need not take constant time: its timing could reveal only a hash, never a secret."""
-    held = Q(secret_hash=secret_hash) | Q(previous_secret_hash=secret_hash) | Q(next_secret_hash=secret_hash)
-    key = Key.objects.select_related("team__org", "project", "owner").filter(held).first()
-    if key is None or (caller := caller_of(key)) is None:
-        return None
-    if key.previous_expires_at and secret_hash == key.previous_secret_hash:
-        return replace(caller, valid_until=min(caller.valid_until, key.previous_expires_at.timestamp()))
-    return caller
+def find_callers(secret_hashes: Collection[str]) -> dict[str, Caller]:
+    """By hash, and with the secrets that have ended. Timing could reveal only a hash, never a secret."""
+    held = Q(*((f"{column}__in", secret_hashes) for column in HASH_FIELDS), _connector=Q.OR)
+    keys = list(KEYS.filter(held))
+    names = Names.load() if any(key.team.allowed_models for key in keys) else None
+    return {
+        secret_hash: caller_with(key, secret_hash, names)
+        for key in keys
+        for column in HASH_FIELDS
+        if (secret_hash := getattr(key, column)) in secret_hashes
+    }
 
 
 def caller_of(key: Key) -> Caller | None:
     """None for a key that is revoked, or that belongs to anything disabled."""
+    caller = caller_with(key)
+    return caller if caller.valid_until else None
+
+
+def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> Caller:
+    """Whoever sends this secret, which the key has or once had."""
     team = key.team
-    accounts = (team.org, team, key.project, key.owner)
-    if key.revoked_at or any(account and account.disabled for account in accounts):
-        return None
-    allowlists = (team.org.allowlist, team.allowlist, key.allowlist)
-    # Under their former names too, which a replica that has not reloaded yet still uses.
-    models = Names.load().every("model", *team.allowed_models) if team.allowed_models else ()
-    return Caller(
+    members = limit_levels.over_members(team, key) if key.owner_id else {}
+    own = (
+        Bucket(f"key-{level}:{key.id}", RateLimits(**limits))
+        for level, limits in limit_levels.over_key(key).items()
+    )
+    caller = Caller(
         key_id=key.id,
         org=team.org.name,
         team=team.name,
         project=key.project.name if key.project else "",
         user_id=key.owner_id,
         limits=RateLimits(key.rpm, key.tpm, key.max_inflight),
-        buckets=_buckets_of(key),
+        buckets=(*member_buckets(team.pk, key.owner_id, members), *own),
         tags=tuple(key.tags),
-        allowed_models=frozenset(models),
-        allowlists=tuple(tuple(map(ipaddress.ip_network, cidrs)) for cidrs in allowlists if cidrs),
+        allowed_models=models_of(team, names),
+        allowlists=networks_in(team.org.allowlist, team.allowlist, key.allowlist),
         valid_until=key.expires_at.timestamp() if key.expires_at else math.inf,
         why_suspended=key.why_suspended,
+        secret_hash=secret_hash,
+        front_end=FrontEnd(team.org.name, team.name, key.reach, key.signing_secret) if key.reach else None,
     )
+    if key.revoked_at:
+        return replace(caller, valid_until=0, ending=REVOKED)
+    if any(account and account.disabled for account in (team.org, team, key.project, key.owner)):
+        return replace(caller, valid_until=0, ending=DISABLED)
+    if secret_hash in ("", key.secret_hash, key.next_secret_hash):
+        return caller
+    grace_end = _end_of_grace(key) if secret_hash == key.previous_secret_hash else 0
+    if grace_end < caller.valid_until:
+        return replace(caller, valid_until=grace_end, ending=ROTATED)
+    return caller
 
 
-def _buckets_of(key: Key) -> tuple[Bucket, ...]:
-    """What an admin allows is counted apart from what the owner chose, so no edit or new key refills it."""
-    members: dict[str, int] = {}
-    granted: dict[str, int] = {}
-    own: dict[str, int] = {}
-    for name in RateLimits._fields:
-        limit, ceiling = getattr(key, name), None if key.is_synthetic else key.ceiling(name)
-        if ceiling:
-            (granted if name in key.granted_limits else members)[name] = ceiling
-        if limit and (not ceiling or limit < ceiling):
-            own[name] = limit
-    buckets = (
-        Bucket(f"member:{key.team_id}/{key.owner_id}", RateLimits(**members), is_shared=True),
-        Bucket(f"granted:{key.id}", RateLimits(**granted)),
-        Bucket(f"key:{key.id}", RateLimits(**own)),
-    )
-    return tuple(bucket for bucket in buckets if any(bucket.limits))
+def member_buckets(team_id: int, person: int | str | None, levels: Levels) -> Iterable[Bucket]:
+    for level, limits in levels.items():
+        yield Bucket(f"member-{level}:{team_id}/{person}", RateLimits(**limits), is_shared=True)
+
+
+def models_of(team: Team, names: Names | None) -> frozenset[str] | None:
+    """Under their former names too, which a replica that has not reloaded yet still uses."""
+    if not team.allowed_models:
+        return None
+    return frozenset((names or Names.load()).every("model", *team.allowed_models))
+
+
+def networks_in(*allowlists: list[str]) -> tuple[tuple[Network, ...], ...]:
+    return tuple(tuple(map(ipaddress.ip_network, cidrs)) for cidrs in allowlists if cidrs)
+
+
+def _end_of_grace(key: Key) -> float:
+    """0 after a rotation that gave none."""
+    ends_at = key.previous_expires_at
+    return ends_at.timestamp() if ends_at and ends_at != key.rotated_at else 0

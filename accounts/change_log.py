@@ -24,10 +24,12 @@ class ChangeLog:
     def touches(self, caller: Caller, since: int) -> bool:
         if since == self.count:
             return False
-        changes = (
+        changes = [
             Change("org", caller.org),
             Change("team", caller.team),
             Change("user", str(caller.user_id)),
             Change("key", caller.key_id),
-        )
+        ]
+        if caller.front_end:
+            changes += [Change("org", caller.front_end.org), Change("team", caller.front_end.team)]
         return self._everything > since or any(self._latest.get(change, 0) > since for change in changes)

@@ -87,6 +87,10 @@ class KeyOutput(serializers.ModelSerializer[Key]):
             "suspended_by",
             "required_access",
             "role_problem",
+            "marked_reach",
+            "marked_in",
+            "marked_at",
+            "signing_seed",
         ]
 
 

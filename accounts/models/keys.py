@@ -7,8 +7,9 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
+from accounts import credentials
 from accounts.models.people import User
-from accounts.models.tree import Project, Team, bounds_field, validate_name
+from accounts.models.tree import Organisation, Project, Team, bounds_field, validate_name
 from accounts.roles import RoleHolder
 
 LIMITS = ("rpm", "tpm", "max_inflight")
@@ -39,6 +40,14 @@ class Authority(models.IntegerChoices):
     TEAM = 2, "an admin of its team"
     ORG = 3, "an admin of its organisation"
     GATEWAY = 4, "a gateway admin"
+
+
+class Reach(models.IntegerChoices):
+    """Whose members a front end may act for. Each has the number of the `Authority` that it takes."""
+
+    TEAM = 2, "its own team"
+    ORG = 3, "any team of its organisation"
+    GATEWAY = 4, "any team"
 
 
 class TeamAccess(models.IntegerChoices):
@@ -123,6 +132,13 @@ class Key(models.Model):
     role_problem = models.CharField(max_length=16, choices=RoleProblem, blank=True)
     # Set while the owner has that access only through a group at the identity provider.
     lapses_at = models.DateTimeField(null=True, blank=True)
+    # Set on a front end's key, with the organisation that its team was in then.
+    marked_reach = models.PositiveSmallIntegerField(choices=Reach, null=True, blank=True)
+    marked_in = models.ForeignKey(Organisation, models.PROTECT, null=True, blank=True, related_name="+")
+    # With Django's secret key, this gives the secret with which the front end signs for its people.
+    signing_seed = models.CharField(max_length=64, blank=True, db_default="", default="", editable=False)
+    # When any of those three last changed.
+    marked_at = models.DateTimeField(null=True, blank=True)
 
     objects = KeyQuerySet.as_manager()
 
@@ -134,8 +150,25 @@ class Key(models.Model):
         return self.id.startswith(SYNTHETIC_PREFIX)
 
     @property
+    def reach(self) -> Reach | None:
+        """None unless it is a front end's. What one organisation allowed does not move to another."""
+        if self.marked_reach == Reach.ORG and self.marked_in_id != self.team.org_id:
+            return Reach.TEAM
+        return Reach(self.marked_reach) if self.marked_reach else None
+
+    @property
+    def signing_secret(self) -> str:
+        return credentials.derived_secret("llmflow.front_end", self.signing_seed) if self.signing_seed else ""
+
+    @property
+    def has_expired(self) -> bool:
+        return bool(self.expires_at and self.expires_at <= timezone.now())
+
+    @property
     def is_in_grace(self) -> bool:
         """Whether the secret that the last rotation replaced still works."""
+        if self.revoked_at or self.has_expired:
+            return False
         return bool(self.previous_expires_at and self.previous_expires_at > timezone.now())
 
     @property
@@ -175,6 +208,8 @@ class RotationSchedule(models.Model):
     due_at = models.DateTimeField(db_index=True)
     # Set until Vault is known to hold the newest secret, which this and Django's secret key together give.
     seed = models.CharField(max_length=64, blank=True, editable=False)
+    # Why the latest try could not write to Vault. Empty if it could.
+    failure = models.TextField(blank=True, db_default="", default="", editable=False)
 
     def __str__(self) -> str:
         return f"{self.key_id} into {self.target}"

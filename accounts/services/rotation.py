@@ -1,13 +1,11 @@
 """Gives a key a new secret, by hand or on a schedule. It keeps its ID, and so its limits and history."""
 
-import base64
 import logging
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.utils import timezone
-from django.utils.crypto import salted_hmac
 
 from accounts import audit, credentials, rights
 from accounts.actor import Actor
@@ -107,7 +105,7 @@ def rotate_if_due(actor: Actor, key: Key) -> bool:
         if digest == key.next_secret_hash:
             _replace_secret(actor, key, digest, schedule.grace_period)
         due_at = _after_grace(key, timezone.now() + schedule.every)
-        RotationSchedule.objects.filter(key=key).update(due_at=due_at, seed="")
+        RotationSchedule.objects.filter(key=key).update(due_at=due_at, seed="", failure="")
     return True
 
 
@@ -117,8 +115,7 @@ def _after_grace(key: Key, due_at: datetime) -> datetime:
 
 
 def _secret_from(seed: str) -> str:
-    derived = salted_hmac("llmflow.rotation", seed, algorithm="sha256").digest()
-    return credentials.KEY_PREFIX + base64.urlsafe_b64encode(derived).rstrip(b"=").decode()
+    return credentials.KEY_PREFIX + credentials.derived_secret("llmflow.rotation", seed)
 
 
 def _begin_rotation(key: Key) -> RotationSchedule | None:
@@ -141,7 +138,7 @@ def _begin_rotation(key: Key) -> RotationSchedule | None:
 def _record_failure(actor: Actor, key: Key, reason: str) -> None:
     logger.error("cannot rotate %s: %s", key, reason)
     with locked_transaction():
-        _set_due(key, timezone.now())
+        RotationSchedule.objects.filter(key=key).update(due_at=timezone.now(), failure=reason)
         audit.record(actor, "key.rotation_failed", key, within=key.team, after={"reason": reason})
 
 
@@ -151,7 +148,8 @@ def _set_due(key: Key, due_at: datetime) -> None:
 
 def _replace_secret(actor: Actor, key: Key, digest: str, grace_period: timedelta) -> None:
     key.rotated_at = timezone.now()
-    key.previous_secret_hash = key.secret_hash if grace_period else None
+    # Also without a grace period, so that a call with the old secret can be put down to its key.
+    key.previous_secret_hash = key.secret_hash
     key.previous_expires_at = key.rotated_at + grace_period
     key.secret_hash, key.next_secret_hash = digest, None
     key.previous_secret_given_to, key.secret_given_to = key.secret_given_to, actor.user

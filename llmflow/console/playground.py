@@ -10,6 +10,7 @@ from accounts.callers import Caller
 from llmflow.core.addresses import IPAddress, is_within
 from llmflow.core.request_ids import new_request_id
 from proxy import runtime
+from proxy.auth.refusals import KeyRefused
 from proxy.endpoints import ENDPOINTS
 from proxy.errors import ApiError, network_not_allowed
 from proxy.pipeline.request import Request
@@ -45,7 +46,12 @@ async def _run(caller: Caller, body: bytes, address: IPAddress | None, sink: "_P
         request = Request(
             id=sink.request_id, endpoint=CHAT, read_body=read_body, arrived_at=gateway.clock(), client=address
         )
-        await gateway.pipeline.run(gateway.authenticator.let_in(caller, address), request, sink)
+        try:
+            gateway.authenticator.let_in(caller, address)
+        except KeyRefused as refusal:
+            gateway.pipeline.record_refusal(refusal, request.id, CHAT.name)
+            raise
+        await gateway.pipeline.run(caller, request, sink)
 
 
 class _PlaygroundSink:

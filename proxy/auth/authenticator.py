@@ -5,33 +5,35 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from accounts import auth_failures, credentials
-from accounts.callers import Caller, find_caller
+from accounts.callers import Caller
 from accounts.changes import Change, changed
 from accounts.identity.provider import ProviderError, SetupFault
 from llmflow.core.addresses import IPAddress
 from llmflow.core.config import Config
-from llmflow.core.db.queries import DatabaseUnavailable, run_query
+from llmflow.core.db.queries import DatabaseUnavailable
 from llmflow.core.jobs import Job
 from proxy.auth import rotation
 from proxy.auth.access_tokens import AccessTokens
 from proxy.auth.cache import CachedKey, KeyCache
 from proxy.auth.database_outage import DatabaseOutage
+from proxy.auth.key_lookups import KeyLookups
 from proxy.auth.last_use import LastUse
-from proxy.auth.sieve import Sieve, too_many_lookups
+from proxy.auth.refusals import KeyRefused
 from proxy.errors import ApiError, cannot_check_key, key_suspended, network_not_allowed, unavailable
 
-# Lookups of unknown secrets that may wait for the database at once.
-MAX_LOOKUPS = 1024
-# With this many under way, further unknown keys go through the sieve first.
-FLOOD_LOOKUPS = 4
+# Unknown keys that may wait for the database at once. As many access tokens may.
+MAX_LOOKUPS = 2000
 # How long a known key waits to be read again before it is served as it was.
 REREAD_SECONDS = 2.0
 # A key that is used in this last part of its time in the cache is read again in the background.
 RENEWAL_PART = 1 / 5
 RENEWAL_SECONDS = 1
+# Few enough that a request's own lookup is not kept long behind them.
+RENEWALS_AT_ONCE = 50
 
 Find = Callable[[], Awaitable[Caller | None]]
 
@@ -45,8 +47,7 @@ class Authenticator:
         self._to_renew: set[str] = set()
         self.tokens = AccessTokens(config.key_cache_ttl, clock)
         self._config, self._clock = config, clock
-        self._sieve = Sieve()
-        self._lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
+        self._keys = KeyLookups()
 
     def start(self, after_change: Callable[[], None]) -> None:
         self._after_change = after_change
@@ -58,11 +59,15 @@ class Authenticator:
         return jobs + rotation.jobs(self._config) + [self.tokens.job]
 
     async def renew_keys(self) -> None:
-        """One at a time, which leaves the other threads to lookups that a request is waiting for."""
-        for digest in list(self._to_renew):
+        while some := list(islice(self._to_renew, RENEWALS_AT_ONCE)):
+            await asyncio.gather(*map(self._renew, some))
+
+    async def _renew(self, digest: str) -> None:
+        try:
             # If it cannot be read it goes stale, and its next request deals with that.
             with contextlib.suppress(ApiError):
                 await self._look_up_key(digest)
+        finally:
             self._to_renew.discard(digest)
 
     def close(self) -> None:
@@ -79,7 +84,7 @@ class Authenticator:
 
     async def authenticate(self, secret: str, client: IPAddress | None) -> Caller:
         try:
-            caller = await self._identify(secret, client)
+            caller = await self._identify(secret)
         except SetupFault:
             # Neither this nor an outage is the client's failure, so neither counts against its network.
             raise _refusal() from None
@@ -87,22 +92,23 @@ class Authenticator:
             reason = "The identity provider is down, so this token cannot be checked."
             raise unavailable("identity_provider_unavailable", reason) from None
         if caller is None or caller.valid_until <= time.time():
+            error = _refusal()
             if wait := auth_failures.limit.count(client, secret):
                 message = "Too many failed authentications from your network. Check your key, then wait."
-                raise ApiError(429, "too_many_auth_failures", message, retry_after=wait)
-            raise _refusal()
+                error = ApiError(429, "too_many_auth_failures", message, retry_after=wait)
+            raise KeyRefused(error, caller, *caller.ending) if caller and caller.secret_hash else error
         return self.let_in(caller, client)
 
     def let_in(self, caller: Caller, client: IPAddress | None) -> Caller:
         """Checks the caller's allowlists and that the key is not suspended, and notes its use."""
         if caller.allowlists and not caller.may_call_from(client):
-            raise network_not_allowed()
+            raise KeyRefused(network_not_allowed(), caller)
         if caller.why_suspended:
-            raise key_suspended(caller.why_suspended)
+            raise KeyRefused(key_suspended(caller.why_suspended), caller)
         self.last_use.note(caller.key_id)
         return caller
 
-    async def _identify(self, secret: str, client: IPAddress | None) -> Caller | None:
+    async def _identify(self, secret: str) -> Caller | None:
         digest = credentials.digest(secret)
         tokens = self.tokens if self.tokens.settings and secret.count(".") == 2 else None
         cache = tokens.cache if tokens else self.cache
@@ -111,21 +117,18 @@ class Authenticator:
                 if not tokens and left < self._config.key_cache_ttl * RENEWAL_PART:
                     self._to_renew.add(digest)
                 return known.caller
-        elif not (tokens or await self._may_be_key(secret, digest, client)):
+        elif not (tokens or self._may_be_key(secret, digest)):
             return None
-        elif len(self._lookups) >= MAX_LOOKUPS:
-            raise too_many_lookups()
+        elif len(cache.lookups) >= MAX_LOOKUPS:
+            raise unavailable("overloaded", "Too many keys are waiting to be checked.")
         if tokens:
             look_up = partial(self._look_up, digest, cache, partial(tokens.find_caller, secret))
         else:
             look_up = partial(self._look_up_key, digest)
         return await (self._read_again(known, look_up) if known and not known.has_changed else look_up())
 
-    async def _may_be_key(self, secret: str, digest: str, client: IPAddress | None) -> bool:
-        if not secret.startswith(credentials.KEY_PREFIX) or self.cache.is_recent_miss(digest):
-            return False
-        is_flood = len(self._lookups) >= FLOOD_LOOKUPS or auth_failures.limit.retry_after(client)
-        return not is_flood or self.outage.is_on or await self._sieve.is_key(digest)
+    def _may_be_key(self, secret: str, digest: str) -> bool:
+        return secret.startswith(credentials.KEY_PREFIX) and not self.cache.is_recent_miss(digest)
 
     async def _read_again(self, known: CachedKey, look_up: Find) -> Caller | None:
         """If the database is down, the cached caller is served. Whether to refuse is up to the budgets."""
@@ -141,18 +144,18 @@ class Authenticator:
         return known.caller
 
     async def _look_up_key(self, digest: str) -> Caller | None:
-        return await self._look_up(digest, self.cache, partial(run_query, find_caller, digest))
+        return await self._look_up(digest, self.cache, partial(self._keys.find, digest))
 
     async def _look_up(self, digest: str, cache: KeyCache, find: Find) -> Caller | None:
         """Requests that bring the same secret at once share one query."""
         if self.outage.is_on:
             raise cannot_check_key()
         lookup = (digest, cache.changes.count)
-        if lookup not in self._lookups:
-            self._lookups[lookup] = asyncio.create_task(self._query(*lookup, cache, find))
+        if lookup not in cache.lookups:
+            cache.lookups[lookup] = asyncio.create_task(self._query(*lookup, cache, find))
             # All who waited for it may have gone by the time that it fails.
-            self._lookups[lookup].add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._lookups[lookup])
+            cache.lookups[lookup].add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(cache.lookups[lookup])
 
     async def _query(self, digest: str, begun_after: int, cache: KeyCache, find: Find) -> Caller | None:
         try:
@@ -163,7 +166,7 @@ class Authenticator:
             self.outage.begin(error)
             raise cannot_check_key() from None
         finally:
-            del self._lookups[digest, begun_after]
+            del cache.lookups[digest, begun_after]
         cache.remember(digest, caller, changes_seen)
         return caller
 

@@ -1,5 +1,6 @@
 """Remembers which secrets are keys, by their hash."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,6 +37,8 @@ class KeyCache:
         self._ttl, self._clock = ttl, clock
         self._known: FIFOCache[str, CachedKey] = FIFOCache(MAX_KNOWN)
         self._misses: FIFOCache[str, tuple[float, int]] = FIFOCache(MAX_MISSES)
+        # The lookups under way, by the secret's hash and the number of changes before they began.
+        self.lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
         self.changes = ChangeLog()
         self.invalidate = self.changes.add
 

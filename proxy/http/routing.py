@@ -7,6 +7,7 @@ from functools import partial
 from accounts.callers import Caller
 from llmflow.core import config
 from llmflow.core.addresses import is_within
+from proxy.auth.refusals import KeyRefused
 from proxy.endpoints import ENDPOINTS, error_format_for
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.messages import ANTHROPIC
@@ -72,7 +73,12 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
         raise _unknown_endpoint()
     endpoint = ENDPOINTS.get(route.path)
     _require_method(request, sink, "POST" if endpoint else "GET")
-    caller = await gateway.authenticator.authenticate(request.secret, request.client)
+    try:
+        caller = await gateway.authenticator.authenticate(request.secret, request.client)
+    except KeyRefused as refusal:
+        name = endpoint.name if endpoint else route.path.rpartition("/")[2]
+        gateway.pipeline.record_refusal(refusal, request.id, name)
+        raise
     request.belongs_to(caller)
     model = route.model and _model_name(route.model, caller, gateway)
     if route.path == routes.MODELS:

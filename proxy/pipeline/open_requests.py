@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from accounts.callers import Caller, caller_of
+from accounts.callers import KEYS, Caller, caller_with
 from accounts.change_log import ChangeLog
-from accounts.models import Key
+from accounts.models import Names
 from budgets.ledger import Record
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
@@ -35,8 +35,9 @@ class OpenRequest:
 
     def refusal(self, caller: Caller | None) -> ApiError | None:
         """`caller` is as the database has it now."""
-        if caller is None:
-            return ApiError(401, "invalid_api_key", "The key was revoked, or its person or team disabled.")
+        if caller is None or not caller.valid_until:
+            message = "The key was revoked or rotated, or its person or team disabled."
+            return ApiError(401, "invalid_api_key", message)
         if caller.why_suspended:
             return key_suspended(caller.why_suspended)
         if not caller.may_call_from(self.request.client):
@@ -90,14 +91,18 @@ class OpenRequests:
         if not requests:
             return
         changes_seen = self.changes.count
-        callers = await run_query(_callers_by_key, {request.caller.key_id for request in requests})
+        callers = await run_query(_read_again, {request.caller for request in requests})
         for request in requests:
-            if refusal := request.refusal(callers.get(request.caller.key_id)):
+            if refusal := request.refusal(callers.get(request.caller)):
                 request.stop(AccessEnded(refusal.status, refusal.code, refusal.message))
             else:
                 request.changes_seen = changes_seen
 
 
-def _callers_by_key(key_ids: Collection[str]) -> dict[str, Caller | None]:
-    keys = Key.objects.select_related("team__org", "project", "owner").in_bulk(key_ids)
-    return {key_id: caller_of(key) for key_id, key in keys.items()}
+def _read_again(callers: Collection[Caller]) -> dict[Caller, Caller]:
+    keys, names = KEYS.in_bulk({caller.key_id for caller in callers}), Names.load()
+    return {
+        caller: caller_with(keys[caller.key_id], caller.secret_hash, names)
+        for caller in callers
+        if caller.key_id in keys
+    }

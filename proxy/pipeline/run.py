@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import time
 from functools import partial
 from typing import Self
 
 from accounts.callers import Caller
+from budgets.models import Outcome
+from proxy.auth.refusals import KeyRefused
 from proxy.endpoints import heavy_json
 from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
@@ -18,7 +21,7 @@ from proxy.pipeline.interrupts import IdleTimer, Interruptible, without_frames
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
-from proxy.pipeline.running import RunningRequest
+from proxy.pipeline.running import RunningRequest, new_record
 from proxy.pipeline.stream import OutgoingStream
 from proxy.pipeline.top_ups import keep_covered
 
@@ -99,6 +102,13 @@ class Pipeline:
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
         request.hold_body(len(prepared.body))
         return prepared
+
+    def record_refusal(self, refusal: KeyRefused, request_id: str, endpoint: str) -> None:
+        record = new_record(refusal.caller, request_id, endpoint)
+        record.outcome, record.status, record.finished_at = Outcome.REFUSED, refusal.status, time.time()
+        record.error_code, record.error_message = refusal.recorded_code, refusal.reason
+        self.parts.metrics.count_request(record, 0, 0)
+        self.parts.ledger.append_unserved(record)
 
     def reporting_errors(self, request_id: str, sink: Sink) -> "_ErrorReport":
         """Gives the sink whatever error ends the block."""

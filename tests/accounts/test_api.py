@@ -5,12 +5,12 @@ from django.core.exceptions import PermissionDenied
 from django.db import OperationalError
 from django.db.backends.utils import CursorWrapper
 
-from accounts import credentials
 from accounts.api.base import AdminView
-from accounts.callers import caller_of, find_caller
+from accounts.callers import caller_of
 from accounts.models import AuditEntry, Key
 from accounts.services import people, restrictions, roles, rotation, tokens
 from budgets.ledger.store import store
+from tests.support.access import caller_for
 from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
 from tests.support.configuration import MASTER_KEY
 from tests.support.usage import record
@@ -21,7 +21,7 @@ def client_of(user):
 
 
 def works(secret):
-    return find_caller(credentials.digest(secret)) is not None
+    return caller_for(secret) is not None
 
 
 @pytest.mark.parametrize(

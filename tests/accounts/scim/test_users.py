@@ -1,7 +1,5 @@
 import pytest
 
-from accounts import credentials
-from accounts.callers import find_caller
 from accounts.changes import Change, changed
 from accounts.models import AuditEntry, Team, User
 from accounts.services import people
@@ -9,13 +7,14 @@ from accounts.services.roles import grant_role
 from accounts.services.tokens import create_token, find_token
 from tests.accounts.scim.people import person, roles_of
 from tests.accounts.scim.provider import ENTERPRISE, USER, op, refusal
+from tests.support.access import caller_for
 from tests.support.accounts import OPERATOR, make_key
 
 
 def key_of(name):
     """Gives a function that tells whether the new key works."""
     _, secret = make_key(owner=person(name))
-    return lambda: find_caller(credentials.digest(secret)) is not None
+    return lambda: caller_for(secret) is not None
 
 
 def make_admin_of_chem(name):

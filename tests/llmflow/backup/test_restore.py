@@ -154,7 +154,7 @@ def test_a_secret_that_was_on_its_way_to_vault_and_then_rotated_out_stays_out(in
     assert [rotation.rotate_if_due(OPERATOR, due) for due in rotation.due_keys(9)] == [True]
     key.refresh_from_db()
     assert list(vault.values()) == [latest]
-    assert (key.secret_hash, key.previous_secret_hash) == (credentials.digest(latest), None)
+    assert (key.secret_hash, key.is_in_grace) == (credentials.digest(latest), False)
     assert (key.secret_given_to, RotationSchedule.objects.get().key) == (None, key)
 
 

@@ -6,11 +6,12 @@ import time_machine
 from django.db.backends.utils import CursorWrapper
 from django.utils import timezone
 
-from accounts.callers import find_caller
+from accounts.callers import find_callers
 from accounts.models import Key
 from llmflow.core.db.queries import run_query
-from proxy.auth import authenticator
-from tests.support.clock import Clock
+from proxy.auth import authenticator, key_lookups
+from tests.support.clock import Clock, eventually
+from tests.support.engine import after
 
 OUTSIDE = "198.51.100.7"
 
@@ -59,7 +60,7 @@ async def test_a_key_in_use_is_read_again_before_a_request_has_to_wait_for_it(st
         await status(gateway)
         clock.advance(25)
     await gateway.gateway.authenticator.renew_keys()
-    monkeypatch.setattr(authenticator, "find_caller", lambda digest: None)
+    monkeypatch.setattr(key_lookups, "find_callers", lambda digests: {})
     assert await status(gateway) == 200
 
 
@@ -99,11 +100,58 @@ async def test_guesses_share_a_query_and_do_not_lock_out_a_key_that_was_never_se
     gateway, looked_up = await start_gateway("auth_failures_per_minute = 1"), []
     assert await status(gateway, key="llmf-guess") == 401
     monkeypatch.setattr(
-        authenticator, "find_caller", lambda digest: looked_up.append(1) or find_caller(digest)
+        key_lookups, "find_callers", lambda digests: looked_up.append(1) or find_callers(digests)
     )
     keys = [*(f"llmf-{number}" for number in range(70)), gateway.key]
     assert await asyncio.gather(*(status(gateway, key=key) for key in keys)) == [429] * 70 + [200]
     assert len(looked_up) == 1
+
+
+async def test_past_the_bound_on_lookups_a_new_secret_is_refused_and_a_stale_key_is_not(
+    start_gateway, monkeypatch
+):
+    gateway = await start_gateway(clock=(clock := Clock()))
+    await status(gateway)
+    clock.advance(60)
+    monkeypatch.setattr(authenticator, "MAX_LOOKUPS", 2)
+    keys = ["llmf-1", "llmf-2", "llmf-3", gateway.key]
+    assert await asyncio.gather(*(status(gateway, key=key) for key in keys)) == [401, 401, 503, 200]
+
+
+async def test_a_refused_key_leaves_a_record_that_says_why_and_its_sender_learns_no_more(gateway):
+    soon, replies = timezone.now() + timedelta(hours=1), {}
+    for code, method, path, body in [
+        ("key_revoked", "DELETE", "keys/{}", b""),
+        ("key_rotated", "POST", "keys/{}/rotate", b""),
+        ("key_expired", "PATCH", "keys/{}", {"expires_at": soon.isoformat()}),
+        ("key_suspended", "POST", "keys/{}/suspend", b""),
+        ("network_not_allowed", "PUT", "allowlists", {"kind": "key", "cidrs": ["192.0.2.0/24"]}),
+    ]:
+        made = (await gateway.admin("POST", "keys", {"team": "nlp"})).json()
+        await gateway.admin(method, path.format(made["id"]), body | {"name": made["id"]} if body else body)
+        with time_machine.travel(soon):
+            replies[code, made["id"]] = await gateway.chat(key=made["key"])
+    assert (guess := await gateway.chat(key="llmf-guess")).status == 401
+    assert [reply.error == guess.error for reply in replies.values()] == [True] * 3 + [False] * 2
+    assert {record.id: (record.error_code, record.key) for record in await gateway.records()} == {
+        reply.headers["x-request-id"]: why for why, reply in replies.items()
+    }
+
+
+@pytest.mark.parametrize(("graces", "ended"), [(["0s"], 2), (["1h"], 0), (["1h", "1h"], 1)])
+async def test_a_secret_that_a_rotation_ends_loses_its_open_requests(gateway, engine, graces, ended):
+    engine.reply = after(gate := asyncio.Event())
+    path, secret, replies = f"keys/{(await only_key(gateway))['id']}/rotate", gateway.key, []
+    for grace in graces:
+        replies.extend(gateway.chat(key=secret) for _ in range(2 // len(graces)))
+        await eventually(lambda: len(engine.received) == len(replies))
+        rotated = await gateway.admin("POST", path, {"grace_period": grace, "end_earlier_grace": True})
+        secret = rotated.json()["key"]
+    replies.append(gateway.chat(key=secret))
+    await eventually(lambda: len(engine.received) == 3)
+    await gateway.gateway.open_requests.in_turn.run_once()
+    gate.set()
+    assert [(await reply).status for reply in replies] == [401] * ended + [200] * (3 - ended)
 
 
 async def test_an_allowlist_believes_forwarded_for_from_trusted_proxies_only(start_gateway):
