@@ -20,6 +20,7 @@ Row = TypeVar("Row", AuditEntry, AuditHead)
 
 PAGE_ROWS = 2000
 NEW_CHAIN = "audit.chain_begun"
+VOUCHER = "audit.entries_rewritten"
 
 
 class BrokenChain(Exception):

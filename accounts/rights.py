@@ -44,6 +44,21 @@ def may_manage_users(actor: Actor) -> bool:
     return _administers(actor, None)
 
 
+def may_offboard(actor: Actor, org: Organisation) -> bool:
+    """And readmit."""
+    return _administers(actor, org)
+
+
+def orgs_for_offboarding(actor: Actor, user: User) -> QuerySet[Organisation]:
+    """The active organisations for which `may_offboard` is true, but for those that the person has left."""
+    return orgs_for_new_teams(actor).exclude(pk__in=user.offboardings.in_force().values("org"))
+
+
+def may_download_person(actor: Actor, user: User) -> bool:
+    """All that is held about them, in every organisation."""
+    return _administers(actor, None) or actor.user == user
+
+
 def may_manage_tokens(actor: Actor, user: User) -> bool:
     return _administers(actor, None) or actor.user == user
 
@@ -127,7 +142,7 @@ def may_restore(actor: Actor, target: Model) -> bool:
         case Project():
             return not target.team.disabled and may_configure_team(actor, target.team)
         case User():
-            return may_manage_users(actor)
+            return may_manage_users(actor) and not hasattr(target, "erasure")
     return isinstance(target, Key) and target.is_synthetic and may_administer_keys(actor, target.team)
 
 

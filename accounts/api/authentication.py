@@ -43,7 +43,7 @@ class ChangeRate(BaseThrottle):
     def allow_request(self, request: Request, view: Any) -> bool:
         """Whatever ends access is never refused. Each such change undoes one that was counted."""
         is_free = request.method in (*SAFE_METHODS, "DELETE") or request.path.endswith(
-            ("/suspend", "/logout")
+            ("/suspend", "/offboard", "/logout")
         )
         if not is_free and (wait := change_rates.limit.take(cast(Actor, request.auth))):
             raise exceptions.Throttled(wait, change_rates.TOO_MANY)

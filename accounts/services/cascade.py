@@ -1,4 +1,4 @@
-"""Ends the keys, tokens and roles of an account that is being disabled. Check the right before calling.
+"""Ends the keys, tokens and roles of an account that is disabled or offboarded. Check the right first.
 
 They stop as soon as the account is disabled. Each is then revoked or deleted, in batches, so that restoring
 the account brings none of them back.
@@ -8,18 +8,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from accounts import audit
 from accounts.actor import Actor
-from accounts.models import AdminToken, Key, Organisation, Project, RoleBinding, Team, User
+from accounts.changes import Change, announce
+from accounts.models import AdminToken, Key, Offboarding, Organisation, Project, RoleBinding, Team, User
 from accounts.models.tree import Account
 from accounts.services.base import BATCH_SIZE, conflict, in_batches
 
 
 class Leftovers(NamedTuple):
-    """The projects, keys and roles of disabled accounts that no batch has ended yet."""
+    """The projects, keys and roles of disabled accounts and offboarded people that no batch has ended yet."""
 
     projects: QuerySet[Project]
     keys: QuerySet[Key]
@@ -50,9 +51,14 @@ def empty(actor: Actor, account: Account) -> None:
 
 
 def check_finished(account: Account) -> None:
-    """Call it before restoring an account."""
     if leftovers_of(account).exist():
         raise conflict("name", f"The keys and roles of {account} are still being ended. Try again shortly.")
+
+
+def restore(account: Account) -> None:
+    """Save it afterwards."""
+    check_finished(account)
+    account.last_disabled_at, account.disabled_at = account.disabled_at, None
 
 
 def leftovers_of(account: Account | None) -> Leftovers:
@@ -73,10 +79,15 @@ def leftovers_of(account: Account | None) -> Leftovers:
             projects, keys, roles = nothing, Q(owner=account), Q(user=account)
         case _:
             projects = keys = roles = Q()
+    in_force = Offboarding.objects.in_force()
+    owner_left = in_force.filter(user=OuterRef("owner"), org=OuterRef("team__org"))
+    holder_left = in_force.filter(
+        Q(org=OuterRef("org")) | Q(org=OuterRef("team__org")), user=OuterRef("user")
+    )
     return Leftovers(
         Project.objects.filter(projects, _any_disabled("team"), disabled_at=None),
-        _revocable(Key.objects.filter(keys, _any_disabled("team", "project", "owner"))),
-        RoleBinding.objects.filter(roles, _any_disabled("org", "team", "user")),
+        _revocable(Key.objects.filter(keys, _any_disabled("team", "project", "owner") | Exists(owner_left))),
+        RoleBinding.objects.filter(roles, _any_disabled("org", "team", "user") | Exists(holder_left)),
     )
 
 
@@ -130,6 +141,9 @@ def _revocable(keys: QuerySet[Key]) -> QuerySet[Key]:
 def _revoke_some(actor: Actor, keys: QuerySet[Key]) -> bool:
     found = list(keys.prefetch_related("team__org")[:BATCH_SIZE])
     revoke(actor, found)
+    # An offboarded person's keys work until they are revoked, unlike those of a disabled account.
+    for owner in {key.owner_id for key in found if key.owner_id and not key.team.disabled}:
+        announce(Change("user", str(owner)))
     return len(found) == BATCH_SIZE
 
 

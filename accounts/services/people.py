@@ -1,14 +1,15 @@
 from collections.abc import Iterable
 
 from django.core.exceptions import ValidationError
+from django.db.models import Q
 from django.utils import timezone
 
 from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import Erasure, User
+from accounts.models import Erasure, Organisation, Team, User
 from accounts.services import cascade
-from accounts.services.base import conflict, locked_as
+from accounts.services.base import BATCH_SIZE, conflict, locked_as
 from llmflow.core.spelling import are_alike, fold
 
 
@@ -21,10 +22,12 @@ def create_user(actor: Actor, name: str, *, name_is_unproven: bool = False) -> U
         if known := User.objects.named(name).first():
             if not (known.disabled_at and rights.may_manage_users(actor) and are_alike(known.name, name)):
                 raise _taken(name, known)
-            cascade.check_finished(known)
-            user, user.disabled_at = known, None
+            cascade.restore(user := known)
         user.save()
-        audit.record(actor, "user.created", user, after={"name": user.name})
+        if known:
+            _record_for_their_admins(actor, "user.restored", user)
+        else:
+            audit.record(actor, "user.created", user, after={"name": user.name})
         announce(Change("user", str(user.pk)))
     return user
 
@@ -124,7 +127,7 @@ def reactivate_user(actor: Actor, user: User) -> None:
         if user.deactivated_at:
             user.deactivated_at = None
             user.save(update_fields=["deactivated_at"])
-            audit.record(actor, "user.reactivated", user)
+            _record_for_their_admins(actor, "user.reactivated", user)
             announce(Change("user", str(user.pk)))
 
 
@@ -133,10 +136,19 @@ def _taken(name: str, holder: User) -> ValidationError:
     return conflict("name", f"Someone has this name already{spelling}.")
 
 
+def _record_for_their_admins(actor: Actor, action: str, user: User) -> None:
+    """An entry can be read only where it is filed, so each team and organisation of theirs gets one."""
+    theirs = Q(pk__in=user.bindings.values("team")) | Q(pk__in=user.keys.live().values("team"))
+    teams = list(Team.objects.filter(theirs).select_related("org").order_by("name")[:BATCH_SIZE])
+    orgs = Organisation.objects.filter(Q(pk__in=user.bindings.values("org")) | Q(pk=user.home_org_id))
+    places: list[Team | Organisation | None] = [*teams, *orgs.exclude(teams__in=teams).order_by("name")]
+    audit.record_all(actor, [audit.Event(action, user, place) for place in places or [None]])
+
+
 def _end_access(actor: Actor, user: User, action: str) -> None:
     # Sessions are fingerprinted with the password field, so a new unusable value ends them for good.
     user.set_unusable_password()
     user.save()
-    audit.record(actor, action, user)
+    _record_for_their_admins(actor, action, user)
     cascade.revoke_tokens(actor, user.tokens.all() | user.tokens_made.all())
     announce(Change("user", str(user.pk)))

@@ -23,7 +23,7 @@ def create_org(actor: Actor, name: str) -> Organisation:
         rights.require(rights.may_manage_orgs(actor), "create organisations")
         _refuse_former_name("org", name)
         org = _create(Organisation(name=name), Organisation.objects.all())
-        audit.record(actor, "org.created", org, within=org, after={"name": name})
+        audit.record(actor, f"org.{_how_it_came(org)}", org, within=org, after={"name": name})
         announce(Change("org", name))
     return org
 
@@ -37,7 +37,7 @@ def create_team(actor: Actor, org: Organisation, name: str) -> Team:
             raise conflict("name", "This name is in use. Team names are global.")
         _refuse_former_name("team", name)
         team = _create(Team(name=name, org=org), org.teams.all())
-        audit.record(actor, "team.created", team, within=team, after={"name": name, "org": org})
+        audit.record(actor, f"team.{_how_it_came(team)}", team, within=team, after={"name": name, "org": org})
         announce(Change("team", name))
     return team
 
@@ -47,7 +47,7 @@ def create_project(actor: Actor, team: Team, name: str) -> Project:
         rights.require(rights.may_configure_team(actor, team), f"create projects in {team}")
         check_active(team)
         project = _create(Project(name=name, team=team), team.projects.all())
-        audit.record(actor, "project.created", project, within=team, after={"name": name})
+        audit.record(actor, f"project.{_how_it_came(project)}", project, within=team, after={"name": name})
         announce(Change("team", team.name))
     return project
 
@@ -87,10 +87,13 @@ def _create(draft: N, siblings: QuerySet[N]) -> N:
     if account.pk and not account.disabled:
         raise conflict("name", "This name is in use.")
     if account.pk:
-        cascade.check_finished(account)
-    account.disabled_at = None
+        cascade.restore(account)
     account.save()
     return account
+
+
+def _how_it_came(account: Organisation | Team | Project) -> str:
+    return "restored" if account.last_disabled_at else "created"
 
 
 def _refuse_former_name(kind: str, name: str) -> None:

@@ -15,6 +15,7 @@ from llmflow.console.views import (
     keys,
     link_requests,
     models,
+    offboarding,
     overview,
     people,
     playground,
@@ -69,6 +70,9 @@ _PERSON_PAGES = {
     "link-identity": identities.link_identity,
     "unlink": identities.unlink_identities,
     "confirm-name": identities.confirm_name,
+    "offboard": offboarding.offboard,
+    "readmit": offboarding.readmit,
+    "namesake": people.new_namesake,
     "disable": people.disable_person,
     "restore": restore.restore,
 }

@@ -28,8 +28,11 @@ def tokens_made_by(user: User) -> str:
     if not (total := made.count()):
         return ""
     names = [f"{token.name or token} of {token.user}" for token in made[:MAX_LISTED]]
-    more = " and more" if total > MAX_LISTED else ""
-    return f"{counted(total, 'admin token')} that they made for others: {', '.join(names)}{more}"
+    return f"{counted(total, 'admin token')} that they made for others: {some_of(names, total)}"
+
+
+def some_of(names: list[str], total: int) -> str:
+    return ", ".join(names[:MAX_LISTED]) + (" and more" if total > MAX_LISTED else "")
 
 
 def effects_of_losing(actor: Actor, binding: RoleBinding) -> tuple[list[str], KeyQuerySet]:

@@ -116,6 +116,7 @@ def _actions(actor: Actor, entity: Entity) -> Iterator[tuple[PageLink, bool]]:
             if not user.disabled:
                 yield button("Sign-in link", "link"), rights.may_manage_users(actor)
                 yield button("New admin token", "new-token"), rights.may_manage_tokens(actor, user)
+            yield button("Offboard", "offboard"), rights.orgs_for_offboarding(actor, user).exists()
             yield button("Disable person", "disable", "danger"), rights.may_manage_users(actor)
         case Key() as key:
             # A key that may have leaked is suspended, rotated and resumed. Otherwise a new secret for one

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 PER_PAGE = 25
 # Whatever ends access is never refused for its rate, and the playground's calls have their key's limits.
-UNCOUNTED_ROUTES = ("-revoke", "-suspend", "-disable", "-remove", "sign-out", "chat")
+UNCOUNTED_ROUTES = ("-revoke", "-suspend", "-disable", "-offboard", "-remove", "sign-out", "chat")
 CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"

@@ -1,25 +1,25 @@
 """How the templates write numbers, times, links and fields."""
 
-import re
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Any
 
 from django import template
 from django.forms import BoundField, CheckboxSelectMultiple, Select
 from django.utils import timezone
 from django.utils.html import format_html
 
-from accounts.models import AuditEntry
 from budgets.money import gpu_hours
-from llmflow.console.ui import assets, links
-
-_STORED_TIME = re.compile(r"\A(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)[.\d]*\+00:00\Z")
+from llmflow.console.ui import assets, audit_words, links
 
 register = template.Library()
 register.filter("url", links.url_of)
 register.filter("name", links.name_of)
 register.filter("state", links.state_of)
+register.filter("who", audit_words.who)
+register.filter("by_what", audit_words.by_what)
+register.filter("in_words", audit_words.in_words)
+register.filter("where", audit_words.where)
+register.filter("differences", audit_words.differences)
 register.simple_tag(assets.url_of_asset, name="asset")
 
 
@@ -80,19 +80,6 @@ def soon(moment: datetime) -> str:
 
 
 @register.filter
-def differences(entry: AuditEntry) -> list[tuple[str, str, str]]:
-    """Each field that changed, with its old and its new value."""
-    before, after = entry.before or {}, entry.after or {}
-    rows = [(field, _text(before.get(field)), _text(after.get(field))) for field in {**before, **after}]
-    return [(field.replace("_", " "), old, new) for field, old, new in rows if old != new]
-
-
-@register.filter
-def in_words(action: str) -> str:
-    return re.sub("[._]", " ", action).capitalize()
-
-
-@register.filter
 def control(field: BoundField) -> str:
     """The field's widget, in Bootstrap's classes."""
     widget = field.field.widget
@@ -106,9 +93,3 @@ def control(field: BoundField) -> str:
 def icon(name: str) -> str:
     sprite = assets.url_of_asset("icons.svg")
     return format_html('<svg class="icon" aria-hidden="true"><use href="{}#{}"/></svg>', sprite, name)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return "" if value is None else _STORED_TIME.sub(r"\1 \2 UTC", str(value))

@@ -5,14 +5,16 @@ from django.db.models import Prefetch, Q
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.models import AdminToken, Key, RoleBinding, User
+from accounts.identity import reused_names
+from accounts.models import AdminToken, Key, Offboarding, RoleBinding, User
 from accounts.services import people, tokens
+from accounts.services.base import locked_transaction
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
 from llmflow.console.ui.forms import Form, StateSearch
 from llmflow.console.ui.gauges import gauges_of
 from llmflow.console.ui.leaving import known_keys, tokens_made_by
-from llmflow.console.ui.links import PageLink, url
+from llmflow.console.ui.links import PageLink, url, url_of
 from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PER_PAGE, PageRequest, page, paged, show
 from llmflow.console.ui.tables import key_table, role_rows
@@ -24,16 +26,6 @@ class PersonForm(Form):
         max_length=128,
         help_text="Use their e-mail address if you can: a sign-in can prove that, but not a login.",
     )
-
-
-class NewPersonForm(PersonForm):
-    def clean_name(self) -> str:
-        """Creating a disabled person restores them, and whoever is linked to them could sign in again."""
-        if User.objects.named(name := str(self.cleaned_data["name"])).exclude(disabled_at=None).exists():
-            raise forms.ValidationError(
-                "A disabled person has this name. A gateway admin can restore or rename them."
-            )
-        return name
 
 
 @page
@@ -52,6 +44,7 @@ def everyone(request: PageRequest) -> HttpResponse:
 def person_detail(request: PageRequest, user: User) -> HttpResponse:
     actor = request.actor
     roles = RoleBinding.objects.visible_to(actor).filter(user=user).select_related("user", "org", "team__org")
+    offboardings = Offboarding.objects.visible_to(actor).in_force().filter(user=user).select_related("org")
     own_tokens = (
         AdminToken.objects.visible_to(actor).live().filter(user=user).select_related("user", "created_by")
     )
@@ -60,6 +53,7 @@ def person_detail(request: PageRequest, user: User) -> HttpResponse:
         "person",
         header_of(actor, user),
         person=user,
+        offboardings=[(left, rights.may_offboard(actor, left.org)) for left in offboardings],
         roles=role_rows(actor, roles.order_by("pk")),
         gauges=gauges_of(actor, lookups.budgets(actor).filter(user=user).order_by("pk")[:PER_PAGE]),
         sees_credentials=rights.may_list_credentials(actor, user),
@@ -74,12 +68,46 @@ def person_detail(request: PageRequest, user: User) -> HttpResponse:
 @page
 def new_person(request: PageRequest) -> HttpResponse:
     rights.require(rights.may_create_users(request.actor), "create users")
-    form = bind(request, NewPersonForm)
+    form, links = bind(request, PersonForm), []
     if form.is_valid():
-        with errors_on(form):
-            user = people.create_user(request.actor, form.cleaned_data["name"])
-            return done(request, f"{user} is created. Next, add them to a team.", user)
-    return ask(request, form, "New person", PageLink("People", url("people")), "Create person")
+        name = form.cleaned_data["name"]
+        # Creating a disabled person restores them, and whoever is linked to them could sign in again.
+        if not (leaver := User.objects.named(name).exclude(disabled_at=None).first()):
+            with errors_on(form):
+                return _created(request, people.create_user(request.actor, name))
+        elif rights.may_manage_users(request.actor):
+            form.add_error(
+                "name", f"This is the name of {leaver}, who was disabled on {leaver.disabled_at:%F}."
+            )
+            links = [
+                PageLink("It is the same person: restore them", url_of(leaver, "restore")),
+                PageLink("It is someone else: give them the name", url_of(leaver, "namesake")),
+            ]
+        else:
+            form.add_error(
+                "name", "A disabled person has this name. A gateway admin can restore or rename them."
+            )
+    return ask(request, form, "New person", PageLink("People", url("people")), "Create person", links=links)
+
+
+@page
+def new_namesake(request: PageRequest, leaver: User) -> HttpResponse:
+    actor, name, form = request.actor, leaver.name, bind(request, Form)
+    rights.require(rights.may_manage_users(actor) and bool(leaver.disabled_at), f"give the name {name} away")
+    spare = reused_names.spare_name(leaver, "left-")
+    if form.is_valid():
+        with errors_on(form), locked_transaction():
+            people.rename_user(actor, leaver, spare)
+            reused_names.note_former_name(name)
+            return _created(request, people.create_user(actor, name))
+    note = (
+        f"The disabled person is renamed {spare}, and keeps their sign-in and usage. The new one has neither."
+    )
+    return ask(request, form, f"Create a new {name}?", leaver, "Create person", note)
+
+
+def _created(request: PageRequest, user: User) -> HttpResponse:
+    return done(request, f"{user} is created. Next, add them to a team.", user)
 
 
 @page

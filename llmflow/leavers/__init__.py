@@ -1,0 +1,1 @@
+"""What leavers need of every other package: readmission, erasure, and the download of what is held."""
