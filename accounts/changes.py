@@ -18,6 +18,9 @@ EVERYTHING = Change("everything", None)
 # Sent with `change=`, on the thread that made the change or heard of it from another replica.
 changed = Signal()
 
+# Sent with `actor=`, `key=` and `tags=` before a key gets new tags. A receiver refuses them by raising.
+adding_tags = Signal()
+
 
 def announce(change: Change) -> None:
     """Sends `changed` after the commit. Any sooner, a cache could read the old state again and keep it."""

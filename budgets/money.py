@@ -6,6 +6,7 @@ from typing import NamedTuple
 import orjson
 
 from llmflow.core.config.schema import Cost
+from llmflow.core.config.schema.billing import PRICE_PLACES
 
 NANO = 10**9
 # What one token costs, in nano-GPU-hours, at a price of one GPU-hour per million tokens.
@@ -49,6 +50,11 @@ def nano(hours: Decimal | int) -> int:
 
 def gpu_hours(cost: int) -> Decimal:
     return Decimal(cost).scaleb(-9)
+
+
+def money_of(cost: int, price: int) -> Decimal:
+    """What a cost comes to at a price in millionths for each GPU-hour, not rounded to any coin."""
+    return Decimal(cost * price).scaleb(-9 - PRICE_PLACES)
 
 
 def as_json_number(amount: Decimal) -> orjson.Fragment:

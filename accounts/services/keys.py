@@ -7,7 +7,7 @@ from django.core.exceptions import ValidationError
 
 from accounts import audit, credentials, held_roles, rights
 from accounts.actor import Actor
-from accounts.changes import Change, announce
+from accounts.changes import Change, adding_tags, announce
 from accounts.models import Key, Project, Team, User
 from accounts.models.keys import LIMITS
 from accounts.services import bounds, cascade, people
@@ -181,6 +181,7 @@ def _set_expiry(actor: Actor, key: Key, expires_at: datetime | None) -> None:
 def _set_tags(actor: Actor, key: Key, tags: list[str]) -> None:
     if (bound := bounds.above(actor, key, "tags")) and not set(bound.value) <= set(tags):
         raise bound.refusal("tags", f"this key only with the tags {', '.join(bound.value)}")
+    adding_tags.send(sender=None, actor=actor, key=key, tags=set(tags) - set(key.tags))
     bounds.note(actor, key, "tags", tags)
     key.tags = tags
 

@@ -1,10 +1,11 @@
 """The routes that list, set, raise and remove budgets."""
 
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 from django.http import Http404
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -14,6 +15,7 @@ from accounts.api.fields import Time
 from budgets import services
 from budgets.models import Budget, Period, ScopeKind
 from budgets.money import gpu_hours
+from budgets.periods import as_datetime, as_text, midnight
 from budgets.reports.scope_spend import budgets_with_spend
 
 
@@ -29,10 +31,19 @@ class GpuHours(serializers.FloatField):
         return float(gpu_hours(value))
 
 
+class LocalTime(Time):
+    """A date alone stands for its start in the billing zone."""
+
+    def to_internal_value(self, value: Any) -> datetime:
+        moment = super().to_internal_value(value)
+        return moment if ":" in value else as_datetime(midnight(moment.date()))
+
+
 class BudgetName(Input):
     kind = serializers.ChoiceField(ScopeKind.values)
     name = Text(max_length=200)
     model = Text(max_length=200, required=False, allow_blank=True)
+    label = Text(max_length=64, required=False, allow_blank=True)
 
 
 class BudgetFilter(Input):
@@ -43,25 +54,43 @@ class BudgetTerms(BudgetName):
     period = serializers.ChoiceField(Period.values)
     max_cost = GpuHours()
     soft_limit = GpuHours(required=False, allow_null=True)
+    starts_at = LocalTime(required=False, allow_null=True)
+    ends_at = LocalTime(required=False, allow_null=True)
+    org = Text(max_length=64, required=False, allow_blank=True, allow_null=True)
 
 
 class BudgetIncrease(BudgetName):
     amount = GpuHours()
-    expires_at = Time()
+    expires_at = LocalTime(required=False, allow_null=True)
 
 
 class BudgetOutput(serializers.Serializer[Budget]):
     kind = serializers.ChoiceField(ScopeKind.values)
     name = serializers.CharField()
     model = serializers.CharField(allow_blank=True)
+    label = serializers.CharField(allow_blank=True)
     period = serializers.ChoiceField(Period.values)
+    starts_at = serializers.DateTimeField(allow_null=True)
+    ends_at = serializers.DateTimeField(allow_null=True)
     max_cost = GpuHours()
     soft_limit = GpuHours(allow_null=True)
     increase = GpuHours()
     increase_expires_at = serializers.DateTimeField(allow_null=True)
     effective_limit = GpuHours()
     spent = GpuHours()
-    resets_at = serializers.DateTimeField()
+    resets_at = serializers.SerializerMethodField()
+    is_default = serializers.SerializerMethodField()
+    org = serializers.SerializerMethodField()
+
+    @extend_schema_field(serializers.DateTimeField(allow_null=True))
+    def get_resets_at(self, budget: Budget) -> str | None:
+        return None if budget.is_grant else as_text(budget.resets_at.timestamp())
+
+    def get_is_default(self, budget: Budget) -> bool:
+        return budget.default_id is not None
+
+    def get_org(self, budget: Budget) -> str | None:
+        return budget.org.name if budget.kind == ScopeKind.TAG and budget.org else None
 
 
 class BudgetView(AdminView):
@@ -80,7 +109,8 @@ class BudgetList(BudgetView):
         summary="List budgets with their spend", parameters=[BudgetFilter], responses=BudgetOutput(many=True)
     )
     def get(self, request: Request) -> Response:
-        return self.listing(budgets_with_spend(self.actor).order_by("pk"), BudgetOutput, BudgetFilter)
+        budgets = budgets_with_spend(self.actor).order_by("pk")
+        return self.listing(budgets, BudgetOutput, BudgetFilter)
 
     @extend_schema(summary="Set a budget", request=BudgetTerms, responses=BudgetOutput)
     def put(self, request: Request) -> Response:

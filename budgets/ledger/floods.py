@@ -36,7 +36,7 @@ class Floods:
             record = replace(record, model="")
         if len(self.tallies) >= MAX_TALLIES:
             record = replace(record, model="", pool="", tags="")
-        kind = (record.finished_at // HOUR, _kind_of(record))
+        kind = (record.finished_at // HOUR, record.day, _kind_of(record))
         if first := self.tallies.get(kind):
             first.count += 1
         else:

@@ -9,6 +9,7 @@ notes. So what a file yields depends on no other file, and on no record that may
 import io
 from collections.abc import Iterator
 from dataclasses import fields
+from datetime import date
 from functools import lru_cache
 from typing import NamedTuple, get_args
 
@@ -24,7 +25,8 @@ LATEST_TIME = 221_845_392_000
 
 _TYPES = {field.name: get_args(field.type) or (field.type,) for field in fields(Record)}
 _TYPES["finished_at"] = (float, int)
-_AMOUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost", "usage", "count")
+_TYPES["grants"] = (dict, type(None))
+_AMOUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost", "usage", "count", "price")
 _OUTCOMES = frozenset(Outcome.values)
 
 
@@ -102,9 +104,21 @@ def _read_record(text: bytes) -> Record:
         wrong = ["finished_at"]
     if not wrong and record.outcome not in _OUTCOMES:
         wrong = ["outcome"]
+    if not wrong and record.day and not _is_date(record.day):
+        wrong = ["day"]
+    if not wrong and record.grants and not all(isinstance(code, str) for code in record.grants.values()):
+        wrong = ["grants"]
     if wrong:
         raise ValueError(f'its "{wrong[0]}" has an impossible value')
     return record
+
+
+@lru_cache(maxsize=64)
+def _is_date(text: str) -> bool:
+    try:
+        return date.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
 
 
 @lru_cache(maxsize=64)

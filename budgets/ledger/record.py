@@ -43,3 +43,13 @@ class Record:
     usage: int = 0
     # The requests that it stands for. In a flood, alike ones that cost nothing share one record.
     count: int = 1
+    # The date in the billing zone. Empty in what was spooled before there was one, when days were UTC's.
+    day: str = ""
+    price: int = 0
+    currency: str = ""
+    # The funding code of the narrowest scope that has grants, and of each such scope.
+    grant: str = ""
+    grants: dict[str, str] | None = None
+    # Stands for a front end's user who has no account, in place of `user_id`.
+    pseudonym: str = ""
+    waited_for: str = ""

@@ -2,23 +2,29 @@
 
 from accounts.models import Names
 from budgets.ledger.record import Record
+from budgets.models import Adjustment
 
 
-def scopes_of(record: Record) -> list[str]:
-    """Every scope that the request counts under, narrowest first."""
-    scopes = [f"key:{record.key}"]
+def scopes_of(record: Record | Adjustment) -> list[str]:
+    """Every scope that it counts under, narrowest first. An adjustment may leave any column empty."""
+    scopes = [f"key:{record.key}"] if record.key else []
     if record.user_id:
         scopes.append(f"user:{record.team}/{record.user_id}")
+    elif isinstance(record, Record) and record.pseudonym:
+        scopes.append(f"user:{record.team}/{record.pseudonym}")
     if record.project:
         scopes.append(f"project:{record.team}/{record.project}")
-    scopes += (f"team:{record.team}", f"org:{record.org}")
+    if record.team:
+        scopes.append(f"team:{record.team}")
+    if record.org:
+        scopes.append(f"org:{record.org}")
     if record.tags:
         scopes += [f"tag:{tag}" for tag in record.tags.split(",")]
     return scopes
 
 
 # For each kind of scope that begins with an account's name, the kind of that account.
-NAMED_AFTER = {"org": "org", "team": "team", "project": "team", "user": "team"}
+NAMED_AFTER = {"org": "org", "team": "team", "project": "team", "user": "team", "members": "team"}
 
 
 def spellings_of(scope: str, names: Names) -> set[str]:

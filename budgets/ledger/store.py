@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC
 from itertools import chain
 from operator import add, attrgetter
 from typing import Any
@@ -13,10 +14,12 @@ from budgets.ledger.record import Record
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Outcome, PoolUsage, Rollup, ScopeSpend, Span, TeamRollup, UsageRecord
 from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS
-from budgets.periods import DAY, HOUR, as_datetime, window_of
+from budgets.periods import HOUR, as_datetime, day_in, window_of
 
 # Preparing a statement holds the GIL, so this bounds how long the event loop can be kept waiting.
 ROWS_PER_STATEMENT = 50
+
+SCOPE_DAY = ("day", "scope", "model", "grant")
 
 Totals = dict[tuple[Any, ...], Sequence[int]]
 
@@ -30,7 +33,7 @@ def store(records: Iterable[Record]) -> int:
     """Skips those that are in the database already. Returns how many were new."""
     by_id = {record.id: record for record in records}
     known = set(UsageRecord.objects.filter(pk__in=by_id).values_list("pk", flat=True))
-    new = [record for record in by_id.values() if record.id not in known]
+    new = [_dated(record) for record in by_id.values() if record.id not in known]
     if new:
         adapt = connection.ops.adapt_datetimefield_value
         rows = [(adapt(as_datetime(record.finished_at)), *_values_of(record)) for record in new]
@@ -38,9 +41,13 @@ def store(records: Iterable[Record]) -> int:
         hours = _by_hour(new)
         for table, dimensions in ((Rollup, DIMENSIONS), (TeamRollup, TEAM_DIMENSIONS)):
             add_to(table, ("start", "span", *dimensions), SUMS, _rollups(hours, len(dimensions)))
-        add_to(ScopeSpend, ("start", "scope", "model"), ("cost",), _scope_spend(new))
+        add_to(ScopeSpend, SCOPE_DAY, ("cost",), _scope_spend(new))
         add_to(PoolUsage, ("start", "pool", "org"), ("usage",), _pool_usage(new))
     return len(new)
+
+
+def _dated(record: Record) -> Record:
+    return record if record.day else replace(record, day=day_in(UTC, record.finished_at).isoformat())
 
 
 def add_to(
@@ -51,7 +58,7 @@ def add_to(
 ) -> None:
     """Adds to rows that may not exist yet, which the ORM's upsert cannot do: it only overwrites.
 
-    The first column of `identity` is a time, given as a Unix timestamp.
+    The first column of `identity` is a time, given as a Unix timestamp, or a date, given as text.
     """
     quote = connection.ops.quote_name
     name = quote(table._meta.db_table)
@@ -59,7 +66,9 @@ def add_to(
         f"{quote(column)} = {name}.{quote(column)} + excluded.{quote(column)}" for column in sums
     )
     adapt = connection.ops.adapt_datetimefield_value
-    moments = {start: adapt(as_datetime(start)) for start in {key[0] for key in amounts}}
+    moments = {
+        at: at if isinstance(at, str) else adapt(as_datetime(at)) for at in {key[0] for key in amounts}
+    }
     # One order for every writer, so that two replicas cannot deadlock.
     rows = [(moments[key[0]], *key[1:], *amounts[key]) for key in sorted(amounts)]
     _insert(
@@ -95,8 +104,10 @@ def _rollups(hours: Totals, dimensions: int) -> Totals:
     """Keeps only the first so many dimensions."""
     totals: Totals = {}
     for span in Span.values:
-        for key, amounts in hours.items():
-            _add(totals, (window_of(span, key[0]).start, span, *key[1 : 1 + dimensions]), amounts)
+        for (hour, day, *rest), amounts in hours.items():
+            # So a UTC month has rows for two local months at most, and not for each of its days.
+            first_day = f"{day[:7]}-01" if span == "month" else day
+            _add(totals, (window_of(span, hour).start, span, first_day, *rest[: dimensions - 1]), amounts)
     return totals
 
 
@@ -116,9 +127,9 @@ def _scope_spend(records: list[Record]) -> dict[tuple[Any, ...], list[int]]:
     totals: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0])
     for record in records:
         if record.cost:
-            day = record.finished_at // DAY * DAY
+            grants = record.grants or {}
             for scope in scopes_of(record):
-                totals[day, scope, record.model][0] += record.cost
+                totals[record.day, scope, record.model, grants.get(scope, "")][0] += record.cost
     return totals
 
 

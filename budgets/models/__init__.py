@@ -1,4 +1,5 @@
-from budgets.models.budgets import Alert, Budget, Period, ScopeKind
+from budgets.models.adjustments import Adjustment
+from budgets.models.budgets import REPEATING, Alert, Budget, Period, ScopeKind
 from budgets.models.usage import (
     Horizon,
     Outcome,

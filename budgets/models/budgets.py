@@ -1,5 +1,6 @@
 """The tables of budgets and of their alerts."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Self
 
@@ -9,7 +10,7 @@ from django.db.models import Q
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Team, User
 from accounts.models.tree import bounds_field
-from budgets.periods import as_datetime, window_of
+from budgets.periods import Window, as_datetime, local_window
 
 
 class ScopeKind(models.TextChoices):
@@ -19,6 +20,7 @@ class ScopeKind(models.TextChoices):
     TEAM = "team", "Team"
     PROJECT = "project", "Project"
     USER = "user", "Person"
+    MEMBERS = "members", "Each member of a team"
     KEY = "key", "Key"
     TAG = "tag", "Tag"
 
@@ -27,6 +29,10 @@ class Period(models.TextChoices):
     DAY = "day"
     WEEK = "week"
     MONTH = "month"
+    ONCE = "once"
+
+
+REPEATING = (Period.DAY.value, Period.WEEK.value, Period.MONTH.value)
 
 
 class BudgetQuerySet(models.QuerySet["Budget"]):
@@ -43,20 +49,31 @@ class BudgetQuerySet(models.QuerySet["Budget"]):
             readable |= Q(user=actor.user) | Q(key__in=Key.objects.filter(owner=actor.user))
         return self.filter(readable)
 
+    def under_defaults(self, scopes: Iterable[str]) -> Self:
+        """The budgets of the people in each team whose `members` scope is among these."""
+        teams = [scope.removeprefix("members:") for scope in scopes if scope.startswith("members:")]
+        return self.filter(kind=ScopeKind.USER, team__in=Team.objects.filter(name__in=teams))
+
 
 class Budget(models.Model):
-    """A limit on one scope's spend in each period. Amounts are nano-GPU-hours."""
+    """A limit on one scope's spend in each period, or once as a grant. Amounts are nano-GPU-hours."""
 
     kind = models.CharField(max_length=16, choices=ScopeKind)
     scope = models.CharField(max_length=200)
     model = models.CharField(max_length=200, blank=True, help_text="Empty means all models together.")
+    label = models.CharField(max_length=64, blank=True, default="", help_text="A grant's funding code.")
     period = models.CharField(max_length=8, choices=Period)
+    starts_at = models.DateTimeField(null=True, blank=True)
+    ends_at = models.DateTimeField(null=True, blank=True)
+    # Set on a person's copy of their team's default.
+    default = models.ForeignKey("self", models.CASCADE, null=True, blank=True, related_name="copies")
     max_cost = models.BigIntegerField()
     soft_limit = models.BigIntegerField(null=True, blank=True)
     increase = models.BigIntegerField(default=0)
     increase_expires_at = models.DateTimeField(null=True, blank=True)
     bounds = bounds_field()
     # These decide who may see and set the budget. `team` is also set for a project, person or key.
+    # On a tag's budget, `org` is the one organisation that may use the tag.
     org = models.ForeignKey(Organisation, models.PROTECT, null=True, blank=True, related_name="budgets")
     team = models.ForeignKey(Team, models.PROTECT, null=True, blank=True, related_name="budgets")
     user = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="budgets")
@@ -66,18 +83,34 @@ class Budget(models.Model):
 
     # Not stored: `budgets.reports.scope_spend.with_spend` fills them in.
     spent: int
+    # The part of `spent` that comes from adjustments.
+    adjusted: int = 0
     as_of: datetime
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["scope", "model"], name="one_budget")]
+        constraints = [models.UniqueConstraint(fields=["scope", "model", "label"], name="one_budget")]
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.name}" + (f" on {self.model}" if self.model else "")
+        model, label = self.model and f" on {self.model}", self.label and f" ({self.label})"
+        return f"{self.kind} {self.name}{model}{label}"
 
     @property
     def name(self) -> str:
         name = self.scope.partition(":")[2]
         return f"{name.partition('/')[0]}/{self.user.name}" if self.user else name
+
+    @property
+    def is_grant(self) -> bool:
+        return self.ends_at is not None
+
+    def window_at(self, moment: float) -> Window:
+        if self.starts_at and self.ends_at:
+            return Window(int(self.starts_at.timestamp()), int(self.ends_at.timestamp()))
+        return local_window(self.period, moment)
+
+    def is_in_force_at(self, moment: float) -> bool:
+        start, end = self.window_at(moment)
+        return start <= moment < end
 
     def limit_at(self, moment: float) -> int:
         raised = self.increase_expires_at and moment < self.increase_expires_at.timestamp()
@@ -89,11 +122,12 @@ class Budget(models.Model):
 
     @property
     def period_start(self) -> datetime:
-        return as_datetime(window_of(self.period, self.as_of.timestamp()).start)
+        return as_datetime(self.window_at(self.as_of.timestamp()).start)
 
     @property
     def resets_at(self) -> datetime:
-        return as_datetime(window_of(self.period, self.as_of.timestamp()).end)
+        """The end of the period. A grant ends then."""
+        return as_datetime(self.window_at(self.as_of.timestamp()).end)
 
 
 class Alert(models.Model):

@@ -34,7 +34,7 @@ class AttributedQuerySet(models.QuerySet[M]):
 
 
 class TeamAttributed(models.Model):
-    """The columns that say which team used which model. None is null, so that they can be a unique key."""
+    """Which team used which model, on what terms. No column is null, so that they can be a unique key."""
 
     org = models.CharField(max_length=64)
     team = models.CharField(max_length=64)
@@ -42,6 +42,11 @@ class TeamAttributed(models.Model):
     model = models.CharField(max_length=200, blank=True)
     pool = models.CharField(max_length=64, blank=True)
     tags = models.TextField(blank=True, help_text="Sorted, and joined by commas.")
+    # These stay as they were when the request ended, whatever the zone, the price and the grants become.
+    day = models.DateField(help_text="In the billing zone. A month's rollup has the local month's first day.")
+    price = models.BigIntegerField(default=0, help_text="Millionths of the currency for each GPU-hour.")
+    currency = models.CharField(max_length=3, blank=True, default="")
+    grant = models.CharField(max_length=64, blank=True, default="", help_text="The funding code.")
 
     class Meta:
         abstract = True
@@ -59,7 +64,7 @@ class Attributed(TeamAttributed):
         abstract = True
 
 
-TEAM_DIMENSIONS = ("org", "team", "project", "model", "pool", "tags")
+TEAM_DIMENSIONS = ("day", "org", "team", "project", "model", "pool", "tags", "price", "currency", "grant")
 DIMENSIONS = (*TEAM_DIMENSIONS, "key", "user_id")
 COUNTS = ("requests", "refused_requests", "failed_requests", "estimated_requests")
 SUMS = (*COUNTS, "prompt_tokens", "completion_tokens", "cached_tokens", "cost")
@@ -84,6 +89,7 @@ class UsageRecord(Attributed):
     reclaims = models.SmallIntegerField()
     reclaimed_slot_ms = models.BigIntegerField()
     queue_ms = models.BigIntegerField()
+    waited_for = models.CharField(max_length=16, blank=True, default="")
     first_token_ms = models.BigIntegerField(null=True)
     total_ms = models.BigIntegerField()
     prompt_tokens = models.BigIntegerField(null=True)
@@ -163,18 +169,22 @@ class TeamRollup(TeamAttributed, Sums):
 
 
 class ScopeSpend(models.Model):
-    """One scope's cost on one UTC day. Every scope has them, so a new budget counts earlier spend."""
+    """One scope's cost on one local day. Every scope has them, so a new budget counts earlier spend."""
 
     scope = models.CharField(max_length=200)
-    start = models.DateTimeField()
+    day = models.DateField()
     model = models.CharField(max_length=200)
+    grant = models.CharField(max_length=64, blank=True, default="", help_text="This scope's own, if any.")
     cost = models.BigIntegerField()
+    adjusted = models.BigIntegerField(default=0, db_default=0, help_text="The adjustments' part of the cost.")
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["scope", "start", "model"], name="one_scope_spend")]
+        constraints = [
+            models.UniqueConstraint(fields=["scope", "day", "model", "grant"], name="one_scope_spend")
+        ]
 
     def __str__(self) -> str:
-        return f"{self.scope} from {self.start}"
+        return f"{self.scope} on {self.day}"
 
 
 class Horizon(models.Model):

@@ -1,13 +1,17 @@
 """What scopes have spent lately. It is read from `ScopeSpend`, at one index lookup for each scope."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
+from functools import cache
 from typing import Any
 
 from django.db.models import (
     BigIntegerField,
+    BooleanField,
     Case,
     CharField,
+    Expression,
     F,
     Func,
     OuterRef,
@@ -19,14 +23,15 @@ from django.db.models import (
     When,
 )
 from django.db.models.functions import Coalesce, Concat
+from django.db.models.lookups import Exact
 from django.utils import timezone
 
 from accounts.actor import Actor
 from accounts.models.names import NO_RENAMES, Names, Rename
 from budgets.ledger.scopes import NAMED_AFTER, spellings_of
-from budgets.models import Budget, Period, ScopeSpend
+from budgets.models import REPEATING, Budget, Period, ScopeKind, ScopeSpend
 from budgets.models.budgets import BudgetQuerySet
-from budgets.periods import HOUR, as_datetime, window_of
+from budgets.periods import HOUR, days_of, local_day, midnight
 
 # A rate of spending is averaged over this many days, today included, so that a weekend does not hide it.
 RATE_DAYS = 7
@@ -36,10 +41,13 @@ def spend_of(
     scopes: Collection[str], periods: Sequence[str], now: float, names: Names
 ) -> dict[str, dict[str, int]]:
     """Each scope's spend so far in each of the periods ("day", "week" or "month"), in one query."""
-    starts = {period: as_datetime(window_of(period, now).start) for period in periods}
+    today = local_day(now)
+    starts = {period: days_of(period, today)[0] for period in periods}
     meant = {spelling: scope for scope in scopes for spelling in spellings_of(scope, names)}
-    days = ScopeSpend.objects.filter(scope__in=meant, start__range=(min(starts.values()), as_datetime(now)))
-    sums = {period: Sum("cost", filter=Q(start__gte=start), default=0) for period, start in starts.items()}
+    days = ScopeSpend.objects.filter(scope__in=meant, day__range=(min(starts.values()), today))
+    sums = {
+        f"this_{period}": Sum("cost", filter=Q(day__gte=start), default=0) for period, start in starts.items()
+    }
     spent = {scope: dict.fromkeys(periods, 0) for scope in scopes}
     for spelling, *costs in days.values_list("scope").annotate(**sums):
         for period, cost in zip(periods, costs, strict=True):
@@ -49,22 +57,21 @@ def spend_of(
 
 def spend_by_period(scope: str, now: float) -> dict[str, int]:
     """A key's spend in the current day, week and month."""
-    return spend_of([scope], Period.values, now, NO_RENAMES)[scope]
+    return spend_of([scope], REPEATING, now, NO_RENAMES)[scope]
 
 
 def with_spend(budgets: BudgetQuerySet, now: datetime) -> BudgetQuerySet:
-    """Fills in each budget's `spent` and `as_of` within the same query, however many budgets there are."""
-    windows = {period: window_of(period, now.timestamp()) for period in Period.values}
+    """Fills in each budget's `spent`, `adjusted` and `as_of` within the same query."""
+    today = local_day(now.timestamp())
+    # A grant counts whatever was charged to it, also by a request that outlasted it.
+    ranges = {period: days_of(period, today) for period in REPEATING} | {"once": (date.min, date.max)}
     since, until = (
-        Case(*(When(period=name, then=Value(as_datetime(ends[side]))) for name, ends in windows.items()))
-        for side in (0, 1)
+        Case(*(When(period=name, then=Value(ends[side])) for name, ends in ranges.items())) for side in (0, 1)
     )
-    days = ScopeSpend.objects.filter(start__gte=OuterRef("since"), start__lt=OuterRef("until"))
-    spent = _spent(days.filter(scope=OuterRef("scope"))) + _spent(days.filter(scope__in=_former_scopes()))
     account_kind = Case(*(When(kind=kind, then=Value(account)) for kind, account in NAMED_AFTER.items()))
     account = {"account_kind": account_kind, "account_name": Coalesce("org__name", "team__name")}
-    fields = {"spent": spent, "as_of": Value(now)}
-    return budgets.select_related("user").alias(since=since, until=until, **account).annotate(**fields)
+    fields = {"spent": _sum("cost"), "adjusted": _sum("adjusted"), "as_of": Value(now)}
+    return budgets.select_related("user", "org").alias(since=since, until=until, **account).annotate(**fields)
 
 
 def _former_scopes() -> QuerySet[Rename, Any]:
@@ -75,38 +82,73 @@ def _former_scopes() -> QuerySet[Rename, Any]:
     return renames.values(scope=Func(scope, current, former, function="REPLACE", output_field=CharField()))
 
 
-def _spent(days: QuerySet[ScopeSpend]) -> Coalesce:
+@cache
+def _sum(column: str) -> Expression:
+    """Built once, since that takes longer than the database does to answer for a few budgets."""
+    days = ScopeSpend.objects.filter(day__gte=OuterRef("since"), day__lt=OuterRef("until"))
     former_models = Rename.objects.filter(kind="model", current=OuterRef(OuterRef("model"))).values("former")
-    on_model = days.filter(Q(model=OuterRef("model")) | Q(model__in=former_models))
-    spent = Case(When(model="", then=_total(days)), default=_total(on_model))
-    return Coalesce(spent, 0, output_field=BigIntegerField())
+    on_model = Q(model=OuterRef("model")) | Q(model__in=former_models)
+    is_grant = Exact(OuterRef("period"), Value(Period.ONCE))
+    is_for_all_models = Exact(OuterRef("model"), Value(""))
+    counted = days.filter(
+        Case(
+            When(is_grant, then=Q(grant=OuterRef("label"))),
+            When(is_for_all_models, then=True),
+            default=on_model,
+            output_field=BooleanField(),
+        )
+    )
+    present, former = (
+        # Django would group a `Sum` by some column, and a scope's spellings have none in common.
+        Coalesce(Subquery(rows.values(total=Func(column, function="SUM"))), 0, output_field=BigIntegerField())
+        for rows in (counted.filter(scope=OuterRef("scope")), counted.filter(scope__in=_former_scopes()))
+    )
+    return present + former
 
 
 def spending_rates(budgets: Sequence[Budget], now: datetime) -> list[float]:
     """Nano-GPU-hours a second against each budget. The budgets come from `with_spend`."""
-    since = now - timedelta(days=RATE_DAYS)
+    since = local_day(now.timestamp()) - timedelta(days=RATE_DAYS)
     names = Names.load()
     meant = {spelling: budget.scope for budget in budgets for spelling in spellings_of(budget.scope, names)}
-    days = list(ScopeSpend.objects.filter(scope__in=meant, start__gt=since))
-    for day in days:
-        day.scope, day.model = meant[day.scope], names.current("model", day.model)
-    return [_rate(budget, days) for budget in budgets]
-
-
-def _total(days: QuerySet[ScopeSpend]) -> Subquery:
-    # Django would group a `Sum` by some column, and a scope's spellings have none in common.
-    return Subquery(days.values(total=Func("cost", function="SUM")))
+    days: dict[str, list[ScopeSpend]] = defaultdict(list)
+    for day in ScopeSpend.objects.filter(scope__in=meant, day__gt=since).exclude(cost=F("adjusted")):
+        day.model = names.current("model", day.model)
+        days[meant[day.scope]].append(day)
+    return [_rate(budget, days[budget.scope]) for budget in budgets]
 
 
 def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:
-    """The average since the first of these days with any spend. A daily budget counts today alone."""
-    own = [day for day in days if day.scope == budget.scope and budget.model in ("", day.model)]
-    if budget.period == Period.DAY:
-        own = [day for day in own if day.start == budget.period_start]
+    """The average since the first of these days with any usage. A daily budget counts today alone."""
+    now = budget.as_of.timestamp()
+    own = [day for day in days if budget.model in ("", day.model)]
+    if budget.is_grant:
+        own = [day for day in own if day.grant == budget.label]
+    elif budget.period == Period.DAY:
+        own = [day for day in own if day.day == local_day(now)]
     if not own:
         return 0
-    elapsed = (budget.as_of - min(day.start for day in own)).total_seconds()
-    return sum(day.cost for day in own) / max(elapsed, HOUR)
+    elapsed = now - midnight(min(day.day for day in own))
+    return sum(day.cost - day.adjusted for day in own) / max(elapsed, HOUR)
+
+
+def refusing(budgets: Iterable[Budget]) -> list[Budget]:
+    """Those that have nothing left, less the grants for which another of their scope stands in.
+
+    The budgets come from `with_spend`, with all the grants of each scope.
+    """
+    empty, funded = [], set()
+    for budget in budgets:
+        if budget.spent >= budget.effective_limit or not budget.is_in_force_at(budget.as_of.timestamp()):
+            empty.append(budget)
+        elif budget.is_grant:
+            funded.add((budget.scope, budget.model))
+    return [
+        budget
+        for budget in empty
+        if budget.kind != ScopeKind.MEMBERS
+        and not (budget.is_grant and funded & {(budget.scope, ""), (budget.scope, budget.model)})
+    ]
 
 
 def budgets_with_spend(actor: Actor) -> BudgetQuerySet:
@@ -115,7 +157,11 @@ def budgets_with_spend(actor: Actor) -> BudgetQuerySet:
 
 
 def budgets_on(scopes: Collection[str]) -> list[Budget]:
-    return list(with_spend(Budget.objects.filter(scope__in=scopes), timezone.now()))
+    """With a team's defaults come the budgets of its people."""
+    found = Budget.objects.filter(scope__in=scopes)
+    if any(scope.startswith("members:") for scope in scopes):
+        found |= Budget.objects.under_defaults(scopes)
+    return list(with_spend(found, timezone.now()))
 
 
 def budgets_after(last_id: int, count: int, now: datetime) -> list[Budget]:

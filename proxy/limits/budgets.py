@@ -1,6 +1,7 @@
 """Keeps the budgets where the inference path can find them without a query."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice
@@ -33,7 +34,7 @@ PAGE_SIZE = 1000
 
 
 class _Scope:
-    """One scope's budgets. Their caps are worked out anew only when a period or an increase has ended."""
+    """One scope's budgets. Their caps stand until a period, a grant or an increase starts or ends."""
 
     def __init__(self) -> None:
         self.budgets: list[Budget] = []
@@ -44,8 +45,11 @@ class _Scope:
         if not self._since <= moment < self._until:
             self._caps = [Cap.of(budget, moment) for budget in self.budgets]
             expiries = [end.timestamp() for budget in self.budgets if (end := budget.increase_expires_at)]
-            ends = [*(cap.window.end for cap in self._caps), *(end for end in expiries if end > moment)]
-            self._since, self._until = moment, min(ends)
+            edges = [*(edge for cap in self._caps for edge in cap.window), *expiries]
+            self._since, self._until = (
+                moment,
+                min((edge for edge in edges if edge > moment), default=math.inf),
+            )
         return self._caps
 
 
@@ -197,7 +201,7 @@ class Budgets:
         now = budgets[0].as_of.timestamp() if budgets else 0
         caps = [Cap.of(budget, now) for budget in budgets]
         await self._counters.catch_up(
-            [(cap, cap.budget.spent + extra[cap.budget.id, cap.window]) for cap in caps]
+            [(cap, cap.budget.spent - cap.adjusted + extra[cap.budget.id, cap.window]) for cap in caps]
         )
 
     def _note_spend(self, scopes: set[str]) -> None:

@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from budgets.models import Budget
-from budgets.periods import Window, as_text, window_of
+from budgets.periods import Window, as_text
 from proxy.errors import ApiError
+
+# Redis counts in 64 bits, however much has been credited.
+MAX_LIMIT = 4 * 10**18
 
 
 class Cap(NamedTuple):
@@ -14,11 +17,19 @@ class Cap(NamedTuple):
 
     budget: Budget
     window: Window
+    # What the counters may reach. They count requests alone, so the adjustments are taken off this.
     limit: int
+    adjusted: int = 0
 
     @classmethod
     def of(cls, budget: Budget, moment: float) -> Self:
-        return cls(budget, window_of(budget.period, moment), budget.limit_at(moment))
+        """A grant that is not in force has nothing to give."""
+        window = budget.window_at(moment)
+        adjusted = budget.adjusted
+        if adjusted and window != budget.window_at(budget.as_of.timestamp()):
+            adjusted = 0
+        limit = budget.limit_at(moment) - adjusted if window.start <= moment < window.end else 0
+        return cls(budget, window, min(max(0, limit), MAX_LIMIT), adjusted)
 
 
 class Balance(NamedTuple):
@@ -41,11 +52,24 @@ class Shortfall(NamedTuple):
                 "Try again shortly; a lower max_tokens holds less."
             )
             return ApiError(429, "budget_held", message, retry_after=1, should_retry=True)
-        message = (
-            f"The budget of {budget} is spent for this {budget.period}. "
-            f"It resets at {as_text(end)}, and an admin can raise it before then."
-        )
-        code, wait = "insufficient_quota", end - time.time()
+        now, start = time.time(), self.cap.window.start
+        wait: float | None = None
+        if not budget.is_grant:
+            wait = end - now
+            message = (
+                f"The budget of {budget} is spent for this {budget.period}. "
+                f"It resets at {as_text(end)}, and an admin can raise it before then."
+            )
+        else:
+            if now < start:
+                wait, state = start - now, f"starts at {as_text(start)}"
+            else:
+                state = f"ended at {as_text(end)}" if end <= now else "is spent"
+            message = (
+                f"The grant of {budget} {state}, and no other in force has anything left. "
+                "An admin can add to a grant, or add another."
+            )
+        code = "insufficient_quota"
         return ApiError(status_if_spent, code, message, type=code, retry_after=wait, should_retry=False)
 
 

@@ -12,6 +12,8 @@ from accounts.credentials import KEY_PREFIX
 from budgets.ledger import Record
 from budgets.models import Outcome
 from budgets.money import Tokens, cost_of, rests_on_default_price, usage_of
+from budgets.periods import day_in
+from llmflow.core import config
 from proxy.endpoints import heavy_json
 from proxy.endpoints.as_stream import send_as_stream
 from proxy.endpoints.meter import Meter
@@ -232,7 +234,9 @@ class RunningRequest:
         return True
 
     def _stamp(self, record: Record) -> None:
-        record.finished_at = time.time()
+        record.finished_at, billing = time.time(), config.current().billing
+        record.day = day_in(billing.time_zone, record.finished_at).isoformat()
+        record.price, record.currency = billing.price, billing.currency
         record.queue_ms, record.total_ms = _milliseconds(self._queue_seconds), _milliseconds(self._elapsed())
 
     def _run_seconds(self) -> float:

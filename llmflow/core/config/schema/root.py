@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem, suggestion
+from llmflow.core.config.schema.billing import Billing
 from llmflow.core.config.schema.cluster import FairShare, Health, Model, Org, Pool, Removed, Team, Upstream
 from llmflow.core.config.schema.dependencies import Alerts, KeyRotation, Redis, Store, Vault
 from llmflow.core.config.schema.identity import Jwt, ProviderBlocks, Scim, Sso, ascii_domain
@@ -64,6 +65,7 @@ class Config(ProviderBlocks):
     tags: Tags = block(Tags)
     cors: Cors = block(Cors)
     alerts: Alerts = block(Alerts)
+    billing: Billing = block(Billing)
 
     redis: Redis | None = optional_block(Redis)
     vault: Vault | None = optional_block(Vault)
