@@ -1,6 +1,5 @@
 """All that the inference path needs to know about a key. One query reads it for many keys."""
 
-import ipaddress
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from accounts.limit_levels import Levels
 from accounts.models import Key, Names, Team
 from accounts.models.keys import Reach
 from llmflow.core.addresses import IPAddress, is_within
-from llmflow.core.config.values import Network
+from llmflow.core.config.values import Network, network
 
 KEYS = Key.objects.select_related("team__org", "project", "owner")
 HASH_FIELDS = ("secret_hash", "previous_secret_hash", "next_secret_hash")
@@ -164,7 +163,7 @@ def models_of(team: Team, names: Names | None) -> frozenset[str] | None:
 
 
 def networks_in(*allowlists: list[str]) -> tuple[tuple[Network, ...], ...]:
-    return tuple(tuple(map(ipaddress.ip_network, cidrs)) for cidrs in allowlists if cidrs)
+    return tuple(tuple(map(network, cidrs)) for cidrs in allowlists if cidrs)
 
 
 def _end_of_grace(key: Key) -> float:

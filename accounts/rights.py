@@ -99,13 +99,22 @@ def may_administer_keys(actor: Actor, team: Team) -> bool:
 
 
 def may_edit_key(actor: Actor, key: Key) -> bool:
-    """Edit or rotate it. A synthetic key has no secret, and takes its limits from the configuration."""
+    """A synthetic key has no secret, and takes its limits from the configuration."""
     is_own = _owns(actor, key) and _is_member(actor, key.team)
     return not key.is_synthetic and (is_own or _administers(actor, key.team))
 
 
+def may_rotate_key(actor: Actor, key: Key) -> bool:
+    return may_edit_key(actor, key) and (not key.reach or may_set_up_front_end(actor, key))
+
+
 def may_schedule_rotation(actor: Actor, key: Key) -> bool:
-    return not key.is_synthetic and _administers(actor, key.team)
+    return _administers(actor, key.team) and may_rotate_key(actor, key)
+
+
+def may_set_up_front_end(actor: Actor, key: Key) -> bool:
+    """Whoever has a front end's secrets can spend for all in its reach, so this takes as much authority."""
+    return (admin_authority(actor, key.team) or 0) >= (key.reach or Authority.TEAM)
 
 
 def may_run_scheduled_rotations(actor: Actor) -> bool:
@@ -143,7 +152,10 @@ def may_restore(actor: Actor, target: Model) -> bool:
             return not target.team.disabled and may_configure_team(actor, target.team)
         case User():
             return may_manage_users(actor) and not hasattr(target, "erasure")
-    return isinstance(target, Key) and target.is_synthetic and may_administer_keys(actor, target.team)
+        case Key() if target.is_synthetic:
+            revoked_by = max(map(int, target.bounds.get("revoked", {})), default=Authority.TEAM)
+            return (admin_authority(actor, target.team) or 0) >= revoked_by
+    return False
 
 
 def may_set_budget(actor: Actor, kind: str, team: Team | None) -> bool:

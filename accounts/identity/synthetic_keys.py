@@ -58,8 +58,10 @@ def restore_key(actor: Actor, key: Key) -> None:
         if not key.is_synthetic:
             raise conflict("id", "Only a key that stands for access tokens can be restored. Create another.")
         if key.revoked_at:
+            rights.require(rights.may_restore(actor, key), "restore a key that an admin above you revoked")
             key.revoked_at = None
-            key.save(update_fields=["revoked_at"])
+            key.bounds.pop("revoked", None)
+            key.save(update_fields=["revoked_at", "bounds"])
             audit.record(actor, "key.restored", key, within=key.team, after={"owner": key.owner})
             announce(Change("key", key.id))
 

@@ -1,6 +1,7 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -11,7 +12,14 @@ from accounts.changes import Change, adding_tags, announce
 from accounts.models import Key, Project, Team, User
 from accounts.models.keys import LIMITS
 from accounts.services import bounds, cascade, people
-from accounts.services.base import check_active, check_expiry, check_limit, conflict, locked_as
+from accounts.services.base import (
+    check_active,
+    check_expiry,
+    check_limit,
+    check_not_offboarded,
+    conflict,
+    locked_as,
+)
 
 EDITABLE = ("name", "tags", "expires_at", *LIMITS)
 DEFAULT_MAX_KEYS = 100
@@ -54,6 +62,7 @@ def create_key(
         secret = credentials.new_secret(credentials.KEY_PREFIX)
         key.secret_hash, key.secret_given_to = credentials.digest(secret), actor.user
         if key.owner:
+            check_not_offboarded("owner", [key.owner], team)
             held = held_roles.roles_held([key.owner.pk])[key.owner.pk]
             key.required_access, key.role_problem, key.lapses_at = held_roles.check_owner_roles(
                 held, team.org.name, team.name
@@ -98,6 +107,9 @@ def edit_key(actor: Actor, key: Key, **changes: Any) -> None:
 def revoke_key(actor: Actor, key: Key) -> None:
     with locked_as(actor, key) as actor:
         rights.require(rights.may_revoke_key(actor, key), "revoke this key")
+        # Only a synthetic key can be restored, which then takes as much authority.
+        if key.is_synthetic and bounds.note(actor, key, "revoked", True):
+            key.save(update_fields=["bounds"])
         if not key.revoked_at:
             cascade.revoke(actor, [key])
             announce(Change("key", key.id))
@@ -109,8 +121,15 @@ def most_for_owner(actor: Actor, key: Key, limit: str) -> int | None:
 
 
 def bound_on(actor: Actor, key: Key, limit: str) -> bounds.Bound | None:
-    """What holds an admin back: a bound on the key itself, or else on its team's members."""
-    return bounds.above(actor, key, limit) or (bounds.above(actor, key.team, limit) if key.owner_id else None)
+    """What holds an admin back: the lower of the bounds on the key and on its team's members.
+
+    An exception to the second can stay or come down, and never go up.
+    """
+    found = [bounds.above(actor, key, limit)]
+    if key.owner_id and (on_members := bounds.above(actor, key.team, limit)):
+        granted = key.granted_limits.get(limit, on_members.value)
+        found.append(on_members._replace(value=max(on_members.value, granted)) if granted else None)
+    return min(filter(None, found), key=attrgetter("value"), default=None)
 
 
 def check_changeable(key: Key, allowed: bool, action: str) -> None:
@@ -127,13 +146,23 @@ def _owner(actor: Actor, team: Team, chosen: User | None) -> User | None:
             raise ValidationError({"owner": "There is no such active person. Give them a role first."})
         if chosen and chosen != actor.user:
             people.check_names_are_proven("owner", [chosen])
+        bound = bounds.above(actor, team, "max_keys")
+        if chosen and bound and _keys_of(chosen, team) >= bound.value:
+            raise bound.refusal("owner", f"each member at most {_live_keys(bound.value)}")
         return chosen
     rights.require(chosen in (None, actor.user), "create keys for someone else")
     most = team.member_limits.get("max_keys") or DEFAULT_MAX_KEYS
-    if team.keys.live().filter(owner=actor.user).exclude(secret_hash=None).count() >= most:
-        keys = "1 live key" if most == 1 else f"{most} live keys"
-        raise ValidationError(f"A member of {team} may have {keys}. Revoke one first.")
+    if _keys_of(actor.user, team) >= most:
+        raise ValidationError(f"A member of {team} may have {_live_keys(most)}. Revoke one first.")
     return actor.user
+
+
+def _keys_of(owner: User | None, team: Team) -> int:
+    return team.keys.live().filter(owner=owner).exclude(secret_hash=None).count()
+
+
+def _live_keys(count: int) -> str:
+    return "1 live key" if count == 1 else f"{count} live keys"
 
 
 def _follows(key: Key, field: str, limit: int | None) -> bool:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from ipaddress import ip_network
 
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
@@ -84,6 +83,12 @@ def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
             in_batches(partial(lower_keys, actor, team))
 
 
+def change_member_limits(actor: Actor, team: Team, **changes: int | None) -> None:
+    """Keeps those that are not given."""
+    with locked_as(actor, team) as actor:
+        set_member_limits(actor, team, **team.member_limits | changes)
+
+
 def granted_keys(team: Team) -> KeyQuerySet:
     """The members' live keys on which an admin has set a limit, in place of the members' one."""
     owned = Key.objects.filter(team=team).live().exclude(owner=None).exclude(secret_hash=None)
@@ -154,19 +159,22 @@ def lower_keys(actor: Actor, team: Team) -> bool:
 def _networks(cidrs: Sequence[str]) -> list[str]:
     if len(cidrs) > MAX_NETWORKS:
         raise ValidationError({"cidrs": f"List {MAX_NETWORKS} networks at most."})
+    return list(dict.fromkeys(map(_network, cidrs)))
+
+
+def _network(cidr: str) -> str:
     try:
-        networks = values.list_of(values.network)(list(cidrs))
+        return str(values.network(cidr))
     except ValueError as error:
-        raise ValidationError({"cidrs": f"{error}."}) from None
-    return list(dict.fromkeys(map(str, networks)))
+        raise ValidationError({"cidrs": f"{cidr[:64]!r} {error}."}) from None
 
 
 def _lie_within(cidrs: Sequence[str], allowed: Sequence[str]) -> bool:
     """An empty list stands for every network."""
-    outer = [ip_network(cidr) for cidr in allowed]
+    outer = [values.network(cidr) for cidr in allowed]
     return bool(cidrs) and all(
         any(inner[0] in network and inner[-1] in network for network in outer)
-        for inner in map(ip_network, cidrs)
+        for inner in map(values.network, cidrs)
     )
 
 

@@ -1,6 +1,7 @@
 """Gives a key a new secret, by hand or on a schedule. It keeps its ID, and so its limits and history."""
 
 import logging
+import math
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ from accounts import audit, credentials, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, RotationSchedule
+from accounts.services import bounds
 from accounts.services.base import conflict, locked_as, locked_transaction
 from accounts.services.keys import check_changeable
 from llmflow.core import config
@@ -33,7 +35,8 @@ def rotate_key(
     A key keeps one replaced secret. Rotating without a grace period, as after a leak, ends that one too.
     """
     with locked_as(actor, key) as actor:
-        check_changeable(key, rights.may_edit_key(actor, key), "rotate this key")
+        check_changeable(key, rights.may_rotate_key(actor, key), "rotate this key")
+        _check_not_expired(key)
         if not timedelta() <= grace_period <= MAX_GRACE:
             raise ValidationError({"grace_period": "Use at most 720h."})
         if grace_period and key.is_in_grace and not end_earlier_grace:
@@ -54,7 +57,9 @@ def schedule_rotation(
 ) -> RotationSchedule:
     with locked_as(actor, key) as actor:
         check_changeable(key, rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
+        _check_not_expired(key)
         _check_periods(every, grace_period)
+        _bind(actor, key, {"every": every.total_seconds(), "grace_period": grace_period.total_seconds()})
         _target_of(key, target)
         if RotationSchedule.objects.filter(target=target, key__revoked_at=None).exclude(key=key).exists():
             raise conflict("target", "Another key is rotated into this field.")
@@ -75,6 +80,7 @@ def clear_schedule(actor: Actor, key: Key) -> None:
     with locked_as(actor, key) as actor:
         rights.require(rights.may_schedule_rotation(actor, key), "schedule this key's rotation")
         if schedule := RotationSchedule.objects.filter(key=key).first():
+            _bind(actor, key, {})
             audit.record(actor, "key.rotation_scheduled", key, within=key.team, before=_describe(schedule))
             schedule.delete()
 
@@ -159,6 +165,22 @@ def _replace_secret(actor: Actor, key: Key, digest: str, grace_period: timedelta
     after = {"previous_expires_at": key.previous_expires_at}
     audit.record(actor, "key.rotated", key, within=key.team, after=after)
     announce(Change("key", key.id))
+
+
+def _check_not_expired(key: Key) -> None:
+    if key.has_expired:
+        raise conflict("id", "This key has expired, so a new secret would not work. Extend it first.")
+
+
+def _bind(actor: Actor, key: Key, seconds: dict[str, float]) -> None:
+    """A schedule from above can only be shortened. With no periods, it is being cleared."""
+    if bound := bounds.above(actor, key, "rotation"):
+        every, grace = (f"{bound.value[name] / 3600:g}h" for name in ("every", "grace_period"))
+        for name, most in bound.value.items():
+            if seconds.get(name, math.inf) > most:
+                raise bound.refusal(name, f"at most {every} between rotations, and a grace period of {grace}")
+    if bounds.note(actor, key, "rotation", seconds):
+        key.save(update_fields=["bounds"])
 
 
 def _check_periods(every: timedelta, grace_period: timedelta) -> None:

@@ -10,9 +10,11 @@ from django.db import connection
 from django.utils import timezone
 
 from accounts import auth_failures
+from accounts.callers import caller_of
 from accounts.models import Key, Team
 from accounts.services import renames, tokens
 from budgets.models import Budget
+from tests.accounts.test_permissions import ROTATION
 from tests.support.access import refusal_of
 from tests.support.accounts import OPERATOR, api_client, make_key
 from tests.support.configuration import model, pool
@@ -112,6 +114,86 @@ def test_exceptions_are_listed_and_can_be_ended_and_an_emptied_limit_returns_to_
     assert not api.lead.get(f"{LIMITS}/exceptions").json()["data"]
     assert api.member.patch(high, {"rpm": 30}).status_code == 400
     assert [api.member.patch(high, {"rpm": rpm}).json()["rpm"] for rpm in (1, None)] == [1, 5]
+
+
+def drawn_from(key):
+    """The requests a minute of each bucket that the key's calls count in."""
+    caller = caller_of(Key.objects.get(pk=key.rpartition("/")[2]))
+    return {bucket.name: bucket.limits.rpm for bucket in caller.buckets}
+
+
+def test_a_members_limit_from_above_is_shared_by_keys_that_a_lead_limits_and_by_access_tokens(api, cast):
+    api.org.put(LIMITS, {"rpm": 10})
+    plain, granted = members_key(api), members_key(api)
+    tokens_key = Key.objects.create(id="jwt-member", team=cast.nlp, owner=cast.member).id
+    from_above = drawn_from(plain)
+    assert list(from_above.values()) == [10]
+    api.lead.put(LIMITS, {"rpm": 2})
+    api.lead.patch(granted, {"rpm": 10})
+    assert all(from_above.items() < drawn_from(key).items() for key in (plain, granted, tokens_key))
+    assert sorted(drawn_from(plain).values()) == [2, 10]
+    assert sorted(drawn_from(granted).values()) == [10, 10]
+    api.org.patch(granted, {"rpm": 50})
+    assert list(drawn_from(granted).values()) == [50]
+
+
+def test_lowering_a_keys_limit_from_above_leaves_its_bucket_alone(api):
+    key = f"/admin/keys/{api.org.post('/admin/keys', {'team': 'nlp', 'rpm': 10}).json()['id']}"
+    from_above = drawn_from(key)
+    api.lead.patch(key, {"rpm": 1})
+    assert from_above.items() < drawn_from(key).items()
+
+
+def test_an_exception_can_come_down_from_below_and_never_go_up(api):
+    kept, ended = members_key(api), members_key(api)
+    api.org.patch(ended, {"rpm": 100})
+    api.org.put(LIMITS, {"rpm": 5})
+    api.org.delete(f"{LIMITS}/exceptions")
+    api.org.patch(kept, {"rpm": 100})
+    tries = [(ended, 6), (kept, 50), (kept, 51)]
+    assert [api.lead.patch(key, {"rpm": rpm}).status_code for key, rpm in tries] == [403, 200, 403]
+
+
+def test_a_lead_cannot_give_a_member_more_keys_than_are_allowed_from_above(api):
+    api.org.put(LIMITS, {"max_keys": 1})
+    new = {"team": "nlp", "owner": "member"}
+    made = [client.post("/admin/keys", new).status_code for client in (api.lead, api.lead, api.org)]
+    assert made == [201, 403, 201]
+
+
+def test_a_bar_on_someones_access_tokens_is_lifted_only_from_as_high(api, cast):
+    key = f"/admin/keys/{Key.objects.create(id='jwt-member', team=cast.nlp, owner=cast.member).id}"
+    api.org.delete(key)
+    assert [client.post(f"{key}/restore").status_code for client in (api.lead, api.org)] == [403, 200]
+    api.lead.delete(key)
+    assert api.lead.post(f"{key}/restore").status_code == 200
+
+
+def test_a_rotation_schedule_from_above_can_only_be_shortened(api, configure):
+    configure(ROTATION)
+    path = f"/admin/keys/{make_key()[0].id}/rotation"
+
+    def put(client, every, grace="2h"):
+        schedule = {"every": every, "grace_period": grace, "target": "vault:secret/keys/nlp/app#key"}
+        return client.put(path, schedule).status_code
+
+    put(api.org, "24h")
+    assert [put(api.lead, *terms) for terms in (["25h"], ["0s"], ["24h", "3h"], ["12h"])] == [403] * 3 + [200]
+    assert [put(api.org, "0s"), put(api.lead, "48h")] == [200, 200]
+
+
+def test_an_allowlist_quotes_a_wrong_entry_and_reads_a_mapped_address_as_ipv4(api):
+    def put(*cidrs):
+        return api.lead.put("/admin/allowlists", {"kind": "team", "name": "nlp", "cidrs": cidrs})
+
+    assert "'192.0.2.300' must be" in put(WIDE, "192.0.2.300").text
+    assert put("::ffff:127.0.0.1", "::ffff:192.0.2.0/120").json()["cidrs"] == ["127.0.0.1/32", WIDE]
+
+
+def test_an_expired_key_gets_no_secret_that_would_not_work(api):
+    key = members_key(api)
+    Key.objects.update(expires_at=timezone.now())
+    assert "has expired" in api.member.post(f"{key}/rotate").json()["error"]["message"]
 
 
 def test_only_an_admin_tags_a_new_key(api):

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from copy import copy
 from datetime import date, datetime, time, timedelta
 from typing import Any
 
 from django import forms
+from django.core.serializers.json import DjangoJSONEncoder
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
@@ -24,6 +26,46 @@ class Form(forms.Form):
 
     def choose_from(self, field: str, choices: Iterable[tuple[str, str]]) -> None:
         self.fields[field].choices = list(choices)  # type: ignore[attr-defined]
+
+
+class EditForm(Form):
+    """Edits what stands, which is its `initial`. Save `changes`, so that nobody else's edit is undone."""
+
+    # The values with which it was opened. Django's hidden initials lose an empty list after an error.
+    shown = forms.JSONField(required=False, widget=forms.HiddenInput, encoder=DjangoJSONEncoder)
+    changes: dict[str, Any]
+
+    def get_initial_for_field(self, field: forms.Field, field_name: str) -> Any:
+        if field_name == "shown":
+            return {name: self[name].initial for name in self.fields if name != "shown"}
+        return super().get_initial_for_field(field, field_name)
+
+    def clean(self) -> None:
+        """A field that someone else has changed too is refused once."""
+        sent, standing = self.cleaned_data.pop("shown", None), self["shown"].initial
+        shown = standing | sent if isinstance(sent, dict) else standing
+        self.changes = {
+            name: value for name, value in self.cleaned_data.items() if not self._is(name, shown[name], value)
+        }
+        for name, value in self.changes.items():
+            now = standing[name]
+            if self._read(name, shown[name]) != self._read(name, now) and not self._is(name, now, value):
+                text = ", ".join(now) if isinstance(now, list) else " ".join(str(now or "").split())
+                made = f"changed this to {text}" if text else "emptied this"
+                self.add_error(name, f"Someone has {made} meanwhile. Save again to replace that.")
+                shown[name] = now
+        self.data = copy(self.data)
+        self.data["shown"] = self.fields["shown"].prepare_value(shown)
+
+    def _is(self, name: str, written: Any, cleaned: Any) -> bool:
+        return bool(self._read(name, written) == (sorted(cleaned) if isinstance(cleaned, list) else cleaned))
+
+    def _read(self, name: str, written: Any) -> Any:
+        try:
+            value = self.fields[name].clean(written)
+        except forms.ValidationError:
+            return written
+        return sorted(value) if isinstance(value, list) else value
 
 
 class LimitField(forms.IntegerField):

@@ -13,7 +13,7 @@ from accounts.services import keys, people, suspension
 from budgets.reports.scope_spend import spend_by_period
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
-from llmflow.console.ui.forms import Form, LimitField, ListField, UtcTimeField
+from llmflow.console.ui.forms import EditForm, Form, LimitField, ListField, UtcTimeField
 from llmflow.console.ui.gauges import budget_panel
 from llmflow.console.ui.links import PageLink, name_of, url, url_of, why_suspended
 from llmflow.console.ui.page_headers import PageHeader, header_of
@@ -55,6 +55,10 @@ def _advice_to_admin(actor: Actor, key: Key, limit: str) -> str:
     else:
         empty = "Empty gives that." if bound else "Empty is no limit."
     return f"{bound.describe()} {empty}" if bound else empty
+
+
+class EditKeyForm(KeyForm, EditForm):
+    pass
 
 
 class NewKeyForm(KeyForm):
@@ -135,12 +139,11 @@ def new_key(request: PageRequest) -> HttpResponse:
 def edit_key(request: PageRequest, key: Key) -> HttpResponse:
     rights.require(rights.may_edit_key(request.actor, key), "edit this key")
     current = {field: getattr(key, field) for field in keys.EDITABLE}
-    form = bind(request, KeyForm, **current | {"tags": ", ".join(key.tags)})
+    form = bind(request, EditKeyForm, **current | {"tags": ", ".join(key.tags)})
     form.adapt_to(request.actor, key)
     if form.is_valid():
         with errors_on(form, denied="expires_at"):
-            changes = {field: form.cleaned_data[field] for field in form.changed_data}
-            keys.edit_key(request.actor, key, **changes)
+            keys.edit_key(request.actor, key, **form.changes)
             return done(request, "The key is saved.", key)
     links = []
     if any(form.has_error(limit, "zero") for limit in LIMITS):
@@ -182,7 +185,7 @@ def revoke_key(request: PageRequest, key: Key) -> HttpResponse:
     if key.is_synthetic:
         effects = [
             f"Every call with an access token of {key.owner} is refused at once, in any team. {used}",
-            f"An admin of {key.team} can restore it.",
+            "An admin at your level or above can restore it.",
         ]
     else:
         effects = [

@@ -8,20 +8,20 @@ from accounts.models import Key, Organisation, Team
 from accounts.models.keys import Authority
 from accounts.services import bounds, keys, restrictions
 from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
-from llmflow.console.ui.forms import Form, LimitField, ListField
+from llmflow.console.ui.forms import EditForm, LimitField, ListField
 from llmflow.console.ui.pages import PageRequest, page
 from proxy import runtime
 
 LISTED_KEYS = 50
 
 
-class AllowlistForm(Form):
+class AllowlistForm(EditForm):
     cidrs = ListField(
         "Networks", lines=6, help_text="Addresses or prefixes, such as 192.0.2.0/24. Empty allows all."
     )
 
 
-class ModelsForm(Form):
+class ModelsForm(EditForm):
     models = forms.MultipleChoiceField(
         required=False,
         widget=forms.CheckboxSelectMultiple,
@@ -29,7 +29,7 @@ class ModelsForm(Form):
     )
 
 
-class MemberLimitsForm(Form):
+class MemberLimitsForm(EditForm):
     rpm = LimitField("Requests a minute")
     tpm = LimitField("Tokens a minute")
     max_inflight = LimitField("Requests at once")
@@ -49,7 +49,7 @@ def allowlist(request: PageRequest, holder: Organisation | Team | Key) -> HttpRe
         form.fields["cidrs"].help_text = f"{bound.describe()} List those, or networks inside them."
     if form.is_valid():
         with errors_on(form):
-            cidrs = [cidr for item in form.cleaned_data["cidrs"] for cidr in item.split()]
+            cidrs = [cidr for item in form.changes.get("cidrs", holder.allowlist) for cidr in item.split()]
             restrictions.set_allowlist(request.actor, holder, cidrs)
             return done(request, "The allowlist is saved.", holder)
     note = "A call must pass the lists of its organisation, its team and its key. "
@@ -70,7 +70,7 @@ def team_models(request: PageRequest, team: Team) -> HttpResponse:
     form.choose_from("models", {name: name for name in offered}.items())
     if form.is_valid():
         with errors_on(form):
-            restrictions.set_models(request.actor, team, form.cleaned_data["models"])
+            restrictions.set_models(request.actor, team, form.changes.get("models", team.allowed_models))
             return done(request, "The model list is saved.", team)
     return ask(request, form, "Allowed models", team, "Save", _binds(request, team))
 
@@ -88,8 +88,8 @@ def member_limits(request: PageRequest, team: Team) -> HttpResponse:
         del form.fields["exceptions"]
     if form.is_valid():
         with errors_on(form):
-            is_ending = form.cleaned_data.pop("exceptions", "") == "end"
-            restrictions.set_member_limits(actor, team, **form.cleaned_data)
+            is_ending = form.changes.pop("exceptions", "") == "end"
+            restrictions.change_member_limits(actor, team, **form.changes)
             if is_ending:
                 restrictions.end_exceptions(actor, team)
             left = restrictions.exceptions(team).count()

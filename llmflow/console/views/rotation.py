@@ -9,8 +9,8 @@ from accounts import held_roles, rights
 from accounts.models import Key, RotationSchedule
 from accounts.services import rotation
 from llmflow.console.ui import snippets
-from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
-from llmflow.console.ui.forms import Form
+from llmflow.console.ui.dialogs import ask, bind, done, errors_on, show_secret
+from llmflow.console.ui.forms import EditForm, Form
 from llmflow.console.ui.pages import PageRequest, page
 from llmflow.core import config
 
@@ -36,7 +36,7 @@ class HoursField(forms.IntegerField):
         )
 
 
-class ScheduleForm(Form):
+class ScheduleForm(EditForm):
     every = HoursField("Every", 720, "720 hours are 30 days.")
     grace_period = HoursField("Grace period", 24, "How long the old secret goes on working.")
     target = forms.CharField(
@@ -48,7 +48,7 @@ class ScheduleForm(Form):
 def rotate(request: PageRequest, key: Key) -> HttpResponse:
     has_leaked = "at-once" in request.GET or held_roles.known_to_former_admins(Key.objects.filter(pk=key.pk))
     form = bind(request, RotateForm, grace_period=0 if has_leaked else 24, end_earlier_grace=key.is_in_grace)
-    rights.require(rights.may_edit_key(request.actor, key), "rotate this key")
+    rights.require(rights.may_rotate_key(request.actor, key), "rotate this key")
     if form.is_valid():
         with errors_on(form):
             secret = rotation.rotate_key(request.actor, key, **form.cleaned_data)
@@ -71,7 +71,7 @@ def schedule(request: PageRequest, key: Key) -> HttpResponse:
     form = bind(request, ScheduleForm, **_terms_of(key))
     if form.is_valid():
         with errors_on(form):
-            given = form.cleaned_data
+            given = form["shown"].initial | form.changes
             periods = {field: given[field] * HOUR for field in ("every", "grace_period")}
             rotation.schedule_rotation(request.actor, key, target=given["target"], **periods)
             return done(request, "The rotation is scheduled.", key)
@@ -82,11 +82,13 @@ def schedule(request: PageRequest, key: Key) -> HttpResponse:
 @page
 def unschedule(request: PageRequest, key: Key) -> HttpResponse:
     rights.require(rights.may_schedule_rotation(request.actor, key), "schedule this key's rotation")
-    if request.method == "POST":
-        rotation.clear_schedule(request.actor, key)
-        return done(request, "The schedule is cleared.", key)
+    form = bind(request, Form)
+    if form.is_valid():
+        with errors_on(form):
+            rotation.clear_schedule(request.actor, key)
+            return done(request, "The schedule is cleared.", key)
     effects = ["The key keeps its present secret, which stays in Vault."]
-    return confirm(request, "Stop rotating this key?", key, "Stop rotating", effects)
+    return ask(request, form, "Stop rotating this key?", key, "Stop rotating", effects=effects)
 
 
 def _terms_of(key: Key) -> dict[str, object]:

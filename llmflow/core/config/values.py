@@ -194,9 +194,13 @@ def path(value: object) -> Path:
 
 def network(value: object) -> Network:
     try:
-        return ipaddress.ip_network(text(value), strict=False)
+        parsed = ipaddress.ip_network(text(value), strict=False)
     except ValueError:
         raise ValueError('must be an address or a CIDR prefix, like "192.0.2.0/24"') from None
+    # A client's address is compared as IPv4, also when it arrives as ::ffff:192.0.2.1.
+    if isinstance(parsed, ipaddress.IPv6Network) and (mapped := parsed.network_address.ipv4_mapped):
+        return ipaddress.IPv4Network((mapped, parsed.prefixlen - 96))
+    return parsed
 
 
 def address(value: object) -> Address:
