@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from typing import NamedTuple
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
-from accounts.models import Key, Names, ProviderGroups, RoleBinding, User
+from accounts import provider_blocks
+from accounts.models import Key, Organisation, ProviderGroups, RoleBinding, User
 from accounts.models.keys import KeyQuerySet, RoleProblem, TeamAccess
 from accounts.roles import Role, ScopedRole
-from llmflow.core import config
 from llmflow.core.config.schema.identity import RoleMapping
 
 ADMIN_ROLES = (Role.TEAM_ADMIN, Role.ORG_ADMIN, Role.PROXY_ADMIN)
@@ -50,13 +51,13 @@ def roles_held(users: Collection[int] | QuerySet[Key, int]) -> Mapping[int, list
     bindings = RoleBinding.objects.in_force().filter(user__in=users)
     for user, role, org, team in bindings.values_list("user", "role", "org__name", "team__name"):
         held[user].append(HeldRole(ScopedRole(role, org or "", team or "")))
-    if remembered := ProviderGroups.objects.filter(user__in=users).select_related("team"):
-        blocks, maps = role_blocks(), _maps_as_role_blocks()
-        for groups in remembered:
-            roles = (
-                _roles_by_token(groups, groups.team.name, maps) if groups.team else _roles_of(groups, blocks)
-            )
-            held[groups.user_id] += [HeldRole(role, groups.lapses_at) for role in roles]
+    blocks_of, maps_of = cache(role_blocks), cache(maps_as_role_blocks)
+    for groups in ProviderGroups.objects.filter(user__in=users).select_related("team", "org"):
+        if groups.team:
+            roles = _roles_by_token(groups, groups.team.name, maps_of(groups.org))
+        else:
+            roles = _roles_of(groups, blocks_of(groups.org))
+        held[groups.user_id] += [HeldRole(role, groups.lapses_at) for role in roles]
     return held
 
 
@@ -115,21 +116,21 @@ def matches(block: RoleMapping, claim: str, value: str) -> bool:
     return block.claim == claim and block.value.removeprefix("/") == value.removeprefix("/")
 
 
-def role_blocks() -> list[RoleMapping]:
-    """The `sso.role` blocks, with any renames applied that this replica's file does not have yet."""
-    sso = config.current().sso
-    return list(map(Names.load().applied_to, sso.roles)) if sso else []
+def role_blocks(org: Organisation | None) -> list[RoleMapping]:
+    """The `sso.role` blocks of an organisation's provider or, with None, of the gateway's own."""
+    sso = provider_blocks.blocks_of(org).sso
+    return provider_blocks.in_force(org, sso.roles) if sso else []
 
 
-def _maps_as_role_blocks() -> list[RoleMapping]:
+def maps_as_role_blocks(org: Organisation | None) -> list[RoleMapping]:
     """A `jwt.map` block makes its group members of its team."""
-    if not (jwt := config.current().jwt):
+    if not (jwt := provider_blocks.blocks_of(org).jwt):
         return []
     return [
         RoleMapping(
             claim=block.claim or jwt.groups_claim, value=block.value, role=Role.MEMBER, team=block.team
         )
-        for block in map(Names.load().applied_to, jwt.maps)
+        for block in provider_blocks.in_force(org, jwt.maps)
     ]
 
 

@@ -126,7 +126,7 @@ class Gateway:
     def _configure(self, config: Config, isolation: Isolation, keys: EngineKeys) -> None:
         self.config, self._isolation, self._declared = config, isolation, Catalogue.of(config)
         self.cluster.configure(self._declared, keys, config)
-        self.authenticator.tokens.configure(config.jwt)
+        self.authenticator.tokens.configure(config.jwt_blocks)
         self.dispatcher.configure(self._declared, config)
         self._publish_catalogue()
 

@@ -1,4 +1,4 @@
-"""Admin API routes for the current session, identities and link requests, and restoring a synthetic key."""
+"""Admin API routes for the current session, identities, link requests and sign-ins, and restoring a key."""
 
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
@@ -6,14 +6,14 @@ from rest_framework import exceptions, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from accounts import rights
+from accounts import provider_blocks, rights
 from accounts.actor import Actor
 from accounts.api.base import AdminView, Input, Text
 from accounts.api.keys import KeyOutput
 from accounts.api.people import roles_of
-from accounts.identity import link_requests, linking, proof, sessions, synthetic_keys
+from accounts.identity import claims_seen, link_requests, linking, sessions, synthetic_keys
 from accounts.identity.authentication import SessionAuthentication
-from accounts.identity.models import Identity, LinkRequest
+from accounts.identity.models import ClaimsSeen, Identity, LinkRequest
 from accounts.identity.subjects import MAX_SUBJECT_LENGTH
 from accounts.models import Key, User
 from accounts.services import people
@@ -53,8 +53,8 @@ class NewIdentity(Input):
 
     def validate_issuer(self, issuer: str) -> str:
         """An identity with a mistyped issuer would never match a sign-in, and so would protect nobody."""
-        if issuer not in proof.issuers():
-            raise serializers.ValidationError("Give the issuer of the sso or the jwt block, exactly.")
+        if issuer not in provider_blocks.orgs_by_issuer():
+            raise serializers.ValidationError("Give the issuer of an sso or a jwt block, exactly.")
         return issuer
 
 
@@ -87,11 +87,12 @@ class LinkRequestOutput(serializers.ModelSerializer[LinkRequest]):
     user = serializers.CharField(source="user.name")
     user_identities = IdentityOutput(source="user.identities", many=True)
     addresses = serializers.ListField(child=serializers.CharField())
+    org = serializers.CharField(allow_null=True)
 
     class Meta:
         model = LinkRequest
         fields = ["id", "source", "user", "user_identities", "name", "issuer", "subject", "addresses"]
-        fields += ["created_at"]
+        fields += ["org", "created_at"]
 
 
 class LinkRequestList(AdminView):
@@ -121,6 +122,22 @@ class LinkRequestReject(AdminView):
 def _link_request(actor: Actor, code: str) -> LinkRequest:
     rights.require(rights.may_manage_users(actor), "link users")
     return get_object_or_404(link_requests.waiting_for(actor), pk=code)
+
+
+class ClaimsSeenOutput(serializers.ModelSerializer[ClaimsSeen]):
+    org = serializers.CharField(allow_null=True)
+    user = serializers.CharField(allow_null=True)
+
+    class Meta:
+        model = ClaimsSeen
+        fields = ["at", "org", "source", "issuer", "subject", "name", "user", "claims", "roles", "refusal"]
+
+
+class SignInList(AdminView):
+    @extend_schema(responses=ClaimsSeenOutput(many=True))
+    def get(self, request: Request) -> Response:
+        rights.require(claims_seen.may_see_any(self.actor), "see sign-ins")
+        return self.listing(claims_seen.visible_to(self.actor), ClaimsSeenOutput)
 
 
 class KeyRestore(AdminView):

@@ -13,12 +13,15 @@ def has_value(claims: TokenClaims, name: str, value: str) -> bool:
 
     Keycloak writes a group as "lab" or as a path, "/lab", so a leading slash is ignored.
     """
+    wanted = composed(value).removeprefix("/")
+    return any(composed(item).removeprefix("/") == wanted for item in values_of(claims, name))
+
+
+def values_of(claims: TokenClaims, name: str) -> list[str]:
     found = lookup(claims, name)
     if isinstance(found, Mapping):
         found = [key for key, held in found.items() if held is not None and held is not False]
-    items = filter(None, map(as_text, found if isinstance(found, list) else [found]))
-    wanted = composed(value).removeprefix("/")
-    return any(composed(item).removeprefix("/") == wanted for item in items)
+    return list(filter(None, map(as_text, found if isinstance(found, list) else [found])))
 
 
 def as_text(value: object) -> str:

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from accounts import audit, rights
 from accounts.actor import Actor
-from accounts.identity import linking, reused_names
+from accounts.identity import linking, reach, reused_names
 from accounts.identity.models import LinkRequest
 from accounts.identity.refusals import NeedsConfirmation
 from accounts.services import people
@@ -31,7 +31,7 @@ def recording() -> Iterator[None]:
 
 
 def waiting_for(actor: Actor) -> QuerySet[LinkRequest]:
-    waiting = LinkRequest.objects.live().filter(confirmed_at=None).select_related("user")
+    waiting = LinkRequest.objects.live().filter(confirmed_at=None).select_related("user", "org")
     return waiting.order_by("created_at") if actor.sees_everything else waiting.none()
 
 
@@ -41,9 +41,11 @@ def confirm(actor: Actor, request: LinkRequest) -> None:
         rights.require(rights.may_manage_users(actor), "link users")
         check_active(request.user)
         if request.is_from_scim:
+            linking.hand_over(actor, request.org, request.user)
             LinkRequest.objects.filter(pk=request.pk).update(confirmed_at=timezone.now())
         else:
-            linking.link(actor, request.user, request.issuer, request.subject, *request.addresses)
+            address = next(iter(request.addresses), "")
+            linking.link(actor, request.user, request.issuer, request.subject, address, request.org)
         _record(actor, "user.link_confirmed", request)
 
 
@@ -53,9 +55,13 @@ def reject(actor: Actor, request: LinkRequest) -> None:
         rights.require(rights.may_manage_users(actor), "link users")
         _record(actor, "user.link_rejected", request)
         LinkRequest.objects.filter(pk=request.pk).delete()
-        if request.is_from_scim and fold(request.user.name) == fold(request.name):
+        if request.is_from_scim and fold(request.user.name) in _spellings(request):
             reused_names.note_former_name(request.user.name)
             people.rename_user(actor, request.user, reused_names.spare_name(request.user))
+
+
+def _spellings(request: LinkRequest) -> set[str]:
+    return {fold(request.name), fold(reach.usual_name(request.org, request.name))}
 
 
 def _store(request: LinkRequest) -> None:

@@ -117,10 +117,14 @@ class LinkRequest(models.Model):
         return self.id
 
     @classmethod
-    def of(cls, user: User, name: str, issuer: str, subject: str, addresses: list[str]) -> Self:
+    def of(
+        cls, org: Organisation | None, user: User, name: str, issuer: str, subject: str, addresses: list[str]
+    ) -> Self:
         """Unsaved. The ID comes from the details, so a repeat finds it, and an admin confirms just those."""
+        details = (user.pk, issuer, subject, addresses, *([org.pk] if org else []))
         return cls(
-            id=f"link-{credentials.digest(repr((user.pk, issuer, subject, addresses)))[:12]}",
+            id=f"link-{credentials.digest(repr(details))[:12]}",
+            org=org,
             source=cls.Source.SIGN_IN if issuer else cls.Source.SCIM,
             user=user,
             name=name,

@@ -14,13 +14,6 @@ LOGIN_COOKIE = "llmflow-login"
 HOST_PREFIX = "__Host-"
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-def base_url() -> str:
-    active = config.current()
-    listen = active.listen._replace(host=_LOOPBACK_FOR.get(active.listen.host, active.listen.host))
-    return active.public_url or next(iter(_origins()), f"http://{listen}")
 
 
 def origin_of(url: str) -> str:
@@ -48,7 +41,8 @@ def set_cookie(request: HttpRequest, response: HttpResponseBase, name: str, valu
 
 def _origins() -> list[str]:
     active = config.current()
-    return [origin_of(url) for url in (active.public_url, active.sso and active.sso.redirect_url) if url]
+    urls = (active.public_url, *(sso.redirect_url for sso in active.sso_blocks.values()))
+    return [origin_of(url) for url in urls if url]
 
 
 def _is_https() -> bool:

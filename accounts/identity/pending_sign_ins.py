@@ -21,6 +21,8 @@ LIFETIME_SECONDS = 600
 MAX_PENDING = 3
 MAX_NEXT_LENGTH = 700
 
+# Twice the lifetime, in case a replica's clock is behind.
+_REMEMBERED = timedelta(seconds=2 * LIFETIME_SECONDS)
 _SALT = "llmflow.login"
 _USED = "This sign-in has been used already."
 
@@ -31,6 +33,8 @@ class PendingSignIn(NamedTuple):
     code_verifier: str
     added_on: float
     next: str
+    # The organisation at whose provider it is, or None for the gateway's own.
+    org_id: int | None = None
 
 
 def local_path(url: str) -> str:
@@ -58,8 +62,23 @@ def find(request: HttpRequest, state: str) -> PendingSignIn:
 
 def use_up(sign_in: PendingSignIn) -> None:
     """Call it once the provider has vouched for someone, so that made-up codes write nothing."""
-    # A used state is remembered for twice its lifetime, in case a replica's clock is behind.
-    if not session_store.use_state(sign_in.state, timedelta(seconds=2 * LIFETIME_SECONDS)):
+    if not session_store.use_state(sign_in.state, _REMEMBERED):
+        raise SignInRefused(_USED, 400)
+
+
+def tie_code_to(issuer: str, code: str) -> None:
+    """For an answer that does not say which provider it is from, before its code is sent to `issuer`.
+
+    One provider can send a browser on to another, whose code then comes back as if it were the first one's
+    (RFC 9700, 4.4). Whoever is handed a code in that way must not be able to sign in with it.
+    """
+    if session_store.use_state(f"code {code}", _REMEMBERED):
+        session_store.use_state(f"{issuer} {code}", _REMEMBERED)
+
+
+def check_code(issuer: str, code: str) -> None:
+    """Refuses a code that has been sent to another provider."""
+    if session_store.is_state_used(f"code {code}") and not session_store.is_state_used(f"{issuer} {code}"):
         raise SignInRefused(_USED, 400)
 
 

@@ -1,10 +1,11 @@
 """Fetches an OpenID provider's discovery document and signing keys, and caches them through outages."""
 
+import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import orjson
 from accounts.identity.verification import SigningKey, signing_keys
 from llmflow.core.config import values
 from llmflow.core.outbound import Misconfigured, NoAnswer, fetch
+from llmflow.core.stepping_aside import step_aside
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ DISCOVERY_RETRY_SECONDS = 5
 FRESH_SECONDS = 15 * 60
 # How long cached keys are trusted while the provider cannot be reached.
 MAX_KEY_AGE_SECONDS = 24 * 3600
+# The most sign-ins that may wait for one provider at once. Each keeps a thread.
+MAX_WAITING = 32
 # OAuth's error codes for a provider that is in trouble itself.
 OUTAGE_CODES = ("server_error", "temporarily_unavailable")
 
@@ -66,8 +70,26 @@ class Provider:
         self._discovery_error: ProviderError | None = None
         self._keys_error: ProviderError | None = None
         self._lock = threading.RLock()
+        self._room = threading.BoundedSemaphore(MAX_WAITING)
+
+    @contextlib.contextmanager
+    def waited_for(self) -> Iterator[None]:
+        """Put it around a view's calls, so that a provider which hangs holds up nobody else's sign-in."""
+        if not self._room.acquire(blocking=False):
+            raise ProviderError(f"{MAX_WAITING} sign-ins are waiting for {self._issuer} already")
+        try:
+            with step_aside.get()():
+                yield
+        finally:
+            self._room.release()
 
     def metadata(self) -> Metadata:
+        if self._discover_at <= self._clock():
+            with self.waited_for():
+                self._discover()
+        return self._last_metadata()
+
+    def _discover(self) -> None:
         with self._lock:
             if self._discover_at <= self._clock():
                 try:
@@ -76,6 +98,8 @@ class Provider:
                     logger.error("cannot discover %s: %s", self._issuer, error)
                     self._discovery_error, wait = error, DISCOVERY_RETRY_SECONDS
                 self._discover_at = self._clock() + wait
+
+    def _last_metadata(self) -> Metadata:
         if self._metadata is None:
             raise _again(self._discovery_error)
         return self._metadata
@@ -101,7 +125,9 @@ class Provider:
             if not self.may_refresh_keys():
                 return
             try:
-                url = self._jwks_url or self.metadata().jwks_uri
+                if not self._jwks_url:
+                    self._discover()
+                url = self._jwks_url or self._last_metadata().jwks_uri
             except ProviderError as error:
                 self._keys_error, self._may_refresh_at = error, self._discover_at
                 return

@@ -6,9 +6,10 @@ from django.utils import timezone
 
 from accounts import audit
 from accounts.actor import Actor
-from accounts.identity import linking
+from accounts.identity import linking, reach
 from accounts.identity.subjects import ProviderSubject
 from accounts.models import AuditEntry
+from accounts.models.user_names import MAX_LENGTH
 from accounts.services.base import locked_transaction
 
 ACTION = "user.sign_in_refused"
@@ -22,6 +23,8 @@ ENTRIES_READ = 1000
 def record_refusal(actor: Actor, subject: ProviderSubject, reason: str) -> None:
     """Call it only with a verified subject. The same refusal is recorded once in a period."""
     identity = linking.identity_of(subject)
+    if identity and not reach.controls(subject.org, identity.user):
+        identity = None
     after = {"issuer": subject.issuer, "subject": subject.id, "linked": bool(identity), "reason": reason}
     with locked_transaction():
         latest = AuditEntry.objects.filter(number__gt=audit.lock_head().number - ENTRIES_READ)
@@ -29,4 +32,5 @@ def record_refusal(actor: Actor, subject: ProviderSubject, reason: str) -> None:
         recent = [entry.after or {} for entry in refusals]
         has_room = identity or sum(not entry["linked"] for entry in recent) < MAX_UNLINKED
         if has_room and after not in recent:
-            audit.record(actor, ACTION, identity.user if identity else subject.name, after=after)
+            target = identity.user if identity else reach.usual_name(subject.org, subject.name)[:MAX_LENGTH]
+            audit.record(actor, ACTION, target, within=subject.org, after=after)

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from accounts import credentials
 from accounts.identity.models import FormerName, Identity
-from accounts.models import User
+from accounts.models import Organisation, User
 from accounts.models.user_names import MAX_LENGTH
 from llmflow.core.spelling import are_alike, fold
 
@@ -35,14 +35,15 @@ def note_deletion(person: User, scim_document: dict[str, Any]) -> None:
     Identity.objects.filter(user=person).update(deleted_as=_external_id_digest(scim_document))
 
 
-def was_recreated(identity: Identity, name: str) -> bool:
+def was_recreated(identity: Identity, org: Organisation | None, name: str) -> bool:
     """Whether SCIM deleted the identity's person, then created one called `name` with the same externalId.
 
     Providers reuse externalIds too, so `name` must come from a current token of the identity's subject.
     """
     if not identity.deleted_as or identity.user.disabled_at:
         return False
-    scim_document = User.objects.named(name).values_list("provisioned__document", flat=True).first()
+    pushed = User.objects.filter(provisioned__org=org, provisioned__folded_name=fold(name))
+    scim_document = pushed.values_list("provisioned__document", flat=True).first()
     if not (scim_document and are_alike(scim_document["userName"], name)):
         return False
     return _external_id_digest(scim_document) == identity.deleted_as

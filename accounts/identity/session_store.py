@@ -9,11 +9,11 @@ from cryptography.fernet import Fernet
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from accounts import audit, credentials, held_roles, rights
+from accounts import audit, credentials, held_roles, provider_blocks, rights
 from accounts.actor import Actor
-from accounts.identity import sso_roles
+from accounts.identity import reach, sso_roles
 from accounts.identity.models import LoginLink, Session, SpentState
-from accounts.models import User
+from accounts.models import Organisation, User
 from accounts.services.base import check_active, locked_as, locked_transaction
 from accounts.services.tokens import working_token
 from llmflow.core import config
@@ -26,16 +26,23 @@ LOGIN_LINK_LIFETIME = timedelta(minutes=10)
 MAX_SESSIONS = 50
 
 
-def session_seconds() -> int:
-    sso = config.current().sso
+def session_seconds(org: Organisation | None = None) -> int:
+    sso = provider_blocks.blocks_of(org).sso
     return int(sso.session_ttl) if sso else DEFAULT_SESSION_SECONDS
 
 
 def start_session(
-    method: str, user: User | None, request_id: str, *, id_token: str = "", **fields: Any
+    method: str,
+    user: User | None,
+    request_id: str,
+    *,
+    org: Organisation | None = None,
+    id_token: str = "",
+    secret: str = "",
+    **fields: Any,
 ) -> str:
     """Returns the new session's secret. Authenticate the person before calling it."""
-    secret = credentials.new_secret("")
+    secret = secret or credentials.new_secret("")
     with locked_transaction():
         _delete_expired()
         surplus = Session.objects.filter(user=user).order_by("-created_at")[MAX_SESSIONS - 1 :]
@@ -44,9 +51,10 @@ def start_session(
             secret_hash=credentials.digest(secret),
             method=method,
             user=user,
-            fingerprint=_fingerprint(method, user),
+            org=org,
+            fingerprint=_fingerprint(method, user, org),
             sealed_id_token=_cipher(secret).encrypt(id_token.encode()).decode() if id_token else "",
-            expires_at=timezone.now() + timedelta(seconds=session_seconds()),
+            expires_at=timezone.now() + timedelta(seconds=session_seconds(org)),
             **fields,
         )
         after = {"method": method, "token": session.token, "claims": session.claims}
@@ -59,9 +67,11 @@ def find_session(secret: str) -> Session | None:
 
 
 def valid_session(secret_hash: str) -> Session | None:
-    live = Session.objects.select_related("user", "link_made_by").filter(expires_at__gt=timezone.now())
+    live = Session.objects.select_related("user", "link_made_by", "org").filter(expires_at__gt=timezone.now())
     session = live.filter(pk=secret_hash).first()
-    if session is None or not _is_still_valid(session.method, session.user, session.fingerprint):
+    if session is None or not _is_still_valid(session.method, session.user, session.fingerprint, session.org):
+        return None
+    if session.user and not reach.controls(session.org, session.user):
         return None
     if session.token_id and not working_token(pk=session.token_id):
         return None
@@ -87,8 +97,10 @@ def _actor_with_roles(session: Session, surface: str, request_id: str) -> Actor:
         name = "master key" if session.method == Session.Method.MASTER_KEY else "operator"
         return Actor.operator(name, surface, request_id)
     actor = Actor.for_user(session.user, surface, request_id)
-    if session.claims and (sso := config.current().sso):
-        return replace(actor, roles=actor.roles | sso_roles.roles_for(sso, session.claims))
+    if session.claims:
+        return replace(
+            actor, roles=actor.roles | sso_roles.roles_for(session.org, session.user, session.claims)
+        )
     return actor
 
 
@@ -113,6 +125,10 @@ def create_login_link(actor: Actor, user: User | None = None) -> str:
         action = "user.link_created" if user else "operator.link_created"
         audit.record(actor, action, user or "operator", after={"expires_at": link.expires_at})
     return secret
+
+
+def has_login_link(secret: str) -> bool:
+    return LoginLink.objects.filter(pk=credentials.digest(secret)).exists()
 
 
 def use_login_link(secret: str) -> LoginLink | None:
@@ -141,20 +157,22 @@ def _delete_expired() -> None:
         model.objects.filter(expires_at__lte=timezone.now()).delete()
 
 
-def _fingerprint(method: str, user: User | None) -> str:
+def _fingerprint(method: str, user: User | None, org: Organisation | None = None) -> str:
     """What must stay the same for a session to be valid. Disabling a person changes their password field."""
     active = config.current()
     if user is None:
         basis = read_secret(active.master_key_file, active) if active.master_key_file else ""
-    elif method == Session.Method.SSO and active.sso:
-        basis = f"{user.password} {active.sso.issuer}"
+    elif method == Session.Method.SSO and (sso := provider_blocks.blocks_of(org).sso):
+        basis = f"{user.password} {sso.issuer}"
     else:
         basis = user.password
     return salted_hmac("llmflow.session", basis, algorithm="sha256").hexdigest()
 
 
-def _is_still_valid(method: str, user: User | None, fingerprint: str) -> bool:
-    return not (user and user.disabled) and credentials.matches(fingerprint, _fingerprint(method, user))
+def _is_still_valid(
+    method: str, user: User | None, fingerprint: str, org: Organisation | None = None
+) -> bool:
+    return not (user and user.disabled) and credentials.matches(fingerprint, _fingerprint(method, user, org))
 
 
 def _cipher(secret: str) -> Fernet:
@@ -164,4 +182,10 @@ def _cipher(secret: str) -> Fernet:
 
 def _record(session: Session, event: str, request_id: str, after: dict[str, Any] | None = None) -> None:
     actor = actor_of(session, "console", request_id)
-    audit.record(actor, f"{'user' if session.user else 'operator'}.{event}", actor.name, after=after)
+    audit.record(
+        actor,
+        f"{'user' if session.user else 'operator'}.{event}",
+        actor.name,
+        within=session.org,
+        after=after,
+    )

@@ -7,11 +7,12 @@ and when the token, link or master key that began it is no longer valid.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, cast
 
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponseBase, parse_cookie
+from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
 from accounts import change_rates, credentials
@@ -20,11 +21,14 @@ from accounts.identity import origins, session_store, sso
 from accounts.identity.models import Session
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.models import User
+from accounts.services.base import locked_transaction
 from accounts.services.tokens import find_token, is_master_key
 from llmflow.core.http import GatewayRequest
 from llmflow.core.request_ids import new_request_id
 
 CSRF_FIELD = "csrf_token"
+# A random value in the form of a link's page, and how long posting that form again gives the same session.
+SHOWING_FIELD, DOUBLE_CLICK = "showing", timedelta(seconds=30)
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 _CROSS_SITE = "This request came from another site. If it did not, `public_url` is not the gateway's address."
@@ -91,10 +95,32 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> No
 
 def redeem_link(request: HttpRequest, response: HttpResponseBase, secret: str) -> None:
     """Signs in with the secret of a one-time link, or raises `SignInRefused`."""
+    ours = session_secret_for(request, secret)
+    # It reads first, so that a guess takes no lock.
+    if session_store.has_login_link(secret):
+        with locked_transaction():
+            if link := session_store.use_login_link(secret):
+                fields = {"link_made_by": link.made_by, "secret": ours}
+                begin(request, response, Session.Method.LINK, link.user, **fields)
+                return
     with counting_failures(request, secret):
-        if not (link := session_store.use_login_link(secret)):
-            raise SignInRefused("This link has been used or has expired. `llmflow login-link` makes another.")
-    begin(request, response, Session.Method.LINK, link.user, link_made_by=link.made_by)
+        if not resume(request, response, ours):
+            raise SignInRefused("This link has been used or has expired. Ask whoever sent it for a new one.")
+
+
+def session_secret_for(request: HttpRequest, link_secret: str) -> str:
+    """The same each time that one showing of a link's page is posted, and otherwise never."""
+    showing = request.POST.get(SHOWING_FIELD) or credentials.new_secret("")
+    return salted_hmac("llmflow.link", f"{link_secret} {showing}", algorithm="sha256").hexdigest()
+
+
+def resume(request: HttpRequest, response: HttpResponseBase, secret: str) -> bool:
+    """For a double click, after which a browser drops the answer that held the session's cookie."""
+    session = session_store.find_session(secret)
+    if not session or timezone.now() - session.created_at > DOUBLE_CLICK:
+        return False
+    origins.set_cookie(request, response, origins.SESSION_COOKIE, secret, session_store.session_seconds())
+    return True
 
 
 def begin(
@@ -104,7 +130,8 @@ def begin(
     secret = session_store.start_session(method, user, _request_id(request), **fields)
     if replaced := session_store.find_session(_secret_of(request)):
         session_store.end_session(replaced, _request_id(request))
-    origins.set_cookie(request, response, origins.SESSION_COOKIE, secret, session_store.session_seconds())
+    seconds = session_store.session_seconds(fields.get("org"))
+    origins.set_cookie(request, response, origins.SESSION_COOKIE, secret, seconds)
 
 
 def sign_out(request: HttpRequest, response: HttpResponseBase) -> str | None:
@@ -115,7 +142,7 @@ def sign_out(request: HttpRequest, response: HttpResponseBase) -> str | None:
     session_store.end_session(session, _request_id(request))
     if session.method != Session.Method.SSO:
         return None
-    return sso.logout_url(session_store.id_token_of(session, secret))
+    return sso.logout_url(session.org, session_store.id_token_of(session, secret))
 
 
 def _find_signed_in(secret: str, surface: str, request_id: str) -> SignedIn | None:

@@ -15,8 +15,9 @@ from django.utils import timezone
 from mozilla_django_oidc.auth import OIDCAuthenticationBackend
 from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
+from accounts import provider_blocks
 from accounts.actor import Actor
-from accounts.identity import link_requests, linking, refusal_audit, sso_roles
+from accounts.identity import claims_seen, link_requests, linking, reach, refusal_audit, sso_roles
 from accounts.identity.claims import TokenClaims, is_withheld, lookup
 from accounts.identity.provider import Provider, ProviderError, SetupFault, body_of, call, json_object
 from accounts.identity.refusals import NeedsConfirmation, SignInRefused
@@ -28,7 +29,7 @@ from accounts.identity.verification import (
     verify_id_token,
     verify_userinfo,
 )
-from accounts.models import User
+from accounts.models import Organisation, User
 from accounts.services import provider_groups
 from accounts.services.base import locked_transaction
 from llmflow.core import config
@@ -39,22 +40,25 @@ logger = logging.getLogger(__name__)
 
 # Signing keys may be refetched this often: an ID token with an unknown key is far likelier new than forged.
 MIN_REFRESH_SECONDS = 5
+MAX_PROVIDERS_CACHED = 1024
+NOT_SET_UP = "Single sign-on is not set up on this gateway."
+NOT_FOR_ORG = "Single sign-on is not set up for this organisation."
 
 
-def settings() -> Sso:
-    if not (sso := config.current().sso):
-        raise SignInRefused("Single sign-on is not set up on this gateway.", 404)
+def settings(org: Organisation | None) -> Sso:
+    if not (sso := provider_blocks.blocks_of(org).sso):
+        raise SignInRefused(NOT_FOR_ORG if org else NOT_SET_UP, 404)
     return sso
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=MAX_PROVIDERS_CACHED)
 def provider_of(issuer: str, jwks_url: str | None) -> Provider:
     return Provider(issuer, MIN_REFRESH_SECONDS, jwks_url)
 
 
-def logout_url(id_token: str) -> str | None:
+def logout_url(org: Organisation | None, id_token: str) -> str | None:
     """The URL at which the browser signs out of the provider too, if the provider has one."""
-    sso = settings()
+    sso = settings(org)
     try:
         endpoint = provider_of(sso.issuer, sso.jwks_url).metadata().end_session_endpoint
     except ProviderError:
@@ -64,13 +68,13 @@ def logout_url(id_token: str) -> str | None:
 
 
 class SsoSettingsMixin:
-    def __init__(self, **options: Any) -> None:
-        self.sso = settings()
+    def __init__(self, org: Organisation | None) -> None:
+        self.org, self.sso = org, settings(org)
         self.provider = provider_of(self.sso.issuer, self.sso.jwks_url)
         self.metadata = self.provider.metadata()
         if not (self.metadata.authorization_endpoint and self.metadata.token_endpoint):
             raise SetupFault("it names no authorization_endpoint or no token_endpoint")
-        super().__init__(**options)
+        super().__init__()
 
     def get_settings(self, name: str, *default: Any) -> Any:
         known = {
@@ -91,6 +95,9 @@ class AuthorizationRequest(SsoSettingsMixin, OIDCAuthenticationRequestView):
     def get_extra_params(self, request: HttpRequest) -> dict[str, str]:
         """Sets `redirect_uri` from the configuration. The library would build it from the Host header."""
         own = dict(parse_qsl(urlsplit(self.metadata.authorization_endpoint).query))
+        # Otherwise the provider signs the same account in again without asking.
+        if request.GET.get("prompt") == "login":
+            own["prompt"] = "login"
         return own | {"redirect_uri": self.sso.redirect_url}
 
 
@@ -117,7 +124,8 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
             else:
                 form["client_secret"] = secret
         try:
-            return call("POST", self.metadata.token_endpoint, authorization=authorization, form=form)
+            with self.provider.waited_for():
+                return call("POST", self.metadata.token_endpoint, authorization=authorization, form=form)
         except ProviderError as error:
             # Anyone can make up a code, so this counts as the client's failure and not as an outage.
             if error.code == "invalid_grant":
@@ -134,12 +142,16 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
 
     def _verified(self, verify: Callable[[Sequence[SigningKey]], TokenClaims]) -> TokenClaims:
         if self.provider.keys_are_stale():
-            self.provider.refresh_keys()
+            self._refresh_keys()
         try:
             return verify(self.provider.keys())
         except UnknownKey:
-            self.provider.refresh_keys()
+            self._refresh_keys()
         return verify(self.provider.latest_keys())
+
+    def _refresh_keys(self) -> None:
+        with self.provider.waited_for():
+            self.provider.refresh_keys()
 
     def store_tokens(self, access_token: Any, id_token: str) -> None:
         self.id_token = id_token
@@ -170,7 +182,8 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
 
     def _fetch_userinfo(self, access_token: str) -> dict[str, Any]:
         headers = {"Authorization": f"Bearer {access_token}", "Accept": "application/json, application/jwt"}
-        body = body_of("GET", self.metadata.userinfo_endpoint, headers)
+        with self.provider.waited_for():
+            body = body_of("GET", self.metadata.userinfo_endpoint, headers)
         if (userinfo := json_object(body)) is not None:
             return userinfo
         signed = body.decode(errors="replace").strip()
@@ -183,18 +196,24 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
         self.began_at = timezone.now()
         self.claims = self.get_userinfo(access_token, id_token, payload)
         actor = Actor.operator("single sign-on", "system", self.request.request_id)
-        subject = subject_of(self.claims, self.sso)
+        subject = subject_of(self.claims, self.sso, self.org)
         try:
-            return self._person_with_a_role(actor, subject)
+            user = self._person_with_a_role(actor, subject)
         except SignInRefused as refusal:
             refusal_audit.record_refusal(actor, subject, str(refusal))
+            claims_seen.note(subject, self.sso, self.claims, [], str(refusal))
             raise
         finally:
             self._note_groups(actor, subject)
+        claims_seen.note(
+            subject, self.sso, self.claims, sso_roles.matched_blocks(self.org, user, self.claims)
+        )
+        return user
 
     def _note_groups(self, actor: Actor, subject: ProviderSubject) -> None:
         """After a refusal too, since that is how the gateway learns that someone has left their groups."""
-        if not (identity := linking.identity_of(subject)) or identity.user.disabled:
+        identity = linking.identity_of(subject)
+        if not identity or identity.user.disabled or not reach.controls(self.org, identity.user):
             return
         unknown = {
             claim
@@ -203,7 +222,7 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
             or (self._userinfo_error and lookup(self.claims, claim) is None)
         }
         matched = sso_roles.matched_claims(self.sso, self.claims)
-        provider_groups.note_sign_in(actor, identity.user, matched, unknown)
+        provider_groups.note_sign_in(actor, self.org, identity.user, matched, unknown)
 
     def _person_with_a_role(self, actor: Actor, subject: ProviderSubject) -> User:
         """A refusal rolls back the new identity and person, so that a failed sign-in creates no account."""
@@ -213,12 +232,12 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
             except NeedsConfirmation:
                 self._blame_userinfo_if_missing("email_verified")
                 raise
-            if not (user.bindings.exists() or sso_roles.roles_for(self.sso, self.claims)):
+            if not (user.bindings.in_force().exists() or sso_roles.roles_for(self.org, user, self.claims)):
                 self._blame_userinfo_if_missing(*(block.claim for block in self.sso.roles))
                 if user.created_at >= self.began_at:
                     # Their verified address might have opened an account that has a role.
                     self._blame_userinfo_if_missing("email_verified")
-                raise SignInRefused(self._why_no_role(user))
+                raise SignInRefused(self._why_no_role(user, subject))
         return user
 
     def _blame_userinfo_if_missing(self, *claims: str) -> None:
@@ -226,15 +245,17 @@ class Backend(SsoSettingsMixin, OIDCAuthenticationBackend):
         if self._userinfo_error and any(lookup(self.claims, claim) is None for claim in claims):
             raise self._userinfo_error
 
-    def _why_no_role(self, user: User) -> str:
+    def _why_no_role(self, user: User, subject: ProviderSubject) -> str:
         known = f"The identity provider knows you as {user}, but"
         if any(is_withheld(self.claims, block.claim) for block in self.sso.roles):
             return (
                 f"{known} left out your groups, as it does for someone who has very many. "
                 "Ask an admin to give you a role by name, or to provision your groups with SCIM."
             )
-        # An account that is made by hand under their address opens without a gateway admin.
-        address = subject_of(self.claims, self.sso).address
-        has_account = user.created_at < self.began_at
-        name = address if address and not has_account else user.name
-        return f"{known} you have no role on this gateway. Ask your team's admin to add you as {name}."
+        if subject.address:
+            remedy = f"Ask your team's admin to invite {subject.address}."
+        elif user.created_at < self.began_at:
+            remedy = f"Ask your team's admin to add you as {user}."
+        else:
+            remedy = "Ask your team's admin to invite your e-mail address, and open the invitation's link."
+        return f"{known} you have no role on this gateway. {remedy}"

@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from accounts import audit, rights
+from django.utils import timezone
+
+from accounts import audit, held_roles, provider_blocks, rights
 from accounts.actor import Actor
 from accounts.callers import Caller, caller_of
 from accounts.changes import Change, announce
-from accounts.identity import link_requests, linking, reused_names
+from accounts.identity import claims_seen, link_requests, linking, reach, reused_names, stale_tokens
 from accounts.identity.claims import TokenClaims, has_value, is_withheld
 from accounts.identity.refusals import SignInRefused
 from accounts.identity.subjects import ProviderSubject, subject_of
-from accounts.models import Key, Names, Project, RoleBinding, Team, User
-from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX
+from accounts.models import Key, Organisation, Project, RoleBinding, Team, User
+from accounts.models.keys import LIMITS, SYNTHETIC_PREFIX, RoleProblem
+from accounts.models.leavers import Barred
 from accounts.roles import Role
 from accounts.services import provider_groups
 from accounts.services.base import conflict, locked_as, locked_transaction
@@ -27,27 +30,50 @@ class _NoMapMatches(SignInRefused):
     pass
 
 
-def caller_for(settings: Jwt, claims: TokenClaims) -> Caller:
-    """Verify the claims first. It writes once a day, and if the person, team or limits are new."""
-    subject = subject_of(claims, settings)
+def caller_for(settings: Jwt, claims: TokenClaims, org_name: str = "") -> Caller:
+    """Verify the claims first. It writes once a day, and if the person, team or limits are new.
+
+    `org_name` is that of the `org` block in which the settings are, or empty for the top level.
+    """
+    if (org := provider_blocks.org_named(org_name)) and org.disabled:
+        raise SignInRefused(f"{org} is disabled")
+    subject = subject_of(claims, settings, org)
+    try:
+        caller = _caller(settings, claims, subject)
+    except SignInRefused as refusal:
+        claims_seen.note(subject, settings, claims, [], str(refusal))
+        raise
+    blocks = [block for block in held_roles.maps_as_role_blocks(org) if block.team == caller.team]
+    matched = [block for block in blocks if has_value(claims, block.claim, block.value)]
+    claims_seen.note(subject, settings, claims, matched)
+    return caller
+
+
+def _caller(settings: Jwt, claims: TokenClaims, subject: ProviderSubject) -> Caller:
+    org = subject.org
     linked = Key.objects.filter(
         owner__identities__issuer=subject.issuer, owner__identities__subject=subject.id
     )
     key = linked.select_related("team__org", "project", "owner").filter(pk=_key_id(subject)).first()
+    if key and key.owner and not reach.controls(org, key.owner):
+        key = None
     try:
-        if key is None or _has_new_owner(key, subject) or _is_out_of_date(key, settings, claims):
+        if key is None or _has_new_owner(key, subject) or _is_out_of_date(org, key, settings, claims):
             with link_requests.recording():
                 key = _bring_up_to_date(settings, claims, subject)
         else:
+            stale_tokens.check(key, subject.issued_at)
             linking.note_address(_ACTOR, subject)
     except _NoMapMatches:
         if key and key.owner:
-            provider_groups.note_access_token(_ACTOR, key.owner, None, {})
+            provider_groups.note_access_token(_ACTOR, org, key.owner, None, {})
         raise
     if not (caller := caller_of(key)):
         raise SignInRefused(f"{key} of {key.owner} is revoked, or its person, project or team is disabled")
     if key.owner:
-        provider_groups.note_access_token(_ACTOR, key.owner, key.team, _matched(settings, claims, key.team))
+        provider_groups.note_access_token(
+            _ACTOR, org, key.owner, key.team, _matched(org, settings, claims, key.team)
+        )
     return caller
 
 
@@ -68,16 +94,18 @@ def restore_key(actor: Actor, key: Key) -> None:
 
 def _has_new_owner(key: Key, subject: ProviderSubject) -> bool:
     identity = linking.identity_of(subject) if key.owner and key.owner.deactivated_at else None
-    return identity is not None and reused_names.was_recreated(identity, subject.name)
+    return identity is not None and reused_names.was_recreated(identity, subject.org, subject.name)
 
 
 def _key_id(subject: ProviderSubject) -> str:
     return SYNTHETIC_PREFIX + subject.digest
 
 
-def _mapping(settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMapping:
-    withheld = False
-    for mapping in map(Names.load().applied_to, settings.maps):
+def _mapping(org: Organisation | None, settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMapping:
+    withheld, barred = False, Barred.of(user).teams if user else set()
+    for mapping in provider_blocks.in_force(org, settings.maps):
+        if mapping.team in barred:
+            continue
         claim = mapping.claim or settings.groups_claim
         if has_value(claims, claim, mapping.value):
             return mapping
@@ -91,10 +119,12 @@ def _mapping(settings: Jwt, claims: TokenClaims, user: User | None) -> TeamMappi
     raise _NoMapMatches(f"no map block matches {user}, whose claims are {sorted(claims)!s:.500}")
 
 
-def _matched(settings: Jwt, claims: TokenClaims, team: Team) -> dict[str, list[str]]:
+def _matched(
+    org: Organisation | None, settings: Jwt, claims: TokenClaims, team: Team
+) -> dict[str, list[str]]:
     """The values of each claim that match a `map` block of this team."""
     matched: dict[str, list[str]] = {}
-    for mapping in map(Names.load().applied_to, settings.maps):
+    for mapping in provider_blocks.in_force(org, settings.maps):
         claim = mapping.claim or settings.groups_claim
         if mapping.team == team.name and has_value(claims, claim, mapping.value):
             matched.setdefault(claim, []).append(mapping.value)
@@ -111,24 +141,33 @@ def _describe(key: Key) -> dict[str, Any]:
     return where | {limit: getattr(key, limit) for limit in LIMITS}
 
 
-def _is_out_of_date(key: Key, settings: Jwt, claims: TokenClaims) -> bool:
-    mapping = _mapping(settings, claims, key.owner)
-    return _describe(key) != {"team": mapping.team, "project": mapping.project, **_limits(settings, key)}
+def _is_out_of_date(org: Organisation | None, key: Key, settings: Jwt, claims: TokenClaims) -> bool:
+    mapping = _mapping(org, settings, claims, key.owner)
+    wanted = {"team": mapping.team, "project": mapping.project, **_limits(settings, key)}
+    return bool(key.role_problem) or _describe(key) != wanted
 
 
 def _bring_up_to_date(settings: Jwt, claims: TokenClaims, subject: ProviderSubject) -> Key:
     """Creates or updates the person and their key. A refusal rolls both back."""
     with locked_transaction():
+        is_newcomer, began_at = linking.identity_of(subject) is None, timezone.now()
         owner = linking.person_for(_ACTOR, subject)
+        if is_newcomer and owner.created_at >= began_at:
+            stale_tokens.check_newcomer(subject.issued_at)
         key = Key.objects.filter(pk=_key_id(subject)).first()
         if key and key.revoked_at:
             return key
         before = _describe(key) | {"owner": key.owner} if key else None
-        mapping = _mapping(settings, claims, owner)
+        mapping = _mapping(subject.org, settings, claims, owner)
         key = key or Key(id=_key_id(subject), name=NAME)
         key.owner, (key.team, key.project) = owner, _team_and_project(mapping)
         for limit, value in _limits(settings, key).items():
             setattr(key, limit, value)
+        stale_tokens.check(key, subject.issued_at)
+        if key.role_problem:
+            # An offboarding suspended it, and a `map` block has now matched where the person is not barred.
+            key.role_problem = RoleProblem.NONE
+            key.save(update_fields=["role_problem"])
         # Caches are not told: a cached token should keep the team that its own claims map to.
         if (after := _describe(key) | {"owner": owner}) != before:
             key.save()

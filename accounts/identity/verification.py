@@ -88,6 +88,18 @@ def verify_access_token(token: str, keys: Sequence[SigningKey], settings: Jwt) -
     return claims
 
 
+def stated_origin(token: str) -> tuple[object, list[object]]:
+    """A token's issuer and audiences, unverified."""
+    if len(token) > MAX_TOKEN_LENGTH:
+        raise InvalidToken(f"it is longer than {MAX_TOKEN_LENGTH} characters")
+    try:
+        claims = jwt.decode(token, options={"verify_signature": False})
+    except _MALFORMED as error:
+        raise InvalidToken(f"{error!s:.200}") from None
+    audience = claims.get("aud")
+    return claims.get("iss"), audience if isinstance(audience, list) else [audience]
+
+
 def _is_id_token(header: Mapping[str, Any], claims: TokenClaims) -> bool:
     """An ID token is no secret: signing out puts it into a URL."""
     # Keycloak and Cognito give both kinds the same header, and name the kind in a claim.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from django.db import InterfaceError, OperationalError
 from django.http import HttpResponse, HttpResponseRedirect
@@ -15,13 +16,14 @@ from django.urls import reverse
 from django.utils.safestring import mark_safe
 from django.views.decorators.http import require_GET
 
-from accounts import auth_failures
-from accounts.identity import origins, pending_sign_ins, sessions, sso, sso_roles
+from accounts import auth_failures, provider_blocks
+from accounts.identity import pending_sign_ins, sessions, sso, sso_roles
 from accounts.identity.models import Session
 from accounts.identity.pending_sign_ins import PendingSignIn
 from accounts.identity.provider import OUTAGE_CODES, ProviderError, SetupFault
 from accounts.identity.refusals import SignInRefused, counting_failures
 from accounts.identity.verification import InvalidToken
+from accounts.models import Organisation
 from llmflow.core import config
 from llmflow.core.config.secrets import SecretError
 from llmflow.core.http import GatewayRequest
@@ -44,9 +46,15 @@ _SETUP_CODES = (
 )
 
 
-def explains_refusals(view: Callable[[GatewayRequest], HttpResponse]) -> Callable[[Any], HttpResponse]:
+class SignInRequest(GatewayRequest):
+    # Where to begin again at the same provider, once the view knows which that is.
+    retry_url: str | None
+
+
+def explains_refusals(view: Callable[[SignInRequest], HttpResponse]) -> Callable[[Any], HttpResponse]:
     @wraps(view)
-    def explaining(request: GatewayRequest) -> HttpResponse:
+    def explaining(request: SignInRequest) -> HttpResponse:
+        request.retry_url = provider_blocks.sign_in_url(None) if not _has_org_providers() else None
         try:
             return view(request)
         except SignInRefused as error:
@@ -64,34 +72,50 @@ def explains_refusals(view: Callable[[GatewayRequest], HttpResponse]) -> Callabl
 
 @require_GET
 @explains_refusals
-def login(request: GatewayRequest) -> HttpResponse:
+def login(request: SignInRequest) -> HttpResponse:
     """Reach it by a link, since `form-action 'self'` stops a form's redirect to the provider."""
+    next_path = pending_sign_ins.local_path(request.GET.get("next", ""))
+    name = request.GET.get("org", "")
+    if not (name or config.current().sso) and _has_org_providers():
+        if len(config.current().sso_blocks) > 1:
+            return HttpResponseRedirect(f"/console/sign-in?{urlencode({'next': next_path})}")
+        (name,) = config.current().sso_blocks
+    try:
+        org = provider_blocks.org_named(name.replace("\0", " "))
+    except Organisation.DoesNotExist:
+        raise SignInRefused(sso.NOT_FOR_ORG, 404) from None
+    request.retry_url = provider_blocks.sign_in_url(org)
     # The library writes the sign-in to Django's session, so give it a dictionary and copy that to our cookie.
     noted: dict[str, Any] = {}
     request.session = noted  # type: ignore[assignment]
-    response: HttpResponse = sso.AuthorizationRequest().get(request)
+    response: HttpResponse = sso.AuthorizationRequest(org).get(request)
     ((state, details),) = noted["oidc_states"].items()
-    next_path = pending_sign_ins.local_path(request.GET.get("next", ""))
-    pending_sign_ins.add(request, response, PendingSignIn(state=state, next=next_path, **details))
+    sign_in = PendingSignIn(state=state, next=next_path, org_id=org.pk if org else None, **details)
+    pending_sign_ins.add(request, response, sign_in)
     return response
 
 
 @require_GET
 @explains_refusals
-def callback(request: GatewayRequest) -> HttpResponse:
+def callback(request: SignInRequest) -> HttpResponse:
     """Replaces the library's view, in which states never expire and any site can sign a visitor out."""
-    backend = sso.Backend()
-    backend.link_holder = sessions.link_holder(request)
+    if not config.current().sso_blocks:
+        raise SignInRefused(sso.NOT_SET_UP, 404)
+    backend = None
     with counting_failures(request):
         try:
             sign_in = pending_sign_ins.find(request, request.GET.get("state", ""))
-            _check_callback(request, backend.sso.issuer)
+            org = Organisation.objects.get(pk=sign_in.org_id) if sign_in.org_id else None
+            request.retry_url = provider_blocks.sign_in_url(org)
+            backend = sso.Backend(org)
+            backend.link_holder = sessions.link_holder(request)
+            _check_callback(request, backend)
             user = backend.authenticate(request, nonce=sign_in.nonce, code_verifier=sign_in.code_verifier)
             pending_sign_ins.use_up(sign_in)
         except (SignInRefused, InvalidToken) as error:
             if not auth_failures.limit.retry_after(request.client_address):
                 # Only the claims' names are logged, since their values are personal data.
-                claim_names = f"{sorted(backend.claims)!s:.1000}"
+                claim_names = f"{sorted(backend.claims if backend else ())!s:.1000}"
                 extra = {"request_id": request.request_id}
                 logger.warning("refused a login: %s (claims: %s)", error, claim_names, extra=extra)
             if isinstance(error, InvalidToken):
@@ -99,12 +123,19 @@ def callback(request: GatewayRequest) -> HttpResponse:
             raise
     response = HttpResponseRedirect(sign_in.next or reverse("session"))
     claims = sso_roles.matched_claims(backend.sso, backend.claims)
-    sessions.begin(request, response, Session.Method.SSO, user, claims=claims, id_token=backend.id_token)
+    sessions.begin(
+        request, response, Session.Method.SSO, user, org=org, claims=claims, id_token=backend.id_token
+    )
     pending_sign_ins.drop(request, response, sign_in)
     return response
 
 
-def _check_callback(request: GatewayRequest, issuer: str) -> None:
+def _has_org_providers() -> bool:
+    return any(config.current().sso_blocks)
+
+
+def _check_callback(request: GatewayRequest, backend: sso.Backend) -> None:
+    issuer = backend.sso.issuer
     if request.GET.get("iss", issuer) != issuer:
         raise SignInRefused("The answer came from another identity provider.")
     if error := request.GET.get("error"):
@@ -116,8 +147,12 @@ def _check_callback(request: GatewayRequest, issuer: str) -> None:
                 f"The identity provider is in trouble. Try again shortly. It says: {reason:.300}", 503
             )
         raise SignInRefused(f"The identity provider did not sign you in: {reason:.300}")
-    if not request.GET.get("code"):
+    if not (code := request.GET.get("code")):
         raise SignInRefused("The identity provider sent no code.", 400)
+    if len(config.current().sso_blocks) > 1:
+        if backend.org and "iss" not in request.GET:
+            pending_sign_ins.tie_code_to(issuer, code)
+        pending_sign_ins.check_code(issuer, code)
 
 
 def _set_up_wrongly(cause: str) -> SignInRefused:
@@ -125,13 +160,12 @@ def _set_up_wrongly(cause: str) -> SignInRefused:
     return SignInRefused(f"{advice}: {cause}.", 500)
 
 
-def _refused(request: GatewayRequest, refusal: SignInRefused) -> HttpResponse:
-    settings = config.current().sso
+def _refused(request: SignInRequest, refusal: SignInRefused) -> HttpResponse:
     context = {
         "reason": str(refusal),
         "request_id": request.request_id,
-        # The retry uses the callback's host, since a sign-in that began on another lacks its cookie.
-        "retry_url": settings and f"{origins.origin_of(settings.redirect_url)}{reverse('sso-login')}",
+        "retry_url": request.retry_url,
+        "may_switch": refusal.status == 403,
         "style": mark_safe(_STYLE),
     }
     page = _ENGINE.get_template("refused.html").render(Context(context))

@@ -7,15 +7,14 @@ from django_scim.constants import SchemaURI
 
 from accounts.actor import Actor
 from accounts.scim import documents, operations
-from accounts.scim.access import base_url, provider_actor
+from accounts.scim.access import ProviderRequest, base_url, provider_actor
 from accounts.scim.models import Resource, ResourceKind
 from accounts.scim.query import Query
 from accounts.scim.schemas import CORE, ENTERPRISE, Document
 from accounts.scim.services import groups, users
-from llmflow.core.http import GatewayRequest
 
 
-class ScimRequest(GatewayRequest):
+class ScimRequest(ProviderRequest):
     """A request to which `ErrorHandlingView` has added the parsed query parameters."""
 
     query: Query

@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 import orjson
-from django.core.exceptions import RequestDataTooBig, SuspiciousOperation, ValidationError
+from django.core.exceptions import PermissionDenied, RequestDataTooBig, SuspiciousOperation, ValidationError
 from django.db import InterfaceError, OperationalError
 from django.http import HttpResponse
 from django_scim.constants import SCIM_CONTENT_TYPE, SchemaURI
@@ -42,6 +42,8 @@ def response_to(error: Exception, request_id: str) -> HttpResponse:
             return error_response(error.status, error.detail, error.scim_type)
         case ValidationError():
             return _from_service(error)
+        case PermissionDenied():
+            return error_response(403, str(error))
         case NeedsConfirmation():
             return error_response(409, str(error), "uniqueness")
         case RequestDataTooBig():

@@ -14,7 +14,9 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from accounts.actor import Actor
-from accounts.models import Names, RoleBinding, Team
+from accounts.identity import reach
+from accounts.models import Names, Offboarding, RoleBinding, Team
+from accounts.models.leavers import Barred
 from accounts.scim import nesting
 from accounts.scim.access import provider_actor
 from accounts.scim.models import Resource, ResourceKind, chunks, without_case
@@ -35,15 +37,21 @@ class TeamRole(NamedTuple):
     team: Team
 
 
+# The ID of the organisation whose token sent a group, or None, and the group's name -> the roles it gives.
+Rules = dict[tuple[int | None, str], set[TeamRole]]
+
+
 def reconcile_all(config: Config) -> None:
     """Checks everyone's roles, at start-up and on reload. It writes nothing if they are all correct."""
     rules = _rules(config, warn=True)
     wanted = {
         (user, role, team.pk)
-        for name, granted in rules.items()
-        for user in _active_users_in(name)
+        for group, granted in rules.items()
+        for user in _active_users_in(*group)
         for role, team in granted
     }
+    barred = set(Offboarding.objects.in_force().values_list("user__provisioned", "org__teams"))
+    wanted = {(user, role, team) for user, role, team in wanted if (user, team) not in barred}
     bindings = RoleBinding.objects.filter(source=SCIM, user__provisioned__isnull=False)
     held = set(bindings.values_list("user__provisioned", "role", "team"))
     for chunk in chunks({user for user, _, _ in wanted ^ held}):
@@ -80,48 +88,54 @@ def adjust_batch(actor: Actor, config: Config) -> bool:
     return len(due) == BATCH_SIZE
 
 
-def _adjust(actor: Actor, users: list[int], rules: dict[str, set[TeamRole]]) -> None:
+def _adjust(actor: Actor, users: list[int], rules: Rules) -> None:
     groups = nesting.names_of_groups_above(users)
-    people = {
-        user.pk: user.person
-        for user in Resource.objects.filter(pk__in=users).select_related("person")
-        if user.person
-    }
+    resources = Resource.objects.select_related("person", "org").in_bulk(users)
+    people = {pk: user.person for pk, user in resources.items() if user.person}
+    barred = Barred.of_each([person.pk for person in people.values()])
     held = defaultdict(set)
     for binding in RoleBinding.objects.filter(source=SCIM, user__in=people.values()).select_related("team"):
         if binding.team:
             held[binding.user_id].add(TeamRole(binding.role, binding.team))
     for user, person in people.items():
         names = set() if person.disabled else groups[user]
-        wanted = {granted for name in names for granted in rules.get(name.removeprefix("/"), ())}
-        for role, team in wanted - held[person.pk]:
-            roles.grant_role(actor, person, role, team, source=SCIM)
+        org_id = resources[user].org_id
+        given = {granted for name in names for granted in rules.get((org_id, name.removeprefix("/")), ())}
+        wanted = {granted for granted in given if granted.team.name not in barred[person.pk].teams}
+        if (missing := wanted - held[person.pk]) and reach.controls(resources[user].org, person):
+            for role, team in missing:
+                roles.grant_role(actor, person, role, team, source=SCIM)
         # Last, so that exchanging one role for another suspends no key.
         for role, team in held[person.pk] - wanted:
             # A role whose block has left the file says nothing about the person's groups.
-            if any((role, team) in granted for granted in rules.values()):
+            if any((role, team) in granted for (giver, _), granted in rules.items() if giver == org_id):
                 provider_groups.withdraw(person, role, team)
             roles.remove_role(actor, person, role, team, source=SCIM)
 
 
-def _rules(config: Config, *, warn: bool = False) -> dict[str, set[TeamRole]]:
-    """The roles for each group's name. Keycloak writes a group as a path, so a leading slash is dropped."""
-    mappings = list(map(Names.load().applied_to, config.scim.groups.values())) if config.scim else []
+def _rules(config: Config, *, warn: bool = False) -> Rules:
+    """Keycloak writes a group as a path, so a leading slash is dropped."""
+    names = Names.load()
+    mappings = [
+        (names.current("org", org), names.applied_to(mapping))
+        for org, scim in config.scim_blocks.items()
+        for mapping in scim.groups.values()
+    ]
     usable = Team.objects.filter(disabled_at=None, org__disabled_at=None)
-    teams = usable.in_bulk({mapping.team for mapping in mappings}, field_name="name")
-    rules = defaultdict(set)
-    for mapping in mappings:
-        if team := teams.get(mapping.team):
-            rules[without_case(mapping.name).removeprefix("/")].add(TeamRole(mapping.role, team))
+    teams = usable.select_related("org").in_bulk({each.team for _, each in mappings}, field_name="name")
+    rules: Rules = defaultdict(set)
+    for org, mapping in mappings:
+        if (team := teams.get(mapping.team)) and org in ("", team.org.name):
+            group = team.org_id if org else None, without_case(mapping.name).removeprefix("/")
+            rules[group].add(TeamRole(mapping.role, team))
         elif warn:
-            logger.warning(
-                "SCIM group %r gives no role: team %s is missing or disabled", mapping.name, mapping.team
-            )
+            fault = f"not in {org}" if team else "missing or disabled"
+            logger.warning("SCIM group %r gives no role: team %s is %s", mapping.name, mapping.team, fault)
     return rules
 
 
-def _active_users_in(name: str) -> set[int]:
-    named = Resource.objects.filter(kind=ResourceKind.GROUP, folded_name__in=[name, f"/{name}"])
+def _active_users_in(org_id: int | None, name: str) -> set[int]:
+    named = Resource.objects.filter(org=org_id, kind=ResourceKind.GROUP, folded_name__in=[name, f"/{name}"])
     users = Resource.objects.filter(kind=ResourceKind.USER)
     active = users.filter(person__disabled_at=None, person__deactivated_at=None)
     return {

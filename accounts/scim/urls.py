@@ -9,7 +9,7 @@ from llmflow.core import config
 @csrf_exempt
 def enter(request: HttpRequest, rest: str = "") -> HttpResponseBase:
     """Resolves the route on demand, so that a gateway that gets no SCIM request never imports pydantic."""
-    if config.current().scim is None:
+    if not config.current().scim_blocks:
         return error_response(404, "This gateway has no scim block.")
     route = resolve(f"/{rest.strip('/')}", urlconf="accounts.scim.routes")
     return route.func(request, **route.kwargs)

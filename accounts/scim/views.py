@@ -75,7 +75,10 @@ class ResourceView(ScimView):
         return response
 
     def get_object(self) -> Resource:
-        self.resource = resource = super().get_object()
+        own = self.model_cls.objects.filter(org=self.request.org)
+        if not (resource := own.filter(scim_id=self.kwargs["uuid"]).first()):
+            raise NotFoundError(self.kwargs["uuid"])
+        self.resource = resource
         if (expected := self.request.headers.get("if-match")) and not _matches_etag(resource, expected):
             raise SCIMException("The resource has changed since that version.", status=412)
         return resource
@@ -90,7 +93,7 @@ class ResourceView(ScimView):
         return _page(request, type(self).parser_getter().search(request.query.filter, request))
 
     def post(self, request: ScimRequest) -> HttpResponse:
-        self.resource = self.model_cls()
+        self.resource = self.model_cls(org=request.org)
         adapter, body = self.scim_adapter(self.resource, request), self.load_body(request.body)
         adapter.validate_dict(body)
         adapter.from_dict(body)
@@ -163,7 +166,7 @@ def _matches_etag(resource: Resource, header: str) -> bool:
 
 def _page(request: ScimRequest, found: QuerySet[Resource]) -> HttpResponse:
     start, count = request.query.start, request.query.count
-    page, members = [], 0
+    found, page, members = found.filter(org=request.org), [], 0
     for resource in found.order_by("pk")[start - 1 : start - 1 + count]:
         page.append(ADAPTERS[resource.kind](resource, request).to_dict())
         if (members := members + len(page[-1].get("members", ()))) >= MAX_MEMBERS_PER_PAGE:

@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from accounts import audit, rights
+from accounts import audit, provider_blocks, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Organisation, RoleBinding, Team, User
@@ -25,6 +25,12 @@ def grant_role(
         if user.disabled_at:
             raise ValidationError({"user": f"{user} is disabled."})
         people.check_names_are_proven("user", [user])
+        if scope is None and (home := user.home_org) and provider_blocks.has_provider(home):
+            raise conflict(
+                "user",
+                f"The identity provider of {home} can sign in as {user}, so it would gain this role too. "
+                "Give roles on the whole gateway to a separate account.",
+            )
         binding, created = user.bindings.get_or_create(role=role, source=source, **_columns(scope))
         if created:
             after = {"role": role, "source": source}

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
@@ -12,10 +12,11 @@ from django.http import HttpResponse
 from accounts.identity.sessions import SAFE_METHODS
 from accounts.scim import errors as scim_errors
 from llmflow.admin_work import parties
-from llmflow.admin_work.queue import Busy, Party, Work, WorkQueue
+from llmflow.admin_work.queue import WAIT_SECONDS, Busy, Party, Work, WorkQueue
 from llmflow.core.db.readers import Reader, ReaderLeft
 from llmflow.core.http import error_response
 from llmflow.core.request_ids import new_request_id
+from llmflow.core.stepping_aside import step_aside
 from llmflow.middleware import MONITORING_PATHS, SCIM_PREFIX
 from proxy.http import refusal_pace, whole_body
 from proxy.http.request import Message, Receive, Scope, Send
@@ -91,6 +92,7 @@ class _Exchange:
             waiting.result()
             # Until it answers: a change that is being made must not be reported as refused.
             self._allotment.give_way = None
+            step_aside.set(partial(self._stepping_aside, asyncio.get_running_loop()))
             async with ThreadSensitiveContext():
                 try:
                     await sync_to_async(self._reader.attach)()
@@ -103,6 +105,18 @@ class _Exchange:
         finally:
             waiting.cancel()
             self._disconnect.cancel()
+
+    @contextlib.contextmanager
+    def _stepping_aside(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """Runs on the view's thread. The request keeps that, and gives up its place and its connection."""
+        connections.close_all()
+        loop.call_soon_threadsafe(self._work.step_aside)
+        try:
+            yield
+        finally:
+            # It is first in its party's line. The bound is for a loop that has stopped meanwhile.
+            with contextlib.suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(self._work.come_back(), loop).result(WAIT_SECONDS)
 
     async def _receive_for_django(self) -> Message:
         if self._unread:

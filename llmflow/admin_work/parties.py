@@ -24,7 +24,7 @@ from llmflow.core.addresses import IPAddress, client_address, proxy_headers
 from llmflow.core.config.secrets import SecretError, read_secret
 from proxy.http.request import Scope
 
-OPERATOR, SCIM_PROVIDER = Party("operator"), Party("identity provider")
+OPERATOR = Party("operator")
 CREDENTIALS_PER_LOOKUP = 500
 
 
@@ -96,8 +96,7 @@ def _find(wanted: set[Credential]) -> dict[Credential, Party]:
     with contextlib.suppress(Error):
         found.update(_stored({credential.digest for credential in wanted}))
     if any(not credential.is_cookie for credential in wanted - found.keys()):
-        with contextlib.suppress(SecretError):
-            found.update(_configured())
+        found.update(_configured())
     return found
 
 
@@ -112,10 +111,11 @@ def _stored(digests: Collection[str]) -> Iterator[tuple[Credential, Party]]:
 
 def _configured() -> Iterator[tuple[Credential, Party]]:
     active = config.current()
-    files = {OPERATOR: active.master_key_file, SCIM_PROVIDER: active.scim.token_file if active.scim else None}
-    for party, file in files.items():
-        if file:
-            yield Credential(credentials.digest(read_secret(file, active))), party
+    files = {Party(f"identity provider {org}"): scim.token_file for org, scim in active.scim_blocks.items()}
+    for party, file in {**files, OPERATOR: active.master_key_file}.items():
+        with contextlib.suppress(SecretError):
+            if file:
+                yield Credential(credentials.digest(read_secret(file, active))), party
 
 
 def _person(user_id: int | None) -> Party:

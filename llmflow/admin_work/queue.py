@@ -25,7 +25,7 @@ class Busy(Exception):
 
 
 class Party(NamedTuple):
-    """Whose work a request is: a person, the operator, the SCIM provider, or the strangers of one network."""
+    """Whose work a request is: a person, the operator, a SCIM provider, or the strangers of one network."""
 
     name: str
     is_stranger: bool = False
@@ -119,6 +119,17 @@ class Work:
             self._running.clear()
             self.count("running", -1)
             self._queue.start_next()
+
+    def step_aside(self) -> None:
+        """While it waits for another server, which bounds such waits itself. Call `come_back` afterwards."""
+        self.count("begun", -1)
+        self.has_begun = False
+        self.pause()
+
+    async def come_back(self) -> None:
+        self.count("begun", 1)
+        self.has_begun = True
+        await self.wait_to_run()
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):

@@ -1,7 +1,6 @@
 """Access that was withdrawn after a backup was taken, which restoring it must not give back."""
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 from accounts.actor import Actor
@@ -38,7 +37,7 @@ ENDINGS: list[tuple[Any, str, Callable[[Actor, Any], object]]] = [
 GRANTS: list[tuple[Any, list[str], list[str]]] = [
     (Session, ["secret_hash"], ["claims"]),
     (LoginLink, ["secret_hash"], []),
-    (ProviderGroups, ["user_id", "source", "team_id"], ["claims"]),
+    (ProviderGroups, ["user_id", "source", "team_id", "org_id"], ["claims"]),
     (Membership, ["group_id", "member_id"], []),
     (RotationSchedule, ["key_id"], ["every", "grace_period", "target", "due_at", "seed"]),
 ]
@@ -109,11 +108,11 @@ def _existing(table: Any, columns: list[str]) -> list[str]:
 
 def _keep_only(table: Any, identity: list[str], rows: list[Row]) -> None:
     """Deletes the table's rows that are not among these, and gives the others their values."""
-    identity_of = itemgetter(*identity)
-    kept = {identity_of(row): row for row in rows}
+    # A column that the replaced database did not have yet would have been null there.
+    kept = {tuple(map(row.get, identity)): row for row in rows}
     for restored in list(table.objects.values()):
         same = table.objects.filter(**{column: restored[column] for column in identity})
-        if not (row := kept.get(identity_of(restored))):
+        if not (row := kept.get(tuple(map(restored.get, identity)))):
             same.delete()
         elif restored | row != restored:
             same.update(**row)

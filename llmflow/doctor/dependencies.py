@@ -13,6 +13,7 @@ from accounts.identity.verification import signing_keys
 from accounts.models import Team
 from llmflow.core import mail, secret_key
 from llmflow.core.config import Config, vault
+from llmflow.core.config.schema.identity import Jwt, Sso
 from llmflow.core.config.secret_checks import secret_problems
 from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.core.data_dir import OWN_NAMES, SECRET_KEY
@@ -120,17 +121,19 @@ def check_mail(config: Config) -> Iterator[Finding]:
 
 
 def check_identity(config: Config) -> Iterator[Finding]:
-    if config.jwt:
-        yield _try_provider("jwt", config.jwt.issuer, config.jwt.jwks_url)
-    if config.sso:
-        yield _try_provider("sso", config.sso.issuer, config.sso.jwks_url)
+    for org, blocks in config.providers.items():
+        for kind, block in {"jwt": blocks.jwt, "sso": blocks.sso}.items():
+            if block:
+                yield _try_provider(f"{kind} of {org}" if org else kind, block)
+    if config.sso_blocks:
         yield Finding(Verdict.UNCHECKED, "sso", "the client's secret and redirect URL; sign in to try them")
 
 
-def _try_provider(subject: str, issuer: str, keys_url: str | None) -> Finding:
+def _try_provider(subject: str, block: Jwt | Sso) -> Finding:
+    issuer, keys_url = block.issuer, block.jwks_url
     try:
         # Signing in needs discovery, wherever the keys are.
-        if subject == "sso" or not keys_url:
+        if isinstance(block, Sso) or not keys_url:
             discovered = provider.discover(issuer)
             keys_url = keys_url or discovered.jwks_uri
         keys = signing_keys(provider.call("GET", keys_url))

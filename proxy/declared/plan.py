@@ -153,8 +153,8 @@ class Plan:
         if kind != "model" and self._stored.has_usage(kind, name):
             lost.append("usage")
         names = self._stored.names.every(kind, name)
-        identity = filter(None, (self._config.sso, self._config.jwt, self._config.scim))
-        if any(getattr(block, kind, None) in names for section in identity for block in section.walk()):
+        mappings = (each for blocks in self._config.providers.values() for each in blocks.provider_sections())
+        if any(getattr(block, kind, None) in names for block in mappings):
             lost.append("mapped groups")
         return lost
 

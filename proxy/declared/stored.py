@@ -10,9 +10,11 @@ from typing import Any
 from django.db import connection
 from django.db.models import Count, QuerySet
 
-from accounts.models import AuditEntry, Key, Organisation, Project, RoleBinding, Team
+from accounts.models import AuditEntry, Key, Organisation, Project, RoleBinding, Team, User
 from accounts.models.names import KINDS, NO_RENAMES, Declaration, Names
+from accounts.scim.models import Resource
 from budgets.models import Budget, Span, TeamRollup
+from llmflow.core.db.migrations import existing_columns
 from proxy.declared.values import Values
 
 # Who the audit log says made the changes that the file asked for.
@@ -54,6 +56,9 @@ class Stored:
                 found["projects"] = self._rows(Project, team__name=name).exists()
                 found["list of models"] = self._model_lists.get(name)
                 found["member limits"] = account.values_list("member_limits", flat=True).first()
+            elif "home_org_id" in existing_columns(User._meta.db_table):
+                found["people"] = self._rows(User, home_org__name=name).exists()
+                found["SCIM groups"] = self._rows(Resource, org__name=name, person=None).exists()
             found["budgets"] = self._rows(Budget, **{tied: name}).exists()
             found["allowlist"] = account.values_list("allowlist", flat=True).first()
             found["roles"] = self._rows(RoleBinding, **{tied: name}).exists()

@@ -69,6 +69,7 @@ ROWS = [
     Row("PUT users/member/identities", PROXY, {"issuer": "https://login.example", "subject": "s-1"}),
     Row("DELETE users/member/identities", PROXY),
     Row("GET link-requests", PROXY | {"proxy_viewer"}),
+    Row("GET sign-ins", PROXY | {"proxy_viewer", "org_admin", "other_org_admin"}),
     Row("POST link-requests/link-1/confirm", PROXY),
     Row("POST link-requests/link-1/reject", PROXY),
     Row("GET users/colleague/known-keys", INSIDERS - {"member"}),

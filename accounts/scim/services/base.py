@@ -15,7 +15,8 @@ def save_resource(resource: Resource, kind: str, document: Document, name_attrib
     name = (fold if kind == ResourceKind.USER else without_case)(document.get(name_attribute, ""))
     if not name.strip() or len(name) > MAX_NAME_LENGTH:
         raise ValidationError({name_attribute: f"Use 1 to {MAX_NAME_LENGTH} characters."})
-    if name != resource.folded_name and Resource.objects.filter(kind=kind, folded_name=name).exists():
+    namesakes = Resource.objects.filter(org=resource.org_id, kind=kind, folded_name=name)
+    if name != resource.folded_name and namesakes.exists():
         raise conflict(name_attribute, f"Another {kind.lower()} has this name.")
     resource.kind, resource.folded_name, resource.document = kind, name, document
     resource.version += 1

@@ -33,17 +33,22 @@ class Member(NamedTuple):
 def save_group(actor: Actor, group: Resource, document: Document, changes: Sequence[MemberChange]) -> None:
     if group.pk is None:
         save_resource(group, ResourceKind.GROUP, document, "displayName")
-        audit.record(actor, "group.created", group, after={"scim_id": group.scim_id})
+        audit.record(actor, "group.created", group, within=group.org, after={"scim_id": group.scim_id})
     elif changed := changed_attributes(group.document, document):
         before = {"name": str(group)}
         save_resource(group, ResourceKind.GROUP, document, "displayName")
         audit.record(
-            actor, "group.changed", group, before=before, after={"name": group, "attributes": changed}
+            actor,
+            "group.changed",
+            group,
+            within=group.org,
+            before=before,
+            after={"name": group, "attributes": changed},
         )
         if "displayName" in changed:
             _mark_all_members(group)
     if all(change.op == "add" for change in changes):
-        _check_known([scim_id for change in changes for scim_id in change.ids])
+        _check_known(group, [scim_id for change in changes for scim_id in change.ids])
     for change in changes:
         _apply(actor, group, change)
     group.refresh_from_db(fields=["version", "modified_at"])
@@ -51,7 +56,7 @@ def save_group(actor: Actor, group: Resource, document: Document, changes: Seque
 
 def delete_group(actor: Actor, group: Resource) -> None:
     _mark_all_members(group)
-    audit.record(actor, "group.deleted", group, before={"scim_id": group.scim_id})
+    audit.record(actor, "group.deleted", group, within=group.org, before={"scim_id": group.scim_id})
     delete_resource(group)
 
 
@@ -61,21 +66,21 @@ def _apply(actor: Actor, group: Resource, change: MemberChange) -> None:
     elif change.op == "add":
         _add(actor, group, change.ids)
     elif change.op == "remove":
-        _remove(actor, group, _already_in(group, _members_by_id(change.ids)))
+        _remove(actor, group, _already_in(group, _members_by_id(group, change.ids)))
     else:
         present = {member.scim_id: member for member in _members(group.members.all())}
         _add(actor, group, [scim_id for scim_id in change.ids if scim_id not in present])
         _remove(actor, group, [present[scim_id] for scim_id in sorted(present.keys() - set(change.ids))])
 
 
-def _check_known(ids: Sequence[str]) -> None:
+def _check_known(group: Resource, ids: Sequence[str]) -> None:
     """Only for a write that takes nobody out. A provider may go on listing someone whom it has deleted."""
-    if unknown := set(ids) - {member.scim_id for member in _members_by_id(ids)}:
+    if unknown := set(ids) - {member.scim_id for member in _members_by_id(group, ids)}:
         raise ValidationError({"members": f"No user or group has the id {min(unknown)}."})
 
 
 def _add(actor: Actor, group: Resource, ids: Sequence[str]) -> None:
-    named = _members_by_id(ids)
+    named = _members_by_id(group, ids)
     present = set(_already_in(group, named))
     joining = [member for member in named if member not in present]
     for chunk in chunks(joining):
@@ -102,7 +107,7 @@ def _record_member_change(actor: Actor, action: str, group: Resource, members: l
         reconcile.mark(Resource.objects.filter(pk__in=chunk))
     reconcile.mark_members(member.pk for member in members if member.kind == ResourceKind.GROUP)
     names = [member.folded_name for member in members[:MAX_AUDITED_NAMES]]
-    audit.record(actor, action, group, after={"count": len(members), "members": names})
+    audit.record(actor, action, group, within=group.org, after={"count": len(members), "members": names})
 
 
 def _mark_all_members(group: Resource) -> None:
@@ -110,8 +115,8 @@ def _mark_all_members(group: Resource) -> None:
     reconcile.mark_members([group.pk])
 
 
-def _members_by_id(ids: Sequence[str]) -> list[Member]:
-    rows = Resource.objects.values_list(*Member._fields)
+def _members_by_id(group: Resource, ids: Sequence[str]) -> list[Member]:
+    rows = Resource.objects.filter(org=group.org_id).values_list(*Member._fields)
     found = {row[1]: Member(*row) for chunk in chunks(ids) for row in rows.filter(scim_id__in=chunk)}
     return [found[scim_id] for scim_id in ids if scim_id in found]
 

@@ -4,18 +4,17 @@ import shlex
 
 from django.http import HttpRequest
 
-from accounts.identity import origins
 from accounts.models import Team
 from llmflow.console.ui.client_settings import CLIENTS, Target
-from llmflow.core import config
+from llmflow.core import config, links
 from llmflow.core.http import own_origin
 from proxy import runtime
 
 
 def base_url(request: HttpRequest) -> str:
     """Where the configuration names no address, the one that this browser reached is the best known."""
-    if config.current().public_url or config.current().sso:
-        return origins.base_url()
+    if config.current().public_url or config.current().sso_blocks:
+        return links.absolute("")
     return own_origin(request)
 
 

@@ -9,9 +9,9 @@ from django.db.models import Count, Q
 from django.http import HttpRequest
 from django.utils import timezone
 
-from accounts import held_roles
+from accounts import held_roles, provider_blocks
 from accounts.actor import Actor
-from accounts.identity import link_requests, sessions
+from accounts.identity import link_requests, reach, sessions
 from accounts.models import Key
 from accounts.services.provider_groups import NOTICE
 from budgets.reports.timeline import Point
@@ -45,11 +45,15 @@ def warnings_for(actor: Actor, gauges: Sequence[BudgetGauge], today: Point) -> l
 
 def offer_to_link(request: HttpRequest) -> list[OverviewWarning]:
     """For someone who came by a one-time link, which is their proof only while its session lasts."""
-    sso = config.current().sso
-    if not (sso and (user := sessions.link_holder(request))) or user.identities.filter(issuer=sso.issuer):
+    if not (config.current().sso_blocks and (user := sessions.link_holder(request))):
+        return []
+    org = user.home_org or provider_blocks.owner_of_address(user.name)
+    if not (provider_blocks.blocks_of(org).sso and reach.may_find(org, user)):
+        org = None
+    if not (sso := provider_blocks.blocks_of(org).sso) or user.identities.filter(issuer=sso.issuer):
         return []
     detail = f"If it knows you as {user}, sign in there now, and you will need no link next time."
-    sign_in = f"/admin/login?next={url('overview')}"
+    sign_in = provider_blocks.sign_in_path(org, url("overview"))
     return [OverviewWarning("warn", "Connect your institution's account", detail, sign_in)]
 
 

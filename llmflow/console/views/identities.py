@@ -5,9 +5,9 @@ from typing import Any
 from django import forms
 from django.http import HttpResponse
 
-from accounts import rights
+from accounts import provider_blocks, rights
 from accounts.actor import Actor
-from accounts.identity import link_requests, linking, proof
+from accounts.identity import link_requests, linking
 from accounts.identity.subjects import MAX_SUBJECT_LENGTH
 from accounts.models import User
 from accounts.services import people
@@ -29,7 +29,8 @@ def identities_of(actor: Actor, user: User) -> dict[str, Any]:
     may_change = rights.may_manage_users(actor)
     return {
         "identities": linked,
-        "may_link": may_change and proof.issuers() - {identity.issuer for identity in linked},
+        "may_link": may_change
+        and provider_blocks.orgs_by_issuer().keys() - {identity.issuer for identity in linked},
         "may_unlink": may_change and linked,
         "may_confirm_name": may_change,
         "link_requests": link_requests.waiting_for(actor).filter(user=user) if may_change else (),
@@ -40,7 +41,7 @@ def identities_of(actor: Actor, user: User) -> dict[str, Any]:
 def link_identity(request: PageRequest, user: User) -> HttpResponse:
     form = bind(request, IdentityForm)
     rights.require(rights.may_manage_users(request.actor), "link users")
-    form.choose_from("issuer", [(issuer, issuer) for issuer in sorted(proof.issuers())])
+    form.choose_from("issuer", [(issuer, issuer) for issuer in sorted(provider_blocks.orgs_by_issuer())])
     if form.is_valid():
         with errors_on(form):
             linking.link(request.actor, user, **form.cleaned_data)

@@ -1,5 +1,6 @@
 """Tries every secret that a configuration names, before anything depends on it."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -35,6 +36,18 @@ def secret_problems(config: Config) -> Iterator[Problem]:
                     _check(section, declared.name, reference, config)
                 except SecretError as error:
                     yield section.source.problem(declared.name, f"{declared.name}: {error}")
+    yield from _shared_scim_tokens(config)
+
+
+def _shared_scim_tokens(config: Config) -> Iterator[Problem]:
+    first: dict[str, Scim] = {}
+    for scim in config.scim_blocks.values():
+        with contextlib.suppress(SecretError):
+            if (other := first.setdefault(read_token(scim.token_file, config), scim)) is not scim:
+                message = f"the scim block on line {other.source.position.line} has the same token"
+                yield scim.source.problem(
+                    "token_file", f"{message}; each needs its own, which says who calls"
+                )
 
 
 def _check(section: Section, name: str, reference: SecretReference, config: Config) -> None:

@@ -4,10 +4,10 @@ from django.core.exceptions import ValidationError
 from django.core.management import CommandError, CommandParser
 
 from accounts.actor import Actor
-from accounts.identity import origins, session_store
+from accounts.identity import session_store
 from accounts.models import User
 from accounts.services import people
-from llmflow.core import config
+from llmflow.core import config, links
 from llmflow.management import base
 
 
@@ -30,4 +30,4 @@ class Command(base.Command):
             secret = session_store.create_login_link(Actor.operator(), user)
         except ValidationError as error:
             raise CommandError(" ".join(error.messages)) from None
-        self.stdout.write(f"{origins.base_url()}/console/link/{secret}")
+        self.stdout.write(links.absolute(f"/console/link/{secret}"))

@@ -17,7 +17,7 @@ from accounts.identity import synthetic_keys
 from accounts.identity.refusals import SignInRefused
 from accounts.models import AdminToken, AuditEntry, Key, ProviderGroups, RoleBinding, User
 from accounts.scim.reconcile import reconcile_all
-from accounts.services import addresses, keys, people, roles, tokens, upkeep
+from accounts.services import keys, people, roles, tokens, upkeep
 from llmflow.core import config
 from tests.accounts.identity.test_sso import Browser, block
 from tests.accounts.scim.provider import Provider, listed, op, scim_block
@@ -53,7 +53,6 @@ def ada(cast, configure, provider):
     configure(block(provider, LAB), jwt_block(provider))
     browser = Browser(provider)
     browser.sign_in(email="ada@north.example", email_verified=True)
-    addresses.prove(OPERATOR, User.objects.get(name="ada"), "ada@north.example", None)
     browser.key = new_key(browser)
     return browser
 
@@ -209,7 +208,6 @@ def test_a_notice_goes_to_an_address_in_any_script_and_a_refusal_holds_up_no_oth
         (browser := Browser(provider)).sign_in(
             sub=name, preferred_username=name, email=f"{name}@north.example", email_verified=True
         )
-        addresses.prove(OPERATOR, User.objects.get(name=name), f"{name}@north.example", None)
         new_key(browser)
     received, port = [], free_port()
 

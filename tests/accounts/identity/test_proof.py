@@ -267,7 +267,7 @@ def test_a_push_finds_whoever_signed_in_first_under_another_name_by_their_subjec
 
 def test_someone_without_a_role_is_told_to_be_added_by_the_address_that_they_can_prove(browser):
     address = verified("ada@north.example")
-    assert "add you as ada@north.example." in reason(browser.sign_in(groups=[], **address))
+    assert "invite ada@north.example." in reason(browser.sign_in(groups=[], **address))
     browser.sign_in(**address)
     assert "add you as ada." in reason(Browser(browser.provider).sign_in(groups=[], **address))
 

@@ -24,7 +24,7 @@ def test_signing_in_never_leads_out_of_the_console(world, client, elsewhere):
 
 
 def test_single_sign_on_is_offered_where_it_is_configured(world, client, configure):
-    link = 'href="/admin/login?next=%2Fconsole%2Fkeys"'
+    link = 'href="/admin/login?next=/console/keys"'
     assert link not in client.get("/console/keys", follow=True).text
     addresses = 'issuer = "https://login.example"\nredirect_url = "https://gateway.example/admin/callback"'
     configure(f'sso {{\nclient_id = "llmflow"\n{addresses}\n}}')
@@ -47,7 +47,7 @@ def test_a_link_survives_a_preview_and_then_works_once(world):
 
 
 def test_a_failure_is_logged_without_the_links_secret(world, client, monkeypatch, caplog):
-    monkeypatch.setattr(session_store, "use_login_link", Mock(side_effect=OperationalError("it is down")))
+    monkeypatch.setattr(session_store, "has_login_link", Mock(side_effect=OperationalError("it is down")))
     assert client.post("/console/link/unspent").status_code == 503
     assert "it is down" in caplog.text and "unspent" not in caplog.text
 
