@@ -29,11 +29,6 @@ class Reclaimer:
         elif dispatch.ticket.streams and self._servers.is_unlimited(dispatch.server):
             self.silent_since[dispatch] = now
 
-    def make_newest(self, dispatch: Dispatch) -> None:
-        if dispatch.borrowed and dispatch not in self._borrowers.stopping:
-            self._borrowers.remove(dispatch)
-            self._borrowers.add(dispatch)
-
     def answer_began(self, dispatch: Dispatch) -> None:
         self.silent_since.pop(dispatch, None)
         if dispatch in self._borrowers.stopping:

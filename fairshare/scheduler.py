@@ -22,7 +22,8 @@ A ticket's life:
     requeue       After a failed attempt or a reclaim: frees its slots and puts it ahead of its person's
                   other requests, with a fresh timeout; new requests cannot push it out. Set
                   `ticket.avoid` first. `finish` and then `submit` does the same in two steps.
-    undo          Takes back a dispatch that was never carried out.
+
+The `note_` methods take what happened on other replicas, and decide nothing. Call `tick` after them.
 
 Servers are known by name and start UP. One on TRIAL runs a single request, marked `Dispatch.trial`,
 and gets another when that one finishes; so report how it went with `set_server_state` before `finish`.
@@ -31,22 +32,23 @@ Organisations and teams that the settings do not name have no share and weigh 1.
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import count
 
 from fairshare import priority
+from fairshare.checkpoint import Checkpoint
 from fairshare.held_slots import HeldSlots
 from fairshare.kept_slots import KeptSlots
 from fairshare.org_queues import OrgQueues
 from fairshare.placement import Choice, Placement
 from fairshare.reclaim import Reclaimer
-from fairshare.servers import MAX_RECLAIMS, Servers, ServerState
+from fairshare.servers import Servers, ServerState
 from fairshare.settings import Settings
 from fairshare.shares import Shares, ShareStatus
 from fairshare.slot_time import SlotSeconds
 from fairshare.snapshot import Snapshot, take_snapshot
 from fairshare.tickets import Decision, Dispatch, Reason, Refusal, Ticket
 from fairshare.turns import Turns
+from fairshare.wait_causes import cause_of_wait
 from fairshare.waiters import Waiters
 
 
@@ -63,19 +65,12 @@ class Scheduler:
         self._placement = Placement(self._queue, self._servers, self._shares, self._kept, self._turns)
         self._reclaimer = Reclaimer(self._placement, self._held_slots)
         self._running: dict[Ticket, Dispatch] = {}
-        self._turns_before: dict[Ticket, list[int]] = {}
+        self._just_queued: list[Ticket] = []
         self._arrivals = count(1)
         self.reconfigure(settings, now)
 
     def submit(self, ticket: Ticket, now: float) -> list[Decision]:
-        if ticket in self._running or ticket in self._waiters.tickets:
-            raise ValueError("this ticket is waiting or running already")
-        ticket.arrival = ticket.arrival or next(self._arrivals)
-        ticket.need = self._servers.need(ticket)
-        # A ticket whose organisation has no reservation can be reclaimed without end, so its timeout
-        # stops being renewed.
-        if ticket.reclaims <= MAX_RECLAIMS:
-            ticket.queued_at = now
+        self._receive(ticket, now)
         if not ticket.need.servers:
             return [Refusal(ticket, Reason.NO_SERVER), *self.tick(now)]
         if not self._waiters.tickets and (choice := self._placement.choice_for(ticket, now)) and choice.fits:
@@ -84,26 +79,44 @@ class Scheduler:
         return self.tick(now)
 
     def answer_began(self, ticket: Ticket, now: float) -> list[Decision]:
-        if dispatch := self._running.get(ticket):
-            self._reclaimer.answer_began(dispatch)
+        self.note_answer(ticket)
         return self.tick(now)
 
     def finish(self, ticket: Ticket, now: float) -> list[Decision]:
-        self._withdraw(ticket, now)
+        self.note_gone(ticket, now)
         return self.tick(now)
 
     def requeue(self, ticket: Ticket, now: float) -> list[Decision]:
-        self._withdraw(ticket, now)
+        self.note_gone(ticket, now)
         return self.submit(ticket, now)
 
-    def undo(self, ticket: Ticket, now: float) -> None:
-        """Puts a dispatched ticket back in its old place. The next call may dispatch it again."""
-        self._turns.restore(ticket, self._turns_before[ticket])
-        self._stop(ticket, now)
-        ticket.attempts -= 1
-        ticket.need = self._servers.need(ticket)
-        self._enqueue(ticket, now)
-        self._set_timer(now)
+    def note_waiting(self, ticket: Ticket, now: float) -> bool:
+        """Says whether it could be queued, which needs one of its servers to be in service."""
+        self._receive(ticket, now)
+        if ticket.need.servers:
+            self._enqueue(ticket, now)
+        return bool(ticket.need.servers)
+
+    def note_running(self, dispatch: Dispatch, now: float) -> None:
+        ticket = dispatch.ticket
+        self._running[ticket] = dispatch
+        server = self._servers.by_name.get(dispatch.server)
+        if dispatch.trial and server and server.state is ServerState.TRIAL:
+            server.trial = ticket
+        self._held_slots.take(dispatch)
+        self._reclaimer.started(dispatch, now)
+        self._queue.reorder(ticket)
+        self._record_slot_time(ticket.org, now)
+
+    def note_answer(self, ticket: Ticket) -> None:
+        if dispatch := self._running.get(ticket):
+            self._reclaimer.answer_began(dispatch)
+
+    def note_gone(self, ticket: Ticket, now: float) -> None:
+        if ticket in self._running:
+            self._stop(ticket, now)
+        elif ticket in self._waiters.tickets:
+            self._dequeue(ticket, now)
 
     def tick(self, now: float) -> list[Decision]:
         decisions: list[Decision] = []
@@ -125,13 +138,6 @@ class Scheduler:
         if self._servers.by_name[server].state is state:
             return []
         return self.reconfigure(self.settings, now, {server: state})
-
-    def set_max_active(self, server: str, max_active: int | None, now: float) -> list[Decision]:
-        """For a limit learnt from the server itself. It lasts until `reconfigure` brings other settings."""
-        if self.settings.servers[server] == max_active:
-            return []
-        servers = {**self.settings.servers, server: max_active}
-        return self.reconfigure(replace(self.settings, servers=servers), now)
 
     def reconfigure(
         self, settings: Settings, now: float, states: Mapping[str, ServerState] | None = None
@@ -166,6 +172,19 @@ class Scheduler:
         """Adds to the decayed usage that ranks borrowers. Any unit will do, if it is always the same."""
         self._shares.charge(org, usage, now)
 
+    def checkpoint(self, now: float) -> Checkpoint:
+        shares = self._shares
+        return Checkpoint(self._turns.latest(), shares.slot_time.averages(now), shares.usage.totals(now))
+
+    def restore(self, checkpoint: Checkpoint, now: float) -> None:
+        """Goes on from another scheduler. Call it before the tickets are noted."""
+        for path in checkpoint.turns:
+            self._turns.take([tuple(path)])
+        self._shares.slot_time.set_averages(checkpoint.averages, now)
+        # What this one has read from the ledger may be newer.
+        for org, usage in checkpoint.usage.items():
+            self.charge(org, max(0, usage - self._shares.usage.of(org, now)), now)
+
     def snapshot(self, now: float) -> Snapshot:
         running, waiters = self._running.values(), self._waiters.tickets
         return take_snapshot(
@@ -180,6 +199,9 @@ class Scheduler:
         while ticket := self._waiters.expired(self.settings, now):
             decisions.append(self._refuse(ticket, Reason.TIMEOUT, now))
         self._dispatch(decisions, now)
+        while self._just_queued:
+            if (ticket := self._just_queued.pop()) in self._waiters.tickets:
+                ticket.waited_for = cause_of_wait(ticket, self._servers, self._held_slots)
         while ticket := self._waiters.excess(self.settings):
             had_kept_slots = ticket in self._kept
             decisions.append(self._refuse(ticket, Reason.SHED, now))
@@ -204,14 +226,16 @@ class Scheduler:
         self._dequeue(ticket, now)
         return Refusal(ticket, reason)
 
-    def _withdraw(self, ticket: Ticket, now: float) -> None:
-        if ticket in self._running:
-            self._stop(ticket, now)
-        elif ticket in self._waiters.tickets:
-            self._dequeue(ticket, now)
+    def _receive(self, ticket: Ticket, now: float) -> None:
+        if ticket in self._running or ticket in self._waiters.tickets:
+            raise ValueError("this ticket is waiting or running already")
+        ticket.arrival = ticket.arrival or next(self._arrivals)
+        ticket.need = self._servers.need(ticket)
+        ticket.start_waiting(now)
 
     def _enqueue(self, ticket: Ticket, now: float) -> None:
         self._waiters.add(ticket)
+        self._just_queued.append(ticket)
         self._queue.add(ticket)
         self._record_slot_time(ticket.org, now)
 
@@ -226,25 +250,15 @@ class Scheduler:
             number = priority.borrowing(self._shares.rank(ticket.org, now), ticket.batch)
         else:
             number = priority.within_share(ticket.batch)
-        if trial := server.state is ServerState.TRIAL:
-            server.trial = ticket
+        trial = server.state is ServerState.TRIAL
         dispatch = Dispatch(ticket, choice.server, ticket.need.slots, number, borrowed, trial)
         ticket.attempts += 1
-        self._run(dispatch, now)
+        self._turns.take(ticket.paths)
+        self.note_running(dispatch, now)
         return dispatch
-
-    def _run(self, dispatch: Dispatch, now: float) -> None:
-        ticket = dispatch.ticket
-        self._running[ticket] = dispatch
-        self._turns_before[ticket] = self._turns.take(ticket)
-        self._held_slots.take(dispatch)
-        self._reclaimer.started(dispatch, now)
-        self._queue.reorder(ticket)
-        self._record_slot_time(ticket.org, now)
 
     def _stop(self, ticket: Ticket, now: float) -> None:
         dispatch = self._running.pop(ticket)
-        del self._turns_before[ticket]
         if (server := self._servers.by_name.get(dispatch.server)) and server.trial is ticket:
             server.trial = None
         self._held_slots.release(dispatch)

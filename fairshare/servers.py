@@ -8,10 +8,7 @@ from fractions import Fraction
 
 from fairshare.held_slots import HeldSlots
 from fairshare.settings import Settings
-from fairshare.tickets import SlotNeed, Ticket
-
-# After this many reclaims, a request stops borrowing, unless its organisation has no reservation.
-MAX_RECLAIMS = 2
+from fairshare.tickets import MAX_RECLAIMS, SlotNeed, Ticket
 
 
 class ServerState(StrEnum):
@@ -78,9 +75,6 @@ class Servers:
         if server.trial is not None:
             return 0
         return server.max_active - self._held[name] if server.max_active else math.inf
-
-    def in_service(self) -> list[str]:
-        return list(self._serving)
 
     def any_free(self) -> bool:
         return any(self.free(name) > 0 for name in self._serving)

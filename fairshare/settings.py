@@ -24,5 +24,8 @@ class Settings:
     reclaim_streams: bool = False
     half_life: float = 168 * 3600.0
 
+    def timeout(self, batch: bool) -> float:
+        return self.batch_queue_timeout if batch else self.queue_timeout
+
     def weight(self, team: str) -> float:
         return self.weights.get(team, 1.0)

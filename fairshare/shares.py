@@ -51,10 +51,6 @@ class Shares:
         self.usage.charge(org, amount, now)
         self._ranks = {}
 
-    def set_usage(self, org: str, amount: float, then: float) -> None:
-        self.usage.set(org, amount, then)
-        self._ranks = {}
-
     def levels(self, now: float) -> dict[str, float]:
         return fairtree.levels(self._shares, self.usage.totals(now))
 

@@ -61,6 +61,13 @@ class SlotTime:
     def average(self, org: str, now: float) -> float:
         return self._advance(org, now).average
 
+    def averages(self, now: float) -> dict[str, float]:
+        return {org: self.average(org, now) for org in self._by_org}
+
+    def set_averages(self, averages: Mapping[str, float], now: float) -> None:
+        for org, average in averages.items():
+            self._advance(org, now).average = average
+
     def average_falls_to(self, org: str, level: float) -> float:
         """When the average reaches `level` if the slots held stay the same; infinite if never or past."""
         figures = self._by_org[org]

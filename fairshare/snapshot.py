@@ -27,6 +27,8 @@ class OrgSnapshot:
     # The held slots that run at a borrower's priority.
     borrowed: int
     waiting: int
+    # The expected tokens of the running requests.
+    tokens: int
     usage: float
     # Fair Tree's level fairshare. It is infinite for an organisation with a share and no usage.
     level: float
@@ -64,7 +66,9 @@ def take_snapshot(
 ) -> Snapshot:
     waiting = Counter(ticket.paths[1] for ticket in waiters)
     borrowed: Counter[TreePath] = Counter()
+    tokens: Counter[str] = Counter()
     for dispatch in running:
+        tokens[dispatch.ticket.org] += dispatch.ticket.tokens
         borrowed[dispatch.ticket.paths[1]] += dispatch.slots if dispatch.borrowed else 0
     teams: defaultdict[str, dict[str, TeamSnapshot]] = defaultdict(dict)
     for path in sorted({*waiting, *borrowed}):
@@ -83,6 +87,7 @@ def take_snapshot(
             held=held_slots.of(org),
             borrowed=held_slots.of(org) - held_slots.within_share[org],
             waiting=sum(team.waiting for team in teams[org].values()),
+            tokens=tokens[org],
             usage=shares.usage.of(org, now),
             level=level,
             rank=shares.rank(org, now),

@@ -9,6 +9,9 @@ from typing import NamedTuple
 # (org, team, person).
 TreePath = tuple[str, ...]
 
+# After this many reclaims, a request stops borrowing, unless its organisation has no reservation.
+MAX_RECLAIMS = 2
+
 
 class SlotNeed(NamedTuple):
     """What a ticket waits for. Of one organisation's tickets with the same need, all can run or none."""
@@ -44,11 +47,19 @@ class Ticket:
     queued_at: float = field(init=False, default=0.0)
     attempts: int = field(init=False, default=0)
     reclaims: int = field(init=False, default=0)
+    # A `WaitCause`, once it has had to wait.
+    waited_for: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
         if self.slots < 1:
             raise ValueError(f"a ticket needs at least one slot, not {self.slots}")
         self.paths = (self.org,), (self.org, self.team), (self.org, self.team, self.person)
+
+    def start_waiting(self, now: float) -> None:
+        # A ticket whose organisation has no reservation can be reclaimed without end, so its timeout
+        # stops being renewed.
+        if self.reclaims <= MAX_RECLAIMS or not self.queued_at:
+            self.queued_at = now
 
 
 @dataclass(eq=False, slots=True)
@@ -76,8 +87,6 @@ class Reason(StrEnum):
     SHED = "shed"
     TIMEOUT = "timeout"
     NO_SERVER = "no_server"
-    # Given by a replica that cannot reach Redis, never by the scheduler.
-    CUT_OFF = "cut_off"
     # Given by a gateway that has been told to stop.
     STOPPING = "stopping"
 

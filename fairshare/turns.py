@@ -1,11 +1,14 @@
 """When each organisation, team and person was last served. A tie goes to whoever was served longest ago."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import islice
 
-from fairshare.tickets import Ticket, TreePath
+from fairshare.tickets import TreePath
 
 # Past this many, the oldest entry is dropped. It then counts as never served, which ranks it the same way.
 REMEMBERED_TURNS = 65_536
+CHECKPOINT_TURNS = 256
 
 
 class Turns:
@@ -18,16 +21,14 @@ class Turns:
         """The number of its latest dispatch, counting from 1; 0 if it has had none."""
         return self._last.get(path, 0)
 
-    def take(self, ticket: Ticket) -> list[int]:
-        """Returns what `restore` needs to take the turn back."""
+    def take(self, paths: Iterable[TreePath]) -> None:
         self._count += 1
-        before = []
-        for path in ticket.paths:
-            before.append(self._last.pop(path, 0))
+        for path in paths:
             self._last[path] = self._count
+            self._last.move_to_end(path)
         while len(self._last) > REMEMBERED_TURNS:
             self._last.popitem(last=False)
-        return before
 
-    def restore(self, ticket: Ticket, before: list[int]) -> None:
-        self._last.update(zip(ticket.paths, before, strict=True))
+    def latest(self) -> list[TreePath]:
+        """In the order in which they were served."""
+        return list(islice(reversed(self._last), CHECKPOINT_TURNS))[::-1]

@@ -22,9 +22,6 @@ class DecayedUsage:
     def charge(self, name: str, amount: float, now: float) -> None:
         self._amounts[name] = (self.of(name, now) + amount, now)
 
-    def set(self, name: str, amount: float, then: float) -> None:
-        self._amounts[name] = (amount, then)
-
     def of(self, name: str, now: float) -> float:
         amount, then = self._amounts.get(name, (0.0, now))
         return amount * decay(max(0.0, now - then), self._half_life)

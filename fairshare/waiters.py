@@ -76,8 +76,7 @@ class Waiters:
         for batch, by_age in self._by_age.items():
             if by_age:
                 _, ticket = by_age.first()
-                timeout = settings.batch_queue_timeout if batch else settings.queue_timeout
-                yield ticket.queued_at + timeout, ticket
+                yield ticket.queued_at + settings.timeout(batch), ticket
 
     def expired(self, settings: Settings, now: float) -> Ticket | None:
         return next((ticket for deadline, ticket in self.deadlines(settings) if deadline <= now), None)

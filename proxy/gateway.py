@@ -60,6 +60,8 @@ class Gateway:
         self.ledger = Ledger(data_dir / "spool", config.store, before_storing=self.counters.settled)
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
         self.cluster = Cluster(self.jobs, clock, on_facts=self._publish_catalogue)
+        if self.redis:
+            self.cluster.on_finding = self._broadcasts.share("server", self.cluster.hear)
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
         self.unrecorded = Unrecorded()
         self._refused_bodies = RefusedBodies(clock)

@@ -37,8 +37,8 @@ class Breaker:
         """Whether it opened for a fault that a health check cannot see."""
         return self.cause in (Cause.FAILING, Cause.STALLED)
 
-    def check_failed(self) -> None:
-        self._failed_checks += 1
+    def check_failed(self, *, is_confirmation: bool = False) -> None:
+        self._failed_checks += self._threshold if is_confirmation else 1
         # It may be restarting, and is then no longer the server that failed.
         self._open_until = 0.0
         self._open_if_down(self._failed_checks)

@@ -8,6 +8,7 @@ from llmflow.core.config import Config
 from llmflow.core.config.schema import Model
 from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.jobs import Job, JobRunner
+from proxy.engines.breaker import Cause
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient, UpstreamClient
 from proxy.engines.servers import Server
@@ -33,6 +34,8 @@ class Cluster:
         """`on_facts` is called when a server turns out to be other than was thought."""
         self.servers: dict[str, Server] = {}
         self._jobs, self._clock, self._on_facts = jobs, clock, on_facts
+        # Tells the other replicas what this one has found. Theirs come back through `hear`.
+        self.on_finding: Callable[[str, Cause | None], None] = lambda base_url, cause: None
         # By pool and model, then by base URL. Waiting requests hold these, so they are changed in place.
         self._upstreams: dict[tuple[str, str], dict[str, UpstreamClient]] = {}
         # Kept after their server has left the catalogue, since a stream may still be running on one.
@@ -51,7 +54,7 @@ class Cluster:
         for url, entry in catalogue.servers.items():
             server, models = self.servers[url], [model for model, _ in entry.uses]
             server.key = next(filter(None, (keys[model.name, url] for model in models)), None)
-            server.on_facts = self._follow_facts
+            server.on_facts, server.on_finding = self._follow_facts, self.on_finding
             server.health.configure({model.served_name: keys[model.name, url] for model in models}, config)
             server.isolates = config.cache_isolation != "none" and not models[0].shared_cache
         for upstreams in self._upstreams.values():
@@ -76,6 +79,10 @@ class Cluster:
                 if context := self.servers[url].facts.context_of(model.served_name):
                     contexts[model.name] = max(context, contexts.get(model.name, 0))
         return contexts
+
+    def hear(self, base_url: str, cause: str | None) -> None:
+        if server := self.servers.get(base_url):
+            server.hear(Cause(cause) if cause else None)
 
     async def learn(self) -> None:
         await asyncio.gather(*(server.learn() for server in self.servers.values()))

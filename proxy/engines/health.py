@@ -38,6 +38,8 @@ class ServerHealth:
         self._unlisted: set[str] = set()
         self._refused: set[str] = set()
         self.is_suspect = False
+        # What another replica has just found. The next check shows whether it is true here too.
+        self.reported: Cause | None = None
         # The attempts that it is running, oldest first: when each was sent, and for which model.
         self.running: dict[str, tuple[float, str]] = {}
         self.output_at = -math.inf
@@ -67,6 +69,12 @@ class ServerHealth:
 
     def had_output_within(self, seconds: float) -> bool:
         return self.clock() - self.output_at <= seconds
+
+    def works_elsewhere(self) -> None:
+        """Only one replica gets the request that proves a server on trial."""
+        if self.breaker.awaits_probe:
+            self.breaker.close()
+            self._on_change()
 
     def request_succeeded(self, *, was_trial: bool) -> None:
         self._failures = self._accusations = self._failed_probes = 0
@@ -124,7 +132,8 @@ class ServerHealth:
         return None if response.status_code == 429 else response.is_success
 
     def check_failed(self) -> None:
-        self.breaker.check_failed()
+        self.breaker.check_failed(is_confirmation=self.reported is not None)
+        self.reported = None
         self._on_change()
 
     async def check_passed(self) -> None:
@@ -136,12 +145,17 @@ class ServerHealth:
                 self._follow_models()
         # A model that is in use, since a probe would make llama.cpp's router load any other.
         _, model = next(iter(self.running.values()), (0, self._suspected_model))
+        reported, self.reported = self.reported, None
         if self.breaker.awaits_probe:
             # A new probe each time, since a server that recovers may never answer the one that it was left.
             if (verdict := await self._probe_briefly(model)) is not Verdict.SILENT:
                 self._judge(verdict, model)
             else:
                 self.start_probe(model)
+        elif reported in (Cause.FAILING, Cause.STALLED):
+            if await self._probe_briefly(model) is not Verdict.WORKING:
+                self.breaker.open(reported, self.clock())
+                self._on_change()
         elif self.breaker.state is State.CLOSED and (
             self._failures >= self._settings.failure_threshold
             or self._silence() >= min(QUIET_SECONDS, self._header_timeout)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fairshare.servers import ServerState
 from llmflow.core.config import Config
 from llmflow.core.jobs import Job
-from proxy.engines.breaker import State
+from proxy.engines.breaker import Cause, State
 from proxy.engines.cache_probes import Cache, probe_cache, probed_endpoints
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
@@ -46,6 +46,7 @@ class Server:
         self._survey: asyncio.Task[None] | None = None
         self.on_facts: Callable[[], None] = lambda: None
         self.on_change: Callable[[Server], None] = lambda server: None
+        self.on_finding: Callable[[str, Cause | None], None] = lambda base_url, cause: None
         self.check_job: Job | None = None
         self.configure(entry, config)
 
@@ -76,6 +77,14 @@ class Server:
     def new_check_job(self) -> Job:
         self.check_job = Job("check-servers", self.check, self._pause_between_checks, at_start=True)
         return self.check_job
+
+    def hear(self, cause: Cause | None) -> None:
+        """Takes another replica's finding: why the server is out of service, or None if a trial proved it."""
+        if cause is None:
+            self.health.works_elsewhere()
+        elif self.breaker.state is State.CLOSED and self.check_job:
+            self.health.reported = cause
+            self.check_job.wake()
 
     async def check(self) -> None:
         if passed := await self.health.passes_check():
@@ -150,5 +159,7 @@ class Server:
             logger.warning("the breaker of %s went from %s to %s%s", self.name, was, breaker.state, cause)
             self._reported = breaker.state
             self.on_change(self)
+            if breaker.state is State.OPEN or was is State.TRIAL:
+                self.on_finding(self.base_url, breaker.cause)
             if was is State.CLOSED and self.check_job:
                 self.check_job.wake()

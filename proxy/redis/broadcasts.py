@@ -1,7 +1,8 @@
-"""Passes changes and failed authentications on to the other replicas, and theirs to this one."""
+"""Shares changes, failed authentications and findings about servers with the other replicas."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -31,6 +32,12 @@ class Broadcasts:
     def close(self) -> None:
         changed.disconnect(self._on_change)
         auth_failures.failed.disconnect(self._on_failure)
+
+    def share(self, topic: str, hear: Callable[..., None]) -> Callable[..., Any]:
+        """Gives a function whose arguments reach `hear` on the other replicas. Call it on the event loop."""
+        replica = self._client.replica
+        self._client.listeners[topic] = lambda event: None if event[0] == replica else hear(*event[1:])
+        return lambda *event: self._client.post("publish", topic, [replica, *event])
 
     def _on_change(self, sender: object, change: Change, **signal: Any) -> None:
         if not isinstance(sender, Broadcasts):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import secrets
@@ -18,6 +19,7 @@ from llmflow.core.config.redis_url import connection_options
 from llmflow.core.config.secrets import SecretError, read_secret
 from proxy.errors import ApiError, redis_unavailable
 from proxy.redis.connection import DEADLINE_SECONDS, OnAnswer, ScriptConnection
+from proxy.redis.sentinel import NoMaster, find_master
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +33,13 @@ FAILURES = (redis.RedisError, OSError, SecretError, ValueError)
 def options_of(config: Config) -> dict[str, Any]:
     assert config.redis
     try:
-        return connection_options(read_secret(config.redis.url_file, config))
+        options = connection_options(read_secret(config.redis.url_file, config))
     except ValueError as error:
         raise SecretError(f"redis.url_file {error}") from None
+    if sentinel := config.redis.sentinel:
+        password = read_secret(sentinel.password_file, config) if sentinel.password_file else None
+        options["host"], options["port"] = find_master(sentinel, password, options)
+    return options
 
 
 def blocking_client(config: Config) -> redis.Redis:
@@ -45,6 +51,17 @@ def blocking_client(config: Config) -> redis.Redis:
     return redis.Redis.from_pool(redis.ConnectionPool(kind, **options))
 
 
+def wait_for_older_replicas(config: Config) -> None:
+    """They would count the same slots apart, and cannot use a database that has been migrated."""
+    with contextlib.suppress(*FAILURES), blocking_client(config) as client:
+        for look in itertools.count():
+            if not client.zcount("llmflow:leases", client.time()[0] * 1000, "+inf"):
+                return
+            if look % 60 == 0:
+                logger.warning("a replica of an earlier version is running; waiting until all have stopped")
+            time.sleep(1)
+
+
 def installation_of(key: str | None = None) -> str:
     """The same on all replicas of one installation, since they share the secret key."""
     return salted_hmac("llmflow.redis", "installation", key, algorithm="sha256").hexdigest()
@@ -52,7 +69,7 @@ def installation_of(key: str | None = None) -> str:
 
 def describe(error: BaseException) -> str:
     """In words of our own, since the client's may quote the URL."""
-    if isinstance(error, SecretError):
+    if isinstance(error, SecretError | NoMaster):
         return str(error)
     if isinstance(error, redis.ResponseError):
         # A server that does not know HELLO or AUTH quotes its arguments, and the password is one.
@@ -72,6 +89,8 @@ def describe(error: BaseException) -> str:
 
 
 class RedisClient:
+    lease_ms = LEASE_MS
+
     def __init__(self, config: Config) -> None:
         self.config = config
         # Replica IDs sort by age.
@@ -84,9 +103,9 @@ class RedisClient:
         # Redis forgets what this replica held when it reconnects, so each of these sends its part again.
         self.on_connect: list[Callable[[], None]] = []
         self.on_renewal: list[Callable[[], None]] = []
-        self.listeners: dict[str, Callable[[Any], None]] = {"closed": lambda event: self.renew()}
+        self.listeners: dict[str, Callable[[Any], None]] = {"renew": lambda event: self.renew()}
         self._connection: ScriptConnection | None = None
-        self._session = self._expires = 0
+        self._session = 0
         self._next_renewal: asyncio.TimerHandle | None = None
         self._failing = False
         self._tried = asyncio.Event()
@@ -132,6 +151,13 @@ class RedisClient:
         self._stop_renewing()
         self.post("renew", LEASE_MS, RENEWAL_MS, on_answer=self._note_renewal)
 
+    def use(self, connection: ScriptConnection) -> None:
+        self._connection = connection
+        self.post("join", RENEWAL_MS, self.installation)
+        self.renew()
+        for send_state in self.on_connect:
+            send_state()
+
     async def _stay_joined(self) -> None:
         while True:
             try:
@@ -152,16 +178,23 @@ class RedisClient:
         connection = ScriptConnection(options, self.replica, self._session, self._on_event)
         try:
             await connection.open()
-            self._connection = connection
-            self.post("join", RENEWAL_MS, self._expires, self.installation)
-            self.renew()
-            for send_state in self.on_connect:
-                send_state()
-            await connection.run()
+            self.use(connection)
+            has_sentinel = self.config.redis and self.config.redis.sentinel
+            await connection.run(*([self._watch_master(options)] if has_sentinel else []))
         finally:
             self._connection, self.is_ready = None, False
             self._stop_renewing()
             await connection.close()
+
+    async def _watch_master(self, options: dict[str, Any]) -> None:
+        """A master that has been replaced may go on answering for many seconds."""
+        latest = options
+        while (latest["host"], latest["port"]) == (options["host"], options["port"]):
+            # Twice in the time for which the new master waits for the replicas.
+            await asyncio.sleep(RENEWAL_MS / 2000)
+            with contextlib.suppress(*FAILURES):
+                latest = await asyncio.to_thread(options_of, self.config)
+        raise NoMaster("Sentinel has chosen another master")
 
     def _on_event(self, topic: str, event: Any) -> None:
         if listener := self.listeners.get(topic):
@@ -170,11 +203,10 @@ class RedisClient:
     def _note_renewal(self, lease: dict[str, Any] | None) -> None:
         if not lease:
             return
-        self._expires, self.is_ready = lease["expires"], not lease["opens_in"]
+        self.is_ready = lease["is_open"]
         self.is_leader = lease["oldest"] == self.replica
         self._stop_renewing()
-        delay = min(lease["opens_in"] or RENEWAL_MS, RENEWAL_MS) / 1000
-        self._next_renewal = asyncio.get_running_loop().call_later(delay, self.renew)
+        self._next_renewal = asyncio.get_running_loop().call_later(lease["again"] / 1000, self.renew)
         if self.is_ready:
             if self._failing:
                 logger.info("Redis is in use again")

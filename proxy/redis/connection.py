@@ -6,7 +6,7 @@ comes after the events that preceded it. What is posted in one turn of the event
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +67,9 @@ class ScriptConnection:
         self._unsent.append(on_answer)
         self._posted.set()
 
-    async def run(self) -> None:
-        """Runs until the connection fails, and raises the cause."""
-        loops = [asyncio.create_task(loop()) for loop in (self._write, self._read, self._watch)]
+    async def run(self, *watches: Coroutine[Any, Any, None]) -> None:
+        """Runs until the connection or one of the watches fails, and raises the cause."""
+        loops = list(map(asyncio.create_task, (self._write(), self._read(), self._watch(), *watches)))
         try:
             await next(asyncio.as_completed(loops))
         finally:

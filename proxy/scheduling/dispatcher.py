@@ -51,12 +51,9 @@ class Dispatcher:
         self.pools.clear()
         for first_name, pool in pools.items():
             servers = [self._cluster.servers[entry.base_url] for entry in catalogue.servers_in(pool.name)]
-            if first_name in queues:
-                queues[first_name].configure(pool, servers, config, names)
-            elif isinstance(self._counters, RedisCounters):
-                queues[first_name] = RedisQueue(pool, servers, config, self._clock, self._counters, names)
-            else:
-                queues[first_name] = PoolQueue(pool, servers, config, self._clock, names)
+            if first_name not in queues:
+                queues[first_name] = self._new_queue(first_name)
+            queues[first_name].configure(pool, servers, config, names)
             self.pools[pool.name] = queues[first_name]
             if usage := self._absent_usage.pop(first_name, None):
                 queues[first_name].restore_usage(usage.totals(self._clock()))
@@ -96,6 +93,11 @@ class Dispatcher:
     def charge(self, pool: str, org: str, usage: float) -> None:
         if queue := self._by_first_name.get(self._names.first("pool", pool)):
             queue.charge(self._names.first("org", org), usage)
+
+    def _new_queue(self, first_name: str) -> PoolQueue:
+        if isinstance(self._counters, RedisCounters):
+            return RedisQueue(first_name, self._clock, self._counters)
+        return PoolQueue(first_name, self._clock)
 
     def _slot_seconds(self) -> Iterator[tuple[str, str, Sequence[float]]]:
         for pool, queue in self.pools.items():

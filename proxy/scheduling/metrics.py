@@ -20,6 +20,7 @@ _ORG_GAUGES: dict[str, tuple[str, Callable[[OrgSnapshot], float]]] = {
     "inflight": ("Slots held", lambda org: org.held),
     "inflight_borrowing": ("Slots held at a borrower's priority", lambda org: org.borrowed),
     "borrowed_fraction": ("The borrowed part of the held slots", lambda org: org.borrowed / (org.held or 1)),
+    "inflight_tokens": ("Expected tokens of the running requests", lambda org: org.tokens),
     "reserved": ("Slots reserved", lambda org: org.reserved),
     "queue_depth": ("Requests waiting", lambda org: org.waiting),
     "fairshare_usage": ("Decayed usage, in GPU-hours", lambda org: org.usage / NANO),
@@ -81,10 +82,12 @@ def _gauge(name: str, description: str, *labels: str) -> GaugeMetricFamily:
 def _pool_gauges(pools: Pools) -> Iterator[Metric]:
     capacity = _gauge("pool_capacity", "Slots, with the servers that are in service", "pool")
     size = _gauge("queue_bytes", "The size of the waiting requests", "pool")
+    schedules = _gauge("schedules_pool", "1 on the replica that runs the pool's scheduler", "pool")
     for queue, snapshot in pools:
+        schedules.add_metric([queue.name], queue.is_scheduling)
         capacity.add_metric([queue.name], snapshot.capacity)
         size.add_metric([queue.name], snapshot.waiting_bytes)
-    yield from (capacity, size)
+    yield from (capacity, size, schedules)
 
 
 def _org_gauges(pools: Pools) -> Iterator[Metric]:
@@ -94,10 +97,6 @@ def _org_gauges(pools: Pools) -> Iterator[Metric]:
         for queue, name, org in orgs:
             gauge.add_metric([queue.name, name], value_of(org))
         yield gauge
-    tokens = _gauge("inflight_tokens", "Expected tokens of the running requests", "pool", "org")
-    for queue, name, _ in orgs:
-        tokens.add_metric([queue.name, name], queue.tokens_in_flight[queue.names.first("org", name)])
-    yield tokens
 
 
 def _server_gauges(pools: Pools) -> Iterator[Metric]:

@@ -7,11 +7,11 @@ for running and waiting requests, for past usage, or between replicas that reloa
 import asyncio
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 from accounts.models.names import NO_RENAMES, Names
 from fairshare.scheduler import Scheduler
+from fairshare.servers import ServerState
 from fairshare.settings import Settings
 from fairshare.slot_time import SlotSeconds
 from fairshare.snapshot import Snapshot
@@ -28,30 +28,25 @@ SHORTEST_DELAY = 0.001
 Listener = Callable[[Decision], None]
 # Gives the hold that a request needs, so that a `RedisQueue` can place it together with the slots.
 WantedHold = Callable[[], Hold | None]
+# What one replica knows of each server: its state and its `max_active`.
+Views = Mapping[str, tuple[ServerState, int | None]]
 
 
 class PoolQueue:
-    scheduler_class = Scheduler
+    """Call `configure` before anything else."""
 
-    def __init__(
-        self,
-        pool: Pool,
-        servers: Collection[Server],
-        config: Config,
-        clock: Callable[[], float],
-        names: Names = NO_RENAMES,
-    ) -> None:
-        self.first_name = names.first("pool", pool.name)
+    def __init__(self, first_name: str, clock: Callable[[], float]) -> None:
+        self.first_name = first_name
         # By address, which is how the scheduler and the other replicas know a server.
         self.servers: dict[str, Server] = {}
-        self.tokens_in_flight: Counter[str] = Counter()
+        self._views: Views = {}
         self.is_stopping = False
         self._clock = clock
-        self._scheduler = self.scheduler_class(settings_of(pool, servers, config, names), clock())
+        self._settings = Settings(capacity=0, shares={}, servers={})
+        self._scheduler = Scheduler(self._settings, clock())
         self._listeners: dict[Ticket, Listener] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self.configure(pool, servers, config, names)
 
     def configure(
         self, pool: Pool, servers: Collection[Server], config: Config, names: Names = NO_RENAMES
@@ -59,8 +54,12 @@ class PoolQueue:
         self.name, self.names = pool.name, names
         self._adopt(settings_of(pool, servers, config, names), servers)
 
+    @property
+    def is_scheduling(self) -> bool:
+        return True
+
     def withdraw(self) -> None:
-        self._adopt(dataclasses.replace(self._scheduler.settings, servers={}), [])
+        self._adopt(self._settings, [])
 
     def stop_admitting(self) -> None:
         """Wakes every waiter, which then leaves the queue. A request that is running pays no heed."""
@@ -74,8 +73,8 @@ class PoolQueue:
         self.servers = {server.base_url: server for server in servers}
         for server in servers:
             server.on_change = self._follow
-        states = {server.base_url: server.state for server in servers}
-        self._carry_out(self._scheduler.reconfigure(settings, self._clock(), states))
+        self._settings, self._views = settings, self._own_views()
+        self._reconfigure()
 
     def submit(self, ticket: Ticket, listener: Listener, wanted_hold: WantedHold) -> None:
         """Queues a ticket, or queues it again. The listener may hear of it before this returns."""
@@ -100,7 +99,7 @@ class PoolQueue:
 
     def snapshot(self) -> Snapshot:
         """Under the current names."""
-        snapshot, current = self._scheduler.snapshot(self._clock()), self.names.current
+        snapshot, current = self._snapshot(), self.names.current
         orgs = {
             current("org", name): dataclasses.replace(
                 org, teams={current("team", team): state for team, state in org.teams.items()}
@@ -122,8 +121,24 @@ class PoolQueue:
         self._timer, self._timer_due = None, math.inf
 
     def _follow(self, server: Server) -> None:
-        self._carry_out(self._scheduler.set_max_active(server.base_url, server.max_active, self._clock()))
-        self._carry_out(self._scheduler.set_server_state(server.base_url, server.state, self._clock()))
+        if self._views[server.base_url] != (server.state, server.max_active):
+            self._views = self._own_views()
+            self._reconfigure()
+
+    def _own_views(self) -> Views:
+        return {url: (server.state, server.max_active) for url, server in self.servers.items()}
+
+    def _reconfigure(self) -> None:
+        self._set_servers(self._views)
+
+    def _set_servers(self, views: Views) -> None:
+        limits = {url: max_active for url, (_, max_active) in views.items()}
+        states = {url: state for url, (state, _) in views.items()}
+        settings = dataclasses.replace(self._settings, servers=limits)
+        self._carry_out(self._scheduler.reconfigure(settings, self._clock(), states))
+
+    def _snapshot(self) -> Snapshot:
+        return self._scheduler.snapshot(self._clock())
 
     def _deliver(self, decision: Decision) -> None:
         self._listeners[decision.ticket](decision)

@@ -11,7 +11,7 @@ from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Tick
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.client import UpstreamClient
 from proxy.engines.servers import Server
-from proxy.errors import ApiError, redis_unavailable, shutting_down, unavailable
+from proxy.errors import ApiError, shutting_down, unavailable
 from proxy.scheduling.metrics import QueueMetrics
 from proxy.scheduling.queue import PoolQueue, WantedHold
 
@@ -67,7 +67,6 @@ class TicketHolder:
         )
         if len(upstreams) > 1:
             self._avoid_doubtful_servers(request.model.served_name)
-        self._tokens_in_flight = 0
         self._decision: Dispatch | Refusal | None = None
         self._decided: asyncio.Future[None] | None = None
         self._interrupt: Callable[[Exception], None] | None = None
@@ -77,7 +76,6 @@ class TicketHolder:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._count_tokens(0)
         self._queue.finish(self._ticket)
 
     def move(self, queue: PoolQueue, upstreams: Mapping[str, UpstreamClient]) -> bool:
@@ -94,7 +92,6 @@ class TicketHolder:
         """Asks for slots, giving up any that it holds. Says whether it has to `wait`."""
         if self._queue.is_stopping:
             raise shutting_down()
-        self._count_tokens(0)
         self._decision, self._is_reclaimed = None, False
         self._queue.submit(self._ticket, self._on_decision, wanted_hold)
         return self._decision is None
@@ -102,6 +99,11 @@ class TicketHolder:
     async def wait(self) -> None:
         self._decided = asyncio.get_running_loop().create_future()
         await self._decided
+
+    @property
+    def waited_for(self) -> str:
+        """A `WaitCause`, or nothing if it has not had to wait. Known once the wait has ended."""
+        return self._ticket.waited_for
 
     async def pause(self, seconds: float) -> None:
         """Keeps its slots meanwhile, or the next waiter would be sent to a server that has just said no.
@@ -125,11 +127,10 @@ class TicketHolder:
             raise _refusal(decision.reason)
         if decision.server not in self._upstreams:  # A reload took it away while this task was waking.
             raise _refusal(Reason.NO_SERVER)
-        self._count_tokens(self._ticket.tokens)
         upstream, server = self._upstreams[decision.server], self._queue.servers[decision.server]
-        return Assignment(
-            upstream, decision.priority, decision.borrowed, server, decision.slots, decision.trial
-        )
+        # A server that works for the other replicas may still be on trial here.
+        trial = decision.trial or server.state is ServerState.TRIAL
+        return Assignment(upstream, decision.priority, decision.borrowed, server, decision.slots, trial)
 
     def begin_attempt(self, interrupt: Callable[[Exception], None]) -> None:
         """From now on, a reclaim calls `interrupt` with `Reclaimed`."""
@@ -171,10 +172,6 @@ class TicketHolder:
         if self._is_reclaimed and self._interrupt:
             self._interrupt(Reclaimed())
 
-    def _count_tokens(self, tokens: int) -> None:
-        self._queue.tokens_in_flight[self._ticket.org] += tokens - self._tokens_in_flight
-        self._tokens_in_flight = tokens
-
 
 def _refusal(reason: Reason) -> ApiError:
     if reason is Reason.SHED:
@@ -182,8 +179,6 @@ def _refusal(reason: Reason) -> ApiError:
             "The queue is full, and you have the most in it for your share. Send fewer requests at once."
         )
         return ApiError(429, "queue_full", message, retry_after=5)
-    if reason is Reason.CUT_OFF:
-        return redis_unavailable()
     if reason is Reason.TIMEOUT:
         return unavailable("queue_timeout", "No slot became free within the time that a request may wait.")
     return unavailable("no_healthy_upstream", "No engine for this model is available.")

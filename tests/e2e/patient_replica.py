@@ -1,6 +1,6 @@
-"""`manage.py`, except that a replica waits far longer for another to take its turn.
+"""`manage.py`, except that the scheduler waits far longer for a replica to take its slot.
 
-After the usual second it passes over the other replica, so a stall on a busy machine would change the order.
+After the usual second it passes over the replica, so a stall on a busy machine would change the order.
 """
 
 import os
@@ -13,7 +13,7 @@ from llmflow.cli import main
 if __name__ == "__main__":
     os.environ.update(DJANGO_SETTINGS_MODULE="llmflow.settings", LLMFLOW_CONFIG=sys.argv[-1])
     django.setup()
-    from proxy.scheduling import redis_queue
+    from proxy.scheduling import pool_lease
 
-    redis_queue.REPLICA_WAIT_SECONDS *= 20
+    pool_lease.PATIENCE_SECONDS *= 20
     main()

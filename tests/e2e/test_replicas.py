@@ -173,6 +173,7 @@ async def test_shares_and_max_active_hold_with_each_organisation_flooding_its_ow
         await eventually(lambda route=route: route.has(inflight=16, queued=104))
         assert await route.metric("llmflow_inflight") == 16
         assert await route.metric("llmflow_queue_depth") == 104
+    assert sum([await route.metric("llmflow_schedules_pool") for route in (cluster.a, cluster.b)]) == 1
     await slots.filled()
     held = []
     for _ in range(16 + 200):
@@ -206,6 +207,21 @@ async def test_owners_on_one_replica_reclaim_from_borrowers_on_the_other(cluster
     assert (cluster.engine.cancelled, slots.started[4:]) == (3, ["owner"] * 3)
     slots.finish_all()
     assert await statuses(requests) == {200: 7}
+
+
+async def test_a_server_that_one_replica_finds_down_is_out_for_both_until_it_works(cluster):
+    async def both_say(state):
+        return [(await route.pool())["servers"][0]["breaker"] for route in (cluster.a, cluster.b)] == [
+            state
+        ] * 2
+
+    add_user(cluster, "user")
+    await cluster.engine.stop()
+    await eventually(lambda: answers_with(cluster.a, "user", 503))
+    await eventually(lambda: both_say("open"))
+    cluster.engine = await FakeEngine().start(cluster.engine_port)
+    await eventually(lambda: both_say("closed"))
+    assert await statuses(send_to_both(cluster, "user", 2)) == {200: 2}
 
 
 async def test_a_change_on_one_replica_or_by_a_command_reaches_the_others_caches(cluster):

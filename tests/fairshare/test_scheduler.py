@@ -187,17 +187,38 @@ def test_a_server_on_trial_gets_one_request():
 def test_a_raised_limit_lets_waiters_in():
     pool = Driver()
     tickets = pool.flood(6, "a")
-    assert pool.call("set_max_active", "gpu", 5) == [tickets[4]]
+    assert pool.call("reconfigure", replace(pool.scheduler.settings, servers={"gpu": 5})) == [tickets[4]]
 
 
-def test_an_undone_dispatch_keeps_its_turn():
-    pool = Driver(servers={"gpu": 1})
-    pool.send("a")
-    second, _ = pool.send("a", person="two"), pool.send("a", person="three")
-    assert pool.turn_over() == [second]
-    pool.call("undo", second)
-    assert pool.snapshot().held == 0
-    assert pool.call("tick") == [second]
+def test_a_new_scheduler_goes_on_from_the_turns_averages_and_usage_of_a_checkpoint():
+    old, new = Driver(servers={"gpu": 1}), Driver(servers={"gpu": 1})
+    served = old.send("a", person="served")
+    old.now = new.now = 60
+    old.finish(served)
+    old.call("charge", "b", 8)
+    new.call("charge", "b", 5)
+    new.call("restore", checkpoint := old.scheduler.checkpoint(60))
+    assert new.scheduler.checkpoint(60) == checkpoint
+    assert (checkpoint.averages["a"], checkpoint.usage) == (pytest.approx(0.632, abs=0.001), {"b": 8})
+    running, _, never_served = new.send("b"), new.send("a", person="served"), new.send("a", person="other")
+    assert new.finish(running) == [never_served]
+
+
+@pytest.mark.parametrize(
+    ("holder", "settings", "cause"),
+    [
+        ({"org": "a"}, {}, "own"),
+        ({"org": "a", "person": "two"}, {}, "team"),
+        ({"org": "a", "team": "other"}, {}, "org"),
+        ({"org": "b"}, {}, "others"),
+        ({"org": "b"}, {"capacity": 8}, "server"),
+        ({"org": "a"}, {"headroom": 1}, "limit"),
+    ],
+)
+def test_a_waiter_notes_what_it_waits_for(holder, settings, cause):
+    pool = Driver(**settings)
+    first, *_ = pool.flood(4, **holder)
+    assert (first.waited_for, pool.send("a").waited_for) == ("", cause)
 
 
 def test_slot_seconds_say_who_was_due_what_and_who_lent():

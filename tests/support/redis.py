@@ -28,9 +28,9 @@ class RedisServer:
         self.hcl = f'redis {{ url_file = "{folder / "url"}" }}'
         self._stack = contextlib.ExitStack()
 
-    def start(self):
+    def start(self, *more):
         """It comes back empty, unless the test has made it SAVE."""
-        options = ["--bind", "127.0.0.1", "--port", self.port, "--requirepass", PASSWORD, "--save", ""]
+        options = [*more, "--bind", "127.0.0.1", "--port", self.port, "--requirepass", PASSWORD, "--save", ""]
         log = self.folder / "redis.log"
         self.process = self._stack.enter_context(running([PROGRAM, *options, "--dir", self.folder], log))
         wait_until(self._answers, self.process, log)
@@ -51,9 +51,11 @@ class RedisServer:
 
     def held(self):
         """Every count of what requests hold or wait for. It is empty when the cluster is idle."""
-        kinds = ("in_flight", "advanced", "held", "admissions", "holds", "tickets", "slots", "demand")
-        names = [name for name in self.client.keys("llmflow:*") if name.split(":")[1] in kinds]
-        return {name: self.client.hgetall(name) for name in names}
+        kinds = ("in_flight", "advanced", "held", "admissions", "holds", "slots")
+        names = [name for name in self.client.keys("llmflow:2:*") if name.split(":")[2] in kinds]
+        tickets = [id for name in self.client.keys("llmflow:2:entries:*") for id in self.client.hkeys(name)]
+        tickets = {id: "a ticket" for id in tickets if not id.endswith("/servers")}
+        return {name.removeprefix("llmflow:2:"): self.client.hgetall(name) for name in names} | tickets
 
     def _answers(self):
         with contextlib.suppress(redis.ConnectionError):
@@ -70,6 +72,47 @@ def running_redis(folder):
         yield server
     finally:
         server.stop()
+
+
+class Sentinel:
+    """Watches a master and its standby, and fails over a second after the master has fallen silent."""
+
+    def __init__(self, master, stack):
+        folder, port = master.folder, free_port()
+        master.client.config_set("repl-diskless-sync-delay", 0, "masterauth", PASSWORD)
+        self.standby = RedisServer(folder / "standby")
+        self.standby.start("--replicaof", "127.0.0.1", master.port, "--masterauth", PASSWORD)
+        stack.callback(self.standby.stop)
+        log = folder / "sentinel.log"
+        wait_until(
+            lambda: master.client.info().get("slave0", {}).get("state") == "online", master.process, log
+        )
+        (folder / "sentinel.conf").write_text(f"""
+            bind 127.0.0.1
+            port {port}
+            requirepass sentinel-{PASSWORD}
+            sentinel monitor Main 127.0.0.1 {master.port} 1
+            sentinel auth-pass Main {PASSWORD}
+            sentinel down-after-milliseconds Main 1000
+        """)
+        process = stack.enter_context(running([PROGRAM, folder / "sentinel.conf", "--sentinel"], log))
+        self.client = stack.enter_context(redis.Redis("127.0.0.1", port, password=f"sentinel-{PASSWORD}"))
+        wait_until(self._knows_the_standby, process, log)
+        (folder / "sentinel-url").write_text(f"redis://:{PASSWORD}@/0")
+        (folder / "sentinel-password").write_text(f"sentinel-{PASSWORD}")
+        # Nothing listens at the first address.
+        self.hcl = f"""redis {{
+            url_file = "{folder / "sentinel-url"}"
+            sentinel {{
+              master        = "Main"
+              addresses     = ["127.0.0.1:{free_port()}", "127.0.0.1:{port}"]
+              password_file = "{folder / "sentinel-password"}"
+            }}
+        }}"""
+
+    def _knows_the_standby(self):
+        with contextlib.suppress(redis.ConnectionError):
+            return any(one["master-link-status"] == "ok" for one in self.client.sentinel_slaves("Main"))
 
 
 @pytest.fixture

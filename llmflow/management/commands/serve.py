@@ -44,6 +44,11 @@ class Command(base.Command):
             audit.check_key()
         if problems := list(secret_problems(active)):
             raise ConfigError(active.path, problems)
+        if active.redis:
+            # A gateway without Redis should not pay for loading its library.
+            from proxy.redis.client import wait_for_older_replicas
+
+            wait_for_older_replicas(active)
         allow_many_sockets()
         listener = self._listen(active.listen)
         claim_data_dir(settings.DATA_DIR)

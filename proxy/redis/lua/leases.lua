@@ -1,6 +1,6 @@
 -- A replica has one lease on all that it holds or waits for. Times are in milliseconds.
 
-local leases, sessions = key('leases'), key('sessions')
+local leases, sessions, schedulers = key('leases'), key('sessions'), key('schedulers')
 
 local function release(holder)
   for _, releaser in ipairs(releasers) do
@@ -17,7 +17,8 @@ end
 -- Grants nothing for a while, so that the replicas can send again what they hold.
 local function close(period)
   redis.call('SET', key('opens_at'), now + period)
-  publish('closed', true)
+  redis.call('DEL', schedulers)
+  publish('renew', true)
 end
 
 -- `term` is the length of a lease, and `period` the time between two renewals.
@@ -36,19 +37,27 @@ function steps.renew(term, period)
   for _, holder in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
     oldest = holder < oldest and holder or oldest
   end
-  return { expires = now + term, opens_in = opens_in(), oldest = oldest }
+  -- Renewing as the first lease ends frees a dead replica's slots without delay.
+  local first_end = redis.call('ZRANGE', leases, 0, 0, 'WITHSCORES')[2] - now
+  local again = math.min(period, first_end, opens_in() > 0 and opens_in() or period)
+  return { is_open = opens_in() == 0, again = again, oldest = oldest }
 end
 
 -- The steps that follow in the same call say what the replica holds now.
-function steps.join(period, expires, installation)
+function steps.join(period, installation)
+  if redis.call('ZCOUNT', 'llmflow:leases', now, '+inf') > 0 then
+    error({ err = 'OLDER a replica of an earlier version is running; this one waits until all have stopped' })
+  end
   -- Two installations would count each other's slots and spend, and could choose one leader between them.
   local owner = redis.call('GET', key('installation'))
   if owner and owner ~= installation and redis.call('ZCOUNT', leases, now, '+inf') > 0 then
     error({ err = 'TAKEN a gateway with another secret key uses this database; give each its own number' })
   end
   redis.call('SET', key('installation'), installation)
-  -- If the stored lease ends before the one that the replica was given, Redis has lost data since.
-  if expires > now and (tonumber(redis.call('ZSCORE', leases, replica)) or 0) < expires then
+  -- After a restart or a failover, the last writes may be missing.
+  local server = redis.call('INFO', 'server'):match('run_id:(%x+)') or ''
+  if redis.call('GET', key('server')) ~= server then
+    redis.call('SET', key('server'), server)
     close(period)
   end
   release(replica)

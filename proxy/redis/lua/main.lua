@@ -12,14 +12,22 @@ for place = 4, #ARGV do
   results[place - 3] = result == nil or result
 end
 
--- The caller gets the events with its answer, which is why each replica has a channel of its own:
--- Valkey 9.1 garbles a long message that a script publishes to the connection that called it.
-local encoded = cjson.encode(events)
-if #events > 0 then
-  for _, channel in ipairs(redis.call('PUBSUB', 'CHANNELS', channels .. '*')) do
-    if channel ~= channels .. replica then
-      redis.call('PUBLISH', channel, encoded)
-    end
+-- By channel. A broadcast also reaches the replicas that an emptied Redis no longer knows.
+local own = channels .. replica
+local mail = { [own] = {} }
+for _, sent in ipairs(events) do
+  local pattern = channels .. sent[1]
+  for _, channel in ipairs(sent[1] == '*' and redis.call('PUBSUB', 'CHANNELS', pattern) or { pattern }) do
+    mail[channel] = mail[channel] or {}
+    table.insert(mail[channel], { sent[2], sent[3] })
   end
 end
-return '[' .. encoded .. ',' .. cjson.encode(results) .. ']'
+
+-- The caller gets its events with its answer:
+-- Valkey 9.1 garbles a long message that a script publishes to the connection that called it.
+for channel, its_events in pairs(mail) do
+  if channel ~= own then
+    redis.call('PUBLISH', channel, cjson.encode(its_events))
+  end
+end
+return cjson.encode({ mail[own], results })

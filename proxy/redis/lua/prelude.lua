@@ -8,12 +8,14 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 -- The operations that a replica can call, by name. One that grants anything answers false while the state
 -- is being rebuilt.
 local steps = {}
--- Functions that each free one kind of thing that a replica holds: admissions, holds or tickets.
+-- Functions that each free one kind of thing that a replica holds: admissions, holds or entries.
 local releasers = {}
+-- In order, each as { recipient, topic, event }. The recipient '*' is every replica.
 local events = {}
 
+-- The number is the version of what is stored and sent. Replicas of two versions do not work together.
 local function key(...)
-  return 'llmflow:' .. table.concat({ ... }, ':')
+  return 'llmflow:2:' .. table.concat({ ... }, ':')
 end
 
 -- Keeps no zeros, so that an idle cluster leaves no counts behind.
@@ -40,8 +42,12 @@ local function opens_in()
   return math.max(0, (tonumber(redis.call('GET', key('opens_at'))) or 0) - now)
 end
 
+local function send(recipient, topic, event)
+  events[#events + 1] = { recipient, topic, event }
+end
+
 local function publish(topic, event)
-  events[#events + 1] = { topic, event }
+  send('*', topic, event)
 end
 
 steps.publish = publish

@@ -8,6 +8,8 @@ local hash, counter, set = scratch .. ':hash', scratch .. ':counter', scratch ..
 redis.call('SET', counter, 0, 'EXAT', now + 60)
 redis.call('INCRBY', counter, 1)
 redis.call('EXPIREAT', counter, 1)
+redis.call('DEL', counter)
+redis.call('INFO', 'server')
 
 redis.call('HSET', hash, 'field', 0)
 redis.call('PEXPIRE', hash, 60000)
@@ -29,6 +31,6 @@ redis.call('ZREM', set, 'member')
 redis.call('PUBSUB', 'CHANNELS', channels .. '*')
 redis.call('PUBLISH', channels .. ARGV[2] .. ':unheard', '[]')
 
-local owner = redis.call('GET', 'llmflow:installation')
-local replicas = redis.call('ZCOUNT', 'llmflow:leases', now * 1000, '+inf')
+local owner = redis.call('GET', 'llmflow:2:installation')
+local replicas = redis.call('ZCOUNT', 'llmflow:2:leases', now * 1000, '+inf')
 return (owner and owner ~= installation and replicas > 0) and 1 or 0

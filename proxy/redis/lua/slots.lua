@@ -1,146 +1,119 @@
--- Slots held, demand (the waiting tickets) and fair-share usage. fairshare/ decides who goes next: this only
--- keeps the counts, refuses what they do not allow, and tells every replica of each change.
--- proxy/scheduling/mirror.py describes a ticket.
+-- Carries messages between the replicas and each pool's scheduler, and never chooses. It keeps the entries
+-- for the next scheduler, and counts the slots on each server. proxy/scheduling/messages.py has the forms.
 
-local function announce(pool, kind, event)
-  publish('pool:' .. pool, { kind, event })
+local function scheduler_of(pool)
+  return redis.call('HGET', schedulers, pool)
 end
 
-local function count_ticket(ticket, sign)
-  if ticket.server then
-    local slots = key('slots', ticket.pool)
-    add(slots, 'server:' .. ticket.server, sign * ticket.slots)
-    add(slots, 'org:' .. ticket.org, sign * ticket.slots)
-    if not ticket.borrowed then
-      add(slots, 'within:' .. ticket.org, sign * ticket.slots)
-    end
+local function tell_scheduler(pool, ...)
+  local scheduler = scheduler_of(pool)
+  if scheduler then
+    send(scheduler, 'scheduler:' .. pool, { ... })
+  end
+end
+
+steps.tell_scheduler = tell_scheduler
+
+local function count_slots(entry, sign)
+  if entry and entry.slots_given then
+    add(key('slots', entry.pool), entry.slots_given.server, sign * entry.slots_given.slots)
+  end
+end
+
+local function put_entry(holder, entry)
+  local before = pop(key('entries', holder), entry.id)
+  entry.replica, entry.at = holder, before and before.at or now
+  redis.call('HSET', key('entries', holder), entry.id, cjson.encode(entry))
+  count_slots(before, -1)
+  count_slots(entry, 1)
+  tell_scheduler(entry.pool, 'entry', entry)
+end
+
+local function end_entry(holder, id)
+  local entry = pop(key('entries', holder), id)
+  if entry then
+    count_slots(entry, -1)
+    tell_scheduler(entry.pool, 'end', { id = id, replica = holder })
+  end
+end
+
+function steps.put_entry(entry)
+  put_entry(replica, entry)
+end
+
+function steps.end_entry(id)
+  end_entry(replica, id)
+end
+
+-- Gives a waiting ticket its slots, and places its hold. Without room, the scheduler hears that it still waits.
+local function give(holder, id, slots, hold)
+  local entry = cjson.decode(redis.call('HGET', key('entries', holder), id) or 'false')
+  if not entry or entry.slots_given then
+    return
+  end
+  local limit = slots.max_active == cjson.null and math.huge or slots.max_active
+  if opens_in() > 0 or count(key('slots', entry.pool), slots.server) + slots.slots > limit then
+    return tell_scheduler(entry.pool, 'entry', entry)
+  end
+  -- The hold belongs to the ticket's replica, though the scheduler may be the caller.
+  local caller, held = replica, false
+  replica, hold = holder, hold or entry.hold
+  held = hold ~= cjson.null and steps.hold(unpack(hold)).placed
+  replica, entry.slots_given, entry.hold = caller, slots, nil
+  put_entry(holder, entry)
+  send(holder, 'replica:' .. entry.pool, { 'dispatch', id, slots, held })
+end
+
+function steps.take(id, slots, hold)
+  give(replica, id, slots, hold)
+end
+
+-- The word of a deposed scheduler goes no further.
+function steps.decide(pool, recipient, kind, id, ...)
+  if scheduler_of(pool) ~= replica then
+    return
+  elseif kind == 'dispatch' then
+    give(recipient, id, ...)
   else
-    local demand = cjson.encode({ ticket.org, ticket.slots, ticket.reserved })
-    for _, server in ipairs(ticket.servers) do
-      add(key('demand', ticket.pool, server), demand, sign)
+    send(recipient, 'replica:' .. pool, { kind, id, ... })
+  end
+end
+
+local function resign(holder, pool)
+  if scheduler_of(pool) == holder then
+    redis.call('HDEL', schedulers, pool)
+    publish('renew', true)
+  end
+end
+
+function steps.resign(pool)
+  resign(replica, pool)
+end
+
+-- Says whether the caller has the pool's lease. A holder loses it once its own has less than `margin` left.
+function steps.claim(pool, margin)
+  local holder = scheduler_of(pool)
+  if holder ~= replica then
+    if opens_in() > 0 or holder and (tonumber(redis.call('ZSCORE', leases, holder)) or 0) - margin > now then
+      return false
     end
-  end
-end
-
-local function release_ticket(holder, id)
-  local ticket = pop(key('tickets', holder), id)
-  if ticket then
-    count_ticket(ticket, -1)
-  end
-  return ticket
-end
-
-local function end_ticket(holder, id)
-  local ticket = release_ticket(holder, id)
-  if ticket then
-    announce(ticket.pool, 'gone', id)
-  end
-end
-
--- Whether another organisation has a waiting ticket that fits both the free slots and its own reservation.
-local function owner_waits(ticket, free)
-  for _, demand in ipairs(redis.call('HKEYS', key('demand', ticket.pool, ticket.server))) do
-    local org, slots, reserved = unpack(cjson.decode(demand))
-    if org ~= ticket.org and slots <= free then
-      if count(key('slots', ticket.pool), 'org:' .. org) + slots <= reserved then
-        return true
+    redis.call('HSET', schedulers, pool, replica)
+    local entries = {}
+    for _, other in ipairs(redis.call('HKEYS', sessions)) do
+      for _, stored in ipairs(redis.call('HVALS', key('entries', other))) do
+        local entry = cjson.decode(stored)
+        entries[#entries + 1] = entry.pool == pool and entry or nil
       end
     end
+    tell_scheduler(pool, 'lease', entries)
   end
-  return false
-end
-
-local function allows(ticket, max_active, within_share, borrowing, in_service)
-  local slots = key('slots', ticket.pool)
-  local free = max_active == cjson.null and math.huge or max_active - count(slots, 'server:' .. ticket.server)
-  if ticket.slots > free then
-    return false
-  elseif not ticket.borrowed then
-    -- If the organisation's borrowed slots already fill its reservation, the ticket keeps an owner's priority,
-    -- but lets other waiting owners go first.
-    local is_owed = count(slots, 'org:' .. ticket.org) < within_share
-    local fits = count(slots, 'within:' .. ticket.org) + ticket.slots <= within_share
-    return fits and (is_owed or not owner_waits(ticket, free))
-  end
-  local in_use = 0
-  for _, server in ipairs(in_service) do
-    in_use = in_use + count(slots, 'server:' .. server)
-  end
-  return (in_use == 0 or in_use + ticket.slots <= borrowing) and not owner_waits(ticket, free)
-end
-
-function steps.put_ticket(ticket)
-  release_ticket(replica, ticket.id)
-  ticket.replica, ticket.at = replica, now
-  redis.call('HSET', key('tickets', replica), ticket.id, cjson.encode(ticket))
-  count_ticket(ticket, 1)
-  announce(ticket.pool, 'ticket', ticket)
-end
-
-function steps.take(ticket, limits, hold)
-  if opens_in() > 0 then
-    return false
-  elseif not allows(ticket, unpack(limits)) then
-    return { granted = false }
-  end
-  steps.put_ticket(ticket)
-  return { granted = true, held = hold ~= cjson.null and steps.hold(unpack(hold)).placed }
-end
-
-function steps.answer_began(id)
-  local ticket = pop(key('tickets', replica), id)
-  if ticket then
-    ticket.answered = true
-    redis.call('HSET', key('tickets', replica), id, cjson.encode(ticket))
-    announce(ticket.pool, 'answer', id)
-  end
-end
-
-function steps.end_ticket(id)
-  end_ticket(replica, id)
-end
-
-local function usage_of(pool, org, half_life)
-  local stored = redis.call('HGET', key('usage', pool), org)
-  if stored then
-    local _, amount, at = unpack(cjson.decode(stored))
-    return amount * 0.5 ^ (math.max(0, now - at) / 1000 / half_life)
-  end
-end
-
-local function set_usage(pool, org, amount)
-  redis.call('HSET', key('usage', pool), org, cjson.encode({ org, amount, now }))
-  announce(pool, 'usage', { org, amount, now })
-end
-
-function steps.charge(pool, org, amount, half_life)
-  set_usage(pool, org, (usage_of(pool, org, half_life) or 0) + amount)
-end
-
--- Returns a pool's tickets and usage. The replica's `known_usage` is stored only
--- where Redis has none, or may have lost some.
-function steps.read_pool(pool, known_usage, half_life)
-  for org, amount in pairs(known_usage) do
-    local stored = usage_of(pool, org, half_life)
-    if not stored or (opens_in() > 0 and amount > stored) then
-      set_usage(pool, org, amount)
-    end
-  end
-  local tickets, usage = {}, {}
-  for _, holder in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
-    for _, stored in ipairs(redis.call('HVALS', key('tickets', holder))) do
-      local ticket = cjson.decode(stored)
-      tickets[#tickets + 1] = ticket.pool == pool and ticket or nil
-    end
-  end
-  for place, stored in ipairs(redis.call('HVALS', key('usage', pool))) do
-    usage[place] = cjson.decode(stored)
-  end
-  return { now = now, tickets = tickets, usage = usage }
 end
 
 releasers[#releasers + 1] = function(holder)
-  for _, id in ipairs(redis.call('HKEYS', key('tickets', holder))) do
-    end_ticket(holder, id)
+  for _, pool in ipairs(redis.call('HKEYS', schedulers)) do
+    resign(holder, pool)
+  end
+  for _, id in ipairs(redis.call('HKEYS', key('entries', holder))) do
+    end_entry(holder, id)
   end
 end

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from proxy.engines import health, servers
+from proxy.engines.breaker import Cause
 from proxy.scheduling.tickets import TicketHolder
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool
@@ -343,3 +344,29 @@ async def test_a_server_that_lacks_one_of_its_models_goes_on_serving_the_other(s
         ["smollm2"],
         ["adapter"],
     ]
+
+
+@pytest.mark.parametrize("cause", [Cause.FAILING, Cause.STALLED, Cause.DOWN])
+@pytest.mark.parametrize("is_true_here", [True, False])
+async def test_what_another_replica_finds_is_checked_at_once(start, engine, cause, is_true_here):
+    gateway, passed_on = await start(engine), []
+    gateway.server.on_finding = lambda *finding: passed_on.append(finding)
+    await gateway.server.check()
+    if is_true_here and cause is Cause.DOWN:
+        await engine.stop()
+    elif is_true_here:
+        behaves(engine, error(500))
+    gateway.gateway.cluster.hear(engine.url, cause.value)
+    await eventually(lambda: gateway.server.health.reported is None)
+    if is_true_here:
+        await eventually(lambda: passed_on == [(engine.url, cause)])
+    else:
+        await gateway.server.check()
+    assert is_healthy(gateway) != is_true_here
+
+
+async def test_a_trial_that_worked_on_another_replica_counts_here(start, engine, clock):
+    gateway = await start(engine)
+    gateway.server.breaker.open(Cause.FAILING, clock())
+    gateway.gateway.cluster.hear(engine.url, None)
+    assert is_healthy(gateway)

@@ -1,12 +1,13 @@
 """Leases and recovery, on a real Redis whose script reads a clock that the test moves."""
 
 import asyncio
+import time
 
 import pytest
 
 from proxy.errors import ApiError
 from proxy.limits.redis_counters import RedisCounters
-from proxy.redis.client import RedisClient
+from proxy.redis.client import RedisClient, wait_for_older_replicas
 from tests.proxy.limits.test_counters import admission, cap, refuser
 from tests.support.clock import eventually
 from tests.support.redis import PASSWORD
@@ -129,3 +130,24 @@ async def test_a_budget_that_gets_a_lost_ones_id_does_not_inherit_its_spend(join
     lost.budget.scope, new.budget.scope = "team:nlp", "team:chem"
     await counters.catch_up([(lost, 7)])
     assert [balance.spent for balance in await counters.balances([lost, new])] == [7, 0]
+
+
+async def test_a_replica_waits_while_one_of_an_earlier_version_runs(redis_server, configure, caplog):
+    redis_server.client.zadd("llmflow:leases", {"an earlier replica": time.time() * 1000 + 600_000})
+    client = RedisClient(config := configure(redis_server.hcl))
+    await client.start()
+    before_migrating = asyncio.create_task(asyncio.to_thread(wait_for_older_replicas, config))
+    await eventually(lambda: caplog.text.count("a replica of an earlier version is running") == 2)
+    assert not (client.is_ready or before_migrating.done())
+    redis_server.client.zadd("llmflow:leases", {"an earlier replica": 0})
+    await before_migrating
+    await eventually(lambda: client.is_ready)
+    await client.close()
+
+
+async def test_a_master_that_no_sentinel_names_is_explained(redis_server, configure, caplog):
+    sentinel = f'sentinel {{\nmaster = "main"\naddresses = ["127.0.0.1:{redis_server.port}"]\n}}'
+    client = RedisClient(configure(f'redis {{\nurl_file = "{redis_server.folder / "url"}"\n{sentinel}\n}}'))
+    await client.start()
+    await client.close()
+    assert 'no Sentinel names a working master "main"' in caplog.text

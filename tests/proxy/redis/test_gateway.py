@@ -1,6 +1,7 @@
 """A whole gateway on a real Redis, in this process."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.proxy.limits.test_estimates import counts, hang_up, says
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import after
+from tests.support.redis import Sentinel
 from tests.support.usage import put_budget
 
 
@@ -23,12 +25,16 @@ def round_trips(redis_server):
     """The steps of each call since this was last asked, by Redis's own log, less the background's."""
     commands = [entry["command"] for entry in reversed(redis_server.client.slowlog_get(10_000))]
     redis_server.client.slowlog_reset()
-    steps = ("admit", "hold", "take", "answer_began", "end_ticket", "charge", "settle", "put_ticket")
+    steps = ("admit", "hold", "put_entry", "decide", "take", "end_entry", "tell_scheduler", "settle")
     calls = [[step for step in steps if f'["{step}"' in str(command)] for command in commands]
+    calls = [
+        [] if '"report"' in str(command) and call == ["decide"] else call
+        for call, command in zip(calls, commands, strict=True)
+    ]
     return [call for call, command in zip(calls, commands, strict=True) if call and "EVALSHA" in str(command)]
 
 
-async def test_a_request_with_limits_and_a_budget_takes_two_round_trips_and_one_to_end(
+async def test_a_request_with_limits_and_a_budget_takes_three_round_trips_and_one_to_end(
     replica, engine, redis_server
 ):
     await put_budget(replica, 1)
@@ -39,11 +45,11 @@ async def test_a_request_with_limits_and_a_budget_takes_two_round_trips_and_one_
     redis_server.client.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 10_000)
     reply = replica.chat(key=key)
     await eventually(lambda: engine.running)
-    assert round_trips(redis_server) == [["admit"], ["take"]]
-    assert "llmflow:held" in redis_server.held()
+    assert round_trips(redis_server) == [["admit"], ["put_entry"], ["decide"]]
+    assert "held" in redis_server.held()
     gate.set()
     assert (await reply).status == 200
-    assert round_trips(redis_server) == [["end_ticket", "charge", "settle"]]
+    assert round_trips(redis_server) == [["end_entry", "tell_scheduler", "settle"]]
     assert redis_server.held() == {}
 
 
@@ -103,7 +109,7 @@ async def test_a_recount_that_ends_as_the_replica_stops_still_corrects_the_share
     await asyncio.wait([stopping], timeout=0.1)
     gate.set()
     await stopping
-    (spent,) = redis_server.client.keys("llmflow:spent*")
+    (spent,) = redis_server.client.keys("llmflow:2:spent*")
     assert int(redis_server.client.get(spent)) == 2 * 1000
 
 
@@ -121,3 +127,26 @@ async def test_a_pool_that_is_removed_and_added_again_keeps_its_usage(
     assert (await gateway.chat()).status == 200
     both = pytest.approx(80_000e-9, rel=0.01)
     await eventually(lambda: gateway.metric("llmflow_fairshare_usage", org="north") == both)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("failover", ["the master dies", "by hand"])
+async def test_waiters_and_held_slots_outlive_a_failover(start_gateway, engine, redis_server, failover):
+    with contextlib.ExitStack() as stack:
+        sentinel = Sentinel(redis_server, stack)
+        gateway = await start_gateway(sentinel.hcl, pool(), model(engine.url, upstream="max_active = 4"))
+        engine.reply = after(gate := asyncio.Event())
+        replies = [gateway.chat() for _ in range(6)]
+        await eventually(lambda: engine.running == 4 and gateway.metric("llmflow_queue_depth") == 2)
+        old_master = sentinel.standby.client.get("llmflow:2:server")
+        if failover == "by hand":
+            sentinel.client.sentinel_failover("Main")
+        else:
+            redis_server.stop()
+        await eventually(lambda: sentinel.standby.client.get("llmflow:2:server") != old_master)
+        await eventually(lambda: not gateway.gateway.problem() and gateway.metric("llmflow_schedules_pool"))
+        assert sentinel.standby.held()["slots:main"] == {engine.url: "4"}
+        gate.set()
+        assert [reply.status for reply in await asyncio.gather(*replies)] == [200] * 6
+        assert engine.most_running == 4
+        await gateway.stop()

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from fairshare.tickets import Dispatch, Reason, Reclaim, Ticket
 from llmflow.core.jobs import JobRunner
+from proxy.engines.breaker import Cause
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, read_engine_keys
 from proxy.limits.redis_counters import RedisCounters
@@ -48,7 +49,26 @@ class Replica:
         return tickets
 
     def go_deaf(self):
-        self.client.listeners["pool:main"] = lambda news: None
+        """As if it were paused. Gives a function that lets it hear what it has missed."""
+        missed, listeners = [], dict(self.client.listeners)
+        for topic in ("replica:main", "scheduler:main"):
+            self.client.listeners[topic] = lambda news, topic=topic: missed.append((topic, news))
+
+        def wake():
+            self.client.listeners |= listeners
+            for topic, news in missed:
+                listeners[topic](news)
+
+        return wake
+
+    def load(self):
+        snapshot = self.queue.snapshot()
+        return snapshot.held, snapshot.waiting
+
+    def find(self, cause):
+        server = self.cluster.servers[SERVER]
+        server.breaker.open(cause, 0)
+        server.health.check_failed()
 
 
 @pytest.fixture
@@ -66,60 +86,135 @@ async def replicas(join, configure):
 
 
 async def caught_up(*replicas):
+    """Until every message has been answered, and every replica has the scheduler's latest report."""
+    for replica in replicas * 3:
+        await replica.client.ask("ping")
+    for replica in replicas:
+        await renew(replica.client)
     for replica in replicas * 2:
         await replica.client.ask("ping")
 
 
-async def test_of_two_replicas_that_decide_at_once_only_as_many_run_as_fit(replicas):
+def scheduling(*replicas):
+    return [replica.queue.is_scheduling for replica in replicas]
+
+
+async def test_one_replica_schedules_for_all_and_each_reports_the_whole_pool(replicas):
     both = await replicas()
-    sent = [(replica, replica.send("south")) for replica in both for _ in range(4)]
+    sent = [(replica, replica.send("south", tokens=10)) for replica in both for _ in range(4)]
     await caught_up(*both)
     heard = [replica.heard[ticket].get_nowait() for replica, ticket in sent if replica.heard[ticket].qsize()]
-    assert [decision.borrowed for decision in heard] == [False, True, True, True]
-    assert [(r.queue.snapshot().held, r.queue.snapshot().waiting) for r in both] == [(4, 4)] * 2
+    assert sorted(decision.borrowed for decision in heard) == [False, True, True, True]
+    assert scheduling(*both) == [True, False]
+    assert [(r.load(), r.queue.snapshot().orgs["south"].tokens) for r in both] == [((4, 4), 40)] * 2
 
 
-@pytest.mark.parametrize("ending", [0, 3], ids=["a within-share slot", "a borrowed slot"])
-async def test_redis_refuses_a_borrower_whose_replica_has_not_heard_of_the_owner(replicas, ending):
-    here, there = await replicas()
-    running = await here.run("south", 4)
-    await caught_up(here, there)
-    here.go_deaf()
-    borrower, owner = here.send("south"), there.send("north")
-    await caught_up(here, there)
-    here.queue.finish(running[ending])
-    assert isinstance(await there.decision(owner), Dispatch)
-    assert here.heard[borrower].empty()
+async def test_a_replica_hears_nothing_of_the_others_requests(replicas):
+    scheduler, busy, idle = await replicas(3)
+    await caught_up(scheduler, busy, idle)
+    heard = []
+    idle.client.listeners |= dict.fromkeys(("replica:main", "scheduler:main"), heard.append)
+    for ticket in await busy.run("south", 4):
+        busy.queue.finish(ticket)
+    await caught_up(scheduler, busy, idle)
+    assert {kind for kind, *_ in heard} == {"report"}
 
 
-async def test_redis_lets_a_wide_borrower_pass_the_overcommit(replicas):
-    (only,) = await replicas(1, "overcommit = 1", max_active=8)
-    await only.run("south", 3)
-    assert (await only.decision(only.send("south", slots=3))).borrowed
+async def test_a_clean_stop_hands_the_pool_over_at_once(replicas, join):
+    leaving, staying = await replicas()
+    await leaving.run("south", 4)
+    waiter = staying.send("south")
+    await caught_up(leaving, staying)
+    await join.clients.pop(0).close()
+    assert isinstance(await staying.decision(waiter), Dispatch)
 
 
-async def test_a_replica_that_does_not_take_its_turn_is_passed_over(replicas, monkeypatch):
-    monkeypatch.setattr("proxy.scheduling.redis_queue.REPLICA_WAIT_SECONDS", 0.05)
+async def test_a_deposed_scheduler_is_not_heard_and_steps_down(replicas, clock, redis_server):
+    paused, other = await replicas()
+    first, *_ = await other.run("south", 4)
+    earlier = other.send("south", person="two")
+    await caught_up(paused, other)
+    wake = paused.go_deaf()
+    paused.client.renew = paused.client._stop_renewing
+    paused.client.renew()
+    other.queue.finish(first)
+    await other.client.ask("ping")
+    owner = other.send("north")
+    clock.advance(3)
+    await renew(other.client)
+    assert isinstance(await other.decision(owner), Dispatch)
+    wake()
+    (waiting,) = (id for id, attempt in other.queue._by_id.items() if attempt.ticket is earlier)
+    await paused.client.ask("decide", "main", other.client.replica, "refusal", waiting, "shed", "")
+    del paused.client.renew
+    await caught_up(paused, other)
+    assert other.heard[earlier].empty()
+    assert (scheduling(paused, other), paused.load()) == ([False, True], (4, 1))
+
+
+async def test_a_replica_that_does_not_take_its_slot_is_passed_over_until_it_speaks(replicas, monkeypatch):
+    monkeypatch.setattr("proxy.scheduling.pool_lease.PATIENCE_SECONDS", 0.05)
     here, stuck = await replicas()
-    first, *_ = await here.run("south", 4)
-    await caught_up(here, stuck)
-    stuck.go_deaf()
-    stuck.send("south", person="two")
+    first, second, third, _ = await here.run("south", 4)
+    owners = [stuck.send("north"), stuck.send("north")]
+    later = [here.send("south"), here.send("south")]
     await caught_up(stuck, here)
-    later = here.send("south")
+    wake = stuck.go_deaf()
     here.queue.finish(first)
-    assert isinstance(await here.decision(later), Dispatch)
+    assert isinstance(await here.decision(later[0]), Dispatch)
+    monkeypatch.setattr("proxy.scheduling.pool_lease.PATIENCE_SECONDS", 1000)
+    here.queue.finish(second)
+    assert isinstance(await here.decision(later[1]), Dispatch)
+    wake()
+    await caught_up(stuck, here)
+    assert (here.load(), [stuck.heard[owner].qsize() for owner in owners]) == ((4, 2), [0, 0])
+    here.queue.finish(third)
+    assert isinstance(await stuck.decision(owners[0]), Dispatch)
 
 
 async def test_a_borrower_that_its_replica_does_not_stop_is_replaced_by_another(replicas, monkeypatch):
-    monkeypatch.setattr("proxy.scheduling.redis_queue.REPLICA_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("proxy.scheduling.pool_lease.PATIENCE_SECONDS", 0.05)
     here, stuck = await replicas(settings='reclaim_after = "10ms"')
     *_, newest_here = await here.run("south", 3)
     await stuck.run("south")
     stuck.go_deaf()
-    await caught_up(stuck, here)
     here.send("north")
     assert await here.decision(newest_here) == Reclaim(newest_here, False)
+
+
+async def test_a_reclaim_that_crosses_the_start_of_the_answer_is_called_off(replicas):
+    here, there = await replicas(settings='reclaim_after = "10ms"')
+    *_, newest_here = await here.run("south", 3)
+    (answering,) = await there.run("south")
+    wake = there.go_deaf()
+    here.send("north")
+    await eventually(lambda: here.queue._scheduler._kept.with_reclaim)
+    await caught_up(here, there)
+    there.queue.answer_began(answering)
+    wake()
+    assert await here.decision(newest_here) == Reclaim(newest_here, False)
+    assert (there.heard[answering].empty(), answering.reclaims) == (True, 0)
+
+
+async def test_a_server_that_only_the_scheduler_cannot_reach_serves_the_others(replicas):
+    scheduler, other = await replicas()
+    await other.run("south", 4)
+    cut_off, waiter = scheduler.send("south"), other.send("south")
+    scheduler.find(Cause.DOWN)
+    assert (await scheduler.decision(cut_off)).reason is Reason.NO_SERVER
+    await caught_up(scheduler, other)
+    assert (other.queue.snapshot().capacity, other.heard[waiter].empty()) == (4, True)
+    other.find(Cause.DOWN)
+    assert (await other.decision(waiter)).reason is Reason.NO_SERVER
+    await caught_up(scheduler, other)
+    assert other.queue.snapshot().capacity == 0
+
+
+async def test_a_pool_that_its_scheduler_no_longer_has_goes_to_a_replica_that_does(replicas):
+    reloaded, other = await replicas()
+    reloaded.queue.withdraw()
+    await other.run("south")
+    assert scheduling(reloaded, other) == [False, True]
 
 
 async def test_a_replica_that_joins_learns_what_runs_waits_and_was_used(replicas):
@@ -129,7 +224,7 @@ async def test_a_replica_that_joins_learns_what_runs_waits_and_was_used(replicas
     first.queue.charge("south", 5000)
     await caught_up(first)
     (second,) = await replicas(1)
-    await caught_up(second)
+    await caught_up(first, second)
     seen = second.queue.snapshot()
     assert (seen.held, seen.orgs["south"].borrowed, seen.waiting, seen.waiting_bytes) == (4, 3, 1, 100)
     assert (seen.orgs["south"].usage, seen.orgs["south"].rank) == (pytest.approx(5000, rel=1e-3), 1)
@@ -141,7 +236,7 @@ async def test_hundreds_of_waiters_can_be_published_in_one_call(replicas, caplog
     for _ in range(500):
         both[0].send("south")
     await caught_up(*both)
-    assert ([replica.queue.snapshot().waiting for replica in both], caplog.text) == ([500, 500], "")
+    assert [replica.load() for replica in both] == [(4, 500)] * 2 and "ERROR" not in caplog.text
 
 
 async def test_slots_waiters_and_usage_outlive_an_emptied_redis(replicas, redis_server, clock):
@@ -150,29 +245,32 @@ async def test_slots_waiters_and_usage_outlive_an_emptied_redis(replicas, redis_
     waiter = there.send("north")
     here.queue.charge("south", 5000)
     await caught_up(here, there)
-    before = redis_server.held()["llmflow:slots:main"]
+    here.client.on_renewal.clear()
+    before = redis_server.held()["slots:main"]
     redis_server.empty()
     for replica in (here, there):
         replica.client.renew()
     await reopen([here.client, there.client], clock)
-    assert redis_server.held()["llmflow:slots:main"] == before
+    await caught_up(here, there)
+    assert redis_server.held()["slots:main"] == before
     assert there.heard[waiter].empty()
     here.queue.finish(first)
     assert isinstance(await there.decision(waiter), Dispatch)
     (third,) = await replicas(1)
-    await caught_up(third)
+    await caught_up(here, there, third)
     assert third.queue.snapshot().orgs["south"].usage == pytest.approx(5000, rel=1e-3)
 
 
-async def test_without_redis_a_new_ticket_is_refused_and_a_queued_one_waits(replicas, redis_server, clock):
-    (only,) = await replicas(1)
+async def test_without_redis_a_waiter_waits_up_to_its_timeout(replicas, redis_server, clock, monkeypatch):
+    monkeypatch.setattr("proxy.scheduling.redis_queue.PATIENCE_SECONDS", 0)
+    (only,) = await replicas(1, 'batch_queue_timeout = "10ms"')
     first, second, *_ = await only.run("south", 4)
     queued = only.send("south")
     redis_server.stop()
     await eventually(lambda: not only.client.is_ready)
     only.queue.finish(first)
     only.queue.finish(second)
-    assert (await only.decision(only.send("north"))).reason is Reason.CUT_OFF
+    assert (await only.decision(only.send("north", batch=True))).reason is Reason.TIMEOUT
     redis_server.start()
     clock.advance(0)
     await reopen([only.client], clock)
@@ -185,8 +283,6 @@ async def test_the_pools_slot_seconds_are_reported_once(replicas, clock):
         await replica.run("north")
     await caught_up(*both)
     clock.advance(2)
-    for replica in both:
-        await renew(replica.client)
     reports = [replica.queue.drain_slot_seconds() for replica in both]
     assert [(report["north"].entitled, report["north"].received) for report in reports if report] == [(4, 4)]
 

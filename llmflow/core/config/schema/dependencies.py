@@ -34,8 +34,20 @@ class Store(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sentinel(Section):
+    master: str = attribute(values.text)
+    addresses: tuple[Address, ...] = attribute(values.list_of(values.address))
+    password_file: SecretReference | None = attribute(secret, None)
+
+    def check(self) -> Iterator[Problem]:
+        if "addresses" in self.source.attributes and self.addresses == ():
+            yield self.source.problem("addresses", "name at least one Sentinel")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Redis(Section):
     url_file: SecretReference = attribute(secret)
+    sentinel: Sentinel | None = optional_block(Sentinel)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,204 @@
+"""A pool's lease. While this replica holds it, every replica's tickets are in this replica's scheduler."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fairshare.scheduler import Scheduler
+from fairshare.servers import ServerState
+from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
+from proxy.scheduling import messages
+from proxy.scheduling.messages import Entry, Slots
+from proxy.scheduling.queue import Views
+
+if TYPE_CHECKING:
+    from proxy.redis.client import RedisClient
+
+logger = logging.getLogger(__name__)
+
+# A scheduler that has not renewed its replica's lease for this long may be deposed.
+TERM_SECONDS = 2.5
+# How long a replica has to take a slot or to stop a borrower.
+PATIENCE_SECONDS = 1.0
+
+_BEST_FIRST = list(ServerState)
+
+
+@dataclass(slots=True)
+class _Known:
+    id: str
+    replica: str
+    ticket: Ticket
+    # What the scheduler counts it as holding, and whether Redis does too.
+    slots: Slots | None = None
+    is_taken: bool = False
+
+
+class PoolLease:
+    def __init__(
+        self,
+        redis: "RedisClient",
+        pool: str,
+        scheduler: Scheduler,
+        clock: Callable[[], float],
+        tick: Callable[[], None],
+        set_servers: Callable[[Views], None],
+    ) -> None:
+        self._redis, self._pool, self._scheduler, self._clock = redis, pool, scheduler, clock
+        self._tick, self._set_servers = tick, set_servers
+        self.is_held = self._has_news = False
+        self._renewed_at = 0.0
+        # The latest scheduler's snapshot and checkpoint. Every replica keeps them, since Redis may not.
+        self.report: str | None = None
+        self._by_id: dict[str, _Known] = {}
+        self._by_ticket: dict[Ticket, _Known] = {}
+        self._views: dict[str, Views] = {}
+        # The tickets whose replica has only just spoken for them, and so is there to run them.
+        self._fresh: set[Ticket] = set()
+        self._passed_over: dict[str, list[_Known]] = {}
+        redis.listeners[f"scheduler:{pool}"] = lambda message: self._hear(*message)
+
+    @property
+    def has_lapsed(self) -> bool:
+        return self._clock() - self._renewed_at > TERM_SECONDS
+
+    def claim(self) -> None:
+        asked_at = self._clock()
+
+        def on_answer(is_held: bool | None) -> None:
+            if not is_held:
+                self.drop()
+            elif self.is_held:
+                self._renewed_at, now = asked_at, self._clock()
+                report = messages.write_report(self._scheduler.snapshot(now), self._scheduler.checkpoint(now))
+                self._redis.post("decide", self._pool, "*", "report", report)
+
+        self._redis.post("claim", self._pool, self._redis.lease_ms - TERM_SECONDS * 1000, on_answer=on_answer)
+
+    def drop(self) -> None:
+        if self.is_held:
+            for known in list(self._by_id.values()):
+                self._forget(known)
+            if self.has_lapsed:  # Another scheduler may have counted the same seconds.
+                self._scheduler.drain_slot_seconds(self._clock())
+            self.is_held, self._views, self._passed_over = False, {}, {}
+
+    def views(self) -> Views:
+        """Each server as the replica that thinks best of it sees it. The others' tickets leave it out."""
+        best: dict[str, tuple[ServerState, int | None]] = {}
+        for views in self._views.values():
+            for url, view in views.items():
+                best[url] = min(best.get(url, view), view, key=_rank)
+        return best
+
+    def send(self, decision: Decision) -> None:
+        known, loop = self._by_ticket[decision.ticket], asyncio.get_running_loop()
+        message: tuple[Any, ...]
+        if isinstance(decision, Dispatch):
+            known.slots = messages.slots_of(decision, self._scheduler.settings.servers[decision.server])
+            # A dispatch is counted at once. An offer is counted when it is taken, so it can go to another.
+            message = "dispatch" if known.ticket in self._fresh else "offer", known.id, known.slots
+            if message[0] == "offer":
+                loop.call_later(PATIENCE_SECONDS, self._pass_over, known, known.slots)
+        elif isinstance(decision, Reclaim):
+            message = "reclaim", known.id, decision.mid_answer
+            loop.call_later(PATIENCE_SECONDS, self._choose_another_victim, known)
+        else:
+            message = "refusal", known.id, decision.reason, known.ticket.waited_for
+            self._forget(known)
+        self._redis.post("decide", self._pool, known.replica, *message)
+
+    def _hear(self, kind: str, news: Any) -> None:
+        if kind == "lease":
+            self._take_over(news)
+        elif not self.is_held:
+            return
+        elif kind == "usage":
+            self._scheduler.charge(news["org"], news["usage"], self._clock())
+        else:
+            for known in self._passed_over.pop(news["replica"], []):
+                self._queue(known)
+            (self._note if kind == "entry" else self._note_end)(news)
+        if not self._has_news:
+            # Once for all that arrives together, so that a ticket which is queued again keeps its place.
+            self._has_news = True
+            asyncio.get_running_loop().call_soon(self._decide)
+
+    def _decide(self) -> None:
+        self._has_news = False
+        self._tick()
+        self._fresh.clear()
+
+    def _take_over(self, entries: list[Entry]) -> None:
+        self.drop()
+        logger.info("this replica now schedules the pool %s", self._pool)
+        self.is_held, self._renewed_at = True, self._clock()
+        if self.report:
+            self._scheduler.restore(messages.read_report(self.report)[1], self._clock())
+        for entry in sorted(entries, key=lambda entry: ("views" not in entry, entry["at"])):
+            self._note(entry)
+        self._fresh.clear()
+
+    def _note(self, entry: Entry) -> None:
+        known, slots = self._by_id.get(entry["id"]), entry.get("slots_given")
+        if "views" in entry:
+            self._views[entry["id"]] = messages.views_of(entry)
+            self._set_servers(self.views())
+        elif not slots:
+            self._queue(self._replace(known, entry))
+        else:
+            if not known or known.slots != slots:
+                known = self._replace(known, entry)
+                self._scheduler.note_running(messages.dispatch_of(known.ticket, slots), self._clock())
+            known.slots, known.is_taken = slots, True
+            if entry.get("answered"):
+                self._scheduler.note_answer(known.ticket)
+
+    def _note_end(self, entry: Entry) -> None:
+        if known := self._by_id.get(entry["id"]):
+            self._forget(known)
+        elif self._views.pop(entry["id"], None):
+            self._set_servers(self.views())
+
+    def _replace(self, former: _Known | None, entry: Entry) -> _Known:
+        known = _Known(entry["id"], entry["replica"], messages.ticket_of(entry))
+        if former:
+            self._forget(former)
+            known.ticket.arrival = former.ticket.arrival
+        else:
+            self._fresh.add(known.ticket)
+        self._by_id[known.id] = self._by_ticket[known.ticket] = known
+        return known
+
+    def _queue(self, known: _Known) -> None:
+        if known.ticket in self._by_ticket and not self._scheduler.note_waiting(known.ticket, self._clock()):
+            self.send(Refusal(known.ticket, Reason.NO_SERVER))
+
+    def _forget(self, known: _Known) -> None:
+        del self._by_id[known.id], self._by_ticket[known.ticket]
+        self._scheduler.note_gone(known.ticket, self._clock())
+
+    def _pass_over(self, late: _Known, offer: Slots) -> None:
+        """If the offer is still open, none of that replica's waiters has a turn until it speaks."""
+        if late.ticket in self._by_ticket and late.slots is offer and not late.is_taken:
+            logger.warning("the pool %s passes over a replica that did not take its slot", self._pool)
+            waiters = [
+                one for one in self._by_id.values() if one.replica == late.replica and not one.is_taken
+            ]
+            for known in waiters:
+                self._scheduler.note_gone(known.ticket, self._clock())
+                known.slots = None
+            self._passed_over[late.replica] = waiters
+            self._tick()
+
+    def _choose_another_victim(self, victim: _Known) -> None:
+        if victim.ticket in self._by_ticket:
+            self._scheduler.note_answer(victim.ticket)
+            self._tick()
+
+
+def _rank(view: tuple[ServerState, int | None]) -> tuple[int, float]:
+    """A replica that has not yet counted a server's slots knows of no limit."""
+    return _BEST_FIRST.index(view[0]), view[1] or float("inf")
