@@ -99,6 +99,9 @@ class Gateway:
         names = await run_query(apply, config, deadline=APPLY_SECONDS)
         if names.renames != self.budgets.names.renames:
             await self.budgets.refresh()
+        if config.billing.time_zone != self.config.billing.time_zone:
+            # It is read once this step is over, and so in the new zone.
+            self.budgets.read_again()
         self._configure(activate(config), *secrets)
         self.cluster.start_health_checks()
 

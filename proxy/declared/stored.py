@@ -72,9 +72,10 @@ class Stored:
         return self._rows(TeamRollup, span=Span.MONTH, **{f"{kind}__in": names}).exists()
 
     def scope_with_budgets_on(self, models: Collection[str]) -> str | None:
-        """A scope that has a budget for more than one of these models."""
-        scopes = self._rows(Budget, model__in=models).values_list("scope", flat=True)
-        return scopes.annotate(budgets=Count("pk")).filter(budgets__gt=1).order_by("scope").first()
+        """A scope that has budgets with one label for more than one of these models."""
+        budgets = self._rows(Budget, model__in=models).values_list("scope", "label")
+        twice = budgets.annotate(budgets=Count("pk")).filter(budgets__gt=1).order_by("scope").first()
+        return twice and twice[0]
 
     def _once_declared(self) -> dict[str, set[str]]:
         """For a database that does not hold the last file's values, as far as its other tables tell."""

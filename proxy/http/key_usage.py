@@ -25,10 +25,12 @@ async def describe(gateway: Gateway, request: AsgiRequest, caller: Caller) -> by
     record.tags = tags_of(caller, request.tags, request.config.tags)
     scopes = scopes_of(record)
     await gateway.budgets.require_current(scopes)
-    now = time.time()
+    gateway.budgets.require_own_tags(record)
+    now, billing = time.time(), gateway.config.billing
     spend = await gateway.budgets.spend_of(scopes[0], now)
     caps = gateway.budgets.caps(scopes, None, now)
     caps = [cap for cap in caps if not cap.budget.model or caller.may_use(cap.budget.model)]
+    balances = await gateway.counters.balances(caps)
     usage = {
         "object": "usage",
         "key": caller.key_id,
@@ -37,20 +39,32 @@ async def describe(gateway: Gateway, request: AsgiRequest, caller: Caller) -> by
         "project": caller.project or None,
         "limits": caller.limits._asdict(),
         "spend": {period: gpu_hours(cost) for period, cost in spend.items()},
-        "budgets": list(map(_entry, caps, await gateway.counters.balances(caps))),
+        "budgets": [_entry(*each, now) for each in zip(caps, balances, strict=True)],
+        "billing": {
+            "currency": billing.currency or None,
+            "per_gpu_hour": billing.per_gpu_hour,
+            "time_zone": billing.time_zone.key,
+        },
     }
     return orjson.dumps(usage, default=as_json_number)
 
 
-def _entry(cap: Cap, balance: Balance) -> dict[str, Any]:
-    budget = cap.budget
-    amounts = {"effective_limit": cap.limit, "spent": balance.spent, "held": balance.held}
+def _entry(cap: Cap, balance: Balance, now: float) -> dict[str, Any]:
+    budget, (start, end) = cap.budget, map(as_text, cap.window)
+    amounts = {
+        "effective_limit": budget.limit_at(now),
+        "spent": balance.spent + cap.adjusted,
+        "held": balance.held,
+    }
     return {
         "kind": budget.kind,
         "name": budget.name,
         "model": budget.model,
+        "label": budget.label,
         "period": budget.period,
+        "starts_at": start if budget.is_grant else None,
+        "ends_at": end if budget.is_grant else None,
         **{name: None if budget.kind in SHARED_KINDS else gpu_hours(cost) for name, cost in amounts.items()},
         "exhausted": balance.spent >= cap.limit,
-        "resets_at": as_text(cap.window.end),
+        "resets_at": None if budget.is_grant else end,
     }

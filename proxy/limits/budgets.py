@@ -1,7 +1,6 @@
 """Keeps the budgets where the inference path can find them without a query."""
 
 import asyncio
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice
@@ -12,6 +11,7 @@ from django.utils import timezone
 from accounts.changes import EVERYTHING, Change, changed
 from accounts.models.names import NO_RENAMES, Names
 from budgets.changes import changes_since, latest_change
+from budgets.defaults import cover_newcomers
 from budgets.ledger import Ledger, Record
 from budgets.ledger.scopes import scopes_of, spellings_of
 from budgets.models import Budget
@@ -19,9 +19,10 @@ from budgets.reports.scope_spend import budgets_after, budgets_on, spend_by_peri
 from llmflow.core.config import Config
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
-from proxy.errors import unavailable
+from proxy.errors import ApiError, unavailable
 from proxy.limits.caps import Cap
 from proxy.limits.counters import Counters
+from proxy.limits.scope_caps import ScopeCaps
 
 # Refresh periods for which the database may be unreadable before the gateway fails closed.
 STALE_PERIODS = 3
@@ -33,32 +34,12 @@ SCOPES_AT_ONCE = 200
 PAGE_SIZE = 1000
 
 
-class _Scope:
-    """One scope's budgets. Their caps stand until a period, a grant or an increase starts or ends."""
-
-    def __init__(self) -> None:
-        self.budgets: list[Budget] = []
-        self._caps: list[Cap] = []
-        self._since = self._until = 0.0
-
-    def at(self, moment: float) -> list[Cap]:
-        if not self._since <= moment < self._until:
-            self._caps = [Cap.of(budget, moment) for budget in self.budgets]
-            expiries = [end.timestamp() for budget in self.budgets if (end := budget.increase_expires_at)]
-            edges = [*(edge for cap in self._caps for edge in cap.window), *expiries]
-            self._since, self._until = (
-                moment,
-                min((edge for edge in edges if edge > moment), default=math.inf),
-            )
-        return self._caps
-
-
 class Budgets:
     def __init__(
         self, config: Config, clock: Callable[[], float], ledger: Ledger, counters: Counters
     ) -> None:
         self._config, self._clock, self._ledger, self._counters = config, clock, ledger, counters
-        self._by_scope: dict[str, _Scope] = {}
+        self._by_scope: dict[str, ScopeCaps] = {}
         self.names = NO_RENAMES
         self.on_rename: Callable[[Names], None] = lambda names: None
         # When the first refresh began that has not succeeded.
@@ -66,6 +47,9 @@ class Budgets:
         # Scopes with a change that has not been read yet, which their requests wait for. None is all scopes.
         self._changed: dict[str | None, asyncio.Event] = {}
         self._reading: dict[str | None, asyncio.Event] = {}
+        # The scopes of people who wait for their copy of a team's default, and whether the last lot got none.
+        self._newcomers: set[str] = set()
+        self._could_not_cover = False
         # Scopes whose spend in the ledger has grown, which the next refresh compares with the counters.
         self._spent_from: set[str] = set()
         # The number of the last audit entry that has been looked at. With None, all budgets are to be read.
@@ -91,9 +75,40 @@ class Budgets:
             cap
             for scope in scopes
             if scope in self._by_scope
-            for cap in self._by_scope[scope].at(now)
-            if model is None or cap.budget.model in ("", model)
+            for cap in self._by_scope[scope].covering(model, now)
         ]
+
+    def charged_for(self, scopes: Sequence[str], record: Record) -> list[Cap]:
+        """The budgets that count its cost: all that cover it, but of grants only those that it names."""
+        model, grants = self.names.current("model", record.model), record.grants or {}
+        return [
+            cap
+            for scope in scopes
+            if scope in self._by_scope
+            for cap in self._by_scope[scope].covering(model, record.finished_at)
+            if not cap.budget.is_grant or grants.get(scope) == cap.budget.label
+        ]
+
+    def codes_of(self, scopes: Sequence[str], caps: Sequence[Cap]) -> dict[str, str]:
+        """The funding codes of the grants among the caps, under these scopes and in their order."""
+        codes = {
+            spelling: cap.budget.label
+            for cap in caps
+            if cap.budget.is_grant
+            for spelling in spellings_of(cap.budget.scope, self.names)
+        }
+        return codes and {scope: codes[scope] for scope in scopes if scope in codes}
+
+    def require_own_tags(self, record: Record) -> None:
+        """Raises a 403 for a tag whose budgets are another organisation's."""
+        for tag in record.tags.split(","):
+            owner = (found := self._by_scope.get(f"tag:{tag}")) and found.budgets[0].org
+            if owner and owner.name != self.names.current("org", record.org):
+                message = f'The tag "{tag}" is another organisation\'s. Take it off the request or the key.'
+                raise ApiError(403, "tag_not_allowed", message)
+
+    def read_again(self) -> None:
+        self._note_change(None)
 
     async def spend_of(self, scope: str, now: float) -> dict[str, int]:
         if self._spend_queries.locked():
@@ -118,13 +133,32 @@ class Budgets:
         """Waits for any change to these scopes' budgets to be read, so that it acts on this request."""
         if self.are_stale or ((self._changed or self._reading) and not await self._await_changes(scopes)):
             raise unavailable("budgets_unavailable", "The gateway cannot read the budgets.")
+        for scope in scopes:
+            if scope.startswith("user:") and self._lacks_a_default(scope):
+                await self._cover(scope)
+
+    def _lacks_a_default(self, scope: str) -> bool:
+        if not (defaults := self._by_scope.get(_defaults_for(scope))):
+            return False
+        return scope not in self._by_scope or not defaults.identities <= self._by_scope[scope].identities
+
+    async def _cover(self, person: str) -> None:
+        self._newcomers.add(person)
+        self._note_change(person)
+        may_go_on = await self._await_changes([person])
+        if may_go_on and not self._lacks_a_default(person):
+            return
+        if self._config.store.fail_closed or not self._could_not_cover:
+            reason = "The gateway could not give this person the team's default budget."
+            raise unavailable("budgets_unavailable", reason)
 
     async def _await_changes(self, scopes: Sequence[str]) -> bool:
         """Says whether the request may go on."""
         pending = self._reading | self._changed
+        defaults = [_defaults_for(scope) for scope in scopes if scope.startswith("user:")]
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
-                for read in [pending[scope] for scope in (None, *scopes) if scope in pending]:
+                for read in [pending[scope] for scope in (None, *scopes, *defaults) if scope in pending]:
                     await read.wait()
         except TimeoutError:
             return not self._config.store.fail_closed
@@ -158,11 +192,16 @@ class Budgets:
         async with self._refreshing:
             self._reading, self._changed = self._changed, {}
             scopes = {scope for scope in self._reading if scope}
+            newcomers, self._newcomers = self._newcomers, set()
             try:
+                if newcomers:
+                    self._could_not_cover = True
+                    await run_query(cover_newcomers, newcomers)
                 if None in self._reading or len(scopes) > SCOPES_AT_ONCE:
                     await self._read_all()
                 elif scopes:
                     await self._read(scopes)
+                self._could_not_cover = False
             finally:
                 for read in self._reading.values():
                     read.set()
@@ -184,6 +223,10 @@ class Budgets:
         if names.renames != self.names.renames:
             await self._read_all()
             return
+        # A default's copies are read with it.
+        if any(scope.startswith("members:") for scope in scopes):
+            people = [scope for scope in self._by_scope if scope.startswith("user:")]
+            spellings = spellings | {scope for scope in people if _defaults_for(scope) in spellings}
         for spelling in spellings:
             self._by_scope.pop(spelling, None)
         await self._adopt(budgets, unstored)
@@ -193,10 +236,10 @@ class Budgets:
             budget.model = self.names.current("model", budget.model)
             # A request that began before a rename is settled under the name that it began with.
             for scope in spellings_of(budget.scope, self.names):
-                self._by_scope.setdefault(scope, _Scope()).budgets.append(budget)
+                self._by_scope.setdefault(scope, ScopeCaps()).add(budget)
         extra: Counter[tuple[Any, ...]] = Counter()
         for record in unstored:
-            for cap in self.caps(scopes_of(record), record.model, record.finished_at):
+            for cap in self.charged_for(scopes_of(record), record):
                 extra[cap.budget.id, cap.window] += record.cost
         now = budgets[0].as_of.timestamp() if budgets else 0
         caps = [Cap.of(budget, now) for budget in budgets]
@@ -215,6 +258,11 @@ class Budgets:
     def _note_change(self, scope: str | None) -> None:
         self._changed.setdefault(scope, asyncio.Event())
         self._reader.wake()
+
+
+def _defaults_for(person: str) -> str:
+    """The scope of the defaults of the team in a person's scope."""
+    return f"members:{person.removeprefix('user:').partition('/')[0]}"
 
 
 async def _all_budgets() -> tuple[int, list[Budget], Names]:

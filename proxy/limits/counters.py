@@ -52,6 +52,9 @@ class Counters(Protocol):
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
         """At dispatch. Holds the amount on every budget, or on none if one has nothing left."""
 
+    def held_on(self, request_id: str) -> Sequence[Cap]:
+        """The caps on which one of this process's requests has its hold."""
+
     def top_up(self, hold: Hold, on_answer: OnTopUp) -> None:
         """Raises a running request's hold and its advance to these, or neither. It may answer at once.
 

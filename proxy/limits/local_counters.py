@@ -38,6 +38,9 @@ class LocalCounters:
         self._put_hold(admission.id, caps, amount)
         return None
 
+    def held_on(self, request_id: str) -> Sequence[Cap]:
+        return self._holds[request_id][0] if request_id in self._holds else ()
+
     def top_up(self, hold: Hold, on_answer: OnTopUp) -> None:
         if shortfall := shortfall_of(hold.caps, [self._balance_but_largest(cap, hold) for cap in hold.caps]):
             on_answer(shortfall)

@@ -79,6 +79,9 @@ class RedisCounters:
         """Notes a hold that Redis has placed, perhaps together with a slot, so that `hold` skips it."""
         self._holds[hold.admission.id] = hold
 
+    def held_on(self, request_id: str) -> Sequence[Cap]:
+        return self._holds[request_id].caps if request_id in self._holds else ()
+
     def top_up(self, hold: Hold, on_answer: OnTopUp) -> None:
         step = ("top_up", _admission(hold.admission), _caps(hold.caps), _amount(hold.amount))
         if not self.redis.post(*step, on_answer=partial(self._note_top_up, hold, on_answer)):

@@ -1,7 +1,7 @@
 """One request's dealings with its caller's rate limits and budgets."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
 from accounts.callers import Caller
 from budgets.ledger import Record
@@ -11,6 +11,7 @@ from proxy.errors import ApiError
 from proxy.limits.caps import Cap, Shortfall
 from proxy.limits.counters import Admission, Hold, Verdict
 from proxy.limits.estimates import advance_for, can_top_up, hold_for, most_output, step_of
+from proxy.limits.grants import GrantChoice
 from proxy.pipeline.parts import Parts
 
 
@@ -25,12 +26,16 @@ class Spending:
         self.is_topped_up = False
         # Set once the counters have been asked for anything.
         self._admission: Admission | None = None
+        self._is_settled = False
 
     def refuse_early(self) -> None:
         """Raises a refusal that needs neither the body nor a round trip. Set the record's tags first."""
         parts, buckets = self._parts, self._caller.buckets
         self._scopes = scopes_of(self._record)
-        caps = self._caps(time.time()) if parts.budgets.are_current else []
+        caps: Sequence[Cap] = ()
+        if parts.budgets.are_current:
+            self._require_own_tags()
+            caps = self._choice().caps
         if caps or buckets:
             rates, shortfall = verdict = parts.counters.foresee(buckets, caps)
             if shortfall or any(standing.exceeded for standing in rates.standings):
@@ -41,21 +46,28 @@ class Spending:
         """Raises a 503 unless the limits and budgets can be enforced."""
         self._parts.counters.require_ready()
         await self._parts.budgets.require_current(self._scopes)
+        self._require_own_tags()
 
     async def admit(self, request: PreparedRequest) -> None:
         self._request, self.is_topped_up = request, can_top_up(request) and self.is_limited
-        caps = self._caps(time.time())
-        if caps or self._caller.buckets:
-            self._follow(await self._parts.counters.admit(self._open_admission(), caps))
+        choice = self._choice()
+        if choice.caps or self._caller.buckets:
+            counters, admission = self._parts.counters, self._open_admission()
+            verdict = await counters.admit(admission, choice.caps)
+            while verdict[1] and choice.move_on(verdict[1]):
+                verdict = await counters.admit(admission, choice.caps)
+            self._follow(verdict)
 
     def first_hold(self) -> Hold | None:
-        if not (caps := self._caps(time.time())):
-            return None
-        return Hold(self._open_admission(), caps, hold_for(self._request, self.first_output))
+        return self._hold_on(caps) if (caps := self._choice().caps) else None
 
     async def place_hold(self) -> None:
-        if (hold := self.first_hold()) and (shortfall := await self._parts.counters.hold(*hold)):
-            raise shortfall.refusal(self._parts.config.spent_budget_status)
+        if not (choice := self._choice()).caps:
+            return
+        while shortfall := await self._parts.counters.hold(*self._hold_on(choice.caps)):
+            if not choice.move_on(shortfall):
+                raise shortfall.refusal(self._parts.config.spent_budget_status)
+        self._note_grants()
 
     @property
     def is_limited(self) -> bool:
@@ -71,18 +83,31 @@ class Spending:
     def top_up(self, output: int, on_answer: Callable[[ApiError | None], None]) -> None:
         """Asks to cover so many tokens of output. The answer is None, or the error to end it with."""
 
-        def explain(refusal: Shortfall | ApiError | None) -> None:
+        counters = self._parts.counters
+        admission = self._open_admission()._replace(advance=advance_for(self._request, output))
+        choice = self._choice({cap.budget.id for cap in counters.held_on(admission.id)})
+
+        def ask() -> None:
+            counters.top_up(Hold(admission, choice.caps, hold_for(self._request, output)), follow)
+
+        def follow(refusal: Shortfall | ApiError | None) -> None:
+            # Once the request has been settled, a new hold would never be given back.
+            if not self._is_settled:
+                if refusal is None:
+                    self._note_grants()
+                elif isinstance(refusal, Shortfall) and choice.move_on(refusal):
+                    ask()
+                    return
             status = self._parts.config.spent_budget_status
             if error := refusal.refusal(status) if isinstance(refusal, Shortfall) else refusal:
                 error.message = f"The answer was cut short. {error.message}"
             on_answer(error)
 
-        admission = self._open_admission()._replace(advance=advance_for(self._request, output))
-        hold = Hold(admission, self._caps(time.time()), hold_for(self._request, output))
-        self._parts.counters.top_up(hold, explain)
+        ask()
 
     async def settle(self, tokens: int, cost: int) -> None:
-        caps = self._caps(self._record.finished_at) if cost else []
+        self._is_settled = True
+        caps = self._parts.budgets.charged_for(self._scopes, self._record) if cost else []
         if caps or self._admission:
             await self._parts.counters.settle(self._open_admission(), tokens, caps, cost)
 
@@ -92,6 +117,23 @@ class Spending:
         if shortfall:
             raise shortfall.refusal(self._parts.config.spent_budget_status)
         rates.require_room()
+
+    def _require_own_tags(self) -> None:
+        if self._record.tags:
+            self._parts.budgets.require_own_tags(self._record)
+
+    def _choice(self, held: Collection[int] = ()) -> GrantChoice:
+        now = time.time()
+        return GrantChoice(self._caps(now), self._parts.counters, now, held)
+
+    def _hold_on(self, caps: Sequence[Cap]) -> Hold:
+        return Hold(self._open_admission(), caps, hold_for(self._request, self.first_output))
+
+    def _note_grants(self) -> None:
+        """The whole cost goes to the grants that have the hold, which may have been placed with the slot."""
+        record, parts = self._record, self._parts
+        codes = parts.budgets.codes_of(self._scopes, parts.counters.held_on(record.id))
+        record.grants, record.grant = codes or None, next(iter(codes.values()), "")
 
     def _caps(self, now: float) -> list[Cap]:
         """Asked anew at each step, since a period may end or a budget change while the request runs.
