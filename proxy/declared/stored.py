@@ -73,9 +73,13 @@ class Stored:
 
     def scope_with_budgets_on(self, models: Collection[str]) -> str | None:
         """A scope that has budgets with one label for more than one of these models."""
-        budgets = self._rows(Budget, model__in=models).values_list("scope", "label")
+        # A file may be checked against a database that has not been migrated yet.
+        with connection.cursor() as cursor:
+            columns = connection.introspection.get_table_description(cursor, Budget._meta.db_table)
+        identity = [column.name for column in columns if column.name in ("scope", "label")]
+        budgets = self._rows(Budget, model__in=models).values_list(*identity, named=True)
         twice = budgets.annotate(budgets=Count("pk")).filter(budgets__gt=1).order_by("scope").first()
-        return twice and twice[0]
+        return twice.scope if twice else None
 
     def _once_declared(self) -> dict[str, set[str]]:
         """For a database that does not hold the last file's values, as far as its other tables tell."""

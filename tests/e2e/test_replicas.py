@@ -156,6 +156,23 @@ async def test_twenty_simultaneous_calls_overshoot_a_budget_by_less_than_one_cal
         assert (await route.send("user")).json()["error"]["code"] == "insufficient_quota"
 
 
+async def test_a_burst_on_both_passes_each_grant_by_less_than_one_call(cluster):
+    key = add_user(cluster, "user")
+    for label, amount, ends_at in (("first", 1, "2099-01-01"), ("second", 0.5, "2100-01-01")):
+        grant = {"label": label, "period": "once", "max_cost": amount, "ends_at": ends_at}
+        cluster.replicas[0].admin("PUT", "budgets", {"kind": "key", "name": key["id"], **grant})
+    cluster.engine.reply = after(gate := asyncio.Event(), answer(completion=40_000))
+    await eventually(lambda: len(spent_and_held(cluster, 1)) == 2)
+    requests = send_to_both(cluster, "user", 40, max_tokens=40_000)
+    await eventually(lambda: sum(request.done() for request in requests) + cluster.engine.running == 40)
+    gate.set()
+    assert await statuses(requests) == {200: 5, 429: 35}
+    settled = [(pytest.approx(1.2, abs=0.001), 0), (pytest.approx(0.8, abs=0.001), 0)]
+    for number, route in enumerate((cluster.a, cluster.b)):
+        await eventually(lambda number=number: spent_and_held(cluster, number) == settled)
+        assert (await route.send("user")).json()["error"]["code"] == "insufficient_quota"
+
+
 def spent_and_held(cluster, number):
     headers = {"authorization": f"Bearer {cluster.keys['user']}"}
     usage = httpx.get(
