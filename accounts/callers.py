@@ -24,6 +24,10 @@ class RateLimits(NamedTuple):
     max_inflight: int | None = None
 
 
+# With the authority that set each.
+LimitsByLevel = tuple[tuple[int, RateLimits], ...]
+
+
 class Bucket(NamedTuple):
     """Rate limits, and the name under which their use is counted."""
 
@@ -46,17 +50,26 @@ EXPIRED = Ending("key_expired", "The key had expired.")
 ROTATED = Ending("key_rotated", "The key had been rotated, and the client sent the old secret.")
 
 
-class FrontEnd(NamedTuple):
-    """A key that acts for the people whom its requests name. The organisation and team are the key's."""
+class TeamTerms(NamedTuple):
+    """What holds for each member of a team."""
 
+    id: int
     org: str
-    team: str
+    name: str
+    allowed_models: frozenset[str] | None
+    allowlists: tuple[tuple[Network, ...], ...]
+    member_limits: LimitsByLevel
+
+
+@dataclass(frozen=True, slots=True)
+class FrontEnd:
+    """A key that acts for the people whom its requests name."""
+
+    # The key's own.
+    team: TeamTerms
     reach: Reach
     # Empty unless it has to sign for them.
-    signing_secret: str
-
-    def __repr__(self) -> str:
-        return f"a front end of {self.team}"
+    signing_secret: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,7 +93,7 @@ class Caller:
     # Of the secret that was sent. Empty for an access token, and in the playground.
     secret_hash: str = field(default="", repr=False)
     front_end: FrontEnd | None = None
-    # In place of `user_id`, for someone behind a front end whom the gateway does not know.
+    # Set when a front end has named someone. It stands in for the `user_id` of one who is unknown.
     pseudonym: str = ""
 
     @property
@@ -117,11 +130,8 @@ def caller_of(key: Key) -> Caller | None:
 def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> Caller:
     """Whoever sends this secret, which the key has or once had."""
     team = key.team
-    members = limit_levels.over_members(team, key) if key.owner_id else {}
-    own = (
-        Bucket(f"key-{level}:{key.id}", RateLimits(**limits))
-        for level, limits in limit_levels.over_key(key).items()
-    )
+    members = _by_level(limit_levels.over_members(team, key)) if key.owner_id else ()
+    own = (Bucket(f"key-{level}:{key.id}", limits) for level, limits in _by_level(limit_levels.over_key(key)))
     caller = Caller(
         key_id=key.id,
         org=team.org.name,
@@ -129,14 +139,14 @@ def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> 
         project=key.project.name if key.project else "",
         user_id=key.owner_id,
         limits=RateLimits(key.rpm, key.tpm, key.max_inflight),
-        buckets=(*member_buckets(team.pk, key.owner_id, members), *own),
+        buckets=(*_member_buckets(team.pk, key.owner_id, members), *own),
         tags=tuple(key.tags),
-        allowed_models=models_of(team, names),
-        allowlists=networks_in(team.org.allowlist, team.allowlist, key.allowlist),
+        allowed_models=_models_of(team, names),
+        allowlists=_networks_in(team.org.allowlist, team.allowlist, key.allowlist),
         valid_until=key.expires_at.timestamp() if key.expires_at else math.inf,
         why_suspended=key.why_suspended,
         secret_hash=secret_hash,
-        front_end=FrontEnd(team.org.name, team.name, key.reach, key.signing_secret) if key.reach else None,
+        front_end=FrontEnd(terms_of(team, names), key.reach, key.signing_secret) if key.reach else None,
     )
     if key.revoked_at:
         return replace(caller, valid_until=0, ending=REVOKED)
@@ -150,19 +160,53 @@ def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> 
     return caller
 
 
-def member_buckets(team_id: int, person: int | str | None, levels: Levels) -> Iterable[Bucket]:
-    for level, limits in levels.items():
-        yield Bucket(f"member-{level}:{team_id}/{person}", RateLimits(**limits), is_shared=True)
+def acting_for(key: Caller, team: TeamTerms, user_id: int | None, pseudonym: str) -> Caller:
+    """A front end's caller for one person. What restricts the key holds as well as what restricts them."""
+    is_own_team, models = team.name == key.team, key.allowed_models
+    if team.allowed_models is not None:
+        models = team.allowed_models if models is None else models & team.allowed_models
+    limits = zip(key.limits, *(limits for _, limits in team.member_limits), strict=True)
+    return replace(
+        key,
+        org=team.org,
+        team=team.name,
+        project=key.project if is_own_team else "",
+        user_id=user_id,
+        pseudonym=pseudonym,
+        limits=RateLimits(*(min(filter(None, values), default=None) for values in limits)),
+        buckets=(*_member_buckets(team.id, user_id or pseudonym, team.member_limits), *key.buckets),
+        allowed_models=models,
+        allowlists=key.allowlists if is_own_team else key.allowlists + team.allowlists,
+    )
 
 
-def models_of(team: Team, names: Names | None) -> frozenset[str] | None:
+def terms_of(team: Team, names: Names | None) -> TeamTerms:
+    return TeamTerms(
+        id=team.pk,
+        org=team.org.name,
+        name=team.name,
+        allowed_models=_models_of(team, names),
+        allowlists=_networks_in(team.org.allowlist, team.allowlist),
+        member_limits=_by_level(limit_levels.over_members(team)),
+    )
+
+
+def _by_level(levels: Levels) -> LimitsByLevel:
+    return tuple((level, RateLimits(**limits)) for level, limits in levels.items())
+
+
+def _member_buckets(team_id: int, person: int | str | None, levels: LimitsByLevel) -> Iterable[Bucket]:
+    return (Bucket(f"member-{level}:{team_id}/{person}", limits, is_shared=True) for level, limits in levels)
+
+
+def _models_of(team: Team, names: Names | None) -> frozenset[str] | None:
     """Under their former names too, which a replica that has not reloaded yet still uses."""
     if not team.allowed_models:
         return None
     return frozenset((names or Names.load()).every("model", *team.allowed_models))
 
 
-def networks_in(*allowlists: list[str]) -> tuple[tuple[Network, ...], ...]:
+def _networks_in(*allowlists: list[str]) -> tuple[tuple[Network, ...], ...]:
     return tuple(tuple(map(network, cidrs)) for cidrs in allowlists if cidrs)
 
 

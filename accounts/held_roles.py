@@ -48,7 +48,7 @@ class RoleCheck(NamedTuple):
 def roles_held(users: Collection[int] | QuerySet[Key, int]) -> Mapping[int, list[HeldRole]]:
     """Each person's stored roles, and those that the configuration gives to their last known groups."""
     held = defaultdict(list)
-    bindings = RoleBinding.objects.in_force().filter(user__in=users)
+    bindings = RoleBinding.objects.in_force().filter(user__in=users).order_by("pk")
     for user, role, org, team in bindings.values_list("user", "role", "org__name", "team__name"):
         held[user].append(HeldRole(ScopedRole(role, org or "", team or "")))
     blocks_of, maps_of = cache(role_blocks), cache(maps_as_role_blocks)

@@ -70,6 +70,10 @@ def key_suspended(why: str) -> ApiError:
     return ApiError(403, "key_suspended", f"This key is suspended. {why}")
 
 
+def person_barred() -> ApiError:
+    return ApiError(403, "user_disabled", "The person whom the front end named is disabled or offboarded.")
+
+
 def network_not_allowed() -> ApiError:
     return ApiError(403, "network_not_allowed", WRONG_NETWORK)
 

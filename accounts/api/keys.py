@@ -1,4 +1,5 @@
 from datetime import timedelta
+from typing import Any
 
 from django.db.models import QuerySet
 from django.shortcuts import get_object_or_404
@@ -8,12 +9,16 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from accounts import rights
+from accounts.actor import Actor
 from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import Duration, Time, referred_to, shown_once
 from accounts.models import Key, Team, User
-from accounts.services import keys, people, rotation, suspension
+from accounts.models.keys import Reach
+from accounts.services import front_ends, keys, people, rotation, suspension
+from accounts.services.base import locked_transaction
 
 KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation", "secret_given_to")
+REACHES = [reach.name.lower() for reach in Reach]
 
 
 class KeyFilter(Input):
@@ -32,6 +37,13 @@ class KeyChanges(Input):
     max_inflight = Count(required=False, allow_null=True)
     tags = serializers.ListField(child=Text(), required=False)
     expires_at = Time(required=False, allow_null=True)
+    acts_for_users = serializers.BooleanField(required=False)
+    acts_within = serializers.ChoiceField(REACHES, required=False, allow_null=True)
+
+    def validate(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.get("acts_within") and not fields.get("acts_for_users"):
+            raise serializers.ValidationError({"acts_within": 'Send "acts_for_users": true with it.'})
+        return fields
 
 
 class NewKey(KeyChanges):
@@ -55,6 +67,10 @@ class RotatedKey(serializers.Serializer[Key]):
     previous_expires_at = serializers.DateTimeField()
 
 
+class SigningSecret(serializers.Serializer[Key]):
+    signing_secret = serializers.CharField()
+
+
 class Schedule(Input):
     every = Duration()
     grace_period = Duration(required=False)
@@ -63,6 +79,7 @@ class Schedule(Input):
 
 class ScheduleOutput(Schedule):
     due_at = serializers.DateTimeField()
+    failure = serializers.CharField()
 
 
 class KeyOutput(serializers.ModelSerializer[Key]):
@@ -73,6 +90,9 @@ class KeyOutput(serializers.ModelSerializer[Key]):
     rotation = ScheduleOutput(allow_null=True)
     secret_given_to = serializers.CharField(source="secret_given_to.name", allow_null=True)
     suspended_for = serializers.CharField(allow_null=True)
+    acts_for_users = serializers.BooleanField()
+    acts_within = serializers.ChoiceField(REACHES, allow_null=True)
+    has_signing_secret = serializers.BooleanField()
 
     class Meta:
         model = Key
@@ -117,7 +137,10 @@ class KeyList(AdminView):
             owner = referred_to(User.objects.named(name), "owner", "person")
             if User.objects.visible_to(self.actor).contains(owner):
                 people.check_is_meant("owner", owner, name)
-        key, secret = keys.create_key(self.actor, team=team, project=project, owner=owner, **fields)
+        mark = _take_mark(fields)
+        with locked_transaction():
+            key, secret = keys.create_key(self.actor, team=team, project=project, owner=owner, **fields)
+            _set_mark(self.actor, key, *mark)
         return shown_once({**KeyOutput(key).data, "key": secret})
 
 
@@ -142,7 +165,10 @@ class KeyDetail(AdminView):
     @extend_schema(request=KeyChanges, responses=KeyOutput)
     def patch(self, request: Request, key_id: str) -> Response:
         key = get_object_or_404(Key, pk=key_id)
-        keys.edit_key(self.actor, key, **self.read(KeyChanges))
+        mark = _take_mark(fields := self.read(KeyChanges))
+        with locked_transaction():
+            keys.edit_key(self.actor, key, **fields)
+            _set_mark(self.actor, key, *mark)
         return Response(KeyOutput(key).data)
 
     def delete(self, request: Request, key_id: str) -> Response:
@@ -156,6 +182,20 @@ class KeyRotate(AdminView):
         key = get_object_or_404(Key, pk=key_id)
         secret = rotation.rotate_key(self.actor, key, **self.read(Rotation))
         return shown_once({**RotatedKey(key).data, "key": secret}, 200)
+
+
+class KeySigningSecret(AdminView):
+    """The secret with which a front end signs for its people."""
+
+    @extend_schema(request=None, responses={201: SigningSecret})
+    def post(self, request: Request, key_id: str) -> Response:
+        key = get_object_or_404(Key, pk=key_id)
+        self.read(Input)
+        return shown_once({"signing_secret": front_ends.new_signing_secret(self.actor, key)})
+
+    def delete(self, request: Request, key_id: str) -> Response:
+        front_ends.remove_signing_secret(self.actor, get_object_or_404(Key, pk=key_id))
+        return Response(status=204)
 
 
 class KeySuspend(AdminView):
@@ -185,3 +225,14 @@ class KeySchedule(AdminView):
         else:
             rotation.clear_schedule(self.actor, key)
         return Response(KeyOutput(KEYS.get(pk=key_id)).data)
+
+
+def _take_mark(fields: dict[str, Any]) -> tuple[bool | None, str | None]:
+    return fields.pop("acts_for_users", None), fields.pop("acts_within", None)
+
+
+def _set_mark(actor: Actor, key: Key, acts_for_users: bool | None, within: str | None) -> None:
+    if acts_for_users:
+        front_ends.mark(actor, key, Reach[within.upper()] if within else None)
+    elif acts_for_users is not None:
+        front_ends.unmark(actor, key)

@@ -43,6 +43,7 @@ urlpatterns = [
     path("keys", keys.KeyList.as_view(), name="keys"),
     path("keys/<slug:key_id>", keys.KeyDetail.as_view(), name="key"),
     path("keys/<slug:key_id>/rotate", keys.KeyRotate.as_view(), name="key-rotate"),
+    path("keys/<slug:key_id>/signing-secret", keys.KeySigningSecret.as_view(), name="key-signing-secret"),
     path("keys/<slug:key_id>/suspend", keys.KeySuspend.as_view(), name="key-suspend"),
     path("keys/<slug:key_id>/resume", keys.KeyResume.as_view(), name="key-resume"),
     path("keys/<slug:key_id>/rotation", keys.KeySchedule.as_view(), name="key-rotation"),

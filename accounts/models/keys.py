@@ -157,6 +157,19 @@ class Key(models.Model):
         return Reach(self.marked_reach) if self.marked_reach else None
 
     @property
+    def acts_for_users(self) -> bool:
+        return self.marked_reach is not None
+
+    @property
+    def has_signing_secret(self) -> bool:
+        return bool(self.signing_seed)
+
+    @property
+    def acts_within(self) -> str | None:
+        """The reach as the API and the audit log spell it."""
+        return self.reach.name.lower() if self.reach else None
+
+    @property
     def signing_secret(self) -> str:
         return credentials.derived_secret("llmflow.front_end", self.signing_seed) if self.signing_seed else ""
 

@@ -49,6 +49,7 @@ KEY_STATES = [
     ["rotated_at", "previous_expires_at", *HASHES, *GIVEN_TO],
     ["next_secret_hash"],
     ["suspended_at", "suspended_by", "suspension_note"],
+    ["marked_at", "marked_reach", "marked_in_id", "signing_seed"],
 ]
 
 Row = dict[str, Any]
@@ -94,7 +95,10 @@ class Withdrawals:
 
     def _copy_key_states(self) -> None:
         restored_people = set(User.objects.values_list("pk", flat=True))
+        restored_orgs = set(Organisation.objects.values_list("pk", flat=True))
         for state in self._key_states:
+            if "marked_in_id" in state and state["marked_in_id"] not in restored_orgs:
+                state["marked_in_id"] = None
             for column in state.keys() & GIVEN_TO:
                 if state[column] not in restored_people:
                     state[column] = None

@@ -20,8 +20,10 @@ from proxy.auth import rotation
 from proxy.auth.access_tokens import AccessTokens
 from proxy.auth.cache import CachedKey, KeyCache
 from proxy.auth.database_outage import DatabaseOutage
+from proxy.auth.front_ends import FrontEnds
 from proxy.auth.key_lookups import KeyLookups
 from proxy.auth.last_use import LastUse
+from proxy.auth.named_people import Header
 from proxy.auth.refusals import KeyRefused
 from proxy.errors import ApiError, cannot_check_key, key_suspended, network_not_allowed, unavailable
 
@@ -48,6 +50,9 @@ class Authenticator:
         self.tokens = AccessTokens(config.key_cache_ttl, clock)
         self._config, self._clock = config, clock
         self._keys = KeyLookups()
+        self.front_ends = FrontEnds(self.cache.changes, self.outage, config.key_cache_ttl, clock)
+        # The hashes of front ends' keys, which are kept fresh however long their people pause.
+        self._front_end_keys: set[str] = set()
 
     def start(self, after_change: Callable[[], None]) -> None:
         self._after_change = after_change
@@ -56,9 +61,18 @@ class Authenticator:
 
     def jobs(self) -> list[Job]:
         jobs = [self.last_use.job, self.outage.job, Job("renew-keys", self.renew_keys, RENEWAL_SECONDS)]
+        jobs.append(Job("read-front-ends-people", self.front_ends.refresh, RENEWAL_SECONDS))
         return jobs + rotation.jobs(self._config) + [self.tokens.job]
 
     async def renew_keys(self) -> None:
+        for digest in list(self._front_end_keys):
+            known = self.cache.known(digest)
+            if not (known and known.caller.front_end and known.caller.valid_until > time.time()):
+                self._front_end_keys.discard(digest)
+            elif known.fresh_until - self._clock() < self._config.key_cache_ttl * RENEWAL_PART:
+                self._to_renew.add(digest)
+        if not self._front_end_keys:
+            self.front_ends.forget()
         while some := list(islice(self._to_renew, RENEWALS_AT_ONCE)):
             await asyncio.gather(*map(self._renew, some))
 
@@ -82,7 +96,7 @@ class Authenticator:
         self.tokens.cache.invalidate(change)
         self._after_change()
 
-    async def authenticate(self, secret: str, client: IPAddress | None) -> Caller:
+    async def authenticate(self, secret: str, client: IPAddress | None, header: Header) -> Caller:
         try:
             caller = await self._identify(secret)
         except SetupFault:
@@ -97,7 +111,12 @@ class Authenticator:
                 message = "Too many failed authentications from your network. Check your key, then wait."
                 error = ApiError(429, "too_many_auth_failures", message, retry_after=wait)
             raise KeyRefused(error, caller, *caller.ending) if caller and caller.secret_hash else error
-        return self.let_in(caller, client)
+        self.let_in(caller, client)
+        if caller.front_end:
+            self._front_end_keys.add(caller.secret_hash)
+            # The person's own team may have an allowlist too.
+            return self.let_in(await self.front_ends.caller_for(caller, caller.front_end, header), client)
+        return caller
 
     def let_in(self, caller: Caller, client: IPAddress | None) -> Caller:
         """Checks the caller's allowlists and that the key is not suspended, and notes its use."""

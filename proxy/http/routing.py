@@ -74,7 +74,7 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
     endpoint = ENDPOINTS.get(route.path)
     _require_method(request, sink, "POST" if endpoint else "GET")
     try:
-        caller = await gateway.authenticator.authenticate(request.secret, request.client)
+        caller = await gateway.authenticator.authenticate(request.secret, request.client, request.header)
     except KeyRefused as refusal:
         name = endpoint.name if endpoint else route.path.rpartition("/")[2]
         gateway.pipeline.record_refusal(refusal, request.id, name)

@@ -78,7 +78,7 @@ def top_up_refusal(bucket: Bucket) -> ApiError:
 
 
 def _describe(bucket: Bucket, limit: Limit) -> str:
-    who = "Your keys in this team are together" if bucket.is_shared else "This key is"
+    who = "Your calls in this team are together" if bucket.is_shared else "This key is"
     return f"{who} limited to {getattr(bucket.limits, limit)} {_UNITS[limit]} ({limit})."
 
 

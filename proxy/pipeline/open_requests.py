@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from accounts.callers import KEYS, Caller, caller_with
+from accounts.callers import KEYS, Caller, acting_for, caller_with
 from accounts.change_log import ChangeLog
+from accounts.directory import Directory
 from accounts.models import Names
 from budgets.ledger import Record
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
@@ -99,10 +100,22 @@ class OpenRequests:
                 request.changes_seen = changes_seen
 
 
-def _read_again(callers: Collection[Caller]) -> dict[Caller, Caller]:
+def _read_again(callers: Collection[Caller]) -> dict[Caller, Caller | None]:
     keys, names = KEYS.in_bulk({caller.key_id for caller in callers}), Names.load()
-    return {
-        caller: caller_with(keys[caller.key_id], caller.secret_hash, names)
-        for caller in callers
-        if caller.key_id in keys
-    }
+    named = {caller.user_id for caller in callers if caller.pseudonym and caller.user_id}
+    directory = Directory.read(named) if named else None
+    now: dict[Caller, Caller | None] = {}
+    for caller in callers:
+        if key := keys.get(caller.key_id):
+            now[caller] = again = caller_with(key, caller.secret_hash, names)
+            if directory and caller.pseudonym and caller.user_id:
+                now[caller] = _for_same_person(caller, again, names.current("team", caller.team), directory)
+    return now
+
+
+def _for_same_person(before: Caller, key: Caller, team_name: str, directory: Directory) -> Caller | None:
+    """None if the front end may no longer count them in the team that it did."""
+    person = directory.people.get(before.user_id or 0)
+    teams = directory.teams_of(person, key.front_end) if person and key.front_end else ()
+    team = next((team for team in teams if team.name == team_name), None)
+    return team and acting_for(key, team, before.user_id, before.pseudonym)

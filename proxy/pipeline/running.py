@@ -261,6 +261,7 @@ def new_record(caller: Caller, request_id: str, endpoint: str) -> Record:
         project=caller.project,
         key=caller.key_id,
         user_id=caller.user_id or 0,
+        pseudonym="" if caller.user_id else caller.pseudonym,
         endpoint=endpoint,
     )
 

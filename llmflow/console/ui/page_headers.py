@@ -121,8 +121,8 @@ def _actions(actor: Actor, entity: Entity) -> Iterator[tuple[PageLink, bool]]:
         case Key() as key:
             # A key that may have leaked is suspended, rotated and resumed. Otherwise a new secret for one
             # that is out of service would only be refused like the old one.
-            if not state_of(key) or key.suspended_at:
-                yield button("Rotate", "rotate"), rights.may_edit_key(actor, key)
+            if not key.has_expired and (not state_of(key) or key.suspended_at):
+                yield button("Rotate", "rotate"), rights.may_rotate_key(actor, key)
             yield (
                 button("Suspend", "suspend"),
                 (rights.authority_over(actor, key) or 0) > (key.suspended_by or 0),

@@ -36,6 +36,9 @@ class Isolation:
     def scope_of(self, caller: Caller) -> CacheScope | None:
         if self._level == "none":
             return None
-        person = f"{caller.team}/{caller.person}"
-        name = {"person": person, "key": caller.key_id, "team": caller.team, "org": caller.org}[self._level]
+        person, key = f"{caller.team}/{caller.person}", caller.key_id
+        if caller.pseudonym:
+            # Apart from the person's own keys, since whoever runs a front end can name anyone.
+            person = key = f"{caller.key_id}/{caller.pseudonym}"
+        name = {"person": person, "key": key, "team": caller.team, "org": caller.org}[self._level]
         return self._scope(f"{self._level}:{name}")
