@@ -1,6 +1,10 @@
-"""Writes the audit log, a chain in which each entry's digest covers the entry before, and verifies it."""
+"""Writes the audit log, a chain in which each entry's digest covers the entry before, and verifies it.
 
-from collections.abc import Iterable, Iterator, Mapping
+An erasure rewrites entries and leaves their digests, so that the chain, and any head that was saved, still
+hold. A voucher, appended with the change, gives each such entry a second digest, of what it says now.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import orjson
@@ -14,11 +18,13 @@ from accounts.models import AuditEntry, AuditHead, Organisation, Team
 from accounts.models.audit import ALL_ORGS as ALL_ORGS
 from llmflow.core import secret_key
 from llmflow.core.db.migrations import existing_columns
+from llmflow.core.request_ids import new_request_id
 from llmflow.core.secret_key import SecretKey
 
 Row = TypeVar("Row", AuditEntry, AuditHead)
 
 PAGE_ROWS = 2000
+ENTRIES_PER_VOUCHER = 250
 NEW_CHAIN = "audit.chain_begun"
 VOUCHER = "audit.entries_rewritten"
 
@@ -56,7 +62,9 @@ def record(
 @transaction.atomic(savepoint=False)
 def record_all(actor: Actor, events: Iterable[Event]) -> list[AuditEntry]:
     """Adds an entry for each event, with a few queries in all."""
-    head, entries = lock_head(), []
+    head, added = lock_head(), []
+    # An erasure replaces the ID. Without that unknown, a guessed name could be tested against the digest.
+    request_id = actor.request_id or new_request_id()
     for event in events:
         within = event.within
         org, team = (within.org, within) if isinstance(within, Team) else (within, None)
@@ -66,7 +74,7 @@ def record_all(actor: Actor, events: Iterable[Event]) -> list[AuditEntry]:
             actor=actor.name,
             actor_id=actor.user_id,
             surface=actor.surface,
-            request_id=actor.request_id,
+            request_id=request_id,
             action=event.action,
             target=str(event.target),
             org=str(org or ""),
@@ -76,11 +84,11 @@ def record_all(actor: Actor, events: Iterable[Event]) -> list[AuditEntry]:
         )
         entry.digest = entry.compute_digest(head.digest)
         head.number, head.digest = entry.number, entry.digest
-        entries.append(entry)
-    if entries:
-        AuditEntry.objects.bulk_create(entries)
+        added.append(entry)
+    if added:
+        AuditEntry.objects.bulk_create(added)
         AuditHead.objects.filter(pk=1).update(number=head.number, digest=head.digest)
-    return entries
+    return added
 
 
 def lock_head() -> AuditHead:
@@ -121,6 +129,17 @@ def verify(kept: AuditHead | None = None, key: SecretKey | None = None) -> Audit
     Whoever deletes the last entries can move the stored head back too. `kept`, an earlier head, shows that.
     """
     key = key or secret_key.current()
+    while True:
+        vouched = _vouched()
+        try:
+            return _verify(kept, key, vouched)
+        except BrokenChain:
+            # Otherwise an erasure has rewritten entries during the check.
+            if _vouched() == vouched:
+                raise
+
+
+def _verify(kept: AuditHead | None, key: SecretKey, vouched: Mapping[int, str]) -> AuditHead:
     # The head is read before the entries, so that one written during the check does not seem missing.
     heads = [head for head in (_stored_head(), kept) if head]
     _check_fingerprint(heads[0], key)
@@ -132,14 +151,51 @@ def verify(kept: AuditHead | None = None, key: SecretKey | None = None) -> Audit
     for entry in _stored(AuditEntry, number__gte=start):
         if entry.number != last.number + 1:
             raise BrokenChain(f"entry {last.number + 1} is missing")
-        expected = {head.digest for head in heads if head.number == entry.number}
-        if expected | {entry.compute_digest(last.digest, key.value)} != {entry.digest}:
+        fits_heads = all(head.digest == entry.digest for head in heads if head.number == entry.number)
+        if not (fits_heads and _is_intact(entry, last.digest, vouched, key.value)):
             hint = ", or one before it," if entry.number == start else ""
             raise BrokenChain(f"entry {entry.number}{hint} was altered")
         last.number, last.digest = entry.number, entry.digest
     if any(head.number > last.number for head in heads):
         raise BrokenChain(f"entry {last.number + 1} is missing")
     return last
+
+
+@transaction.atomic(savepoint=False)
+def rewrite(changed: Sequence[AuditEntry]) -> None:
+    """Stores entries whose text has been changed, and vouches for them.
+
+    Raises `BrokenChain` if one of them had been altered, since vouching for it would hide that.
+    """
+    lock_head()
+    start, vouched, numbers = chain_start(), _vouched(), {entry.number for entry in changed}
+    # The entries before a new chain are covered by its first one.
+    covering = sorted({max(number, start) for number in numbers})
+    stored = AuditEntry.objects.in_bulk({*covering, *(number - 1 for number in covering)})
+    previous = {number: stored[number - 1].digest if number - 1 in stored else "" for number in covering}
+    if start in previous:
+        previous[start] = _seal(start, None)
+    for number in covering:
+        if not _is_intact(stored[number], previous[number], vouched, None):
+            raise BrokenChain(f"entry {number}, or one before it, was altered")
+    text = ["actor", "request_id", "target", "before", "after"]
+    AuditEntry.objects.bulk_create(
+        changed, ENTRIES_PER_VOUCHER, update_conflicts=True, update_fields=text, unique_fields=["number"]
+    )
+    if start in previous:
+        previous[start] = _seal(start, None)
+    vouchers = []
+    for first in range(0, len(covering), ENTRIES_PER_VOUCHER):
+        some = AuditEntry.objects.filter(number__in=covering[first : first + ENTRIES_PER_VOUCHER])
+        digests = {str(entry.number): _second_digest(entry, previous[entry.number], None) for entry in some}
+        vouchers.append(Event(VOUCHER, "audit log", after={"digests": digests}))
+    # In nobody's name, so that no later erasure has to rewrite a voucher.
+    record_all(Actor.operator("erasure", "system"), vouchers)
+
+
+def entries(**conditions: Any) -> Iterator[AuditEntry]:
+    """Oldest first, a page at a time."""
+    return _stored(AuditEntry, **conditions)
 
 
 def reaches(head: AuditHead) -> bool:
@@ -163,6 +219,27 @@ def chain_start() -> int:
     return max(
         (entry.number for entry in _stored(AuditEntry, target="audit log", action=NEW_CHAIN)), default=0
     )
+
+
+def _vouched() -> dict[int, str]:
+    """Each rewritten entry's latest second digest. They are keyed, so a false voucher can give none."""
+    vouched = {}
+    for voucher in _stored(AuditEntry, target="audit log", action=VOUCHER, number__gt=chain_start()):
+        try:
+            vouched |= {int(number): digest for number, digest in voucher.after["digests"].items()}
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise BrokenChain(f"entry {voucher.number} was altered") from None
+    return vouched
+
+
+def _is_intact(entry: AuditEntry, previous: str, vouched: Mapping[int, str], key: str | None) -> bool:
+    if entry.number in vouched:
+        return vouched[entry.number] == _second_digest(entry, previous, key)
+    return entry.digest == entry.compute_digest(previous, key)
+
+
+def _second_digest(entry: AuditEntry, previous: str, key: str | None) -> str:
+    return entry.compute_digest(f"rewritten {previous} {entry.digest}", key)
 
 
 def _seal(start: int, key: str | None) -> str:

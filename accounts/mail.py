@@ -2,9 +2,10 @@
 
 import asyncio
 import base64
+import contextlib
 import logging
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
@@ -151,6 +152,17 @@ def note_attempt(row: Mail, error: MailNotSent | None) -> None:
     else:
         wait = min(FIRST_RETRY * 2 ** min(row.attempts - 1, 10), LONGEST_RETRY)
         stored.update(due_at=now + wait, last_error=str(error)[:300])
+
+
+def rewrite_waiting(change: Callable[[str], str]) -> None:
+    """Changes the subject and the body of all mail that has not been sent."""
+    cipher = _cipher()
+    for pk, sealed in Mail.objects.exclude(sealed="").values_list("pk", "sealed"):
+        with contextlib.suppress(InvalidToken):
+            old = orjson.loads(cipher.decrypt(sealed))
+            if (new := [change(text) for text in old]) != old:
+                resealed = cipher.encrypt(orjson.dumps(new)).decode()
+                Mail.objects.filter(pk=pk, sealed=sealed).update(sealed=resealed)
 
 
 def delete_old() -> None:

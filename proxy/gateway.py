@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from accounts.services import upkeep
 from budgets.alerts import delivery
 from budgets.ledger import Ledger, retention
+from budgets.ledger.after_erasure import AfterErasure
 from llmflow.core.config import Config, activate
 from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import JobRunner
@@ -91,6 +92,7 @@ class Gateway:
             *self.ledger.jobs(), self._ledger_metrics.job, delivery.job(self.ledger), retention.job()
         )
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
+        self.jobs.start(*AfterErasure(self.ledger.spool).jobs())
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry))
 
     async def reload(self, config: Config) -> None:

@@ -33,6 +33,8 @@ def concerning_orgs(orgs: set[str]) -> Q:
 class AuditEntry(models.Model):
     """One change or sign-in. It stores names rather than foreign keys, so that it never has to change."""
 
+    MAX_TARGET_LENGTH: Final = 512
+
     number = models.BigIntegerField(primary_key=True)
     at = models.DateTimeField()
     actor = models.CharField(max_length=128)
@@ -40,7 +42,7 @@ class AuditEntry(models.Model):
     surface = models.CharField(max_length=16)
     request_id = models.CharField(max_length=64, blank=True)
     action = models.CharField(max_length=64)
-    target = models.CharField(max_length=512, db_index=True)
+    target = models.CharField(max_length=MAX_TARGET_LENGTH, db_index=True)
     org = models.CharField(max_length=64, blank=True, db_index=True)
     team = models.CharField(max_length=64, blank=True, db_index=True)
     before = models.JSONField(null=True)

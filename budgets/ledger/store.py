@@ -10,6 +10,7 @@ from typing import Any
 
 from django.db import connection, models, transaction
 
+from budgets.ledger.erased import without_erased_people
 from budgets.ledger.record import Record
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Outcome, PoolUsage, Rollup, ScopeSpend, Span, TeamRollup, UsageRecord
@@ -33,7 +34,7 @@ def store(records: Iterable[Record]) -> int:
     """Skips those that are in the database already. Returns how many were new."""
     by_id = {record.id: record for record in records}
     known = set(UsageRecord.objects.filter(pk__in=by_id).values_list("pk", flat=True))
-    new = [_dated(record) for record in by_id.values() if record.id not in known]
+    new = without_erased_people([_dated(record) for record in by_id.values() if record.id not in known])
     if new:
         adapt = connection.ops.adapt_datetimefield_value
         rows = [(adapt(as_datetime(record.finished_at)), *_values_of(record)) for record in new]

@@ -23,9 +23,14 @@ def download(
     request: HttpRequest, report: Report, format: str, *, for_spreadsheet: bool = False
 ) -> StreamingHttpResponse:
     """`for_spreadsheet` adds a byte-order mark: spreadsheets need one to read UTF-8, and scripts do not."""
-    lines = FORMATS[format](report)
+    return streamed(request, FORMATS[format](report), format, "\ufeff" * for_spreadsheet)
+
+
+def streamed(
+    request: HttpRequest, lines: Iterator[str], format: str, start: str = ""
+) -> StreamingHttpResponse:
     # The first rows are read before answering, so that a failing query still gets an error status.
-    first = "\ufeff" * for_spreadsheet + _next_piece(lines)
+    first = start + _next_piece(lines)
     pieces = _pieces(first, lines)
     # Under ASGI, Django would read a plain iterator to its end before it sent a byte.
     content = _read_in_thread(pieces) if isinstance(request, ASGIRequest) else pieces

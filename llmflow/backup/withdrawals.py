@@ -7,7 +7,9 @@ from accounts.actor import Actor
 from accounts.identity.models import LoginLink, Session
 from accounts.models import (
     AdminToken,
+    Erasure,
     Key,
+    Offboarding,
     Organisation,
     Project,
     ProviderGroups,
@@ -18,9 +20,10 @@ from accounts.models import (
 )
 from accounts.scim.models import Membership, Resource
 from accounts.scim.services.users import update_user
-from accounts.services import cascade, keys, people, tokens, tree
+from accounts.services import cascade, keys, offboarding, people, tokens, tree
 from accounts.services.base import locked_transaction
 from llmflow.core.db.migrations import existing_columns
+from llmflow.leavers import erasure
 
 # A table, the column that is set when access ends, and the service that ends it.
 ENDINGS: list[tuple[Any, str, Callable[[Actor, Any], object]]] = [
@@ -68,6 +71,8 @@ class Withdrawals:
             if _existing(Key, columns[:1])
             for state in Key.objects.exclude(**{columns[0]: None}).values("id", *_existing(Key, columns))
         ]
+        self._offboarded = _rows(Offboarding, "user_id", "org_id", readmitted_at=None)
+        self._erased = _rows(Erasure, "user_id")
         self._roles = set(RoleBinding.objects.values_list(*ROLE))
         self._grants: dict[Any, list[Row]] = {
             table: list(table.objects.values(*columns))
@@ -92,6 +97,19 @@ class Withdrawals:
         # Or the provider's next change to such a person, of whatever attribute, would reactivate them.
         for user in Resource.objects.filter(person__deactivated_at__isnull=False, document__active=True):
             update_user(actor, user, user.document | {"active": False})
+        self._repeat_for_leavers(actor)
+
+    def _repeat_for_leavers(self, actor: Actor) -> None:
+        for user_id, org_id in self._offboarded:
+            user, org = (
+                User.objects.filter(pk=user_id).first(),
+                Organisation.objects.filter(pk=org_id).first(),
+            )
+            if user and org:
+                offboarding.offboard(actor, user, org)
+        for (user_id,) in self._erased:
+            if user := User.objects.filter(pk=user_id, erasure=None).first():
+                erasure.erase(actor, user)
 
     def _copy_key_states(self) -> None:
         restored_people = set(User.objects.values_list("pk", flat=True))
@@ -103,6 +121,11 @@ class Withdrawals:
                 if state[column] not in restored_people:
                     state[column] = None
             Key.objects.filter(pk=state["id"]).update(**state)
+
+
+def _rows(table: Any, *columns: str, **conditions: Any) -> list[tuple[Any, ...]]:
+    is_there = existing_columns(table._meta.db_table)
+    return list(table.objects.filter(**conditions).values_list(*columns)) if is_there else []
 
 
 def _existing(table: Any, columns: list[str]) -> list[str]:

@@ -10,6 +10,7 @@ from llmflow.console.ui.pages import View
 from llmflow.console.views import (
     audit,
     budgets,
+    erasure,
     fairshare,
     front_ends,
     identities,
@@ -73,6 +74,8 @@ _PERSON_PAGES = {
     "confirm-name": identities.confirm_name,
     "offboard": offboarding.offboard,
     "readmit": offboarding.readmit,
+    "download": erasure.download_person,
+    "erase": erasure.erase,
     "namesake": people.new_namesake,
     "disable": people.disable_person,
     "restore": restore.restore,

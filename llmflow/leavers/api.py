@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from django.http import StreamingHttpResponse
 from django.shortcuts import get_object_or_404
+from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -13,9 +15,9 @@ from accounts.actor import Actor
 from accounts.api.base import AdminView, Input
 from accounts.api.keys import KeyOutput
 from accounts.api.people import RoleOnScope, RoleOutput
-from accounts.models import Organisation, User
-from accounts.services import offboarding
-from llmflow.leavers import returning
+from accounts.models import Erasure, Organisation, User
+from accounts.services import offboarding, people
+from llmflow.leavers import download, erasure, returning
 
 MAX_LISTED = 1000
 
@@ -51,6 +53,50 @@ class Readmit(AdminView):
         self.read(Input)
         returning.readmit(self.actor, *found)
         return Response(status=204)
+
+
+class ErasureOutput(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    erased_at = serializers.DateTimeField(allow_null=True)
+    finished_at = serializers.DateTimeField(allow_null=True)
+    namesakes = serializers.ListField(child=serializers.CharField())
+
+
+class Erase(AdminView):
+    @extend_schema(responses=ErasureOutput)
+    def get(self, request: Request, name: str) -> Response:
+        user = self._person(name)
+        return Response(_erasure_of(user, erasure.namesakes(user)))
+
+    @extend_schema(request=None, responses=ErasureOutput)
+    def post(self, request: Request, name: str) -> Response:
+        user = self._person(name)
+        self.read(Input)
+        people.check_is_meant("user", user, name)
+        left = erasure.namesakes(user)
+        erasure.erase(self.actor, user)
+        return Response(_erasure_of(user, left))
+
+    def _person(self, name: str) -> User:
+        rights.require(rights.may_manage_users(self.actor), "erase people")
+        return get_object_or_404(User.objects.named(name))
+
+
+class PersonalData(AdminView):
+    @extend_schema(responses=OpenApiTypes.OBJECT)
+    def get(self, request: Request, name: str) -> StreamingHttpResponse:
+        self.query(Input)
+        user = get_object_or_404(User.objects.visible_to(self.actor).named(name))
+        return download.download(request._request, self.actor, user)
+
+
+def _erasure_of(user: User, namesakes: list[str]) -> dict[str, Any]:
+    at, finished_at = Erasure.objects.filter(user=user).values_list("at", "finished_at").first() or (
+        None,
+        None,
+    )
+    state = {"name": user.name, "erased_at": at, "finished_at": finished_at, "namesakes": namesakes}
+    return dict(ErasureOutput(state).data)
 
 
 def _person_in(actor: Actor, org_name: str, name: str) -> tuple[User, Organisation]:

@@ -17,6 +17,7 @@ from budgets.ledger.scopes import scopes_of, spellings_of
 from budgets.models import Budget
 from budgets.reports.scope_spend import budgets_after, budgets_on, spend_by_period
 from llmflow.core.config import Config
+from llmflow.core.db import compaction
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
 from proxy.errors import ApiError, unavailable
@@ -123,7 +124,9 @@ class Budgets:
     def are_stale(self) -> bool:
         if self._unread_since is None or not self._config.store.fail_closed:
             return False
-        return self._clock() - self._unread_since >= STALE_PERIODS * self._config.budget_refresh
+        # While this process rebuilds its SQLite file, nothing can change a budget or its stored spend.
+        unread_for = min(self._clock() - self._unread_since, compaction.rebuilds.seconds_since_last())
+        return unread_for >= STALE_PERIODS * self._config.budget_refresh
 
     @property
     def are_current(self) -> bool:

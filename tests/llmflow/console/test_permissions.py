@@ -77,6 +77,8 @@ ROWS = [
     Row("people/member/disable", PROXY, {}),
     Row("people/member/offboard?org=north", ORG, {}),
     Row("people/member/readmit?org=north", ORG),
+    Row("people/member/download", PROXY | {"member"}),
+    Row("people/colleague/erase", PROXY, {"name": "colleague"}),
     Row("people/former/namesake", PROXY, {}),
     Row("people/former/restore", PROXY, {}),
     Row("tokens/{token}/revoke", PROXY | {"member"}, {}),

@@ -1,0 +1,167 @@
+"""Every column that holds text or refers to a person, and what erasure does with it.
+
+A test fails while such a column is missing here. `tables.Table` says what each group means.
+"""
+
+from collections.abc import Callable
+
+from django.db.models import Q
+
+from accounts import models as accounts
+from accounts.identity import models as identity
+from accounts.models.names import Declaration, Rename
+from accounts.scim import models as scim
+from budgets import models as budgets
+from llmflow.leavers.tables import Table
+from llmflow.leavers.traces import Traces
+from proxy.models import ShareHour
+
+
+def _by(*columns: str) -> Callable[[Traces], Q]:
+    """The rows in which any of these columns refers to the person."""
+    return lambda traces: Q(*[(column, traces.user.pk) for column in columns], _connector=Q.OR)
+
+
+_BILLED = "org team project pool tags currency grant"
+
+_ACCOUNTS = [
+    Table(accounts.User, _by("pk"), special="name", own="folded_name", plain="created_by", secret="password"),
+    Table(accounts.Address, _by("user"), deleted=True, own="address", plain="user"),
+    Table(accounts.RoleBinding, _by("user"), deleted=True, plain="user"),
+    Table(accounts.ProviderGroups, _by("user"), deleted=True, own="claims", plain="user"),
+    Table(accounts.Offboarding, _by("user"), deleted=True, plain="user"),
+    Table(accounts.Erasure, _by("user"), plain="user"),
+    Table(accounts.AdminToken, _by("user"), text="name", plain="id user created_by", secret="secret_hash"),
+    Table(
+        accounts.Key,
+        _by("owner"),
+        own="allowlist bounds",
+        text="name suspension_note",
+        labels="tags",
+        special="id",
+        plain="owner secret_given_to previous_secret_given_to granted_limits",
+        secret="secret_hash previous_secret_hash next_secret_hash signing_seed",
+    ),
+    Table(
+        accounts.RotationSchedule,
+        _by("key__owner"),
+        deleted=True,
+        text="failure",
+        labels="target",
+        secret="seed",
+    ),
+    Table(
+        accounts.Invitation,
+        lambda traces: Q(address__in=traces.own_addresses) | Q(invited_by=traces.user),
+        deleted=True,
+        own="address",
+        plain="id invited_by",
+        secret="secret_hash",
+    ),
+    Table(
+        accounts.Mail,
+        lambda traces: Q(user=traces.user) | Q(user=None, address__in=traces.own_addresses),
+        deleted=True,
+        own="id address",
+        text="topic last_error",
+        plain="user",
+        # Mail to others that waits and names them is rewritten.
+        secret="sealed",
+    ),
+    Table(
+        accounts.AuditEntry,
+        lambda traces: traces.entries_about() | Q(actor_id=traces.user.pk),
+        special="actor request_id target before after",
+        plain="surface action org team",
+        secret="digest",
+    ),
+    Table(accounts.AuditHead, plain="digest key_fingerprint"),
+    Table(accounts.Organisation, labels="name", plain="allowlist bounds"),
+    Table(accounts.Team, labels="name", plain="allowed_models member_limits allowlist bounds"),
+    Table(accounts.Project, labels="name"),
+    Table(Rename, labels="former", plain="current"),
+    Table(Declaration, plain="values"),
+]
+
+_SIGNING_IN = [
+    Table(
+        identity.Session,
+        _by("user", "link_made_by"),
+        deleted=True,
+        own="claims",
+        plain="user link_made_by",
+        secret="secret_hash fingerprint sealed_id_token",
+    ),
+    Table(
+        identity.LoginLink,
+        _by("user", "made_by"),
+        deleted=True,
+        plain="user made_by",
+        secret="secret_hash fingerprint",
+    ),
+    Table(identity.SpentState, secret="state_hash"),
+    Table(
+        identity.Identity, _by("user"), deleted=True, own="subject address deleted_as", plain="user issuer"
+    ),
+    Table(
+        identity.LinkRequest,
+        lambda traces: Q(user=traces.user) | traces.at_provider(),
+        deleted=True,
+        own="id name subject addresses",
+        plain="user issuer",
+    ),
+    Table(
+        identity.ClaimsSeen,
+        lambda traces: Q(user=traces.user) | traces.at_provider() | Q(user=None, name__in=traces.own_words),
+        deleted=True,
+        own="id name subject claims",
+        text="refusal",
+        plain="user issuer roles",
+    ),
+    Table(identity.FormerName, lambda traces: Q(name__in=traces.own_words), deleted=True, own="name"),
+    Table(
+        scim.Resource,
+        _by("person"),
+        deleted=True,
+        own="scim_id folded_name adopted_as",
+        special="document",
+        plain="person",
+    ),
+    # They follow the documents.
+    Table(scim.Term, special="text", plain="path"),
+]
+
+_MONEY = [
+    Table(
+        budgets.UsageRecord,
+        _by("user_id"),
+        special="key model error_message",
+        plain=f"{_BILLED} id endpoint error_code upstream waited_for",
+    ),
+    Table(budgets.Rollup, _by("user_id"), special="key", plain=f"{_BILLED} model"),
+    Table(budgets.TeamRollup, plain=f"{_BILLED} model"),
+    Table(budgets.ScopeSpend, special="scope", plain="model grant"),
+    Table(
+        budgets.Adjustment,
+        _by("user_id"),
+        text="reason",
+        author="created_by",
+        special="key scope",
+        plain=f"{_BILLED} model correction",
+    ),
+    Table(
+        budgets.Budget, _by("user", "key__owner"), labels="label", special="scope", plain="user model bounds"
+    ),
+    # The row stays, or the alert would be raised again.
+    Table(
+        budgets.Alert,
+        _by("budget__user", "budget__key__owner"),
+        then={"due_at": None},
+        own="content last_error",
+    ),
+    Table(budgets.StoredPosition, plain="source"),
+    Table(budgets.PoolUsage, plain="pool org"),
+    Table(ShareHour, plain="pool org"),
+]
+
+TABLES = [*_ACCOUNTS, *_SIGNING_IN, *_MONEY]
