@@ -10,6 +10,7 @@ from llmflow.console.ui.pages import View
 from llmflow.console.views import (
     audit,
     budgets,
+    claims,
     erasure,
     fairshare,
     front_ends,
@@ -129,6 +130,8 @@ pages = [
     path("people", people.everyone, name="people"),
     path("new/person", people.new_person, name="new-person"),
     *_pages_of("person", "people/<name>", lookups.person, people.person_detail, _PERSON_PAGES),
+    path("sign-ins", claims.sign_ins, name="sign-ins"),
+    path("sign-ins/<name>", claims.sign_in_detail, name="claims"),
     path("link-requests", link_requests.waiting, name="link-requests"),
     path("link-requests/<name>", link_requests.decide, name="link-request"),
     path("roles/<int:number>/remove", roles.remove_role, name="role-remove"),

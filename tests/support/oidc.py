@@ -124,14 +124,20 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def provider():
+@contextlib.contextmanager
+def scripted_provider():
     sso.provider_of.cache_clear()
     with ScriptedProvider() as server:
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
         yield server
         server.answering.set()
         server.shutdown()
+
+
+@pytest.fixture
+def provider():
+    with scripted_provider() as server:
+        yield server
 
 
 @contextlib.contextmanager

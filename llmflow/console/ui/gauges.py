@@ -19,6 +19,7 @@ from budgets.reports.scope_spend import spending_rates
 from llmflow.console import lookups
 from llmflow.console.ui.links import has_ended, url
 from proxy import runtime
+from proxy.errors import ApiError
 from proxy.limits.caps import Balance, Cap
 
 
@@ -101,7 +102,11 @@ def gauges_of(actor: Actor, with_spend: Iterable[Budget]) -> list[BudgetGauge]:
 
 
 async def _balances(caps: Sequence[Cap]) -> list[Balance]:
-    return await runtime.gateway().counters.balances(caps)
+    """While Redis is down, gauges show the database's spend alone, and the overview gives the cause."""
+    try:
+        return await runtime.gateway().counters.balances(caps)
+    except ApiError:
+        return [Balance(0, 0)] * len(caps)
 
 
 def budget_panel(actor: Actor, holder: Organisation | Team | Project | Key) -> dict[str, Any]:

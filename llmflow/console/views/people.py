@@ -5,7 +5,7 @@ from django.db.models import Prefetch, Q
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.identity import reused_names
+from accounts.identity import claims_seen, reused_names
 from accounts.models import AdminToken, Key, Offboarding, RoleBinding, User
 from accounts.services import people, tokens
 from accounts.services.base import locked_transaction
@@ -36,6 +36,7 @@ def everyone(request: PageRequest) -> HttpResponse:
     listing = paged(request, form.narrow(visible, "name", "folded_name").order_by("name"))
     actions = [PageLink("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
     actions += [PageLink("Link requests", url("link-requests"))] * actor.sees_everything
+    actions += [PageLink("Sign-ins", url("sign-ins"))] * claims_seen.may_see_any(actor)
     header = PageHeader("People", "To add several at once, open their team", actions=actions)
     return show(request, "people", header, form=form, listing=listing)
 

@@ -42,12 +42,13 @@ def block(provider, extra=ROLES):
 
 
 class Browser(APIClient):
-    def __init__(self, provider):
+    def __init__(self, provider, org=""):
         super().__init__()
-        self.provider = provider
+        self.provider, self.org = provider, org
 
     def leave(self, next="", **token):
-        return self.provider.authorize(self.get("/admin/login", {"next": next})["Location"], **token)
+        begun = self.get("/admin/login", {"next": next, "org": self.org})
+        return self.provider.authorize(begun["Location"], **token)
 
     def come_back(self, query):
         return self.get("/admin/callback", query)

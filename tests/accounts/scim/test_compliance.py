@@ -2,13 +2,23 @@ import subprocess
 import sys
 
 import httpx2
+import pytest
 from scim2_client.engines.httpx2 import SyncSCIMClient
 from scim2_tester import Status, check_server
 
-from tests.accounts.scim.provider import BASE_URL
+from tests.accounts.scim.provider import BASE_URL, Provider, scim_block
+from tests.support.providers import TOP, org_block, scim_token
 
 
-def test_scim2_tester_finds_nothing_wrong(idp):
+@pytest.mark.parametrize("whose", ["own", pytest.param("north", marks=pytest.mark.long)])
+def test_scim2_tester_finds_nothing_wrong(idp, configure, tmp_path, whose):
+    if whose == "north":
+        idp.group("Lab", idp.user("ada"))
+        configure(
+            scim_block(tmp_path), base=TOP + org_block(tmp_path, "north", "nlp", "https://login.example")
+        )
+        idp = Provider(scim_token("north"))
+
     def forward(request):
         path = request.url.raw_path.decode().removeprefix("/scim/v2/")
         answer = idp.send(request.method, path, request.content)

@@ -72,6 +72,8 @@ ROWS = [
     Row("people/colleague/link-identity", PROXY, {"issuer": ISSUER, "subject": "subject-2"}),
     Row("people/member/unlink", PROXY, {}),
     Row("people/prof@north.example/confirm-name", PROXY, {}),
+    Row("sign-ins", ORG | {"proxy_viewer", "other_org_admin"}),
+    Row("sign-ins/seen-1", ORG | {"proxy_viewer"}),
     Row("link-requests", PROXY | {"proxy_viewer"}),
     *(Row("link-requests/link-1", PROXY, {"decision": decision}) for decision in ("confirm", "reject")),
     Row("people/member/disable", PROXY, {}),
@@ -113,6 +115,7 @@ ROWS = [
 @pytest.fixture
 def world(world):
     world.member.link_requests.create(id="link-1", source="scim", name="member")
+    world.member.claims_seen.create(id="seen-1", org=world.north, source="sso", at=timezone.now())
     return world
 
 

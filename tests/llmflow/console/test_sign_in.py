@@ -1,10 +1,12 @@
 from unittest.mock import Mock
 
 import pytest
+import time_machine
 from django.db import OperationalError
 from django.test import Client
+from django.utils import timezone
 
-from accounts.identity import session_store
+from accounts.identity import session_store, sessions
 from tests.llmflow.console.conftest import secret_in
 from tests.support.configuration import MASTER_KEY
 
@@ -44,6 +46,19 @@ def test_a_link_survives_a_preview_and_then_works_once(world):
     member = Client()
     assert ">member</a>" in member.post(link, follow=True).text
     assert Client().post(link).status_code == 403
+
+
+def test_a_double_click_on_a_links_button_is_one_click(world):
+    link = secret_in(world.visit().post("people/member/link"))
+    form, another = ({"showing": Client().get(link).context["showing"]} for _ in range(2))
+    # The browser drops the first answer, and its cookie.
+    Client().post(link, form)
+    assert ">member</a>" in Client().post(link, form, follow=True).text
+    assert world.member.sessions.count() == 1
+    spent = Client().post(link, another)
+    assert spent.status_code == 403 and "Ask whoever sent it" in spent.text
+    with time_machine.travel(timezone.now() + sessions.DOUBLE_CLICK):
+        assert Client().post(link, form).status_code == 403
 
 
 def test_a_failure_is_logged_without_the_links_secret(world, client, monkeypatch, caplog):
