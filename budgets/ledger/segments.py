@@ -88,7 +88,8 @@ class Segment:
     def sync(self) -> None:
         """Blocks. Raises OSError, or ValueError if the file has been closed."""
         size = self.size
-        os.fsync(self._file.fileno())
+        # Without the file's times, where that can be done: they would wait for the file system's journal.
+        getattr(os, "fdatasync", os.fsync)(self._file.fileno())
         if not self.synced:
             # A new file can only be found again if the folders that lead to it are on the disk too.
             for folder in self.path.parents[:2]:

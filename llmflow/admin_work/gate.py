@@ -19,7 +19,7 @@ from llmflow.core.request_ids import new_request_id
 from llmflow.core.stepping_aside import step_aside
 from llmflow.middleware import MONITORING_PATHS, SCIM_PREFIX
 from proxy.http import refusal_pace, whole_body
-from proxy.http.request import Message, Receive, Scope, Send
+from proxy.http.request import Message, Receive, Scope, Send, arrival_of
 from proxy.limits.memory import Allotment, Stage
 
 Application = Callable[[Scope, Receive, Send], Awaitable[None]]
@@ -43,7 +43,9 @@ async def serve(django: Application, scope: Scope, receive: Receive, send: Send)
         run = partial(_run_in_turn, django, chosen, party)
         await whole_body.serve(run, scope, receive, send, is_stranger=party.is_stranger)
     except Busy as error:
-        await refusal_pace.pace.wait(party or parties.strangers_at(parties.address_of(scope)))
+        await refusal_pace.pace.wait(
+            party or parties.strangers_at(parties.address_of(scope)), arrival_of(scope)
+        )
         await _refuse(scope, send, str(error))
 
 

@@ -11,12 +11,14 @@ from typing import Any
 from twisted.protocols.basic import LineReceiver
 from twisted.web.http import HTTPChannel
 
-from llmflow.core import bulk, config
+from llmflow.core import config
 from llmflow.core.addresses import client_address
+from llmflow.core.turns import bulk
 from llmflow.server.head import Head, usual_head
 from llmflow.server.open_connections import OpenConnections
 from llmflow.server.refusals import refusal
 from llmflow.server.request import HttpRequest
+from llmflow.server.transport import READ_BYTES
 from llmflow.server.websocket import WebSocket
 from proxy.errors import ApiError, invalid, shutting_down
 from proxy.limits import memory
@@ -25,10 +27,6 @@ from proxy.limits.memory import Allotment, Holder, Stage
 # Twisted is slow on short lines and chunks. So it gets slices, and after so many others get a turn.
 SLICE_BYTES = 4096
 PIECES_AT_ONCE = 128
-# Of each read, so that a long prompt arrives in one round of the loop. A larger request takes turns.
-READ_BYTES = 256 * 1024
-# While others are taking turns, a new connection first shows by its head whether it has to.
-FIRST_READ_BYTES = 8 * 1024
 # Reading goes on behind a request, since that is how a disconnect is noticed, up to this much.
 MAX_PIPELINED_BYTES = 16 * 1024
 MAX_TRAILER_BYTES = 1024
@@ -68,10 +66,9 @@ class ClientConnection(HTTPChannel):
     def connectionMade(self) -> None:
         super().connectionMade()
         self.connections.members.add(self)
-        self._peer = memory.holder_at(client_address(self.transport.getPeer().host, {}, ()))
-        self._place = Allotment(self.connections.account, self._peer, self.drop)
-        self._buffers = Allotment(memory.account, self._peer, self._give_way)
-        self.transport.bufferSize = FIRST_READ_BYTES if bulk.is_contended() else READ_BYTES
+        self.peer = memory.holder_at(client_address(self.transport.getPeer().host, {}, ()))
+        self._place = Allotment(self.connections.account, self.peer, self.drop)
+        self._buffers = Allotment(memory.account, self.peer, self._give_way)
         self.transport.on_buffering = self._count_buffers
         try:
             self._place.resize(1)
@@ -124,7 +121,6 @@ class ClientConnection(HTTPChannel):
 
     def dataReceived(self, data: bytes) -> None:
         self._received_bytes += len(data)
-        self.transport.bufferSize = READ_BYTES
         if self._is_closing:
             wanted = min(time.monotonic() + LINGER_SECONDS, self._linger_until)
             self._read_deadline = max(self._read_deadline, wanted)
@@ -134,7 +130,7 @@ class ClientConnection(HTTPChannel):
         if self._is_bulk and not (self._waits_to_read or self.websocket):
             self._waits_to_read = True
             self._set_paused(True)
-            bulk.wait_for_turn(self._read_again)
+            bulk.ask(self._place.holder).add_done_callback(self._read_again)
 
     def read_on(self) -> None:
         """Parses as much as is wanted, and reads from the socket only while little is left over."""
@@ -152,7 +148,7 @@ class ClientConnection(HTTPChannel):
     def _is_bulk(self) -> bool:
         return not self._handlingRequest and max(self._received_bytes, self.length or 0) > READ_BYTES
 
-    def _read_again(self) -> None:
+    def _read_again(self, turn: object) -> None:
         self._waits_to_read = False
         self.read_on()
 
@@ -177,7 +173,7 @@ class ClientConnection(HTTPChannel):
         if self._is_idle:
             self._is_idle = False
             self._read_deadline = time.monotonic() + self._limits.read_header_timeout
-            self.count_against(self._peer)
+            self.count_against(self.peer)
         if self.websocket:
             self._backlog = b""
             self.websocket.receive(data)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
-from llmflow.core import config
+from llmflow.core import allocator, config
 from llmflow.core.jobs import Job, JobRunner
 from llmflow.server import heap
 from llmflow.server.connection import ClientConnection
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 # One pass over all deadlines costs less than a timer for each phase of each request.
 SWEEP_SECONDS = 0.25
-ACCEPTS_AT_ONCE = 6
+ACCEPTS_AT_ONCE = 16
 # After the grace period: how long cancelled requests get to write their records and last words.
 CLOSING_SECONDS = 5
 
@@ -44,7 +44,7 @@ class Hooks(NamedTuple):
 
 def run(application: Any, listener: socket.socket, hooks: Hooks) -> None:
     """Serves on `listener` until SIGTERM or SIGINT. A second signal cuts the grace period short."""
-    heap.tune_allocator()
+    allocator.tune()
     # Twisted's timers would follow the wall clock, and stand still for as long as that had stepped back.
     reactor.seconds = time.monotonic
     server = GatewayServer(application, listener, hooks)

@@ -19,9 +19,11 @@ from daphne.http_protocol import WebRequest
 from twisted.web.http import NO_BODY_CODES
 from twisted.web.http_headers import Headers
 
+from llmflow.core.turns import Turns
 from llmflow.server.head import Fields
 from proxy.errors import internal_error
 from proxy.http import routing
+from proxy.http.key_headers import find_secret
 from proxy.http.request import ARRIVAL, Message
 from proxy.http.writers import DIRECT_WRITES
 from proxy.limits.memory import Holder
@@ -30,6 +32,9 @@ logger = logging.getLogger(__name__)
 
 # With more of the body than this waiting for the application, the client has to wait too.
 MAX_UNREAD_BYTES = 64 * 1024
+
+# For the work that follows the end of a head or of a body. Thousands of connections can send theirs at once.
+arrivals = Turns(6)
 
 _UNSAFE_IN_HEADER = re.compile(rb"[\r\n\0]")
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -43,6 +48,7 @@ class HttpRequest:
     _head = b""
     _is_upgrade = _body_is_read = _response_started = False
     _changed: asyncio.Event | None = None
+    _turn: asyncio.Future[None] | None = None
 
     def __init__(self, connection: Any, *twisteds_arguments: object) -> None:
         # None once the answer is complete, or the client has gone.
@@ -114,13 +120,21 @@ class HttpRequest:
 
     async def _run(self, connection: Any, scope: dict[str, Any]) -> None:
         try:
-            await connection.factory.server.application(scope, self._receive, self._send)
+            await self._take_turn()
+            if self._connection:
+                await connection.factory.server.application(scope, self._receive, self._send)
         except Exception:
             logger.exception("the application failed")
         finally:
             connection.connections.tasks.discard(asyncio.current_task())
             if self._connection:
                 connection.refuse(internal_error())
+
+    async def _take_turn(self) -> None:
+        """The key has not been checked yet, but it tells the clients at one address apart."""
+        if self._connection and not arrivals.take_if_free():
+            self._turn = arrivals.ask([self._connection.peer, find_secret(self.fields)])
+            await self._turn
 
     def handleContentChunk(self, data: bytes) -> None:
         if self._connection:
@@ -155,9 +169,19 @@ class HttpRequest:
                 self.expects_continue = False
                 self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 continue
-            self._changed = self._changed or asyncio.Event()
-            await self._changed.wait()
+            was_arriving = not self.body_has_arrived
+            await self._wait_for_change()
+            if was_arriving and self.body_has_arrived:
+                await self._take_turn()
         return {"type": "http.disconnect"}
+
+    async def wait_for_close(self) -> None:
+        while self._connection:
+            await self._wait_for_change()
+
+    async def _wait_for_change(self) -> None:
+        self._changed = self._changed or asyncio.Event()
+        await self._changed.wait()
 
     def _wake(self) -> None:
         if self._changed:
@@ -243,6 +267,8 @@ class HttpRequest:
         self._connection, self.on_room, self._on_close = None, _do_nothing, _do_nothing
         self.unread.clear()
         self._wake()
+        if self._turn and not self._turn.done():
+            self._turn.set_result(None)
 
 
 def _do_nothing() -> None:

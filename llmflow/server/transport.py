@@ -7,6 +7,16 @@ from typing import Any
 
 from twisted.internet import tcp
 
+from llmflow.core.turns import Turns, bulk
+
+# Of each read, so that a long prompt arrives in one round of the loop. A larger request takes turns.
+READ_BYTES = 256 * 1024
+# While others are taking turns, a new connection first shows by its head whether it has to.
+FIRST_READ_BYTES = 8 * 1024
+
+# A closing also ends its request. They outnumber the accepts of a round, so they cannot pile up.
+closings = Turns(32)
+
 
 class EagerTransport(tcp.Server):
     """Twisted buffers each write, asks to be told when the socket is writable, sends, and unregisters.
@@ -17,6 +27,7 @@ class EagerTransport(tcp.Server):
 
     # Called when `unsent_bytes` may have changed.
     on_buffering: Callable[[], None] | None = None
+    _has_read = False
 
     @cached_property
     def _addresses(self) -> tuple[Any, Any]:
@@ -28,6 +39,11 @@ class EagerTransport(tcp.Server):
 
     def getHost(self) -> Any:
         return self._addresses[1]
+
+    def doRead(self) -> Any:
+        self.bufferSize = READ_BYTES if self._has_read or not bulk.are_in_use else FIRST_READ_BYTES
+        self._has_read = True
+        return super().doRead()
 
     def write(self, data: bytes) -> None:
         if self.connected and not self._writeDisconnected and not self.has_unsent_data:
@@ -61,6 +77,15 @@ class EagerTransport(tcp.Server):
             self.on_buffering()
 
     def connectionLost(self, reason: Any) -> None:
+        """Clients that hang up together would otherwise stop every stream while they were cleared away."""
+        if closings.take_if_free():
+            self._clear_away(reason)
+        else:
+            self.stopReading()
+            self.stopWriting()
+            closings.ask(whose=()).add_done_callback(lambda turn: self._clear_away(reason))
+
+    def _clear_away(self, reason: Any) -> None:
         self.on_buffering, self.dataBuffer, self._tempDataBuffer, self._tempDataLen = None, b"", [], 0
         super().connectionLost(reason)
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from llmflow.core import allocator
 from llmflow.core.threads import wait_for_loop
 from proxy.errors import ApiError
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 ALWAYS_LIGHT_BYTES = 8 << 10
 MAX_LIGHT_BYTES = 512 << 10
 MAX_LIGHT_MARKS = 8000
-_NOT_MARKS = bytes(set(range(256)) - set(b"[{,"))
+_MARKS = (b",", b"{", b"[")
 
 # The thread rests after working for the first of these, for no longer than the second.
 WORK_SECONDS, MAX_REST_SECONDS = 0.003, 0.1
@@ -28,12 +29,12 @@ _turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
 async def work_on(text: bytes, work: Callable[[], T], *, whose: Hashable) -> T:
-    """Calls `work`, which reads `text`: at once if that is light, and otherwise on a thread.
+    """Calls `work`, which reads `text`: at once if that is light, and otherwise on a thread."""
+    return await on_thread(work, whose=whose) if is_heavy(text) else work()
 
-    There, people take turns, so a flood of heavy bodies delays someone else's by one.
-    """
-    if _is_light(text):
-        return work()
+
+async def on_thread(work: Callable[[], T], *, whose: Hashable) -> T:
+    """People take turns, so a flood of heavy bodies delays someone else's by one."""
     async with _turns.setdefault(whose, asyncio.Lock()):
         loop = asyncio.get_running_loop()
         outcome = await loop.run_in_executor(_thread, _outcome_of, work, loop)
@@ -43,14 +44,17 @@ async def work_on(text: bytes, work: Callable[[], T], *, whose: Hashable) -> T:
     return outcome[0]
 
 
-def _is_light(text: bytes) -> bool:
-    if len(text) <= ALWAYS_LIGHT_BYTES:
-        return True
-    return len(text) <= MAX_LIGHT_BYTES and len(text.translate(None, _NOT_MARKS)) <= MAX_LIGHT_MARKS
+def is_heavy(text: bytes) -> bool:
+    if not ALWAYS_LIGHT_BYTES < len(text) <= MAX_LIGHT_BYTES:
+        return len(text) > MAX_LIGHT_BYTES
+    # `count` looks at every byte, where `replace` skips from one mark to the next, and can stop early.
+    marks = sum(len(text) - len(text.replace(mark, b"", MAX_LIGHT_MARKS + 1)) for mark in _MARKS)
+    return marks > MAX_LIGHT_MARKS
 
 
 def _outcome_of(work: Callable[[], T], loop: asyncio.AbstractEventLoop) -> list[T | ApiError]:
     """A refusal leaves without its traceback, so that what was parsed is freed on this thread."""
+    allocator.set_surge("json", True)
     sys.setprofile(_Rests(loop).after_step)
     try:
         return [work()]
@@ -59,6 +63,7 @@ def _outcome_of(work: Callable[[], T], loop: asyncio.AbstractEventLoop) -> list[
         return [refusal.with_traceback(None)]
     finally:
         sys.setprofile(None)
+        allocator.set_surge("json", False)
 
 
 class _Rests:
@@ -71,7 +76,7 @@ class _Rests:
         self._loop, self._rested_at = loop, time.monotonic()
 
     def after_step(self, *event: object) -> None:
-        """Rests until the loop has come round, and after a long call for as long as that took."""
+        """Rests for a few rounds of the loop, and after a long call for as long as that took."""
         if (worked := time.monotonic() - self._rested_at) > WORK_SECONDS and not self._loop.is_closed():
             time.sleep(min(worked - WORK_SECONDS, MAX_REST_SECONDS))
             wait_for_loop(self._loop, MAX_REST_SECONDS)

@@ -6,7 +6,7 @@ from typing import cast
 
 import httptools
 
-from llmflow.core import bulk
+from llmflow.core.turns import bulk
 
 MAX_HEADER_BYTES = 64 * 1024
 # After a read of this size, others get a turn. uvloop would go on to read megabytes.
@@ -48,6 +48,8 @@ class Response:
         self.status_code = 0
         self.retry_after: float | None = None
         self.is_complete = False
+        # Whose turns its large reads take.
+        self.person = ""
         self._connection, self._on_reusable = connection, on_reusable
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unread: list[bytes] = []
@@ -84,7 +86,7 @@ class Response:
             self.is_paused = paused
             self._follow_pauses()
 
-    def _take_turn(self) -> None:
+    def _take_turn(self, turn: object) -> None:
         self._waits_for_turn = False
         self._follow_pauses()
 
@@ -152,7 +154,7 @@ class Response:
         if len(data) >= BULK_BYTES and not (self.is_complete or self._waits_for_turn):
             self._waits_for_turn = True
             self._follow_pauses()
-            bulk.wait_for_turn(self._take_turn)
+            bulk.ask([self.person]).add_done_callback(self._take_turn)
 
     def end_of_input(self, cleanly: bool) -> None:
         # A body with neither a length nor chunks runs to the end of the connection.

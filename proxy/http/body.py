@@ -1,10 +1,9 @@
 """Gathers a request's body, unpacked, within its limit and the account of memory."""
 
-import asyncio
 import io
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
+from llmflow.core.turns import bulk
 from proxy.errors import ApiError, body_too_large, invalid
 from proxy.limits.memory import Allotment
 
@@ -15,9 +14,6 @@ _EITHER_HEADER = zlib.MAX_WBITS | 32
 STEP_BYTES = 256 * 1024
 # gzip may be several members, one after another. Each takes a step, though it may be 20 bytes long.
 MAX_MEMBERS = 1024
-
-# A few bytes can unpack to megabytes. On the event loop, many such bodies at once would stop every stream.
-_thread = ThreadPoolExecutor(1, thread_name_prefix="unpack")
 
 
 class ArrivingBody:
@@ -38,15 +34,16 @@ class ArrivingBody:
         if not self._unpacker:
             self._keep(piece)
             return
-        loop = asyncio.get_running_loop()
         while piece:
             if self._unpacker.eof:
                 self._unpacker, self._members = zlib.decompressobj(_EITHER_HEADER), self._members + 1
                 if self._members > MAX_MEMBERS:
                     raise invalid(None, f"The body has over {MAX_MEMBERS} gzip members. Pack it as one.")
             self._keep(b"", besides=len(piece))
+            # A few bytes can unpack to megabytes, and many such bodies at once would stop every stream.
+            await bulk.ask(self._allotment.holder)
             try:
-                self._keep(await loop.run_in_executor(_thread, self._unpacker.decompress, piece, STEP_BYTES))
+                self._keep(self._unpacker.decompress(piece, STEP_BYTES))
             except zlib.error:
                 raise self._damaged() from None
             piece = self._unpacker.unconsumed_tail or self._unpacker.unused_data

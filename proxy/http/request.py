@@ -32,20 +32,27 @@ class Arrival(Protocol):
     def count_against(self, holder: memory.Holder) -> None:
         """Says whose the connection and its buffers are."""
 
+    async def wait_for_close(self) -> None:
+        """Returns once nobody is listening. It reads none of the body."""
+
+
+def arrival_of(scope: Scope) -> Arrival | None:
+    extension = scope.get("extensions", {}).get(ARRIVAL)
+    return extension["arrival"] if extension else None
+
 
 class AsgiRequest:
     def __init__(self, scope: Scope, receive: Receive, config: Config) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.id, self.config, self._receive = new_request_id(), config, receive
-        extension = scope.get("extensions", {}).get(ARRIVAL)
-        self._arrival: Arrival | None = extension and extension["arrival"]
+        self.arrival = arrival_of(scope)
         self._headers: list[tuple[bytes, bytes]] = scope["headers"]
         peer, relayed = (scope.get("client") or [""])[0], proxy_headers(self._headers)
         self.client = client_address(peer, relayed, config.trusted_proxies)
         self.holder = memory.holder_at(self.client)
-        if relayed and self._arrival:
-            self._arrival.count_against(self.holder)
+        if relayed and self.arrival:
+            self.arrival.count_against(self.holder)
 
     def header(self, name: bytes, encoding: str = "latin-1") -> str:
         return b",".join([value for key, value in self._headers if key == name]).decode(encoding, "replace")
@@ -69,14 +76,14 @@ class AsgiRequest:
     def belongs_to(self, caller: Caller) -> None:
         """From now on, what it holds counts against the caller's key and not its address."""
         self.holder = memory.holder_of(caller)
-        if self._arrival:
-            self._arrival.count_against(self.holder)
+        if self.arrival:
+            self.arrival.count_against(self.holder)
 
     async def read_body(self, max_bytes: int | None = None) -> bytes:
         """The body is in the account of memory while it arrives. After that, whoever keeps it counts it."""
         limits, encoding = self.config.limits, self.header(b"content-encoding")
         max_bytes = max_bytes or limits.max_body_bytes
-        if self._arrival and self._arrival.body_has_arrived and not encoding:
+        if self.arrival and self.arrival.body_has_arrived and not encoding:
             whole, _ = await self._next_piece()
             if len(whole) > max_bytes:
                 raise body_too_large(max_bytes)

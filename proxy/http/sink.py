@@ -45,7 +45,7 @@ class HttpSink:
             await self.finish(self._error_format.error_event(error), streamed=True)
         else:
             if error.status < 500:
-                await refusal_pace.pace.wait(memory.person_of(self._request.holder))
+                await refusal_pace.pace.wait(memory.person_of(self._request.holder), self._request.arrival)
             self.headers |= error.headers()
             await self.respond(error.status, self._error_format.error_body(error))
 

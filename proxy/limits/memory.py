@@ -84,7 +84,9 @@ class Allotment:
                 self._account.make_room(self)
 
     def move_to(self, holder: Holder) -> None:
-        if holder != self.holder:
+        if not self.size:
+            self.holder = holder
+        elif holder != self.holder:
             size = self.size
             self._account.enter(self, 0)
             self.holder = holder

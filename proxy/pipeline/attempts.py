@@ -103,11 +103,12 @@ class Attempts:
     async def _attempt(self) -> bytes:
         running, assignment, limits = self._running, self._assignment, self._config.limits
         health, model = assignment.server.health, running.prepared.model.served_name
+        person = self._ticket.caller.person
         # An owner may reclaim the slots of a request that waits for a probe.
         with Interruptible() as probing:
             self._ticket.begin_attempt(probing.interrupt)
             path, body = await adapt(
-                running.prepared, running.request.endpoint, assignment.server, assignment.priority
+                running.prepared, running.request.endpoint, assignment.server, assignment.priority, person
             )
             await running.parts.open_requests.confirm(running.request.id)
         if model in health.missing:
@@ -128,7 +129,7 @@ class Attempts:
                     relay = Relay(
                         response, running.meter, limits, attempt, health, running.request.hold_answer
                     )
-                    last = await relay.run(self._stream, self._begin_answer, self._ticket.caller.person)
+                    last = await relay.run(self._stream, self._begin_answer, person)
         except OwnShortage as error:
             logger.error("%s; raise its limit on open files", error, extra={"request_id": request_id})
             raise failures.own_shortage() from None

@@ -44,15 +44,19 @@ class Relay:
 
     async def run(self, stream: OutgoingStream, on_first_output: Callable[[], None], person: str) -> bytes:
         """Returns what has to wait for the record: a plain answer, or the closing event of a stream."""
+        self._response.person = person
         with IdleTimer(self._limits.upstream_idle_timeout, self._on_silence) as self._idle:
             if (status := self._response.status_code) != 200:
                 raise failures.from_response(status, await self._read_whole(), self._response.retry_after)
             if self._meter.request.work.stream:
                 return await self._pass_stream(stream, on_first_output) + b"\n\n"
             if self._meter.request.work.is_gathered:
-                return await self._gather(stream)
-            whole = await self._read_whole()
-        return await heavy_json.work_on(whole, partial(self._meter.read_answer, whole), whose=person)
+                gatherer = await self._gather(stream)
+                finish, is_heavy = gatherer.answer, gatherer.size > heavy_json.MAX_LIGHT_BYTES
+            else:
+                whole = await self._read_whole()
+                finish, is_heavy = partial(self._meter.read_answer, whole), heavy_json.is_heavy(whole)
+        return await heavy_json.on_thread(finish, whose=person) if is_heavy else finish()
 
     async def _read_whole(self) -> bytes:
         whole = io.BytesIO()
@@ -74,13 +78,13 @@ class Relay:
         await self._read_events(stream, self._pass_events)
         return self._closing or self._meter.end_of_stream(self._events.rest())
 
-    async def _gather(self, stream: OutgoingStream) -> bytes:
+    async def _gather(self, stream: OutgoingStream) -> Gatherer:
         """The client gets nothing until the end, so the attempt can be made again like any plain one."""
         gatherer, self._max_size = gatherer_for(self._meter), MAX_STREAM_BYTES
         await self._read_events(stream, partial(self._gather_events, gatherer))
         if not self._meter.done:
             gatherer.end(self._events.rest())
-        return gatherer.answer()
+        return gatherer
 
     async def _read_events(self, stream: OutgoingStream, receiver: Callable[[bytes], bool]) -> None:
         self._stream, self._events, stream.on_room = stream, EventReader(), self._on_room

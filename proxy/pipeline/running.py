@@ -88,9 +88,9 @@ class RunningRequest:
         self._has_spool_room = True
         await self.spending.admit(prepared)
         self.unadmitted_bytes = None
-        if len(prepared.body) > heavy_json.MAX_LIGHT_BYTES:
+        if heavy_json.is_heavy(prepared.body):
             # A bill cannot wait for a thread, and reading this body then would stall every stream.
-            await heavy_json.work_on(prepared.body, self._estimator.guess_text, whose=self._caller.person)
+            await heavy_json.on_thread(self._estimator.guess_text, whose=self._caller.person)
 
     async def _make_a_stream(self) -> None:
         """So that it can be topped up, and need not hold its whole context."""

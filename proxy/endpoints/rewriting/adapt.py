@@ -9,7 +9,7 @@ from proxy.endpoints import heavy_json
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.added_limit import fit_limit
-from proxy.endpoints.rewriting.grammar import may_have_grammar, read_demands
+from proxy.endpoints.rewriting.grammar import grammar_and_patterns, may_have_grammar, read_demands
 from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
 from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.engines.cache_probes import Cache
@@ -23,7 +23,7 @@ PATIENCE_SECONDS = 5
 
 
 async def adapt(
-    request: PreparedRequest, endpoint: Endpoint, server: Server, priority: int
+    request: PreparedRequest, endpoint: Endpoint, server: Server, priority: int, person: str
 ) -> tuple[str, bytes]:
     """Returns the path and the body to send. An empty body is sent as a GET."""
     model = request.model.served_name
@@ -36,7 +36,7 @@ async def adapt(
     if rests_on_probe and not server.is_identified:
         raise _unchecked()
     if (engine.crashes_on_bad_grammar or not server.facts.engine) and may_have_grammar(request.body):
-        await _check_grammar(request, server)
+        await _check_grammar(request, server, person)
     added: dict[str, object] = {"priority": priority}
     if request.salt:
         added |= isolating_fields(request.salt)
@@ -47,7 +47,7 @@ async def adapt(
     )
     if rewrites:
         rewrite = partial(_rewrite, request, endpoint, server)
-        path, body = await heavy_json.work_on(request.body, rewrite, whose=request.salt)
+        path, body = await heavy_json.work_on(request.body, rewrite, whose=person)
     else:
         path, body = endpoint.for_engine(request)
     return path, body and b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
@@ -64,9 +64,11 @@ def _rewrite(request: PreparedRequest, endpoint: Endpoint, server: Server) -> tu
     return path, encode(fitted)
 
 
-async def _check_grammar(request: PreparedRequest, server: Server) -> None:
-    # A long grammar takes long enough to read to stall others' streams.
-    demands, model = await asyncio.to_thread(read_demands, request.body), request.model.served_name
+async def _check_grammar(request: PreparedRequest, server: Server, person: str) -> None:
+    body, model = request.body, request.model.served_name
+    grammar, patterns = await heavy_json.work_on(body, partial(grammar_and_patterns, body), whose=person)
+    # A long grammar takes long enough to read to stall others' streams, and to hold up their bodies.
+    demands = await asyncio.to_thread(read_demands, grammar, patterns)
     demands.check_ids(server.facts.vocabulary_sizes.get(server.facts.name_of(model)))
     if server.engine.crashes_on_bad_grammar and (demands.tokens or demands.characters):
         if (vocabulary := await server.find_vocabulary(model)) is None:

@@ -62,9 +62,8 @@ def may_have_grammar(body: bytes) -> bool:
     return any(mark in body for mark in _MARKS)
 
 
-def read_demands(raw: bytes) -> Demands:
-    """Refuses what no model could satisfy, and returns the rest."""
-    body, demands = orjson.loads(raw), Demands()
+def grammar_and_patterns(raw: bytes) -> tuple[str, set[str]]:
+    body = orjson.loads(raw)
     grammar = body["grammar"] if isinstance(body.get("grammar"), str) else ""
     if grammar.startswith("%llguidance"):
         raise invalid("grammar", "This model takes GBNF grammars, and not llguidance's.")
@@ -73,6 +72,12 @@ def read_demands(raw: bytes) -> Demands:
     patterns = set(_patterns([body.get(name) for name in _SCHEMA_FIELDS]))
     if len(grammar) + sum(map(len, patterns)) > MAX_CHARACTERS:
         raise invalid("grammar", f"A grammar and its patterns may have {MAX_CHARACTERS} characters in all.")
+    return grammar, patterns
+
+
+def read_demands(grammar: str, patterns: set[str]) -> Demands:
+    """Refuses what no model could satisfy, and returns the rest."""
+    demands = Demands()
     for part in {match[0] for match in _GRAMMAR_PARTS.finditer(grammar)}:
         if part[0] in "<!":
             _note_token(part, demands)

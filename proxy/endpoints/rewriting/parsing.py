@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import orjson
@@ -25,7 +26,7 @@ _ESCAPED_LETTER_OR_QUOTE = re.compile(rb"\\u00(?:22|[4-7])")
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 # How orjson ends a number that it has made a float of, if that was an integer beyond 64 bits.
 _LARGE_FLOAT = re.compile(rb"e\+[0-9]+[],}]")
-# A pattern keeps the interpreter too, so it is given this much at a time.
+# A scan keeps the interpreter too, so it is given this much at a time.
 _PIECE, _LONGEST_MATCH = 64 << 10, 1024
 _TOO_DEEP = "The body is nested too deeply."
 
@@ -61,16 +62,28 @@ def decode(encoded: bytes) -> Body:
 def _require_few_values(raw: bytes) -> None:
     if len(raw) < MAX_STRINGS * len(b'"",'):
         return
-    # Without its escapes, every other quote opens a string.
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    _require_at_most(MAX_STRINGS, unescaped.count(b'"') // 2, "strings and keys")
-    structure = b"".join(unescaped.split(b'"')[::2])
+    structure = b"".join(_structure_of(raw))
     _require_at_most(MAX_CONTAINERS, structure.count(b"{") + structure.count(b"["), "objects and lists")
     _require_at_most(MAX_VALUES, structure.count(b","), "values")
     exponents = (
         structure.count(b"e") + structure.count(b"E") - structure.count(b"ue") - structure.count(b"se")
     )
     _require_at_most(MAX_FLOATS, max(structure.count(b"."), exponents), "floats")
+
+
+def _structure_of(raw: bytes) -> Iterator[bytes]:
+    """What is outside the strings, less digits and spaces. It refuses too many strings on the way."""
+    quotes, open_escape = 0, b""
+    for start in range(0, len(raw), _PIECE):
+        piece = open_escape + raw[start : start + _PIECE]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if piece.endswith(b"\\") else b""
+        # Without the escapes, every other quote opens a string.
+        parts = piece.split(b'"') if b'"' in piece else [piece]
+        yield b"".join(parts[quotes % 2 :: 2]).translate(None, b"0123456789 \t\r\n")
+        quotes += len(parts) - 1
+        _require_at_most(MAX_STRINGS, quotes // 2, "strings and keys")
 
 
 def _require_at_most(limit: int, count: int, what: str) -> None:
@@ -84,8 +97,6 @@ def _parse_plain(raw: bytes) -> Any:
     orjson lets the last of two equal keys win without a word. But a lost key takes its quotes with it,
     and only a \\u escape could add one, so writing the body back shows whether any was lost.
     """
-    if b"\\u00" in raw and _holds(raw, _ESCAPED_LETTER_OR_QUOTE):
-        return None
     try:
         body = orjson.loads(raw)
         written = orjson.dumps(body)
@@ -93,6 +104,8 @@ def _parse_plain(raw: bytes) -> Any:
         return None
     if written == raw:
         return body
+    if b"\\u00" in raw and _holds(raw, _ESCAPED_LETTER_OR_QUOTE):
+        return None
     has_large_float = b"+" in written and _holds(written, _LARGE_FLOAT)
     return None if has_large_float or _quotes_in(written) != _quotes_in(raw) else body
 

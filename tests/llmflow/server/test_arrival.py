@@ -11,9 +11,11 @@ from unittest.mock import Mock
 import pytest
 
 from llmflow.asgi import application
-from llmflow.core import bulk
-from llmflow.server.connection import MAX_SKIPPED_BYTES, PIECES_AT_ONCE, READ_BYTES, SLICE_BYTES
-from llmflow.server.request import MAX_UNREAD_BYTES
+from llmflow.core.turns import bulk
+from llmflow.server.connection import MAX_SKIPPED_BYTES, PIECES_AT_ONCE, SLICE_BYTES
+from llmflow.server.request import MAX_UNREAD_BYTES, arrivals
+from llmflow.server.transport import READ_BYTES, closings
+from proxy.http import refusal_pace
 from proxy.limits import memory
 from tests.llmflow.server.wire import Server
 from tests.support.configuration import MASTER_KEY, model, pool
@@ -260,5 +262,49 @@ async def test_large_uploads_take_turns_and_a_small_one_waits_for_none(configure
         assert len(moved) < 2 or not small.unsent
         await asyncio.sleep(0)
     # In the first round, each shows its head.
-    assert max(moved[1:]) == bulk.SOCKETS_AT_ONCE
+    assert max(moved[1:]) == bulk.each_round
     await server.close()
+
+
+@pytest.mark.parametrize("last_part", ["head", "body"])
+async def test_requests_that_arrive_together_take_turns_and_another_key_goes_ahead(configure, last_part):
+    configure()
+    arrived = []
+
+    async def reader(scope, receive, send):
+        while last_part == "body" and (await receive()).get("more_body"):
+            pass
+        arrived.append(dict(scope["headers"])[b"authorization"])
+
+    server = Server(reader)
+    texts = [head(key, 1) + b"x" * (last_part == "body") for key in ["flood"] * 60 + ["quiet"]]
+    wires = [server.connect(text[:-1]) for text in texts]
+    await server.settle()
+    await server.until(lambda: not arrivals.are_in_use)
+    for wire, text in zip(wires, texts, strict=True):
+        wire.send_all(text[-1:])
+        wire.move()
+    for _ in range(5):
+        await asyncio.sleep(0)
+    assert b"Bearer quiet" in arrived
+    assert len(arrived) <= 5 * arrivals.each_round
+    await server.until(lambda: len(arrived) == len(wires))
+    await server.close()
+
+
+async def test_clients_that_hang_up_together_are_cleared_away_in_turns(start):
+    server, _ = await start()
+    for wire in [server.connect() for _ in range(3 * closings.each_round)]:
+        wire.hang_up()
+    assert len(server.connections.members) == 2 * closings.each_round
+    await server.until(lambda: not server.connections.members)
+
+
+async def test_a_refusal_waits_its_turn_only_while_its_client_does(start, monkeypatch):
+    server, _ = await start()
+    monkeypatch.setattr(refusal_pace.pace, "seconds_for", waits := Mock(return_value=3600))
+    wire = server.connect(chat("llmf-wrong"))
+    await server.until(lambda: waits.called)
+    assert (wire.statuses, len(server.connections.tasks)) == ([], 1)
+    wire.hang_up()
+    await server.until(lambda: not server.connections.tasks)

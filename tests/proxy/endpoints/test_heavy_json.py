@@ -7,8 +7,9 @@ import pytest
 
 from proxy.endpoints.heavy_json import work_on
 from proxy.errors import ApiError, invalid
-from proxy.limits import memory
+from proxy.limits import estimates, memory
 from tests.support.clock import eventually
+from tests.support.engine import never
 
 CROWDED = b"[" + b"0," * 20_000 + b"0]"
 
@@ -60,3 +61,14 @@ async def test_a_body_whose_client_leaves_while_it_waits_is_never_parsed(gateway
         held.set()
         await busy
     assert ((await gateway.record()).outcome, engine.received) == ("aborted", [])
+
+
+async def test_a_crowded_body_is_not_read_on_the_event_loop_for_its_bill(gateway, engine, monkeypatch):
+    threads = []
+    monkeypatch.setattr(estimates, "decode", lambda body: threads.append(threading.current_thread()) or {})
+    engine.reply = never
+    reply = gateway.chat(extra=[0] * 20_000)
+    await eventually(lambda: engine.received)
+    await reply.disconnect()
+    await gateway.record()
+    assert [thread.name for thread in threads] == ["json_0"]

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.endpoints import ENDPOINTS
 from proxy.endpoints.prompts import prompt_of
-from proxy.endpoints.rewriting.grammar import read_demands
+from proxy.endpoints.rewriting.grammar import grammar_and_patterns, read_demands
 from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
 from proxy.errors import ApiError
 from tests.proxy.endpoints.billing.requests import GENERATING, MESSAGES, POOLING, Requests
@@ -29,7 +29,7 @@ OPTIONS = [
 def send_to_llamacpp(path, body, as_chat):
     request, endpoint = rewrite(path, body), ENDPOINTS[path]
     request.as_chat = as_chat
-    read_demands(request.body)
+    read_demands(*grammar_and_patterns(request.body))
     prompt_of(json.loads(request.body), request.work.repeats).guess()
     fitted = json.loads(endpoint.for_engine(request)[1])
     if request.work.is_beyond_llamacpp and not as_chat:

@@ -1,14 +1,15 @@
 import asyncio
 import gzip
+import itertools
 import json
 import random
-import threading
 import zlib
 from unittest.mock import AsyncMock
 
 import pytest
 
 from llmflow.asgi import application
+from llmflow.core.turns import bulk
 from proxy.errors import ApiError
 from proxy.http.body import STEP_BYTES, ArrivingBody
 from proxy.limits import memory
@@ -75,21 +76,16 @@ async def test_another_servers_websocket_on_the_inference_api_gets_426():
     assert send.call_args_list[0].args[0]["status"] == 426
 
 
-async def test_bodies_are_unpacked_on_one_thread_which_is_not_the_loops(configure, monkeypatch):
+async def test_many_packed_bodies_are_unpacked_a_few_steps_in_each_round_of_the_loop(configure):
     configure()
-    threads, real = set(), zlib.decompressobj
-
-    class Watched:
-        def __init__(self, *arguments):
-            self.unpacker = real(*arguments)
-
-        def __getattr__(self, name):
-            return getattr(self.unpacker, name)
-
-        def decompress(self, *arguments):
-            threads.add(threading.current_thread())
-            return self.unpacker.decompress(*arguments)
-
-    monkeypatch.setattr(zlib, "decompressobj", Watched)
-    assert await asyncio.gather(*(gather("gzip", gzip.compress(TEXT)) for _ in range(3))) == [TEXT] * 3
-    assert len(threads - {threading.current_thread()}) == len(threads) == 1
+    packed, before = gzip.compress(bytes(4 * STEP_BYTES)), memory.account.used
+    allotments = [memory.Allotment(memory.account, memory.holder_at(None)) for _ in range(10)]
+    unpacking = asyncio.gather(*(ArrivingBody("", "gzip", 1 << 23, each).add(packed) for each in allotments))
+    used = [before]
+    while not unpacking.done():
+        await asyncio.sleep(0)
+        used.append(memory.account.used)
+    assert [each.size for each in allotments] == [4 * STEP_BYTES] * 10
+    assert max(b - a for a, b in itertools.pairwise(used)) < (bulk.each_round + 1) * STEP_BYTES
+    for each in allotments:
+        each.close()

@@ -22,7 +22,7 @@ from tests.support.usage import replay
 
 
 class Disk:
-    """Watches `os.fsync`. Clear `working` to make it hang, or set `failure` to make the next one fail."""
+    """Watches syncs. Clear `working` to make it hang, or set `failure` to make the next one fail."""
 
     def __init__(self):
         self.synced, self.failure, self.working = [], None, threading.Event()
@@ -41,6 +41,7 @@ class Disk:
 @pytest.fixture
 def disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", (disk := Disk()).fsync)
+    monkeypatch.setattr(os, "fdatasync", disk.fsync)
     yield disk
     disk.working.set()
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from proxy.endpoints.rewriting.grammar import may_have_grammar, read_demands
+from proxy.endpoints.rewriting.grammar import grammar_and_patterns, may_have_grammar, read_demands
 from proxy.engines.vocabulary import Vocabulary
 from proxy.errors import ApiError
 
@@ -14,7 +14,7 @@ def refusal(size=1000, **fields):
     body = json.dumps(fields).encode()
     try:
         if may_have_grammar(body):
-            demands = read_demands(body)
+            demands = read_demands(*grammar_and_patterns(body))
             demands.check_ids(size)
             demands.check(VOCABULARY)
     except ApiError as error:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.endpoints import ENDPOINTS
+from proxy.endpoints.rewriting import parsing
 from proxy.endpoints.rewriting.parsing import (
     MAX_CONTAINERS,
     MAX_FLOATS,
@@ -132,6 +134,14 @@ def test_values_are_bounded_and_punctuation_in_a_prompt_is_not(item, count, caus
     with pytest.raises(ApiError) as raised:
         parse(json.dumps(body | {"messages": [item] * count}).encode())
     assert cause in raised.value.message
+
+
+@pytest.mark.parametrize("piece", range(1, 8))
+def test_strings_are_told_from_the_rest_wherever_a_scan_is_cut(monkeypatch, piece):
+    monkeypatch.setattr(parsing, "_PIECE", piece)
+    strings = ["".join(marks) for marks in itertools.product('\\"[\n', repeat=4)]
+    raw = json.dumps([{text: 1.5} for text in strings]).encode()
+    assert b"".join(parsing._structure_of(raw)) == b"[%b]" % b",".join([b"{:.}"] * len(strings))
 
 
 @pytest.mark.parametrize(
