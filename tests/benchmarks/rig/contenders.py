@@ -19,6 +19,7 @@ from tests.support.processes import free_port, running, wait_until
 from tests.support.real import INSTALLED, postgres_server
 from tests.support.serve import MANAGE
 
+RELEASE = "8bc907c"
 SLOTS = 4096
 # High enough never to refuse, so that every check runs and passes.
 KEY_LIMITS = {"rpm": 10**8, "tpm": 2 * 10**9, "max_inflight": 10_000}
@@ -76,6 +77,11 @@ class Contender:
 
     def resident_bytes(self):
         return sum(process.memory_info().rss for process in self._processes())
+
+    def stop(self):
+        process = psutil.Process(self.pid)
+        process.terminate()
+        process.wait(60)
 
     def _processes(self):
         process = psutil.Process(self.pid)
@@ -144,10 +150,10 @@ class Rig:
         started.keys = [f"sk-{MASTER_KEY}"]
         return started
 
-    def llmflow(self, name="llmflow", *parts, uvicorn=False):
+    def llmflow(self, name="llmflow", *parts, uvicorn=False, slots=SLOTS, manage=MANAGE):
         """With everything on: key limits, budgets on three scopes, the queue, the spool and metrics."""
-        port, path = self._install(name, *parts)
-        subprocess.run([*MANAGE, "migrate", "-c", path, "-v0"], check=True, env=self._environment)
+        port, path = self._install(name, *parts, slots=slots)
+        subprocess.run([*manage, "migrate", "-c", path, "-v0"], check=True, env=self._environment)
         other_server = [
             sys.executable,
             "-m",
@@ -158,7 +164,7 @@ class Rig:
             port,
         ]
         started = self._start(
-            name, port, other_server if uvicorn else [*MANAGE, "serve"], LLMFLOW_CONFIG=str(path)
+            name, port, other_server if uvicorn else [*manage, "serve"], LLMFLOW_CONFIG=str(path)
         )
         keys = [
             started.admin("POST", "/admin/keys", {"team": "nlp", **KEY_LIMITS}).json()
@@ -188,17 +194,37 @@ class Rig:
         return self._start(name, port, [*MANAGE, "serve", "-c", path])
 
     def shared_llmflow(self):
-        port, dsn, url = free_port(), self._folder / "dsn", self._folder / "redis"
-        dsn.write_text(self._stack.enter_context(postgres_server()).new_database())
-        url.write_text(f"redis://127.0.0.1:{port}")
-        redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-        self._stack.enter_context(running(redis, self._folder / "redis.log"))
-        store = f'store {{\nkind = "postgres"\ndsn_file = "{dsn}"\n}}\nredis {{ url_file = "{url}" }}'
-        return self.llmflow("llmflow, Redis and PostgreSQL", store)
+        return self.llmflow("llmflow, Redis and PostgreSQL", self.shared_services()[0])
 
-    def _install(self, name, *parts):
+    def shared_services(self):
+        """A new database and Redis. Gives the replicas' settings for them, and Redis's process."""
         port = free_port()
-        cluster = [pool(capacity=SLOTS), model(self.direct.url, upstream=f"max_active = {SLOTS}")]
+        (folder := self._folder / f"services-{port}").mkdir()
+        (folder / "dsn").write_text(self._stack.enter_context(postgres_server()).new_database())
+        (folder / "url").write_text(f"redis://127.0.0.1:{port}")
+        (folder / "secret.key").write_text("test-secret-key-0123456789abcdefghijk")
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+        process = self._stack.enter_context(running(command, folder / "redis.log"))
+        settings = f"""
+            secret_key_file = "{folder / "secret.key"}"
+            store {{
+              kind     = "postgres"
+              dsn_file = "{folder / "dsn"}"
+            }}
+            redis {{ url_file = "{folder / "url"}" }}
+        """
+        return settings, Contender("Redis", port, process.pid, 0)
+
+    def release(self):
+        """The `manage.py` of the last release, from this repository's history."""
+        archive = subprocess.run(["git", "archive", RELEASE], check=True, capture_output=True).stdout
+        (folder := self._folder / RELEASE).mkdir()
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        return [sys.executable, folder / "manage.py"]
+
+    def _install(self, name, *parts, slots=SLOTS):
+        port = free_port()
+        cluster = [pool(capacity=slots), model(self.direct.url, upstream=f"max_active = {slots}")]
         return port, write_config(self._folder / name, f'listen = "127.0.0.1:{port}"', *cluster, *parts)
 
 

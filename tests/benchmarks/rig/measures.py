@@ -99,3 +99,11 @@ async def longest_stall(contender, disturb, streams=32, seconds=4):
         while not answers.done():
             await asyncio.to_thread(disturb)
         return max(answer.longest_gap for answer in await answers) - 1 / TOKENS_PER_SECOND
+
+
+async def until_idle(contender):
+    """Workers start one after another, and the first answers before the last has loaded."""
+    before = -1.0
+    while (used := contender.cpu_seconds()) - before > 0.3:
+        before = used
+        await asyncio.sleep(1)
