@@ -1,5 +1,6 @@
 import math
 import secrets
+from datetime import datetime
 from typing import Final, Self
 
 from django.core.exceptions import ValidationError
@@ -183,6 +184,10 @@ class Key(models.Model):
         if self.revoked_at or self.has_expired:
             return False
         return bool(self.previous_expires_at and self.previous_expires_at > timezone.now())
+
+    @property
+    def grace_ends_at(self) -> datetime | None:
+        return min(filter(None, (self.previous_expires_at, self.expires_at)), default=None)
 
     @property
     def suspended_for(self) -> str | None:

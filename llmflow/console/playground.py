@@ -17,18 +17,20 @@ from proxy.pipeline.request import Request
 
 CHAT = ENDPOINTS["/v1/chat/completions"]
 MAX_UNREAD_PIECES = 16
+PROGRESS_SECONDS = 0.5
 
 # The loop holds tasks weakly, and a request must write its record even after its reader has gone.
 _running: set[asyncio.Task[None]] = set()
 
 
 async def chat_as(caller: Caller, body: bytes, address: IPAddress | None) -> AsyncIterator[bytes]:
-    """The first event has the request's status and ID. A refusal follows it as an error event."""
+    """Until the answer or an error event begins, events give the request's ID and what it waits for."""
     sink = _PlaygroundSink(new_request_id())
     task = asyncio.create_task(_run(caller, body, address, sink), context=contextvars.Context())
     _running.add(task)
     task.add_done_callback(_running.discard)
     try:
+        yield _progress(sink.request_id, is_queued=False)
         while piece := await sink.read():
             yield piece
     finally:
@@ -54,6 +56,10 @@ async def _run(caller: Caller, body: bytes, address: IPAddress | None, sink: "_P
         await gateway.pipeline.run(caller, request, sink)
 
 
+def _progress(request_id: str, is_queued: bool) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps({"request_id": request_id, "is_queued": is_queued})
+
+
 class _PlaygroundSink:
     def __init__(self, request_id: str) -> None:
         self.request_id = request_id
@@ -68,12 +74,8 @@ class _PlaygroundSink:
         self._on_room = on_room
         self._closed.add_done_callback(lambda closed: on_close())
 
-    def write(self, events: bytes, status: int = 200) -> bool:
-        if not self._has_begun:
-            self._has_begun = True
-            events = (
-                b"data: %b\n\n" % orjson.dumps({"status": status, "request_id": self.request_id}) + events
-            )
+    def write(self, events: bytes) -> bool:
+        self._has_begun = True
         self._pieces.put_nowait(events)
         return self._pieces.qsize() < MAX_UNREAD_PIECES
 
@@ -82,13 +84,18 @@ class _PlaygroundSink:
         self.write(b"")
 
     async def fail(self, error: ApiError) -> None:
-        self.write(CHAT.error_format.error_event(error), error.status)
+        self.write(CHAT.error_format.error_event(error))
         self.write(b"")
 
     async def read(self) -> bytes:
         if self._pieces.empty():
             self._on_room()
-        return await self._pieces.get()
+        try:
+            async with asyncio.timeout(None if self._has_begun else PROGRESS_SECONDS):
+                return await self._pieces.get()
+        except TimeoutError:
+            # The pipeline sets this header when the request is given a slot.
+            return _progress(self.request_id, is_queued=b"x-llmflow-borrowed" not in self.headers)
 
     def close(self) -> None:
         self._closed.set_result(None)

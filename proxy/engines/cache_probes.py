@@ -24,6 +24,8 @@ class Cache(enum.Enum):
     SHARED = "shared"
     # The server does not serve the endpoint, caches nothing, or does not say what it cached.
     UNKNOWN = "unknown"
+    # It refused a chat, so the console does not offer the model for one.
+    UNSERVED = "unserved"
 
 
 # By the endpoint's name.
@@ -61,10 +63,12 @@ async def probe_cache(
         """Sends a new prompt twice in one scope, and then in another as the gateway would."""
         fields = fields_for(" ".join(secrets.choice(_WORDS) for _ in range(PROMPT_WORDS)))
         own = fields | {"cache_salt": secrets.token_hex(8), "cache_prompt": True}
-        first, repeat, guess = [
-            _cached_tokens((await ask(path, body))[1])
-            for body in (own, own, fields | isolating_fields(secrets.token_hex(8)))
+        answers = [
+            await ask(path, body) for body in (own, own, fields | isolating_fields(secrets.token_hex(8)))
         ]
+        if endpoint == "chat" and all(status != 200 for status, _ in answers):
+            return Cache.UNSERVED
+        first, repeat, guess = [_cached_tokens(answer) for _, answer in answers]
         if repeat - first < PROMPT_WORDS // 2:
             return Cache.UNKNOWN
         return Cache.SHARED if guess - first >= PROMPT_WORDS // 2 else Cache.ISOLATED

@@ -25,11 +25,19 @@ class Target:
 
 
 def curl(target: Target) -> str:
+    return _post(target, "chat/completions", messages=MESSAGES)
+
+
+def embeddings_curl(target: Target) -> str:
+    return _post(target, "embeddings", input="Hello.")
+
+
+def _post(target: Target, path: str, **fields: object) -> str:
     return _command(
-        f"curl {shlex.quote(f'{target.api}/chat/completions')}",
+        f"curl {shlex.quote(f'{target.api}/{path}')}",
         f"-H 'Authorization: Bearer {target.secret}'",
         "-H 'Content-Type: application/json'",
-        f"-d {shlex.quote(_literal({'model': target.model, 'messages': MESSAGES}))}",
+        f"-d {shlex.quote(_literal({'model': target.model, **fields}))}",
     )
 
 
@@ -130,6 +138,28 @@ def vercel(target: Target) -> str:
     )
 
 
+def open_webui(target: Target) -> str:
+    return _exports(
+        OPENAI_API_BASE_URL=target.api,
+        OPENAI_API_KEY=target.secret,
+        ENABLE_FORWARD_USER_INFO_HEADERS="true",
+        ENABLE_OLLAMA_API="false",
+    )
+
+
+def librechat(target: Target) -> str:
+    return _lines(
+        "endpoints:",
+        "  custom:",
+        "    - name: llmflow",
+        f"      baseURL: {_literal(target.api)}",
+        f"      apiKey: {_literal(target.secret)}",
+        f"      models: {{default: [{_literal(target.model)}], fetch: true}}",
+        '      headers: {X-OpenWebUI-User-Email: "{{LIBRECHAT_USER_EMAIL}}"}',
+    )
+
+
+FRONT_ENDS = {"Open WebUI": open_webui, "LibreChat": librechat}
 CLIENTS = {
     "curl": curl,
     "Python": python,

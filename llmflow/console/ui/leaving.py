@@ -18,7 +18,7 @@ def known_keys(actor: Actor, keys: KeyQuerySet) -> dict[str, Any]:
     """The context of console/parts/known-keys.html."""
     visible = keys.visible_to(actor).select_related("team__org", "owner").order_by("created_at")
     listed = list(visible[: MAX_LISTED + 1])
-    rows = [(key, rights.may_edit_key(actor, key)) for key in listed[:MAX_LISTED]]
+    rows = [(key, rights.may_rotate_key(actor, key)) for key in listed[:MAX_LISTED]]
     return {"known_keys": rows, "more_known_keys": len(listed) > MAX_LISTED}
 
 

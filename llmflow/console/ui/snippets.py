@@ -4,8 +4,9 @@ import shlex
 
 from django.http import HttpRequest
 
-from accounts.models import Team
-from llmflow.console.ui.client_settings import CLIENTS, Target
+from accounts.models import Key
+from llmflow.console.ui.chat_models import best_for_chat, refuses_chat
+from llmflow.console.ui.client_settings import CLIENTS, FRONT_ENDS, Target, embeddings_curl
 from llmflow.core import config, links
 from llmflow.core.http import own_origin
 from proxy import runtime
@@ -18,12 +19,11 @@ def base_url(request: HttpRequest) -> str:
     return own_origin(request)
 
 
-def for_key(request: HttpRequest, team: Team, secret: str = "YOUR_KEY") -> dict[str, str]:
-    # The configuration does not say which models chat, but one that only embeds has no price for output.
-    models = sorted(
-        runtime.gateway().catalogue.models.values(), key=lambda model: not model.cost.output_per_mtok
+def for_key(request: HttpRequest, key: Key, secret: str = "YOUR_KEY") -> dict[str, str]:
+    every, allowed = runtime.gateway().catalogue.models.values(), key.team.allowed_models
+    model = next(
+        iter(best_for_chat(model for model in every if model.name in (allowed or [model.name]))), None
     )
-    model = next((model for model in models if model.name in (team.allowed_models or [model.name])), None)
     target = Target(
         address=base_url(request),
         secret=secret,
@@ -31,6 +31,10 @@ def for_key(request: HttpRequest, team: Team, secret: str = "YOUR_KEY") -> dict[
         context_length=model.context_length if model else None,
         max_output_tokens=model.max_output_tokens if model else None,
     )
+    if key.acts_for_users:
+        return {client: settings(target) for client, settings in FRONT_ENDS.items()}
+    if model and refuses_chat(model):
+        return {"curl": embeddings_curl(target)}
     return {client: settings(target) for client, settings in CLIENTS.items()}
 
 

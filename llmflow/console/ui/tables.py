@@ -30,6 +30,7 @@ class KeySearch(SearchForm):
             "unused": "Unused for 30 days",
             "suspended": "Suspended",
             "lapsing": "Lapsing soon",
+            "unrotated": "Rotation failing",
             "known": "Known to a former admin",
             "ended": "Ended",
         },
@@ -49,6 +50,7 @@ class KeySearch(SearchForm):
             "suspended": live
             & (~Q(pk__in=Key.objects.unsuspended()) | Q(owner__deactivated_at__isnull=False)),
             "lapsing": live & Q(lapses_at__lte=now + NOTICE),
+            "unrotated": live & Q(rotation__failure__gt=""),
             "ended": ~live,
         }[self.cleaned_data["state"]]
 

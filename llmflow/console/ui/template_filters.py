@@ -8,8 +8,10 @@ from django.forms import BoundField, CheckboxSelectMultiple, Select
 from django.utils import timezone
 from django.utils.html import format_html
 
+from accounts.models import Key, Organisation, Team
 from budgets.money import gpu_hours
 from llmflow.console.ui import assets, audit_words, links
+from llmflow.core import config
 
 register = template.Library()
 register.filter("url", links.url_of)
@@ -21,6 +23,18 @@ register.filter("in_words", audit_words.in_words)
 register.filter("where", audit_words.where)
 register.filter("differences", audit_words.differences)
 register.simple_tag(assets.url_of_asset, name="asset")
+
+
+@register.filter
+def allowlists(holder: Organisation | Team | Key) -> list[tuple[str, list[str]]]:
+    """Every list that its calls must pass, from the gateway's down, with whose each is."""
+    team = holder.team if isinstance(holder, Key) else holder
+    org = team.org if isinstance(team, Team) else team
+    allowed = config.current().routes.inference.allow
+    is_open = {network.version for network in allowed if not network.prefixlen} == {4, 6}
+    lists = {} if is_open else {"the gateway": [str(network) for network in allowed] or ["none"]}
+    lists |= {f"the {each._meta.verbose_name}": each.allowlist for each in (org, team, holder)}
+    return [(source, networks) for source, networks in lists.items() if networks]
 
 
 @register.filter

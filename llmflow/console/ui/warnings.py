@@ -114,6 +114,7 @@ def _keys(actor: Actor) -> Iterator[OverviewWarning]:
     live = Key.objects.visible_to(actor).live()
     due = live.aggregate(
         expiring=Count("pk", filter=Q(expires_at__lte=timezone.now() + EXPIRING_WITHIN)),
+        unrotated=Count("pk", filter=Q(rotation__failure__gt="")),
         lapsing=Count("pk", filter=Q(lapses_at__lte=timezone.now() + NOTICE)),
     )
     if expiring := due["expiring"]:
@@ -125,6 +126,10 @@ def _keys(actor: Actor) -> Iterator[OverviewWarning]:
         title = f"{counted(lapsing, 'key lapses', 'keys lapse')} within {NOTICE.days} days"
         detail = "A key is suspended unless its owner signs in through their institution."
         yield OverviewWarning("warn", title, detail, url("keys", state="lapsing"))
+    if unrotated := due["unrotated"]:
+        title = f"{counted(unrotated, 'key')} cannot be rotated"
+        detail = "A new secret could not be written to Vault. Each key's page says why."
+        yield OverviewWarning("bad", title, detail, url("keys", state="unrotated"))
     if known := held_roles.known_to_former_admins(live).count():
         title = f"{counted(known, 'key is', 'keys are')} known to a former admin"
         yield OverviewWarning(

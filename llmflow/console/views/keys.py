@@ -9,7 +9,8 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
-from accounts.services import keys, people, suspension
+from accounts.services import front_ends, keys, people, suspension
+from accounts.services.base import locked_transaction
 from budgets.reports.scope_spend import spend_by_period
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
@@ -93,19 +94,21 @@ def team_keys(request: PageRequest, team: Team) -> HttpResponse:
 
 @page
 def key_detail(request: PageRequest, key: Key) -> HttpResponse:
-    actor = request.actor
+    actor, is_live = request.actor, not (key.revoked_at or key.has_expired)
     return show(
         request,
         "key",
         header_of(actor, key),
         key=key,
+        is_live=is_live,
+        may_set_up_front_end=is_live and not key.owner_id and rights.may_set_up_front_end(actor, key),
         why_suspended="" if key.revoked_at else why_suspended(key),
         spend=spend_by_period(f"key:{key}", timezone.now().timestamp()),
         schedule=RotationSchedule.objects.filter(key=key).first(),
         can_schedule=bool(config.current().key_rotation),
-        may_schedule=not key.revoked_at and rights.may_schedule_rotation(actor, key),
+        may_schedule=is_live and rights.may_schedule_rotation(actor, key),
         may_configure=not key.revoked_at and rights.may_set_allowlist(actor, key),
-        snippets=None if key.revoked_at or key.is_synthetic else snippets.for_key(request, key.team),
+        snippets=snippets.for_key(request, key) if is_live and not key.is_synthetic else None,
         **budget_panel(actor, key),
     )
 
@@ -125,12 +128,16 @@ def new_key(request: PageRequest) -> HttpResponse:
     if form.is_valid():
         with errors_on(form):
             given = form.cleaned_data
+            is_for_front_end = given.get("belongs_to") == "front-end"
             given |= {
                 "project": projects.get(given.get("project", "")),
                 "owner": _owner(actor, given.pop("belongs_to", ""), given.get("owner")),
             }
-            key, secret = keys.create_key(actor, team=team, **given)
-            examples = snippets.for_key(request, team, secret)
+            with locked_transaction():
+                key, secret = keys.create_key(actor, team=team, **given)
+                if is_for_front_end:
+                    front_ends.mark(actor, key)
+            examples = snippets.for_key(request, key, secret)
             return show_secret(request, "Your key is ready", key, secret, snippets=examples)
     return ask(request, form, "New key", team, "Create key", f"Its calls are charged to {team}.")
 
@@ -211,7 +218,11 @@ def _new_key_form(request: PageRequest, team: Team, projects: list[str]) -> NewK
     if not projects:
         del form.fields["project"]
     owners = [("me", "Me: it stops when I leave the team")] if actor.user else []
-    owners += [("team", "The team: it keeps working when people leave"), ("other", "Someone else")]
+    owners += [
+        ("team", "The team: it keeps working when people leave"),
+        ("front-end", "A front end such as Open WebUI: each of its users counts as themselves"),
+        ("other", "Someone else"),
+    ]
     form.choose_from("belongs_to", owners)
     if not rights.may_administer_keys(actor, team):
         del form.fields["belongs_to"], form.fields["owner"]
@@ -222,8 +233,8 @@ def _owner(actor: Actor, belongs_to: str, name: str | None) -> User | None:
     if not name:
         if belongs_to == "other":
             raise forms.ValidationError({"owner": "Say whose key it is."})
-        return None if belongs_to == "team" else actor.user
-    if belongs_to in ("me", "team"):
+        return None if belongs_to in ("team", "front-end") else actor.user
+    if belongs_to in ("me", "team", "front-end"):
         raise forms.ValidationError({"owner": "Choose Someone else above, or leave this empty."})
     if user := User.objects.visible_to(actor).named(name).first():
         people.check_is_meant("owner", user, name)

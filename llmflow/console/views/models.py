@@ -6,6 +6,7 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Team
 from llmflow.console.ui import snippets
+from llmflow.console.ui.chat_models import refuses_chat
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.outages import outages
 from llmflow.console.ui.page_headers import PageHeader
@@ -17,15 +18,21 @@ from proxy import runtime
 @page
 def models(request: PageRequest) -> HttpResponse:
     servers = outages().models
-    may_try = rights.chargeable_keys(request.actor).exists()
+    teams = Team.objects.filter(pk__in=rights.chargeable_keys(request.actor).values("team"))
+    lists = list(teams.values_list("allowed_models", flat=True))
     rows = [
-        {"model": model, "servers": servers[model.name].servers, "up": servers[model.name].working}
+        {
+            "model": model,
+            "servers": servers[model.name].servers,
+            "up": servers[model.name].working,
+            "may_try": _is_on_any(model, lists) and not refuses_chat(model),
+        }
         for model in usable_models(request.actor)
         if model.name in servers
     ]
-    actions = [PageLink("Open the playground", url("playground"), "primary")] * may_try
+    actions = [PageLink("Open the playground", url("playground"), "primary")] * bool(lists)
     header = PageHeader("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
-    return show(request, "models", header, rows=rows, may_try=may_try, base_url=snippets.base_url(request))
+    return show(request, "models", header, rows=rows, base_url=snippets.base_url(request))
 
 
 def usable_models(actor: Actor) -> list[Model]:
@@ -35,4 +42,9 @@ def usable_models(actor: Actor) -> list[Model]:
     lists = list(
         Team.objects.visible_to(actor).filter(disabled_at=None).values_list("allowed_models", flat=True)
     )
-    return [model for model in every if any(model.name in (allowed or [model.name]) for allowed in lists)]
+    return [model for model in every if _is_on_any(model, lists)]
+
+
+def _is_on_any(model: Model, lists: list[list[str]]) -> bool:
+    """An empty list allows every model."""
+    return any(model.name in (allowed or [model.name]) for allowed in lists)

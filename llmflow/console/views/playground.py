@@ -8,12 +8,14 @@ from django.views.decorators.http import require_POST
 from accounts import rights
 from accounts.callers import caller_of
 from llmflow.console.playground import chat_as
+from llmflow.console.ui.chat_models import best_for_chat, refuses_chat
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.links import name_of
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
-from llmflow.console.views.models import usable_models
+from llmflow.core.config.schema import Model
 from llmflow.core.http import error_response
+from proxy import runtime
 
 OFFERED_KEYS = 100
 EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
@@ -30,14 +32,31 @@ def playground(request: PageRequest) -> HttpResponse:
     actor = request.actor
     own_first = F("owner").asc(nulls_last=True)
     keys = rights.chargeable_keys(actor).order_by(own_first, "-created_at")[:OFFERED_KEYS]
+    models = best_for_chat(runtime.gateway().catalogue.models.values())
+    models_of_keys = {
+        key.id: [model.name for model in models if model.name in (key.team.allowed_models or [model.name])]
+        for key in keys
+    }
+    usable = set().union(*models_of_keys.values())
     form = PlaygroundForm(initial={"model": request.GET.get("model")})
     form.choose_from("key", [(key.id, f"{name_of(key)} ({key.team})") for key in keys])
-    form.choose_from("model", [(model.name, model.name) for model in usable_models(actor)])
+    form.choose_from("model", [(model.name, _label(model)) for model in models if model.name in usable])
     header = PageHeader(
         "Playground", "Real calls: they queue, count against limits and are charged like any other"
     )
-    may_create_key = rights.teams_for_new_keys(actor).exists()
-    return show(request, "playground", header, form=form, has_keys=bool(keys), may_create_key=may_create_key)
+    return show(
+        request,
+        "playground",
+        header,
+        form=form,
+        has_keys=bool(usable),
+        models_of_keys=models_of_keys,
+        may_create_key=rights.teams_for_new_keys(actor).exists(),
+    )
+
+
+def _label(model: Model) -> str:
+    return f"{model.name} (not for chat)" if refuses_chat(model) else model.name
 
 
 @page

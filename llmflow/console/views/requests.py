@@ -20,7 +20,7 @@ from llmflow.console.ui.pages import PageRequest, page, paged, show
 NEWEST = 1000
 NOT_FOUND = (
     "You can see no request with this ID. A record appears just after its request ends. "
-    "A call with a wrong key, or from a network that is not allowed, leaves none."
+    "A call with an unknown key, or from a network that the whole gateway bars, leaves none."
 )
 
 _OUTCOMES = {

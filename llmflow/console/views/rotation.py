@@ -11,6 +11,7 @@ from accounts.services import rotation
 from llmflow.console.ui import snippets
 from llmflow.console.ui.dialogs import ask, bind, done, errors_on, show_secret
 from llmflow.console.ui.forms import EditForm, Form
+from llmflow.console.ui.links import why_suspended
 from llmflow.console.ui.pages import PageRequest, page
 from llmflow.core import config
 
@@ -52,8 +53,9 @@ def rotate(request: PageRequest, key: Key) -> HttpResponse:
     if form.is_valid():
         with errors_on(form):
             secret = rotation.rotate_key(request.actor, key, **form.cleaned_data)
-            examples = snippets.for_key(request, key.team, secret)
-            return show_secret(request, "The new secret is ready", key, secret, snippets=examples)
+            note = why_suspended(key) and f"It is refused until the key is resumed. {why_suspended(key)}"
+            examples = snippets.for_key(request, key, secret)
+            return show_secret(request, "The new secret is ready", key, secret, note, snippets=examples)
     note = "It gets a new secret, and keeps its limits, budgets and usage."
     effects = []
     if key.is_in_grace:

@@ -96,12 +96,6 @@ def test_a_keys_page_gives_each_clients_settings_without_the_secret(world):
     assert "/models/chat/v1/completions" in page
 
 
-def test_the_snippets_pass_over_a_model_that_writes_nothing(world, configure):
-    embedder = 'model "embed" {\npool = "main"\nupstream "a" {\nbase_url = "http://gpu.example"\n}\n}'
-    configure(embedder, *SETTINGS)
-    assert '"chat"' in world.visit("member").post("new/key").context["snippets"]["curl"]
-
-
 def test_saving_a_key_changes_only_what_was_edited(world):
     keys.edit_key(OPERATOR, world.key, tags=["grant"], rpm=5)
     member, path, expires_at = world.visit("member"), f"keys/{world.key}/edit", world.key.expires_at

@@ -35,9 +35,10 @@ async def lab(gateway):
 
 async def test_a_call_is_streamed_and_charged_to_the_chosen_key(gateway, lab):
     head, *events, end = (await (await lab.play())).events
+    events = [event for event in events if "choices" in event]
     record = await gateway.record()
     assert "".join(event["choices"][0]["delta"]["content"] for event in events) == "word word end"
-    assert (head, end) == ({"status": 200, "request_id": record.id}, "[DONE]")
+    assert (head, end) == ({"request_id": record.id, "is_queued": False}, "[DONE]")
     assert (record.key, record.user_id, record.cost) == (lab.key.id, lab.member.pk, 40_000)
 
 
@@ -64,17 +65,16 @@ async def test_neither_a_revoked_nor_a_synthetic_key_can_be_charged(lab):
 
 async def test_limits_budgets_and_allowlists_all_apply(gateway, engine, lab):
     async def refusal():
-        reply = await (await lab.play())
-        return reply.events[0]["status"], reply.error["code"]
+        return (await (await lab.play())).error["code"]
 
     await run_query(lambda: keys.edit_key(OPERATOR, lab.key, rpm=1))
     await (await lab.play())
-    assert await refusal() == (429, "rate_limit_exceeded")
+    assert await refusal() == "rate_limit_exceeded"
     await run_query(lambda: keys.edit_key(OPERATOR, lab.key, rpm=None))
     await put_budget(gateway, 0)
-    assert await refusal() == (429, "insufficient_quota")
+    assert await refusal() == "insufficient_quota"
     await run_query(restrictions.set_allowlist, OPERATOR, lab.north, ["192.0.2.0/24"])
-    assert await refusal() == (403, "network_not_allowed")
+    assert await refusal() == "network_not_allowed"
     assert len(engine.received) == 1
 
 
@@ -94,7 +94,8 @@ async def test_a_real_engine_answers(start_gateway, llama_server):
     gateway = await start_gateway(pool(), model(llama_server, engine="llamacpp"))
     (key, _), operator = await run_query(make_key), await run_query(Visitor)
     reply = await call(gateway, operator, key, max_tokens=4)
-    assert any(choice["delta"].get("content") for event in reply.events[1:-1] for choice in event["choices"])
+    choices = [choice for event in reply.events[:-1] for choice in event.get("choices", ())]
+    assert any(choice["delta"].get("content") for choice in choices)
     assert (await gateway.record()).completion_tokens == 4
 
 
