@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from accounts.services import upkeep
 from budgets.alerts import delivery
+from budgets.alerts.fullness_metric import FullnessMetric
 from budgets.ledger import Ledger, retention
 from budgets.ledger.after_erasure import AfterErasure
 from llmflow.core.config import Config, activate
@@ -68,6 +69,7 @@ class Gateway:
         self._refused_bodies = RefusedBodies(clock)
         self._token_rates, self._metrics = TokenRates(), RequestMetrics(self.registry)
         self.budgets.on_rename = self.dispatcher.follow_renames
+        self.fullness = FullnessMetric(self.registry, clock)
         self._ledger_metrics = LedgerMetrics(self.ledger, self.budgets, self.registry)
         self._configure(config, *_read_secrets(config))
 
@@ -93,7 +95,7 @@ class Gateway:
         )
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
         self.jobs.start(*AfterErasure(self.ledger.spool).jobs())
-        self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry))
+        self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry), self.fullness.job)
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""

@@ -1,1 +1,1 @@
-"""Tells people when a budget passes its soft limit or runs out."""
+"""Tells people when a budget nears its end or is spent, and when a grant is about to expire."""

@@ -1,14 +1,20 @@
 """Sends one alert, by webhook or by e-mail."""
 
 import asyncio
+from datetime import datetime
 from typing import Any
 
 import httpx
 
+from accounts.mail import Message, OutboxFull, queue_all
+from budgets.admins import RELATED
+from budgets.alerts.recipients import people_to_tell
 from budgets.alerts.webhook_formats import body_for
+from budgets.models import Alert, Budget
+from budgets.wording import local_time
 from llmflow.core.config import Config
 from llmflow.core.config.secrets import SecretError, read_token
-from llmflow.core.mail import MailNotSent, send_mail
+from llmflow.core.links import absolute
 from llmflow.core.outbound import machine_trust
 
 TIMEOUT_SECONDS = 10
@@ -45,11 +51,26 @@ def _client(config: Config) -> httpx.AsyncClient:
     )
 
 
-async def mail(content: dict[str, Any], config: Config) -> None:
+def mail(alert: Alert, config: Config) -> None:
+    """Hands it to the outbox for mail, with a copy for each of those who are concerned."""
     assert config.alerts.smtp
-    subject = content["text"].rpartition(": ")[0]
-    body = f"{content['text']}\nIt resets at {content['resets_at']}.\n"
+    if not (budget := Budget.objects.filter(pk=alert.budget_id).select_related(*RELATED).first()):
+        return
+    content = alert.content
+    subject, text = content["text"].rpartition(": ")[0], f"{content['text']}\n{_outlook(budget, content)}\n"
+    page, choices = (absolute(f"/console/{path}") for path in (f"budgets/{budget.pk}", "alerts"))
+    personal = f"{text}\nSee it, raise it or ask for more: {page}\nChoose your alerts: {choices}\n"
+    # Someone who is told that it is spent gains nothing from hearing, at the same time, that it nearly is.
+    is_overtaken = alert.event == Alert.Event.SOFT_LIMIT and content["spent"] >= content["effective_limit"]
+    people = [] if is_overtaken else people_to_tell(budget, alert.event)
+    fixed = () if budget.default_id else config.alerts.smtp.to
+    messages = [Message(address, subject, text, content["id"]) for address in fixed]
     try:
-        await asyncio.to_thread(send_mail, config.alerts.smtp, config, subject, body, content["id"])
-    except MailNotSent as error:
-        raise Undelivered(str(error)) from None
+        queue_all(messages + [Message(person, subject, personal, content["id"]) for person in people])
+    except OutboxFull as error:
+        raise Undelivered(error.message) from None
+
+
+def _outlook(budget: Budget, content: dict[str, Any]) -> str:
+    end = local_time(datetime.fromisoformat(content["resets_at"]))
+    return f"It ends on {end}." if budget.is_grant else f"It resets on {end}."

@@ -13,8 +13,6 @@ from llmflow.core.jobs import Job
 
 logger = logging.getLogger(__name__)
 
-_SENDERS = {Alert.Channel.WEBHOOK: channels.post, Alert.Channel.SMTP: channels.mail}
-
 
 def job(ledger: Ledger) -> Job:
     watch = Watch()
@@ -34,7 +32,10 @@ async def _empty(channel: Alert.Channel, active: Config) -> None:
     """Stops at the first failure, so that a channel that is down delays the other by one timeout only."""
     while alert := await run_query(outbox.claim, channel):
         try:
-            await _SENDERS[channel](alert.content, active)
+            if channel == Alert.Channel.WEBHOOK:
+                await channels.post(alert.content, active)
+            else:
+                await run_query(channels.mail, alert, active)
         except channels.Undelivered as error:
             logger.warning("attempt %d to send %s failed: %s", alert.attempts, alert, error)
             await run_query(outbox.mark_failed, alert, str(error))

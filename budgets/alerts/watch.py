@@ -8,11 +8,12 @@ from budgets.alerts import outbox
 from budgets.changes import changes_since, latest_change
 from budgets.ledger.scopes import spellings_of
 from budgets.models import Budget
-from budgets.periods import DAY, HOUR, as_datetime
+from budgets.periods import HOUR, as_datetime, local_window
 from budgets.reports.scope_spend import budgets_after, with_spend
 from llmflow.core.db.queries import run_query
 
-# All budgets are read this often, for spend that another process stored and did not live to look at.
+# All budgets are read this often, for spend that another process stored and did not live to look at,
+# and for grants whose end has come near.
 FULL_LOOK_SECONDS = HOUR
 # How long the last records of a day may take to be stored, and a look to be held up by a channel.
 LATE_SECONDS = 60
@@ -43,7 +44,7 @@ class Watch:
         if not channels:
             return
         # Every period ends at midnight, and a limit may have been crossed just before it.
-        midnight = now // DAY * DAY
+        midnight = local_window("day", now).start
         is_new_day = 0 < self._looked_at < midnight
         moments = [as_datetime(now)]
         if is_new_day or now - midnight < interval + LATE_SECONDS:

@@ -1,5 +1,7 @@
 """An alert as each kind of webhook takes it."""
 
+import html
+import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,6 +11,9 @@ from llmflow.core.config.schema.dependencies import Alerts
 Content = dict[str, Any]
 
 _FORMAT_BY_DOMAIN = {
+    "hooks.slack.com": "slack",
+    "hooks.slack-gov.com": "slack",
+    "webhook.office.com": "teams",
     "logic.azure.com": "teams",
     "logic.azure.us": "teams",
     "api.powerplatform.com": "teams",
@@ -16,6 +21,8 @@ _FORMAT_BY_DOMAIN = {
     "discord.com": "discord",
     "discordapp.com": "discord",
 }
+# Mattermost runs on any host, so it is known by its path.
+_MATTERMOST_PATH = re.compile(r"/hooks/[a-z0-9]{26}\Z")
 
 
 def body_for(alerts: Alerts, content: Content) -> Content:
@@ -27,6 +34,8 @@ def _format_of(url: str) -> str:
     # Discord has a second address for each webhook, which takes what Slack does.
     if parts.path.endswith("/slack"):
         return "json"
+    if _MATTERMOST_PATH.search(parts.path):
+        return "mattermost"
     host = f".{parts.hostname}"
     return next((name for domain, name in _FORMAT_BY_DOMAIN.items() if host.endswith(f".{domain}")), "json")
 
@@ -44,8 +53,21 @@ def _teams(content: Content) -> Content:
     return {**content, "type": "message", "attachments": [attachment]}
 
 
+def _slack(content: Content) -> Content:
+    """Slack reads `<!channel>` and links between angle brackets even with its markup off."""
+    return {**content, "text": html.escape(content["text"], quote=False), "mrkdwn": False}
+
+
+def _mattermost(content: Content) -> Content:
+    """Its Markdown and mentions cannot be turned off, but neither is read inside a span of code."""
+    plain = content["text"].translate(str.maketrans("`<>", "'()"))
+    return {**content, "text": f"`{plain}`"}
+
+
 _FORMATS: dict[str, Callable[[Content], Content]] = {
     "json": lambda content: content,
+    "slack": _slack,
+    "mattermost": _mattermost,
     "teams": _teams,
     # Google Chat refuses a field that it does not know.
     "text": lambda content: {"text": content["text"]},

@@ -1,10 +1,15 @@
 from django.urls import path
 
-from budgets.api import budgets, usage
+from budgets.api import asking, budgets, usage
 
 urlpatterns = [
     path("budgets", budgets.BudgetList.as_view(), name="budgets"),
     path("budgets/increase", budgets.Increase.as_view(), name="budget-increase"),
+    path("budget-requests", asking.BudgetRequestList.as_view(), name="budget-requests"),
+    path("budget-requests/<slug:id>", asking.BudgetRequestDetail.as_view(), name="budget-request"),
+    path("budget-requests/<slug:id>/approve", asking.Approve.as_view(), name="budget-request-approve"),
+    path("budget-requests/<slug:id>/decline", asking.Decline.as_view(), name="budget-request-decline"),
+    path("budget-requests/<slug:id>/withdraw", asking.Withdraw.as_view(), name="budget-request-withdraw"),
     path("spend", usage.Spend.as_view(), name="spend"),
     path("usage.csv", usage.UsageCsv.as_view(), name="usage-csv"),
     path("requests/<slug:request_id>", usage.RequestDetail.as_view(), name="request"),

@@ -1,5 +1,7 @@
 from budgets.models.adjustments import Adjustment
-from budgets.models.budgets import REPEATING, Alert, Budget, Period, ScopeKind
+from budgets.models.alerts import Alert, MutedAlert
+from budgets.models.asking import BudgetRequest, RequestState
+from budgets.models.budgets import REPEATING, Budget, Period, ScopeKind
 from budgets.models.usage import (
     Horizon,
     Outcome,

@@ -1,4 +1,4 @@
-"""The tables of budgets and of their alerts."""
+"""The table of budgets."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -128,36 +128,3 @@ class Budget(models.Model):
     def resets_at(self) -> datetime:
         """The end of the period. A grant ends then."""
         return as_datetime(self.window_at(self.as_of.timestamp()).end)
-
-
-class Alert(models.Model):
-    """One message about a budget. The row stays once sent, so that the same alert is not raised again."""
-
-    class Event(models.TextChoices):
-        SOFT_LIMIT = "budget.soft_limit"
-        EXHAUSTED = "budget.exhausted"
-
-    class Channel(models.TextChoices):
-        WEBHOOK = "webhook"
-        SMTP = "smtp"
-
-    budget = models.ForeignKey(Budget, models.CASCADE, related_name="alerts")
-    event = models.CharField(max_length=32, choices=Event)
-    period = models.CharField(max_length=8, choices=Period)
-    period_start = models.DateTimeField()
-    channel = models.CharField(max_length=16, choices=Channel)
-    content = models.JSONField()
-    attempts = models.IntegerField(default=0)
-    due_at = models.DateTimeField(null=True, db_index=True, help_text="Null once sent or given up.")
-    sent_at = models.DateTimeField(null=True)
-    last_error = models.CharField(max_length=200, blank=True)
-
-    class Meta:
-        constraints = [
-            models.UniqueConstraint(
-                fields=["budget", "event", "period", "period_start", "channel"], name="one_alert"
-            )
-        ]
-
-    def __str__(self) -> str:
-        return f"{self.event} by {self.channel}"

@@ -41,6 +41,7 @@ async def metrics(request: GatewayRequest) -> HttpResponseBase:
     allowed = is_within(_sender(request).origin, config.current().routes.metrics.allow)
     if not allowed and not await sync_to_async(_has_metrics_token)(request):
         return network_refusal()
+    await runtime.gateway().fullness.refresh()
     own = list(runtime.gateway().registry.collect())
     return HttpResponse(await sync_to_async(_page)(own), content_type=METRICS_CONTENT_TYPE)
 

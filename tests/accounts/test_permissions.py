@@ -27,6 +27,7 @@ OWNER = TEAM | {"member"}
 
 TOMORROW = (timezone.now() + timedelta(days=1)).isoformat()
 BUDGET = {"period": "month", "max_cost": 5}
+MORE = {"amount": 1, "reason": "A deadline"}
 SCHEDULE = {"every": "2h", "grace_period": "1h", "target": "vault:secret/keys/nlp/app#key"}
 MONTH = "from=2026-10-01&to=2026-11-01"
 ROTATION = """
@@ -137,6 +138,12 @@ ROWS = [
     Row("PUT budgets", TEAM, {"kind": "project", "name": "nlp/parser", **BUDGET}),
     Row("PUT budgets", TEAM, {"kind": "key", "name": "{key}", **BUDGET}),
     Row("DELETE budgets?kind=team&name=nlp", ORG),
+    Row("GET budget-requests", EVERYONE),
+    Row("POST budget-requests", {"team_admin", "member"}, {"kind": "team", "name": "nlp", **MORE}),
+    Row("GET budget-requests/ask-1", INSIDERS - {"member"}),
+    Row("POST budget-requests/ask-1/approve", ORG),
+    Row("POST budget-requests/ask-1/decline", ORG),
+    Row("POST budget-requests/ask-1/withdraw", {"team_viewer"}),
     Row("POST budgets/increase", ORG, {"kind": "team", "name": "nlp", "amount": 1, "expires_at": TOMORROW}),
     Row(f"GET spend?{MONTH}", EVERYONE),
     Row(f"GET usage.csv?{MONTH}", EVERYONE),
@@ -159,6 +166,8 @@ class World:
             restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
         self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}
         self.call("org_admin", Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}))
+        budget = cast.nlp.budgets.get(kind="team")
+        budget.requests.create(id="ask-1", asked_by=cast.team_viewer, amount=1, expires_at=TOMORROW)
 
     def call(self, who, row):
         method, path = self._fill(row.call).split()

@@ -155,11 +155,11 @@ async def test_mail_goes_through_a_relay_by_itself_while_the_webhook_is_down(sta
         await put_budget(gateway, 10)
         assert gateway.gateway.ledger.reserve()
         gateway.gateway.ledger.append(record(cost=11 * 10**9))
-        await eventually(lambda: run_query(Alert.objects.exclude(sent_at=None).exists))
+        await eventually(lambda: len(envelopes) == 2)
     finally:
         relay.stop()
-    ((authenticated, envelope),) = envelopes
-    message = email.message_from_bytes(envelope.content, policy=email.policy.default)
-    assert (authenticated, envelope.rcpt_tos) == (True, ["a@lab.example", "b@lab.example"])
-    assert message["Subject"] == "[llmflow] The budget of team nlp is spent"
+    recipients = sorted((authenticated, *envelope.rcpt_tos) for authenticated, envelope in envelopes)
+    assert recipients == [(True, "a@lab.example"), (True, "b@lab.example")]
+    message = email.message_from_bytes(envelopes[0][1].content, policy=email.policy.default)
+    assert message["Subject"] == "[llmflow] The monthly budget of team nlp is spent"
     assert "11 of 10 GPU-hours this month" in message.get_content()

@@ -34,3 +34,14 @@ async def test_teams_gets_an_adaptive_card_whose_text_stays_text(configure, engi
     assert (body["type"], attachment["contentType"]) == ("message", "application/vnd.microsoft.card.adaptive")
     assert attachment["content"]["type"] == "AdaptiveCard"
     assert attachment["content"]["body"][0]["inlines"] == [{"type": "TextRun", "text": ALERT["text"]}]
+
+
+@pytest.mark.parametrize(
+    ("url", "sent"),
+    [
+        ("https://hooks.slack.com/services/T/B/1", {"text": "&lt;!here&gt; `@all` &amp;", "mrkdwn": False}),
+        (f"https://chat.example/team/hooks/{'a1' * 13}", {"text": "`(!here) '@all' &`"}),
+    ],
+)
+def test_a_name_cannot_call_a_whole_channel(url, sent):
+    assert body_for(Alerts(webhook_url=url), {"text": "<!here> `@all` &"}) == sent

@@ -28,7 +28,7 @@ class Relay:
         return "250 OK"
 
     def subjects(self):
-        return sorted((to, message["Subject"].removeprefix("[llmflow] ")) for to, message in self.received)
+        return sorted((to, mail["Subject"].strip().removeprefix("[llmflow] ")) for to, mail in self.received)
 
     def links_to(self, address):
         bodies = [message.get_content() for to, message in self.received if to == address]

@@ -87,6 +87,8 @@ class Smtp(Section):
 @dataclass(frozen=True, kw_only=True)
 class Alerts(Section):
     webhook_url: str | None = attribute(values.url, None)
-    webhook_format: str | None = attribute(values.one_of("json", "teams", "text", "discord"), None)
+    webhook_format: str | None = attribute(
+        values.one_of("json", "slack", "mattermost", "teams", "text", "discord"), None
+    )
     webhook_token_file: SecretReference | None = attribute(secret, None)
     smtp: Smtp | None = optional_block(Smtp)

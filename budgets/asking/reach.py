@@ -1,0 +1,54 @@
+"""Which budgets a person is under, and so may ask to have raised."""
+
+from datetime import timedelta
+
+from django.db.models import Q
+from django.utils import timezone
+
+from accounts.actor import Actor
+from accounts.models import Key, Team
+from accounts.roles import Role
+from budgets.admins import RELATED, authority_of, may_raise
+from budgets.models import Budget, ScopeKind, UsageRecord
+from budgets.models.budgets import BudgetQuerySet
+
+# A client can choose a tag for each request, so refusals of this age show which tags someone is under.
+RECENT_REFUSALS = timedelta(days=1)
+
+
+def budgets_over(actor: Actor) -> BudgetQuerySet:
+    """Those that the actor's own calls must pass. They may not read the amounts of them all."""
+    if not (user := actor.user):
+        return Budget.objects.none()
+    keys = Key.objects.live().filter(owner=user)
+    by_role = Q(name__in=actor.teams_as(Role.MEMBER, Role.TEAM_ADMIN))
+    teams = Team.objects.filter(by_role | Q(pk__in=keys.values("team")))
+    scopes = set()
+    for team, project, tags in keys.values_list("team__name", "project__name", "tags").distinct():
+        scopes |= {f"tag:{tag}" for tag in tags} | ({f"project:{team}/{project}"} if project else set())
+    refused = UsageRecord.objects.filter(
+        user_id=user.pk, finished_at__gte=timezone.now() - RECENT_REFUSALS, error_code="insufficient_quota"
+    )
+    for joined in refused.exclude(tags="").values_list("tags", flat=True).distinct():
+        scopes |= {f"tag:{tag}" for tag in joined.split(",")}
+    over = (
+        Q(kind=ScopeKind.ORG, org__in=teams.values("org"))
+        | Q(kind=ScopeKind.TEAM, team__in=teams)
+        | Q(user=user, team__in=teams)
+        | Q(key__in=keys)
+        | Q(scope__in=scopes)
+    )
+    return Budget.objects.filter(over).select_related(*RELATED)
+
+
+def known_to(actor: Actor) -> BudgetQuerySet:
+    """The budgets that the actor is under or may read."""
+    over, visible = (found.values("pk") for found in (budgets_over(actor), Budget.objects.visible_to(actor)))
+    return Budget.objects.filter(Q(pk__in=over) | Q(pk__in=visible)).select_related(*RELATED)
+
+
+def may_ask(actor: Actor, budget: Budget) -> bool:
+    """An admin may also ask for a budget in their care that they cannot raise themselves."""
+    if not actor.user or budget.kind == ScopeKind.MEMBERS or may_raise(actor, budget):
+        return False
+    return bool(authority_of(actor, budget)) or budgets_over(actor).filter(pk=budget.pk).exists()
