@@ -43,7 +43,7 @@ class BudgetName(Input):
     kind = serializers.ChoiceField(ScopeKind.values)
     name = Text(max_length=200)
     model = Text(max_length=200, required=False, allow_blank=True)
-    label = Text(max_length=64, required=False, allow_blank=True)
+    label = Text(max_length=64, required=False, allow_blank=True)  # type: ignore[assignment]
 
 
 class BudgetFilter(Input):
@@ -68,7 +68,7 @@ class BudgetOutput(serializers.Serializer[Budget]):
     kind = serializers.ChoiceField(ScopeKind.values)
     name = serializers.CharField()
     model = serializers.CharField(allow_blank=True)
-    label = serializers.CharField(allow_blank=True)
+    label = serializers.CharField(allow_blank=True)  # type: ignore[assignment]
     period = serializers.ChoiceField(Period.values)
     starts_at = serializers.DateTimeField(allow_null=True)
     ends_at = serializers.DateTimeField(allow_null=True)

@@ -54,7 +54,7 @@ class Migration(migrations.Migration):
             "grant",
             models.CharField(blank=True, default="", help_text="This scope's own, if any.", max_length=64),
         ),
-        migrations.RunPython(fill_in_days),
+        migrations.RunPython(fill_in_days, migrations.RunPython.noop),
         migrations.RemoveConstraint("rollup", "one_rollup"),
         migrations.AddConstraint(
             "rollup",

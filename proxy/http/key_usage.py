@@ -51,9 +51,13 @@ async def describe(gateway: Gateway, request: AsgiRequest, caller: Caller) -> by
 
 def _entry(cap: Cap, balance: Balance, now: float) -> dict[str, Any]:
     budget, (start, end) = cap.budget, map(as_text, cap.window)
+    spent = balance.spent + cap.adjusted
+    if budget.is_grant:
+        # The counters forget a grant once it has ended.
+        spent = max(spent, budget.spent)
     amounts = {
         "effective_limit": budget.limit_at(now),
-        "spent": balance.spent + cap.adjusted,
+        "spent": spent,
         "held": balance.held,
     }
     return {

@@ -25,6 +25,8 @@ POOL_SIZES = (256, 1024, 4096)
 WORKER_LOAD = 0.7
 LARGE_PROMPT = "All work and no play.\n" * 9100
 LARGE, SHARED, UVICORN = "llmflow, 10,000 keys", "llmflow, Redis and PostgreSQL", "llmflow, uvicorn"
+FUNDED = "llmflow, two grants"
+BILLING = 'billing {\ncurrency = "EUR"\nper_gpu_hour = 2.5\ntime_zone = "Europe/Paris"\n}'
 
 # Figure -> (heading, the factor that gives the heading's unit).
 FIGURES = {
@@ -57,10 +59,10 @@ PEER_TARGETS = [
 ]
 VARIANT_TARGETS = [
     ("p50", SHARED, "LiteLLM", operator.le, 1 / 6),
-    ("p50", LARGE, "llmflow", operator.le, 1.1),
     ("report_stall", LARGE, None, operator.le, 100),
     ("scim_stall", LARGE, None, operator.le, 100),
 ]
+SIZE_TARGETS = [("p50", LARGE, "llmflow", operator.le, 1.1)]
 
 
 class Results(dict):
@@ -175,18 +177,30 @@ async def compare_variants(results, rig, rounds):
     return results.check(VARIANT_TARGETS)
 
 
+async def compare_sizes(results, rig, rounds):
+    """The small case against 10,000 keys and 5,000 budgets, and against choosing between a team's grants."""
+    funded = rig.llmflow(FUNDED, BILLING)
+    for label, amount, ends_at in (("spent", 0, "2099-01-01"), ("open", 10**6, "2100-01-01")):
+        grant = {"label": label, "period": "once", "max_cost": amount, "ends_at": ends_at}
+        funded.admin("PUT", "/admin/budgets", {"kind": "team", "name": "nlp", **grant})
+    await measure_latency(results, rig, [rig.llmflow(), rig.large_llmflow(), funded, rig.bare()], rounds)
+    results.print_figures()
+    return results.check(SIZE_TARGETS)
+
+
 def run(compare, rounds):
     with tempfile.TemporaryDirectory() as folder, contenders.Rig(folder) as rig:
         return uvloop.run(compare(Results(), rig, rounds))
 
 
 if __name__ == "__main__":
-    comparisons = {"peers": compare_peers, "variants": compare_variants}
+    comparisons = {"peers": compare_peers, "variants": compare_variants, "sizes": compare_sizes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=comparisons)
     parser.add_argument("--rounds", type=int, default=3000)
     chosen = parser.parse_args()
-    contenders.install_litellm()
+    if chosen.only != "sizes":
+        contenders.install_litellm()
     allow_many_sockets()
     verdicts = [
         run(compare, chosen.rounds) for name, compare in comparisons.items() if chosen.only in (None, name)

@@ -1,4 +1,4 @@
-"""Fills an installation with 500 teams, 10,000 keys, 1,000 budgets and a month of usage on every key.
+"""Fills an installation with 500 teams, 10,000 keys, 5,000 budgets and a month of usage on every key.
 
 Run with LLMFLOW_CONFIG set. The secret of key n is `llmf-n`.
 """
@@ -6,7 +6,7 @@ Run with LLMFLOW_CONFIG set. The secret of key n is `llmf-n`.
 import os
 from datetime import UTC, datetime
 
-TEAMS, KEYS, BUDGETS = 500, 10_000, 1000
+TEAMS, KEYS, BUDGETS, GRANTS = 500, 10_000, 5000, 1000
 MONTH = ("2026-10-01", "2026-11-01")
 
 
@@ -31,9 +31,13 @@ def main():
         )
         holders = [("org", org, {"org": org})] + [("team", team, {"team": team}) for team in teams]
         holders += [("key", key, {"team": key.team, "key": key}) for key in keys[: BUDGETS - len(holders)]]
+        monthly = {"period": "month"}
+        dates = {"starts_at": datetime(2026, 1, 1, tzinfo=UTC), "ends_at": datetime(2100, 1, 1, tzinfo=UTC)}
+        # The keys that make requests come early, and so have the same budgets as in the small case.
+        terms = [monthly] * (BUDGETS - GRANTS) + [{"period": "once", "label": "grant", **dates}] * GRANTS
         Budget.objects.bulk_create(
-            Budget(kind=kind, scope=f"{kind}:{holder}", period="month", max_cost=10**17, **owners)
-            for kind, holder, owners in holders
+            Budget(kind=kind, scope=f"{kind}:{holder}", max_cost=10**17, **owners, **its_terms)
+            for (kind, holder, owners), its_terms in zip(holders, terms, strict=True)
         )
         for start in range(0, KEYS, 500):
             store(

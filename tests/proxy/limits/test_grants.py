@@ -145,6 +145,8 @@ async def test_grants_are_spent_in_the_order_of_their_ends_and_outlast_a_restart
     await put_grant(gateway, "next", 1, starts_at="2098-01-01")
     assert "(next) starts at 2098-01-01T00:00:00Z" in (await gateway.chat()).error["message"]
     assert await codes(gateway) == ["EP/X01/1", "late", "late"]
+    await gateway.admin("DELETE", "budgets?kind=team&name=nlp&label=late")
+    assert (await put_grant(gateway, "late", 2 * COST))["spent"] == 2 * COST
 
 
 async def test_each_scopes_grant_is_charged_and_reports_have_the_narrowest_code_once(gateway):
