@@ -29,9 +29,13 @@ def may_find(org: Organisation | None, user: User) -> bool:
     own = [provider_blocks.owns_address(org, address) for address in _addresses(org, user)]
     if any(own):
         return True
+    identities = list(user.identities.all())
+    # An admin has added them in advance, under the name that this provider would give them.
+    if user.name.endswith(qualified(org.name, "")) and not identities:
+        return True
     users_of = provider_blocks.orgs_by_issuer()
     alone = {provider_blocks.name_in_file(org)}
-    linked_here = [users_of.get(identity.issuer) == alone for identity in user.identities.all()]
+    linked_here = [users_of.get(identity.issuer) == alone for identity in identities]
     is_tied = all(linked_here) if linked_here else not own and bool(_roles(user))
     return is_tied and may_take_over(org, user)
 

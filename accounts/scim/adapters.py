@@ -106,10 +106,12 @@ class UserAdapter(Adapter):
             self.document.setdefault("active", self.obj.document["active"])
 
     def save(self) -> None:
+        users.check_may_change(self.obj)
         write = users.update_user if self.obj.pk else users.create_user
         write(self.actor, self.obj, self.document)
 
     def delete(self) -> None:
+        users.check_may_change(self.obj)
         users.delete_user(self.actor, self.obj)
 
 

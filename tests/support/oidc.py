@@ -141,8 +141,8 @@ def provider():
 
 
 @contextlib.contextmanager
-def real_provider(log, redirect_url):
-    """Runs tests/real/oidc-provider.mjs on a free port, and gives its issuer."""
+def real_provider(log, redirect_url, processes=None):
+    """Runs tests/real/oidc-provider.mjs on a free port, and gives its issuer, a key of `processes` too."""
     installed = INSTALLED / "node"
     if not (shutil.which("node") and (installed / "node_modules" / "oidc-provider").exists()):
         pytest.skip(f"oidc-provider is not installed: npm install --prefix {installed} oidc-provider@9.16.1")
@@ -150,4 +150,6 @@ def real_provider(log, redirect_url):
     with running(["node", SCRIPTS / "oidc-provider.mjs", installed, port, redirect_url], log) as process:
         issuer = f"http://127.0.0.1:{port}"
         wait_until(lambda: answers(f"{issuer}/.well-known/openid-configuration"), process, log)
+        if processes is not None:
+            processes[issuer] = process
         yield issuer

@@ -38,7 +38,7 @@ def create_user(actor: Actor, user: Resource, document: Document) -> None:
 def update_user(actor: Actor, user: Resource, document: Document) -> None:
     if not (changed := changed_attributes(user.document, document)):
         return
-    person = _controlled_person(user)
+    person = cast(User, user.person)
     user.roles_due |= "active" in changed
     save_resource(user, ResourceKind.USER, document, "userName")
     if "userName" in changed:
@@ -53,7 +53,7 @@ def delete_user(actor: Actor, user: Resource) -> None:
 
     If the name were freed now, an access token that is still valid could create a new, active person.
     """
-    person = _controlled_person(user)
+    person = cast(User, user.person)
     people.deactivate_user(actor, person)
     addresses.prove(actor, person, "", user.org, Address.Source.SCIM)
     cascade.revoke_keys(actor, person.keys.all())
@@ -63,10 +63,10 @@ def delete_user(actor: Actor, user: Resource) -> None:
     delete_resource(user)
 
 
-def _controlled_person(user: Resource) -> User:
-    if not reach.controls(user.org, person := cast(User, user.person)):
+def check_may_change(user: Resource) -> None:
+    """Someone whom an organisation pushed may since have gained a role on the whole gateway."""
+    if user.person and not reach.controls(user.org, user.person):
         raise PermissionDenied("Only the gateway's own admins can change this person.")
-    return person
 
 
 def _address_in(org: Organisation | None, document: Document) -> str:

@@ -19,6 +19,7 @@ def warnings(config: Config) -> Iterator[Problem]:
     for model in config.models.values():
         yield from _model_warnings(model, config)
     yield from _team_warnings(config)
+    yield from _provider_warnings(config)
 
 
 def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
@@ -31,6 +32,17 @@ def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
                 f'warning: upstream "{upstream.name}" has no max_active; set it to vLLM\'s --max-num-seqs '
                 "so that requests wait in the fair queue and not inside vLLM",
             )
+
+
+def _provider_warnings(config: Config) -> Iterator[Problem]:
+    for org in config.orgs.values():
+        if any(org.provider_sections()) and not org.domains:
+            message = "no address from its provider is believed, and the sign-in page finds it by none"
+            yield org.source.problem("domains", f'warning: org "{org.name}" has no domains, so {message}')
+    for name, sso in config.sso_blocks.items():
+        if not sso.client_secret_file and config.sso_blocks.keys() - {"", name}:
+            message = "another organisation's provider could redeem a code of this client's"
+            yield sso.source.problem("client_id", f"warning: without client_secret_file, {message}")
 
 
 def _team_warnings(config: Config) -> Iterator[Problem]:

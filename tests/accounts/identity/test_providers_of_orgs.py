@@ -14,6 +14,7 @@ from accounts.services import roles, tokens, tree
 from llmflow.admin_work import gate
 from llmflow.core import config
 from llmflow.core.config.secret_checks import secret_problems
+from llmflow.core.config.warnings import warnings
 from llmflow.core.db.queries import run_query
 from llmflow.doctor.dependencies import check_identity
 from proxy import runtime
@@ -25,7 +26,7 @@ from tests.support.accounts import OPERATOR, api_client
 from tests.support.clock import eventually
 from tests.support.configuration import write_config
 from tests.support.oidc import public_jwk, rsa_key
-from tests.support.providers import org_block, scim_token
+from tests.support.providers import TOP, org_block, scim_token
 
 
 def test_a_file_that_lets_a_provider_out_of_its_organisation_is_refused(tmp_path):
@@ -46,6 +47,14 @@ def test_a_file_that_lets_a_provider_out_of_its_organisation_is_refused(tmp_path
         path = write_config(tmp_path, south, north.replace(old, new), base='cache_isolation = "none"')
         with pytest.raises(config.ConfigError, match=re.escape(message)):
             config.load(path, secret_problems)
+
+
+def test_a_provider_without_domains_or_a_clients_secret_gets_a_warning(configure, tmp_path):
+    north = org_block(tmp_path, "north", "nlp", "https://north.example")
+    south = org_block(tmp_path, "south", "chem", "https://south.example").replace('"south.example"', "")
+    assert not list(warnings(configure(north, base=TOP)))
+    found = " ".join(problem.message for problem in warnings(configure(north, south, base=TOP)))
+    assert found.count("without client_secret_file") == 2 and 'org "south" has no domains' in found
 
 
 def test_the_sign_in_page_finds_the_provider_from_an_address_or_a_list(institutions, configure, tmp_path):

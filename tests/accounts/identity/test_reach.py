@@ -65,7 +65,7 @@ def state_of(person):
     return (
         User.objects.values().get(pk=person.pk),
         held_roles.roles_held([person.pk])[person.pk],
-        [list(rows.values()) for rows in (*tied, person.provider_groups, person.claims_seen)],
+        [list(rows.values()) for rows in (*tied, person.provider_groups)],
         list(resources),
     )
 
@@ -197,9 +197,6 @@ def test_norths_person_never_becomes_a_gateway_admin_whom_north_controls(institu
     assert not by_an_access_token(institutions, NORTHS, NORTHS, sam)
     assert north.patch(path, op("replace", "active", False)).status_code == 403
     assert north.send("DELETE", path).status_code == 403
-    # Only the record of the two refusals is new.
-    sam.claims_seen.filter(org__name="north").delete()
-    before[2][-1][:] = [row for row in before[2][-1] if not row["org_id"]]
     assert state_of(sam) == before
 
 
@@ -221,6 +218,7 @@ def test_a_block_gives_nothing_in_a_team_that_is_not_the_organisations(instituti
         (lambda: pushed("own", NORTHS, NORTHS), NORTHS),
         (lambda: by_hand(NORTHS, "member", "nlp"), NORTHS),
         (lambda: by_hand("sam", "member", "nlp"), "sam"),
+        (lambda: by_hand("sam@north"), "sam@north"),
     ],
 )
 def test_norths_own_people_are_one_person_by_every_way_in(institutions, make, name):
