@@ -49,17 +49,20 @@ class Gateway:
     def __init__(self, config: Config, data_dir: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock, self.registry = clock, CollectorRegistry()
         self.redis: RedisClient | None = None
+        clear_redis = None
         if config.redis:
             # Imported here, so that a gateway without Redis does not pay for loading its library.
-            from proxy.redis import broadcasts, client
+            from proxy.redis import broadcasts, client, erased_keys
 
             self.redis = client.RedisClient(config)
+            clear_redis = erased_keys.forget
             self._broadcasts = broadcasts.Broadcasts(self.redis)
         self.jobs = JobRunner(is_leader=lambda: not self.redis or self.redis.is_leader)
         self.authenticator = Authenticator(config, clock)
         self.open_requests = OpenRequests(self.authenticator.cache.changes, config.key_cache_ttl)
         self.counters = RedisCounters(self.redis, clock) if self.redis else LocalCounters(clock)
         self.ledger = Ledger(data_dir / "spool", config.store, before_storing=self.counters.settled)
+        self._after_erasure = AfterErasure(self.ledger.spool, clear_redis)
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
         self.cluster = Cluster(self.jobs, clock, on_facts=self._publish_catalogue)
         if self.redis:
@@ -94,7 +97,7 @@ class Gateway:
             *self.ledger.jobs(), self._ledger_metrics.job, delivery.job(self.ledger), retention.job()
         )
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
-        self.jobs.start(*AfterErasure(self.ledger.spool).jobs())
+        self.jobs.start(*self._after_erasure.jobs())
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry), self.fullness.job)
 
     async def reload(self, config: Config) -> None:

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from accounts import credentials
 from accounts.actor import Actor
-from accounts.identity import linking
+from accounts.identity import linking, stale_tokens
 from accounts.identity.claims import TokenClaims, is_withheld, values_of
 from accounts.identity.models import ClaimsSeen
 from accounts.identity.subjects import ProviderSubject
@@ -48,6 +48,8 @@ def note(
     """Call it only with verified claims, and outside the transaction that a refusal rolls back."""
     source, org_id = "sso" if isinstance(settings, Sso) else "jwt", subject.org and subject.org.pk
     identity = linking.identity_of(subject)
+    if not identity and stale_tokens.predates_an_erasure(subject.issued_at):
+        return
     is_theirs = identity and org_id in (None, identity.user.home_org_id)
     found = {
         "org_id": org_id,

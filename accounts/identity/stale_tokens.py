@@ -18,9 +18,13 @@ def check(key: Key, issued_at: float) -> None:
 
 
 def check_newcomer(issued_at: float) -> None:
-    """Nothing tells an erased person's token from a newcomer's, and it would bring their name back."""
-    if _is_before(issued_at, Erasure.objects.filter(had_identity=True).aggregate(last=Max("at"))["last"]):
+    if predates_an_erasure(issued_at):
         raise SignInRefused("it would create a person, and was issued before the last erasure")
+
+
+def predates_an_erasure(issued_at: float) -> bool:
+    """Nothing tells an erased person's token from a newcomer's, and it would bring their name back."""
+    return _is_before(issued_at, Erasure.objects.filter(had_identity=True).aggregate(last=Max("at"))["last"])
 
 
 def _is_before(issued_at: float, ending: datetime | None) -> bool:

@@ -1,8 +1,9 @@
-"""The jobs that finish an erasure, in the files of each replica's spool and in those of the database."""
+"""The jobs that finish an erasure, in each replica's spool, in Redis and in the database's files."""
 
 import asyncio
 import os
 import re
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -29,8 +30,8 @@ _TELLING = re.compile(rb'(?<=jwt-)[0-9a-f]{32}|(?<="error_message":")(?:[^"\\\0\
 
 
 class AfterErasure:
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+    def __init__(self, spool: Spool, clear_redis: Callable[[], None] | None) -> None:
+        self._spool, self._clear_redis = spool, clear_redis
         self._damaged_files_read: dict[Path, datetime] = {}
         self._has_failed = False
 
@@ -56,6 +57,8 @@ class AfterErasure:
     async def _finish(self) -> None:
         if due := await run_query(unfinished, timezone.now()):
             self._has_failed = True
+            if self._clear_redis:
+                await run_query(self._clear_redis, deadline=FINISH_SECONDS)
             await run_query(finish, due, deadline=FINISH_SECONDS)
             self._has_failed = False
 

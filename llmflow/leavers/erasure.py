@@ -1,6 +1,5 @@
 """Erases a person. Their account stays under a label, so that usage and the audit log still add up."""
 
-import logging
 import re
 import secrets
 from collections.abc import Iterator
@@ -21,14 +20,11 @@ from accounts.services import cascade, people
 from accounts.services.base import conflict, locked_as
 from budgets.ledger import erased
 from budgets.models import Budget
-from llmflow.core import config
 from llmflow.core.request_ids import new_request_id
 from llmflow.core.spelling import fold
 from llmflow.leavers.columns import TABLES
 from llmflow.leavers.redaction import Redactor, whole_words
 from llmflow.leavers.traces import Traces, traces_of
-
-logger = logging.getLogger(__name__)
 
 MAX_LISTED = 50
 
@@ -64,7 +60,7 @@ def erase(actor: Actor, user: User) -> None:
         mail.rewrite_waiting(redactor.text)
         for table in TABLES:
             table.erase(redactor)
-        synthetic_keys = _replace_keys(user)
+        _replace_keys(user)
         User.objects.filter(pk=user.pk).update(
             name=label, name_is_unproven=False, home_org=None, last_login=None
         )
@@ -72,7 +68,6 @@ def erase(actor: Actor, user: User) -> None:
         audit.record(actor, "user.erased", user)
         announce(EVERYTHING)
         transaction.on_commit(lambda: erased.rewrite_stored(user.pk), robust=True)
-        transaction.on_commit(lambda: _forget_in_redis(synthetic_keys), robust=True)
 
 
 def namesakes(user: User) -> list[str]:
@@ -122,8 +117,8 @@ def _forget_in_scim(traces: Traces) -> None:
             save_resource(resource, ResourceKind.USER, resource.document, "userName")
 
 
-def _replace_keys(user: User) -> list[str]:
-    """Leaves nothing by which a secret or a subject could be matched. Returns the synthetic keys' old IDs."""
+def _replace_keys(user: User) -> None:
+    """Leaves nothing by which a secret or a subject could be matched."""
     for key_id in user.keys.exclude(secret_hash=None).values_list("pk", flat=True):
         Key.objects.filter(pk=key_id).update(
             secret_hash=secrets.token_hex(32), previous_secret_hash=None, next_secret_hash=None
@@ -139,22 +134,3 @@ def _replace_keys(user: User) -> list[str]:
             else:
                 budget.save()
     Key.objects.filter(pk__in=old_ids).delete()
-    return old_ids
-
-
-def _forget_in_redis(synthetic_keys: list[str]) -> None:
-    """Redis knows people by number, but counts a key's rate limits under its ID."""
-    if not (synthetic_keys and (active := config.current()).redis):
-        return
-    # Imported here, so that a gateway without Redis does not pay for loading its library.
-    from proxy.redis import client as redis_client
-
-    try:
-        with redis_client.blocking_client(active) as client:
-            for name in client.scan_iter("llmflow:drawn:*jwt-*", count=1000):
-                if any(key_id in str(name) for key_id in synthetic_keys):
-                    client.delete(name)
-    except redis_client.FAILURES as error:
-        logger.warning(
-            "an erased person's rate limits stay in Redis until they expire: %s", redis_client.describe(error)
-        )

@@ -253,7 +253,7 @@ def test_the_console_does_not_hand_a_disabled_persons_link_to_a_new_holder_of_th
     admin = Browser(provider)
     admin.post(f"/console/link/{session_store.create_login_link(OPERATOR)}")
     form = {"name": "Ada", "csrf_token": admin.who["csrf_token"]}
-    assert "A disabled person has this name" in admin.post("/console/new/person", form, "multipart").text
+    assert "the name of ada, who was disabled" in admin.post("/console/new/person", form, "multipart").text
     assert User.objects.get(name="ada").disabled
 
 
