@@ -30,6 +30,7 @@ class Hold(NamedTuple):
 # What the rate limits and the budgets say to a request.
 Verdict = tuple[RateStatus, Shortfall | None]
 # Gets None if the top-up was granted, or else what stands in its way.
+Ahead = Callable[[], None] | None
 OnTopUp = Callable[[Shortfall | ApiError | None], None]
 
 
@@ -46,8 +47,12 @@ class Counters(Protocol):
     def foresee(self, buckets: Sequence[Bucket], caps: Sequence[Cap]) -> Verdict:
         """Refuses only what this process knows that `admit` would, whatever the body. It takes nothing."""
 
-    async def admit(self, admission: Admission, caps: Sequence[Cap]) -> Verdict:
-        """On arrival. Takes from every limit of every bucket, or from none if a limit or a budget refuses."""
+    async def admit(self, admission: Admission, caps: Sequence[Cap], ahead: Ahead = None) -> Verdict:
+        """On arrival. Takes from every limit of every bucket, or from none if a limit or a budget refuses.
+
+        Counters that need a round trip call `ahead` first. The steps that it posts go along, and run only
+        if the request is admitted.
+        """
 
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
         """At dispatch. Holds the amount on every budget, or on none if one has nothing left."""

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from accounts.callers import Bucket
 from budgets.periods import Window, window_of
 from proxy.limits.caps import Balance, Cap, Shortfall, shortfall_of
-from proxy.limits.counters import Admission, Hold, OnTopUp, Verdict
+from proxy.limits.counters import Admission, Ahead, Hold, OnTopUp, Verdict
 from proxy.limits.local_rates import LocalRates
 from proxy.limits.rate_status import RateStatus, top_up_refusal
 
@@ -26,7 +26,7 @@ class LocalCounters:
     def foresee(self, buckets: Sequence[Bucket], caps: Sequence[Cap]) -> Verdict:
         return self._rates.foresee(buckets), self._shortfall(caps)
 
-    async def admit(self, admission: Admission, caps: Sequence[Cap]) -> Verdict:
+    async def admit(self, admission: Admission, caps: Sequence[Cap], ahead: Ahead = None) -> Verdict:
         standings, shortfall = self._rates.look(admission), self._shortfall(caps)
         if is_taken := not (shortfall or any(standing.exceeded for standing in standings)):
             self._rates.take(admission)

@@ -13,7 +13,7 @@ from accounts.callers import Bucket
 from budgets.periods import DAY, Window
 from proxy.errors import ApiError, redis_unavailable
 from proxy.limits.caps import Balance, Cap, Shortfall, shortfall_of
-from proxy.limits.counters import Admission, Hold, OnTopUp, Verdict
+from proxy.limits.counters import Admission, Ahead, Hold, OnTopUp, Verdict
 from proxy.limits.local_rates import LocalRates
 from proxy.limits.rate_status import RateStatus, Standing, top_up_refusal
 
@@ -50,8 +50,9 @@ class RedisCounters:
         balances = [Balance(self._known_spent.get((cap.budget.id, cap.window), 0)) for cap in caps]
         return self._known_rates.foresee(buckets), shortfall_of(caps, balances)
 
-    async def admit(self, admission: Admission, caps: Sequence[Cap]) -> Verdict:
-        answer = await self.redis.ask("admit", _admission(admission), _caps(caps))
+    async def admit(self, admission: Admission, caps: Sequence[Cap], ahead: Ahead = None) -> Verdict:
+        if_admitted = self.redis.steps_of(ahead) if ahead else []
+        answer = await self.redis.ask("admit", _admission(admission), _caps(caps), if_admitted)
         standings = [
             Standing(bucket, **found)
             for bucket, found in zip(admission.buckets, answer["standings"], strict=True)

@@ -70,14 +70,15 @@ class Pipeline:
                 sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
                 prepared = await self._prepare(raw, caller, running)
                 del raw  # The prepared request has its own copy, and a stream can run for minutes.
-                await running.admit(prepared)
-                if running.prepared.work.stream:
-                    report.stream_format = running.meter.stream_format
+                await running.take_up(prepared)
                 with (
                     parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
                     _time_limit(block, limits.max_request_duration),
                     parts.dispatcher.ticket_for(caller, running.prepared) as ticket,
                 ):
+                    await running.admit(ticket)
+                    if running.prepared.work.stream:
+                        report.stream_format = running.meter.stream_format
                     keep_covered(running, stream, block.interrupt_soon)
                     last = await Attempts(running, ticket, stream).run()
                 request.hold_answer(len(last), memory.Stage.ANSWERED)

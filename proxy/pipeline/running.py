@@ -28,7 +28,7 @@ from proxy.pipeline.request import Request, Sink
 from proxy.pipeline.spending import Spending
 from proxy.pipeline.tags import tags_of
 from proxy.pipeline.unrecorded import NOTE_SECONDS
-from proxy.scheduling.tickets import Assignment
+from proxy.scheduling.tickets import Assignment, TicketHolder
 
 # nginx's status for a request whose client left.
 CLIENT_LEFT = 499
@@ -45,7 +45,7 @@ NO_BILL = Bill(Tokens())
 class RunningRequest:
     """However the block ends, leaving it writes one record and gives everything back once."""
 
-    # Set by `admit`.
+    # Set by `take_up`.
     prepared: PreparedRequest
     meter: Meter
     _estimator: Estimator
@@ -73,8 +73,8 @@ class RunningRequest:
         self.record.tags = tags_of(self._caller, self.request.tags, self.parts.config.tags)
         self.spending.refuse_early()
 
-    async def admit(self, prepared: PreparedRequest) -> None:
-        """Takes room in the spool, checks the budgets and takes the key's limits, or raises the refusal."""
+    async def take_up(self, prepared: PreparedRequest) -> None:
+        """Takes room in the spool, or raises a 503 if the request could not be accounted for."""
         self.prepared, self.meter = prepared, self.request.endpoint.meter(prepared)
         parts, record, work = self.parts, self.record, prepared.work
         self._estimator = Estimator(self.meter, parts.token_rates)
@@ -86,9 +86,15 @@ class RunningRequest:
         if not parts.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
         self._has_spool_room = True
-        await self.spending.admit(prepared)
+
+    async def admit(self, ticket: TicketHolder) -> None:
+        """Checks the budgets and takes the key's limits, or raises the refusal."""
+        is_heavy = heavy_json.is_heavy(self.prepared.body)
+        # A heavy body has yet to wait for a thread, and would hold its slots meanwhile.
+        ahead = None if is_heavy else partial(ticket.ask_ahead, self.wanted_hold)
+        await self.spending.admit(self.prepared, ahead)
         self.unadmitted_bytes = None
-        if heavy_json.is_heavy(prepared.body):
+        if is_heavy:
             # A bill cannot wait for a thread, and reading this body then would stall every stream.
             await heavy_json.on_thread(self._estimator.guess_text, whose=self._caller.person)
 

@@ -9,7 +9,7 @@ from budgets.ledger.scopes import scopes_of
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.errors import ApiError
 from proxy.limits.caps import Cap, Shortfall
-from proxy.limits.counters import Admission, Hold, Verdict
+from proxy.limits.counters import Admission, Ahead, Hold, Verdict
 from proxy.limits.estimates import advance_for, can_top_up, hold_for, most_output, step_of
 from proxy.limits.grants import GrantChoice
 from proxy.pipeline.parts import Parts
@@ -48,14 +48,14 @@ class Spending:
         await self._parts.budgets.require_current(self._scopes)
         self._require_own_tags()
 
-    async def admit(self, request: PreparedRequest) -> None:
+    async def admit(self, request: PreparedRequest, ahead: Ahead) -> None:
         self._request, self.is_topped_up = request, can_top_up(request) and self.is_limited
         choice = self._choice()
         if choice.caps or self._caller.buckets:
             counters, admission = self._parts.counters, self._open_admission()
-            verdict = await counters.admit(admission, choice.caps)
+            verdict = await counters.admit(admission, choice.caps, ahead)
             while verdict[1] and choice.move_on(verdict[1]):
-                verdict = await counters.admit(admission, choice.caps)
+                verdict = await counters.admit(admission, choice.caps, ahead)
             self._follow(verdict)
 
     def first_hold(self) -> Hold | None:

@@ -105,6 +105,7 @@ class RedisClient:
         self.on_renewal: list[Callable[[], None]] = []
         self.listeners: dict[str, Callable[[Any], None]] = {"renew": lambda event: self.renew()}
         self._connection: ScriptConnection | None = None
+        self._collected: list[tuple[Any, ...]] | None = None
         self._session = 0
         self._next_renewal: asyncio.TimerHandle | None = None
         self._failing = False
@@ -131,9 +132,20 @@ class RedisClient:
 
     def post(self, *step: Any, on_answer: OnAnswer | None = None) -> bool:
         """Says whether there is a connection. The next reconnect makes up for a lost step."""
-        if self._connection:
+        if self._collected is not None:
+            self._collected.append(step)
+        elif self._connection:
             self._connection.post(step, on_answer)
         return self._connection is not None
+
+    def steps_of(self, work: Callable[[], None]) -> list[tuple[Any, ...]]:
+        """What `work` posts, unsent, so that it can be part of another step. It gets no answers."""
+        self._collected = []
+        try:
+            work()
+            return self._collected
+        finally:
+            self._collected = None
 
     async def ask(self, *step: Any) -> Any:
         """The step's result, or a 503. It is carried out even if the caller is cancelled."""

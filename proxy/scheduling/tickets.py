@@ -70,7 +70,7 @@ class TicketHolder:
         self._decision: Dispatch | Refusal | None = None
         self._decided: asyncio.Future[None] | None = None
         self._interrupt: Callable[[Exception], None] | None = None
-        self._is_reclaimed = False
+        self._is_reclaimed = self._has_asked_ahead = False
 
     def __enter__(self) -> Self:
         return self
@@ -92,9 +92,15 @@ class TicketHolder:
         """Asks for slots, giving up any that it holds. Says whether it has to `wait`."""
         if self._queue.is_stopping:
             raise shutting_down()
-        self._decision, self._is_reclaimed = None, False
-        self._queue.submit(self._ticket, self._on_decision, wanted_hold)
+        if not self._has_asked_ahead:
+            self.ask_ahead(wanted_hold)
+        self._has_asked_ahead = False
         return self._decision is None
+
+    def ask_ahead(self, wanted_hold: WantedHold) -> None:
+        """Asks now in place of the next `ask`, which can save a round trip."""
+        self._decision, self._is_reclaimed, self._has_asked_ahead = None, False, True
+        self._queue.submit(self._ticket, self._on_decision, wanted_hold)
 
     async def wait(self) -> None:
         self._decided = asyncio.get_running_loop().create_future()

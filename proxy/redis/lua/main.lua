@@ -7,8 +7,7 @@ end
 
 local results = {}
 for place = 4, #ARGV do
-  local step = place == 4 and first or cjson.decode(ARGV[place])
-  local result = steps[step[1]](unpack(step, 2))
+  local result = run(place == 4 and first or cjson.decode(ARGV[place]))
   results[place - 3] = result == nil or result
 end
 

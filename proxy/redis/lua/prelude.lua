@@ -42,6 +42,10 @@ local function opens_in()
   return math.max(0, (tonumber(redis.call('GET', key('opens_at'))) or 0) - now)
 end
 
+local function run(step)
+  return steps[step[1]](unpack(step, 2))
+end
+
 local function send(recipient, topic, event)
   events[#events + 1] = { recipient, topic, event }
 end

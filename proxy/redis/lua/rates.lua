@@ -80,7 +80,7 @@ function steps.put_admission(admission)
   end
 end
 
-function steps.admit(admission, caps)
+function steps.admit(admission, caps, if_admitted)
   if opens_in() > 0 then
     return false
   end
@@ -102,6 +102,9 @@ function steps.admit(admission, caps)
   end
   if taken then
     steps.put_admission(admission)
+    for _, step in ipairs(if_admitted) do
+      run(step)
+    end
   end
   return { balances = balances, standings = standings, taken = taken }
 end

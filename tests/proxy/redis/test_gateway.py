@@ -34,7 +34,7 @@ def round_trips(redis_server):
     return [call for call, command in zip(calls, commands, strict=True) if call and "EVALSHA" in str(command)]
 
 
-async def test_a_request_with_limits_and_a_budget_takes_three_round_trips_and_one_to_end(
+async def test_a_request_with_limits_and_a_budget_takes_two_round_trips_and_one_to_end(
     replica, engine, redis_server
 ):
     await put_budget(replica, 1)
@@ -45,12 +45,26 @@ async def test_a_request_with_limits_and_a_budget_takes_three_round_trips_and_on
     redis_server.client.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 10_000)
     reply = replica.chat(key=key)
     await eventually(lambda: engine.running)
-    assert round_trips(redis_server) == [["admit"], ["put_entry"], ["decide"]]
+    assert round_trips(redis_server) == [["admit"], ["decide"]]
     assert "held" in redis_server.held()
     gate.set()
     assert (await reply).status == 200
     assert round_trips(redis_server) == [["end_entry", "tell_scheduler", "settle"]]
     assert redis_server.held() == {}
+
+
+async def test_the_scheduler_never_hears_of_a_request_that_its_limits_refuse(replica, engine, redis_server):
+    key, engine.reply = await replica.new_key(max_inflight=1), after(gate := asyncio.Event())
+    redis_server.client.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 10_000)
+    redis_server.freeze()
+    replies = [replica.chat(key=key) for _ in range(3)]
+    await eventually(lambda: len(replica.gateway.dispatcher.pools["main"]._by_id) == 3)
+    redis_server.thaw()
+    await eventually(lambda: engine.running)
+    gate.set()
+    assert sorted(reply.status for reply in await asyncio.gather(*replies)) == [200, 429, 429]
+    log = redis_server.client.slowlog_get(10_000)
+    assert sum(str(entry["command"]).count('"dispatch"') for entry in log if "EVALSHA" in str(entry)) == 1
 
 
 async def test_an_answer_does_not_wait_for_its_cost_to_be_settled_but_its_record_does(
