@@ -54,5 +54,4 @@ def _is_exempt(key: Key, name: str, level: int, limit: int) -> bool:
     """
     if name not in key.granted_limits:
         return False
-    granted_by = max(map(int, key.bounds.get(name, {})), default=Authority.TEAM)
-    return level <= granted_by or (key.granted_limits[name] or math.inf) > limit
+    return level <= key.set_by(name) or (key.granted_limits[name] or math.inf) > limit

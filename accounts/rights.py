@@ -153,8 +153,7 @@ def may_restore(actor: Actor, target: Model) -> bool:
         case User():
             return may_manage_users(actor) and not hasattr(target, "erasure")
         case Key() if target.is_synthetic:
-            revoked_by = max(map(int, target.bounds.get("revoked", {})), default=Authority.TEAM)
-            return (admin_authority(actor, target.team) or 0) >= revoked_by
+            return (admin_authority(actor, target.team) or 0) >= target.set_by("revoked")
     return False
 
 

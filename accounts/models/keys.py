@@ -202,6 +202,10 @@ class Key(models.Model):
         by_hand = f"It was suspended by {Authority(self.suspended_by).label}." if self.suspended_by else ""
         return f"{by_hand} {RoleProblem(self.role_problem).label}".strip()
 
+    def set_by(self, setting: str) -> int:
+        """The highest `Authority` that has set it. A team's admins leave no bound."""
+        return max(map(int, self.bounds.get(setting, {})), default=Authority.TEAM)
+
     def ceiling(self, limit: str) -> int | None:
         """The highest value that the key's owner may give one of `LIMITS`; None if there is no bound."""
         return self.granted_limits.get(limit, self.team.member_limits.get(limit)) if self.owner_id else None

@@ -8,7 +8,7 @@ from django.utils import timezone
 from accounts import audit, credentials, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import Key, Team
+from accounts.models import Key, RotationSchedule, Team
 from accounts.models.keys import Reach
 from accounts.services.base import conflict, locked_as
 from accounts.services.keys import check_changeable
@@ -31,6 +31,7 @@ def mark(actor: Actor, key: Key, reach: Reach | None = None) -> None:
         allowed = reaches_for(actor, key.team)
         reach = reach or allowed[-1]
         rights.require(reach in allowed, f"let a key act for the members of {reach.label}")
+        _check_schedule(key, reach)
         before = _describe(key)
         key.marked_reach, key.marked_in = reach, key.team.org
         _save(actor, key, before)
@@ -70,6 +71,14 @@ def remove_signing_secret(actor: Actor, key: Key) -> None:
 def _check(actor: Actor, key: Key) -> None:
     action = f"set up a front end for {key.reach.label}" if key.reach else "make this a front end's key"
     check_changeable(key, rights.may_set_up_front_end(actor, key), action)
+
+
+def _check_schedule(key: Key, reach: Reach) -> None:
+    """A schedule hands every later secret to whoever chose its field in Vault."""
+    scheduled_by = key.set_by("rotation")
+    if scheduled_by < reach and RotationSchedule.objects.filter(key=key).exists():
+        problem = "An admin below you scheduled this key's rotation. Clear it, or save it yourself."
+        raise conflict("acts_for_users", problem)
 
 
 def _save(actor: Actor, key: Key, before: dict[str, Any]) -> None:

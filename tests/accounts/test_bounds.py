@@ -14,10 +14,9 @@ from accounts.callers import caller_of
 from accounts.models import Key, Team
 from accounts.services import renames, tokens
 from budgets.models import Budget
-from tests.accounts.test_permissions import ROTATION
 from tests.support.access import refusal_of
 from tests.support.accounts import OPERATOR, api_client, make_key
-from tests.support.configuration import model, pool
+from tests.support.configuration import ROTATION, model, pool
 
 LIMITS = "/admin/teams/nlp/member-limits"
 MODELS = "/admin/teams/nlp/models"

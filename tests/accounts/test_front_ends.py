@@ -1,6 +1,9 @@
 """Who may make a key a front end's, and whom it then acts for."""
 
+from datetime import timedelta
+
 import pytest
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.utils import timezone
 
 from accounts.actor import Actor
@@ -8,8 +11,9 @@ from accounts.callers import caller_of
 from accounts.directory import Directory, PersonBarred
 from accounts.models import Address, AuditEntry, Key, Offboarding, RoleBinding, Team, User
 from accounts.models.keys import Reach
-from accounts.services import front_ends, tokens
+from accounts.services import front_ends, rotation, tokens
 from tests.support.accounts import OPERATOR, api_client, make_key
+from tests.support.configuration import ROTATION
 
 BARRED = "barred"
 
@@ -111,6 +115,19 @@ def test_only_an_admin_over_all_in_its_reach_gets_a_front_ends_secrets_or_change
     assert secret not in str([*Key.objects.values(), *AuditEntry.objects.values(), org.get(path).json()])
     ordinary = org.patch(path, {"acts_for_users": False}).json()
     assert (ordinary["acts_for_users"], ordinary["has_signing_secret"]) == (False, False)
+
+
+def test_a_schedule_from_below_does_not_carry_off_a_front_ends_secrets(cast, configure):
+    configure(ROTATION)
+    key, head = make_key()[0], Actor.for_user(cast.org_admin)
+    terms = {"every": timedelta(2), "grace_period": timedelta(1), "target": "vault:secret/keys/nlp/app#key"}
+    rotation.schedule_rotation(Actor.for_user(cast.team_admin), key, **terms)
+    with pytest.raises(ValidationError, match="below you scheduled"):
+        front_ends.mark(head, key)
+    rotation.schedule_rotation(head, key, **terms)
+    front_ends.mark(head, key)
+    with pytest.raises(PermissionDenied):
+        rotation.schedule_rotation(Actor.for_user(cast.team_admin), key, **terms)
 
 
 def test_a_team_that_moves_takes_no_reach_over_an_organisation_along(cast):

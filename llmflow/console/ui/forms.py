@@ -50,7 +50,9 @@ class EditForm(Form):
         for name, value in self.changes.items():
             now = standing[name]
             if self._read(name, shown[name]) != self._read(name, now) and not self._is(name, now, value):
-                text = ", ".join(now) if isinstance(now, list) else " ".join(str(now or "").split())
+                labels = dict(getattr(self.fields[name], "choices", ()))
+                items = now if isinstance(now, list) else str(now or "").splitlines()
+                text = ", ".join(str(labels.get(item, item)) for item in items)
                 made = f"changed this to {text}" if text else "emptied this"
                 self.add_error(name, f"Someone has {made} meanwhile. Save again to replace that.")
                 shown[name] = now

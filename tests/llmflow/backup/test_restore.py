@@ -8,11 +8,22 @@ from django.db import connection, connections
 
 from accounts import audit, credentials
 from accounts.models import AuditEntry, AuditHead, Key, RoleBinding, RotationSchedule, Team, User
+from accounts.models.keys import Reach
 from accounts.scim.access import provider_actor
 from accounts.scim.models import Membership, Resource
 from accounts.scim.reconcile import reconcile_all
 from accounts.scim.services import groups, users
-from accounts.services import keys, people, provider_groups, roles, rotation, suspension, tokens, tree
+from accounts.services import (
+    front_ends,
+    keys,
+    people,
+    provider_groups,
+    roles,
+    rotation,
+    suspension,
+    tokens,
+    tree,
+)
 from budgets.ledger import Ledger, Record
 from llmflow.core import config, files
 from llmflow.core.db.connections import using_database
@@ -133,6 +144,19 @@ def test_a_database_is_replaced_only_when_told_and_unused_and_withdrawn_access_s
     assert [binding.role for binding in RoleBinding.objects.all()] == ["viewer"]
     assert Key.objects.get(pk=kept.pk).suspended_at
     audit.verify()
+
+
+def test_a_front_end_does_not_get_back_the_reach_or_signing_secret_that_it_lost(install, file):
+    install("sqlite")
+    fill()
+    front_ends.mark(OPERATOR, key := make_key()[0])
+    front_ends.new_signing_secret(OPERATOR, key)
+    command("backup", file)
+    front_ends.mark(OPERATOR, key, Reach.ORG)
+    secret = front_ends.new_signing_secret(OPERATOR, key)
+    command("restore", file, "--overwrite")
+    key = Key.objects.get(pk=key.pk)
+    assert (key.reach, key.signing_secret) == (Reach.ORG, secret)
 
 
 def test_a_secret_that_was_on_its_way_to_vault_and_then_rotated_out_stays_out(install, file, monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llmflow.console.ui.client_settings import CLIENTS, Target
+from llmflow.console.ui.client_settings import CLIENTS, FRONT_ENDS, Target
 
 MANUAL = Path(__file__).parents[3] / "docs" / "clients.md"
 EXAMPLE = Target(address="https://llm.example", secret="KEY", model="chat", context_length=65536)
@@ -17,6 +17,11 @@ AWKWARD = replace(EXAMPLE, model='l\'équipe/"a b" $(id)')
 @pytest.mark.parametrize("client", [name for name in CLIENTS if name != "curl"])
 def test_the_manual_has_the_settings_that_the_console_shows(client):
     assert CLIENTS[client](EXAMPLE) in MANUAL.read_text()
+
+
+@pytest.mark.parametrize("settings", FRONT_ENDS.values())
+def test_and_those_of_front_ends(settings):
+    assert settings(EXAMPLE) in MANUAL.with_name("front-ends.md").read_text()
 
 
 @pytest.mark.parametrize("client", ["Python", "LangChain", "LlamaIndex"])

@@ -4,8 +4,10 @@ import time
 import jwt
 import pytest
 from django.apps import apps
+from django.db import OperationalError
 from django.db.backends.utils import CursorWrapper
 
+from accounts.changes import Change
 from accounts.models import Address
 from accounts.services import offboarding
 from llmflow.core.db.queries import run_query
@@ -15,6 +17,7 @@ from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import after
 from tests.support.slots import Slots
+from tests.support.usage import put_budget
 
 INSIDER, OUTSIDER, STRANGER = "member@north.example", "other_member@south.example", "visitor@home.example"
 
@@ -74,6 +77,23 @@ async def test_each_person_has_their_own_limits_and_budget_under_the_keys(site):
     assert await statuses(site, INSIDER, INSIDER, STRANGER, STRANGER) == [200, 429, 200, 429]
     assert (await site.chat(key=await site.new_key(owner=site.cast.member))).status == 429
     assert await statuses(site, "a@home.example", "b@home.example", "c@home.example") == [200, 200, 429]
+
+
+async def test_each_stranger_has_the_teams_default_budget_to_themselves(site):
+    await put_budget(site, 0.00001, kind="members")
+    assert await statuses(site, STRANGER, STRANGER, "another@home.example") == [200, 429, 200]
+
+
+async def test_while_the_database_is_down_only_those_whom_a_change_may_concern_are_refused(site, monkeypatch):
+    def fail(*arguments):
+        raise OperationalError("the database is down")
+
+    await statuses(site, INSIDER)
+    with monkeypatch.context() as patch:
+        patch.setattr(CursorWrapper, "execute", fail)
+        assert await statuses(site, OUTSIDER, STRANGER) == [200, 200]
+        site.gateway.authenticator.invalidate(Change("user", str(site.cast.other_member.pk)))
+        assert await statuses(site, OUTSIDER, STRANGER, INSIDER) == [503, 503, 200]
 
 
 async def test_the_lists_of_the_keys_team_and_of_the_persons_both_hold(site):
