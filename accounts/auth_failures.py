@@ -42,7 +42,7 @@ class FailureLimit:
         """The seconds until this network may try again; zero if it may now."""
         limit = config.current().auth_failures_per_minute
         with self._lock:
-            window = self._windows.get(_network_of(address))
+            window = self._windows.get(network_of(address))
         return max(0.0, window.ends_at - self._clock()) if window and 0 < limit <= window.failures else 0.0
 
     def count(self, address: IPAddress | None, secret: str | None = None) -> float:
@@ -52,7 +52,7 @@ class FailureLimit:
         """
         if wait := self.retry_after(address):
             return wait
-        network = _network_of(address)
+        network = network_of(address)
         if secret is None or self._is_new((network, credentials.digest(secret))):
             self.count_network(network)
             failed.send(sender=None, network=network)
@@ -74,7 +74,7 @@ class FailureLimit:
             window.failures += 1
 
 
-def _network_of(address: IPAddress | None) -> bytes:
+def network_of(address: IPAddress | None) -> bytes:
     """An IPv4 address, or an IPv6 /64, since one host may use every address of a /64."""
     return address.packed[:8] if address else b""
 

@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from accounts import provider_blocks
-from accounts.models import Key, Organisation, ProviderGroups, RoleBinding, User
+from accounts.models import Organisation, ProviderGroups, RoleBinding, User
 from accounts.models.keys import KeyQuerySet, RoleProblem, TeamAccess
+from accounts.models.leavers import Barred
 from accounts.roles import Role, ScopedRole
 from llmflow.core.config.schema.identity import RoleMapping
 
@@ -45,19 +46,23 @@ class RoleCheck(NamedTuple):
     lapses_at: datetime | None = None
 
 
-def roles_held(users: Collection[int] | QuerySet[Key, int]) -> Mapping[int, list[HeldRole]]:
+def roles_held(users: Collection[int] | QuerySet[Any, int]) -> Mapping[int, list[HeldRole]]:
     """Each person's stored roles, and those that the configuration gives to their last known groups."""
     held = defaultdict(list)
     bindings = RoleBinding.objects.in_force().filter(user__in=users).order_by("pk")
     for user, role, org, team in bindings.values_list("user", "role", "org__name", "team__name"):
         held[user].append(HeldRole(ScopedRole(role, org or "", team or "")))
     blocks_of, maps_of = cache(role_blocks), cache(maps_as_role_blocks)
-    for groups in ProviderGroups.objects.filter(user__in=users).select_related("team", "org"):
+    remembered = ProviderGroups.objects.filter(user__in=users).select_related("team", "org")
+    barred = Barred.of_each(users) if remembered else {}
+    for groups in remembered:
         if groups.team:
             roles = _roles_by_token(groups, groups.team.name, maps_of(groups.org))
         else:
             roles = _roles_of(groups, blocks_of(groups.org))
-        held[groups.user_id] += [HeldRole(role, groups.lapses_at) for role in roles]
+        held[groups.user_id] += [
+            HeldRole(role, groups.lapses_at) for role in roles if not barred[groups.user_id].covers(role)
+        ]
     return held
 
 
@@ -80,8 +85,11 @@ def check_owner_roles(
 
 
 def maker_may_act_as_holder(maker: User | None, holder: User | None) -> bool:
-    """Whoever made a token or a link for someone else can act as them, which only a gateway admin may."""
-    if maker is None or maker == holder:
+    """Whoever made a token or a link for someone else can act as them, which only a gateway admin may.
+
+    A lead may too, while the holder has nothing but what invitations' links gave them.
+    """
+    if maker is None or maker == holder or (holder and holder.is_unproven_guest):
         return True
     held = [] if maker.disabled else roles_held([maker.pk])[maker.pk]
     return any(role.scoped.role == Role.PROXY_ADMIN and not role.has_lapsed for role in held)

@@ -5,6 +5,7 @@ urlpatterns = [
     path("admin/", include("budgets.api.urls")),
     path("admin/", include("accounts.identity.urls")),
     path("admin/", include("llmflow.leavers.urls")),
+    path("admin/", include("accounts.invitations.urls")),
     path("scim/v2", include("accounts.scim.urls")),
     path("", include("proxy.http.urls")),
     path("", include("llmflow.console.urls")),

@@ -52,13 +52,17 @@ class RoleOnScope(Input):
     team = Text(required=False, allow_blank=True, allow_null=True)
 
 
+class NewRole(RoleOnScope):
+    ends_at = Time(required=False, allow_null=True)
+
+
 class RoleOutput(serializers.ModelSerializer[RoleBinding]):
     org = serializers.CharField(source="org.name", allow_null=True)
     team = serializers.CharField(source="team.name", allow_null=True)
 
     class Meta:
         model = RoleBinding
-        fields = ["role", "org", "team", "source"]
+        fields = ["role", "org", "team", "source", "ends_at"]
 
 
 class ActorOutput(serializers.Serializer[Any]):
@@ -121,13 +125,17 @@ class RoleList(AdminView):
         visible = RoleBinding.objects.visible_to(self.actor).filter(user=user)
         return self.listing(visible.select_related("org", "team"), RoleOutput)
 
-    @extend_schema(request=RoleOnScope, responses=RoleOutput)
+    @extend_schema(request=NewRole, responses=RoleOutput)
     def put(self, request: Request, name: str) -> Response:
-        fields = self.read(RoleOnScope)
+        fields = self.read(NewRole)
         user, scope = _user(name), _scope(fields)
         if rights.may_grant(self.actor, fields["role"], scope):
             people.check_is_meant("user", user, name)
-        binding = roles.grant_role(self.actor, user, fields["role"], scope)
+        columns = {"role": fields["role"], "source": roles.MANUAL, **roles.columns_of(scope)}
+        if "ends_at" in fields and (binding := user.bindings.in_force().filter(**columns).first()):
+            roles.change_role(self.actor, binding, ends_at=fields["ends_at"])
+        else:
+            binding = roles.grant_role(self.actor, user, fields["role"], scope, ends_at=fields.get("ends_at"))
         return Response(RoleOutput(binding).data)
 
     @extend_schema(parameters=[RoleOnScope])

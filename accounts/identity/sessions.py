@@ -74,11 +74,15 @@ def check_csrf(request: HttpRequest, who: SignedIn) -> None:
         raise PermissionDenied("The CSRF token is missing or belongs to another session. Reload the page.")
 
 
-def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> None:
-    """Signs in with an admin token or the master key, or raises `SignInRefused`."""
-    # Otherwise another site could sign a visitor in to an account that it controls.
+def check_same_site(request: HttpRequest) -> None:
+    """Otherwise another site could sign a visitor in to an account that it controls."""
     if _is_cross_site(request):
         raise SignInRefused(_CROSS_SITE)
+
+
+def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> None:
+    """Signs in with an admin token or the master key, or raises `SignInRefused`."""
+    check_same_site(request)
     secret = secret.strip()
     if token := find_token(secret):
         # Each sign-in stays in the audit log for good, as a change does.

@@ -47,3 +47,7 @@ class Invitation(models.Model):
 
     def __str__(self) -> str:
         return self.id
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ends_at is not None and self.ends_at <= timezone.now()

@@ -32,6 +32,9 @@ class UserQuerySet(models.QuerySet["User"]):
         readable = Q(pk__in=RoleBinding.objects.visible_to(actor).values("user"))
         if actor.readable_orgs:
             readable |= Q(home_org__name__in=actor.readable_orgs)
+            # Those who only use access tokens, and those who have left.
+            for tie in ("keys__team__org__name__in", "offboardings__org__name__in"):
+                readable |= Q(pk__in=User.objects.filter(Q((tie, actor.readable_orgs))).values("pk"))
         if actor.user_id:
             readable |= Q(pk=actor.user_id)
             if actor.orgs_as(Role.ORG_ADMIN):
@@ -58,7 +61,7 @@ class User(Account, AbstractBaseUser):
     created_by = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="+")
     # Set and cleared by SCIM, as `disabled_at` is by admins. Clearing one leaves the other in force.
     deactivated_at = models.DateTimeField(null=True, blank=True)
-    # The name is an e-mail address that their first sign-in brought and the provider had not verified.
+    # The name is an address that nothing has proven: an unverified sign-in or a handed-over link brought it.
     name_is_unproven = models.BooleanField(db_default=False, default=False)
     # The organisation whose own identity provider names them. No other organisation's provider may.
     home_org = models.ForeignKey(Organisation, models.PROTECT, null=True, blank=True, related_name="people")
@@ -77,6 +80,15 @@ class User(Account, AbstractBaseUser):
     @property
     def is_active(self) -> bool:  # type: ignore[override]
         return not self.disabled
+
+    @property
+    def has_provider(self) -> bool:
+        return bool(self.home_org_id) or hasattr(self, "provisioned") or self.identities.exists()
+
+    @property
+    def is_unproven_guest(self) -> bool:
+        """Whether they came by a link that a lead saw. Nobody can give them anything by their name."""
+        return self.name_is_unproven and not self.has_provider
 
 
 class RoleBindingQuerySet(models.QuerySet["RoleBinding"]):

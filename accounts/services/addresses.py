@@ -32,18 +32,23 @@ def prove(
             announce(Change("user", str(user.pk)))
     waiting = Invitation.objects.live().filter(address=address).select_related("team__org", "invited_by")
     waiting = waiting.filter(team__org=org) if org else waiting
-    if address and not user.disabled and waiting.exists():
+    waiting = waiting.exclude(team__org__in=user.offboardings.in_force().values("org"))
+    if address and not user.disabled and standing(waiting):
         with locked_transaction():
-            admit(actor, user, filter(stands, waiting.all()))
+            admit(actor, user, standing(waiting.all()))
 
 
-def stands(invitation: Invitation) -> bool:
-    """An invitation goes with its sender's role, or someone who is leaving could keep a way back in."""
-    sender, team = invitation.invited_by, invitation.team
-    if sender is None:
-        return True
-    held = [] if sender.disabled else held_roles.roles_held([sender.pk])[sender.pk]
-    return held_roles.administers(held, team.org.name, team.name)
+def standing(invitations: Iterable[Invitation]) -> list[Invitation]:
+    """Those whose sender is still an admin of the team, or a leaver could have kept a way back in."""
+    invitations = list(invitations)
+    senders = {each.invited_by for each in invitations}
+    held = held_roles.roles_held([user.pk for user in senders if user and not user.disabled])
+    return [
+        each
+        for each in invitations
+        if not each.invited_by_id
+        or held_roles.administers(held[each.invited_by_id], each.team.org.name, each.team.name)
+    ]
 
 
 def admit(actor: Actor, user: User, invitations: Iterable[Invitation]) -> None:
@@ -54,8 +59,8 @@ def admit(actor: Actor, user: User, invitations: Iterable[Invitation]) -> None:
         if invitation.ends_at or binding.has_ended:
             binding.ends_at = invitation.ends_at
             binding.save(update_fields=["ends_at"])
-        after = {"role": role, "source": source, "invitation": invitation.id}
-        after |= {"ends_at": binding.ends_at.isoformat()} if binding.ends_at else {}
+        after: dict[str, object] = {"role": role, "source": source, "invitation": invitation.id}
+        after |= {"ends_at": binding.ends_at} if binding.ends_at else {}
         audit.record(actor, "user.role_granted", user, within=team, after=after)
         invitation.delete()
     announce(Change("user", str(user.pk)))

@@ -31,6 +31,9 @@ def create_token(
         rights.require(rights.may_manage_tokens(actor, user), "create tokens for someone else")
         check_expiry(expires_at)
         check_active(user)
+        if user.is_unproven_guest:
+            # A lead may hold the account, and the token would outlast the arrival of the address's owner.
+            raise ValidationError(f"Nothing has proven that {user} is theirs, so they cannot have a token.")
         if user.tokens.live().count() >= MAX_LIVE_TOKENS:
             raise ValidationError(f"{user} has {MAX_LIVE_TOKENS} tokens already. Revoke one first.")
         secret = credentials.new_secret(credentials.TOKEN_PREFIX)

@@ -6,9 +6,12 @@ from typing import Any
 from accounts.actor import Actor
 from accounts.identity.models import LoginLink, Session
 from accounts.models import (
+    Address,
     AdminToken,
     Erasure,
+    Invitation,
     Key,
+    Mail,
     Offboarding,
     Organisation,
     Project,
@@ -40,6 +43,10 @@ ENDINGS: list[tuple[Any, str, Callable[[Actor, Any], object]]] = [
 GRANTS: list[tuple[Any, list[str], list[str]]] = [
     (Session, ["secret_hash"], ["claims"]),
     (LoginLink, ["secret_hash"], []),
+    (Invitation, ["secret_hash"], []),
+    (Address, ["user_id", "address", "source", "org_id"], []),
+    # So that what was sent since is not sent again.
+    (Mail, ["id"], ["due_at", "sent_at", "sealed"]),
     (ProviderGroups, ["user_id", "source", "team_id", "org_id"], ["claims"]),
     (Membership, ["group_id", "member_id"], []),
     (RotationSchedule, ["key_id"], ["every", "grace_period", "target", "due_at", "seed"]),
@@ -74,6 +81,8 @@ class Withdrawals:
         self._offboarded = _rows(Offboarding, "user_id", "org_id", readmitted_at=None)
         self._erased = _rows(Erasure, "user_id")
         self._roles = set(RoleBinding.objects.values_list(*ROLE))
+        ending = RoleBinding.objects.exclude(ends_at=None).values_list("pk", "ends_at")
+        self._ends = list(ending) if _existing(RoleBinding, ["ends_at"]) else []
         self._grants: dict[Any, list[Row]] = {
             table: list(table.objects.values(*columns))
             for table, identity, given in GRANTS
@@ -91,6 +100,8 @@ class Withdrawals:
             if tuple(role) not in self._roles:
                 with locked_transaction():
                     cascade.remove_roles(actor, RoleBinding.objects.filter(pk=pk))
+        for pk, ends_at in self._ends:
+            RoleBinding.objects.filter(pk=pk).exclude(ends_at__lt=ends_at).update(ends_at=ends_at)
         for table, identity, _ in GRANTS:
             if table in self._grants:
                 _keep_only(table, identity, self._grants[table])

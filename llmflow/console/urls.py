@@ -8,6 +8,7 @@ from llmflow.console.live import FairShareSocket
 from llmflow.console.ui import assets
 from llmflow.console.ui.pages import View
 from llmflow.console.views import (
+    add_people,
     audit,
     budgets,
     claims,
@@ -15,6 +16,8 @@ from llmflow.console.views import (
     fairshare,
     front_ends,
     identities,
+    invitations,
+    joining,
     keys,
     link_requests,
     models,
@@ -51,7 +54,7 @@ def _pages_of(
 
 _SCOPE_PAGES = {
     "people": roles.people_of,
-    "add-people": roles.add_people,
+    "add-people": add_people.add_people,
     "allowlist": restrictions.allowlist,
     "restore": restore.restore,
 }
@@ -59,6 +62,7 @@ _ORG_PAGES = {**_SCOPE_PAGES, "disable": tree.disable_org}
 _TEAM_PAGES = {
     **_SCOPE_PAGES,
     "keys": keys.team_keys,
+    "invitations": invitations.of_team,
     "new-project": tree.new_project,
     "models": restrictions.team_models,
     "member-limits": restrictions.member_limits,
@@ -108,6 +112,8 @@ pages = [
     path("sign-in", sign_in.sign_in, name="sign-in"),
     path("sign-out", sign_in.sign_out, name="sign-out"),
     path("link/<secret>", sign_in.sign_in_by_link, name="link"),
+    path("invitation/<secret>", joining.invitation, name="invitation"),
+    path("guest-link", joining.guest_link, name="guest-link"),
     path("fair-share", fairshare.fair_share, name="fair-share"),
     path("fair-share.csv", fairshare.statement_download, name="statement-download"),
     path("models", models.models, name="models"),
@@ -134,6 +140,9 @@ pages = [
     path("sign-ins/<name>", claims.sign_in_detail, name="claims"),
     path("link-requests", link_requests.waiting, name="link-requests"),
     path("link-requests/<name>", link_requests.decide, name="link-request"),
+    path("invitations/<name>/renew", invitations.renew, name="invitation-renew"),
+    path("invitations/<name>/withdraw", invitations.withdraw, name="invitation-remove"),
+    path("roles/<int:number>/change", roles.change_role, name="role-change"),
     path("roles/<int:number>/remove", roles.remove_role, name="role-remove"),
     path("tokens/<name>/revoke", tokens.revoke_token, name="token-revoke"),
     path("keys", keys.all_keys, name="keys"),

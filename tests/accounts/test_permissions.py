@@ -90,6 +90,11 @@ ROWS = [
     Row("GET orgs/north/people/colleague/offboard", ORG),
     Row("POST orgs/north/people/colleague/offboard", ORG),
     Row("POST orgs/north/people/colleague/readmit", ORG, status=409),
+    Row("GET teams/nlp/invitations", INSIDERS - {"member"}),
+    Row("POST teams/nlp/invitations", TEAM, {"people": "new@north.example"}),
+    Row("POST teams/nlp/invitations", ORG, {"people": "new@north.example", "role": "team_admin"}),
+    Row("POST invitations/inv-1/renew", TEAM),
+    Row("DELETE invitations/inv-1", TEAM),
     Row("GET orgs", EVERYONE),
     Row("POST orgs", PROXY, {"name": "new"}),
     Row("DELETE orgs/north", PROXY),
@@ -161,6 +166,7 @@ class World:
         tree.create_project(OPERATOR, cast.nlp, "parser")
         key, team_key = make_key(owner=cast.member)[0], make_key()[0]
         Key.objects.create(id="jwt-member", team=cast.nlp, owner=cast.member, revoked_at=timezone.now())
+        cast.nlp.invitations.create(id="inv-1", address="a@north.example", role="member", expires_at=TOMORROW)
         cast.member.link_requests.create(id="link-1", source="scim", name="member")
         for holder in (cast.north, cast.nlp, key):
             restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])

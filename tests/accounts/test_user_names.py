@@ -12,7 +12,7 @@ from django.db import IntegrityError, connection
 
 from accounts.identity.models import Identity
 from accounts.models import User
-from accounts.services import people, roles
+from accounts.services import people
 from llmflow.core import config
 from tests.accounts.identity.test_proof import NO_PROOF, admin_by_hand, push, verified
 from tests.accounts.identity.test_reused_names import browser, call, idp  # noqa: F401
@@ -20,6 +20,7 @@ from tests.accounts.identity.test_sso import ROLES, block, reason
 from tests.accounts.scim.people import person
 from tests.accounts.scim.provider import op, refusal, scim_block
 from tests.support.accounts import OPERATOR
+from tests.support.invitations import bring_in, outcomes_of
 from tests.support.oidc import provider  # noqa: F401
 
 # ruff: noqa: F811, RUF001 - the imported fixtures are used as parameters, and look-alikes are the subject.
@@ -147,8 +148,7 @@ def test_whoever_chose_a_look_alike_gets_no_role_that_is_meant_for_another(
     given = master.put(f"{path_of(meant)}/roles", {"role": "proxy_admin"})
     assert given.status_code == 409
     assert f"is spelt {chosen} here" in given.json()["error"]["message"]
-    with pytest.raises(ValidationError, match="is spelt"):
-        roles.grant_to_all(OPERATOR, [meant], "member", cast.nlp)
+    assert outcomes_of(bring_in(meant, cast.nlp, create=True)) == ["invited" if "@" in meant else "left_out"]
     assert not person(chosen).bindings.exists()
 
 
@@ -168,8 +168,7 @@ def test_nobody_is_let_into_the_account_of_a_look_alike(master, browser):
 
 
 def test_two_look_alikes_in_one_list_are_not_taken_for_one_newcomer(cast):
-    with pytest.raises(ValidationError, match="weiß and weiss"):
-        roles.grant_to_all(OPERATOR, ["weiß", "weiss"], "member", cast.nlp)
+    assert outcomes_of(bring_in("weiß, weiss", cast.nlp, create=True)) == ["created", "left_out"]
 
 
 def test_a_look_alike_does_not_restore_a_disabled_person(master):

@@ -65,6 +65,7 @@ def measure():
     from accounts.actor import Actor
     from accounts.models import Key, RoleBinding, Team, User
     from accounts.services import people, restrictions, roles, tree, upkeep
+    from tests.support.invitations import bring_in
 
     call_command("migrate", verbosity=0)
     operator = Actor.operator()
@@ -94,7 +95,7 @@ def measure():
     timed("Disable a team of 5,000 with 20,000 keys", lambda: tree.disable_team(operator, team))
     org, team, _ = seeded("org", TEAMS, PEOPLE)
     names = [f"student-{n}" for n in range(PASTED)]
-    timed("Add 500 new people to a team", lambda: roles.grant_to_all(operator, names, "member", team))
+    timed("Add 500 new people to a team", lambda: bring_in("\n".join(names), team, create=True))
     timed("Disable an organisation of 500 such teams", lambda: tree.disable_org(operator, org))
     assert not Key.objects.live().exists()
 

@@ -12,6 +12,7 @@ _KINDS = {"org": "organisation", "user": "person", "token": "admin token", "grou
 # Any other action reads well as it is.
 _ACTIONS = {
     "user.role_granted": "Role granted",
+    "user.role_changed": "Role changed",
     "user.role_removed": "Role removed",
     "user.link_created": "Sign-in link created",
     "operator.link_created": "Sign-in link created",

@@ -1,6 +1,6 @@
 """The tables that several pages show, as context for their templates in console/parts/."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -8,10 +8,8 @@ from django import forms
 from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
-from accounts import held_roles, rights
-from accounts.actor import Actor
+from accounts import held_roles
 from accounts.models import Key, Names, Organisation, RoleBinding, Team
-from accounts.services import roles
 from accounts.services.provider_groups import NOTICE
 from budgets.reports.scope_spend import spend_of
 from llmflow.console import lookups
@@ -80,14 +78,6 @@ def team_table(request: PageRequest, within: Q) -> dict[str, Any]:
         for team in shown
     ]
     return {"form": form, "listing": listing, "rows": rows}
-
-
-def role_rows(actor: Actor, bindings: Iterable[RoleBinding]) -> list[tuple[RoleBinding, bool]]:
-    """Each role, with whether the actor may remove it."""
-    return [
-        (held, held.source == roles.MANUAL and rights.may_grant(actor, held.role, held.scope))
-        for held in bindings
-    ]
 
 
 def count_by(rows: QuerySet[Any], by: str, of: str = "pk") -> dict[int, int]:

@@ -4,10 +4,11 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 
 from django import template
-from django.forms import BoundField, CheckboxSelectMultiple, Select
+from django.forms import BoundField, CheckboxInput, CheckboxSelectMultiple, Select
 from django.utils import timezone
 from django.utils.html import format_html
 
+from accounts import mail
 from accounts.models import Key, Organisation, Team
 from budgets.money import gpu_hours
 from llmflow.console.ui import assets, audit_words, links
@@ -23,6 +24,7 @@ register.filter("in_words", audit_words.in_words)
 register.filter("where", audit_words.where)
 register.filter("differences", audit_words.differences)
 register.simple_tag(assets.url_of_asset, name="asset")
+register.simple_tag(mail.is_set_up, name="has_relay")
 
 
 @register.filter
@@ -97,7 +99,7 @@ def soon(moment: datetime) -> str:
 def control(field: BoundField) -> str:
     """The field's widget, in Bootstrap's classes."""
     widget = field.field.widget
-    if isinstance(widget, CheckboxSelectMultiple):
+    if isinstance(widget, CheckboxInput | CheckboxSelectMultiple):
         return field.as_widget()
     style = "form-select" if isinstance(widget, Select) else "form-control"
     return field.as_widget(attrs={"class": f"{style} is-invalid" if field.errors else style})

@@ -6,10 +6,11 @@ from django.http import HttpResponse
 
 from accounts import rights
 from accounts.identity import claims_seen, reused_names
-from accounts.models import AdminToken, Key, Offboarding, RoleBinding, User
+from accounts.models import Address, AdminToken, Key, Offboarding, RoleBinding, User
 from accounts.services import people, tokens
 from accounts.services.base import locked_transaction
 from llmflow.console import lookups
+from llmflow.console.ui import role_rows
 from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
 from llmflow.console.ui.forms import Form, StateSearch
 from llmflow.console.ui.gauges import gauges_of
@@ -17,7 +18,7 @@ from llmflow.console.ui.leaving import known_keys, tokens_made_by
 from llmflow.console.ui.links import PageLink, url, url_of
 from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PER_PAGE, PageRequest, page, paged, show
-from llmflow.console.ui.tables import key_table, role_rows
+from llmflow.console.ui.tables import key_table
 from llmflow.console.views.identities import identities_of
 
 
@@ -44,7 +45,6 @@ def everyone(request: PageRequest) -> HttpResponse:
 @page
 def person_detail(request: PageRequest, user: User) -> HttpResponse:
     actor = request.actor
-    roles = RoleBinding.objects.visible_to(actor).filter(user=user).select_related("user", "org", "team__org")
     offboardings = Offboarding.objects.visible_to(actor).in_force().filter(user=user).select_related("org")
     own_tokens = (
         AdminToken.objects.visible_to(actor).live().filter(user=user).select_related("user", "created_by")
@@ -58,7 +58,8 @@ def person_detail(request: PageRequest, user: User) -> HttpResponse:
         may_download=rights.may_download_person(actor, user),
         may_erase=rights.may_manage_users(actor) and actor.user != user and not erasure,
         offboardings=[(left, rights.may_offboard(actor, left.org)) for left in offboardings],
-        roles=role_rows(actor, roles.order_by("pk")),
+        roles=role_rows.roles_of(actor, user),
+        address=Address.objects.of([user]).get(user.pk),
         gauges=gauges_of(actor, lookups.budgets(actor).filter(user=user).order_by("pk")[:PER_PAGE]),
         sees_credentials=rights.may_list_credentials(actor, user),
         tokens=[(token, tokens.is_suspended(token)) for token in own_tokens.order_by("-created_at")],

@@ -16,6 +16,10 @@ def warnings(config: Config) -> Iterator[Problem]:
             f"warning: public_url ends in {path}, but the console and single sign-on link to /console and "
             "/admin at the root of the host; give the gateway its own host name, or proxy those too",
         )
+    if (smtp := config.alerts.smtp) and not (config.public_url or config.sso_blocks):
+        yield smtp.source.problem(
+            "server", "warning: set public_url, or links in mail name the listen address"
+        )
     for model in config.models.values():
         yield from _model_warnings(model, config)
     yield from _team_warnings(config)

@@ -7,7 +7,6 @@ from importlib import import_module
 import pytest
 import time_machine
 from django.apps import apps
-from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from accounts.identity import linking, session_store
@@ -22,6 +21,7 @@ from tests.accounts.identity.test_sso import ROLES, Browser, block, reason
 from tests.accounts.scim.people import person, roles_of
 from tests.accounts.scim.provider import USER, op, refusal
 from tests.support.accounts import OPERATOR, api_client
+from tests.support.invitations import bring_in, outcomes_of
 
 # ruff: noqa: F811 - the imported fixtures are used as parameters.
 
@@ -288,9 +288,8 @@ def test_an_address_that_someone_chose_as_their_name_gets_nothing_meant_for_its_
     given = [give_role(master, cast), master.post("/admin/keys", {"team": cast.nlp.name, "owner": PROF})]
     assert [answer.status_code for answer in given] == [409, 409]
     assert "has not verified that address" in given[0].json()["error"]["message"]
-    with pytest.raises(ValidationError, match="has not verified"):
-        roles.grant_to_all(OPERATOR, ["newcomer", PROF.upper()], "member", cast.nlp)
-    assert not RoleBinding.objects.filter(user__name__in=[PROF, "newcomer"]).exists()
+    assert outcomes_of(bring_in(PROF.upper(), cast.nlp)) == ["invited"]
+    assert not RoleBinding.objects.filter(user__name=PROF).exists()
 
 
 @pytest.mark.parametrize("proof", ["at first", "later", "admin", "push"])

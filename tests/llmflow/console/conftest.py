@@ -46,6 +46,12 @@ class Visitor:
     def post(self, path, **fields):
         return self.client.post(f"/console/{path}", {"csrf_token": self.csrf_token, **fields})
 
+    def confirm(self, path, **fields):
+        """Posts a form and, if that gives a preview, confirms it."""
+        response = self.post(path, **fields)
+        plan = re.search(r'name="plan" value="(\w+)"', response.text)
+        return self.post(path, **fields, plan=plan[1]) if plan else response
+
 
 def secret_in(response):
     return re.search(r'<code id="secret">(.*?)</code>', response.text)[1]

@@ -8,7 +8,7 @@ import pytest
 from django.utils import timezone
 
 from accounts.credentials import digest
-from accounts.models import Key, RoleBinding, User
+from accounts.models import Key
 from accounts.services import keys, people, restrictions
 from budgets import services
 from budgets.models import Budget
@@ -16,35 +16,6 @@ from proxy.declared.apply import apply
 from tests.llmflow.console.conftest import SETTINGS, errors_in, secret_in
 from tests.support.accounts import OPERATOR, make_key
 from tests.support.configuration import model
-
-
-def members_of(team):
-    return set(RoleBinding.objects.filter(team=team, role="member").values_list("user__name", flat=True))
-
-
-def test_an_organisations_admin_adds_new_and_known_people_at_once(world):
-    world.visit("org_admin").post(
-        "teams/vision/add-people", names="member-1; COLLEAGUE\nmember-2", role="member"
-    )
-    assert members_of(world.vision) == {"member-1", "member-2", "colleague"}
-
-
-def test_a_list_that_fails_part_way_adds_nobody(world):
-    people.disable_user(OPERATOR, world.colleague)
-    response = world.visit("org_admin").post(
-        "teams/vision/add-people", names="member-1, colleague", role="member"
-    )
-    assert errors_in(response) == {"names": "colleague is disabled."}
-    assert "member-1, colleague</textarea>" in response.text
-    assert not User.objects.named("member-1")
-
-
-def test_a_teams_admin_is_told_whom_the_gateway_does_not_know(world):
-    response = world.visit("team_admin").post(
-        "teams/nlp/add-people", names="other_member, typo", role="member"
-    )
-    assert "typo" in errors_in(response)["names"]
-    assert members_of(world.nlp) == {"member", "colleague"}
 
 
 @pytest.mark.parametrize(

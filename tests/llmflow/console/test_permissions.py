@@ -39,6 +39,7 @@ class Row(NamedTuple):
 PUBLIC = ["/", "/console", "/console/sign-in", "/console/link/secret", "/console/static/console.css"]
 # These have tests of their own for who may use them, in test_entry.py and test_playground.py.
 SIGNED_IN = ["sign-out", "playground/{key}", "nowhere"]
+PUBLIC += ["/console/invitation/secret", "/console/guest-link"]
 LISTINGS = ["", "fair-share", "fair-share.csv", "usage", "usage.csv", "requests", "audit", "models"]
 LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets"]
 ROWS = [
@@ -46,7 +47,7 @@ ROWS = [
     Row("requests/{request}", INSIDERS),
     Row("new/org", PROXY, {"name": "new"}),
     *(Row(f"orgs/north{tab}", INSIDERS) for tab in ("", "/people", "/history")),
-    Row("orgs/north/add-people", ORG, {"names": "newcomer", "role": "viewer"}),
+    Row("orgs/north/add-people", ORG, {"names": "newcomer", "role": "viewer", "create": "on"}),
     Row("orgs/north/allowlist", ORG, {"cidrs": "192.0.2.0/24"}),
     Row("orgs/north/disable", PROXY, {}),
     Row("orgs/former/restore", PROXY, {}),
@@ -85,6 +86,10 @@ ROWS = [
     Row("people/former/restore", PROXY, {}),
     Row("tokens/{token}/revoke", PROXY | {"member"}, {}),
     Row("roles/{role}/remove", TEAM, {}),
+    Row("roles/{role}/change", TEAM, {"role": "viewer"}),
+    Row("roles/{role}/change", TEAM, {"role": "team_admin"}, ORG),
+    Row("teams/nlp/invitations", READERS),
+    *(Row(f"invitations/inv-1/{change}", TEAM, {}) for change in ("renew", "withdraw")),
     Row("new/key?team=nlp", OWNER, {}),
     *(Row(f"keys/{{key}}{tab}", INSIDERS) for tab in ("", "/history")),
     Row("keys/{key}/edit", OWNER, {"name": "new", "expires_at": "{tomorrow}"}),
@@ -114,6 +119,8 @@ ROWS = [
 
 @pytest.fixture
 def world(world):
+    tomorrow = timezone.now() + timedelta(days=1)
+    world.nlp.invitations.create(id="inv-1", address="a@lab.example", role="member", expires_at=tomorrow)
     world.member.link_requests.create(id="link-1", source="scim", name="member")
     world.member.claims_seen.create(id="seen-1", org=world.north, source="sso", at=timezone.now())
     return world
@@ -151,7 +158,7 @@ def test_each_url_serves_exactly_the_roles_in_its_row(world, who):
         if row.fields is not None:
             with transaction.atomic():
                 fields = {name: fill(value, world) for name, value in row.fields.items()}
-                status, may = visitor.post(path, **fields).status_code, who in (row.writers or row.allowed)
+                status, may = visitor.confirm(path, **fields).status_code, who in (row.writers or row.allowed)
                 assert status in ([200, 303] if may else [400, 403, 404]), row
                 assert (AuditEntry.objects.count() > entries) == may, row
                 transaction.set_rollback(True)
