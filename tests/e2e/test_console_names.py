@@ -31,10 +31,11 @@ async def test_people_are_made_found_added_renamed_and_counted_under_any_name(co
         await expect(heading).to_contain_text(name)
 
     await page.goto("/console/teams/nlp/add-people")
-    await page.get_by_label("Names").fill("\n".join(name.upper() for name in NAMES))
+    await page.get_by_label("People", exact=True).fill("\n".join(name.upper() for name in NAMES))
     await page.get_by_label("Role").select_option("member")
-    await press(page, "Add people")
-    await expect(page.get_by_text(f"Added {len(NAMES)} people as member.")).to_be_visible()
+    await press(page, "Preview")
+    await press(page, "Confirm")
+    await expect(page.get_by_text(f"{len(NAMES)} people added.")).to_be_visible()
 
     for name, word in NAMES.items():
         key = console.admin("POST", "keys", {"team": "nlp", "owner": name})
