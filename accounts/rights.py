@@ -21,6 +21,11 @@ def may_manage_orgs(actor: Actor) -> bool:
     return _administers(actor, None)
 
 
+def may_adjust(actor: Actor) -> bool:
+    """Credit, charge or reprice any scope's usage."""
+    return _administers(actor, None)
+
+
 def may_manage_teams(actor: Actor, org: Organisation) -> bool:
     """Create and disable the organisation's teams."""
     return _administers(actor, org)

@@ -42,7 +42,8 @@ class Shares:
 
     def configure(self, settings: Settings, capacity: int, now: float) -> None:
         self.reserved = reservations(settings.shares, capacity)
-        self.slot_time.configure(self.reserved, capacity, now)
+        full = reservations(settings.shares, settings.capacity if settings.servers else 0)
+        self.slot_time.configure(self.reserved, full, capacity, now)
         self.usage.set_half_life(settings.half_life, now)
         self._shares = {org: float(share) for org, share in settings.shares.items()}
         self._ranks = {}

@@ -14,6 +14,7 @@
   document.addEventListener("click", (event) => {
     const button = event.target.closest("button");
     if (button?.matches("[data-copy]")) copy(button);
+    if (button?.matches("[data-print]")) print();
     if (button?.matches("[data-menu]")) button.ariaExpanded = button.ariaExpanded !== "true";
   });
 

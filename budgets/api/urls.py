@@ -1,6 +1,6 @@
 from django.urls import path
 
-from budgets.api import asking, budgets, usage
+from budgets.api import adjustments, asking, budgets, usage
 
 urlpatterns = [
     path("budgets", budgets.BudgetList.as_view(), name="budgets"),
@@ -10,6 +10,8 @@ urlpatterns = [
     path("budget-requests/<slug:id>/approve", asking.Approve.as_view(), name="budget-request-approve"),
     path("budget-requests/<slug:id>/decline", asking.Decline.as_view(), name="budget-request-decline"),
     path("budget-requests/<slug:id>/withdraw", asking.Withdraw.as_view(), name="budget-request-withdraw"),
+    path("adjustments", adjustments.AdjustmentList.as_view(), name="adjustments"),
+    path("adjustments/reprice", adjustments.Reprice.as_view(), name="reprice"),
     path("spend", usage.Spend.as_view(), name="spend"),
     path("usage.csv", usage.UsageCsv.as_view(), name="usage-csv"),
     path("requests/<slug:request_id>", usage.RequestDetail.as_view(), name="request"),

@@ -1,6 +1,6 @@
 """The routes for spend reports and for one request's record."""
 
-from django.http import Http404, StreamingHttpResponse
+from django.http import Http404, QueryDict, StreamingHttpResponse
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
@@ -12,27 +12,44 @@ from accounts.models import Names, User
 from budgets.api.budgets import GpuHours
 from budgets.models import UsageRecord
 from budgets.reports import spend
+from budgets.reports.amounts import as_price
 from budgets.reports.download import download
 from budgets.reports.formats import FORMATS
 from budgets.reports.ranges import parse_range
 
 RANGE = [
-    OpenApiParameter("from", required=True, description="Included: 2026-10-01 (UTC) or RFC 3339."),
+    OpenApiParameter("from", required=True, description="Included: a day of billing, or RFC 3339."),
     OpenApiParameter("to", required=True, description="Excluded."),
 ]
+FORMAT = OpenApiParameter("format", default="json", enum=list(FORMATS))
+REPORT_RESPONSES = {
+    (200, "application/json"): OpenApiTypes.OBJECT,
+    (200, "text/csv"): OpenApiTypes.STR,
+    (200, "text/plain"): OpenApiTypes.STR,
+}
+
+
+def format_in(query: QueryDict) -> str:
+    if (format := query.get("format") or "json") not in FORMATS:
+        raise serializers.ValidationError({"format": f"Use one of {', '.join(FORMATS)}."})
+    return format
 
 
 class RequestOutput(serializers.ModelSerializer[UsageRecord]):
     user = serializers.SerializerMethodField()
     tags = serializers.SerializerMethodField()
     gpu_hours = GpuHours(source="cost")
+    per_gpu_hour = serializers.SerializerMethodField()
 
     class Meta:
         model = UsageRecord
-        exclude = ["user_id", "cost"]
+        exclude = ["user_id", "cost", "price"]
 
     def get_user(self, record: UsageRecord) -> str | None:
         return User.objects.filter(pk=record.user_id).values_list("name", flat=True).first()
+
+    def get_per_gpu_hour(self, record: UsageRecord) -> float | None:
+        return float(as_price(record.price, record.currency)) if record.currency else None
 
     def get_tags(self, record: UsageRecord) -> list[str]:
         return record.tags.split(",") if record.tags else []
@@ -41,8 +58,6 @@ class RequestOutput(serializers.ModelSerializer[UsageRecord]):
 class ReportView(AdminView):
     def report(self, group_by: str, format: str) -> StreamingHttpResponse:
         query = self.request.query_params
-        if format not in FORMATS:
-            raise serializers.ValidationError({"format": f"Use one of {', '.join(FORMATS)}."})
         period = parse_range(query.get("from", ""), query.get("to", ""))
         report = spend.report(self.actor, period, spend.parse_groups(group_by))
         return download(self.request._request, report, format)
@@ -56,18 +71,14 @@ class Spend(ReportView):
             OpenApiParameter(
                 "group_by", default="org,team", description=f"Any of {', '.join(spend.GROUPS)}."
             ),
-            OpenApiParameter("format", default="json", enum=list(FORMATS)),
+            FORMAT,
         ],
-        responses={
-            (200, "application/json"): OpenApiTypes.OBJECT,
-            (200, "text/csv"): OpenApiTypes.STR,
-            (200, "text/plain"): OpenApiTypes.STR,
-        },
+        responses=REPORT_RESPONSES,
     )
     def get(self, request: Request) -> StreamingHttpResponse:
         self.refuse_parameters_but({"from", "to", "group_by", "format"})
         query = request.query_params
-        return self.report(query.get("group_by") or "org,team", query.get("format") or "json")
+        return self.report(query.get("group_by") or "org,team", format_in(query))
 
 
 class UsageCsv(ReportView):

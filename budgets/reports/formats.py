@@ -42,6 +42,8 @@ def as_parsable2(report: Report) -> Iterator[str]:
 
 
 def _cell(value: object) -> str:
+    if value is None:
+        return ""
     if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
         return f"'{value}"  # Otherwise a spreadsheet would run it as a formula.
     return f"{value:f}" if isinstance(value, Decimal) else str(value)

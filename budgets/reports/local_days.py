@@ -1,26 +1,28 @@
-"""Reads many days of any UTC offset in one statement, so that a report's cost follows its rows."""
+"""Reads many days, of billing or of any UTC offset, in one statement, so that cost follows the rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
-from typing import Any
+from datetime import UTC, date, timedelta
+from typing import Any, TypeVar
 
-from django.db.models import CharField, Count, Func, Q, QuerySet
+from django.db.models import Count, DateField, Func, Q, QuerySet
 
 from budgets.models import Span
-from budgets.periods import DAY
-from budgets.reports.ranges import Range
+from budgets.periods import as_datetime, midnight
+from budgets.reports.ranges import Days, Range
 from budgets.reports.sources import Part, parts_of
 
 # A batch of days is summed at once and held in memory. One day is a batch, however many rollups it has.
 BATCH_DAYS, BATCH_ROLLUPS = 62, 5000
 
+P = TypeVar("P", Range, Days)
+
 
 class LocalDate(Func):
-    """A time's date at a UTC offset, as text. Django's `TruncDate` calls Python for each row of SQLite."""
+    """A time's date at a UTC offset. Django's `TruncDate` calls Python for each row of SQLite."""
 
-    output_field = CharField()
-    template = "to_char(%(expressions)s AT TIME ZONE 'UTC' + interval '%(seconds)d seconds', 'YYYY-MM-DD')"
+    output_field = DateField()
+    template = "(%(expressions)s AT TIME ZONE 'UTC' + interval '%(seconds)d seconds')::date"
 
     def __init__(self, column: str, offset: timedelta) -> None:
         super().__init__(column, seconds=int(offset.total_seconds()))
@@ -31,15 +33,15 @@ class LocalDate(Func):
         return self.as_sql(compiler, connection, template=template, **context)
 
 
-def batches_of(days: Sequence[Range], rollups: Sequence[QuerySet[Any]]) -> Iterator[Sequence[Range]]:
+def batches_of(days: Sequence[P], rollups: Sequence[QuerySet[Any]]) -> Iterator[Sequence[P]]:
     """Runs of the days, in order. Those in which the rollups show no usage may be left out."""
     for first in range(0, len(days), BATCH_DAYS):
-        window = days[first : first + BATCH_DAYS]
-        rows = _rollups_by_day(Range(window[0].start, window[-1].end), rollups)
+        window = {day: _utc_days_of(day) for day in days[first : first + BATCH_DAYS]}
+        touched = [utc_day for utc_days in window.values() for utc_day in utc_days]
+        rows = _rollups_by_day(min(touched), max(touched), rollups)
         batch, size = [], 0
-        for day in window:
-            first_touched, last_touched = day.start.timestamp() // DAY, day.end.timestamp() // DAY
-            if found := max(rows[first_touched], rows[last_touched]):
+        for day, utc_days in window.items():
+            if found := max(rows[utc_day] for utc_day in utc_days):
                 batch.append(day)
                 size += found
             if size >= BATCH_ROLLUPS:
@@ -49,14 +51,20 @@ def batches_of(days: Sequence[Range], rollups: Sequence[QuerySet[Any]]) -> Itera
             yield batch
 
 
-def _rollups_by_day(period: Range, rollups: Sequence[QuerySet[Any]]) -> Counter[float]:
-    """By the number of the UTC day."""
-    rows: Counter[float] = Counter()
-    touching = Q(span=Span.DAY, start__gt=period.start - timedelta(days=1), start__lt=period.end)
+def _utc_days_of(day: Range | Days) -> list[date]:
+    """Those that it can overlap. A day of billing may have been recorded in any zone."""
+    if isinstance(day, Days):
+        return [day.start - timedelta(days=1), *day]
+    return [moment.astimezone(UTC).date() for moment in day]
+
+
+def _rollups_by_day(first: date, last: date, rollups: Sequence[QuerySet[Any]]) -> Counter[date]:
+    rows: Counter[date] = Counter()
+    touching = Q(span=Span.DAY, start__range=[as_datetime(midnight(day, UTC)) for day in (first, last)])
     for table in rollups:
         # Counting `pk`, SQLite would read everyone's rows from the unique index, which has all that it needs.
         for start, count in table.filter(touching).values_list("start").annotate(Count("cost")).order_by():
-            rows[start.timestamp() // DAY] += count
+            rows[start.date()] += count
     return rows
 
 
@@ -68,7 +76,8 @@ def conditions_for(days: Sequence[Range], sees_little: bool) -> dict[Span | None
     """
     pieces: dict[Span | None, list[Range]] = defaultdict(list)
     for day in days:
-        for span, piece, _ in parts_of(day):
+        for span, part, _ in parts_of(day):
+            piece = part.in_time()
             if pieces[span] and pieces[span][-1].end == piece.start:
                 piece = Range(pieces[span].pop().start, piece.end)
             pieces[span].append(piece)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from accounts.actor import Actor
 from accounts.models import User
-from budgets.reports.ranges import Range
+from budgets.reports.ranges import Period
 from budgets.reports.sums import sum_usage
 
 
@@ -19,13 +19,13 @@ class RankedRow(NamedTuple):
 
 def largest(
     actor: Actor,
-    period: Range,
+    period: Period,
     groups: Sequence[str],
     measures: Sequence[str],
     where: Mapping[str, Any],
     most: int,
 ) -> list[RankedRow]:
-    """Ranked by the first measure. The range must be made of whole UTC days."""
+    """Ranked by the first measure. The period must be `Days`."""
     totals = sum_usage(actor, period, groups, measures, where, largest=most)
     rows = names = [dict(zip(groups, values, strict=True)) for values in totals]
     if "user" in groups:

@@ -1,7 +1,7 @@
 """Where usage is read from: which tables, and which of their rows cover a range of time."""
 
 from collections.abc import Collection, Iterator, Sequence
-from datetime import timedelta
+from datetime import UTC, timedelta
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
@@ -12,8 +12,8 @@ from accounts.models import Names
 from budgets.ledger.retention import horizon
 from budgets.models import Rollup, Span, TeamRollup, UsageRecord
 from budgets.models.usage import TEAM_DIMENSIONS, readable_by
-from budgets.periods import HOUR, as_text
-from budgets.reports.ranges import Range
+from budgets.periods import HOUR, as_datetime, as_text, midnight
+from budgets.reports.ranges import Days, Period, Range
 
 # The furthest that any time zone is from UTC.
 MAX_UTC_OFFSET = timedelta(hours=14)
@@ -23,13 +23,18 @@ class Part(NamedTuple):
     """A piece of a range, read from the rollups of one span or, without a span, from single records."""
 
     span: Span | None
-    period: Range
+    period: Period
     # -1 for a part that is subtracted.
     sign: int = 1
 
     @property
     def condition(self) -> Q:
         start, end = self.period
+        if isinstance(self.period, Days):
+            # The index is by `start`, which is that of a UTC span that overlaps the local one.
+            before = timedelta(days=31 if self.span == Span.MONTH else 1)
+            first, last = (as_datetime(midnight(day, UTC)) for day in (start - before, end))
+            return Q(span=self.span, start__range=(first, last + MAX_UTC_OFFSET), day__gte=start, day__lt=end)
         if self.span:
             return Q(span=self.span, start__gte=start, start__lt=end)
         return Q(finished_at__gte=start, finished_at__lt=end)
@@ -73,12 +78,15 @@ def tables_for(
             yield Rollup.objects.filter(own), records.filter(own)
 
 
-def parts_of(period: Range) -> Iterator[Part]:
+def parts_of(period: Period) -> Iterator[Part]:
     """Parts that add up to the range, with the coarsest rollups that fit.
 
     A month in another time zone is read as the UTC month, plus and minus some hours at its ends. That is far
     fewer rows than its days.
     """
+    if isinstance(period, Days):
+        yield from _parts_of_days(period)
+        return
     start, end = period
     if months := Range(start - MAX_UTC_OFFSET, end + MAX_UTC_OFFSET).whole(Span.MONTH):
         start, end = min(start, months.start), max(end, months.end)
@@ -89,6 +97,18 @@ def parts_of(period: Range) -> Iterator[Part]:
     ):
         for span, piece in _split(part, list(Span)):
             yield Part(span, piece, sign)
+
+
+def _parts_of_days(days: Days) -> Iterator[Part]:
+    first = Days.month_of(days.start - timedelta(days=1)).end
+    last = Days.month_of(days.end).start
+    if first >= last:
+        yield Part(Span.DAY, days)
+        return
+    yield Part(Span.MONTH, Days(first, last))
+    for edge in (Days(days.start, first), Days(last, days.end)):
+        if edge.start < edge.end:
+            yield Part(Span.DAY, edge)
 
 
 def _split(period: Range, spans: Sequence[Span]) -> Iterator[tuple[Span | None, Range]]:

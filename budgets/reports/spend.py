@@ -2,20 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from django.core.exceptions import ValidationError
 
 from accounts.actor import Actor
 from accounts.models import User
+from budgets.models import Adjustment
 from budgets.money import gpu_hours
-from budgets.reports.ranges import Range
+from budgets.reports.amounts import Pricer, as_money, currencies_around
+from budgets.reports.ranges import Period, Range
 from budgets.reports.sources import require_records
 from budgets.reports.sums import Totals, add_up, sum_by_local_day, sum_usage
+from llmflow.core import config
 
-GROUPS = ("org", "team", "project", "key", "model", "pool", "tag", "user", "day")
+GROUPS = ("org", "team", "project", "key", "model", "pool", "tag", "user", "grant", "day", "month")
 _SUMS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "cost", "estimated_requests")
 MEASURES = tuple("gpu_hours" if name == "cost" else name for name in _SUMS)
+# These follow, the first wherever there is money or an adjustment, and the others wherever there is money.
+ADJUSTED, MONEY = ("adjusted_gpu_hours",), ("amount", "adjusted_amount", "currency")
 MAX_DAYS = 3660
 NAMES_PER_QUERY = 500
 
@@ -35,33 +41,49 @@ def parse_groups(text: str) -> list[str]:
     return [*groups, "team"] if "project" in groups and "team" not in groups else groups
 
 
-def report(actor: Actor, period: Range, groups: Sequence[str], **where: Any) -> Report:
+def report(actor: Actor, period: Period, groups: Sequence[str], **where: Any) -> Report:
     """`where` narrows the report to values of the ledger's columns, such as `team="nlp"` or `user_id=7`."""
-    if "day" in groups and (period.end - period.start).days > MAX_DAYS:
+    if "day" in groups and len(list(islice(period.days(), MAX_DAYS + 1))) > MAX_DAYS:
         raise ValidationError({"to": f"A report by day covers {MAX_DAYS} days at most."})
-    parts = list(period.days()) if "day" in groups else [period]
-    require_records(parts)
-    return Report([*groups, *MEASURES], _rows(actor, parts, groups, where))
+    if isinstance(period, Range):
+        require_records(list(period.days()) if "day" in groups else [period])
+    currencies = currencies_around(actor, period) or {config.current().billing.currency} - {""}
+    columns = [*groups, *MEASURES]
+    if currencies or Adjustment.objects.exists():
+        columns += ADJUSTED + MONEY if currencies else ADJUSTED
+    rows = _rows(actor, period, groups, where, currencies)
+    return Report(columns, (row[: len(columns)] for row in rows))
 
 
 def _rows(
-    actor: Actor, parts: list[Range], groups: Sequence[str], where: Mapping[str, Any]
+    actor: Actor, period: Period, groups: Sequence[str], where: Mapping[str, Any], currencies: set[str]
 ) -> Iterator[Sequence[Any]]:
-    summed = [group for group in groups if group != "day"]
+    # By day first. Amounts in two currencies cannot be added, so each then gets its own row.
+    kept = sorted(groups, key=lambda group: group != "day") + ["currency"] * (len(currencies) > 1)
+    measures = [*_SUMS, "adjusted"]
+    pricer = Pricer(kept, measures) if currencies else None
+    summed = pricer.groups if pricer else kept
     batches: Iterable[Totals]
     if "day" in groups:
-        batches, summed = sum_by_local_day(actor, parts, summed, _SUMS, where), ["day", *summed]
+        batches = sum_by_local_day(actor, period, summed[1:], measures, where)
     else:
-        batches = (sum_usage(actor, part, summed, _SUMS, where) for part in parts)
-    places, people = [summed.index(group) for group in groups], {0: ""}
-    for totals in batches:
-        if "user" in summed:
-            totals = _with_peoples_names(totals, summed.index("user"), people)
+        batches = [sum_usage(actor, period, summed, measures, where)]
+    places, people = [kept.index(group) for group in groups], {0: ""}
+    for batch in batches:
+        totals = pricer.price(batch) if pricer else batch
+        if "user" in kept:
+            totals = _with_peoples_names(totals, kept.index("user"), people)
         for values in sorted(totals):
-            requests, *tokens, cost, estimated = totals[values]
+            requests, prompt, completion, cached, cost, estimated, adjusted, *cents = totals[values]
             # A group whose requests were all refused gets no row.
-            if requests:
-                yield (*(values[place] for place in places), requests, *tokens, gpu_hours(cost), estimated)
+            if requests or adjusted or any(cents):
+                currency = values[-1] if len(currencies) > 1 else min(currencies, default="")
+                yield (
+                    *(str(values[place]) for place in places),
+                    *(requests, prompt, completion, cached, gpu_hours(cost), estimated, gpu_hours(adjusted)),
+                    *(as_money(amount, currency) for amount in cents),
+                    currency,
+                )
 
 
 def _with_peoples_names(totals: Totals, at: int, known: dict[int, str]) -> Totals:

@@ -1,27 +1,32 @@
 """Sums usage by any grouping. Every report, ranking and chart gets its figures here."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import reduce
 from itertools import chain
 from operator import add, or_
 from typing import Any, TypeAlias
 
-from django.db.models import Case, Q, QuerySet, Sum, Value, When
+from django.db.models import Case, CharField, Q, QuerySet, Sum, Value, When
+from django.db.models.functions import Cast, Substr
 
 from accounts.actor import Actor
 from accounts.models.names import KINDS, Names
-from budgets.models import Outcome, Span, UsageRecord
+from budgets.models import Adjustment, Outcome, Span, UsageRecord
+from budgets.reports.adjusted import adjusted_rows
 from budgets.reports.local_days import LocalDate, batches_of, conditions_for
-from budgets.reports.ranges import Range
+from budgets.reports.ranges import Days, Period
 from budgets.reports.sources import Part, parts_of, tables_for
 
 # For each combination of the groups' values, the sum of each measure.
 Totals = dict[tuple[Any, ...], Sequence[int]]
 Rows: TypeAlias = QuerySet[Any, Any]
 
-# The groups whose column has another name. An hour or a day is a UTC one, and its value is its start.
-COLUMNS = {"tag": "tags", "user": "user_id", "hour": "start", "day": "start"}
+# The groups whose column has another name. An hour is a UTC one, and its value is its start.
+COLUMNS = {"tag": "tags", "user": "user_id", "hour": "start"}
+# The groups that usage has no column for. A month is one of billing, as text such as 2026-10.
+_COMPUTED = {"month": Substr(Cast("day", CharField()), 1, 7), "correction": Value("")}
 
 # A rollup has a column for each of these measures. Records are counted instead.
 _COUNTED = {
@@ -34,39 +39,67 @@ _COUNTED = {
 
 def sum_usage(
     actor: Actor,
-    period: Range,
+    period: Period,
     groups: Sequence[str],
     measures: Sequence[str],
     where: Mapping[str, Any],
     largest: int | None = None,
 ) -> Totals:
-    """Sums what the actor may see, under its current names. A request counts under each of its tags.
+    """Sums what the actor may see, with its adjustments, under its current names.
 
+    A request counts under each of its tags. The measure `adjusted` is the adjustments' part of the cost.
     `where` holds lookups on the ledger's columns, such as `team="nlp"` or `user_id__in=[7]`.
-    `largest` keeps that many totals, ranked by the first measure, and needs a range of whole UTC days.
+    `largest` keeps that many totals, ranked by the first measure. It needs `Days`, as the group `day` does.
     """
-    columns, tables = _sources(actor, groups, where)
-    parts = [Part(Span(group), period) for group in groups if group in Span.values] or list(parts_of(period))
+    columns, tables, adjustments = _sources(actor, groups, where)
+    spans = [Span(group) for group in groups if group in (Span.HOUR, Span.DAY)]
+    parts = [Part(span, period) for span in spans] or list(parts_of(period))
+    adjusted = _by_group(adjusted_rows(adjustments, period, columns, measures), groups, measures)
     if not largest:
         queries = (_all_sums(rollups, records, parts, columns, measures) for rollups, records in tables)
-        return add_up(_by_group(chain.from_iterable(queries), groups, measures))
+        return add_up(chain(_by_group(chain.from_iterable(queries), groups, measures), adjusted))
     # The database cannot drop the small rows if they are still to be added to each other.
     limit = largest if len(tables) == 1 and "tag" not in groups else None
     queries = (_ranked_sums(rollups, parts, columns, measures)[:limit] for rollups, _ in tables)
-    totals = add_up(_by_group(chain.from_iterable(queries), groups, measures))
+    used = add_up(_by_group(chain.from_iterable(queries), groups, measures))
+    # A row that the database has dropped would show its adjustment without its usage.
+    totals = add_up(chain(used.items(), (row for row in adjusted if len(used) != limit or row[0] in used)))
     return dict(sorted(totals.items(), key=lambda item: (-item[1][0], item[0]))[:largest])
 
 
 def sum_by_local_day(
-    actor: Actor,
-    days: Sequence[Range],
-    groups: Sequence[str],
-    measures: Sequence[str],
-    where: Mapping[str, Any],
+    actor: Actor, period: Period, groups: Sequence[str], measures: Sequence[str], where: Mapping[str, Any]
 ) -> Iterator[Totals]:
-    """Like `sum_usage`, a batch of days at a time, with the date as text before the groups' values."""
-    columns, tables = _sources(actor, groups, where)
-    offset = days[0].start.utcoffset() or timedelta()
+    """Like `sum_usage`, a batch of days at a time, with the date before the groups' values."""
+    columns, tables, adjustments = _sources(actor, groups, where)
+    dated = ["day", *groups]
+    rows = adjusted_rows(adjustments, period, ["day", *columns], measures)
+    adjusted = deque(sorted(_by_group(rows, dated, measures)))
+    for batch in _usage_by_day(actor, period, tables, columns, measures):
+        used = add_up(_by_group(batch, dated, measures))
+        last, due = max((values[0] for values in used), default=date.min), []
+        while adjusted and adjusted[0][0][0] <= last:
+            due.append(adjusted.popleft())
+        yield add_up(chain(used.items(), due)) if due else used
+    yield add_up(adjusted)
+
+
+def _usage_by_day(
+    actor: Actor,
+    period: Period,
+    tables: Sequence[tuple[Rows, Rows]],
+    columns: Sequence[str],
+    measures: Sequence[str],
+) -> Iterator[Iterable[Any]]:
+    rollups = [table for table, _ in tables]
+    if isinstance(period, Days):
+        for days in batches_of(list(period.days()), rollups):
+            within = Part(Span.DAY, Days(days[0].start, days[-1].end)).condition
+            yield chain.from_iterable(
+                _sums(table.filter(within), ["day", *columns], measures) for table in rollups
+            )
+        return
+    offset = period.start.utcoffset() or timedelta()
 
     def sums(rollups: Rows, records: Rows, conditions: Mapping[Span | None, Q]) -> Rows:
         dated = {
@@ -80,10 +113,9 @@ def sum_by_local_day(
         )
         return first.union(*rest, all=True)
 
-    for batch in batches_of(days, [rollups for rollups, _ in tables]):
+    for batch in batches_of(list(period.days()), rollups):
         conditions = conditions_for(batch, sees_little=not (actor.sees_everything or actor.readable_orgs))
-        rows = chain.from_iterable(sums(rollups, records, conditions) for rollups, records in tables)
-        yield add_up(_by_group(rows, ["date", *groups], measures))
+        yield chain.from_iterable(sums(*pair, conditions) for pair in tables)
 
 
 def add_up(rows: Iterable[tuple[tuple[Any, ...], Sequence[int]]]) -> Totals:
@@ -96,28 +128,30 @@ def add_up(rows: Iterable[tuple[tuple[Any, ...], Sequence[int]]]) -> Totals:
 
 def _sources(
     actor: Actor, groups: Sequence[str], where: Mapping[str, Any]
-) -> tuple[list[str], list[tuple[Rows, Rows]]]:
-    """The columns to group by, and the pairs of rollups and records that have them."""
+) -> tuple[list[str], list[tuple[Rows, Rows]], Rows]:
+    """The columns to group by, the pairs of rollups and records that have them, and the adjustments."""
     # Django groups a sum only if it is given a column, and any will do.
     columns = [COLUMNS.get(group, group) for group in groups] or ["pool"]
-    needed = {*columns, *(lookup.partition("__")[0] for lookup in where)} - {"start"}
+    needed = {*columns, *(lookup.partition("__")[0] for lookup in where)} - {"start", *_COMPUTED}
     names = Names.load()
     current: dict[str, Any] = {
         f"current_{kind}": names.current_in_sql(kind) for kind in KINDS if kind in columns
     }
-    in_records = dict(current)
+    in_rollups = current | {name: sql for name, sql in _COMPUTED.items() if name in columns}
+    in_records = dict(in_rollups)
     if "model" in columns:
         # Without a pool, a record has a name that its client made up, which the rollups leave out.
         in_records["current_model"] = Case(When(pool="", then=Value("")), default=current["current_model"])
-    condition = _under_every_name(where, names)
+    condition = under_every_name(where, names)
     tables: list[tuple[Rows, Rows]] = [
-        (rollups.filter(condition).annotate(**current), records.filter(condition).annotate(**in_records))
+        (rollups.filter(condition).annotate(**in_rollups), records.filter(condition).annotate(**in_records))
         for rollups, records in tables_for(actor, needed, names)
     ]
-    return [f"current_{column}" if column in KINDS else column for column in columns], tables
+    adjustments = Adjustment.objects.visible_to(actor, names).filter(condition).annotate(**current)
+    return [f"current_{column}" if column in KINDS else column for column in columns], tables, adjustments
 
 
-def _under_every_name(where: Mapping[str, Any], names: Names) -> Q:
+def under_every_name(where: Mapping[str, Any], names: Names) -> Q:
     condition = Q()
     for lookup, value in where.items():
         column, _, test = lookup.partition("__")
@@ -148,6 +182,8 @@ def _ranked_sums(
 
 def _sums(rows: Rows, columns: Sequence[str], measures: Sequence[str], sign: int = 1) -> Rows:
     def total(measure: str) -> Sum:
+        if measure == "adjusted":
+            return Sum(Value(0))
         if rows.model is not UsageRecord:
             return Sum(measure)
         return Sum("count" if measure in _COUNTED else measure, filter=_COUNTED.get(measure), default=0)

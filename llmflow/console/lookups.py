@@ -11,6 +11,8 @@ from accounts.models.keys import KeyQuerySet
 from budgets.models import Budget
 from budgets.models.budgets import BudgetQuerySet
 from budgets.reports.scope_spend import budgets_with_spend
+from llmflow.core.config import schema
+from proxy import runtime
 
 M = TypeVar("M", bound=Model)
 
@@ -52,3 +54,18 @@ def keys(actor: Actor) -> KeyQuerySet:
 
 def budgets(actor: Actor) -> BudgetQuerySet:
     return budgets_with_spend(actor).select_related("team__org", "key")
+
+
+def usable_models(actor: Actor) -> list[schema.Model]:
+    every = runtime.gateway().catalogue.models.values()
+    if actor.sees_everything:
+        return list(every)
+    lists = list(
+        Team.objects.visible_to(actor).filter(disabled_at=None).values_list("allowed_models", flat=True)
+    )
+    return [model for model in every if is_on_any(model, lists)]
+
+
+def is_on_any(model: schema.Model, lists: list[list[str]]) -> bool:
+    """An empty list allows every model."""
+    return any(model.name in (allowed or [model.name]) for allowed in lists)

@@ -84,6 +84,8 @@ class Attempts:
         finally:
             seconds = self._clock() - asked_at if waits else 0.0
             self._running.note_wait(seconds)
+            if waits:
+                self._running.record.waited_for = self._ticket.waited_for
             self._metrics.count_wait(self._running.record, seconds)
         if self._running.parts.latest() is not self._fitted_to and await self._follow_reload():
             await self._wait_for_slots()

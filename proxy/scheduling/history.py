@@ -7,6 +7,7 @@ from operator import add
 
 from budgets.ledger.positions import advancing
 from budgets.ledger.store import add_to
+from budgets.periods import HOUR, local_day
 from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import Job
 from proxy.models import SLOT_SECONDS, ShareHour
@@ -15,8 +16,8 @@ INTERVAL_SECONDS = 5
 # What is kept for a database that is down. Beyond it, the oldest hours are dropped.
 MAX_UNSTORED_ROWS = 10_000
 
-# Hour, pool and organisation -> slot-seconds, in the order of SLOT_SECONDS.
-Rows = dict[tuple[float, str, str], Sequence[float]]
+# Hour, day of billing, pool and organisation -> slot-seconds, in the order of SLOT_SECONDS.
+Rows = dict[tuple[float, str, str, str], Sequence[float]]
 
 
 class ShareHistory:
@@ -28,7 +29,7 @@ class ShareHistory:
         # Numbered, and tried again unchanged, since a write that seemed to fail may have succeeded.
         self._batch: Rows = {}
         self._source, self._number = f"shares of {uuid.uuid4().hex}", 0
-        # At whole multiples, so that no interval spans two hours.
+        # At whole multiples, so that no interval spans two hours or days.
         self.job = Job(
             "store-shares",
             self.flush,
@@ -38,8 +39,9 @@ class ShareHistory:
 
     async def flush(self) -> None:
         now = time.time()
-        hour, self._since = (self._since + now) / 2 // 3600 * 3600, now
-        self._keep({(hour, pool, org): seconds for pool, org, seconds in self._collect() if any(seconds)})
+        middle, self._since = (self._since + now) / 2, now
+        when = (middle // HOUR * HOUR, local_day(middle).isoformat())
+        self._keep({(*when, pool, org): seconds for pool, org, seconds in self._collect() if any(seconds)})
         while self._batch or self._unstored:
             if not self._batch:
                 self._batch, self._unstored, self._number = self._unstored, {}, self._number + 1
@@ -56,5 +58,5 @@ class ShareHistory:
 def _store(rows: Rows, source: str, number: int) -> None:
     with advancing(source) as stored:
         if number > stored.position:
-            add_to(ShareHour, ("start", "pool", "org"), SLOT_SECONDS, rows)
+            add_to(ShareHour, ("start", "day", "pool", "org"), SLOT_SECONDS, rows)
             stored.position = number

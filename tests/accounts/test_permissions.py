@@ -29,6 +29,7 @@ TOMORROW = (timezone.now() + timedelta(days=1)).isoformat()
 BUDGET = {"period": "month", "max_cost": 5}
 MORE = {"amount": 1, "reason": "A deadline"}
 SCHEDULE = {"every": "2h", "grace_period": "1h", "target": "vault:secret/keys/nlp/app#key"}
+REPRICING = {"from": "2026-10-01", "to": "2026-10-02", "reason": "A typo"}
 MONTH = "from=2026-10-01&to=2026-11-01"
 ROTATION = """
 vault {
@@ -150,6 +151,10 @@ ROWS = [
     Row("POST budget-requests/ask-1/decline", ORG),
     Row("POST budget-requests/ask-1/withdraw", {"team_viewer"}),
     Row("POST budgets/increase", ORG, {"kind": "team", "name": "nlp", "amount": 1, "expires_at": TOMORROW}),
+    Row("GET adjustments", EVERYONE),
+    Row("POST adjustments", PROXY, {"kind": "team", "name": "nlp", "gpu_hours": 1, "reason": "Agreed"}),
+    Row("POST adjustments/reprice", PROXY, {"kind": "team", "name": "nlp", **REPRICING}, status=200),
+    Row("GET statements?month=2026-10", EVERYONE),
     Row(f"GET spend?{MONTH}", EVERYONE),
     Row(f"GET usage.csv?{MONTH}", EVERYONE),
     Row("GET requests/req_absent", EVERYONE, status=404),

@@ -30,7 +30,7 @@ OCTOBER = "from=2026-10-01&to=2026-11-01"
 
 def costs(groups, period=("2026-10-01", "2026-11-01"), actor=OPERATOR):
     return {
-        "/".join(row[: len(groups)]): nano(row[-2])
+        "/".join(row[: len(groups)]): nano(row[len(groups) + 4])
         for row in report(actor, parse_range(*period), groups).rows
     }
 
@@ -109,11 +109,11 @@ def test_a_year_by_day_takes_a_few_queries_however_many_of_its_days_have_usage(
     cast, django_assert_max_num_queries
 ):
     member, year = Actor.for_user(cast.member), ("2026-01-01T00:00:00+05:30", "2027-01-01T00:00:00+05:30")
-    with django_assert_max_num_queries(8):
+    with django_assert_max_num_queries(14):
         assert not costs(["day", "team"], year, member)
     first = at("2026-01-01T10:00")
     store(record(finished_at=first + n * DAY, user_id=cast.member.pk) for n in range(0, 365, 2))
-    with django_assert_max_num_queries(14):
+    with django_assert_max_num_queries(20):
         assert len(costs(["day", "team"], year, member)) == 183
 
 
@@ -163,7 +163,7 @@ def test_each_person_sees_only_their_part(cast, period):
     for person, cost in seen.items():
         actor = Actor.for_user(getattr(cast, person))
         assert [sum(costs([group], period, actor).values()) for group in ("team", "key")] == [cost, cost]
-        assert sum(point.cost for point in timeline(actor, parse_range(*period), "day")) == cost
+        assert sum(point.cost for point in timeline(actor, parse_range(*period), "hour")) == cost
     assert costs(["user"], period) == {"": 12, "member": 1, "team_admin": 18}
 
 
@@ -205,14 +205,14 @@ def test_a_bad_query_is_refused_with_the_form_to_use(master):
 
 async def test_a_report_streams_and_one_that_fails_part_way_says_so(gateway, monkeypatch):
     await run_query(store, [record(f"2026-10-0{day}T10:00", cost=1) for day in (1, 3)])
-    real_conditions = sums.conditions_for
 
-    def failing_after_the_second_day(days, **options):
-        if days[-1].start.day > 2:
-            raise OperationalError("the database is down")
-        return real_conditions(days, **options)
+    def failing_after_the_second_day(*arguments):
+        for days in local_days.batches_of(*arguments):
+            if days[-1].start.day > 2:
+                raise OperationalError("the database is down")
+            yield days
 
-    monkeypatch.setattr(sums, "conditions_for", failing_after_the_second_day)
+    monkeypatch.setattr(sums, "batches_of", failing_after_the_second_day)
     monkeypatch.setattr(local_days, "BATCH_ROLLUPS", 1)
     monkeypatch.setattr(download, "ROWS_PER_PIECE", 2)
     reply = gateway.admin("GET", f"spend?{OCTOBER}&group_by=day&format=csv")

@@ -1,12 +1,13 @@
 """Usage over time, as the series that static/chart.js draws."""
 
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import date, datetime, timedelta
 from typing import Any, Literal
 
 from accounts.actor import Actor
 from budgets.money import NANO
-from budgets.reports.ranges import Range
+from budgets.periods import billing_zone
+from budgets.reports.ranges import Days
 from budgets.reports.rankings import RankedRow
 from budgets.reports.sums import COLUMNS, sum_usage
 from budgets.reports.timeline import Point
@@ -25,16 +26,15 @@ MEASURES = {
 Series = dict[str, list[int]]
 
 
-def span_of(period: Range) -> Literal["hour", "day"]:
+def span_of(period: Days) -> Literal["hour", "day"]:
     return "hour" if period.end - period.start <= HOURLY_UP_TO else "day"
 
 
-def chart(period: Range, points: Sequence[Point], measure: str, series: Series) -> dict[str, Any]:
-    form = "%d %b %H:00" if span_of(period) == "hour" else "%d %b"
+def chart(points: Sequence[Point], measure: str, series: Series) -> dict[str, Any]:
     unit = NANO if measure == "cost" else 1
     return {
         "unit": MEASURES[measure],
-        "labels": [f"{point.start:{form}}".lstrip("0") for point in points],
+        "labels": [_time_label(point.start) for point in points],
         "series": [
             {"name": name, "values": [value / unit for value in values]} for name, values in series.items()
         ],
@@ -43,7 +43,7 @@ def chart(period: Range, points: Sequence[Point], measure: str, series: Series) 
 
 def split_by(
     actor: Actor,
-    period: Range,
+    period: Days,
     points: Sequence[Point],
     measure: str,
     ranked: Sequence[RankedRow],
@@ -69,6 +69,12 @@ def split_by(
         columns = zip(points, *series.values(), strict=True)
         series["All others"] = [getattr(point, measure) - sum(parts) for point, *parts in columns]
     return series
+
+
+def _time_label(start: date) -> str:
+    if isinstance(start, datetime):
+        return f"{start.astimezone(billing_zone()):%d %b %H:%M}".lstrip("0")
+    return f"{start.day} {start:%b}"
 
 
 def _label(row: RankedRow) -> str:

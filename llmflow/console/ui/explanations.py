@@ -24,6 +24,16 @@ _REMEDIES = {
     "shutting_down": "The gateway was stopping. Send it again.",
 }
 
+# By a record's `waited_for`. Its reader may not know of other teams and organisations, so none is named.
+_WAITS = {
+    "own": "Most slots were held by the same caller's other requests. Send fewer at once.",
+    "team": "Most slots were held by other requests of team {team}.",
+    "org": "Most slots were held by the teams of {org}.",
+    "others": "Other organisations held at least half of the slots.",
+    "server": "The pool had room, but the model's own servers were full or on trial.",
+    "limit": "Slots were free, but a limit or the pool's headroom kept it from them.",
+}
+
 
 class Phase(NamedTuple):
     label: str
@@ -67,10 +77,8 @@ def _ending(record: UsageRecord) -> Iterator[str]:
 def _delays(record: UsageRecord) -> Iterator[str]:
     waiting, *running = phases_of(record)
     if waiting.length >= NOTABLE_MS:
-        why = "the pool was full"
-        if record.borrowed:
-            why = f"{record.org} was beyond its reservation and others went first"
-        yield f"It waited {duration(waiting.length)} for a slot, because {why}."
+        why = _WAITS.get(record.waited_for, "").format(team=record.team, org=record.org)
+        yield f"It waited {duration(waiting.length)} for a slot. {why}".strip()
     if record.reclaims:
         times = counted(record.reclaims, "time")
         yield f"It gave up a borrowed slot to its owner {times}, and started again. That was not charged."

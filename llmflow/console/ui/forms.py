@@ -3,15 +3,14 @@
 import re
 from collections.abc import Iterable
 from copy import copy
-from datetime import date, datetime, time, timedelta
+from datetime import date, timedelta
 from typing import Any
 
 from django import forms
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db.models import Q, QuerySet
-from django.utils import timezone
 
-from budgets.reports.ranges import Range
+from budgets.reports.ranges import Days, today
 from llmflow.console.ui.links import PageLink
 from llmflow.core.spelling import search_pattern
 from llmflow.core.times import YEARS
@@ -160,14 +159,13 @@ class StateSearch(SearchForm):
 
 
 class DayRangeForm(FilterForm):
-    """Whole UTC days. Both ends are included, as people expect of a calendar."""
+    """Whole days of billing. Both ends are included, as people expect of a calendar."""
 
     first = DayField("First day")
     last = DayField("Last day")
 
     def get_initial_for_field(self, field: forms.Field, field_name: str) -> Any:
-        today = timezone.now().date()
-        ends = {"first": today - timedelta(days=DEFAULT_DAYS - 1), "last": today}
+        ends = {"first": recent_days().start, "last": today()}
         return ends.get(field_name) or super().get_initial_for_field(field, field_name)
 
     def clean(self) -> None:
@@ -176,26 +174,26 @@ class DayRangeForm(FilterForm):
             self.add_error("last", "This is before the first day.")
 
     @property
-    def period(self) -> Range:
-        return whole_days(self.cleaned_data["first"], self.cleaned_data["last"])
+    def period(self) -> Days:
+        return Days.through(self.cleaned_data["first"], self.cleaned_data["last"])
 
 
-def whole_days(first: date, last: date) -> Range:
-    start, end = (datetime.combine(day, time(), timezone.get_default_timezone()) for day in (first, last))
-    return Range(start, end + timedelta(days=1))
+def recent_days() -> Days:
+    last = today()
+    return Days.through(last - timedelta(days=DEFAULT_DAYS - 1), last)
 
 
 def period_shortcuts(query: Any, form: DayRangeForm) -> list[PageLink]:
     """Links to common ranges of days, which keep the other filters."""
-    today = timezone.now().date()
-    last_month_end = today.replace(day=1) - timedelta(days=1)
+    now = today()
+    last_month_end = now.replace(day=1) - timedelta(days=1)
     periods = {
-        "Today": (today, today),
-        "7 days": (today - timedelta(days=6), today),
-        f"{DEFAULT_DAYS} days": (today - timedelta(days=DEFAULT_DAYS - 1), today),
-        "This month": (today.replace(day=1), today),
+        "Today": (now, now),
+        "7 days": (now - timedelta(days=6), now),
+        f"{DEFAULT_DAYS} days": (now - timedelta(days=DEFAULT_DAYS - 1), now),
+        "This month": (now.replace(day=1), now),
         "Last month": (last_month_end.replace(day=1), last_month_end),
-        "This year": (today.replace(month=1, day=1), today),
+        "This year": (now.replace(month=1, day=1), now),
     }
     kept, links = query.copy(), []
     kept.pop("page", None)

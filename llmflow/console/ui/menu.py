@@ -9,7 +9,7 @@ from llmflow.console.ui.page_headers import PageHeader
 _GROUPS = {
     "": {"overview": "Overview", "fair-share": "Fair share"},
     "Build": {"models": "Models", "playground": "Playground", "keys": "Keys"},
-    "Spend": {"usage": "Usage", "requests": "Requests", "budgets": "Budgets"},
+    "Spend": {"usage": "Usage", "requests": "Requests", "budgets": "Budgets", "statements": "Statements"},
     "Manage": {"orgs": "Organisations", "teams": "Teams", "people": "People", "audit": "Audit log"},
 }
 

@@ -51,6 +51,17 @@ def exact_hours(cost: int) -> str:
 
 
 @register.filter
+def billed_hours(hours: Decimal) -> str:
+    """GPU-hours in a column of a statement, where the decimal points have to line up."""
+    return f"{hours:,.6f}"
+
+
+@register.filter
+def money(value: Decimal) -> str:
+    return f"{value:,f}"
+
+
+@register.filter
 def amount(value: Decimal | float) -> str:
     """Three significant digits at least, so that one short request does not read as nothing."""
     exact = Decimal(value)

@@ -15,12 +15,12 @@ from accounts.identity import link_requests, reach, sessions
 from accounts.models import Key
 from accounts.services.provider_groups import NOTICE
 from budgets.reports.timeline import Point
+from llmflow.console.lookups import usable_models
 from llmflow.console.ui.dialogs import counted
 from llmflow.console.ui.gauges import BudgetGauge
 from llmflow.console.ui.links import name_of, url, url_of
 from llmflow.console.ui.outages import outages
 from llmflow.console.ui.template_filters import soon
-from llmflow.console.views.models import usable_models
 from llmflow.core import config
 from proxy import runtime
 

@@ -1,31 +1,15 @@
 """The fair-share page: who holds slots now, and how far each share was honoured over a period."""
 
-from collections.abc import Iterator
-from decimal import Decimal
-from typing import Any
-
 from django.http import HttpResponse, HttpResponseBase
 
 from accounts.actor import Actor
-from budgets.periods import HOUR
 from budgets.reports.spend import Report
 from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
 from llmflow.console.ui.links import url
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, csv_download, page, show
 from proxy.http.fairshare import Row, pools_seen_by
-from proxy.models import SLOT_SECONDS, ShareHour
-
-COLUMNS = (
-    "pool",
-    "org",
-    "entitled_slot_hours",
-    "honoured_slot_hours",
-    "honoured_percent",
-    "borrowed_slot_hours",
-    "lent_slot_hours",
-    "received_slot_hours",
-)
+from proxy.statements.shares import Share, shares_of
 
 
 def pools_for_display(actor: Actor) -> list[Row]:
@@ -46,14 +30,14 @@ def fair_share(request: PageRequest) -> HttpResponse:
 
 
 @page
-def statement_download(request: PageRequest) -> HttpResponseBase:
+def shares_download(request: PageRequest) -> HttpResponseBase:
     form = DayRangeForm(request.GET)
     if not form.is_valid():
         return _show(request, form)
     # Each row names its period, so that statements can be filed, renamed and pasted together.
     first, last = (str(form.cleaned_data[end]) for end in ("first", "last"))
-    rows = [[first, last, *(line[column] for column in COLUMNS)] for line in _statement(request.actor, form)]
-    report = Report(["first_day", "last_day", *COLUMNS], rows)
+    rows = [[first, last, *share] for share in shares_of(request.actor, form.period)]
+    report = Report(["first_day", "last_day", *Share._fields], rows)
     return csv_download(request, report, f"fair-share-{first}-to-{last}")
 
 
@@ -63,20 +47,10 @@ def _show(request: PageRequest, form: DayRangeForm) -> HttpResponse:
         "fair-share",
         PageHeader("Fair share", "Slots held against each reservation"),
         apply=url("fair-share"),
-        download=url("statement-download"),
+        download=url("shares-download"),
         status=200 if form.is_valid() else 400,
         pools=pools_for_display(request.actor),
         form=form,
         periods=period_shortcuts(request.GET, form),
-        statement=list(_statement(request.actor, form)) if form.is_valid() else [],
+        shares=shares_of(request.actor, form.period) if form.is_valid() else [],
     )
-
-
-def _statement(actor: Actor, form: DayRangeForm) -> Iterator[dict[str, Any]]:
-    """Slot-hours by pool and organisation. Borrowed ones do not make up for a share that was withheld."""
-    for line in ShareHour.objects.visible_to(actor).during(*form.period).totals("pool", "org"):
-        seconds = {name: line[name] for name in SLOT_SECONDS}
-        seconds["honoured"] = max(0.0, min(line["entitled"], line["received"] - line["borrowed"]))
-        percent = round(Decimal(100 * seconds["honoured"] / line["entitled"]), 2) if line["entitled"] else ""
-        hours = {f"{name}_slot_hours": round(Decimal(value / HOUR), 6) for name, value in seconds.items()}
-        yield {"pool": line["pool"], "org": line["org"], "honoured_percent": percent, **hours}

@@ -3,16 +3,14 @@
 from django.http import HttpResponse
 
 from accounts import rights
-from accounts.actor import Actor
 from accounts.models import Team
+from llmflow.console import lookups
 from llmflow.console.ui import snippets
 from llmflow.console.ui.chat_models import refuses_chat
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.outages import outages
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
-from llmflow.core.config.schema import Model
-from proxy import runtime
 
 
 @page
@@ -25,26 +23,11 @@ def models(request: PageRequest) -> HttpResponse:
             "model": model,
             "servers": servers[model.name].servers,
             "up": servers[model.name].working,
-            "may_try": _is_on_any(model, lists) and not refuses_chat(model),
+            "may_try": lookups.is_on_any(model, lists) and not refuses_chat(model),
         }
-        for model in usable_models(request.actor)
+        for model in lookups.usable_models(request.actor)
         if model.name in servers
     ]
     actions = [PageLink("Open the playground", url("playground"), "primary")] * bool(lists)
     header = PageHeader("Models", "Prices are in GPU-hours for a million tokens", actions=actions)
     return show(request, "models", header, rows=rows, base_url=snippets.base_url(request))
-
-
-def usable_models(actor: Actor) -> list[Model]:
-    every = runtime.gateway().catalogue.models.values()
-    if actor.sees_everything:
-        return list(every)
-    lists = list(
-        Team.objects.visible_to(actor).filter(disabled_at=None).values_list("allowed_models", flat=True)
-    )
-    return [model for model in every if _is_on_any(model, lists)]
-
-
-def _is_on_any(model: Model, lists: list[list[str]]) -> bool:
-    """An empty list allows every model."""
-    return any(model.name in (allowed or [model.name]) for allowed in lists)

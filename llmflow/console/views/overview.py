@@ -1,17 +1,15 @@
 """The first page: recent usage, the fullest budgets, and warnings."""
 
-from datetime import timedelta
-
 from django.http import HttpResponse
-from django.utils import timezone
 
 from accounts import rights
 from accounts.actor import Actor
+from budgets.periods import billing_zone
 from budgets.reports.rankings import largest
 from budgets.reports.timeline import timeline
 from llmflow.console import lookups
 from llmflow.console.ui import charts
-from llmflow.console.ui.forms import DEFAULT_DAYS, whole_days
+from llmflow.console.ui.forms import DEFAULT_DAYS, recent_days
 from llmflow.console.ui.gauges import fullest_first, gauges_of, in_service
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader, first_step
@@ -25,8 +23,7 @@ EXAMINED_BUDGETS, SHOWN_BUDGETS, SHOWN_WARNINGS = 25, 6, 5
 
 @page
 def overview(request: PageRequest) -> HttpResponse:
-    actor, today = request.actor, timezone.now().date()
-    period = whole_days(today - timedelta(days=DEFAULT_DAYS - 1), today)
+    actor, period = request.actor, recent_days()
     points = timeline(actor, period, "day")
     group = "org" if actor.sees_everything else "team" if actor.readable_orgs else "model"
     totals = totals_of(points)
@@ -41,9 +38,9 @@ def overview(request: PageRequest) -> HttpResponse:
     return show(
         request,
         "overview",
-        PageHeader("Overview", f"The last {DEFAULT_DAYS} days, in UTC", actions=actions),
+        PageHeader("Overview", f"The last {DEFAULT_DAYS} days, in {billing_zone()}", actions=actions),
         totals=totals,
-        chart=charts.chart(period, points, measure, series) if rows else None,
+        chart=charts.chart(points, measure, series) if rows else None,
         group=group,
         gauges=gauges[:SHOWN_BUDGETS],
         warnings=found[:SHOWN_WARNINGS],

@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from accounts.models import Key, Names, User
 from budgets.models import Outcome, UsageRecord
+from budgets.money import money_of
 from llmflow.console import lookups
 from llmflow.console.ui.explanations import NOTABLE_MS, explain, phases_of
 from llmflow.console.ui.forms import Form, SearchForm
@@ -104,6 +105,7 @@ def request_detail(request: PageRequest, name: str) -> HttpResponse:
         record=record.under_current_names(Names.load()),
         person=User.objects.filter(pk=record.user_id).first(),
         key=lookups.keys(request.actor).filter(pk=record.key).first(),
+        money=money_of(record.cost, record.price),
         reasons=explain(record),
         phases=phases_of(record),
     )

@@ -1,6 +1,7 @@
 """The usage page: totals, a chart and a table by any grouping, and its download."""
 
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from django import forms
@@ -8,10 +9,13 @@ from django.http import HttpResponse, HttpResponseBase
 
 from accounts.actor import Actor
 from accounts.models import Key, User
-from budgets.models.usage import SUMS
+from budgets.periods import billing_zone
 from budgets.reports import spend
+from budgets.reports.amounts import currencies_around, money_by
+from budgets.reports.ranges import Days
 from budgets.reports.rankings import RankedRow, largest
-from budgets.reports.timeline import Point, timeline
+from budgets.reports.sums import COLUMNS
+from budgets.reports.timeline import MEASURES, Point, timeline
 from llmflow.console.ui import charts
 from llmflow.console.ui.dialogs import errors_on
 from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
@@ -28,16 +32,18 @@ GROUPS = {
     "model": "Model",
     "pool": "Pool",
     "tag": "Tag",
+    "grant": "Funding code",
 }
-NARROWED_BY = ("org", "team", "project", "user", "key", "model", "pool")
-TABULATED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "cost")
+TIMES = {"day": "Day", "month": "Month"}
+NARROWED_BY = ("org", "team", "project", "user", "key", "model", "pool", "grant")
+TABULATED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "cost", "adjusted")
 MAX_ROWS = 1000
 RANGE_FIELDS = {"from": "first", "to": "last"}
 
 
 class UsageFilters(DayRangeForm):
     group = forms.ChoiceField(label="Group by", choices=GROUPS, initial="team")
-    then = forms.ChoiceField(label="Then by", choices={"": "Nothing", **GROUPS, "day": "Day"}, required=False)
+    then = forms.ChoiceField(label="Then by", choices={"": "Nothing", **GROUPS, **TIMES}, required=False)
     measure = forms.ChoiceField(label="Chart", choices=charts.MEASURES, initial="cost")
 
     def __init__(self, query: Any) -> None:
@@ -61,8 +67,8 @@ class UsageFilters(DayRangeForm):
         return where
 
 
-def totals_of(points: Sequence[Point]) -> dict[str, int]:
-    totals = {name: sum(getattr(point, name) for point in points) for name in SUMS}
+def totals_of(points: Sequence[Point]) -> dict[str, Any]:
+    totals = {name: sum(getattr(point, name) for point in points) for name in MEASURES}
     return totals | {"tokens": totals["prompt_tokens"] + totals["completion_tokens"]}
 
 
@@ -90,7 +96,7 @@ def _show(request: PageRequest, form: UsageFilters, results: dict[str, Any]) -> 
     return show(
         request,
         "usage",
-        PageHeader("Usage", "Days begin at midnight UTC"),
+        PageHeader("Usage", f"Days begin at midnight, {billing_zone()}"),
         apply=url("usage"),
         download=url("usage-download"),
         status=400 if form.errors else 200,
@@ -113,16 +119,37 @@ def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     listing = paged(request, rows)
     labels = _key_labels(actor, [*listing, *charted[: charts.MAX_SERIES]])
     series = {labels.get(name, name): values for name, values in series.items()}
+    totals, money = totals_of(points), {}
+    if has_money := bool(rows and currencies_around(actor, period)):
+        money = _money_of(actor, period, groups, where, listing)
+        totals["money"] = money_by(actor, period, [], where).get((), {})
     return {
-        "totals": totals_of(points),
-        "chart": charts.chart(period, points, measure, series) if rows else None,
-        "columns": [GROUPS.get(group, "Day") for group in groups],
+        "totals": totals,
+        "has_money": has_money,
+        "has_adjustments": any(row.amounts["adjusted"] for row in listing),
+        "chart": charts.chart(points, measure, series) if rows else None,
+        "columns": [(GROUPS | TIMES)[group] for group in groups],
         "listing": listing,
-        "rows": [_row(request, row, measure, labels) for row in listing],
+        "rows": [
+            _row(request, row, measure, labels) | {"money": money.get(tuple(row.values.values()))}
+            for row in listing
+        ],
         "is_cut_off": len(rows) == MAX_ROWS,
         "step": None if rows else first_step(actor),
         "largest": rows[0].amounts[measure] if rows else 0,
     }
+
+
+def _money_of(
+    actor: Actor, period: Days, groups: Sequence[str], where: dict[str, Any], rows: Iterable[RankedRow]
+) -> dict[tuple[Any, ...], dict[str, Decimal]]:
+    """For the rows on the screen alone. The database cannot pick out one tag, and a month is no column."""
+    shown = {
+        f"{COLUMNS.get(group, group)}__in": {row.values[group] for row in rows}
+        for group in groups
+        if group != "tag" and group not in TIMES
+    }
+    return money_by(actor, period, groups, where | shown)
 
 
 def _key_labels(actor: Actor, rows: Iterable[RankedRow]) -> dict[str, str]:
@@ -141,7 +168,9 @@ def _row(request: PageRequest, row: RankedRow, measure: str, labels: dict[str, s
 def _narrowing(request: PageRequest, group: str, names: dict[str, str]) -> PageLink:
     if not (value := names[group]) or group not in NARROWED_BY:
         return PageLink(value or "(none)", "")
-    deeper = {"org": "team", "model": "team", "pool": "model", "team": "user"}.get(group, "model")
+    deeper = {"org": "team", "model": "team", "pool": "model", "grant": "team", "team": "user"}.get(
+        group, "model"
+    )
     within = {"team": names["team"]} if group == "project" else {}
     return PageLink(value, _changed(request, **within, **{group: value}, group=deeper, then=""))
 

@@ -7,29 +7,29 @@ from django.core.management import CommandError, CommandParser
 from django.db import Error
 
 from accounts.actor import Actor
+from accounts.models import Names, Organisation
 from budgets.reports import formats, spend
-from budgets.reports.ranges import parse_range
+from budgets.reports.ranges import parse_month, parse_range
 from llmflow.core.db.faults import cause_of
 from llmflow.management import base
+from proxy.statements.monthly import as_report, statements_of
 
 
 class Command(base.Command):
-    help = "Write a spend report to standard output."
+    help = "Write a spend report, or a month's statements, to standard output."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument(
-            "--from", required=True, metavar="DATE", help="included; 2026-10-01 (UTC) or RFC 3339"
-        )
-        parser.add_argument("--to", required=True, metavar="DATE", help="excluded")
-        parser.add_argument("--group-by", default="org,team", help=f"any of {', '.join(spend.GROUPS)}")
+        parser.add_argument("--from", metavar="DATE", help="included; a day like 2026-10-01, or RFC 3339")
+        parser.add_argument("--to", metavar="DATE", help="excluded")
+        parser.add_argument("--group-by", help=f"any of {', '.join(spend.GROUPS)}; org,team by default")
+        parser.add_argument("--statement", metavar="MONTH", help="the statements of a month like 2026-10")
+        parser.add_argument("--org", help="only this organisation")
         parser.add_argument("--format", default="csv", choices=formats.FORMATS)
 
     def handle(self, *args: Any, **options: Any) -> None:
         self.require_database()
         try:
-            period = parse_range(options["from"], options["to"])
-            groups = spend.parse_groups(options["group_by"])
-            report = spend.report(Actor.operator(), period, groups)
+            report = _report(options)
         except ValidationError as error:
             raise CommandError(" ".join(error.messages)) from None
         try:
@@ -42,3 +42,17 @@ class Command(base.Command):
             # The reader has had enough, as `head` does. Python's last flush must not complain again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
+
+
+def _report(options: dict[str, Any]) -> spend.Report:
+    actor, org = Actor.operator(), options["org"] or ""
+    if options["statement"] is not None:
+        if options["from"] or options["to"] or options["group_by"]:
+            raise CommandError("--statement takes no --from, --to or --group-by")
+        return as_report(statements_of(actor, parse_month(options["statement"]), org))
+    if not (options["from"] and options["to"]):
+        raise CommandError("give --from and --to, or --statement")
+    if org and not Organisation.objects.filter(name=Names.load().current("org", org)).exists():
+        raise CommandError(f"there is no organisation called {org}")
+    period, groups = parse_range(options["from"], options["to"]), options["group_by"] or "org,team"
+    return spend.report(actor, period, spend.parse_groups(groups), **({"org": org} if org else {}))

@@ -1,3 +1,4 @@
+import asyncio
 import math
 import time
 
@@ -7,7 +8,9 @@ from proxy import runtime
 from proxy.engines.breaker import Cause
 from proxy.gateway import Gateway
 from tests.llmflow.console.conftest import Visitor
+from tests.support.clock import Clock, eventually
 from tests.support.configuration import model, pool
+from tests.support.slots import Slots
 
 
 def warnings_of(visitor):
@@ -41,3 +44,16 @@ async def test_the_gateways_own_503s_are_errors(gateway):
     assert {record.outcome for record in await gateway.records()} == {"failed"}
     page = await run_query(lambda: Visitor().get("usage").text)
     assert "100.00%" in page and "6 failed" in page
+
+
+async def test_a_request_that_waited_for_its_own_callers_work_says_so(start_gateway, engine):
+    engine.reply, clock = Slots(100), Clock()
+    gateway = await start_gateway(pool(capacity=2), model(engine.url, upstream="max_active = 2"), clock=clock)
+    calls = [gateway.chat(user=f"call-{number}") for number in range(5)]
+    await eventually(lambda: engine.running == 2 and gateway.metric("llmflow_queue_depth") == 3)
+    clock.advance(3)
+    engine.reply.finish_all()
+    await asyncio.gather(*calls)
+    last = max(await gateway.records(), key=lambda record: record.queue_ms)
+    page = await run_query(lambda: Visitor().get(f"requests/{last.id}").text)
+    assert "It waited 3 s for a slot. Most slots were held by the same caller" in page

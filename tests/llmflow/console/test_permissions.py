@@ -3,6 +3,7 @@
 import html
 import re
 from datetime import timedelta
+from decimal import Decimal
 from typing import NamedTuple
 
 import pytest
@@ -12,6 +13,7 @@ from django.utils import timezone
 
 from accounts.models import AuditEntry
 from accounts.services import people, rotation
+from budgets.adjustments import services as adjustments
 from llmflow.console import urls
 from tests.llmflow.console.conftest import ISSUER
 from tests.support.accounts import OPERATOR, PEOPLE
@@ -45,6 +47,11 @@ LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets"]
 ROWS = [
     *(Row(path, EVERYONE) for path in LISTINGS),
     Row("requests/{request}", INSIDERS),
+    *(Row(path, EVERYONE) for path in ("statements", "statements.csv", "adjustments")),
+    *(Row(f"statements/north/2026-10{form}", ORG | {"proxy_viewer", "org_viewer"}) for form in ("", ".csv")),
+    Row("adjustments/adj_0", READERS),
+    # A change needs a preview first, so test_statements.py makes it.
+    *(Row(f"new/{form}", PROXY) for form in ("adjustment", "repricing")),
     Row("new/org", PROXY, {"name": "new"}),
     *(Row(f"orgs/north{tab}", INSIDERS) for tab in ("", "/people", "/history")),
     Row("orgs/north/add-people", ORG, {"names": "newcomer", "role": "viewer", "create": "on"}),
@@ -121,6 +128,8 @@ ROWS = [
 def world(world):
     tomorrow = timezone.now() + timedelta(days=1)
     world.nlp.invitations.create(id="inv-1", address="a@lab.example", role="member", expires_at=tomorrow)
+    terms = {"kind": "team", "name": "nlp", "gpu_hours": Decimal(1), "reason": "Agreed"}
+    adjustments.adjust(OPERATOR, adjustments.Amount(id="adj_0", **terms))
     world.member.link_requests.create(id="link-1", source="scim", name="member")
     world.member.claims_seen.create(id="seen-1", org=world.north, source="sso", at=timezone.now())
     return world
@@ -187,7 +196,7 @@ def test_outsiders_see_nothing_of_another_organisation(world):
     ours = re.compile(f"north|nlp|colleague|notebook|{world.request.id}")
     for path in set(LISTINGS) - {"models", "playground", "fair-share.csv"}:
         assert ours.search(text("org_admin", path)), path
-    for path in LISTINGS:
+    for path in [*LISTINGS, "statements", "statements.csv", "adjustments"]:
         assert [who for who in OUTSIDERS if ours.search(text(who, path))] == [], path
 
 

@@ -48,14 +48,15 @@ def test_a_download_holds_the_whole_view_and_not_its_page(world):
 
 
 def test_a_download_that_fails_part_way_says_so(world, monkeypatch):
-    def conditions_for(days, **options):
-        if days[0].start.day == 20:
-            raise ConnectionError
-        return local_days.conditions_for(days, **options)
+    def batches_of(*arguments):
+        for days in local_days.batches_of(*arguments):
+            if days[0].start.day == 20:
+                raise ConnectionError
+            yield days
 
     store(record(f"2020-03-{day:02}T00:00") for day in range(1, 32))
     pieces = []
-    monkeypatch.setattr("budgets.reports.sums.conditions_for", conditions_for)
+    monkeypatch.setattr("budgets.reports.sums.batches_of", batches_of)
     monkeypatch.setattr(local_days, "BATCH_ROLLUPS", 1)
     monkeypatch.setattr(download, "ROWS_PER_PIECE", 5)
     with pytest.raises(ConnectionError):
@@ -136,10 +137,7 @@ def test_a_member_cannot_narrow_usage_to_someone_else(world):
     ("fields", "words"),
     [
         ({"total_ms": 300}, "Nothing held it up"),
-        (
-            {"queue_ms": 4200, "total_ms": 4500, "borrowed": True},
-            "waited 4.2 s for a slot, because north was beyond",
-        ),
+        ({"queue_ms": 4200, "total_ms": 4500, "waited_for": "team"}, "other requests of team nlp"),
         ({"streamed": True, "first_token_ms": 9000, "total_ms": 9500}, "spent 9 s before the first token"),
         ({"reclaims": 1, "attempts": 2}, "gave up a borrowed slot"),
         ({"attempts": 3}, "took 3 attempts"),
@@ -173,9 +171,8 @@ def test_borrowing_does_not_hide_a_withheld_share_in_the_statement(world):
     hours = [("north", 1, 8, 4, 0), ("north", 2, 2, 9, 7), ("south", 1, 0, 3, 3)]
     for org, day, *amounts in hours:
         seconds = dict(zip(("entitled", "received", "borrowed"), (3600 * n for n in amounts), strict=True))
-        ShareHour.objects.create(
-            start=datetime(2020, 3, day, tzinfo=UTC), pool="main", org=org, lent=0, **seconds
-        )
+        start = datetime(2020, 3, day, tzinfo=UTC)
+        ShareHour.objects.create(start=start, day=start.date(), pool="main", org=org, lent=0, **seconds)
     north, south = table_in(world.visit().get("fair-share.csv", **MARCH))
     assert [float(north[f"{name}_slot_hours"]) for name in ("entitled", "honoured", "received")] == [
         10,
@@ -186,3 +183,12 @@ def test_borrowing_does_not_hide_a_withheld_share_in_the_statement(world):
     assert (north["honoured_percent"], south["honoured_percent"]) == ("60.00", "")
     assert table_in(world.visit("other_member").get("fair-share.csv", **MARCH)) == [south]
     assert "60.00%" in world.visit("member").get("fair-share", **MARCH).text
+
+
+def test_an_outage_lowers_what_was_honoured_and_overcommit_is_named(world):
+    hours = {"entitled": 2, "received": 5, "borrowed": 3, "lent": 0, "outage": 6, "overcommit": 1}
+    start, seconds = datetime(2020, 3, 1, tzinfo=UTC), {name: 3600 * n for name, n in hours.items()}
+    ShareHour.objects.create(start=start, day=start.date(), pool="main", org="north", **seconds)
+    (row,) = table_in(world.visit().get("fair-share.csv", **MARCH))
+    shown = [float(row[f"{name}_slot_hours"]) for name in ("entitled", "outage", "overcommit")]
+    assert (shown, row["honoured_percent"]) == ([8, 6, 1], "25.00")

@@ -106,7 +106,7 @@ def test_renames_that_a_kill_cut_short_are_finished_by_the_next_start(load, monk
 def test_admins_keep_their_audit_entries_and_statements_and_the_chain_holds(load):
     cast = make_cast()
     make_key()
-    hour = {"start": timezone.now(), **dict.fromkeys(SLOT_SECONDS, 1)}
+    hour = {"start": timezone.now(), "day": timezone.now().date(), **dict.fromkeys(SLOT_SECONDS, 1)}
     ShareHour.objects.create(org="north", pool="main", **hour)
 
     def entries(person):

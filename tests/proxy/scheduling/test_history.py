@@ -5,6 +5,7 @@ import time_machine
 from django.db import OperationalError
 
 from accounts.actor import Actor
+from budgets.reports.ranges import Days
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy.models import ShareHour
 from proxy.scheduling import history
@@ -28,16 +29,19 @@ async def test_slot_seconds_are_stored_as_entitled_received_lent_and_borrowed(st
     await cluster.gateway.gateway.dispatcher.history.flush()
     cluster.advance(5)
     await cluster.gateway.stop()
-    assert await stored("org") == [("north", 15, 15, 30, 0), ("south", 15, 45, 0, 30)]
+    assert await stored("org") == [("north", 15, 15, 30, 0, 0, 0), ("south", 15, 45, 0, 30, 0, 0)]
 
 
 async def test_each_minute_is_added_to_its_own_hour(transactional_db):
     with time_machine.travel(NOON - timedelta(minutes=2), tick=False) as wall:
-        minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
+        minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4, 5, 6])])
         for _ in range(3):
             wall.shift(60.01)
             await minutes.flush()
-    assert await stored("start") == [(NOON - timedelta(hours=1), 2, 4, 6, 8), (NOON, 1, 2, 3, 4)]
+    assert await stored("start") == [
+        (NOON - timedelta(hours=1), 2, 4, 6, 8, 10, 12),
+        (NOON, 1, 2, 3, 4, 5, 6),
+    ]
 
 
 @pytest.mark.parametrize("failure", [OperationalError("down"), TimeoutError()])
@@ -45,13 +49,13 @@ async def test_what_the_database_did_not_take_is_stored_later(transactional_db, 
     def refuse(*arguments):
         raise failure
 
-    minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
+    minutes = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4, 5, 6])])
     with monkeypatch.context() as patch:
         patch.setattr(history, "add_to", refuse)
         with pytest.raises(DatabaseUnavailable):
             await minutes.flush()
     await minutes.flush()
-    assert await stored("org") == [("north", 2, 4, 6, 8)]
+    assert await stored("org") == [("north", 2, 4, 6, 8, 10, 12)]
 
 
 @pytest.mark.parametrize("failure", [OperationalError("the connection broke"), TimeoutError()])
@@ -60,23 +64,24 @@ async def test_a_commit_that_only_seemed_to_fail_counts_once(transactional_db, m
         store(*arguments)
         raise failure
 
-    shares = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4])])
+    shares = ShareHistory(lambda: [("main", "north", [1, 2, 3, 4, 5, 6])])
     with monkeypatch.context() as patch:
         patch.setattr(history, "_store", commit_then_fail)
         with pytest.raises(DatabaseUnavailable):
             await shares.flush()
     await shares.flush()
-    assert await stored("org") == [("north", 2, 4, 6, 8)]
+    assert await stored("org") == [("north", 2, 4, 6, 8, 10, 12)]
 
 
 def test_a_period_is_half_open_and_holds_only_the_actors_organisations(cast):
-    for hour in range(3):
+    for number in range(3):
         for org in ("north", "south"):
-            seconds = {"entitled": 0, "received": 10**hour, "lent": 0, "borrowed": 0}
-            ShareHour.objects.create(start=NOON + timedelta(hours=hour), pool="main", org=org, **seconds)
+            seconds = {"entitled": 0, "received": 10**number, "lent": 0, "borrowed": 0}
+            start = NOON + timedelta(days=number)
+            ShareHour.objects.create(start=start, day=start.date(), pool="main", org=org, **seconds)
 
     def received(actor):
-        hours = ShareHour.objects.visible_to(actor).during(NOON, NOON + timedelta(hours=2))
+        hours = ShareHour.objects.visible_to(actor).during(Days(NOON.date(), NOON.date() + timedelta(days=2)))
         return {row["org"]: row["received"] for row in hours.totals("org")}
 
     assert received(OPERATOR) == {"north": 11, "south": 11}

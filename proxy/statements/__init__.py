@@ -1,0 +1,1 @@
+"""What an organisation is shown of a period: its share of each pool, and with its usage, the statement."""
