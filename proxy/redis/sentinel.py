@@ -26,7 +26,8 @@ def find_master(sentinel: Sentinel, password: str | None, options: dict[str, Any
         "retry": Retry(NoBackoff(), 0),
     }
     try:
-        return redis.Sentinel(sentinel.addresses, sentinel_kwargs=settings).discover_master(sentinel.master)
+        with redis.Sentinel(sentinel.addresses, sentinel_kwargs=settings) as sentinels:
+            return sentinels.discover_master(sentinel.master)
     except MasterNotFoundError:
         fix = "check sentinel.addresses, master and password_file"
         raise NoMaster(f'no Sentinel names a working master "{sentinel.master}"; {fix}') from None

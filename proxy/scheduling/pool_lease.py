@@ -78,12 +78,9 @@ class PoolLease:
         self._redis.post("claim", self._pool, self._redis.lease_ms - TERM_SECONDS * 1000, on_answer=on_answer)
 
     def drop(self) -> None:
-        if self.is_held:
-            for known in list(self._by_id.values()):
-                self._forget(known)
-            if self.has_lapsed:  # Another scheduler may have counted the same seconds.
-                self._scheduler.drain_slot_seconds(self._clock())
-            self.is_held, self._views, self._passed_over = False, {}, {}
+        for known in list(self._by_id.values()):
+            self._forget(known)
+        self.is_held, self._views, self._passed_over = False, {}, {}
 
     def views(self) -> Views:
         """Each server as the replica that thinks best of it sees it. The others' tickets leave it out."""
@@ -133,6 +130,8 @@ class PoolLease:
 
     def _take_over(self, entries: list[Entry]) -> None:
         self.drop()
+        if self.has_lapsed:  # Another scheduler has counted those seconds.
+            self._scheduler.drain_slot_seconds(self._clock())
         logger.info("this replica now schedules the pool %s", self._pool)
         self.is_held, self._renewed_at = True, self._clock()
         if self.report:
@@ -144,8 +143,7 @@ class PoolLease:
     def _note(self, entry: Entry) -> None:
         known, slots = self._by_id.get(entry["id"]), entry.get("slots_given")
         if "views" in entry:
-            self._views[entry["id"]] = messages.views_of(entry)
-            self._set_servers(self.views())
+            self._note_views(entry["id"], messages.views_of(entry))
         elif not slots:
             self._queue(self._replace(known, entry))
         else:
@@ -159,7 +157,14 @@ class PoolLease:
     def _note_end(self, entry: Entry) -> None:
         if known := self._by_id.get(entry["id"]):
             self._forget(known)
-        elif self._views.pop(entry["id"], None):
+        elif entry["id"] in self._views:
+            self._note_views(entry["id"], {})
+            del self._views[entry["id"]]
+
+    def _note_views(self, entry_id: str, views: Views) -> None:
+        """Only a change makes the scheduler act, which it should not do while a replica is rejoining."""
+        before, self._views[entry_id] = self.views(), views
+        if self.views() != before:
             self._set_servers(self.views())
 
     def _replace(self, former: _Known | None, entry: Entry) -> _Known:
@@ -184,9 +189,8 @@ class PoolLease:
         """If the offer is still open, none of that replica's waiters has a turn until it speaks."""
         if late.ticket in self._by_ticket and late.slots is offer and not late.is_taken:
             logger.warning("the pool %s passes over a replica that did not take its slot", self._pool)
-            waiters = [
-                one for one in self._by_id.values() if one.replica == late.replica and not one.is_taken
-            ]
+            its_own = (known for known in self._by_id.values() if known.replica == late.replica)
+            waiters = [known for known in its_own if not known.is_taken]
             for known in waiters:
                 self._scheduler.note_gone(known.ticket, self._clock())
                 known.slots = None

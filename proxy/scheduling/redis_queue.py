@@ -82,12 +82,8 @@ class RedisQueue(PoolQueue):
         return {} if self._lease.has_lapsed else drained
 
     def _snapshot(self) -> Snapshot:
-        own = super()._snapshot()
-        pool = (
-            messages.read_report(report)[0]
-            if (report := self._lease.report) and not self.is_scheduling
-            else own
-        )
+        report = None if self.is_scheduling else self._lease.report
+        pool = messages.read_report(report)[0] if report else super()._snapshot()
         unreported = {
             url: ServerSnapshot(state=state, max_active=limit, held=0)
             for url, (state, limit) in self._views.items()
