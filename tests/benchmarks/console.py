@@ -1,15 +1,18 @@
 """Every page of the console with 500 teams and 10,000 keys, on SQLite, through Django's whole stack.
 
-It fails if a page takes 300 ms. Each key has usage on five of the last 30 days, and there are 1,000 budgets.
+It fails if a page takes 300 ms. Each key has usage on five of the last 30 days, and there are 5,000 budgets.
+Usage has a price and funding codes, and one day of it has been repriced for everyone.
 """
 
 import argparse
 import os
 import random
+import re
 import statistics
 import sys
 import tempfile
 import time
+from decimal import Decimal
 from pathlib import Path
 
 import django
@@ -25,24 +28,27 @@ from django.utils import timezone  # noqa: E402
 
 from accounts.models import AuditEntry, AuditHead, Key, Organisation, RoleBinding, Team, User  # noqa: E402
 from accounts.services import tokens, tree  # noqa: E402
+from budgets.adjustments import services as adjustments  # noqa: E402
 from budgets.ledger.store import store  # noqa: E402
 from budgets.models import Budget, UsageRecord  # noqa: E402
 from budgets.periods import DAY  # noqa: E402
+from budgets.reports.ranges import Days, today  # noqa: E402
 from llmflow.core import config  # noqa: E402
 from proxy import runtime  # noqa: E402
 from proxy.gateway import Gateway  # noqa: E402
 from tests.llmflow.console.conftest import SETTINGS, Visitor, add_former_accounts  # noqa: E402
 from tests.llmflow.console.test_permissions import ROWS  # noqa: E402
 from tests.support.accounts import OPERATOR, make_cast  # noqa: E402
+from tests.support.billing import billed, billing  # noqa: E402
 from tests.support.configuration import write_config  # noqa: E402
-from tests.support.usage import record  # noqa: E402
 
-TEAMS, KEYS, PEOPLE, BUDGETS, DAYS_USED = 500, 10_000, 5000, 1000, 5
+TEAMS, KEYS, PEOPLE, BUDGETS, DAYS_USED = 500, 10_000, 5000, 5000, 5
 LIMIT_MS = 300
 ROLES = ("proxy_admin", "org_admin", "member")
-GROUPINGS = ("key", "user", "project", "tag", "team&then=model", "team&then=day", "key&then=day")
+GROUPINGS = ("key", "user", "project", "tag", "grant", "team&then=model", "team&then=day", "key&then=day")
 VIEWS = [f"usage?group={grouping}" for grouping in GROUPINGS]
 VIEWS += ["keys?q=batch+99", "keys?page=400", "people?q=member-49", "audit?q=key-99", "requests?hours=168"]
+VIEWS += ["requests?hours=168&q=member-49"]
 
 
 def seed():
@@ -71,6 +77,10 @@ def seed():
         for kind, name, team, key in capped
     )
     seed_history(keys)
+    terms = {"kind": "gateway", "reason": "A typo", "model": "chat", "output_per_mtok": Decimal(1)}
+    adjustments.adjust(
+        OPERATOR, adjustments.Repricing(id="adj_0", days=Days.through(today(), today()), **terms)
+    )
     tree.create_project(OPERATOR, cast.nlp, "parser")
     tokens.create_token(OPERATOR, cast.member)
     add_former_accounts(cast)
@@ -86,11 +96,12 @@ def seed_history(keys):
     AuditHead.objects.update(number=first + len(keys))
     for start in range(0, len(keys), 100):
         store(
-            record(
+            billed(
                 **whose[key],
                 key=key.id,
                 user_id=key.owner_id,
-                cost=10**6,
+                tokens=(0, 100, 0),
+                grant=f"grant-{key.team_id % 100}",
                 finished_at=now - days * DAY,
                 model=dice.choice(["chat", "coder"]),
             )
@@ -107,7 +118,8 @@ def pages():
         "budget": Budget.objects.get(scope="team:nlp").pk,
         "request": UsageRecord.objects.filter(key="key-0").first().pk,
     }
-    return [*dict.fromkeys(row.path.format(**names) for row in ROWS if not row.path.endswith(".csv")), *VIEWS]
+    paths = dict.fromkeys(row.path.format(**names) for row in ROWS if not row.path.endswith(".csv"))
+    return [*paths, *VIEWS, f"statements/north/{today():%Y-%m}"]
 
 
 def measure(visitor, path, runs=3):
@@ -129,11 +141,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="keep the database here, and use it again")
     parser.add_argument("--seed-only", action="store_true")
+    parser.add_argument("--only", default="", help="a regular expression for the paths to open")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         runtime.running = Gateway(
-            config.activate(config.load(write_config(folder, *SETTINGS))), folder / "data"
+            config.activate(config.load(write_config(folder, *SETTINGS, billing()))), folder / "data"
         )
         connection.settings_dict["NAME"] = database = folder / "console.sqlite3"
         if not database.exists():
@@ -142,7 +155,7 @@ def main():
             return
         visitors, results = [Visitor(User.objects.get(name=role)) for role in ROLES], []
         print(f"{'ms (queries)':42}", *(f"{role:>12}" for role in ROLES))
-        for path in pages():
+        for path in filter(re.compile(options.only).search, pages()):
             row = [measure(visitor, path) for visitor in visitors]
             print(f"/{path:41}", *("{:7.0f} ({:2})".format(*cell) if cell else " " * 12 for cell in row))
             results += filter(None, row)
