@@ -18,7 +18,7 @@ from budgets.reports.formats import FORMATS
 from budgets.reports.ranges import parse_range
 
 RANGE = [
-    OpenApiParameter("from", required=True, description="Included: a day of billing, or RFC 3339."),
+    OpenApiParameter("from", required=True, description="Included: a local day, or RFC 3339."),
     OpenApiParameter("to", required=True, description="Excluded."),
 ]
 FORMAT = OpenApiParameter("format", default="json", enum=list(FORMATS))

@@ -52,7 +52,7 @@ def batches_of(days: Sequence[P], rollups: Sequence[QuerySet[Any]]) -> Iterator[
 
 
 def _utc_days_of(day: Range | Days) -> list[date]:
-    """Those that it can overlap. A day of billing may have been recorded in any zone."""
+    """Those that it can overlap. A local day may have been recorded in any zone."""
     if isinstance(day, Days):
         return [day.start - timedelta(days=1), *day]
     return [moment.astimezone(UTC).date() for moment in day]

@@ -1,4 +1,4 @@
-"""What a report covers: a range of time, or days of billing. The start is included, and the end not."""
+"""What a report covers: a range of time, or local days. The start is included, and the end not."""
 
 import re
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Range(NamedTuple):
         return self
 
     def in_days(self) -> "Days":
-        """The days of billing that begin within the range."""
+        """The local days that begin within the range."""
         start, end = (moment.astimezone(billing_zone()) - timedelta.resolution for moment in self)
         return Days(start.date() + timedelta(days=1), end.date() + timedelta(days=1))
 
@@ -78,7 +78,7 @@ def today() -> date:
 
 
 def parse_range(start: str, end: str) -> Period:
-    """Two dates are days of billing. Beside a time, a date is its midnight in the billing zone."""
+    """Two dates are local days. Beside a time, a date is its midnight in the billing zone."""
     first, following = _end_of_range(start, "from"), _end_of_range(end, "to")
     if first >= following:
         raise ValidationError({"to": "The end of a range is excluded, so it must come after the start."})

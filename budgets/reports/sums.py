@@ -25,7 +25,7 @@ Rows: TypeAlias = QuerySet[Any, Any]
 
 # The groups whose column has another name. An hour is a UTC one, and its value is its start.
 COLUMNS = {"tag": "tags", "user": "user_id", "hour": "start"}
-# The groups that usage has no column for. A month is one of billing, as text such as 2026-10.
+# The groups that usage has no column for. A month is a local one, as text such as 2026-10.
 _COMPUTED = {"month": Substr(Cast("day", CharField()), 1, 7), "correction": Value("")}
 
 # A rollup has a column for each of these measures. Records are counted instead.

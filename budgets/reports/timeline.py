@@ -17,7 +17,7 @@ MEASURES = (*SUMS, "adjusted")
 
 
 class Point(NamedTuple):
-    """The usage of one UTC hour, whose start is a time, or of one day of billing."""
+    """The usage of one UTC hour, whose start is a time, or of one local day."""
 
     start: date
     requests: int

@@ -16,7 +16,7 @@ INTERVAL_SECONDS = 5
 # What is kept for a database that is down. Beyond it, the oldest hours are dropped.
 MAX_UNSTORED_ROWS = 10_000
 
-# Hour, day of billing, pool and organisation -> slot-seconds, in the order of SLOT_SECONDS.
+# Hour, local day, pool and organisation -> slot-seconds, in the order of SLOT_SECONDS.
 Rows = dict[tuple[float, str, str, str], Sequence[float]]
 
 

@@ -159,7 +159,7 @@ class StateSearch(SearchForm):
 
 
 class DayRangeForm(FilterForm):
-    """Whole days of billing. Both ends are included, as people expect of a calendar."""
+    """Whole local days. Both ends are included, as people expect of a calendar."""
 
     first = DayField("First day")
     last = DayField("Last day")
