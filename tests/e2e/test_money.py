@@ -1,7 +1,6 @@
 """An admin corrects a wrong price in Chromium, and the console's reports keep to what is so."""
 
 import csv
-import os
 import signal
 import time
 from decimal import Decimal
@@ -31,8 +30,6 @@ async def rows_downloaded(page, click):
 async def check(page, name):
     await page.evaluate(AXE.read_text())
     assert await page.evaluate(FAULTS, None) == [], name
-    if folder := os.environ.get("SHOTS"):
-        await page.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
 
 async def test_an_admin_corrects_a_price_that_was_ten_times_too_high(serve, engine, browser):  # noqa: F811
@@ -94,9 +91,6 @@ async def test_an_admin_corrects_a_price_that_was_ten_times_too_high(serve, engi
     await page.set_viewport_size({"width": 680, "height": 1000})
     await expect(page.get_by_role("navigation", name="Sections")).to_be_hidden()
     assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    if folder := os.environ.get("SHOTS"):
-        await page.pdf(path=f"{folder}/statement.pdf", format="A4")
-        await page.screenshot(path=f"{folder}/print.png", full_page=True)
     assert (await console.chat(key, max_tokens=1000)).status_code == 200
     assert page.problems == []
 
