@@ -17,9 +17,15 @@ class AuditFilter(Input):
 
 
 class AuditOutput(serializers.ModelSerializer[AuditEntry]):
+    # A person may be called "operator" too.
+    by_person = serializers.SerializerMethodField()
+
     class Meta:
         model = AuditEntry
         exclude = ["actor_id"]
+
+    def get_by_person(self, entry: AuditEntry) -> bool:
+        return entry.actor_id is not None
 
 
 class AuditList(AdminView):

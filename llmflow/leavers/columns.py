@@ -22,6 +22,11 @@ def _by(*columns: str) -> Callable[[Traces], Q]:
     return lambda traces: Q(*[(column, traces.user.pk) for column in columns], _connector=Q.OR)
 
 
+def _of_strangers() -> Q:
+    """Audit entries that hold the subject of whoever brought the person's name to a sign-in."""
+    return Q(action="user.link_rejected") | Q(action="user.sign_in_refused", after__linked=False)
+
+
 _BILLED = "org team project pool tags currency grant"
 
 _ACCOUNTS = [
@@ -52,7 +57,8 @@ _ACCOUNTS = [
     ),
     Table(
         accounts.Invitation,
-        lambda traces: Q(address__in=traces.own_addresses) | Q(invited_by=traces.user),
+        lambda traces: traces.invitations() | Q(invited_by=traces.user),
+        alike=lambda traces: Q(address__in=traces.own_addresses),
         deleted=True,
         own="address",
         plain="id invited_by",
@@ -60,7 +66,8 @@ _ACCOUNTS = [
     ),
     Table(
         accounts.Mail,
-        lambda traces: Q(user=traces.user) | Q(user=None, address__in=traces.own_addresses),
+        _by("user"),
+        alike=lambda traces: Q(user=None, address__in=traces.own_addresses),
         deleted=True,
         own="id address",
         text="topic last_error",
@@ -70,7 +77,7 @@ _ACCOUNTS = [
     ),
     Table(
         accounts.AuditEntry,
-        lambda traces: traces.entries_about() | Q(actor_id=traces.user.pk),
+        lambda traces: (traces.entries_about() & ~_of_strangers()) | Q(actor_id=traces.user.pk),
         special="actor request_id target before after",
         plain="surface action org team",
         secret="digest",
@@ -105,20 +112,22 @@ _SIGNING_IN = [
     ),
     Table(
         identity.LinkRequest,
-        lambda traces: Q(user=traces.user) | traces.at_provider(),
+        Traces.at_provider,
+        alike=_by("user"),
         deleted=True,
         own="id name subject addresses",
         plain="user issuer",
     ),
     Table(
         identity.ClaimsSeen,
-        lambda traces: Q(user=traces.user) | traces.at_provider() | Q(user=None, name__in=traces.own_words),
+        lambda traces: Q(user=traces.user) | traces.at_provider(),
+        alike=lambda traces: Q(user=None, name__in=traces.own_words),
         deleted=True,
         own="id name subject claims",
         text="refusal",
         plain="user issuer roles",
     ),
-    Table(identity.FormerName, lambda traces: Q(name__in=traces.own_words), deleted=True, own="name"),
+    Table(identity.FormerName, alike=lambda traces: Q(name__in=traces.own_words), deleted=True, own="name"),
     Table(
         scim.Resource,
         _by("person"),

@@ -36,7 +36,7 @@ class Redactor:
         self._keys = {key for key in traces.belongings if SYNTHETIC_ID.fullmatch(key)}
         # So that erasing "ada" leaves "ada-marie" and "ada lee" whole.
         others = User.objects.exclude(pk=traces.user.pk).values_list("name", flat=True)
-        longer = {name for name in others if any(word in fold(name) for word in self._words)}
+        longer = set(filter(re.compile(whole_words(traces.words), re.IGNORECASE).search, others))
         self._pattern = re.compile(f"{whole_words(traces.words | longer)}|{_ANY_ADDRESS}", re.IGNORECASE)
         subjects = {fold(subject) for _, subject in traces.identities}
         self._clues = {
@@ -97,10 +97,13 @@ class Redactor:
         )
 
     def _means_them(self, word: str, entry: AuditEntry) -> bool:
+        # Two organisations' providers may send the same login or address.
+        is_shared = word in self.traces.shared
+        if is_shared and entry.action.startswith("group.") and entry.org != (self._home or ""):
+            return False
         if word in self._names:
             return self._held(word, entry.number)
-        # Two organisations' providers may send the same login or address.
-        return word not in self.traces.shared or entry.org == self._home
+        return not is_shared or entry.org == self._home
 
     def _target(self, entry: AuditEntry, is_about_them: bool, scrub: Callable[[str], str]) -> str:
         match entry.action.partition(".")[0], entry.target.partition("/"):

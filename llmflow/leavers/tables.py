@@ -23,6 +23,8 @@ class Table:
     # The rows that are about the person.
     theirs: Callable[[Traces], Q] | None = None
     _: KW_ONLY
+    # Rows that bear their name or address, and may be about someone else. They are never downloaded.
+    alike: Callable[[Traces], Q] | None = None
     # Whether erasure deletes those rows. If not, it gives them `then`.
     deleted: bool = False
     then: Mapping[str, Any] = field(default_factory=dict)
@@ -52,8 +54,8 @@ class Table:
         return self.model._base_manager.all()
 
     def erase(self, redactor: Redactor) -> None:
-        if self.theirs:
-            theirs = self._all.filter(self.theirs(redactor.traces))
+        for condition in filter(None, (self.theirs, self.alike)):
+            theirs = self._all.filter(condition(redactor.traces))
             if self.deleted:
                 theirs.delete()
             elif emptied := {name: self._empty(name) for name in f"{self.own} {self.text}".split()} | dict(

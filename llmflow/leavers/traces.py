@@ -58,6 +58,14 @@ class Traces:
         pairs = [Q(issuer=issuer, subject=subject) for issuer, subject in self.identities]
         return Q(Q(pk__in=[]), *pairs, _connector=Q.OR)
 
+    def invitations(self) -> Q:
+        """Those that the person could accept. An organisation's provider vouches only within it."""
+        proven = [
+            Q(address=address, team__org=org) if org else Q(address=address)
+            for address, org in self.user.addresses.values_list("address", "org")
+        ]
+        return Q(Q(pk__in=[]), *proven, _connector=Q.OR)
+
     def entries_about(self) -> Q:
         """The audit entries whose target is the person or one of their belongings."""
         about = Q(target__in=self.belongings) & ~Q(action__startswith="user.")
@@ -85,9 +93,9 @@ def traces_of(user: User) -> Traces:
     traces.belongings.update(user.keys.values_list("pk", flat=True), user.tokens.values_list("pk", flat=True))
     traces.shared = _held_by_others(user, traces.words)
     if user.name_is_unproven:
-        # Invitations to that address are for its real owner.
+        # Mail and invitations to that address are for its real owner.
         traces.addresses.discard(lower_case(user.name))
-    invited = Invitation.objects.filter(address__in=traces.own_addresses)
+    invited = Invitation.objects.filter(traces.invitations())
     traces.belongings.update(invited.values_list("pk", flat=True))
     return traces
 

@@ -58,7 +58,9 @@ def readmit(request: PageRequest, user: User) -> HttpResponse:
         "They can be added to teams again. Access tokens from before the offboarding stay refused.",
         "Their keys stay revoked, and roles that were granted by hand must be granted again.",
     ]
-    return ask(request, form, f"Readmit {user} to {org}?", user, "Readmit", effects=effects)
+    return ask(
+        request, form, f"Readmit {user} to {org}?", user, "Readmit", effects=effects, ends_nothing=True
+    )
 
 
 def _chosen(request: PageRequest, offered: QuerySet[Organisation]) -> Organisation | None:

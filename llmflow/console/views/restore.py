@@ -39,7 +39,7 @@ def restore(request: PageRequest, entity: Restorable) -> HttpResponse:
     effects = [_NOTES[type(entity)], *_what_returns(entity)]
     if config.current().jwt_blocks and not isinstance(entity, Key):
         effects.append("Access tokens from before the disabling stay refused.")
-    return ask(request, form, f"Restore {name}?", entity, "Restore", effects=effects)
+    return ask(request, form, f"Restore {name}?", entity, "Restore", effects=effects, ends_nothing=True)
 
 
 def _what_returns(entity: Restorable) -> Iterator[str]:

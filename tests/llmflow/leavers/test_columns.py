@@ -31,4 +31,6 @@ def test_erasure_knows_every_column_that_could_name_a_person():
 
 
 def test_a_table_with_columns_about_one_person_says_which_rows_are_theirs():
-    assert [table.model for table in TABLES if (table.own or table.deleted) and not table.theirs] == []
+    assert [
+        table.model for table in TABLES if (table.own or table.deleted) and not (table.theirs or table.alike)
+    ] == []

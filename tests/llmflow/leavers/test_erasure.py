@@ -231,7 +231,11 @@ def test_an_altered_entry_is_not_vouched_for_until_a_new_chain_covers_it(db):
         audit.verify()
 
 
-def test_a_person_downloads_all_that_is_theirs_with_no_secret_and_nothing_of_others(leaver, cast, master):
+def test_a_person_downloads_all_that_is_theirs_with_no_secret_and_nothing_of_others(
+    leaver, cast, master, idp
+):
+    idp.browser().sign_in(sub="a-stranger", preferred_username=NAME)
+    assert searching.in_database(["a-stranger"])
     others, _ = make_key(owner=cast.member)
     own = api_client(tokens.create_token(OPERATOR, leaver)[1])
     text = own.get(f"/admin/users/{NAME}/data").getvalue().decode()
@@ -249,6 +253,8 @@ def test_a_person_downloads_all_that_is_theirs_with_no_secret_and_nothing_of_oth
     }
     assert (len(held["key"]), len(held["usage_record"])) == (2, 4)
     assert {"nlp"} == {binding["team"] for binding in held["role_binding"]}
-    assert not searching.found_in(text, [digest(leaver.secret), "_hash", "password", "sealed", others.id])
+    assert not searching.found_in(
+        text, [digest(leaver.secret), "_hash", "password", "sealed", others.id, "a-stranger"]
+    )
     master.get(f"/admin/users/{NAME}/data").getvalue()
     assert AuditEntry.objects.get(action="user.data_downloaded").actor == "master key"
