@@ -1,8 +1,12 @@
 """What a client is told when its request ends badly."""
 
 import math
+from typing import TYPE_CHECKING
 
 from llmflow.core.http import WRONG_NETWORK, error_type
+
+if TYPE_CHECKING:
+    from accounts.callers import Caller
 
 
 class ApiError(Exception):
@@ -38,6 +42,17 @@ class ApiError(Exception):
 
 class AccessEnded(ApiError):
     """The caller lost a right while the request was open. What it has used by then is billed."""
+
+
+class KeyRefused(ApiError):
+    """The refusal of a key that the gateway knows. It leaves a record, by which the key's people learn why.
+
+    The record can say more than the client is told.
+    """
+
+    def __init__(self, told: ApiError, caller: "Caller", code: str = "", reason: str = "") -> None:
+        super().__init__(told.status, told.code, told.message, retry_after=told.retry_after)
+        self.caller, self.recorded_code, self.reason = caller, code or told.code, reason or told.message
 
 
 class ClientGone(Exception):

@@ -10,9 +10,8 @@ from accounts.callers import Caller
 from llmflow.core.addresses import IPAddress, is_within
 from llmflow.core.request_ids import new_request_id
 from proxy import runtime
-from proxy.auth.refusals import KeyRefused
 from proxy.endpoints import ENDPOINTS
-from proxy.errors import ApiError, network_not_allowed
+from proxy.errors import ApiError, KeyRefused, network_not_allowed
 from proxy.pipeline.request import Request
 
 CHAT = ENDPOINTS["/v1/chat/completions"]

@@ -24,8 +24,14 @@ from proxy.auth.front_ends import FrontEnds
 from proxy.auth.key_lookups import KeyLookups
 from proxy.auth.last_use import LastUse
 from proxy.auth.named_people import Header
-from proxy.auth.refusals import KeyRefused
-from proxy.errors import ApiError, cannot_check_key, key_suspended, network_not_allowed, unavailable
+from proxy.errors import (
+    ApiError,
+    KeyRefused,
+    cannot_check_key,
+    key_suspended,
+    network_not_allowed,
+    unavailable,
+)
 
 # Unknown keys that may wait for the database at once. As many access tokens may.
 MAX_LOOKUPS = 2000

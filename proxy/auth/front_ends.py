@@ -15,8 +15,7 @@ from accounts.directory import Directory, PersonBarred
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from proxy.auth.database_outage import DatabaseOutage
 from proxy.auth.named_people import Header, address_in
-from proxy.auth.refusals import KeyRefused
-from proxy.errors import ApiError, person_barred, unavailable
+from proxy.errors import ApiError, KeyRefused, person_barred, unavailable
 
 # For each team, the unknown people who have called within this time.
 MAX_UNKNOWN_PEOPLE, UNKNOWN_SECONDS = 10_000, 24 * 3600

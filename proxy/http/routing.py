@@ -7,12 +7,11 @@ from functools import partial
 from accounts.callers import Caller
 from llmflow.core import config
 from llmflow.core.addresses import is_within
-from proxy.auth.refusals import KeyRefused
 from proxy.endpoints import ENDPOINTS, error_format_for
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.messages import ANTHROPIC
 from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
-from proxy.errors import ApiError, invalid, network_not_allowed, no_websocket
+from proxy.errors import ApiError, KeyRefused, invalid, network_not_allowed, no_websocket
 from proxy.gateway import Gateway
 from proxy.http import cors, key_usage, model_list, routes
 from proxy.http.request import AsgiRequest, Receive, Scope, Send

@@ -9,12 +9,11 @@ from typing import Self
 
 from accounts.callers import Caller
 from budgets.models import Outcome
-from proxy.auth.refusals import KeyRefused
 from proxy.endpoints import heavy_json
 from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.prepare import prepare
-from proxy.errors import ApiError, ClientGone, internal_error, shutting_down
+from proxy.errors import ApiError, ClientGone, KeyRefused, internal_error, shutting_down
 from proxy.limits import memory
 from proxy.pipeline.attempts import Attempts
 from proxy.pipeline.interrupts import IdleTimer, Interruptible, without_frames

@@ -55,8 +55,9 @@ class EditForm(Form):
                 made = f"changed this to {text}" if text else "emptied this"
                 self.add_error(name, f"Someone has {made} meanwhile. Save again to replace that.")
                 shown[name] = now
-        self.data = copy(self.data)
-        self.data["shown"] = self.fields["shown"].prepare_value(shown)
+        data: Any = copy(self.data)
+        data["shown"] = self.fields["shown"].prepare_value(shown)
+        self.data = data
 
     def _is(self, name: str, written: Any, cleaned: Any) -> bool:
         return bool(self._read(name, written) == (sorted(cleaned) if isinstance(cleaned, list) else cleaned))

@@ -11,7 +11,9 @@ from django.db import transaction
 from django.urls import URLResolver, resolve
 from django.utils import timezone
 
+from accounts.actor import Actor
 from accounts.models import AuditEntry
+from accounts.models.keys import Reach
 from accounts.services import people, rotation
 from budgets.adjustments import services as adjustments
 from llmflow.console import urls
@@ -104,9 +106,7 @@ ROWS = [
     Row("keys/{key}/rotate", OWNER, {"grace_period": 0}),
     Row("keys/{key}/schedule", TEAM, SCHEDULE),
     Row("keys/{key}/unschedule", TEAM, {}),
-    Row("keys/{key}/front-end", TEAM, {}),
-    Row("keys/{key}/sign", TEAM),
-    Row("keys/{key}/unsign", TEAM, {}),
+    *(Row(f"keys/key-front/{change}", TEAM, {}) for change in ("front-end", "sign", "unsign")),
     Row("keys/{key}/suspend", OWNER, {}),
     Row("keys/{key}/resume", OWNER),
     Row("keys/{key}/revoke", OWNER, {}),
@@ -130,6 +130,7 @@ def world(world):
     world.nlp.invitations.create(id="inv-1", address="a@lab.example", role="member", expires_at=tomorrow)
     terms = {"kind": "team", "name": "nlp", "gpu_hours": Decimal(1), "reason": "Agreed"}
     adjustments.adjust(OPERATOR, adjustments.Amount(id="adj_0", **terms))
+    world.nlp.keys.create(id="key-front", secret_hash="front", marked_reach=Reach.TEAM, signing_seed="seed")
     world.member.link_requests.create(id="link-1", source="scim", name="member")
     world.member.claims_seen.create(id="seen-1", org=world.north, source="sso", at=timezone.now())
     return world
@@ -156,7 +157,7 @@ def test_every_url_has_a_row():
 @pytest.mark.parametrize("who", sorted(EVERYONE))
 def test_each_url_serves_exactly_the_roles_in_its_row(world, who):
     terms = {"every": timedelta(days=9), "grace_period": timedelta(hours=1), "target": SCHEDULE["target"]}
-    rotation.schedule_rotation(OPERATOR, world.key, **terms)
+    rotation.schedule_rotation(Actor.for_user(world.team_admin), world.key, **terms)
     people.create_user(OPERATOR, "prof@north.example", name_is_unproven=True)
     visitor, entries = world.visit(who), AuditEntry.objects.count()
     for row in ROWS:
