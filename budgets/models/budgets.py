@@ -86,6 +86,8 @@ class Budget(models.Model):
     # The part of `spent` that comes from adjustments.
     adjusted: int = 0
     as_of: datetime
+    # Filled in for the console alone.
+    is_in_service: bool
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["scope", "model", "label"], name="one_budget")]

@@ -106,10 +106,9 @@ def _sum(column: str) -> Expression:
     return present + former
 
 
-def spending_rates(budgets: Sequence[Budget], now: datetime) -> list[float]:
+def spending_rates(budgets: Sequence[Budget], now: datetime, names: Names) -> list[float]:
     """Nano-GPU-hours a second against each budget. The budgets come from `with_spend`."""
     since = local_day(now.timestamp()) - timedelta(days=RATE_DAYS)
-    names = Names.load()
     meant = {spelling: budget.scope for budget in budgets for spelling in spellings_of(budget.scope, names)}
     days: dict[str, list[ScopeSpend]] = defaultdict(list)
     for day in ScopeSpend.objects.filter(scope__in=meant, day__gt=since).exclude(cost=F("adjusted")):

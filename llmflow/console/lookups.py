@@ -2,15 +2,18 @@
 
 from typing import Any, TypeVar
 
-from django.db.models import Model, QuerySet
+from django.db.models import Case, Model, QuerySet, When
 from django.http import Http404
+from django.utils import timezone
 
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team, User
 from accounts.models.keys import KeyQuerySet
+from budgets.admins import RELATED
+from budgets.fullness import scope_in_service
 from budgets.models import Budget
 from budgets.models.budgets import BudgetQuerySet
-from budgets.reports.scope_spend import budgets_with_spend
+from budgets.reports.scope_spend import with_spend
 from llmflow.core.config import schema
 from proxy import runtime
 
@@ -53,7 +56,14 @@ def keys(actor: Actor) -> KeyQuerySet:
 
 
 def budgets(actor: Actor) -> BudgetQuerySet:
-    return budgets_with_spend(actor).select_related("team__org", "key")
+    return for_gauges(Budget.objects.visible_to(actor))
+
+
+def for_gauges(found: BudgetQuerySet) -> BudgetQuerySet:
+    """With their spend, `is_in_service`, and all that their names need."""
+    now = timezone.now()
+    is_in_service = Case(When(scope_in_service(now), then=True), default=False)
+    return with_spend(found, now).select_related(*RELATED).annotate(is_in_service=is_in_service)
 
 
 def usable_models(actor: Actor) -> list[schema.Model]:

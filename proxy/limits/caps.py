@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from budgets.models import Budget
 from budgets.periods import Window, as_text
+from llmflow.core import config
 from proxy.errors import ApiError
 
 # Redis counts in 64 bits, however much has been credited.
@@ -69,6 +70,7 @@ class Shortfall(NamedTuple):
                 f"The grant of {budget} {state}, and no other in force has anything left. "
                 "An admin can add to a grant, or add another."
             )
+        message += f" Ask for more at {config.current().public_url or ''}/console/ask"
         code = "insufficient_quota"
         return ApiError(status_if_spent, code, message, type=code, retry_after=wait, should_retry=False)
 

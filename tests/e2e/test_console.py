@@ -166,7 +166,7 @@ async def test_a_temporary_increase_brings_back_a_team_that_ran_out(console):
     await follow(page, "Raise for a while")
     await page.get_by_label("Extra").fill("5")
     await press(page, "Raise budget")
-    await expect(page.get_by_text("The budget is raised.")).to_be_visible()
+    await expect(page.get_by_text("The limit is now 5.00001 GPU-hours")).to_be_visible()
     assert (await console.chat(key)).status_code == 200
 
 

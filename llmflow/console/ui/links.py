@@ -48,7 +48,8 @@ def name_of(entity: Entity) -> str:
         case Key():
             return entity.name or entity.id
         case Budget():
-            return name_of(entity.key) if entity.key else entity.name
+            holder = entity.key or entity.user
+            return name_of(holder) if holder else entity.name
         case _:
             return entity.name
 

@@ -3,11 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from django.utils.text import capfirst
+
 from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Project, Team, User
 from accounts.services import bounds
-from budgets.models import Budget
+from budgets.admins import may_raise
+from budgets.asking.reach import may_ask
+from budgets.models import Budget, ScopeKind
+from budgets.wording import title_of
 from llmflow.console.ui.links import Entity, PageLink, has_ended, name_of, state_of, url, url_of
 
 _SECTIONS = {
@@ -69,7 +74,7 @@ def _subtitle(entity: Entity) -> str:
         case Key():
             return f"{'Access tokens' if entity.is_synthetic else 'API key'} of team {entity.team}"
         case Budget():
-            return f"{entity.get_kind_display()} budget for {entity.model or 'all models'}"
+            return capfirst(title_of(entity))
         case _:
             return "Person" if isinstance(entity, User) else "Organisation"
 
@@ -130,9 +135,13 @@ def _actions(actor: Actor, entity: Entity) -> Iterator[tuple[PageLink, bool]]:
             yield button("Resume", "resume"), bool(key.suspended_at) and rights.may_resume_key(actor, key)
             yield button("Edit", "edit", "primary"), rights.may_edit_key(actor, key)
             yield button("Revoke key", "revoke", "danger"), rights.may_revoke_key(actor, key)
-        case Budget():
-            allowed = rights.may_set_budget(actor, entity.kind, entity.team)
-            yield button("Edit", "edit"), allowed
-            may_lift = allowed and not bounds.above(actor, entity, "limit")
-            yield button("Raise for a while", "increase", "primary"), may_lift
-            yield button("Remove budget", "remove", "danger"), may_lift
+        case Budget() as budget:
+            may_set, raises = rights.may_set_budget(actor, budget.kind, budget.team), may_raise(actor, budget)
+            is_open = (
+                budget.kind != ScopeKind.MEMBERS and budget.is_in_service and budget.as_of < budget.resets_at
+            )
+            yield button("Edit", "edit"), may_set
+            yield button("Raise for a while", "increase", "primary"), is_open and raises
+            yield button("Ask for more", "ask", "primary"), is_open and not raises and may_ask(actor, budget)
+            is_removable = not (budget.default_id or bounds.above(actor, budget, "limit"))
+            yield button("Remove budget", "remove", "danger"), may_set and is_removable

@@ -10,7 +10,10 @@ from django.utils.html import format_html
 
 from accounts import mail
 from accounts.models import Key, Organisation, Team
+from budgets import wording
+from budgets.models import Budget
 from budgets.money import gpu_hours
+from budgets.periods import billing_zone
 from llmflow.console.ui import assets, audit_words, links
 from llmflow.core import config
 
@@ -23,6 +26,10 @@ register.filter("by_what", audit_words.by_what)
 register.filter("in_words", audit_words.in_words)
 register.filter("where", audit_words.where)
 register.filter("differences", audit_words.differences)
+register.filter("budget_title", wording.title_of)
+register.filter("in_hours", wording.in_hours)
+register.filter("money", wording.in_money)
+register.filter("local_time", wording.local_time)
 register.simple_tag(assets.url_of_asset, name="asset")
 register.simple_tag(mail.is_set_up, name="has_relay")
 
@@ -101,9 +108,32 @@ def when(moment: datetime | None, otherwise: str = "Never") -> str:
 
 @register.filter
 def soon(moment: datetime) -> str:
-    """A future moment: its time if it is within a day, and otherwise its date."""
+    """A future moment: its time if it is within a day, and otherwise its date, in the billing zone."""
     is_near = moment - timezone.now() < timedelta(days=1)
-    return f"at {moment:%H:%M} UTC" if is_near else f"on {moment.day} {moment:%b}"
+    local = moment.astimezone(billing_zone())
+    return f"at {local:%H:%M %Z}" if is_near else f"on {_day(local)}"
+
+
+@register.filter
+def last_day(end: datetime) -> str:
+    return _day((end - timedelta(seconds=1)).astimezone(billing_zone()))
+
+
+def _day(local: datetime) -> str:
+    is_far = abs(local - timezone.now()) > timedelta(days=180)
+    return f"{local.day} {local:%b}" + (f" {local.year}" if is_far else "")
+
+
+@register.filter
+def about(budget: Budget) -> str:
+    """What follows a budget's name, and tells it from others of that name."""
+    kind = budget.get_kind_display()
+    if budget.key and budget.key.owner:
+        kind += f" of {budget.key.owner}"
+    if budget.key or budget.user:
+        kind += f" in {budget.team}"
+    label = f"Grant {budget.label}" if budget.is_grant else budget.label
+    return " · ".join(filter(None, [kind, label, budget.model]))
 
 
 @register.filter

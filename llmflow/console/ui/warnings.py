@@ -1,4 +1,4 @@
-"""The warnings on the overview: servers that are down, budgets that run out, failures, keys at risk."""
+"""The warnings on the overview: servers that are down, failures, keys at risk."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -17,10 +17,8 @@ from accounts.services.provider_groups import NOTICE
 from budgets.reports.timeline import Point
 from llmflow.console.lookups import usable_models
 from llmflow.console.ui.dialogs import counted
-from llmflow.console.ui.gauges import BudgetGauge
-from llmflow.console.ui.links import name_of, url, url_of
+from llmflow.console.ui.links import url
 from llmflow.console.ui.outages import outages
-from llmflow.console.ui.template_filters import soon
 from llmflow.core import config
 from proxy import runtime
 
@@ -29,16 +27,18 @@ FAILING_FRACTION = 0.02
 
 
 class OverviewWarning(NamedTuple):
-    # "bad" or "warn", which is also its CSS class.
+    # "bad", "warn" or "good", which is also its CSS class.
     tone: str
     title: str
     detail: str
     url: str
 
 
-def warnings_for(actor: Actor, gauges: Sequence[BudgetGauge], today: Point) -> list[OverviewWarning]:
+def warnings_for(
+    actor: Actor, about_budgets: Sequence[OverviewWarning], today: Point
+) -> list[OverviewWarning]:
     """The worst first."""
-    found = [*_gateway(), *_servers(actor), *_budgets(gauges), *_failures(today), *_keys(actor)]
+    found = [*_gateway(), *_servers(actor), *about_budgets, *_failures(today), *_keys(actor)]
     found += _link_requests(actor)
     return sorted(found, key=lambda warning: warning.tone != "bad")
 
@@ -86,22 +86,6 @@ def _servers(actor: Actor) -> Iterator[OverviewWarning]:
         if down := [name for name in usable if name in found.models and not found.models[name].working]:
             title = f"{counted(len(down), 'model has', 'models have')} no working server"
             yield OverviewWarning("bad", title, ", ".join(down), url("models"))
-
-
-def _budgets(gauges: Sequence[BudgetGauge]) -> Iterator[OverviewWarning]:
-    for gauge in gauges:
-        budget, reset = gauge.budget, soon(gauge.budget.resets_at)
-        name = name_of(budget) + (f" on {budget.model}" if budget.model else "")
-        if gauge.is_exhausted:
-            detail = f"Its calls are refused until it resets {reset}."
-            yield OverviewWarning("bad", f"{name} has used up its budget", detail, url_of(budget))
-        elif end := gauge.runs_out_at:
-            detail = f"At the present rate. It resets {reset}."
-            yield OverviewWarning("warn", f"{name} runs out {soon(end)}", detail, url_of(budget))
-        elif gauge.tone == "warn":
-            yield OverviewWarning(
-                "warn", f"{name} is past its soft limit", f"It resets {reset}.", url_of(budget)
-            )
 
 
 def _failures(today: Point) -> Iterator[OverviewWarning]:

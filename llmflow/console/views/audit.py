@@ -72,7 +72,8 @@ def _concerning(entity: Entity) -> Q:
         case Budget():
             scopes = spellings_of(f"{entity.kind}:{entity.name}", names)
             models = [model and f" on {model}" for model in names.every("model", entity.model)]
-            targets = [scope.replace(":", " ", 1) + model for scope in scopes for model in models]
+            label = entity.label and f" ({entity.label})"
+            targets = [scope.replace(":", " ", 1) + model + label for scope in scopes for model in models]
             return Q(action__startswith="budget.", target__in=targets)
         case _:
             return Q(action__startswith="key.", target=str(entity))

@@ -7,18 +7,16 @@ from accounts.actor import Actor
 from budgets.periods import billing_zone
 from budgets.reports.rankings import largest
 from budgets.reports.timeline import timeline
-from llmflow.console import lookups
 from llmflow.console.ui import charts
+from llmflow.console.ui.budget_warnings import budget_news
 from llmflow.console.ui.forms import DEFAULT_DAYS, recent_days
-from llmflow.console.ui.gauges import fullest_first, gauges_of, in_service
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader, first_step
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.warnings import offer_to_link, warnings_for
 from llmflow.console.views.usage import totals_of
 
-# The fullest budgets are examined for warnings, and the first few of them are shown.
-EXAMINED_BUDGETS, SHOWN_BUDGETS, SHOWN_WARNINGS = 25, 6, 5
+SHOWN_BUDGETS, SHOWN_WARNINGS = 6, 5
 
 
 @page
@@ -31,8 +29,8 @@ def overview(request: PageRequest) -> HttpResponse:
     measure = "cost" if totals["cost"] else "requests"
     rows = largest(actor, period, [group], [measure], {}, charts.RANKED_ROWS)
     series = charts.split_by(actor, period, points, measure, rows, {})
-    gauges = gauges_of(actor, fullest_first(in_service(lookups.budgets(actor)))[:EXAMINED_BUDGETS])
-    found = offer_to_link(request) + warnings_for(actor, gauges, points[-1])
+    budgets = budget_news(actor)
+    found = budgets.personal + offer_to_link(request) + warnings_for(actor, budgets.warnings, points[-1])
     may_create_key = rights.teams_for_new_keys(actor).exists()
     actions = [PageLink("Create a key", url("new-key"), "primary")] * may_create_key
     return show(
@@ -42,7 +40,7 @@ def overview(request: PageRequest) -> HttpResponse:
         totals=totals,
         chart=charts.chart(points, measure, series) if rows else None,
         group=group,
-        gauges=gauges[:SHOWN_BUDGETS],
+        gauges=budgets.gauges[:SHOWN_BUDGETS],
         warnings=found[:SHOWN_WARNINGS],
         further_warnings=found[SHOWN_WARNINGS:],
         step=None if rows else first_step(actor) or _first_account(actor),

@@ -30,9 +30,9 @@ from tests.support.configuration import model
         ("member", "new/key", {"rpm": "9" * 30}, "rpm", "less than"),
         (
             "org_admin",
-            "new/budget",
-            {"kind": "team", "name": "chem", "period": "day", "max_cost": "7"},
-            "name",
+            "new/budget?kind=team&name=vision",
+            {"period": "day", "max_cost": "7", "soft_limit": "8"},
+            "soft_limit",
             "may not",
         ),
     ],
@@ -91,7 +91,7 @@ def test_a_confirmation_says_what_else_will_end(world):
 def test_a_name_is_only_ever_text(world):
     keys.edit_key(OPERATOR, world.key, name="<i>'\"")
     operator = world.visit()
-    operator.post("new/budget", kind="key", name=world.key.id, period="day", max_cost=0)
+    operator.post(f"new/budget?kind=key&name={world.key}", period="day", max_cost=1)
     for path in (
         "",
         "keys",
@@ -141,9 +141,9 @@ def test_a_budget_on_a_renamed_model_is_edited_raised_and_removed_as_the_same_on
     renamed = model("http://gpu.example", name="writer").replace("{", '{\naliases = ["coder"]', 1)
     apply(configure(*SETTINGS[:2], renamed))
     operator, path = world.visit(), f"budgets/{budget.pk}"
-    until = f"{timezone.now() + timedelta(days=1):%Y-%m-%dT%H:%M:%S}"
+    until = f"{timezone.now() + timedelta(days=1):%Y-%m-%d}"
     assert operator.post(f"{path}/edit", max_cost=2, period="day").status_code == 303
-    assert operator.post(f"{path}/increase", amount=1, expires_at=until).status_code == 303
+    assert operator.post(f"{path}/increase", amount=1, last_day=until).status_code == 303
     on_models = Budget.objects.exclude(model="")
     assert list(on_models.values_list("pk", "model", "max_cost")) == [(budget.pk, "writer", 2 * 10**9)]
     assert operator.post(f"{path}/remove").status_code == 303 and not on_models.exists()

@@ -1,11 +1,7 @@
 import pytest
 
-from accounts.services import keys
-from budgets import services
 from budgets.ledger.store import store
-from llmflow.console.views.overview import SHOWN_WARNINGS
 from proxy import runtime
-from tests.support.accounts import OPERATOR, make_key
 from tests.support.usage import record
 
 
@@ -36,12 +32,3 @@ def test_failures_and_a_gateway_that_refuses_calls_need_attention(world, monkeyp
 def test_models_without_a_price_are_charted_by_their_requests(world, cost, unit):
     store([record(org="south", team="chem", cost=cost)])
     assert world.visit("other_team_admin").get("").context["chart"]["unit"] == unit
-
-
-def test_every_warning_is_shown_but_none_about_a_revoked_key(world):
-    made = [make_key(name=f"spent-{number}")[0] for number in range(SHOWN_WARNINGS + 2)]
-    for key in made:
-        services.set_budget(OPERATOR, kind="key", name=key.id, model="chat", period="day", max_cost=0)
-    keys.revoke_key(OPERATOR, made[0])
-    text = world.visit("team_admin").get("").text
-    assert [key for key in made if f"{key.name} on chat has used up" in text] == made[1:]

@@ -28,6 +28,7 @@ READERS = TEAM | {"proxy_viewer", "org_viewer", "team_viewer"}
 INSIDERS = READERS | {"member"}
 EVERYONE = set(PEOPLE)
 OUTSIDERS = EVERYONE - INSIDERS
+GRANT = {"label": "ERC-1", "max_cost": 1, "first_day": "{day}", "last_day": "{day}"}
 SCHEDULE = {"every": 48, "grace_period": 1, "target": "vault:secret/keys/nlp/notebook#key"}
 
 
@@ -111,15 +112,26 @@ ROWS = [
     Row("keys/{key}/resume", OWNER),
     Row("keys/{key}/revoke", OWNER, {}),
     Row("keys/jwt-former/restore", TEAM, {}),
-    Row(
-        "new/budget",
-        TEAM | {"other_org_admin", "other_team_admin"},
-        {"kind": "project", "name": "nlp/parser", "period": "day", "max_cost": 1},
-        TEAM,
+    *(
+        Row(
+            f"new/{what}?kind=project&name=nlp/parser",
+            TEAM | {"other_org_admin", "other_team_admin"},
+            terms,
+            TEAM,
+        )
+        for what, terms in {"budget": {"period": "day", "max_cost": 1}, "grant": GRANT}.items()
     ),
+    *(Row(path, EVERYONE) for path in ("ask", "alerts", "budget-requests")),
+    Row(
+        "budgets/{budget}/ask",
+        {"member", "team_admin"},
+        {"amount": 1, "last_day": "{day}", "reason": "A talk"},
+    ),
+    *(Row("budget-requests/ask-1", READERS, {"decision": how}, ORG) for how in ("approve", "decline")),
+    Row("budget-requests/ask-1", READERS, {"decision": "withdraw"}, {"team_viewer"}),
     *(Row(f"budgets/{{budget}}{tab}", READERS) for tab in ("", "/history")),
     Row("budgets/{budget}/edit", ORG, {"period": "day", "max_cost": 1}),
-    Row("budgets/{budget}/increase", ORG, {"amount": 1, "expires_at": "{tomorrow}"}),
+    Row("budgets/{budget}/increase", ORG, {"amount": 1, "last_day": "{day}"}),
     Row("budgets/{budget}/remove", ORG, {}),
 ]
 
@@ -132,6 +144,8 @@ def world(world):
     adjustments.adjust(OPERATOR, adjustments.Amount(id="adj_0", **terms))
     world.nlp.keys.create(id="key-front", secret_hash="front", marked_reach=Reach.TEAM, signing_seed="seed")
     world.member.link_requests.create(id="link-1", source="scim", name="member")
+    until = timezone.now() + timedelta(days=1)
+    world.budget.requests.create(id="ask-1", asked_by=world.team_viewer, amount=1, expires_at=until)
     world.member.claims_seen.create(id="seen-1", org=world.north, source="sso", at=timezone.now())
     return world
 
@@ -139,7 +153,7 @@ def world(world):
 def fill(text, world):
     names = {name: getattr(world, name).id for name in ("key", "token", "role", "budget", "request")}
     tomorrow = f"{timezone.now() + timedelta(days=1):%Y-%m-%dT%H:%M}"
-    return text.format(**names, tomorrow=tomorrow) if isinstance(text, str) else text
+    return text.format(**names, tomorrow=tomorrow, day=tomorrow[:10]) if isinstance(text, str) else text
 
 
 def routes(patterns, prefix=""):

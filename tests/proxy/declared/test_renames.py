@@ -84,7 +84,7 @@ def test_every_kind_of_budget_keeps_its_spend_through_two_renames(load):
     names = ["North U", "words", "words/nlp", "words/member", key.id]
     expected = {(name, model, 111) for name in names for model in ("", "chat-1")}
     assert {(budget.name, budget.model, budget.spent) for budget in budgets} == expected
-    assert len(set(spending_rates(budgets, timezone.now()))) == 1
+    assert len(set(spending_rates(budgets, timezone.now(), Names.load()))) == 1
     assert spend_of(["team:words"], ["month"], time.time(), Names.load()) == {"team:words": {"month": 111}}
 
 
