@@ -54,6 +54,7 @@ class ScimView(stock.SCIMView, ErrorHandlingView):
 class ResourceView(ScimView):
     # The user or group that the request is about, once it is known.
     resource: Resource | None = None
+    request: ScimRequest
 
     def handle(self, request: ScimRequest, **kwargs: Any) -> HttpResponseBase:
         if request.method == "GET":

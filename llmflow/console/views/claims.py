@@ -4,7 +4,7 @@ from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
 
-from accounts import rights
+from accounts import provider_blocks, rights
 from accounts.identity import claims_seen
 from accounts.roles import Role
 from llmflow.console import lookups
@@ -36,12 +36,15 @@ def sign_ins(request: PageRequest) -> HttpResponse:
 def sign_in_detail(request: PageRequest, name: str) -> HttpResponse:
     rights.require(claims_seen.may_see_any(request.actor), "see sign-ins")
     seen = lookups.one_of(claims_seen.visible_to(request.actor), pk=name)
+    emails = seen.claims.get("email") or []
     trail = [PageLink("People", url("people")), PageLink("Sign-ins", url("sign-ins"))]
     return show(
         request,
         "claims",
         PageHeader(f"{seen.get_source_display()} of {seen.user or seen.name}", breadcrumbs=trail),
         seen=seen,
+        has_foreign_address=seen.org
+        and not all(provider_blocks.owns_address(seen.org, each) for each in emails),
         roles=[(Role(block["role"]).label, block) for block in seen.roles],
         read=sorted((name, values) for name, values in seen.claims.items() if values is not None),
         unread=sorted(name for name, values in seen.claims.items() if values is None),

@@ -72,6 +72,7 @@ async def test_one_provider_is_down_and_the_other_signs_people_in(served, browse
     await operator.get_by_role("row", name="visitor north Sign-in Refused").wait_for()
     await operator.get_by_role("link", name="ada@south").click()
     await operator.get_by_text("chem, as groups has lab-nlp").wait_for()
+    await operator.get_by_text("Ignored: not in the domains of south").wait_for()
 
     await operator.goto(f"{served.url}/console/people/ada@north/link")
     await operator.get_by_role("main").locator("form button").first.click()

@@ -12,7 +12,7 @@ from accounts import audit
 from accounts.actor import Actor
 from accounts.identity.sso_roles import roles_for
 from accounts.identity.synthetic_keys import caller_for
-from accounts.models import AuditEntry, Names, Team
+from accounts.models import AuditEntry, Names, Team, User
 from accounts.scim.reconcile import _rules
 from accounts.services import restrictions, tree
 from accounts.services.rotation import _target_of
@@ -154,9 +154,9 @@ def test_blocks_and_vault_folders_that_have_the_former_name_go_on_working(load):
     """
     load(*RENAMED_ORG, *RENAMED_TEAM, extra=blocks)
     active, claims = config.current(), {"iss": "https://id.example", "sub": "1", "groups": ["lab"]}
-    assert roles_for(active.sso, claims) == {("org_admin", "North U", "")}
+    assert roles_for(None, User.objects.create(name="newcomer"), claims) == {("org_admin", "North U", "")}
     assert caller_for(active.jwt, claims | {"preferred_username": "ada"}).team == "language"
-    assert [granted.team.name for granted in _rules(active)["lab"]] == ["language"]
+    assert [granted.team.name for granted in _rules(active)[None, "lab"]] == ["language"]
     assert _target_of(make_key("language")[0], "vault:secret/keys/nlp/app#key")
 
 

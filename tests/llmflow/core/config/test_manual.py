@@ -6,6 +6,7 @@ from dataclasses import MISSING
 from pathlib import Path
 
 from llmflow.core.config import Config
+from llmflow.core.config.schema.identity import ProviderBlocks
 from llmflow.core.config.sections import BlockRule, rules_of
 
 PAGE = Path(__file__).parents[4] / "docs" / "configuration.md"
@@ -14,7 +15,9 @@ PAGE = Path(__file__).parents[4] / "docs" / "configuration.md"
 def declared(section, block=""):
     for name, (_, rule) in rules_of(section).items():
         if isinstance(rule, BlockRule):
-            yield from declared(rule.section, f"{block}.{name}".lstrip("."))
+            # An organisation's provider has the same blocks as the top level's.
+            outer = "" if name in rules_of(ProviderBlocks) else block
+            yield from declared(rule.section, f"{outer}.{name}".lstrip("."))
         else:
             yield (block, name), "required" if rule.default is MISSING else rule.default
 
