@@ -27,6 +27,17 @@ def _of_strangers() -> Q:
     return Q(action="user.link_rejected") | Q(action="user.sign_in_refused", after__linked=False)
 
 
+def _claims_like_theirs(traces: Traces) -> Q:
+    """From a try at another provider, which was refused."""
+    return Q(user=None) & (Q(name__in=traces.own_words) | _with_their_address("claims__email__0", traces))
+
+
+def _with_their_address(path: str, traces: Traces) -> Q:
+    return Q(
+        Q(pk__in=[]), *[(f"{path}__iexact", address) for address in traces.own_addresses], _connector=Q.OR
+    )
+
+
 _BILLED = "org team project pool tags currency grant"
 
 _ACCOUNTS = [
@@ -113,7 +124,7 @@ _SIGNING_IN = [
     Table(
         identity.LinkRequest,
         Traces.at_provider,
-        alike=_by("user"),
+        alike=lambda traces: Q(user=traces.user) | _with_their_address("addresses__0", traces),
         deleted=True,
         own="id name subject addresses",
         plain="user issuer",
@@ -121,10 +132,10 @@ _SIGNING_IN = [
     Table(
         identity.ClaimsSeen,
         lambda traces: Q(user=traces.user) | traces.at_provider(),
-        alike=lambda traces: Q(user=None, name__in=traces.own_words),
+        alike=_claims_like_theirs,
         deleted=True,
-        own="id name subject claims",
-        text="refusal",
+        own="id name subject",
+        text="claims refusal",
         plain="user issuer roles",
     ),
     Table(identity.FormerName, alike=lambda traces: Q(name__in=traces.own_words), deleted=True, own="name"),
@@ -150,11 +161,11 @@ _MONEY = [
     Table(budgets.Rollup, _by("user_id"), special="key", plain=f"{_BILLED} model"),
     Table(budgets.TeamRollup, plain=f"{_BILLED} model"),
     Table(budgets.ScopeSpend, special="scope", plain="model grant"),
+    Table(budgets.Adjustment, alike=Traces.own_adjustments, then={"reason": ""}),
     Table(
         budgets.Adjustment,
         _by("user_id"),
-        text="reason",
-        author="created_by",
+        searched="reason created_by",
         special="key scope",
         plain=f"{_BILLED} model correction",
     ),

@@ -14,8 +14,6 @@ from accounts.actor import Actor
 from accounts.changes import EVERYTHING, announce
 from accounts.models import AuditEntry, Erasure, Key, User
 from accounts.scim.models import Resource, ResourceKind, chunks
-from accounts.scim.schemas import ENTERPRISE
-from accounts.scim.services.base import delete_resource, save_resource
 from accounts.services import cascade, people
 from accounts.services.base import conflict, locked_as
 from budgets.ledger import erased
@@ -106,6 +104,10 @@ def _redact_audit_log(redactor: Redactor, found: list[int], read_to: int) -> Non
 
 
 def _forget_in_scim(traces: Traces) -> None:
+    # Imported here, so that a gateway without SCIM does not pay for loading its libraries at each start.
+    from accounts.scim.schemas import ENTERPRISE
+    from accounts.scim.services.base import delete_resource, save_resource
+
     for resource in Resource.objects.filter(person=traces.user):
         delete_resource(resource)
     for resource in Resource.objects.filter(

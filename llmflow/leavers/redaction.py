@@ -123,8 +123,8 @@ class Redactor:
     def _field(
         self, entry: AuditEntry, name: str, value: Any, is_about_them: bool, scrub: Callable[[str], str]
     ) -> Any:
-        is_refusal = (entry.action, name) == ("user.sign_in_refused", "reason")
-        if is_about_them and value and (name in PERSONAL_FIELDS or is_refusal):
+        is_free_text = name == "reason" and entry.action in ("user.sign_in_refused", "adjustment.made")
+        if is_about_them and value and (name in PERSONAL_FIELDS or is_free_text):
             return [] if isinstance(value, list) else self.label
         is_impersonal = name in IMPERSONAL_FIELDS or (name == "name" and entry.action.startswith("group."))
         return each_text(value, self._without_key_ids if is_impersonal else scrub)

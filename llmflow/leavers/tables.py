@@ -32,8 +32,8 @@ class Table:
     own: str = ""
     # Free text. It is emptied in their rows too, and in any other row whatever names them is replaced.
     text: str = ""
-    # Says by name who made the row. It is replaced where that is the person.
-    author: str = ""
+    # Like `text`, but others' rows share it, or it says who made the row, so it is never emptied.
+    searched: str = ""
     # The name of a thing that others depend on, so it stays. The preview lists any that is named after them.
     labels: str = ""
     # Names nobody, or refers by number to an account, which stays under a label.
@@ -46,7 +46,7 @@ class Table:
     @property
     def columns(self) -> list[str]:
         return " ".join(
-            [self.own, self.text, self.author, self.labels, self.plain, self.secret, self.special]
+            [self.own, self.text, self.searched, self.labels, self.plain, self.secret, self.special]
         ).split()
 
     @property
@@ -62,7 +62,7 @@ class Table:
                 self.then
             ):
                 theirs.update(**emptied)
-        for name in f"{self.text} {self.author}".split():
+        for name in f"{self.text} {self.searched}".split():
             longest = self._field(name).max_length
             for pk, old in self._all.exclude(**{name: self._empty(name)}).values_list("pk", name):
                 if (new := each_text(old, lambda text, end=longest: redactor.text(text)[:end])) != old:

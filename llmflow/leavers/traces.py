@@ -10,7 +10,7 @@ from django.db.models import Q
 from accounts.identity.models import Identity
 from accounts.models import Address, AuditEntry, Invitation, User
 from accounts.scim.models import Resource, ResourceKind
-from accounts.scim.schemas import ENTERPRISE
+from budgets.models import Adjustment
 from llmflow.core.spelling import fold, lower_case
 
 # A shorter subject or ID, such as "7", could stand in any text by chance.
@@ -34,7 +34,7 @@ class Traces:
     identities: set[tuple[str, str]] = field(default_factory=set)
     # What SCIM calls them: their login, their full name, and their IDs.
     aliases: set[str] = field(default_factory=set)
-    # The IDs of their keys, admin tokens and invitations.
+    # The IDs of their keys, admin tokens, invitations and adjustments.
     belongings: set[str] = field(default_factory=set)
     # Those of their `words`, folded, that someone else is known by too.
     shared: set[str] = field(default_factory=set)
@@ -65,6 +65,10 @@ class Traces:
             for address, org in self.user.addresses.values_list("address", "org")
         ]
         return Q(Q(pk__in=[]), *proven, _connector=Q.OR)
+
+    def own_adjustments(self) -> Q:
+        """Those for the person or a key of theirs, and not their part of one for a whole team."""
+        return Q(user_id=self.user.pk) & (Q(scope__startswith="user:") | Q(scope__startswith="key:"))
 
     def entries_about(self) -> Q:
         """The audit entries whose target is the person or one of their belongings."""
@@ -97,6 +101,8 @@ def traces_of(user: User) -> Traces:
         traces.addresses.discard(lower_case(user.name))
     invited = Invitation.objects.filter(traces.invitations())
     traces.belongings.update(invited.values_list("pk", flat=True))
+    adjusted = Adjustment.objects.filter(traces.own_adjustments()).exclude(correction="")
+    traces.belongings.update(adjusted.values_list("correction", flat=True))
     return traces
 
 
@@ -134,7 +140,7 @@ def _add_scim_user(traces: Traces, resource: Resource) -> None:
     ids = [
         resource.scim_id,
         document.get("externalId"),
-        (document.get(ENTERPRISE) or {}).get("employeeNumber"),
+        *resource.terms.filter(path__endswith=":employeenumber").values_list("text", flat=True),
     ]
     traces.aliases.update(
         filter(None, [document.get("userName"), resource.adopted_as]),

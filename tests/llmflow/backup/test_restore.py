@@ -16,6 +16,7 @@ from accounts.scim.services import groups, users
 from accounts.services import (
     front_ends,
     keys,
+    offboarding,
     people,
     provider_groups,
     roles,
@@ -28,6 +29,7 @@ from budgets.ledger import Ledger, Record
 from llmflow.core import config, files
 from llmflow.core.db.connections import using_database
 from llmflow.core.db.migrations import missing_migrations
+from llmflow.leavers import erasure
 from tests.support.accounts import OPERATOR, make_key
 from tests.support.configuration import ROTATION
 from tests.support.databases import command, migrate, restart
@@ -180,6 +182,19 @@ def test_a_secret_that_was_on_its_way_to_vault_and_then_rotated_out_stays_out(in
     assert list(vault.values()) == [latest]
     assert (key.secret_hash, key.is_in_grace) == (credentials.digest(latest), False)
     assert (key.secret_given_to, RotationSchedule.objects.get().key) == (None, key)
+
+
+def test_offboardings_and_erasures_since_the_backup_are_repeated(install, vendor, file):
+    install(vendor)
+    ann, bob, team = fill(), people.create_user(OPERATOR, "bob"), Team.objects.get(name="nlp")
+    command("backup", file)
+    offboarding.offboard(OPERATOR, bob, team.org)
+    erasure.erase(OPERATOR, ann)
+
+    command("restore", file, "--overwrite")
+    assert "ann" not in names() and not AuditEntry.objects.filter(target="ann").exists()
+    assert bob.offboardings.in_force().exists()
+    command("audit", "verify")
 
 
 def test_what_the_identity_provider_withdrew_is_not_granted_again_after_the_start(install, file):

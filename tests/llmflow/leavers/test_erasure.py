@@ -16,9 +16,10 @@ from accounts.models import AuditEntry, AuditHead, Erasure, Invitation, Key, Use
 from accounts.services import keys, people, roles, suspension, tokens, tree
 from budgets import services
 from budgets.alerts import outbox
+from budgets.asking import services as asking
 from budgets.ledger import after_erasure, erased
 from budgets.ledger.store import store
-from budgets.models import Budget, Rollup, ScopeSpend, UsageRecord
+from budgets.models import Adjustment, Budget, Rollup, ScopeSpend, UsageRecord
 from budgets.reports.scope_spend import with_spend
 from llmflow.core import config
 from llmflow.core.db import compaction
@@ -53,7 +54,7 @@ def leaver(cast, idp):
     teams, _ = keys.create_key(actor, team=cast.nlp, name=f"made by {NAME.upper()}")
     suspension.suspend_key(OPERATOR, teams, f"Ask {ADDRESS}, or Zoë Ørsted.")
     tokens.create_token(actor, user, name="zoë at home")
-    for kind, name in [("user", f"nlp/{NAME}"), ("key", synthetic.id)]:
+    for kind, name in [("user", f"nlp/{NAME}"), ("key", synthetic.id), ("team", "nlp")]:
         services.set_budget(OPERATOR, kind=kind, name=name, period="month", max_cost=1)
     spent = f"The budget of user nlp/{NAME} is spent."
     user.records = lambda: [
@@ -63,6 +64,15 @@ def leaver(cast, idp):
     ]
     store(user.records())
     outbox.raise_alerts(with_spend(Budget.objects.all(), timezone.now()), ["webhook"])
+    asking.ask(Actor.for_user(user), Budget.objects.get(kind="team"), amount=1, reason="Zoë's thesis")
+    for author, scope, reason in [
+        (NAME, "team:nlp", f"For {NAME}"),
+        ("root", f"user:nlp/{user.pk}", "Zoë was ill"),
+    ]:
+        whose = {"org": "north", "team": "nlp", "key": synthetic.id, "user_id": user.pk, "cost": 0}
+        days = {"day": timezone.now().date(), "booked_on": timezone.now().date()}
+        Adjustment.objects.create(scope=scope, reason=reason, created_by=author, **whose, **days)
+    idp.browser().sign_in(**claims | {"sub": "second", "preferred_username": "member"})
     later = timezone.now() + timedelta(days=1)
     Invitation.objects.create(
         address=ADDRESS, team=cast.chem, role="member", secret_hash="1", expires_at=later
