@@ -31,7 +31,7 @@ async def bare_engine():
         try:
             head = await reader.readuntil(b"\r\n\r\n")
             left = int((head.partition(b"content-length: ")[2] + b" 0").split()[0])
-            reply = bare.reply if left > SIZE else respond(404, b"{}")
+            reply = bare.reply if left > SIZE else respond(200 if b"/health" in head else 404, b"{}")
             is_long = left > SIZE
             while left:
                 left -= len(await reader.readexactly(min(left, 65536)))
