@@ -58,6 +58,17 @@ def test_a_rotation_that_vault_refuses_is_a_warning_until_one_works(world, monke
         assert ("permission denied" in lead.get(f"keys/{world.key}").text) is is_failing
 
 
+async def test_the_id_of_a_call_with_a_revoked_key_tells_its_owner_and_lead_why(gateway):
+    cast = await run_query(make_cast)
+    key, secret = await run_query(lambda: make_key(owner=cast.member))
+    await gateway.admin("DELETE", f"keys/{key}")
+    path = f"requests/{(await gateway.chat(key=secret)).headers['x-request-id']}"
+    await gateway.records()
+    readers = (cast.member, cast.team_admin, cast.other_team_admin)
+    pages = await run_query(lambda: [Visitor(reader).get(path).text for reader in readers], deadline=60)
+    assert ["Give that client a new one" in page for page in pages] == [True, True, False]
+
+
 def test_a_front_ends_key_is_made_narrowed_and_unmarked_in_the_console(world):
     head = world.visit("org_admin")
     made = head.post("new/key?team=nlp", belongs_to="front-end")
