@@ -24,10 +24,10 @@ MAX_MAILS_A_DAY_TO_AN_ADDRESS = 10
 
 class Outcome(models.TextChoices):
     INVITE = "invited", "Invited"
-    RENEW = "renewed", "New link"
+    RENEW = "renewed", "Given a new link"
     ADD = "added", "Added"
-    CREATE = "created", "New account"
-    MOVE_END = "end_changed", "New end date"
+    CREATE = "created", "Given an account"
+    MOVE_END = "end_changed", "Given the new end"
     PRESENT = "already_there", "Already there"
     WAITING = "already_invited", "Already invited"
     LEFT_OUT = "left_out", "Left out"

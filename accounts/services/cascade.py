@@ -14,7 +14,17 @@ from django.utils import timezone
 from accounts import audit
 from accounts.actor import Actor
 from accounts.changes import Change, announce
-from accounts.models import AdminToken, Key, Offboarding, Organisation, Project, RoleBinding, Team, User
+from accounts.models import (
+    AdminToken,
+    Invitation,
+    Key,
+    Offboarding,
+    Organisation,
+    Project,
+    RoleBinding,
+    Team,
+    User,
+)
 from accounts.models.tree import Account
 from accounts.services.base import BATCH_SIZE, conflict, in_batches
 
@@ -33,6 +43,7 @@ class Leftovers(NamedTuple):
 def disable(actor: Actor, accounts: Sequence[Organisation | Team | Project]) -> None:
     """The accounts must all be of one kind."""
     _stamp(accounts, "disabled_at")
+    Invitation.objects.filter(team__in=[team for team in accounts if isinstance(team, Team)]).delete()
     events = [
         audit.Event("project.disabled", account, account.team)
         if isinstance(account, Project)

@@ -9,10 +9,11 @@ from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from accounts import held_roles
-from accounts.models import Key, Names, Organisation, RoleBinding, Team
+from accounts.models import Key, Names, Organisation, Team
 from accounts.services.provider_groups import NOTICE
 from budgets.reports.scope_spend import spend_of
 from llmflow.console import lookups
+from llmflow.console.ui import role_rows
 from llmflow.console.ui.forms import SearchForm, StateSearch
 from llmflow.console.ui.pages import PageRequest, paged
 from llmflow.console.ui.warnings import EXPIRING_WITHIN
@@ -66,7 +67,7 @@ def team_table(request: PageRequest, within: Q) -> dict[str, Any]:
     listing = paged(request, form.narrow(visible, "name", "org__name"))
     shown = list(listing)
     keys = count_by(Key.objects.visible_to(actor).live().filter(team__in=shown), "team")
-    people = count_by(RoleBinding.objects.visible_to(actor).filter(team__in=shown), "team", "user")
+    people = role_rows.count_people(actor, shown)
     spent = spent_this_month(Team.objects.readable_by(actor), shown)
     rows = [
         {

@@ -12,7 +12,7 @@ from accounts.models.keys import LIMITS
 from accounts.services import front_ends, keys, people, suspension
 from accounts.services.base import locked_transaction
 from budgets.reports.scope_spend import spend_by_period
-from llmflow.console.ui import snippets
+from llmflow.console.ui import role_rows, snippets
 from llmflow.console.ui.dialogs import ask, bind, confirm, done, errors_on, show_secret
 from llmflow.console.ui.forms import EditForm, Form, LimitField, ListField, UtcTimeField
 from llmflow.console.ui.gauges import budget_panel
@@ -101,6 +101,7 @@ def key_detail(request: PageRequest, key: Key) -> HttpResponse:
         header_of(actor, key),
         key=key,
         is_live=is_live,
+        membership_end=is_live and role_rows.membership_end(key),
         may_set_up_front_end=is_live and not key.owner_id and rights.may_set_up_front_end(actor, key),
         why_suspended="" if key.revoked_at else why_suspended(key),
         spend=spend_by_period(f"key:{key}", timezone.now().timestamp()),

@@ -1,12 +1,12 @@
 """The list of people, one person's page, and their dialogs."""
 
 from django import forms
-from django.db.models import Prefetch, Q
+from django.db.models import Q
 from django.http import HttpResponse
 
 from accounts import rights
 from accounts.identity import claims_seen, reused_names
-from accounts.models import Address, AdminToken, Key, Offboarding, RoleBinding, User
+from accounts.models import Address, AdminToken, Key, Offboarding, User
 from accounts.services import people, tokens
 from accounts.services.base import locked_transaction
 from llmflow.console import lookups
@@ -32,9 +32,12 @@ class PersonForm(Form):
 @page
 def everyone(request: PageRequest) -> HttpResponse:
     actor, form = request.actor, StateSearch(request.GET)
-    roles = RoleBinding.objects.visible_to(actor).select_related("org", "team").order_by("pk")
-    visible = User.objects.visible_to(actor).prefetch_related(Prefetch("bindings", roles, "roles"))
+    visible = User.objects.visible_to(actor)
     listing = paged(request, form.narrow(visible, "name", "folded_name").order_by("name"))
+    roles = role_rows.roles_of(actor, *listing)
+    for person in listing:
+        # A role that has two sources is named once.
+        person.roles = list({str(row): row for row in roles if row.user == person}.values())
     actions = [PageLink("New person", url("new-person"), "primary")] * rights.may_create_users(actor)
     actions += [PageLink("Link requests", url("link-requests"))] * actor.sees_everything
     actions += [PageLink("Sign-ins", url("sign-ins"))] * claims_seen.may_see_any(actor)

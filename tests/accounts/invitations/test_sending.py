@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from accounts.invitations import plans, sending
 from accounts.models import AuditEntry, Invitation, Mail, Offboarding, User
-from accounts.services import addresses, people, roles
+from accounts.services import addresses, people, roles, tree
 from tests.support.accounts import OPERATOR
 from tests.support.invitations import bring_in, outcomes_of
 from tests.support.mail import send_waiting
@@ -66,14 +66,17 @@ def test_an_organisations_provider_proves_an_address_only_for_its_own_invitation
     assert Invitation.objects.count() == 2 - len(teams)
 
 
-@pytest.mark.parametrize("event", ["expiry", "sender left", "withdrawal", "offboarding"])
+@pytest.mark.parametrize("event", ["expiry", "sender left", "withdrawal", "offboarding", "restored team"])
 def test_an_invitation_that_has_ended_gives_nothing(cast, event):
-    bring_in(ADA, cast.nlp, cast.team_admin)
+    bring_in(ADA, cast.nlp, cast.team_admin if event == "sender left" else None)
     ada = people.create_user(OPERATOR, "ada")
     if event == "sender left":
         roles.remove_role(OPERATOR, cast.team_admin, "team_admin", cast.nlp)
     if event == "withdrawal":
         sending.withdraw(OPERATOR, Invitation.objects.get())
+    if event == "restored team":
+        tree.disable_team(OPERATOR, cast.nlp)
+        tree.create_team(OPERATOR, cast.north, "nlp")
     if event == "offboarding":
         Offboarding.objects.create(user=ada, org=cast.north)
     with time_machine.travel(timezone.now() + timedelta(days=31 if event == "expiry" else 29)):

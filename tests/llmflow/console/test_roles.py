@@ -70,6 +70,8 @@ def test_each_role_shows_its_source_and_removing_one_says_what_stays(world):
     group = "a group at their provider"
     assert rows[:3] == [("by-token", group), ("colleague", group), ("colleague", "an admin")]
     assert "by-token" not in world.visit("member").get("teams/nlp/people").text
+    assert [row["people"] for row in lead.get("teams").context["rows"]] == [5]
+    assert "Member · nlp" in world.visit("proxy_admin").get("people", q="by-token").text
     dialog = lead.get(f"roles/{world.role.pk}/remove").text
     assert f"stays member of nlp, since {group}" in dialog and "no longer" not in dialog
 
@@ -93,3 +95,11 @@ def test_giving_up_ones_own_admin_role_is_warned_of_unless_one_can_take_it_back(
             "your own admin role" in head.get(f"roles/{held.pk}/{change}").text for held in (own, lower)
         ]
         assert warned == [True, False]
+
+
+def test_a_keys_page_says_when_it_stops_only_if_every_role_that_allows_it_ends(world):
+    member, path = world.visit("member"), f"keys/{world.key.pk}"
+    roles.change_role(OPERATOR, world.member.bindings.get(), ends_at=timezone.now() + timedelta(days=9))
+    assert "membership ends" in member.get(path).text
+    roles.grant_role(OPERATOR, world.member, "org_admin", world.north)
+    assert "membership ends" not in member.get(path).text
