@@ -92,7 +92,7 @@ def add_people(request: PageRequest, scope: Organisation | Team) -> HttpResponse
                 try:
                     return _finish(request, sending.bring_in(actor, form.entries, terms, previewed), scope)
                 except sending.PlanChanged as changed:
-                    notice = changed.message
+                    notice = changed.messages[0]
             return _preview(request, form, plans.plan(actor, form.entries, terms), terms, notice)
     header = PageHeader(f"Add people to {scope}", "You will see a preview first.", "", breadcrumbs_to(scope))
     return show(request, "add-people", header, 400 if form.errors else 200, form=form, back=url_of(scope))
