@@ -28,7 +28,7 @@ def scope_in_service(now: datetime) -> Q:
         & (Q(key__expires_at=None) | Q(key__expires_at__gt=now))
         & (
             ~Q(kind=ScopeKind.PROJECT)
-            | ~Exists(disabled_projects.alias(scope=scope).filter(scope=OuterRef("scope")))
+            | ~Q(Exists(disabled_projects.alias(scope=scope).filter(scope=OuterRef("scope"))))
         )
     )
 

@@ -3,7 +3,8 @@
 from datetime import datetime
 
 from budgets.models import Budget, ScopeKind
-from budgets.money import gpu_hours, money_of
+from budgets.money import gpu_hours
+from budgets.reports.amounts import as_money, cents_of
 from llmflow.core import config
 
 
@@ -36,7 +37,8 @@ def title_of(budget: Budget) -> str:
 def in_money(cost: int) -> str:
     """At today's price. Empty where there is none."""
     billing = config.current().billing
-    return f"{money_of(cost, billing.price):,.2f} {billing.currency}" if billing.price else ""
+    money = as_money(cents_of(cost, billing.price, billing.currency), billing.currency)
+    return f"{money:,f} {billing.currency}" if billing.price else ""
 
 
 def in_hours(cost: int) -> str:

@@ -1,5 +1,7 @@
 """The routes that ask for more on a budget, and that answer."""
 
+from typing import Any
+
 from django.http import Http404
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -68,7 +70,8 @@ class BudgetRequestList(AdminView):
         found = services.requests_seen_by(self.actor).order_by("-asked_at", "pk")
         if state := self.query(BudgetRequestFilter).get("state"):
             found = found.in_state(state)
-        return self.get_paginated_response(BudgetRequestOutput(self.paginate_queryset(found), many=True).data)
+        page: Any = self.paginate_queryset(found)
+        return self.get_paginated_response(BudgetRequestOutput(page, many=True).data)
 
     @extend_schema(summary="Ask for more on a budget", request=Asking, responses={201: BudgetRequestOutput})
     def post(self, request: Request) -> Response:

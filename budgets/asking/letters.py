@@ -1,5 +1,7 @@
 """The mail that carries a budget request to those who decide, and their answer back."""
 
+import logging
+
 from accounts import mail
 from accounts.models import Address, User
 from budgets.admins import Admins
@@ -7,6 +9,8 @@ from budgets.models import Budget, BudgetRequest
 from budgets.wording import in_hours, local_time, title_of
 from llmflow.core import config
 from llmflow.core.links import absolute
+
+logger = logging.getLogger(__name__)
 
 
 def send_request(asked: BudgetRequest) -> None:
@@ -17,7 +21,7 @@ def send_request(asked: BudgetRequest) -> None:
         f"Approve or decline it at {_page_of(asked)}\n"
     )
     subject = f"{asked.asked_by} asks for more on {title}"
-    mail.queue(_reachable_deciders(asked.budget), subject, body, once=f"{asked.pk} asked")
+    _queue(_reachable_deciders(asked.budget), subject, body, f"{asked.pk} was asked")
 
 
 def send_answer(asked: BudgetRequest) -> None:
@@ -29,7 +33,15 @@ def send_answer(asked: BudgetRequest) -> None:
         news = f"{decider} declined your request for {in_hours(asked.amount)} more on {title}."
     body = "\n\n".join(filter(None, [news, _quoted(asked.answer), _page_of(asked)]))
     subject = f"Your request for more on {title} is {asked.outcome}"
-    mail.queue([asked.asked_by], subject, f"{body}\n", once=f"{asked.pk} answered")
+    _queue([asked.asked_by], subject, f"{body}\n", f"{asked.pk} was answered")
+
+
+def _queue(to: list[User | str], subject: str, body: str, once: str) -> None:
+    """The overview carries the same news, so a full outbox stops no request and no answer."""
+    try:
+        mail.queue(to, subject, body, once=once)
+    except mail.OutboxFull:
+        logger.error("the outbox is full, so no mail says that %s", once)
 
 
 def _reachable_deciders(budget: Budget) -> list[User | str]:

@@ -12,7 +12,7 @@ from budgets.admins import RELATED, authority_of, may_raise
 from budgets.models import Budget, ScopeKind, UsageRecord
 from budgets.models.budgets import BudgetQuerySet
 
-# A client can choose a tag for each request, so refusals of this age show which tags someone is under.
+# Refusals of this age show what no key or role does: a tag that a client chose, or a front end's team.
 RECENT_REFUSALS = timedelta(days=1)
 
 
@@ -21,14 +21,14 @@ def budgets_over(actor: Actor) -> BudgetQuerySet:
     if not (user := actor.user):
         return Budget.objects.none()
     keys = Key.objects.live().filter(owner=user)
-    by_role = Q(name__in=actor.teams_as(Role.MEMBER, Role.TEAM_ADMIN))
-    teams = Team.objects.filter(by_role | Q(pk__in=keys.values("team")))
-    scopes = set()
-    for team, project, tags in keys.values_list("team__name", "project__name", "tags").distinct():
-        scopes |= {f"tag:{tag}" for tag in tags} | ({f"project:{team}/{project}"} if project else set())
     refused = UsageRecord.objects.filter(
         user_id=user.pk, finished_at__gte=timezone.now() - RECENT_REFUSALS, error_code="insufficient_quota"
     )
+    by_role = Q(name__in=actor.teams_as(Role.MEMBER, Role.TEAM_ADMIN))
+    teams = Team.objects.filter(by_role | Q(pk__in=keys.values("team")) | Q(name__in=refused.values("team")))
+    scopes = set()
+    for team, project, tags in keys.values_list("team__name", "project__name", "tags").distinct():
+        scopes |= {f"tag:{tag}" for tag in tags} | ({f"project:{team}/{project}"} if project else set())
     for joined in refused.exclude(tags="").values_list("tags", flat=True).distinct():
         scopes |= {f"tag:{tag}" for tag in joined.split(",")}
     over = (

@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 from decimal import Decimal
+from typing import Any
 
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.utils import timezone
@@ -101,7 +102,7 @@ def withdraw(actor: Actor, asked: BudgetRequest) -> BudgetRequest:
         return asked
 
 
-def names_of(budget: Budget) -> dict[str, str]:
+def names_of(budget: Budget) -> dict[str, Any]:
     """The budget as `budgets.services` takes it."""
     return {"kind": budget.kind, "name": budget.name, "model": budget.model, "label": budget.label}
 

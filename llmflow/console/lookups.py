@@ -62,8 +62,8 @@ def budgets(actor: Actor) -> BudgetQuerySet:
 def for_gauges(found: BudgetQuerySet) -> BudgetQuerySet:
     """With their spend, `is_in_service`, and all that their names need."""
     now = timezone.now()
-    is_in_service = Case(When(scope_in_service(now), then=True), default=False)
-    return with_spend(found, now).select_related(*RELATED).annotate(is_in_service=is_in_service)
+    state = {"is_in_service": Case(When(scope_in_service(now), then=True), default=False)}
+    return with_spend(found, now).select_related(*RELATED).annotate(**state)
 
 
 def usable_models(actor: Actor) -> list[schema.Model]:

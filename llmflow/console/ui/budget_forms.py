@@ -6,11 +6,12 @@ from typing import Any
 from django import forms
 
 from budgets.models import REPEATING, Budget, Period
-from budgets.money import NANO, gpu_hours
+from budgets.money import gpu_hours
 from budgets.periods import as_datetime, billing_zone, local_day, midnight
+from budgets.reports.amounts import as_price
 from budgets.services import MAX_GPU_HOURS, MAX_LABEL_LENGTH
-from budgets.wording import in_money
 from llmflow.console.ui.forms import DayField, EditForm, Form, GpuHoursField
+from llmflow.core import config
 
 # The services' names for what the forms call days.
 DAY_FIELDS = {"starts_at": "first_day", "ends_at": "last_day", "expires_at": "last_day"}
@@ -42,7 +43,8 @@ class PricedForm(Form):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        price = in_money(NANO)
+        billing = config.current().billing
+        price = billing.price and f"{as_price(billing.price, billing.currency):,f} {billing.currency}"
         for name, field in self.fields.items():
             if name in ("max_cost", "amount") and price:
                 field.help_text = f"{field.help_text} A GPU-hour costs {price}.".strip()

@@ -79,7 +79,7 @@ def _outlines(actor: Actor) -> list[Budget]:
     """Every budget in service that the actor may read, with just enough to rank it."""
     now = timezone.now()
     found = budgets_with_spend(actor).filter(scope_in_service(now)).exclude(kind=ScopeKind.MEMBERS)
-    outlines = []
+    outlines: list[Budget] = []
     # Most budgets are untouched, and building thousands of objects would take longer than the query.
     for row in found.values(*_RANKED_FIELDS, *_LIMIT_FIELDS, "spent"):
         if (spent := row.pop("spent")) or row["ends_at"] or len(outlines) < EXAMINED:
@@ -107,8 +107,9 @@ def _refusing(budget: Budget) -> OverviewWarning:
     if budget.is_grant:
         title = f"{_name(budget)} has no grant to spend from"
         return OverviewWarning("bad", title, f"{budget.label}: {why_refused(budget)}", url_of(budget))
-    detail = f"Its calls are refused until it resets {soon(budget.resets_at)}."
-    return OverviewWarning("bad", f"{_name(budget)} has used up its budget", detail, url_of(budget))
+    detail = f"Calls are refused until it resets {soon(budget.resets_at)}."
+    whose = "their" if budget.user_id else "its"
+    return OverviewWarning("bad", f"{_name(budget)} has used up {whose} budget", detail, url_of(budget))
 
 
 def _grouped(empty: dict[str, list[Budget]]) -> Iterator[OverviewWarning]:

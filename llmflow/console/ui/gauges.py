@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from asgiref.sync import async_to_sync
-from django.db.models import FloatField, Q
+from django.db.models import Case, FloatField, Q, When
 from django.db.models.functions import Cast
 from django.utils import timezone
 
 from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, Names, Organisation, Project, Team
-from budgets.fullness import NEARLY_SPENT, is_expiring, limit_in_sql
+from budgets.fullness import NEARLY_SPENT, is_expiring, limit_in_sql, scope_in_service
 from budgets.models import Budget, ScopeKind
 from budgets.models.budgets import BudgetQuerySet
 from budgets.reports.recent_spend import RecentSpend, recent_spend
@@ -100,11 +100,11 @@ class BudgetGauge:
         if end := self.runs_out_at:
             return Verdict("warn", f"Runs out {soon(end)}", f"runs out {soon(end)}")
         if spent >= NEARLY_SPENT * limit:
-            return Verdict("warn", "Nearly used up", f"has used {100 * spent // limit}% of its budget")
+            return Verdict("warn", "Nearly used up", f"has used {100 * spent // limit}% of the budget")
         if min(self.recent.cost, spent) >= limit - spent:
-            return Verdict("warn", "Spending fast", "has just spent as much as it has left")
+            return Verdict("warn", "Spending fast", "has just spent as much as is left")
         if budget.soft_limit and spent >= budget.soft_limit:
-            return Verdict("warn", "Past soft limit", "is past its soft limit")
+            return Verdict("warn", "Past soft limit", "is past the soft limit")
         if is_expiring(budget):
             return Verdict("warn", "Ends soon", f"has a grant that ends {soon(budget.resets_at)}")
         return Verdict("good", "On track")
@@ -131,8 +131,8 @@ def fullest_first(budgets: BudgetQuerySet) -> BudgetQuerySet:
     now = timezone.now()
     # Adding 1 avoids dividing by zero.
     used = Cast("spent", FloatField()) / (Cast(limit_in_sql(now), FloatField()) + 1)
-    has_ended = Q(ends_at__isnull=False, ends_at__lte=now)
-    return budgets.alias(has_ended=has_ended).order_by("-is_in_service", "has_ended", used.desc(), "pk")
+    is_live = scope_in_service(now) & (Q(ends_at=None) | Q(ends_at__gt=now))
+    return budgets.order_by(Case(When(is_live, then=0), default=1), used.desc(), "pk")
 
 
 def gauges_of(actor: Actor, found: Iterable[Budget]) -> list[BudgetGauge]:

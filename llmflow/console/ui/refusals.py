@@ -9,6 +9,7 @@ from accounts.actor import Actor
 from accounts.models.keys import Authority
 from budgets.admins import Admins, authority_of
 from budgets.asking.reach import budgets_over
+from budgets.fullness import scope_in_service
 from budgets.models import Budget
 from budgets.reports.scope_spend import refusing
 from budgets.wording import local_time
@@ -27,9 +28,13 @@ class Way(NamedTuple):
 
 
 def own_budgets(actor: Actor) -> list[Budget]:
-    return list(
-        lookups.for_gauges(budgets_over(actor)).filter(is_in_service=True).order_by("pk")[:MAX_BUDGETS]
-    )
+    """Without those on models that the actor may not use, and so may not know of."""
+    over = budgets_over(actor).filter(scope_in_service(timezone.now()))
+    found = list(lookups.for_gauges(over).order_by("pk")[:MAX_BUDGETS])
+    if not any(budget.model for budget in found):
+        return found
+    usable = {"", *(model.name for model in lookups.usable_models(actor))}
+    return [budget for budget in found if budget.model in usable]
 
 
 def refusers(budgets: Iterable[Budget]) -> list[Budget]:

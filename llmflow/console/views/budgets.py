@@ -1,5 +1,7 @@
 """The list of budgets, one budget's page, and the dialogs that change one."""
 
+from typing import Any
+
 from django import forms
 from django.db.models import Q
 from django.http import HttpResponse
@@ -19,7 +21,7 @@ from llmflow.console import lookups
 from llmflow.console.ui import budget_forms
 from llmflow.console.ui.budget_forms import DAY_FIELDS, EditBudget, EditGrant, IncreaseForm
 from llmflow.console.ui.dialogs import ask, bind, counted, done, errors_on
-from llmflow.console.ui.forms import Form, SearchForm
+from llmflow.console.ui.forms import EditForm, Form, SearchForm
 from llmflow.console.ui.gauges import fullest_first, gauges_of
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader, header_of
@@ -90,7 +92,7 @@ def budget_detail(request: PageRequest, budget: Budget) -> HttpResponse:
 @page
 def edit_budget(request: PageRequest, budget: Budget) -> HttpResponse:
     _require_right(request.actor, budget)
-    kind = EditGrant if budget.is_grant else EditBudget
+    kind: type[EditForm] = EditGrant if budget.is_grant else EditBudget
     form = bind(request, kind, **budget_forms.terms_in_form(budget))
     if form.is_valid():
         with errors_on(form, DAY_FIELDS), locked_as(request.actor) as actor:
@@ -126,7 +128,7 @@ def increase_budget(request: PageRequest, budget: Budget) -> HttpResponse:
     form.fields["last_day"].help_text = budget_forms.about_last_day(budget)
     if form.is_valid():
         with errors_on(form, DAY_FIELDS):
-            given = {
+            given: dict[str, Any] = {
                 name: form.fields[name].to_python(value) for name, value in form.initial.items()
             } | form.changes
             until = budget_forms.end_of(given["last_day"], ends, budget.resets_at)

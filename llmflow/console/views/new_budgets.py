@@ -76,7 +76,7 @@ def _new(request: PageRequest, terms: type[Form], title: str, button: str, note:
                 raise ValidationError(
                     {"label": "It has this one already. Edit that, or give this another label."}
                 )
-            budget = services.set_budget(actor, **scope, **given)
+            budget = services.set_budget(actor, kind=scope["kind"], name=scope["name"], **given)
             return done(request, "The grant is added." if budget.is_grant else "The budget is set.", budget)
     if draft.kind == ScopeKind.MEMBERS:
         note = f"Each gets this much, newcomers too, unless they have a budget of their own. {note}"

@@ -10,7 +10,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils.html import strip_tags
 
 from accounts.actor import Actor
-from accounts.models import Key, RoleBinding, User
+from accounts.models import Key, RoleBinding, Team, User
 from accounts.services import tree
 from budgets import services
 from budgets.alerts import recipients
@@ -86,7 +86,7 @@ def test_used_up_budgets_are_grouped_and_hide_no_forecast(world):
     lead = world.visit("team_admin")
     assert list(warnings_of(lead)) == [
         "30 budgets of people have nothing left",
-        "Team nlp has used 90% of its budget",
+        "Team nlp has used 90% of the budget",
     ]
     assert lead.get("budgets", kind="user", state="empty").context["listing"].paginator.count == 30
 
@@ -119,6 +119,10 @@ def test_a_member_learns_which_budget_refuses_them_until_when_and_whom_to_ask_bu
     for path in ("", "ask", f"budgets/{world.budget.pk}/ask"):
         assert not re.search(r"12\.3|of 10", text_of(member.get(path))), path
     assert warnings_of(world.visit("other_member")) == {}
+    services.set_budget(OPERATOR, kind="org", name="north", model="coder", **MONTHLY)
+    assert "on coder" in member.get("ask").text
+    Team.objects.filter(name="nlp").update(allowed_models=["chat"])
+    assert "coder" not in member.get("ask").text
 
 
 def test_a_spent_grant_is_an_alarm_only_if_no_other_stands_in(world):
