@@ -100,7 +100,8 @@ async def test_on_postgres_open_streams_hold_no_connection(serve, engine, client
     engine.reply = gated_stream(gate := asyncio.Event())
     served = serve('store {\nkind = "postgres"\ndsn_file = "dsn"\n}', pool(capacity=50), model(engine.url))
     # Far more streams than the pool has connections, each with a key that must be looked up.
-    keys = [served.new_key() for _ in range(50)]
+    # The engine is on this loop, and has to answer its checks meanwhile.
+    keys = [await asyncio.to_thread(served.new_key) for _ in range(50)]
     responses = await asyncio.gather(*(open_stream(client, served, key) for key in keys))
     assert len(served.admin("GET", "keys").json()["data"]) == 50
     gate.set()

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
+from proxy.endpoints import gathering, heavy_json
 from tests.proxy.endpoints.gathered import (
     CHAT,
     COMPLETIONS,
@@ -120,6 +122,16 @@ async def test_a_client_that_leaves_pays_for_what_the_engine_had_counted(start, 
     await reply.disconnect()
     record = await gateway.record()
     assert (record.outcome, record.completion_tokens, record.estimated) == ("aborted", 700, False)
+
+
+async def test_a_large_answer_is_put_together_off_the_event_loop(start, engine, monkeypatch):
+    gateway, threads = await start(), []
+    monkeypatch.setattr(heavy_json, "MAX_LIGHT_BYTES", 1000)
+    monkeypatch.setattr(gathering, "trimmed", lambda text: threads.append(threading.current_thread()) or text)
+    for tokens in (2, 500):
+        engine.reply = answer(completion=tokens)
+        assert (await gateway.chat()).status == 200
+    assert [thread.name for thread in threads] == ["MainThread", "json_0"]
 
 
 async def test_max_response_bytes_bounds_the_answer_and_not_its_events(start, engine):
