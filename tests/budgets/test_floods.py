@@ -25,7 +25,8 @@ async def test_refusals_take_none_of_the_room_for_answers_while_nothing_is_store
     flood = [await gateway.chat(key=key) for _ in range(20)] + [await gateway.chat(n=0) for _ in range(5)]
     assert [reply.status for reply in flood] == [200, *[429] * 19, *[400] * 5]
     assert [(await gateway.chat()).status for _ in range(6)] == [*[200] * 5, 503]
-    assert await refusals_in_rollups(gateway) == 25
+    # The 503 counts as a failure.
+    assert await refusals_in_rollups(gateway) == 24
 
 
 async def test_a_flood_is_counted_in_bulk_and_other_refusals_keep_their_records(
