@@ -125,7 +125,8 @@ def _draft(actor: Actor, terms: Amount | Repricing) -> tuple[Adjustment, list[Ad
         raise conflict("id", "This adjustment has been made already.")
     scope, model = _find_scope(actor, terms), _find_model(terms.model)
     shared: dict[str, Any] = {"scope": scope.scope, "reason": reason, "correction": terms.id or new_id()}
-    shared |= {"created_by": actor.name, "created_at": timezone.now()}
+    # A person is kept by their ID, so that a rename or an erasure leaves no name behind.
+    shared |= {"created_by": str(actor.user_id or actor.name), "created_at": timezone.now()}
     today = local_day(shared["created_at"].timestamp())
     if isinstance(terms, Amount):
         rows = [_amount_row(terms, scope, model, today)]

@@ -27,6 +27,7 @@ class Summary:
     # Its scope, as people write it now.
     kind: str
     name: str
+    made_by: str
     lines: list[Line]
 
     @cached_property
@@ -64,8 +65,20 @@ def _summaries(firsts: Sequence[Adjustment], rows: Iterable[Sequence[Any]]) -> l
     lines = defaultdict(list)
     for line in sorted(Line._make((*values, cost, 0)) for values, cost in costs.items() if cost):
         lines[line.correction].append(line)
-    people = User.objects.in_bulk([row.user_id for row in firsts if row.scope.startswith("user:")])
-    return [Summary(row, *_scope_of(row, names, people), lines[row.correction]) for row in firsts]
+    ids = {row.user_id for row in firsts} | {
+        int(row.created_by) for row in firsts if row.created_by.isdecimal()
+    }
+    people = User.objects.in_bulk(ids)
+    makers = {str(pk): person.name for pk, person in people.items()}
+    return [
+        Summary(
+            row,
+            *_scope_of(row, names, people),
+            makers.get(row.created_by, row.created_by),
+            lines[row.correction],
+        )
+        for row in firsts
+    ]
 
 
 def _scope_of(row: Adjustment, names: Names, people: dict[int, User]) -> tuple[str, str]:

@@ -90,7 +90,7 @@ class AdjustmentOutput(serializers.Serializer[Summary]):
     first_day = serializers.DateField(source="row.repriced_from", allow_null=True, help_text="If repriced.")
     last_day = serializers.DateField(source="row.repriced_to", allow_null=True)
     created_at = serializers.DateTimeField(source="row.created_at")
-    created_by = serializers.CharField(source="row.created_by")
+    created_by = serializers.CharField(source="made_by")
     total = TotalOutput()
     lines = LineOutput(many=True)
 

@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from accounts.actor import Actor
-from accounts.models import AuditEntry
+from accounts.models import AuditEntry, User
 from budgets import services as budgets
 from budgets.adjustments import repricing, services
 from budgets.adjustments.summaries import first_rows, summaries_of
@@ -161,6 +161,13 @@ def test_each_reader_sees_only_their_part_of_an_adjustment_and_of_its_audit(api,
         ("north", "south"), "-22.50 EUR"
     )
     assert [made["total"]["gpu_hours"] for made in api.get("/admin/adjustments").json()["data"]] == [-18]
+
+
+def test_an_adjustment_keeps_no_name_of_its_maker(api, cast):
+    services.adjust(Actor.for_user(cast.proxy_admin), services.Amount(**CREDIT, gpu_hours=Decimal(1)))
+    User.objects.filter(pk=cast.proxy_admin.pk).update(name="renamed")
+    assert api.get("/admin/adjustments").json()["data"][0]["created_by"] == "renamed"
+    assert "proxy_admin" not in str(Adjustment.objects.values().get())
 
 
 def test_bad_terms_are_refused_with_their_cause_and_store_nothing(api, monkeypatch):
