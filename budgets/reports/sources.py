@@ -13,7 +13,7 @@ from budgets.ledger.retention import horizon
 from budgets.models import Rollup, Span, TeamRollup, UsageRecord
 from budgets.models.usage import TEAM_DIMENSIONS, readable_by
 from budgets.periods import HOUR, as_datetime, as_text, midnight
-from budgets.reports.ranges import Days, Period, Range
+from budgets.reports.ranges import Days, Period, Range, today
 
 # The furthest that any time zone is from UTC.
 MAX_UTC_OFFSET = timedelta(hours=14)
@@ -99,16 +99,31 @@ def parts_of(period: Period) -> Iterator[Part]:
             yield Part(span, piece, sign)
 
 
+def whole_parts_of(days: Days) -> Iterator[Part]:
+    """The whole months, and the days that are left in each other month. None is subtracted."""
+    first = min(Days.month_of(days.start - timedelta(days=1)).end, days.end)
+    last = max(Days.month_of(days.end).start, first)
+    for span, start, end in (
+        (Span.DAY, days.start, first),
+        (Span.MONTH, first, last),
+        (Span.DAY, last, days.end),
+    ):
+        if start < end:
+            yield Part(span, Days(start, end))
+
+
 def _parts_of_days(days: Days) -> Iterator[Part]:
-    first = Days.month_of(days.start - timedelta(days=1)).end
-    last = Days.month_of(days.end).start
-    if first >= last:
-        yield Part(Span.DAY, days)
-        return
-    yield Part(Span.MONTH, Days(first, last))
-    for edge in (Days(days.start, first), Days(last, days.end)):
-        if edge.start < edge.end:
-            yield Part(Span.DAY, edge)
+    """Most of a month is read as the month less its other days. Those yet to come cost nothing to read."""
+    for part in whole_parts_of(days):
+        wanted = part.period.in_days()
+        month = Days.month_of(wanted.start)
+        past_others = (wanted.start - month.start).days + max(0, (min(month.end, today()) - wanted.end).days)
+        if part.span == Span.MONTH or past_others >= (wanted.end - wanted.start).days:
+            yield part
+        else:
+            others = (Days(month.start, wanted.start), Days(wanted.end, month.end))
+            yield Part(Span.MONTH, month)
+            yield from (Part(Span.DAY, other, -1) for other in others if other.start < other.end)
 
 
 def _split(period: Range, spans: Sequence[Span]) -> Iterator[tuple[Span | None, Range]]:

@@ -17,7 +17,7 @@ from budgets.models import Adjustment, Outcome, Span, UsageRecord
 from budgets.reports.adjusted import adjusted_rows
 from budgets.reports.local_days import LocalDate, batches_of, conditions_for
 from budgets.reports.ranges import Days, Period
-from budgets.reports.sources import Part, parts_of, tables_for
+from budgets.reports.sources import Part, parts_of, tables_for, whole_parts_of
 
 # For each combination of the groups' values, the sum of each measure.
 Totals = dict[tuple[Any, ...], Sequence[int]]
@@ -53,7 +53,8 @@ def sum_usage(
     """
     columns, tables, adjustments = _sources(actor, groups, where)
     spans = [Span(group) for group in groups if group in (Span.HOUR, Span.DAY)]
-    parts = [Part(span, period) for span in spans] or list(parts_of(period))
+    whole = whole_parts_of(period.in_days()) if largest else parts_of(period)
+    parts = [Part(span, period) for span in spans] or list(whole)
     adjusted = _by_group(adjusted_rows(adjustments, period, columns, measures), groups, measures)
     if not largest:
         queries = (_all_sums(rollups, records, parts, columns, measures) for rollups, records in tables)

@@ -21,6 +21,7 @@ os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
 os.environ.pop("LLMFLOW_TEST_DATABASE", None)
 django.setup()
 
+from django.conf import settings  # noqa: E402
 from django.core.management import call_command  # noqa: E402
 from django.db import connection  # noqa: E402
 from django.test.utils import CaptureQueriesContext  # noqa: E402
@@ -33,7 +34,7 @@ from budgets.ledger.store import store  # noqa: E402
 from budgets.models import Budget, UsageRecord  # noqa: E402
 from budgets.periods import DAY  # noqa: E402
 from budgets.reports.ranges import Days, today  # noqa: E402
-from llmflow.core import config  # noqa: E402
+from llmflow.core import config, secret_key  # noqa: E402
 from proxy import runtime  # noqa: E402
 from proxy.gateway import Gateway  # noqa: E402
 from tests.llmflow.console.conftest import SETTINGS, Visitor, add_former_accounts  # noqa: E402
@@ -151,6 +152,8 @@ def main():
         connection.settings_dict["NAME"] = database = folder / "console.sqlite3"
         if not database.exists():
             seed()
+        # Each run has a secret key of its own, and a kept database would refuse any but the first.
+        AuditHead.objects.update(key_fingerprint=secret_key.fingerprint(settings.SECRET_KEY))
         if options.seed_only:
             return
         visitors, results = [Visitor(User.objects.get(name=role)) for role in ROLES], []

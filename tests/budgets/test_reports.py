@@ -19,10 +19,12 @@ from budgets.money import nano
 from budgets.periods import DAY, HOUR, as_datetime
 from budgets.reports import download, formats, local_days, sums
 from budgets.reports.ranges import Range, parse_range
+from budgets.reports.rankings import largest
 from budgets.reports.spend import Report, report
 from budgets.reports.timeline import timeline
 from llmflow.core.db.queries import run_query
 from tests.support.accounts import OPERATOR
+from tests.support.billing import billed, billing
 from tests.support.usage import at, record
 
 OCTOBER = "from=2026-10-01&to=2026-11-01"
@@ -58,6 +60,19 @@ def test_any_range_sums_to_its_records(db):
         for group in ("team", "key"):
             rows = report(OPERATOR, Range(as_datetime(start), as_datetime(end)), [group]).rows
             assert sum(nano(row[-2]) for row in rows) == expected
+
+
+def test_any_local_days_sum_to_their_records(db, configure, time_machine):
+    time_machine.move_to(datetime(2026, 11, 20, tzinfo=UTC))
+    configure(billing(zone="Pacific/Auckland"))
+    chance, origin = random.Random(5), at("2026-08-25T00:00")
+    records = [billed(finished_at=origin + chance.randrange(87 * DAY), cost=1 + n) for n in range(200)]
+    store(records)
+    days = [f"{as_datetime(origin + n * DAY):%Y-%m-%d}" for n in range(105)]
+    for ends in [("2026-10-03", "2026-10-30"), *(sorted(chance.sample(days, 2)) for _ in range(12))]:
+        expected = sum(row.cost for row in records if ends[0] <= row.day < ends[1])
+        ranked = largest(OPERATOR, parse_range(*ends), ["team"], ["cost"], {}, 5)
+        assert sum(costs(["team"], ends).values()) == sum(row.amounts["cost"] for row in ranked) == expected
 
 
 @pytest.mark.parametrize("offset", ["-05:30", "+05:30", "+14:00", "-12:00"])

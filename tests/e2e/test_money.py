@@ -61,7 +61,7 @@ async def test_an_admin_corrects_a_price_that_was_ten_times_too_high(serve, engi
     await expect(page.get_by_role("status")).to_contain_text("nothing to correct")
 
     await follow(page, "Budgets")
-    await check(page, "budgets")
+    await expect(page.locator(".gauge")).to_contain_text("2 of 20")
     assert console.admin("GET", "budgets")["data"][0]["spent"] == 2
     await follow(page, "Usage")
     await expect(page.locator("tbody tr")).to_contain_text(["-18"])
