@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.db.models import Q
@@ -11,7 +11,7 @@ from django.utils import timezone
 from accounts.actor import Actor
 from budgets.admins import authority_of, authority_to_raise
 from budgets.asking.services import requests_seen_by
-from budgets.fullness import GRANT_NOTICE, NEARLY_SPENT, is_expiring, scope_in_service
+from budgets.fullness import GRANT_NOTICE, NEARLY_SPENT, is_expiring, limit_in_sql, scope_in_service
 from budgets.models import Budget, BudgetRequest, RequestState, ScopeKind
 from budgets.reports.scope_spend import budgets_with_spend
 from budgets.wording import holder_of, in_hours, local_time, title_of
@@ -38,8 +38,6 @@ _PLURALS: dict[str, str] = {
     ScopeKind.KEY: "keys",
     ScopeKind.TAG: "tags",
 }
-_RANKED_FIELDS = ("id", "kind", "scope", "model", "period", "starts_at", "ends_at")
-_LIMIT_FIELDS = ("max_cost", "increase", "increase_expires_at")
 
 
 class BudgetNews(NamedTuple):
@@ -50,18 +48,41 @@ class BudgetNews(NamedTuple):
     gauges: list[BudgetGauge]
 
 
+class _Outline(NamedTuple):
+    """Enough of a budget to rank it. Thousands of whole ones would take longer to build than to read."""
+
+    pk: int
+    kind: str
+    scope: str
+    model: str
+    starts_at: datetime | None
+    ends_at: datetime | None
+    limit: int
+    spent: int
+
+    def as_grant(self, now: datetime) -> Budget:
+        dates = {"starts_at": self.starts_at, "ends_at": self.ends_at}
+        grant = Budget(
+            pk=self.pk, kind=self.kind, scope=self.scope, model=self.model, max_cost=self.limit, **dates
+        )
+        grant.spent, grant.as_of = self.spent, now
+        return grant
+
+
 def budget_news(actor: Actor) -> BudgetNews:
-    everything = _outlines(actor)
-    empty = defaultdict(list)
-    for budget in refusers(everything):
-        if budget.effective_limit and budget.resets_at > budget.as_of - GRANT_NOTICE:
-            empty[budget.kind].append(budget)
-    listed = {budget.pk for alike in empty.values() if len(alike) <= LISTED for budget in alike}
-    open_ones = sorted(filter(_has_room, everything), key=_fullness, reverse=True)
-    shared = [budget for budget in open_ones if budget.kind in (ScopeKind.ORG, ScopeKind.TEAM)]
-    expiring = [budget for budget in open_ones if is_expiring(budget)]
-    examined = {budget.pk for some in (open_ones, shared, expiring) for budget in some[:EXAMINED]}
-    gauges = gauges_of(actor, lookups.budgets(actor).filter(pk__in=listed | examined))
+    now = timezone.now()
+    outlines = _outlines(actor, now)
+    grants = [outline.as_grant(now) for outline in outlines if outline.ends_at]
+    empty = _empty_by_kind(outlines, grants)
+    listed = {pk for alike in empty.values() if len(alike) <= LISTED for pk in alike}
+    dormant = {grant.pk for grant in grants if not grant.is_in_force_at(now.timestamp())}
+    open_ones = [each for each in outlines if each.spent < each.limit and each.pk not in dormant]
+    open_ones.sort(key=lambda each: each.spent / each.limit, reverse=True)
+    shared = [each for each in open_ones if each.kind in (ScopeKind.ORG, ScopeKind.TEAM)]
+    expiring = [grant for grant in grants if is_expiring(grant) and grant.spent < grant.max_cost]
+    examined = {each.pk for each in open_ones[:EXAMINED] + shared[:EXAMINED]}
+    examined |= {grant.pk for grant in expiring[:EXAMINED]}
+    gauges = gauges_of(actor, lookups.for_gauges(Budget.objects.filter(pk__in=listed | examined)))
     gauges.sort(key=lambda gauge: (-_fullness(gauge.budget), gauge.budget.pk))
 
     # A model that is barred on purpose is no news, while being barred from all of them is.
@@ -69,28 +90,32 @@ def budget_news(actor: Actor) -> BudgetNews:
     unsaid = [gauge for gauge in gauges if gauge.budget not in own]
     warnings = [*(_refusing(gauge.budget) for gauge in unsaid if gauge.budget.pk in listed), *_grouped(empty)]
     warnings += [_forecast(gauge) for gauge in unsaid if gauge.verdict.warning]
-    if others := sum(budget.pk not in examined and _fullness(budget) >= NEARLY_SPENT for budget in open_ones):
+    if others := sum(
+        each.pk not in examined and each.spent >= NEARLY_SPENT * each.limit for each in open_ones
+    ):
         title = f"{counted(others, 'more budget is', 'more budgets are')} nearly used up"
         warnings.append(OverviewWarning("warn", title, "", url("budgets", state="nearly")))
     return BudgetNews([*_refusals_of(actor, own), *_requests(actor)], warnings, gauges)
 
 
-def _outlines(actor: Actor) -> list[Budget]:
-    """Every budget in service that the actor may read, with just enough to rank it."""
-    now = timezone.now()
+def _outlines(actor: Actor, now: datetime) -> list[_Outline]:
+    """Every budget in service that the actor may read, but for those that bar a scope."""
     found = budgets_with_spend(actor).filter(scope_in_service(now)).exclude(kind=ScopeKind.MEMBERS)
-    outlines: list[Budget] = []
-    # Most budgets are untouched, and building thousands of objects would take longer than the query.
-    for row in found.values(*_RANKED_FIELDS, *_LIMIT_FIELDS, "spent"):
-        if (spent := row.pop("spent")) or row["ends_at"] or len(outlines) < EXAMINED:
-            outlines.append(budget := Budget(**row))
-            budget.spent, budget.as_of = spent, now
-    return outlines
+    limit = {"limit": limit_in_sql(now)}
+    outlines = map(_Outline._make, found.annotate(**limit).values_list(*_Outline._fields))
+    return [outline for outline in outlines if outline.limit]
 
 
-def _has_room(budget: Budget) -> bool:
-    is_in_force = not budget.is_grant or budget.is_in_force_at(budget.as_of.timestamp())
-    return is_in_force and budget.spent < budget.effective_limit > 0
+def _empty_by_kind(outlines: list[_Outline], grants: list[Budget]) -> dict[str, list[int]]:
+    """The budgets that refuse calls. A scope whose last grant ended long ago is no news."""
+    empty = defaultdict(list)
+    for outline in outlines:
+        if not outline.ends_at and outline.spent >= outline.limit:
+            empty[outline.kind].append(outline.pk)
+    for grant in refusers(grants):
+        if grant.resets_at > grant.as_of - GRANT_NOTICE:
+            empty[grant.kind].append(grant.pk)
+    return empty
 
 
 def _fullness(budget: Budget) -> float:
@@ -112,7 +137,7 @@ def _refusing(budget: Budget) -> OverviewWarning:
     return OverviewWarning("bad", f"{_name(budget)} has used up {whose} budget", detail, url_of(budget))
 
 
-def _grouped(empty: dict[str, list[Budget]]) -> Iterator[OverviewWarning]:
+def _grouped(empty: dict[str, list[int]]) -> Iterator[OverviewWarning]:
     for kind, alike in empty.items():
         if len(alike) > LISTED:
             title = f"{len(alike):,} budgets of {_PLURALS[kind]} have nothing left"

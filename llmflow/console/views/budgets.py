@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 from django.db.models import Q
+from django.db.models.functions import Greatest
 from django.http import HttpResponse
 from django.utils import timezone
 
@@ -44,7 +45,7 @@ class BudgetSearch(SearchForm):
         limit, live = limit_in_sql(now), Q(is_in_service=True) & ~Q(kind=ScopeKind.MEMBERS)
         states = {
             "": Q(),
-            "empty": live & (Q(spent__gte=limit, spent__gt=0) | Q(ends_at__lte=now) | Q(starts_at__gt=now)),
+            "empty": live & (Q(spent__gte=Greatest(limit, 1)) | Q(ends_at__lte=now) | Q(starts_at__gt=now)),
             "nearly": live & Q(spent__gte=limit * NEARLY_SPENT, spent__lt=limit),
             "grants": Q(period=Period.ONCE),
         }

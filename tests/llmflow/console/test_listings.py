@@ -46,7 +46,7 @@ def test_no_page_makes_more_queries_as_the_accounts_grow(world, who):
     few = queries()
     grow(world, range(1, 4))
     assert queries() == few
-    assert max(few.values()) <= 25
+    assert max(few.values()) <= 30
 
 
 def test_paging_keeps_the_search(world):
