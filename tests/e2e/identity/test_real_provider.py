@@ -225,7 +225,9 @@ async def a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser
     def push():
         user = {"userName": "prof", "externalId": "00u9", "emails": [{"value": "prof@north.example"}]}
         bearer, url = {"authorization": f"Bearer {MASTER_KEY}"}, f"{served.url}/scim/v2/Users"
-        return httpx.post(url, json={"schemas": [USER], **user}, headers=bearer, trust_env=False).status_code
+        return httpx.post(
+            url, json={"schemas": [USER], **user}, headers=bearer, trust_env=False, timeout=30
+        ).status_code
 
     page = await new_page(browser)
     await sign_in(page, f"{served.url}/console/", "student/prof/student@north.example")
