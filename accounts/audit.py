@@ -223,7 +223,7 @@ def chain_start() -> int:
 
 def _vouched() -> dict[int, str]:
     """Each rewritten entry's latest second digest. They are keyed, so a false voucher can give none."""
-    vouched = {}
+    vouched: dict[int, str] = {}
     for voucher in _stored(AuditEntry, target="audit log", action=VOUCHER, number__gt=chain_start()):
         try:
             vouched |= {int(number): digest for number, digest in voucher.after["digests"].items()}

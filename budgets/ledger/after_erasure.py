@@ -47,8 +47,10 @@ class AfterErasure:
             return
         segment = self._spool.current
         is_recent = timezone.now() - latest < timedelta(seconds=2 * SEGMENT_SECONDS)
-        if is_recent and segment.size and await run_query(_erased_in, segment.read(0, segment.size)):
-            segment.opened_at -= SEGMENT_SECONDS
+        if is_recent and segment.size:
+            gone = await run_query(_erased_in, segment.read(0, segment.size))
+            if gone:
+                segment.opened_at -= SEGMENT_SECONDS
         for path in await asyncio.to_thread(list, segment.path.parent.glob("*.damaged")):
             if self._damaged_files_read.get(path) != latest:
                 await run_query(_blank_damaged_file, path)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 from django.db import models
@@ -63,9 +64,9 @@ class Table:
             ):
                 theirs.update(**emptied)
         for name in f"{self.text} {self.searched}".split():
-            longest = self._field(name).max_length
+            replace = partial(_redacted, redactor, self._field(name).max_length)
             for pk, old in self._all.exclude(**{name: self._empty(name)}).values_list("pk", name):
-                if (new := each_text(old, lambda text, end=longest: redactor.text(text)[:end])) != old:
+                if (new := each_text(old, replace)) != old:
                     self._all.filter(pk=pk).update(**{name: new})
 
     def labels_matching(self, pattern: re.Pattern[str]) -> Iterator[str]:
@@ -99,3 +100,8 @@ class Table:
         if isinstance(column, models.JSONField):
             return column.get_default() if column.has_default() else {}
         return None if column.null else ""
+
+
+def _redacted(redactor: Redactor, max_length: int | None, text: str) -> str:
+    """The label may be longer than the name that it replaces."""
+    return redactor.text(text)[:max_length]

@@ -155,9 +155,8 @@ def _add_scim_user(traces: Traces, resource: Resource) -> None:
 def _add_from_audit_log(traces: Traces) -> None:
     """What they have had, and no table holds any more."""
     telling = ["user.linked", "user.provisioned", "user.role_granted"]
-    for after in AuditEntry.objects.filter(traces.entries_about(), action__in=telling).values_list(
-        "after", flat=True
-    ):
+    entries = AuditEntry.objects.filter(traces.entries_about(), action__in=telling)
+    for after in filter(None, entries.values_list("after", flat=True)):
         if "subject" in after:
             pair = {"issuer": after["issuer"], "subject": after["subject"]}
             if not Identity.objects.filter(**pair).exclude(user=traces.user).exists():
@@ -165,7 +164,7 @@ def _add_from_audit_log(traces: Traces) -> None:
         traces.aliases.update(filter(None, [after.get("scim_id")]))
         traces.belongings.update(filter(None, [after.get("invitation")]))
     accepted = AuditEntry.objects.filter(action="invitation.created", target__in=traces.belongings)
-    traces.addresses.update(after["address"] for after in accepted.values_list("after", flat=True))
+    traces.addresses.update(after["address"] for after in accepted.values_list("after", flat=True) if after)
 
 
 def _held_by_others(user: User, words: set[str]) -> set[str]:

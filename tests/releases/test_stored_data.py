@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.llmflow.leavers import searching
 from tests.releases.installation import (
     HERE,
     Installation,
@@ -13,6 +14,10 @@ from tests.releases.saved import read_json, restore, restore_spool
 
 SAVED = sorted((HERE / "data").glob("*/*"))
 assert SAVED
+# Between them they have keys, budgets, usage, a SCIM user and an identity.
+ERASED = ["zoe@north.example", "postdoc", "lead"]
+NEEDLES = ["zoe@north.example", "postdoc", '"lead"', "'lead'", "248289761001"]
+TOTALS = "spend?from=2026-09-01&to=2026-11-01&group_by=org,team,project,key,model"
 
 
 def differences(old, new, where):
@@ -70,6 +75,13 @@ def test_what_a_release_stored_opens_whole_and_stays_in_use(saved, tmp_path, req
             served = today.chat(facts["keys"]["owned"]).raise_for_status()
             today.wait_for_records([served.headers["x-request-id"]])
             today.admin("POST", "users", name="newcomer")
+
+            totals = today.admin("GET", TOTALS)
+            assert searching.found_in(database.dump(), NEEDLES) == set(NEEDLES)
+            for name in ERASED:
+                today.admin("POST", f"users/{name}/erase")
+            assert searching.found_in(database.dump(), NEEDLES) == set()
+            assert totals["data"] and today.admin("GET", TOTALS) == totals
 
     new_head = today.run("audit", "verify", "--head", facts["audit_head"])
     assert int(new_head.partition(":")[0]) > int(facts["audit_head"].partition(":")[0])
