@@ -46,7 +46,10 @@ def test_a_team_lists_its_disabled_projects_apart(world):
 def test_nothing_that_would_be_refused_is_offered_for_a_deactivated_person(world):
     people.deactivate_user(OPERATOR, world.member)
     operator = world.visit()
-    assert top_of(operator, "people/member") == ("Deactivated", ["Rename", "Grant a gateway role"])
+    assert top_of(operator, "people/member") == (
+        "Deactivated",
+        ["Rename", "Grant a gateway role", "Offboard"],
+    )
     assert top_of(operator, f"keys/{world.key}") == ("Suspended", ["Suspend", "Edit"])
 
 
