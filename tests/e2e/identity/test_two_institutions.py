@@ -77,8 +77,12 @@ async def new_key(page, team):
 
 
 async def test_people_of_two_institutions_are_invited_get_keys_expire_and_are_offboarded(console, browser):
+    errors = []
+
     async def visit(path="/"):
-        await (page := await new_page(browser, base_url=console.url)).goto(path)
+        page = await new_page(browser, base_url=console.url)
+        page.on("console", lambda message: message.type == "error" and errors.append(message))
+        await page.goto(path)
         return page
 
     async def statuses():
@@ -147,6 +151,6 @@ async def test_people_of_two_institutions_are_invited_get_keys_expire_and_are_of
     await head.get_by_label("People", exact=True).fill(KAY)
     await press(head, "Preview")
     await expect(head.get_by_text("They were offboarded from south.")).to_be_visible()
-    problems = [problem for page in (lead, head, ada, kay, guest) for problem in page.problems]
-    # The providers' own pages ask for a web font, which this browser cannot reach.
-    assert [problem for problem in problems if "ERR_NAME_NOT_RESOLVED" not in problem] == []
+    # The providers' own pages miss a font and an icon, and the impostor's sign-in is refused.
+    ours = [each for each in errors if each.location["url"].startswith(console.url)]
+    assert [(each.location["url"], each.text) for each in ours if each.page != impostor] == []
