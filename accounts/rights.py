@@ -152,14 +152,21 @@ def may_restore(actor: Actor, target: Model) -> bool:
         case Organisation():
             return may_manage_orgs(actor)
         case Team():
-            return not target.org.disabled and may_manage_teams(actor, target.org)
+            is_theirs = may_manage_teams(actor, target.org) and _may_undo(actor, target, "disabled")
+            return not target.org.disabled and is_theirs
         case Project():
-            return not target.team.disabled and may_configure_team(actor, target.team)
+            return not target.team.disabled and _may_undo(actor, target, "disabled")
         case User():
             return may_manage_users(actor) and not hasattr(target, "erasure")
         case Key() if target.is_synthetic:
-            return (admin_authority(actor, target.team) or 0) >= target.set_by("revoked")
+            return _may_undo(actor, target, "revoked")
     return False
+
+
+def _may_undo(actor: Actor, target: Team | Project | Key, ending: str) -> bool:
+    """It takes an admin of the team, with the authority of whoever ended it."""
+    held = admin_authority(actor, target if isinstance(target, Team) else target.team) or 0
+    return held >= max(map(int, target.bounds.get(ending, {})), default=Authority.TEAM)
 
 
 def may_set_budget(actor: Actor, kind: str, team: Team | None) -> bool:

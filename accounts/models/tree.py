@@ -99,6 +99,7 @@ class ProjectQuerySet(models.QuerySet["Project"]):
 class Project(Account):
     name = models.CharField(max_length=64, validators=[validate_name])
     team = models.ForeignKey(Team, models.PROTECT, related_name="projects")
+    bounds = bounds_field()
 
     objects = ProjectQuerySet.as_manager()
 

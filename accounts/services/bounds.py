@@ -15,7 +15,7 @@ from accounts.models.keys import Authority
 
 
 class InTeam(Protocol):
-    """A key or a budget. A budget that is in no team is for gateway admins alone."""
+    """A project, a key or a budget. A budget that is in no team is for gateway admins alone."""
 
     bounds: Any
 

@@ -10,7 +10,7 @@ from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Names, Organisation, Project, Team
 from accounts.models.audit import MOVED
-from accounts.services import cascade
+from accounts.services import bounds, cascade
 from accounts.services.base import check_active, conflict, locked_as, locked_transaction
 from llmflow.core.config import Config, current
 
@@ -22,7 +22,7 @@ def create_org(actor: Actor, name: str) -> Organisation:
     with locked_as(actor) as actor:
         rights.require(rights.may_manage_orgs(actor), "create organisations")
         _refuse_former_name("org", name)
-        org = _create(Organisation(name=name), Organisation.objects.all())
+        org = _create(actor, Organisation(name=name), Organisation.objects.all())
         audit.record(actor, f"org.{_how_it_came(org)}", org, within=org, after={"name": name})
         announce(Change("org", name))
     return org
@@ -36,7 +36,7 @@ def create_team(actor: Actor, org: Organisation, name: str) -> Team:
         if Team.objects.filter(name=name).exclude(org=org).exists():
             raise conflict("name", "This name is in use. Team names are global.")
         _refuse_former_name("team", name)
-        team = _create(Team(name=name, org=org), org.teams.all())
+        team = _create(actor, Team(name=name, org=org), org.teams.all())
         audit.record(actor, f"team.{_how_it_came(team)}", team, within=team, after={"name": name, "org": org})
         announce(Change("team", name))
     return team
@@ -46,7 +46,7 @@ def create_project(actor: Actor, team: Team, name: str) -> Project:
     with locked_as(actor, team) as actor:
         rights.require(rights.may_configure_team(actor, team), f"create projects in {team}")
         check_active(team)
-        project = _create(Project(name=name, team=team), team.projects.all())
+        project = _create(actor, Project(name=name, team=team), team.projects.all())
         audit.record(actor, f"project.{_how_it_came(project)}", project, within=team, after={"name": name})
         announce(Change("team", team.name))
     return project
@@ -65,6 +65,7 @@ def disable_org(actor: Actor, org: Organisation) -> None:
 def disable_team(actor: Actor, team: Team) -> None:
     with locked_as(actor, team) as actor:
         rights.require(rights.may_manage_teams(actor, team.org), f"disable {team}")
+        _bar_restoring_from_below(actor, team)
         if not team.disabled:
             cascade.disable(actor, [team])
             announce(Change("team", team.name))
@@ -74,22 +75,33 @@ def disable_team(actor: Actor, team: Team) -> None:
 def disable_project(actor: Actor, project: Project) -> None:
     with locked_as(actor, project) as actor:
         rights.require(rights.may_configure_team(actor, project.team), f"disable {project}")
+        _bar_restoring_from_below(actor, project)
         if not project.disabled:
             cascade.disable(actor, [project])
             announce(Change("team", project.team.name))
             cascade.empty(actor, project)
 
 
-def _create(draft: N, siblings: QuerySet[N]) -> N:
+def _create(actor: Actor, draft: N, siblings: QuerySet[N]) -> N:
     """A disabled account of that name is restored instead, with its history and restrictions, but empty."""
     draft.clean_fields()
     account = siblings.filter(name=draft.name).first() or draft
     if account.pk and not account.disabled:
         raise conflict("name", "This name is in use.")
     if account.pk:
+        rights.require(
+            rights.may_restore(actor, account), f"restore {account}, which an admin above you disabled"
+        )
+        account.bounds.pop("disabled", None)
         cascade.restore(account)
     account.save()
     return account
+
+
+def _bar_restoring_from_below(actor: Actor, account: Team | Project) -> None:
+    """Also if it is disabled already, or someone below could get in first to keep the right."""
+    if bounds.note(actor, account, "disabled", True):
+        account.save(update_fields=["bounds"])
 
 
 def _how_it_came(account: Organisation | Team | Project) -> str:

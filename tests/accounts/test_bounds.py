@@ -282,3 +282,25 @@ def test_others_failures_lock_out_no_token_but_a_short_master_key_cannot_be_gues
     monkeypatch.setattr("accounts.api.authentication.is_master_key", lambda secret: True)
     clients = (api.member, api_client("x" * 32), api_client("short"))
     assert [client.get("/admin/whoami").status_code for client in clients] == [200, 200, 429]
+
+
+@pytest.mark.parametrize(
+    ("listing", "fields", "path", "above", "below"),
+    [
+        ("teams", {"org": "north", "name": "lab"}, "teams/lab", "master", "org"),
+        ("teams/nlp/projects", {"name": "pilot"}, "teams/nlp/projects/pilot", "org", "lead"),
+    ],
+)
+def test_what_is_disabled_from_above_is_not_restored_from_below(api, listing, fields, path, above, below):
+    above, below = getattr(api, above), getattr(api, below)
+
+    def restored_by(*admins):
+        return [admin.post(f"/admin/{listing}", fields).status_code for admin in admins]
+
+    restored_by(below)
+    for disablers in ([above], [below, above], [above, below]):
+        for admin in disablers:
+            assert admin.delete(f"/admin/{path}").status_code == 204
+        assert restored_by(below, above) == [403, 201]
+    below.delete(f"/admin/{path}")
+    assert restored_by(below) == [201]
