@@ -72,6 +72,16 @@ class FrontEnd:
     signing_secret: str = field(repr=False)
 
 
+class Place(NamedTuple):
+    """Where a front end's calls for an address count."""
+
+    team: TeamTerms
+    # None for someone who is unknown, or has no team in the front end's reach.
+    user_id: int | None = None
+    # In that case, the people who have the address all the same.
+    out_of_reach: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Caller:
     key_id: str
@@ -95,6 +105,8 @@ class Caller:
     front_end: FrontEnd | None = None
     # Set when a front end has named someone. It stands in for the `user_id` of one who is unknown.
     pseudonym: str = ""
+    # The accounts behind the pseudonym that have no team in reach. Barring one ends the caller's requests.
+    out_of_reach: tuple[int, ...] = ()
 
     @property
     def person(self) -> str:
@@ -160,8 +172,9 @@ def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> 
     return caller
 
 
-def acting_for(key: Caller, team: TeamTerms, user_id: int | None, pseudonym: str) -> Caller:
+def acting_for(key: Caller, place: Place, pseudonym: str) -> Caller:
     """A front end's caller for one person. What restricts the key holds as well as what restricts them."""
+    team, user_id, out_of_reach = place
     is_own_team, models = team.name == key.team, key.allowed_models
     if team.allowed_models is not None:
         models = team.allowed_models if models is None else models & team.allowed_models
@@ -173,6 +186,7 @@ def acting_for(key: Caller, team: TeamTerms, user_id: int | None, pseudonym: str
         project=key.project if is_own_team else "",
         user_id=user_id,
         pseudonym=pseudonym,
+        out_of_reach=out_of_reach,
         limits=RateLimits(*(min(filter(None, values), default=None) for values in limits)),
         buckets=(*_member_buckets(team.id, user_id or pseudonym, team.member_limits), *key.buckets),
         allowed_models=models,

@@ -41,4 +41,5 @@ class ChangeLog:
         ]
         if caller.front_end:
             changes += [Change("org", caller.front_end.team.org), Change("team", caller.front_end.team.name)]
+            changes += [Change("user", str(user_id)) for user_id in caller.out_of_reach]
         return self._everything > since or any(self._latest.get(change, 0) > since for change in changes)

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, Self
 
 from django.db.models import QuerySet
 
 from accounts import held_roles
-from accounts.callers import FrontEnd, TeamTerms, terms_of
+from accounts.callers import FrontEnd, Place, TeamTerms, terms_of
 from accounts.models import Address, Names, Offboarding, Team, User
 from accounts.models.keys import Reach
 from accounts.roles import Role, ScopedRole
@@ -23,6 +23,12 @@ class Person(NamedTuple):
     # Those that let them make keys, the oldest first.
     roles: tuple[ScopedRole, ...]
     offboarded_from: frozenset[str]
+
+    def is_barred_at(self, front_end: FrontEnd) -> bool:
+        """Whether, with no team in its reach, they are refused rather than taken for a stranger."""
+        left = self.offboarded_from
+        has_left = bool(left) if front_end.reach == Reach.GATEWAY else front_end.team.org in left
+        return self.is_out_of_service or has_left
 
 
 class Holder(NamedTuple):
@@ -43,11 +49,6 @@ class Holder(NamedTuple):
         return self.valid_in in ("", org) and (org == front_ends_org or self.domain_of in ("", org))
 
 
-class Membership(NamedTuple):
-    user_id: int
-    team: TeamTerms
-
-
 class PersonBarred(Exception):
     """The address is that of someone who is disabled or offboarded."""
 
@@ -55,7 +56,7 @@ class PersonBarred(Exception):
 @dataclass
 class Directory:
     # Those in service, by name.
-    teams: dict[str, TeamTerms]
+    teams: dict[str, TeamTerms] = field(default_factory=dict)
     people: dict[int, Person] = field(default_factory=dict)
     holders: dict[str, list[Holder]] = field(default_factory=dict)
     addresses: dict[int, list[str]] = field(default_factory=dict)
@@ -63,11 +64,12 @@ class Directory:
     @classmethod
     def read(cls, user_ids: Collection[int] | None = None) -> Self:
         """Every team, and these people. With None, everyone."""
-        names = Names.load()
-        active = Team.objects.filter(disabled_at=None, org__disabled_at=None).select_related("org")
-        directory = cls({team.name: terms_of(team, names) for team in active})
+        return replace(cls.read_people(user_ids), teams=read_teams())
+
+    @classmethod
+    def read_people(cls, user_ids: Collection[int] | None) -> Self:
         users = User.objects.all() if user_ids is None else User.objects.filter(pk__in=user_ids)
-        directory.people = {person.id: person for person in _people(users)}
+        directory = cls(people={person.id: person for person in _people(users)})
         for address, holder in _holders(users):
             # Someone who was created between the two queries is left to the next read.
             if holder.user_id in directory.people:
@@ -75,8 +77,7 @@ class Directory:
         return directory
 
     def update(self, user_ids: Iterable[int], newer: Self) -> None:
-        """Takes the result of `read(user_ids)`."""
-        self.teams = newer.teams
+        """Takes the result of `read_people(user_ids)`."""
         for user_id in user_ids:
             for address in self.addresses.pop(user_id, ()):
                 if others := [each for each in self.holders.pop(address, ()) if each.user_id != user_id]:
@@ -86,9 +87,9 @@ class Directory:
             for holder in holders:
                 self._add(address, holder)
 
-    def find(self, address: str, front_end: FrontEnd) -> Membership | None:
-        """None for someone who is unknown, or has no team in the front end's reach. Raises `PersonBarred`."""
-        is_barred, own_org = False, front_end.team.org
+    def find(self, address: str, front_end: FrontEnd) -> Place:
+        """Raises `PersonBarred`."""
+        out_of_reach, own_org = [], front_end.team.org
         for holder in self.holders.get(address, ()):
             if not holder.counts_in(own_org, own_org) and not (
                 front_end.reach == Reach.GATEWAY and holder.counts_in(holder.valid_in, own_org)
@@ -97,13 +98,14 @@ class Directory:
             person = self.people[holder.user_id]
             for team in self.teams_of(person, front_end):
                 if holder.counts_in(team.org, own_org):
-                    return Membership(person.id, team)
-            left = person.offboarded_from
-            has_left = bool(left) if front_end.reach == Reach.GATEWAY else own_org in left
-            is_barred |= person.is_out_of_service or has_left
-        if is_barred:
+                    return Place(team, person.id)
+            out_of_reach.append(person.id)
+        if self.bars_any(out_of_reach, front_end):
             raise PersonBarred
-        return None
+        return Place(front_end.team, None, tuple(out_of_reach))
+
+    def bars_any(self, user_ids: Iterable[int], front_end: FrontEnd) -> bool:
+        return any(self.people[user_id].is_barred_at(front_end) for user_id in user_ids)
 
     def teams_of(self, person: Person, front_end: FrontEnd) -> Iterator[TeamTerms]:
         """Where the front end may count them. The first is where it does."""
@@ -123,6 +125,16 @@ class Directory:
     def _add(self, address: str, holder: Holder) -> None:
         self.holders[address] = sorted([*self.holders.get(address, ()), holder])
         self.addresses.setdefault(holder.user_id, []).append(address)
+
+
+def read_teams() -> dict[str, TeamTerms]:
+    names = Names.load()
+    active = Team.objects.filter(disabled_at=None, org__disabled_at=None).select_related("org")
+    return {team.name: terms_of(team, names) for team in active}
+
+
+def read_user_ids() -> list[int]:
+    return list(User.objects.order_by("pk").values_list("pk", flat=True))
 
 
 def _people(users: QuerySet[User]) -> Iterator[Person]:

@@ -31,6 +31,8 @@ def mark(actor: Actor, key: Key, reach: Reach | None = None) -> None:
         allowed = reaches_for(actor, key.team)
         reach = reach or allowed[-1]
         rights.require(reach in allowed, f"let a key act for the members of {reach.label}")
+        if reach > (key.reach or Reach.TEAM):
+            _check_secrets(actor, key, reach)
         _check_schedule(key, reach)
         before = _describe(key)
         key.marked_reach, key.marked_in = reach, key.team.org
@@ -71,6 +73,18 @@ def remove_signing_secret(actor: Actor, key: Key) -> None:
 def _check(actor: Actor, key: Key) -> None:
     action = f"set up a front end for {key.reach.label}" if key.reach else "make this a front end's key"
     check_changeable(key, rights.may_set_up_front_end(actor, key), action)
+
+
+def _check_secrets(actor: Actor, key: Key, reach: Reach) -> None:
+    """Whoever was shown a secret that still works would gain the wider reach with it."""
+    holders = {key.secret_given_to, key.previous_secret_given_to if key.is_in_grace else None}
+    for holder in filter(None, holders - {actor.user}):
+        if reach not in reaches_for(Actor.for_user(holder), key.team):
+            raise conflict(
+                "acts_for_users",
+                f"{holder} has a secret of this key, and could then spend for the members of {reach.label}. "
+                "Rotate it without a grace period first, or create another.",
+            )
 
 
 def _check_schedule(key: Key, reach: Reach) -> None:

@@ -11,7 +11,7 @@ from django.utils.crypto import salted_hmac
 
 from accounts.callers import Caller, FrontEnd, acting_for
 from accounts.change_log import ChangeLog
-from accounts.directory import Directory, PersonBarred
+from accounts.directory import Directory, PersonBarred, read_teams, read_user_ids
 from llmflow.core.db.queries import DEADLINE_SECONDS, DatabaseUnavailable, run_query
 from proxy.auth.database_outage import DatabaseOutage
 from proxy.auth.named_people import Header, address_in
@@ -21,6 +21,8 @@ from proxy.errors import ApiError, KeyRefused, person_barred, unavailable
 MAX_UNKNOWN_PEOPLE, UNKNOWN_SECONDS = 10_000, 24 * 3600
 # With changes to more people than this, everyone is read again.
 MAX_CHANGED_PEOPLE = 500
+# The people whom one background query reads again. A request that needs a change read waits for one at most.
+PAGE_SIZE = 250
 
 
 class FrontEnds:
@@ -54,7 +56,10 @@ class FrontEnds:
     async def refresh(self) -> None:
         """Reads what has changed and, every `key_cache_ttl`, what may have without its being announced."""
         if self._directory:
-            await self._read(everyone=self._clock() - self._read_at >= self._ttl)
+            await self._read_changes()
+        if (directory := self._directory) and (began_at := self._clock()) - self._read_at >= self._ttl:
+            await self._read_again(directory)
+            self._read_at = began_at
 
     def forget(self) -> None:
         self._directory = None
@@ -64,12 +69,12 @@ class FrontEnds:
         if self._directory is None:
             return None
         try:
-            user_id, team = self._directory.find(address, front_end) or (None, front_end.team)
+            place = self._directory.find(address, front_end)
         except PersonBarred:
             return None
         # Keyed, or anyone who reads it could try out addresses.
         digest = salted_hmac("llmflow.pseudonym", address, algorithm="sha256").hexdigest()
-        return acting_for(key, team, user_id, f"unknown-{digest[:24]}")
+        return acting_for(key, place, f"unknown-{digest[:24]}")
 
     def _may_be_outdated(self, caller: Caller | None) -> bool:
         """A change to anyone may have given an address a holder, or barred the one that it has."""
@@ -84,7 +89,7 @@ class FrontEnds:
             raise _cannot_check()
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
-                await self._read(everyone=False)
+                await self._read_changes()
         except (DatabaseUnavailable, TimeoutError) as error:
             self._outage.begin(error)
             raise _cannot_check() from None
@@ -97,15 +102,26 @@ class FrontEnds:
         people = {int(change.name) for change in changes if change.kind == "user" and change.name}
         return people if len(people) <= MAX_CHANGED_PEOPLE else None
 
-    async def _read(self, everyone: bool) -> None:
+    async def _read_changes(self) -> None:
         async with self._one_at_a_time:
             changes_seen, people = self._changes.count, self._unread_people()
-            if everyone or people is None or self._directory is None:
+            if people is None or (directory := self._directory) is None:
                 began_at = self._clock()
                 self._directory, self._read_at = await run_query(Directory.read), began_at
-            elif people or self._teams_have_changed():
-                self._directory.update(people, await run_query(Directory.read, people))
+            else:
+                if self._teams_have_changed():
+                    directory.teams = await run_query(read_teams)
+                if people:
+                    directory.update(people, await run_query(Directory.read_people, people))
             self._changes_seen = changes_seen
+
+    async def _read_again(self, directory: Directory) -> None:
+        async with self._one_at_a_time:
+            directory.teams, everyone = await run_query(read_teams), await run_query(read_user_ids)
+        for start in range(0, len(everyone), PAGE_SIZE):
+            page = everyone[start : start + PAGE_SIZE]
+            async with self._one_at_a_time:
+                directory.update(page, await run_query(Directory.read_people, page))
 
     def _teams_have_changed(self) -> bool:
         return any(change.kind in ("org", "team") for change in self._changes.since(self._changes_seen) or ())

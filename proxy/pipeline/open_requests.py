@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from accounts.callers import KEYS, Caller, acting_for, caller_with
+from accounts.callers import KEYS, Caller, Place, acting_for, caller_with
 from accounts.change_log import ChangeLog
 from accounts.directory import Directory
 from accounts.models import Names
@@ -103,13 +103,16 @@ class OpenRequests:
 def _read_again(callers: Collection[Caller]) -> dict[Caller, Caller | None]:
     keys, names = KEYS.in_bulk({caller.key_id for caller in callers}), Names.load()
     named = {caller.user_id for caller in callers if caller.pseudonym and caller.user_id}
-    directory = Directory.read(named) if named else None
+    named.update(*(caller.out_of_reach for caller in callers))
+    directory = Directory.read(named) if named else Directory()
     now: dict[Caller, Caller | None] = {}
     for caller in callers:
         if key := keys.get(caller.key_id):
             now[caller] = again = caller_with(key, caller.secret_hash, names)
-            if directory and caller.pseudonym and caller.user_id:
+            if caller.pseudonym and caller.user_id:
                 now[caller] = _for_same_person(caller, again, names.current("team", caller.team), directory)
+            elif caller.front_end and directory.bars_any(caller.out_of_reach, caller.front_end):
+                now[caller] = None
     return now
 
 
@@ -118,4 +121,4 @@ def _for_same_person(before: Caller, key: Caller, team_name: str, directory: Dir
     person = directory.people.get(before.user_id or 0)
     teams = directory.teams_of(person, key.front_end) if person and key.front_end else ()
     team = next((team for team in teams if team.name == team_name), None)
-    return team and acting_for(key, team, before.user_id, before.pseudonym)
+    return team and acting_for(key, Place(team, before.user_id), before.pseudonym)

@@ -76,7 +76,8 @@ def test_a_person_counts_in_their_own_team_within_the_front_ends_reach(people):
         front_end = caller_of(key).front_end
         for address, teams in found.items():
             try:
-                teams.append((membership := directory.find(address, front_end)) and membership.team.name)
+                place = directory.find(address, front_end)
+                teams.append(place.user_id and place.team.name)
             except PersonBarred:
                 teams.append(BARRED)
     assert found == expected
@@ -86,7 +87,7 @@ def test_reading_the_people_who_changed_gives_what_reading_everyone_does(people)
     directory, changed = Directory.read(), [people.other_member.pk, people.member.pk]
     people.other_member.addresses.all().delete()
     Address.objects.create(user=people.member, address="two@a.example")
-    directory.update(changed, Directory.read(changed))
+    directory.update(changed, Directory.read_people(changed))
     assert directory == Directory.read()
 
 
@@ -128,6 +129,19 @@ def test_a_schedule_from_below_does_not_carry_off_a_front_ends_secrets(cast, con
     front_ends.mark(head, key)
     with pytest.raises(PermissionDenied):
         rotation.schedule_rotation(Actor.for_user(cast.team_admin), key, **terms)
+
+
+def test_a_secret_that_a_lead_has_gains_no_reach_beyond_theirs(cast):
+    key, head = make_key()[0], Actor.for_user(cast.org_admin)
+    rotation.rotate_key(Actor.for_user(cast.team_admin), key)
+    front_ends.mark(head, key, Reach.TEAM)
+    for grace in (timedelta(1), timedelta()):
+        with pytest.raises(ValidationError, match="team_admin has a secret"):
+            front_ends.mark(head, key, Reach.ORG)
+        rotation.rotate_key(head, key, grace)
+    front_ends.mark(head, key, Reach.ORG)
+    with pytest.raises(ValidationError, match="org_admin has a secret"):
+        front_ends.mark(OPERATOR, key, Reach.GATEWAY)
 
 
 def test_a_team_that_moves_takes_no_reach_over_an_organisation_along(cast):

@@ -45,8 +45,6 @@ def set_up(request: PageRequest, key: Key) -> HttpResponse:
         "Each person whom a front end such as Open WebUI names gets their own turn, limits and budget. "
         f"Anyone who is not one of these members counts in {key.team}."
     )
-    if key.secret_given_to not in (None, actor.user):
-        note += f" {key.secret_given_to} was given this key's secret; rotate it if they should not have it."
     return ask(request, form, "Use for a front end", key, "Save", note)
 
 

@@ -106,8 +106,11 @@ async def test_the_lists_of_the_keys_team_and_of_the_persons_both_hold(site):
     assert await statuses(site, INSIDER, OUTSIDER) == [200, 403]
 
 
-@pytest.mark.parametrize("ending", ["disabled", "offboarded"])
-async def test_a_leaver_loses_their_open_request_and_is_not_let_in_as_a_stranger(site, engine, ending):
+@pytest.mark.parametrize(
+    ("ending", "reach"), [("disabled", "gateway"), ("offboarded", "gateway"), ("disabled", "team")]
+)
+async def test_a_leaver_loses_their_open_request_and_is_not_let_in_as_a_stranger(site, engine, ending, reach):
+    await site.admin("PATCH", site.path, {"acts_for_users": True, "acts_within": reach})
     engine.reply = after(gate := asyncio.Event())
     theirs, others = site.chat(headers=named(OUTSIDER)), site.chat(headers=named(INSIDER))
     await eventually(lambda: len(engine.received) == 2)
@@ -158,6 +161,7 @@ async def test_strangers_are_bounded_and_known_people_are_not_among_them(site, m
 
 
 async def test_nobody_waits_for_a_query_even_with_their_first_call_after_a_long_pause(site, monkeypatch):
+    monkeypatch.setattr(front_ends, "PAGE_SIZE", 2)
     await statuses(site, INSIDER)
     await run_query(lambda: Address.objects.create(user=site.cast.team_admin, address="new@north.example"))
     site.clock.advance(3600)
