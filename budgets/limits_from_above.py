@@ -39,12 +39,7 @@ def require_within_bounds(actor: Actor, budget: Budget) -> None:
 
 def require_no_bound_grant(actor: Actor, budget: Budget, field: str) -> None:
     """A scope's grants add up, so more from one of them would lift what a higher admin gave in another."""
-    beside = Budget.objects.filter(scope=budget.scope)
-    if budget.team and budget.kind == ScopeKind.USER:
-        beside |= budget.team.budgets.filter(kind=ScopeKind.MEMBERS)
-    elif budget.kind == ScopeKind.MEMBERS:
-        beside |= Budget.objects.under_defaults([budget.scope])
-    for grant in beside.filter(period=Period.ONCE, default=None).select_related("team__org"):
+    for grant in Budget.objects.beside(budget).filter(period=Period.ONCE).select_related("team__org"):
         if bound := bounds.above(actor, grant, "limit"):
             raise bound.refusal(field, f"{allowed_by(bound)}, in the grant {grant.label}")
 

@@ -1,12 +1,15 @@
 """Costs, in whole nano-GPU-hours so that sums are exact."""
 
+from collections.abc import Mapping
 from decimal import Decimal
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import orjson
 
 from llmflow.core.config.schema import Cost
 from llmflow.core.config.schema.billing import PRICE_PLACES
+
+K = TypeVar("K")
 
 NANO = 10**9
 # What one token costs, in nano-GPU-hours, at a price of one GPU-hour per million tokens.
@@ -42,6 +45,14 @@ def rests_on_default_price(tokens: Tokens, prices: Cost) -> bool:
 def usage_of(tokens: Tokens, prices: Cost) -> int:
     """What counts towards fair share: the cost, or a GPU-hour a million tokens for a model that is free."""
     return tokens.total * NANO_PER_TOKEN if prices.is_free else cost_of(tokens, prices)
+
+
+def shared_out(cost: int, weights: Mapping[K, int]) -> dict[K, int]:
+    """In proportion to the weights. The largest takes what rounding leaves, so the parts add up."""
+    whole = sum(weights.values())
+    parts = {name: cost * weight // whole for name, weight in weights.items()}
+    parts[max(weights, key=weights.__getitem__)] += cost - sum(parts.values())
+    return parts
 
 
 def nano(hours: Decimal | int) -> int:

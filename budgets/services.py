@@ -198,13 +198,12 @@ def _check_label(budget: Budget, period: str) -> None:
         raise ValidationError({"label": f"Use one line of up to {MAX_LABEL_LENGTH} characters."})
     if period == Period.ONCE and not label:
         raise ValidationError({"label": "A grant needs its funding code as its label."})
-    others = list(Budget.objects.filter(scope=budget.scope).exclude(pk=budget.pk))
-    if not budget.pk and len(others) >= MAX_BUDGETS_ON_SCOPE:
+    if not budget.pk and Budget.objects.filter(scope=budget.scope).count() >= MAX_BUDGETS_ON_SCOPE:
         message = f"A scope has {MAX_BUDGETS_ON_SCOPE} budgets at most. Remove grants that have ended."
         raise ValidationError({"label": message})
-    for other in others:
+    for other in Budget.objects.beside(budget).exclude(model=budget.model, label=label):
         if other.label != label and other.label.casefold() == label.casefold():
-            raise ValidationError({"label": f'This scope has "{other.label}" already. Spell it that way.'})
+            raise ValidationError({"label": f'There is "{other.label}" already. Spell it that way.'})
         # A grant's spend is found by its scope and its code.
         if other.label == label and other.is_grant and period == Period.ONCE:
             raise ValidationError({"label": f"This funding code is taken by the grant of {other}."})

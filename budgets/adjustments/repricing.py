@@ -14,7 +14,7 @@ from django.db.models import QuerySet, Sum
 
 from accounts.models.names import KINDS, Names
 from budgets.models import Adjustment, Rollup, Span
-from budgets.money import Tokens, cost_of
+from budgets.money import Tokens, cost_of, shared_out
 from budgets.reports.ranges import Days
 from budgets.reports.sources import Part
 from budgets.reports.sums import under_every_name
@@ -77,9 +77,7 @@ def _due(usage: _Usage, prices: Cost | None) -> Counter[Price]:
     if not charged or charged.keys() == (+usage.recorded).keys():
         return due
     # An earlier repricing has moved the cost to another price than its tokens were recorded under.
-    moved = Counter({at: due.total() * cost // charged.total() for at, cost in charged.items()})
-    moved[max(moved)] += due.total() - moved.total()
-    return moved
+    return Counter(shared_out(due.total(), charged))
 
 
 def _usage_in(days: Days, where: Mapping[str, Any], tag: str) -> dict[tuple[Any, ...], _Usage]:

@@ -146,7 +146,11 @@ def _find_scope(actor: Actor, terms: Terms) -> Budget:
     if (terms.kind == GATEWAY) == bool(terms.name):
         problem = "Leave the name out for the whole gateway." if terms.name else f"Name the {terms.kind}."
         raise ValidationError({"name": problem})
-    return find_scope(actor, terms.kind, terms.name) if terms.name else Budget(kind=GATEWAY, scope=GATEWAY)
+    scope = find_scope(actor, terms.kind, terms.name) if terms.name else Budget(kind=GATEWAY, scope=GATEWAY)
+    if scope.kind == ScopeKind.USER and not scope.user:
+        problem = "This person has no account. Adjust their front end's key, or raise their budget."
+        raise ValidationError({"name": problem})
+    return scope
 
 
 def _find_model(written: str) -> str:
@@ -218,16 +222,16 @@ def _cost_of(terms: Amount, price: Price) -> int:
 
 
 def _funding_code(row: Adjustment, written: str) -> str:
-    """Without a code, the amount would count in no grant. So where there is just one, it is that."""
+    """Without a code, the amount would count in no grant. So where just one is in force, it is that."""
     scopes = scopes_of(row)
     on_model = Q(model__in={"", row.model})
     grants = Budget.objects.filter(on_model, scope__in=scopes, period=Period.ONCE)
-    found = set(grants.values_list("scope", "label"))
     if written:
         used = TeamRollup.objects.filter(span=Span.MONTH, org__in=Names.load().every("org", row.org))
-        if written in {code for _, code in found} or used.filter(grant=written).exists():
+        if grants.filter(label=written).exists() or used.filter(grant=written).exists():
             return written
         raise ValidationError({"grant": "Neither a grant of this scope nor any usage has this funding code."})
+    found = {(grant.scope, grant.label) for grant in grants if grant.covers(row.model, row.day)}
     narrowest = min((scope for scope, _ in found), key=scopes.index, default="")
     if len(codes := sorted(code for scope, code in found if scope == narrowest)) > 1:
         raise ValidationError({"grant": f"Say which grant it is for: {', '.join(codes)}."})

@@ -20,7 +20,7 @@ from budgets.periods import HOUR, as_datetime, day_in, window_of
 # Preparing a statement holds the GIL, so this bounds how long the event loop can be kept waiting.
 ROWS_PER_STATEMENT = 50
 
-SCOPE_DAY = ("day", "scope", "model", "grant")
+SCOPE_DAY = ("day", "scope", "model", "grant", "reported_grant")
 
 Totals = dict[tuple[Any, ...], Sequence[int]]
 
@@ -130,7 +130,7 @@ def _scope_spend(records: list[Record]) -> dict[tuple[Any, ...], list[int]]:
         if record.cost:
             grants = record.grants or {}
             for scope in scopes_of(record):
-                totals[record.day, scope, record.model, grants.get(scope, "")][0] += record.cost
+                totals[record.day, scope, record.model, grants.get(scope, ""), record.grant][0] += record.cost
     return totals
 
 

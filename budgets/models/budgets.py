@@ -1,7 +1,7 @@
 """The table of budgets."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import date, datetime
 from typing import Self
 
 from django.db import models
@@ -10,7 +10,7 @@ from django.db.models import Q
 from accounts.actor import Actor
 from accounts.models import Key, Organisation, Team, User
 from accounts.models.tree import bounds_field
-from budgets.periods import Window, as_datetime, local_window
+from budgets.periods import Window, as_datetime, local_day, local_window, midnight
 
 
 class ScopeKind(models.TextChoices):
@@ -48,6 +48,13 @@ class BudgetQuerySet(models.QuerySet["Budget"]):
         if actor.user:
             readable |= Q(user=actor.user) | Q(key__in=Key.objects.filter(owner=actor.user))
         return self.filter(readable)
+
+    def beside(self, budget: "Budget") -> Self:
+        """Those of its scope, and those that meet it on a person's scope by way of their team's defaults."""
+        meets = {ScopeKind.USER: ScopeKind.MEMBERS, ScopeKind.MEMBERS: ScopeKind.USER}
+        if kind := meets.get(ScopeKind(budget.kind)):
+            return self.filter(Q(scope=budget.scope) | Q(team=budget.team, kind=kind), default=None)
+        return self.filter(scope=budget.scope)
 
     def under_defaults(self, scopes: Iterable[str]) -> Self:
         """The budgets of the people in each team whose `members` scope is among these."""
@@ -113,6 +120,11 @@ class Budget(models.Model):
     def is_in_force_at(self, moment: float) -> bool:
         start, end = self.window_at(moment)
         return start <= moment < end
+
+    def covers(self, model: str, day: date) -> bool:
+        """Whether it is in force for the model during any of that local day."""
+        start, end = self.window_at(midnight(day))
+        return self.model in ("", model) and local_day(start) <= day <= local_day(end - 1)
 
     def limit_at(self, moment: float) -> int:
         raised = self.increase_expires_at and moment < self.increase_expires_at.timestamp()

@@ -175,12 +175,16 @@ class ScopeSpend(models.Model):
     day = models.DateField()
     model = models.CharField(max_length=200)
     grant = models.CharField(max_length=64, blank=True, default="", help_text="This scope's own, if any.")
+    # The records' funding code, by which a repricing finds the grants that they were charged to.
+    reported_grant = models.CharField(max_length=64, blank=True, default="", db_default="")
     cost = models.BigIntegerField()
     adjusted = models.BigIntegerField(default=0, db_default=0, help_text="The adjustments' part of the cost.")
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["scope", "day", "model", "grant"], name="one_scope_spend")
+            models.UniqueConstraint(
+                fields=["scope", "day", "model", "grant", "reported_grant"], name="one_scope_spend"
+            )
         ]
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from itertools import chain
@@ -14,7 +15,8 @@ from budgets.reports.spend import Report
 # Ends a report that failed part-way. It is neither valid JSON nor a full row.
 FAILURE_LINE = "\nERROR: the report failed here and is incomplete\n"
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Where the comma is the decimal sign, a spreadsheet starts a cell after a semicolon, even within quotes.
+_FORMULA_START = re.compile(r"(?:^|(?<=;))(?=[-=+@\t\r])")
 _PIPE_ESCAPES = str.maketrans({"%": "%25", "|": "%7C", "\n": "%0A", "\r": "%0D"})
 
 
@@ -44,8 +46,8 @@ def as_parsable2(report: Report) -> Iterator[str]:
 def _cell(value: object) -> str:
     if value is None:
         return ""
-    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
-        return f"'{value}"  # Otherwise a spreadsheet would run it as a formula.
+    if isinstance(value, str):
+        return _FORMULA_START.sub("'", value)
     return f"{value:f}" if isinstance(value, Decimal) else str(value)
 
 

@@ -160,7 +160,7 @@ _MONEY = [
     ),
     Table(budgets.Rollup, _by("user_id"), special="key", plain=f"{_BILLED} model"),
     Table(budgets.TeamRollup, plain=f"{_BILLED} model"),
-    Table(budgets.ScopeSpend, special="scope", plain="model grant"),
+    Table(budgets.ScopeSpend, special="scope", plain="model grant reported_grant"),
     Table(budgets.Adjustment, alike=Traces.own_adjustments, then={"reason": ""}),
     Table(
         budgets.Adjustment,

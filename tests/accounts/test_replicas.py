@@ -40,7 +40,8 @@ async def test_alerts_and_scheduled_rotations_happen_once_over_two_replicas(
         connection.execute("UPDATE accounts_rotationschedule SET due_at = now()")
         for key in keys:
             spend = (
-                "INSERT INTO budgets_scopespend (scope, start, model, cost) VALUES (%s, now(), 'chat', %s)"
+                'INSERT INTO budgets_scopespend (scope, day, model, "grant", cost) '
+                "VALUES (%s, (now() AT TIME ZONE 'UTC')::date, 'chat', '', %s)"
             )
             connection.execute(spend, [f"key:{key}", 10**9])
     # Both replicas then find each budget new, and spent.

@@ -8,6 +8,7 @@ from accounts.models import AuditEntry, User
 from budgets import services as budgets
 from budgets.adjustments import repricing, services
 from budgets.adjustments.summaries import first_rows, summaries_of
+from budgets.defaults import cover_newcomers
 from budgets.ledger.store import store
 from budgets.models import Adjustment, UsageRecord
 from budgets.money import gpu_hours
@@ -44,6 +45,11 @@ def reprice(api, **changes):
 
 def adjust(api, **changes):
     return api.post("/admin/adjustments", CREDIT | changes, format="json")
+
+
+def grant(label, kind="team", name="nlp", ends=2028):
+    dates = {"starts_at": datetime(2026, 10, 1, tzinfo=UTC), "ends_at": datetime(ends, 1, 1, tzinfo=UTC)}
+    budgets.set_budget(OPERATOR, kind=kind, name=name, period="once", label=label, max_cost=9, **dates)
 
 
 def figures(month="2026-10", following="2026-11"):
@@ -139,15 +145,54 @@ def test_an_ended_months_statement_changes_only_if_asked(api, time_machine, rest
 
 
 def test_an_amount_counts_in_its_budgets_and_its_grant_and_survives_a_repricing(api):
-    dates = {"starts_at": datetime(2026, 10, 1, tzinfo=UTC), "ends_at": datetime(2027, 1, 1, tzinfo=UTC)}
-    budgets.set_budget(OPERATOR, kind="team", name="nlp", period="once", label="ERC-1", max_cost=9, **dates)
+    grant("ERC-1")
     assert adjust(api, amount=-1.25, id="ticket-7").json()["lines"][0]["grant"] == "ERC-1"
     assert adjust(api, amount=-1.25, id="ticket-7").status_code == 409
     adjust(api, kind="user", name="nlp/member", gpu_hours=2)
     reprice(api)
     assert (figures(), spent(), spent(label="ERC-1")) == ((3.5, 8.75), 3.5, 1.5)
-    budgets.set_budget(OPERATOR, kind="team", name="nlp", period="once", label="ERC-2", max_cost=9, **dates)
+    grant("ERC-2")
     assert "ERC-1, ERC-2" in adjust(api, gpu_hours=1).json()["error"]["message"]
+
+
+def test_a_repricing_refills_each_grant_by_what_that_grant_was_overcharged(api, cast, configure):
+    """The wrong price used up the organisation's first grant, so calls went on to its second."""
+    configure(pool(), TENFOLD, billing())
+    for team, grants in [
+        ("nlp", {"team:nlp": "ANR", "org:north": "EU-1"}),
+        ("nlp", {"team:nlp": "ANR", "org:north": "EU-2"}),
+        ("vision", {"org:north": "EU-2"}),
+    ]:
+        codes = {"grants": grants, "grant": next(iter(grants.values()))}
+        store([billed("2026-10-12T10:00", TOKENS, team=team, user_id=cast.member.pk, **codes)])
+    configure(pool(), CHAT, billing())
+    grant("EU-1", "org", "north")
+    grant("EU-2", "org", "north")
+    # A share of the team's grant, given after these calls.
+    grant("ANR", "user", "nlp/member")
+    assert reprice(api, **{"from": "2026-10-12", "to": "2026-10-13"}).status_code == 201
+    # One that is set again has its spend back, as corrected.
+    grant("ANR")
+    assert [spent(label="EU-1"), spent(label="EU-2")] == [1, 2]
+    assert [spent(label="ANR", kind="team"), spent(label="ANR", kind="user")] == [2, 0]
+
+
+def test_an_amount_counts_in_the_grants_above_also_on_a_day_without_calls(api):
+    grant("ANR")
+    grant("EU-2", "org", "north")
+    grant("EU-1", "org", "north", ends=2027)
+    assert adjust(api, gpu_hours=2).status_code == 201
+    # No grant had begun on this day.
+    assert adjust(api, gpu_hours=-1, day="2026-09-30").json()["lines"][0]["grant"] == ""
+    assert [spent(label=label) for label in ("ANR", "EU-1", "EU-2")] == [2, 2, 0]
+
+
+def test_a_front_ends_user_without_an_account_takes_no_adjustment(api):
+    budgets.set_budget(OPERATOR, kind="members", name="nlp", period="month", max_cost=5)
+    cover_newcomers(["user:nlp/unknown-a"])
+    whose = {"kind": "user", "name": "nlp/unknown-a"}
+    for reply in (adjust(api, **whose, gpu_hours=1), reprice(api, **whose)):
+        assert (reply.status_code, "no account" in reply.text) == (400, True)
 
 
 def test_each_reader_sees_only_their_part_of_an_adjustment_and_of_its_audit(api, cast):

@@ -196,9 +196,9 @@ def test_the_api_and_the_command_write_the_same_in_every_format(master):
 
 
 def test_names_stay_text_and_only_a_spreadsheet_gets_a_byte_order_mark(rf):
-    names = Report(["team"], [["=1+1"], ["a|b\n"], ["Équipe Génie"]])
+    names = Report(["team"], [["=1+1"], ["a|b\n"], ["Équipe Génie"], ["ERC;=1+1;"]])
     plain = download.download(rf.get("/"), names, "parsable2").getvalue()
-    assert plain.decode() == "team\n'=1+1\na%7Cb%0A\nÉquipe Génie\n"
+    assert plain.decode() == "team\n'=1+1\na%7Cb%0A\nÉquipe Génie\nERC;'=1+1;\n"
     assert (
         download.download(rf.get("/"), names, "csv", for_spreadsheet=True).getvalue()[:4] == b"\xef\xbb\xbft"
     )

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from accounts.models import User
 from accounts.services import tokens
 from budgets import defaults
 from budgets.models import Budget
 from llmflow.core.config.problems import ConfigError
 from tests.support.accounts import OPERATOR, api_client
+from tests.support.configuration import model, pool
 
 MONTHLY = {"period": "month", "max_cost": 10}
 GRANT = {"period": "once", "label": "ANR", "max_cost": 10, "starts_at": "2030-01-01", "ends_at": "2090-01-01"}
@@ -62,6 +64,17 @@ def test_a_lead_can_lift_no_grant_or_default_from_above(api, holder):
     assert api.lead.post("/admin/budgets/increase", MEMBER | {"amount": 1}).status_code == 403
     tightening = [MEMBER | GRANT | {"ends_at": "2089-01-01"}, MEMBER | MONTHLY | {"label": "more"}]
     assert [put(api.lead, terms).status_code for terms in tightening] == [200, 200]
+
+
+@pytest.mark.parametrize(("first", "second"), [(MEMBER, MEMBERS), (MEMBERS, MEMBER | {"name": "nlp/late"})])
+def test_no_person_gets_two_grants_with_one_code_by_way_of_a_default(api, configure, cast, first, second):
+    """A call would be charged to both."""
+    configure(pool(), model("http://gpu.example"))
+    put(api.master, first | GRANT)
+    User.objects.create(name="late").bindings.create(role="member", team=cast.nlp)
+    for clash in ({"model": "chat"}, {"label": "anr"}):
+        assert put(api.master, second | GRANT | clash).json()["error"]["param"] == "label"
+    assert put(api.master, second | GRANT).status_code == 200
 
 
 def test_a_person_returns_to_the_default_when_their_own_budget_goes(api):
