@@ -68,17 +68,19 @@ class RedisCounters:
         return status, shortfall_of(caps, balances)
 
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
-        if admission.id in self._holds:
-            return None
         hold = Hold(admission, caps, amount)
+        if self._holds.get(admission.id) == hold:  # It was placed together with the slots.
+            return None
         answer = await self.redis.ask("hold", *arguments_of(hold))
-        if answer["placed"]:
-            self.note_placed(hold)
+        self.note_hold(hold, is_placed=answer["placed"])
         return shortfall_of(caps, _balances(answer))
 
-    def note_placed(self, hold: Hold) -> None:
-        """Notes a hold that Redis has placed, perhaps together with a slot, so that `hold` skips it."""
-        self._holds[hold.admission.id] = hold
+    def note_hold(self, hold: Hold, *, is_placed: bool) -> None:
+        """Takes Redis's answer to a hold. Either way, the request's earlier one is gone."""
+        if is_placed:
+            self._holds[hold.admission.id] = hold
+        else:
+            self._holds.pop(hold.admission.id, None)
 
     def held_on(self, request_id: str) -> Sequence[Cap]:
         return self._holds[request_id].caps if request_id in self._holds else ()
@@ -101,7 +103,7 @@ class RedisCounters:
             if admission.id in self._admitted:
                 self._admitted[admission.id] = admission
             if admission.id in self._admitted or admission.id in self._holds:
-                self.note_placed(hold)
+                self.note_hold(hold, is_placed=True)
             on_answer(None)
 
     async def settle(self, admission: Admission, used_tokens: int, caps: Sequence[Cap], cost: int) -> None:

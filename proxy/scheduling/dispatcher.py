@@ -35,8 +35,8 @@ class Dispatcher:
         self._names = NO_RENAMES
         # A pool that leaves the catalogue stays here, so that it can return with its usage and its slots.
         self._by_first_name: dict[str, PoolQueue] = {}
-        # The ledger's usage of pools that had left the catalogue before this process started.
-        self._absent_usage: dict[str, DecayedUsage] = {}
+        # What the ledger had when this process started, until its pool is in the catalogue.
+        self._earlier_usage: dict[str, DecayedUsage] = {}
         self._is_stopping = False
         self.history = ShareHistory(self._slot_seconds)
         self.metrics = QueueMetrics(registry)
@@ -55,7 +55,7 @@ class Dispatcher:
                 queues[first_name] = self._new_queue(first_name)
             queues[first_name].configure(pool, servers, config, names)
             self.pools[pool.name] = queues[first_name]
-            if usage := self._absent_usage.pop(first_name, None):
+            if usage := self._earlier_usage.pop(first_name, None):
                 queues[first_name].restore_usage(usage.totals(self._clock()))
 
     def follow_renames(self, names: Names) -> None:
@@ -64,11 +64,9 @@ class Dispatcher:
 
     async def load_usage(self, half_life: float) -> None:
         for (pool, org), usage in (await run_query(decayed_usage, half_life)).items():
-            if (first_name := self._names.first("pool", pool)) in self._by_first_name:
-                self.charge(pool, org, usage)
-            else:
-                absent = self._absent_usage.setdefault(first_name, DecayedUsage(half_life))
-                absent.charge(self._names.first("org", org), usage, self._clock())
+            earlier = self._earlier_usage.setdefault(self._names.first("pool", pool), DecayedUsage(half_life))
+            earlier.charge(self._names.first("org", org), usage, self._clock())
+        self.configure(self._catalogue, self._config)
 
     def stop_admitting(self) -> None:
         self._is_stopping = True
@@ -100,6 +98,6 @@ class Dispatcher:
         return PoolQueue(first_name, self._clock)
 
     def _slot_seconds(self) -> Iterator[tuple[str, str, Sequence[float]]]:
-        for pool, queue in self.pools.items():
+        for queue in self._by_first_name.values():
             for org, seconds in queue.drain_slot_seconds().items():
-                yield pool, org, [getattr(seconds, name) for name in SLOT_SECONDS]
+                yield queue.name, org, [getattr(seconds, name) for name in SLOT_SECONDS]

@@ -136,7 +136,7 @@ class PoolLease:
         self.is_held, self._renewed_at = True, self._clock()
         if self.report:
             self._scheduler.restore(messages.read_report(self.report)[1], self._clock())
-        for entry in sorted(entries, key=lambda entry: ("views" not in entry, entry["at"])):
+        for entry in sorted(entries, key=_order):
             self._note(entry)
         self._fresh.clear()
 
@@ -201,6 +201,12 @@ class PoolLease:
         if victim.ticket in self._by_ticket:
             self._scheduler.note_answer(victim.ticket)
             self._tick()
+
+
+def _order(entry: Entry) -> tuple[bool, int, int]:
+    """Views first, since tickets need servers. Tickets that came in one millisecond go by their numbers."""
+    is_ticket = "views" not in entry
+    return is_ticket, entry["at"], int(entry["id"].rpartition("/")[2]) if is_ticket else 0
 
 
 def _rank(view: tuple[ServerState, int | None]) -> tuple[int, float]:

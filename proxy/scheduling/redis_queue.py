@@ -151,7 +151,8 @@ class RedisQueue(PoolQueue):
         if kind == "report":
             self._lease.report = subject
         elif not (attempt := self._by_id.get(subject)):
-            return
+            # Its end may have been sent with an admission that was refused, and so never have been run.
+            self._redis.post("end_entry", subject)
         elif kind == "reclaim":
             self._reclaim(attempt, *details)
         elif "slots_given" in attempt.entry:
@@ -171,8 +172,8 @@ class RedisQueue(PoolQueue):
         attempt.entry["slots_given"], attempt.is_reclaimed = slots, False
         ticket.attempts += 1
         ticket.waited_for = slots["waited_for"] or ticket.waited_for
-        if is_held and attempt.hold:
-            self._counters.note_placed(attempt.hold)
+        if attempt.hold:
+            self._counters.note_hold(attempt.hold, is_placed=is_held)
         self._listeners[ticket](messages.dispatch_of(ticket, slots))
         if was_reclaimed:
             self._reclaim(attempt, False)

@@ -108,6 +108,8 @@ function steps.hold(id, caps, amount)
   if opens_in() > 0 then
     return false
   end
+  -- A dispatch that the request did not use may have left a hold, which must not count against it.
+  release_hold(replica, id)
   local balances, short = balances_of(caps)
   if not short then
     steps.put_hold(id, caps, amount)

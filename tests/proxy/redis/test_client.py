@@ -6,7 +6,8 @@ import time
 import pytest
 
 from proxy.errors import ApiError
-from proxy.limits.redis_counters import RedisCounters
+from proxy.limits.counters import Hold
+from proxy.limits.redis_counters import RedisCounters, arguments_of
 from proxy.redis.client import RedisClient, wait_for_older_replicas
 from tests.proxy.limits.test_counters import admission, cap, refuser
 from tests.support.clock import eventually
@@ -130,6 +131,14 @@ async def test_a_budget_that_gets_a_lost_ones_id_does_not_inherit_its_spend(join
     lost.budget.scope, new.budget.scope = "team:nlp", "team:chem"
     await counters.catch_up([(lost, 7)])
     assert [balance.spent for balance in await counters.balances([lost, new])] == [7, 0]
+
+
+async def test_a_hold_from_an_earlier_dispatch_neither_refuses_its_request_nor_stands_for_another(join):
+    counters, request, spent = await join(RedisCounters), admission(), cap(5, 2)
+    await counters.catch_up([(spent, 5)])
+    await counters.redis.ask("hold", *arguments_of(Hold(request, [cap(10)], 10)))
+    assert await counters.hold(request, [cap(10)], 10) is None
+    assert (await counters.hold(request, [spent], 10)).cap == spent
 
 
 async def test_a_replica_waits_while_one_of_an_earlier_version_runs(redis_server, configure, caplog):

@@ -127,6 +127,12 @@ async def test_a_recount_that_ends_as_the_replica_stops_still_corrects_the_share
     assert int(redis_server.client.get(spent)) == 2 * 1000
 
 
+async def test_usage_outlives_a_restart_of_every_replica(replica, start_gateway, engine, redis_server):
+    await replica.chat()
+    again = await start_gateway(redis_server.hcl, pool(), model(engine.url))
+    assert again.metric("llmflow_fairshare_usage", org="north") == pytest.approx(40_000e-9, rel=0.01)
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 async def test_a_pool_that_is_removed_and_added_again_keeps_its_usage(
     start_gateway, engine, redis_server, configure, restarts

@@ -261,6 +261,28 @@ async def test_slots_waiters_and_usage_outlive_an_emptied_redis(replicas, redis_
     assert third.queue.snapshot().orgs["south"].usage == pytest.approx(5000, rel=1e-3)
 
 
+async def test_a_new_scheduler_keeps_the_order_of_waiters_that_were_sent_together(replicas, join):
+    leaving, staying = await replicas(max_active=1)
+    await leaving.run("north")
+    waiters = [staying.send("north") for _ in range(12)]
+    await caught_up(leaving, staying)
+    await join.clients.pop(0).close()
+    await caught_up(staying)
+    for waiter in waiters:
+        await caught_up(staying)
+        assert staying.heard[waiter].qsize() == 1
+        staying.queue.finish(waiter)
+
+
+async def test_a_ticket_whose_end_was_never_sent_does_not_keep_its_slot(replicas, redis_server):
+    (only,) = await replicas(1)
+    ticket = only.send("north")
+    # As when the end goes with an admission that is refused.
+    only.client.steps_of(lambda: only.queue.finish(ticket))
+    await caught_up(only)
+    assert (redis_server.held(), only.load()) == ({}, (0, 0))
+
+
 async def test_without_redis_a_waiter_waits_up_to_its_timeout(replicas, redis_server, clock, monkeypatch):
     monkeypatch.setattr("proxy.scheduling.redis_queue.PATIENCE_SECONDS", 0)
     (only,) = await replicas(1, 'batch_queue_timeout = "10ms"')
