@@ -5,10 +5,8 @@ rest. glibc gives memory back page by page, but costs a request an eighth more. 
 """
 
 import ctypes
-import os
 import platform
 import sys
-import sysconfig
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _RAW_DOMAIN, _OBJECT_DOMAIN = 0, 2
@@ -38,11 +36,10 @@ def tune() -> None:
     _glibc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
     # Each thread would get a heap of its own, with 64 MiB of address space and an end that is not trimmed.
     _glibc.mallopt(_M_ARENA_MAX, 1)
-    raw, usual = _functions_of(_RAW_DOMAIN), _functions_of(_OBJECT_DOMAIN)
-    # A context belongs to a wrapper, such as tracemalloc's.
-    is_wrapped = raw.context or usual.context
-    if not (is_wrapped or os.environ.get("PYTHONMALLOC") or sysconfig.get_config_var("Py_GIL_DISABLED")):
-        # Python's own allocator frees both kinds: it passes on any block that is not in one of its arenas.
+    # pymalloc passes on any block that is not in one of its arenas, and is called only under the GIL.
+    # Any other allocator could crash on glibc's blocks.
+    if _name_in_use() == b"pymalloc":
+        raw, usual = _functions_of(_RAW_DOMAIN), _functions_of(_OBJECT_DOMAIN)
         surging = _Functions(None, raw.malloc, raw.calloc, usual.realloc, usual.free)
         _in_surge.update({False: usual, True: surging})
 
@@ -50,7 +47,7 @@ def tune() -> None:
 def set_surge(cause: str, is_on: bool) -> None:
     """A surge lasts while any of its causes does. Any thread may call this."""
     (_causes.add if is_on else _causes.discard)(cause)
-    # An allocator that was wrapped after `tune` is left alone.
+    # A context belongs to a wrapper that came after `tune`, such as tracemalloc's, which is left alone.
     if _in_surge and not _functions_of(_OBJECT_DOMAIN).context:
         ctypes.pythonapi.PyMem_SetAllocator(_OBJECT_DOMAIN, ctypes.byref(_in_surge[bool(_causes)]))
 
@@ -69,6 +66,13 @@ def empty_caches() -> None:
 def give_back_free_pages() -> None:
     if _glibc:
         _glibc.malloc_trim(0)
+
+
+def _name_in_use() -> bytes | None:
+    """None if the allocator is wrapped, or if this Python does not say."""
+    if ask := getattr(ctypes.pythonapi, "_PyMem_GetCurrentAllocatorName", None):
+        ask.restype = ctypes.c_char_p
+    return ask() if ask else None
 
 
 def _functions_of(domain: int) -> _Functions:

@@ -37,6 +37,8 @@ def options_of(config: Config) -> dict[str, Any]:
     except ValueError as error:
         raise SecretError(f"redis.url_file {error}") from None
     if sentinel := config.redis.sentinel:
+        if "path" in options:
+            raise SecretError("redis.url_file names a socket, but the Sentinels give a host and port")
         password = read_secret(sentinel.password_file, config) if sentinel.password_file else None
         options["host"], options["port"] = find_master(sentinel, password, options)
     return options

@@ -29,5 +29,6 @@ def find_master(sentinel: Sentinel, password: str | None, options: dict[str, Any
         with redis.Sentinel(sentinel.addresses, sentinel_kwargs=settings) as sentinels:
             return sentinels.discover_master(sentinel.master)
     except MasterNotFoundError:
-        fix = "check sentinel.addresses, master and password_file"
+        tls = ", and that the URL's TLS options fit the Sentinels" if settings["ssl"] else ""
+        fix = f"check sentinel.addresses, master and password_file{tls}"
         raise NoMaster(f'no Sentinel names a working master "{sentinel.master}"; {fix}') from None

@@ -154,9 +154,17 @@ async def test_a_replica_waits_while_one_of_an_earlier_version_runs(redis_server
     await client.close()
 
 
-async def test_a_master_that_no_sentinel_names_is_explained(redis_server, configure, caplog):
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis://", 'no Sentinel names a working master "main"'),
+        ("unix:///redis.sock", "names a socket, but the Sentinels give a host and port"),
+    ],
+)
+async def test_a_master_that_no_sentinel_names_is_explained(redis_server, configure, caplog, url, cause):
+    (redis_server.folder / "url").write_text(url)
     sentinel = f'sentinel {{\nmaster = "main"\naddresses = ["127.0.0.1:{redis_server.port}"]\n}}'
     client = RedisClient(configure(f'redis {{\nurl_file = "{redis_server.folder / "url"}"\n{sentinel}\n}}'))
     await client.start()
     await client.close()
-    assert 'no Sentinel names a working master "main"' in caplog.text
+    assert cause in caplog.text
