@@ -26,7 +26,7 @@ A ticket's life:
 The `note_` methods take what happened on other replicas, and decide nothing. Call `tick` after them.
 
 Servers are known by name and start UP. One on TRIAL runs a single request, marked `Dispatch.trial`,
-and gets another when that one finishes; so report how it went with `set_server_state` before `finish`.
+and gets another when that one finishes; so report how it went with `reconfigure` before `finish`.
 Organisations and teams that the settings do not name have no share and weigh 1.
 """
 
@@ -133,11 +133,6 @@ class Scheduler:
         decisions += self._reclaimer.for_silent_streams(self.settings, now)
         self._set_timer(now)
         return decisions
-
-    def set_server_state(self, server: str, state: ServerState, now: float) -> list[Decision]:
-        if self._servers.by_name[server].state is state:
-            return []
-        return self.reconfigure(self.settings, now, {server: state})
 
     def reconfigure(
         self, settings: Settings, now: float, states: Mapping[str, ServerState] | None = None

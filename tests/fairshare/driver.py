@@ -12,9 +12,9 @@ class Driver:
         self.scheduler = Scheduler(Settings(**defaults | settings), self.now)
         self.running, self.reclaimed, self.refused = {}, [], {}
 
-    def call(self, method, *arguments):
+    def call(self, method, *arguments, **more):
         """Returns the tickets that it started."""
-        decisions = getattr(self.scheduler, method)(*arguments, self.now) or []
+        decisions = getattr(self.scheduler, method)(*arguments, self.now, **more) or []
         for decision in decisions:
             if isinstance(decision, Dispatch):
                 self.running[decision.ticket] = decision
@@ -23,6 +23,9 @@ class Driver:
             else:
                 self.refused[decision.ticket] = decision.reason
         return [decision.ticket for decision in decisions if isinstance(decision, Dispatch)]
+
+    def set_state(self, server, state):
+        return self.call("reconfigure", self.scheduler.settings, states={server: state})
 
     def send(self, org, **fields):
         defaults = {"team": "lab", "person": "one", "servers": list(self.scheduler.settings.servers)}

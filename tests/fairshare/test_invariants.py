@@ -178,7 +178,7 @@ class PoolMachine(RuleBasedStateMachine):
         if self.states[server] is not state:
             self.trials.pop(server, None)
         self.states[server] = state
-        self.apply(self.scheduler.set_server_state(server, state, self.now))
+        self.apply(self.scheduler.reconfigure(self.scheduler.settings, self.now, {server: state}))
 
     @rule(pool=pools)
     def reconfigure(self, pool):

@@ -163,7 +163,7 @@ def test_each_class_has_its_own_timeout():
 
 def test_capacity_follows_health_by_the_size_of_the_servers():
     pool = Driver(capacity=16, servers={"large": 12, "small": 4})
-    pool.call("set_server_state", "large", ServerState.DOWN)
+    pool.set_state("large", ServerState.DOWN)
     snapshot = pool.snapshot()
     assert (snapshot.capacity, snapshot.orgs["a"].reserved, snapshot.orgs["b"].reserved) == (4, 3, 1)
 
@@ -172,16 +172,16 @@ def test_waiters_are_refused_when_their_last_server_goes():
     pool = Driver(servers=TWO)
     pool.flood(4, "a")
     bound, _ = pool.send("a", servers=["one"]), pool.send("a")
-    pool.call("set_server_state", "one", ServerState.DOWN)
+    pool.set_state("one", ServerState.DOWN)
     assert pool.refused == {bound: Reason.NO_SERVER}
 
 
 def test_a_server_on_trial_gets_one_request():
     pool = Driver()
-    pool.call("set_server_state", "gpu", ServerState.TRIAL)
+    pool.set_state("gpu", ServerState.TRIAL)
     trial, *rest = pool.flood(3, "a")
     assert list(pool.running) == [trial] and pool.running[trial].trial
-    assert pool.call("set_server_state", "gpu", ServerState.UP) == rest
+    assert pool.set_state("gpu", ServerState.UP) == rest
 
 
 def test_a_raised_limit_lets_waiters_in():

@@ -7,7 +7,7 @@ from tests.fairshare.driver import Driver
 
 def test_what_an_outage_withheld_is_counted_apart():
     pool = Driver(capacity=8, servers={"one": 4, "two": 4}, reclaim_after=99, overcommit=1)
-    pool.call("set_server_state", "two", ServerState.DOWN)
+    pool.set_state("two", ServerState.DOWN)
     tickets = pool.flood(8, "a")
     pool.wait(10)
     # Of its six slots, it got the three that were left, and borrowed a fourth.
@@ -15,7 +15,7 @@ def test_what_an_outage_withheld_is_counted_apart():
         "a": SlotSeconds(entitled=30, received=40, borrowed=10, outage=20),
         "b": SlotSeconds(lent=10),
     }
-    pool.call("set_server_state", "one", ServerState.DOWN)
+    pool.set_state("one", ServerState.DOWN)
     for ticket in tickets:
         pool.finish(ticket)
     pool.wait(10)

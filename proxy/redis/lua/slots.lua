@@ -5,14 +5,12 @@ local function scheduler_of(pool)
   return redis.call('HGET', schedulers, pool)
 end
 
-local function tell_scheduler(pool, ...)
+function steps.tell_scheduler(pool, ...)
   local scheduler = scheduler_of(pool)
   if scheduler then
     send(scheduler, 'scheduler:' .. pool, { ... })
   end
 end
-
-steps.tell_scheduler = tell_scheduler
 
 local function count_slots(entry, sign)
   if entry and entry.slots_given then
@@ -20,52 +18,38 @@ local function count_slots(entry, sign)
   end
 end
 
-local function put_entry(holder, entry)
-  local before = pop(key('entries', holder), entry.id)
-  entry.replica, entry.at = holder, before and before.at or now
-  redis.call('HSET', key('entries', holder), entry.id, cjson.encode(entry))
+function steps.put_entry(entry)
+  local before = pop(key('entries', replica), entry.id)
+  entry.replica, entry.at = replica, before and before.at or now
+  redis.call('HSET', key('entries', replica), entry.id, cjson.encode(entry))
   count_slots(before, -1)
   count_slots(entry, 1)
-  tell_scheduler(entry.pool, 'entry', entry)
+  steps.tell_scheduler(entry.pool, 'entry', entry)
 end
 
-local function end_entry(holder, id)
+function steps.end_entry(id, holder)
+  holder = holder or replica
   local entry = pop(key('entries', holder), id)
   if entry then
     count_slots(entry, -1)
-    tell_scheduler(entry.pool, 'end', { id = id, replica = holder })
+    steps.tell_scheduler(entry.pool, 'end', { id = id, replica = holder })
   end
 end
 
-function steps.put_entry(entry)
-  put_entry(replica, entry)
-end
-
-function steps.end_entry(id)
-  end_entry(replica, id)
-end
-
 -- Gives a waiting ticket its slots, and places its hold. Without room, the scheduler hears that it still waits.
-local function give(holder, id, slots, hold)
-  local entry = cjson.decode(redis.call('HGET', key('entries', holder), id) or 'false')
+function steps.take(id, slots, hold)
+  local entry = cjson.decode(redis.call('HGET', key('entries', replica), id) or 'false')
   if not entry or entry.slots_given then
     return
   end
   local limit = slots.max_active == cjson.null and math.huge or slots.max_active
   if opens_in() > 0 or count(key('slots', entry.pool), slots.server) + slots.slots > limit then
-    return tell_scheduler(entry.pool, 'entry', entry)
+    return steps.tell_scheduler(entry.pool, 'entry', entry)
   end
-  -- The hold belongs to the ticket's replica, though the scheduler may be the caller.
-  local caller, held = replica, false
-  replica, hold = holder, hold or entry.hold
-  held = hold ~= cjson.null and steps.hold(unpack(hold)).placed
-  replica, entry.slots_given, entry.hold = caller, slots, nil
-  put_entry(holder, entry)
-  send(holder, 'replica:' .. entry.pool, { 'dispatch', id, slots, held })
-end
-
-function steps.take(id, slots, hold)
-  give(replica, id, slots, hold)
+  hold, entry.hold, entry.slots_given = hold or entry.hold, nil, slots
+  local is_held = hold ~= cjson.null and steps.hold(unpack(hold)).placed
+  steps.put_entry(entry)
+  send(replica, 'replica:' .. entry.pool, { 'dispatch', id, slots, is_held })
 end
 
 -- The word of a deposed scheduler goes no further.
@@ -73,21 +57,21 @@ function steps.decide(pool, recipient, kind, id, ...)
   if scheduler_of(pool) ~= replica then
     return
   elseif kind == 'dispatch' then
-    give(recipient, id, ...)
+    -- In the name of the ticket's replica, to which the slots and the hold belong.
+    local scheduler = replica
+    replica = recipient
+    steps.take(id, ...)
+    replica = scheduler
   else
     send(recipient, 'replica:' .. pool, { kind, id, ... })
   end
 end
 
-local function resign(holder, pool)
-  if scheduler_of(pool) == holder then
+function steps.resign(pool, holder)
+  if scheduler_of(pool) == (holder or replica) then
     redis.call('HDEL', schedulers, pool)
     publish('renew', true)
   end
-end
-
-function steps.resign(pool)
-  resign(replica, pool)
 end
 
 -- Says whether the caller has the pool's lease. A holder loses it once its own has less than `margin` left.
@@ -105,15 +89,15 @@ function steps.claim(pool, margin)
         entries[#entries + 1] = entry.pool == pool and entry or nil
       end
     end
-    tell_scheduler(pool, 'lease', entries)
+    steps.tell_scheduler(pool, 'lease', entries)
   end
 end
 
 releasers[#releasers + 1] = function(holder)
   for _, pool in ipairs(redis.call('HKEYS', schedulers)) do
-    resign(holder, pool)
+    steps.resign(pool, holder)
   end
   for _, id in ipairs(redis.call('HKEYS', key('entries', holder))) do
-    end_entry(holder, id)
+    steps.end_entry(id, holder)
   end
 end
