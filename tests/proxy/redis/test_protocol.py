@@ -202,14 +202,14 @@ class World:
                     wires[recipient].inbound.append((events, None))
             self.check_dispatches(mail)
 
-    def go_wrong(self):
+    def go_wrong(self, step):
         replica = self.chance.choice(self.replicas)
         if self.happens("a connection breaks", 0.01) and replica.wire and self.now >= replica.paused_until:
             self.current = replica
             replica.disconnect()
         if self.happens("a pause", 0.004):
             replica.paused_until = self.now + self.chance.choice([1.5, 4, 7])
-        if self.happens("a kill", 0.001):
+        if step % 1000 == 500:  # It is killed, and another starts.
             self.replicas[self.replicas.index(replica)] = Replica(self, self.config)
 
     def check_dispatches(self, mail):
@@ -239,8 +239,8 @@ def test_no_slot_is_given_twice_or_leaked_and_every_waiter_is_served(
     world = World(redis_server, configure(pool("main", 6, 'reclaim_after = "50ms"'), model(*SERVERS)), seed)
     monkeypatch.setattr(asyncio, "get_running_loop", lambda: world.current)
     world.replicas = [Replica(world, world.config) for _ in range(3)]
-    for _ in range(3000):
-        world.go_wrong()
+    for step in range(3000):
+        world.go_wrong(step)
         world.step()
     world.is_busy = False
     # A waiter that is never served fails the test at its timeout.
