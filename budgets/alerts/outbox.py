@@ -9,7 +9,7 @@ from django.utils import timezone
 from budgets.admins import RELATED
 from budgets.alerts import events
 from budgets.fullness import scope_in_service
-from budgets.models import Alert, Budget
+from budgets.models import REPEATING, Alert, Budget
 from budgets.wording import title_of
 
 FIRST_RETRY = timedelta(seconds=30)
@@ -18,6 +18,8 @@ LONGEST_RETRY = timedelta(hours=1)
 MAX_ATTEMPTS = 80
 # How long a replica has to send an alert that it claimed. After that, another may claim it.
 CLAIM_TIMEOUT = timedelta(minutes=5)
+# From the start of its period. It must outlast a month, or the alert would be raised again.
+KEPT_FOR = timedelta(days=60)
 
 
 def raise_alerts(budgets: Iterable[Budget], channels: Sequence[str]) -> None:
@@ -58,6 +60,11 @@ def raise_alerts(budgets: Iterable[Budget], channels: Sequence[str]) -> None:
         if budget.pk in named
     ]
     Alert.objects.bulk_create(alerts, ignore_conflicts=True)
+
+
+def forget_old() -> None:
+    """A grant's alerts stay, since its one period can last for years."""
+    Alert.objects.filter(period__in=REPEATING, period_start__lt=timezone.now() - KEPT_FOR).delete()
 
 
 def claim(channel: str) -> Alert | None:

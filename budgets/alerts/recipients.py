@@ -5,7 +5,6 @@ from collections.abc import Collection
 from django.db import transaction
 
 from accounts.models import User
-from accounts.models.keys import Authority
 from budgets.admins import Admins
 from budgets.models import Alert, Budget, MutedAlert, ScopeKind
 
@@ -20,16 +19,16 @@ _TOPICS = {
 
 
 def people_to_tell(budget: Budget, event: str) -> list[User]:
-    """The person whom it limits, the admins who look after it, and the nearest who may raise it."""
+    """The person whom it limits, and the admins above it as far as the nearest who may raise it."""
     owner = budget.user or (budget.key.owner if budget.key else None)
     people = {owner} if owner else set()
     # One form gives a class hundreds of these, which its admins see together on the overview.
     if not budget.default_id:
         admins = Admins([budget])
-        own_level = Authority.TEAM if budget.team else Authority.ORG
-        people.update(
-            admins.of(budget).get(own_level, []), next(iter(admins.deciders_of(budget).values()), [])
-        )
+        for authority, level in admins.of(budget).items():
+            people.update(level)
+            if authority >= admins.needed[budget.pk]:
+                break
     muted = MutedAlert.objects.filter(user__in=people)
     silenced = set(muted.filter(topic=_TOPICS[Alert.Event(event)]).values_list("user", flat=True))
     if budget.kind in (ScopeKind.USER, ScopeKind.KEY):

@@ -61,6 +61,7 @@ class Watch:
         self._looked_at = now
 
     async def _look_at_all(self, channels: Sequence[str], moments: list[datetime]) -> None:
+        await run_query(outbox.forget_old)
         self._seen_change = await run_query(latest_change)
         for moment in moments:
             last_id = 0

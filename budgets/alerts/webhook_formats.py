@@ -31,9 +31,8 @@ def body_for(alerts: Alerts, content: Content) -> Content:
 
 def _format_of(url: str) -> str:
     parts = urlsplit(url)
-    # Discord has a second address for each webhook, which takes what Slack does.
     if parts.path.endswith("/slack"):
-        return "json"
+        return "discord_as_slack"
     if _MATTERMOST_PATH.search(parts.path):
         return "mattermost"
     host = f".{parts.hostname}"
@@ -58,19 +57,21 @@ def _slack(content: Content) -> Content:
     return {**content, "text": html.escape(content["text"], quote=False), "mrkdwn": False}
 
 
-def _mattermost(content: Content) -> Content:
-    """Its Markdown and mentions cannot be turned off, but neither is read inside a span of code."""
+def _as_code(content: Content) -> str:
+    """For services whose markup cannot be turned off. No link or mention is read inside a span of code."""
     plain = content["text"].translate(str.maketrans("`<>", "'()"))
-    return {**content, "text": f"`{plain}`"}
+    return f"`{plain}`"
 
 
+_NO_MENTIONS: Content = {"allowed_mentions": {"parse": []}}
 _FORMATS: dict[str, Callable[[Content], Content]] = {
     "json": lambda content: content,
     "slack": _slack,
-    "mattermost": _mattermost,
+    "mattermost": lambda content: {**content, "text": _as_code(content)},
     "teams": _teams,
     # Google Chat refuses a field that it does not know.
-    "text": lambda content: {"text": content["text"]},
-    # A team's name may hold "@everyone".
-    "discord": lambda content: {"content": content["text"], "allowed_mentions": {"parse": []}},
+    "text": lambda content: {"text": _as_code(content)},
+    "discord": lambda content: {"content": _as_code(content), **_NO_MENTIONS},
+    # Discord has a second address for each webhook, which takes what Slack does.
+    "discord_as_slack": lambda content: {**content, "text": _as_code(content), **_NO_MENTIONS},
 }

@@ -57,6 +57,7 @@ def lab(cast, relay, time_machine):  # noqa: F811
         ("org_admin", "user", "nlp/member", "member in nlp", ["member", "org_admin", "team_admin"]),
         ("team_admin", "members", "nlp", "member in nlp", ["member"]),
         ("org_admin", "team", "nlp", "team nlp", ["org_admin", "team_admin"]),
+        ("proxy_admin", "team", "nlp", "team nlp", ["org_admin", "proxy_admin", "team_admin"]),
         ("proxy_admin", "org", "north", "organisation north", ["org_admin", "proxy_admin"]),
     ],
 )
@@ -101,6 +102,17 @@ def test_a_grant_is_told_of_before_it_expires_and_again_if_it_is_extended(lab, t
         services.set_budget(OPERATOR, **TEAM, **terms)
         expiring = {"The grant ERC-1 of team nlp is about to expire"}
         assert [after(end - days) for days in (15, 13, 12, -1)] == [set(), expiring, set(), set()]
+
+
+def test_alerts_of_periods_long_past_are_forgotten_but_a_grants_are_not_sent_again(lab, time_machine):
+    services.set_budget(OPERATOR, **TEAM, **TEN)
+    terms = {"label": "ERC-1", "period": "once", "max_cost": 10, "ends_at": NOW + timedelta(days=400)}
+    services.set_budget(OPERATOR, **TEAM, **terms)
+    lab.spend(10, grant="ERC-1", grants={"team:nlp": "ERC-1"})
+    for days, kept in ((20, {"month", "once"}), (100, {"once"})):
+        time_machine.move_to(NOW + timedelta(days=days))
+        outbox.forget_old()
+        assert (lab.spend(), set(Alert.objects.values_list("period", flat=True))) == ([], kept)
 
 
 def test_a_scope_that_has_ended_raises_nothing(lab, time_machine):

@@ -5,6 +5,7 @@ from budgets.alerts.webhook_formats import body_for
 from llmflow.core.config.schema.dependencies import Alerts
 
 ALERT = {"id": "alert-1", "text": "The budget of team a_b_c is spent"}
+NO_MENTIONS = {"allowed_mentions": {"parse": []}}
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,7 @@ ALERT = {"id": "alert-1", "text": "The budget of team a_b_c is spent"}
         ),
         ("https://chat.googleapis.com/v1/spaces/1/messages", {"text"}),
         ("https://discord.com/api/webhooks/1/2", {"content", "allowed_mentions"}),
-        ("https://discord.com/api/webhooks/1/2/slack", {*ALERT}),
+        ("https://discord.com/api/webhooks/1/2/slack", {*ALERT, *NO_MENTIONS}),
         ("https://discord.com.example/hook", {*ALERT}),
     ],
 )
@@ -41,6 +42,9 @@ async def test_teams_gets_an_adaptive_card_whose_text_stays_text(configure, engi
     [
         ("https://hooks.slack.com/services/T/B/1", {"text": "&lt;!here&gt; `@all` &amp;", "mrkdwn": False}),
         (f"https://chat.example/team/hooks/{'a1' * 13}", {"text": "`(!here) '@all' &`"}),
+        ("https://chat.googleapis.com/v1/spaces/1/messages", {"text": "`(!here) '@all' &`"}),
+        ("https://discord.com/api/webhooks/1/2", {"content": "`(!here) '@all' &`", **NO_MENTIONS}),
+        ("https://discord.com/api/webhooks/1/2/slack", {"text": "`(!here) '@all' &`", **NO_MENTIONS}),
     ],
 )
 def test_a_name_cannot_call_a_whole_channel(url, sent):
