@@ -36,7 +36,8 @@ def budgets_over(actor: Actor) -> BudgetQuerySet:
         | Q(kind=ScopeKind.TEAM, team__in=teams)
         | Q(user=user, team__in=teams)
         | Q(key__in=keys)
-        | Q(scope__in=scopes)
+        # A tag that belongs to another organisation refuses the call before its budget is looked at.
+        | Q(Q(org=None) | Q(org__in=teams.values("org")), scope__in=scopes)
     )
     return Budget.objects.filter(over).select_related(*RELATED)
 

@@ -117,6 +117,7 @@ def _afresh(budget: Budget) -> Budget:
 def _to_decide(actor: Actor, asked: BudgetRequest) -> Budget:
     budget = _afresh(asked.budget)
     rights.require(may_raise(actor, budget), "decide on this request")
+    rights.require(actor.user_id != asked.asked_by_id, "decide on your own request")
     _require_waiting(asked)
     return budget
 

@@ -10,6 +10,7 @@ from accounts.services import addresses, tokens, tree
 from budgets import services
 from budgets.admins import may_raise
 from budgets.asking import services as asking
+from budgets.asking.reach import known_to
 from budgets.ledger.store import store
 from budgets.models import Budget
 from budgets.money import NANO
@@ -158,6 +159,22 @@ def test_a_request_that_is_declined_withdrawn_or_too_old_raises_nothing(lab, tim
         who: asking.requests_seen_by(lab.actor(who)).count() for who in ("team_viewer", "other_org_admin")
     }
     assert seen == {"team_viewer": 12, "other_org_admin": 0}
+
+
+def test_nobody_approves_their_own_request_even_once_they_are_an_admin(lab):
+    services.set_budget(lab.actor("team_admin"), **OWN, **MONTHLY)
+    asked = lab.ask().json()["id"]
+    lab.member.bindings.create(role="team_admin", team=lab.nlp)
+    assert lab.post("member", f"/{asked}/approve").status_code == 403
+    assert lab.post("member", f"/{asked}/withdraw").status_code == 200
+
+
+def test_a_tag_on_ones_key_reveals_no_budget_of_another_organisation(lab):
+    make_key(owner=lab.member, tags=["thesis"])
+    tag = {"kind": "tag", "name": "thesis"}
+    for org, is_known in (("south", False), ("north", True), ("", True)):
+        services.set_budget(OPERATOR, **tag, **MONTHLY, org=org)
+        assert known_to(lab.actor("member")).exists() == is_known
 
 
 def test_bad_input_is_refused_by_its_field(lab):

@@ -179,7 +179,9 @@ def _requests(actor: Actor) -> Iterator[OverviewWarning]:
     found = list(requests_seen_by(actor).filter(wanted).order_by("-asked_at")[:MAX_REQUESTS])
     latest_own = {asked.budget_id: asked for asked in reversed(found) if asked.asked_by == actor.user}
     yield from (_own(asked) for asked in latest_own.values() if asked.state != RequestState.WITHDRAWN)
-    waiting = [asked for asked in found if asked.state == RequestState.WAITING]
+    waiting = [
+        asked for asked in found if asked.state == RequestState.WAITING and asked.asked_by != actor.user
+    ]
     needed = authority_to_raise([asked.budget for asked in waiting])
     theirs = [asked for asked in waiting if authority_of(actor, asked.budget) >= needed[asked.budget_id]]
     if len(theirs) > LISTED:

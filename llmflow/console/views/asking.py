@@ -149,7 +149,7 @@ def budget_request(request: PageRequest, name: str) -> HttpResponse:
         asked=asked,
         form=form,
         way=way,
-        may_decide=is_waiting and way.may_raise,
+        may_decide=is_waiting and way.may_raise and asked.asked_by != actor.user,
         may_withdraw=is_waiting and asked.asked_by == actor.user,
         gauges=gauges_of(actor, lookups.budgets(actor).filter(pk=budget.pk)),
     )
