@@ -9,18 +9,19 @@ from django.http import HttpResponse
 from accounts import rights
 from budgets.adjustments import services
 from budgets.adjustments.summaries import GATEWAY, first_rows, summaries_of
-from budgets.models import Adjustment, ScopeKind
+from budgets.models import Adjustment
 from budgets.reports.ranges import Days, today
+from budgets.wording import holder_of
 from llmflow.console import lookups
 from llmflow.console.ui.dialogs import bind, done, errors_on
 from llmflow.console.ui.forms import DayField, Form
 from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, paged, show
+from llmflow.console.ui.scope_choice import choose_scope, chosen_scope
 from llmflow.core import config
 
 SHOWN_LINES = 200
-_KINDS = {GATEWAY: "The whole gateway", **dict(ScopeKind.choices)}
 
 
 def _number(label: str, help_text: str = "") -> forms.DecimalField:
@@ -30,12 +31,6 @@ def _number(label: str, help_text: str = "") -> forms.DecimalField:
 
 class AdjustmentForm(Form):
     id = forms.SlugField(max_length=64, widget=forms.HiddenInput)
-    kind = forms.ChoiceField(label="Whose usage")
-    name = forms.CharField(
-        max_length=200,
-        required=False,
-        help_text="For a project or a person, team/name. For a key, its ID. None for the whole gateway.",
-    )
     model = forms.ChoiceField(required=False)
     reason = forms.CharField(
         max_length=services.MAX_REASON_LENGTH, help_text="Printed on the statement, for all whom it concerns."
@@ -51,14 +46,13 @@ class AdjustmentForm(Form):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.choose_from("kind", ((kind, _KINDS[kind]) for kind in self.kinds))
         self.choose_from("model", [("", "All models"), *((name, name) for name in config.current().models)])
         self.order_fields([name for name in self.fields if name not in ("reason", "restate")])
 
     def clean_restate(self) -> bool:
         return bool(self.cleaned_data["restate"])
 
-    def terms(self) -> services.Amount | services.Repricing:
+    def terms(self, scope: dict[str, str]) -> services.Amount | services.Repricing:
         raise NotImplementedError
 
 
@@ -80,8 +74,8 @@ class AmountForm(AdjustmentForm):
         currency = config.current().billing.currency
         self.choose_from("unit", [("amount", currency)] * bool(currency) + [("gpu_hours", "GPU-hours")])
 
-    def terms(self) -> services.Amount:
-        fields = dict(self.cleaned_data)
+    def terms(self, scope: dict[str, str]) -> services.Amount:
+        fields = self.cleaned_data | scope
         unit, signed = fields.pop("unit"), fields.pop("direction") * fields.pop("size")
         return services.Amount(**fields, **{unit: signed})
 
@@ -102,8 +96,8 @@ class RepricingForm(AdjustmentForm):
         if first and last and last < first:
             self.add_error("last", "This is before the first day.")
 
-    def terms(self) -> services.Repricing:
-        fields = dict(self.cleaned_data)
+    def terms(self, scope: dict[str, str]) -> services.Repricing:
+        fields = self.cleaned_data | scope
         days = Days.through(fields.pop("first"), fields.pop("last"))
         return services.Repricing(days=days, **fields)
 
@@ -152,10 +146,14 @@ def _preview_then_adjust(
 ) -> HttpResponse:
     """Only terms that have been previewed are carried out. An edit after the preview gives another."""
     rights.require(rights.may_adjust(request.actor), "make adjustments")
-    day = today()
+    scope = {name: request.GET.get(name, "") for name in ("kind", "name")}
+    is_everyone, chosen = scope == {"kind": GATEWAY, "name": ""}, chosen_scope(request)
+    if scope["kind"] not in kind.kinds or not (chosen or is_everyone):
+        return choose_scope(request, title, kind.kinds, _breadcrumbs(), with_ended=True)
+    title, day = f"{title} for {holder_of(chosen) if chosen else 'the whole gateway'}", today()
     form, context = bind(request, kind, id=services.new_id(), day=day, first=day, last=day), dict[str, Any]()
     if form.is_valid():
-        terms = form.terms()
+        terms = form.terms(scope)
         digest = hashlib.sha256(repr(terms).encode()).hexdigest()
         is_confirmed = request.POST.get("confirmed") == digest
         if is_confirmed and Adjustment.objects.filter(correction=terms.id).exists():

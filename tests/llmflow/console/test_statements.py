@@ -4,14 +4,16 @@ from datetime import UTC, datetime
 
 import pytest
 
+from accounts.models import Team
 from budgets.ledger.store import store
 from budgets.models import Adjustment
 from budgets.money import NANO
 from tests.llmflow.console.conftest import SETTINGS
 from tests.support.billing import billed, billing
 
+NEW = "new/adjustment?kind=team&name=nlp"
 MARCH = {"first": "2020-03-01", "last": "2020-03-31"}
-CREDIT = {"id": "adj_1", "kind": "team", "name": "nlp", "direction": -1, "size": 5, "unit": "amount"}
+CREDIT = {"id": "adj_1", "direction": -1, "size": 5, "unit": "amount"}
 CREDIT |= {"day": "2020-03-02", "reason": "<b>An outage</b>", "restate": "yes", "grant": "ERC-1"}
 
 
@@ -23,18 +25,24 @@ def operator(world, configure):
 
 
 def test_only_the_terms_that_were_previewed_are_carried_out_and_only_once(operator):
-    digest = operator.post("new/adjustment", **CREDIT).context["digest"]
-    assert operator.post("new/adjustment", **CREDIT | {"size": 50}, confirmed=digest).status_code == 200
+    digest = operator.post(NEW, **CREDIT).context["digest"]
+    assert operator.post(NEW, **CREDIT | {"size": 50}, confirmed=digest).status_code == 200
     assert not Adjustment.objects.filter(correction="adj_1").exists()
     for _ in range(2):
-        assert operator.post("new/adjustment", **CREDIT, confirmed=digest).url == "/console/adjustments/adj_1"
+        assert operator.post(NEW, **CREDIT, confirmed=digest).url == "/console/adjustments/adj_1"
     assert Adjustment.objects.get(correction="adj_1").cost == -2 * NANO
 
 
+def test_whose_usage_to_correct_is_chosen_also_among_what_has_ended(operator):
+    Team.objects.filter(name="nlp").update(disabled_at=datetime(2020, 4, 1, tzinfo=UTC))
+    (team,) = operator.get("new/adjustment", kind="team", name="NLP").context["choices"]
+    (gateway,) = operator.get("new/repricing").context["choices"]
+    assert (team.url, gateway.url) == (f"/console/{NEW}", "/console/new/repricing?kind=gateway")
+    assert "Reprice usage for the whole gateway" in operator.get("new/repricing", kind="gateway").text
+
+
 def test_the_usage_page_and_the_statement_show_the_same_money_and_the_correction(operator):
-    operator.post(
-        "new/adjustment", **CREDIT, confirmed=operator.post("new/adjustment", **CREDIT).context["digest"]
-    )
+    operator.post(NEW, **CREDIT, confirmed=operator.post(NEW, **CREDIT).context["digest"])
     for days in (MARCH, MARCH | {"last": "2020-03-02"}):
         page = operator.get("usage", **days, group="grant").context
         (row,) = page["rows"]
