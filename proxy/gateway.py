@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
+from accounts.identity import claims_seen
 from accounts.invitations import guest_links
 from accounts.services import upkeep
 from budgets.alerts import delivery
@@ -100,7 +101,7 @@ class Gateway:
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
         self.jobs.start(*self._after_erasure.jobs())
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry), self.fullness.job)
-        self.jobs.start(guest_links.requests.job())
+        self.jobs.start(guest_links.requests.job(), claims_seen.job())
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from functools import partial
 
 from django.db import OperationalError
 from django.db.models import QuerySet
@@ -17,8 +18,11 @@ from accounts.identity.subjects import ProviderSubject
 from accounts.roles import Role
 from accounts.services.base import locked_transaction
 from llmflow.core.config.schema.identity import Jwt, RoleMapping, Sso
+from llmflow.core.db.queries import run_query
+from llmflow.core.jobs import Job
 
 LIFETIME = timedelta(days=30)
+DELETION_SECONDS = 600
 # A program brings a new token every few minutes. One that says nothing new is written down this often.
 TOKEN_PRECISION = timedelta(days=1)
 # For each provider, the most subjects that are kept without a person. In a federation, very many can try.
@@ -71,11 +75,15 @@ def note(
         ClaimsSeen(pk=pk, at=now, **found).save()
         unlinked = ClaimsSeen.objects.filter(org=org_id, user=None).order_by("-at")
         ClaimsSeen.objects.filter(pk__in=list(unlinked.values_list("pk", flat=True)[MAX_UNLINKED:])).delete()
-        forget_old()
 
 
-def forget_old() -> None:
-    ClaimsSeen.objects.filter(at__lte=timezone.now() - LIFETIME).delete()
+def job() -> Job:
+    return Job("delete-old-claims", partial(run_query, _delete_old), DELETION_SECONDS, on_one_replica=True)
+
+
+def _delete_old() -> None:
+    if (old := ClaimsSeen.objects.filter(at__lte=timezone.now() - LIFETIME)).exists():
+        old.delete()
 
 
 def _shown(settings: Sso | Jwt, claims: TokenClaims) -> Mapping[str, list[str] | None]:

@@ -82,8 +82,9 @@ def hand_over(actor: Actor, org: Organisation | None, user: User) -> None:
     """On a gateway admin's word, lets the organisation's provider name the person. Call it under the lock."""
     if org is None:
         return
-    if reach.has_gateway_role(user):
-        raise conflict("issuer", f"{user} has a role on the whole gateway, so {org} may not name them.")
+    if reach.has_role_over_others(org, user):
+        role = "a role on the whole gateway or on another organisation"
+        raise conflict("issuer", f"{user} has {role}, so {org} may not name them.")
     if (home := user.home_org) and home != org:
         is_pushed = User.objects.filter(pk=user.pk, provisioned__org=home).exists()
         if is_pushed or user.identities.filter(issuer__in=proof.issuers(home)).exists():
@@ -114,7 +115,7 @@ def _new_person(actor: Actor, subject: ProviderSubject) -> User:
 
 def _check_may_take_over(user: User, subject: ProviderSubject) -> None:
     """For a subject that was linked through another block with the same issuer, or before this one moved."""
-    if user.home_org_id or reach.has_gateway_role(user):
+    if user.home_org_id or (subject.org and reach.has_role_over_others(subject.org, user)):
         raise SignInRefused(f"This account does not sign in through {subject.org}. Choose another way in.")
     if not reach.may_take_over(subject.org, user):
         _refuse_if_disabled(user)

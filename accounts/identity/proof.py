@@ -23,7 +23,10 @@ def may_open(user: User, subject: ProviderSubject) -> bool:
     # Whoever chose this name would share the account, and all that its real owner is given.
     if user.name_is_unproven and identities:
         return False
-    if subject.is_assigned(user.name):
+    # Outside its domains, a name that another organisation's provider holds may be two people's.
+    home = user.home_org
+    is_foreign = home and home != subject.org and not provider_blocks.owns_address(home, user.name)
+    if subject.is_assigned(user.name) and not is_foreign:
         return True
     pushed = getattr(user, "provisioned", None)
     if pushed and not pushed.adopted_as and pushed.org != subject.org:
@@ -38,7 +41,7 @@ def may_open(user: User, subject: ProviderSubject) -> bool:
         return are_alike(pushed.document["userName"], subject.name) and not (is_contradicted or is_in_use)
     # A sign-in may have chosen this name, and a push may have changed it since it took the person over.
     is_admins_choice = not identities and (not pushed or are_alike(pushed.adopted_as, user.name))
-    return is_admins_choice and subject.proves(user.name)
+    return is_admins_choice and not is_foreign and subject.proves(user.name)
 
 
 def may_adopt(org: Organisation | None, user: User, document: dict[str, Any]) -> bool:

@@ -12,19 +12,19 @@ from accounts.models import Names, Organisation, Team, User
 from accounts.models.user_names import is_user_name
 from accounts.roles import ScopedRole
 from llmflow.core import config
-from llmflow.core.spelling import are_alike
+from llmflow.core.spelling import are_alike, fold
 
 
 def controls(org: Organisation | None, user: User) -> bool:
     """Whether the provider may sign in as, change and give roles to this person."""
-    return org is None or (user.home_org_id == org.pk and not has_gateway_role(user))
+    return org is None or (user.home_org_id == org.pk and not has_role_over_others(org, user))
 
 
 def may_find(org: Organisation | None, user: User) -> bool:
     """Whether a name or an address from the provider may mean this person. Linking them takes more."""
     if org is None or user.home_org_id:
         return controls(org, user)
-    if has_gateway_role(user):
+    if has_role_over_others(org, user):
         return False
     own = [provider_blocks.owns_address(org, address) for address in _addresses(org, user)]
     if any(own):
@@ -61,8 +61,9 @@ def take_over(actor: Actor, org: Organisation | None, user: User) -> None:
         audit.record(actor, "user.home_set", user, within=org, before=before, after={"home_org": org})
 
 
-def has_gateway_role(user: User) -> bool:
-    return any(not (role.org or role.team) for role in _roles(user))
+def has_role_over_others(org: Organisation, user: User) -> bool:
+    """Whether they have one on the whole gateway, or on the whole of another organisation."""
+    return any(not role.team and role.org != org.name for role in _roles(user))
 
 
 def namesake(org: Organisation | None, name: str) -> User | None:
@@ -100,10 +101,11 @@ def qualified(org_name: str, name: str) -> str:
 
 
 def _roles(user: User) -> list[ScopedRole]:
-    return [held.scoped for held in held_roles.roles_held([user.pk])[user.pk] if not held.has_lapsed]
+    """With those that have lapsed, since the next sign-in brings them back."""
+    return [held.scoped for held in held_roles.roles_held([user.pk])[user.pk]]
 
 
 def _addresses(org: Organisation, user: User) -> list[str]:
     proven = (rows.values_list("address", flat=True) for rows in (user.identities, user.addresses))
     known = [user.name, *chain.from_iterable(proven)]
-    return [text for text in known if "@" in text and not text.endswith(qualified(org.name, ""))]
+    return [text for text in known if "@" in fold(text) and not text.endswith(qualified(org.name, ""))]

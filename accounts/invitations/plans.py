@@ -125,7 +125,7 @@ class _Planner:
         return "Their account is out of service." if user.disabled else ""
 
     def _for_person(self, entry: Entry, user: User) -> Step:
-        if reason := self._bar_on(user):
+        if reason := self._bar_on(user) or roles.provider_problem(user, self._terms.scope):
             return _left_out(entry, reason)
         if (first := self._seen.setdefault(user, entry)) != entry:
             return _left_out(entry, f"This is the same person as {first.name}.")

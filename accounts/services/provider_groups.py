@@ -11,6 +11,7 @@ from django.utils import timezone
 
 from accounts import held_roles
 from accounts.actor import Actor
+from accounts.changes import Change, announce
 from accounts.models import Organisation, ProviderGroups, Team, User
 from accounts.roles import Role
 from accounts.services import suspension
@@ -36,6 +37,8 @@ def note_sign_in(
         else:
             _keep(org, user, lambda claim, value: value in matched.get(claim, ()))
             _renew(org, user, SSO, {"claims": matched} if matched else None)
+        # Someone with no key of their own may still call through a front end.
+        announce(Change("user", str(user.pk)))
         suspension.recheck_keys(actor, user)
 
 

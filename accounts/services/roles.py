@@ -33,12 +33,8 @@ def grant_role(
             raise ValidationError({"user": f"{user} is disabled."})
         check_not_offboarded("user", [user], scope)
         people.check_names_are_proven("user", [user])
-        if scope is None and (home := user.home_org) and provider_blocks.has_provider(home):
-            raise conflict(
-                "user",
-                f"The identity provider of {home} can sign in as {user}, so it would gain this role too. "
-                "Give roles on the whole gateway to a separate account.",
-            )
+        if problem := provider_problem(user, scope):
+            raise conflict("user", problem)
         cascade.remove_roles(
             actor, user.bindings.filter(ends_at__lte=timezone.now(), role=role, **columns_of(scope))
         )
@@ -138,6 +134,19 @@ def check_terms(actor: Actor, role: str, scope: Organisation | Team | None, ends
         raise ValidationError({"ends_at": "Only a role in a team can have an end."})
     if ends_at and ends_at <= timezone.now():
         raise ValidationError({"ends_at": "This has passed already."})
+
+
+def provider_problem(user: User, scope: Organisation | Team | None) -> str:
+    """Why the person may have no role on the scope, if their provider would gain it over others' people."""
+    if isinstance(scope, Team) or not (home := user.home_org) or home == scope:
+        return ""
+    # Disabling an organisation leaves the admin tokens that were made through its provider.
+    if not (home.disabled or provider_blocks.has_provider(home)):
+        return ""
+    return (
+        f"The identity provider of {home} can sign in as {user}, so it would gain this role too. "
+        f"Give roles on {scope or 'the whole gateway'} to a separate account."
+    )
 
 
 def _state(role: str, source: str, ends_at: datetime | None) -> dict[str, Any]:

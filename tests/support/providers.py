@@ -9,6 +9,7 @@ from accounts.services.tree import create_declared
 from tests.support.accounts import OPERATOR
 from tests.support.oidc import scripted_provider
 
+SECRET = 'client_secret_file = "engine.key"'
 CALLBACK = "https://llm.example/admin/callback"
 TOP = 'master_key_file = "master.key"\ncache_salt_key_file = "salt.key"\n'
 
@@ -17,7 +18,7 @@ def scim_token(org):
     return f"test-scim-token-0123456789abcdefghijk-{org}"
 
 
-def sso_block(issuer, role, extra="", callback=CALLBACK):
+def sso_block(issuer, role, extra=SECRET, callback=CALLBACK):
     client = f'issuer = "{issuer}"\nclient_id = "llmflow"\nredirect_url = "{callback}"'
     return f"sso {{\n{client}\n{extra}\nrole {{\n{role}\n}}\n}}\n"
 
@@ -27,13 +28,14 @@ def org_block(folder, name, team, issuer, *, extra="", home=None, gives=None):
     home, gives = home or name, gives or team
     (folder / f"{home}.token").write_text(scim_token(home))
     role = f'value = "lab"\nrole = "team_admin"\nteam = "{gives}"'
+    sso = sso_block(issuer, role, f"{SECRET}\nassigns_names = true")
     return f"""
 org "{name}" {{
   share   = 0.25
   domains = ["{home}.example"]
   team "{team}" {{}}
   {extra}
-  {sso_block(issuer, role, "assigns_names = true")}
+  {sso}
   jwt {{
     issuer        = "{issuer}"
     audience      = "llmflow"

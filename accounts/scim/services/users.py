@@ -15,7 +15,7 @@ from accounts.scim.schemas import Document
 from accounts.scim.services.base import changed_attributes, delete_resource, save_resource
 from accounts.services import addresses, cascade, people
 from accounts.services.base import conflict
-from llmflow.core.spelling import fold, lower_case
+from llmflow.core.spelling import are_alike, lower_case
 
 
 def create_user(actor: Actor, user: Resource, document: Document) -> None:
@@ -64,7 +64,7 @@ def delete_user(actor: Actor, user: Resource) -> None:
 
 
 def check_may_change(user: Resource) -> None:
-    """Someone whom an organisation pushed may since have gained a role on the whole gateway."""
+    """Someone whom an organisation pushed may since have gained a role over others' people."""
     if user.person and not reach.controls(user.org, user.person):
         raise PermissionDenied("Only the gateway's own admins can change this person.")
 
@@ -136,7 +136,7 @@ def _rename(actor: Actor, user: Resource, name: str) -> None:
         raise conflict("userName", "Another user has this name.")
     if namesake != person:
         reused_names.note_former_name(person.name)
-    if fold(name) != fold(person.name):
+    if not are_alike(name, person.name):
         name = reach.free_name(user.org, name, user.scim_id, holder=person)
     people.rename_user(actor, person, name)
 

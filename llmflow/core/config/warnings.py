@@ -43,10 +43,6 @@ def _provider_warnings(config: Config) -> Iterator[Problem]:
         if any(org.provider_sections()) and not org.domains:
             message = "no address from its provider is believed, and the sign-in page finds it by none"
             yield org.source.problem("domains", f'warning: org "{org.name}" has no domains, so {message}')
-    for name, sso in config.sso_blocks.items():
-        if not sso.client_secret_file and config.sso_blocks.keys() - {"", name}:
-            message = "another organisation's provider could redeem a code of this client's"
-            yield sso.source.problem("client_id", f"warning: without client_secret_file, {message}")
 
 
 def _team_warnings(config: Config) -> Iterator[Problem]:

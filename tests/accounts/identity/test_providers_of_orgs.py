@@ -4,9 +4,11 @@ from urllib.parse import urlsplit
 
 import pytest
 import time_machine
+from django.db import transaction
 from django.test import Client
 from django.utils import timezone
 
+from accounts.changes import Change, changed
 from accounts.identity import claims_seen, provider
 from accounts.identity.models import ClaimsSeen
 from accounts.models import Organisation, User
@@ -26,7 +28,7 @@ from tests.support.accounts import OPERATOR, api_client
 from tests.support.clock import eventually
 from tests.support.configuration import write_config
 from tests.support.oidc import public_jwk, rsa_key
-from tests.support.providers import TOP, org_block, scim_token
+from tests.support.providers import SECRET, TOP, org_block, scim_token
 
 
 def test_a_file_that_lets_a_provider_out_of_its_organisation_is_refused(tmp_path):
@@ -42,6 +44,7 @@ def test_a_file_that_lets_a_provider_out_of_its_organisation_is_refused(tmp_path
         ('["north.example"]', '["@SOUTH.example"]', "already a domain of org"),
         ('["north.example"]', '["*.north.example"]', "must be a domain"),
         ("https://north.example", "https://south.example", "same issuer and audience"),
+        (SECRET, "", "client_secret_file is required"),
         ("north.token", "south.token", "has the same token"),
     ]:
         path = write_config(tmp_path, south, north.replace(old, new), base='cache_isolation = "none"')
@@ -49,12 +52,12 @@ def test_a_file_that_lets_a_provider_out_of_its_organisation_is_refused(tmp_path
             config.load(path, secret_problems)
 
 
-def test_a_provider_without_domains_or_a_clients_secret_gets_a_warning(configure, tmp_path):
+def test_a_provider_without_domains_gets_a_warning(configure, tmp_path):
     north = org_block(tmp_path, "north", "nlp", "https://north.example")
     south = org_block(tmp_path, "south", "chem", "https://south.example").replace('"south.example"', "")
-    assert not list(warnings(configure(north, base=TOP)))
+    assert not list(warnings(configure(north.replace(SECRET, ""), base=TOP)))
     found = " ".join(problem.message for problem in warnings(configure(north, south, base=TOP)))
-    assert found.count("without client_secret_file") == 2 and 'org "south" has no domains' in found
+    assert 'org "south" has no domains' in found
 
 
 def test_the_sign_in_page_finds_the_provider_from_an_address_or_a_list(institutions, configure, tmp_path):
@@ -90,6 +93,14 @@ def test_a_code_that_was_sent_to_another_provider_signs_nobody_in(institutions):
     from_south = at_south.leave()
     assert at_north.come_back(at_north.leave() | {"code": from_south["code"]}).status_code == 400
     assert "used already" in reason(at_south.come_back(from_south), 400)
+
+
+def test_a_sign_in_that_only_changes_groups_is_announced(institutions, monkeypatch):
+    sam, announced = sign_in(institutions, "north", "sam", NORTHS).person, []
+    monkeypatch.setattr(transaction, "on_commit", lambda function: function())
+    monkeypatch.setattr(changed, "send", lambda sender, change: announced.append(change))
+    sign_in(institutions, "north", "sam", NORTHS, groups=[])
+    assert Change("user", str(sam.pk)) in announced
 
 
 def test_a_provider_follows_its_organisation_through_a_rename(institutions, configure, tmp_path):
@@ -146,6 +157,15 @@ def test_an_organisations_admin_sees_the_claims_that_its_provider_sent(instituti
     assert console.get(f"/console/sign-ins/{ClaimsSeen.objects.get(org__name='south').pk}").status_code == 404
     with time_machine.travel(timezone.now() + claims_seen.LIFETIME):
         assert admin.get("/admin/sign-ins").json()["data"] == []
+
+
+async def test_old_claims_are_deleted_though_nobody_signs_in(start_gateway):
+    await start_gateway()
+    for name, age in (("old", 1), ("recent", 0.9)):
+        at = timezone.now() - claims_seen.LIFETIME * age
+        await run_query(ClaimsSeen(pk=name, at=at, claims={}, roles=[]).save)
+    await claims_seen.job().work()
+    assert await run_query(lambda: ClaimsSeen.objects.get().pk) == "recent"
 
 
 def test_strangers_claims_are_bounded_and_a_like_token_writes_nothing(institutions, monkeypatch):

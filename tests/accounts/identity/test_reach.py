@@ -4,19 +4,22 @@ import contextlib
 
 import pytest
 from django.db import transaction
+from django.utils import timezone
 
 from accounts import held_roles
 from accounts.identity import synthetic_keys
 from accounts.identity.refusals import SignInRefused
+from accounts.invitations import plans
+from accounts.invitations.lists import Entry
 from accounts.models import Organisation, Team, User
 from accounts.scim.models import Resource
-from accounts.services import people, roles, tokens
+from accounts.services import people, roles, tokens, tree
 from llmflow.core import config
 from tests.accounts.identity.test_sso import Browser, reason
 from tests.accounts.scim.provider import USER, Provider, listed, op
 from tests.support.accounts import OPERATOR, api_client, make_key
 from tests.support.configuration import MASTER_KEY
-from tests.support.providers import org_block, scim_token, sso_block
+from tests.support.providers import SECRET, org_block, scim_token, sso_block
 
 SUBJECT = "subject-of-sam"
 
@@ -55,6 +58,20 @@ def by_hand(name, role=None, team=None):
 
 def with_role(person, role, team=None):
     roles.grant_role(OPERATOR, person, role, team and Team.objects.get(name=team))
+    return person
+
+
+def south():
+    return Organisation.objects.get(name="south")
+
+
+def with_lapsed_groups(person):
+    person.provider_groups.update(lapses_at=timezone.now())
+    return person
+
+
+def admin_of_south(person):
+    roles.grant_role(OPERATOR, person, "org_admin", south())
     return person
 
 
@@ -116,6 +133,11 @@ STRANGERS = {
     "gateway admin": (NORTHS, lambda world: with_role(by_hand("sam", "member", "nlp"), "proxy_admin")),
     "gateway admin with north's address": (NORTHS, lambda world: by_hand(NORTHS, "proxy_admin")),
     "gateway admin by a group": (NORTHS, lambda world: sign_in(world, "own", NORTHS, NORTHS).person),
+    "gateway admin who has been away": (
+        NORTHS,
+        lambda world: with_lapsed_groups(sign_in(world, "own", NORTHS, NORTHS).person),
+    ),
+    "south's admin with north's address": (NORTHS, lambda world: admin_of_south(by_hand(NORTHS))),
 }
 WAYS = [by_signing_in, by_an_access_token, by_pushing_and_ending, by_renaming_its_own]
 
@@ -198,6 +220,39 @@ def test_norths_person_never_becomes_a_gateway_admin_whom_north_controls(institu
     assert north.patch(path, op("replace", "active", False)).status_code == 403
     assert north.send("DELETE", path).status_code == 403
     assert state_of(sam) == before
+
+
+def test_norths_person_joins_a_team_of_souths_but_gets_no_role_over_south(institutions):
+    sam, master = pushed("north", NORTHS, NORTHS), api_client(MASTER_KEY)
+    path = f"/admin/users/{NORTHS}/roles"
+    for role in ("org_admin", "viewer"):
+        assert "separate account" in master.put(path, {"role": role, "org": "south"}).text
+        (step,) = plans.plan(OPERATOR, [Entry(1, NORTHS, NORTHS)], plans.Terms(south(), role))
+        assert step.outcome == plans.Outcome.LEFT_OUT
+    assert master.put(path, {"role": "org_admin", "org": "north"}).status_code == 200
+    assert master.put(path, {"role": "member", "team": "chem"}).status_code == 200
+    assert sign_in(institutions, "north", "sam", NORTHS).person == sam
+    # An admin token that north's provider made as Sam would outlast this.
+    tree.disable_org(OPERATOR, sam.home_org)
+    assert "separate account" in master.put(path, {"role": "proxy_admin"}).text
+
+
+def test_a_name_that_north_took_over_catches_nobody_who_is_assigned_it_elsewhere(institutions, configure):
+    role = 'value = "lab"\nrole = "member"\nteam = "chem"'
+    own = sso_block(institutions.own.issuer, role, f"{SECRET}\nassigns_names = true")
+    configure(base=institutions.file(own=own))
+    bait = by_hand("sam", "member", "nlp")
+    assert pushed("north", "sam", NORTHS) == bait
+    assert "a name alone does not open it" in reason(sign_in(institutions, "own", "sam", SOUTHS).answer)
+    kim = sign_in(institutions, "north", "kim@north.example", "", sub="s-kim").person
+    assert sign_in(institutions, "own", kim.name, "").person == kim
+
+
+def test_north_gets_no_address_of_souths_by_tidying_a_look_alike(institutions):
+    by_hand(disguised := SOUTHS.replace("@", "\N{FULLWIDTH COMMERCIAL AT}"), "member", "nlp")
+    scim_id = push("north", disguised, NORTHS).json()["id"]
+    Provider(scim_token("north")).change(f"Users/{scim_id}", op("replace", "userName", SOUTHS))
+    assert Resource.objects.get(scim_id=scim_id).person.name == f"{SOUTHS}@north"
 
 
 def test_a_block_gives_nothing_in_a_team_that_is_not_the_organisations(institutions, configure, tmp_path):

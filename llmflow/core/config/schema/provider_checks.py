@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from llmflow.core.config.problems import Problem
 from llmflow.core.config.schema.cluster import Org
-from llmflow.core.config.schema.identity import ROLE_SCOPES, Jwt, RoleMapping
+from llmflow.core.config.schema.identity import ROLE_SCOPES, Jwt, RoleMapping, Sso
 
 
-def provider_problems(orgs: Mapping[str, Org], jwt_blocks: Mapping[str, Jwt]) -> Iterator[Problem]:
+def provider_problems(
+    orgs: Mapping[str, Org], sso_blocks: Mapping[str, Sso], jwt_blocks: Mapping[str, Jwt]
+) -> Iterator[Problem]:
     owners: dict[str, str] = {}
     for org in orgs.values():
         for domain in org.domains:
@@ -16,6 +18,10 @@ def provider_problems(orgs: Mapping[str, Org], jwt_blocks: Mapping[str, Jwt]) ->
         yield from _roles_elsewhere(org, orgs)
         if org.jwt:
             yield from org.jwt.zero_limits().values()
+    for name, sso in sso_blocks.items():
+        if "client_secret_file" not in sso.source.attributes and sso_blocks.keys() - {"", name}:
+            risk = "another organisation's provider could redeem a code of this client's"
+            yield sso.source.problem("client_id", f"client_secret_file is required, or {risk}")
     first: dict[tuple[str, str], Jwt] = {}
     for jwt in jwt_blocks.values():
         if (other := first.setdefault((jwt.issuer, jwt.audience), jwt)) is not jwt:

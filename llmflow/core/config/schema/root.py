@@ -125,7 +125,7 @@ class Config(ProviderBlocks):
         yield from self._check_models()
         yield from self._check_servers()
         yield from self._check_prerequisites()
-        yield from provider_problems(self.orgs, self.jwt_blocks)
+        yield from provider_problems(self.orgs, self.sso_blocks, self.jwt_blocks)
 
     def _check_orgs(self) -> Iterator[Problem]:
         total = Decimal(0)
