@@ -8,6 +8,8 @@ import signal
 
 import pytest
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from proxy.redis import connection
 from proxy.redis.client import RedisClient
@@ -82,6 +84,8 @@ class Sentinel:
         master.client.config_set("repl-diskless-sync-delay", 0, "masterauth", PASSWORD)
         self.standby = RedisServer(folder / "standby")
         self.standby.start("--replicaof", "127.0.0.1", master.port, "--masterauth", PASSWORD)
+        # Sentinel closes the connections of the standby that it promotes.
+        self.standby.client.set_retry(Retry(NoBackoff(), 2))
         stack.callback(self.standby.stop)
         log = folder / "sentinel.log"
         wait_until(
