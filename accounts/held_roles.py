@@ -87,11 +87,15 @@ def check_owner_roles(
 def maker_may_act_as_holder(maker: User | None, holder: User | None) -> bool:
     """Whoever made a token or a link for someone else can act as them, which only a gateway admin may.
 
-    A lead may too, while the holder has nothing but what invitations' links gave them.
+    A lead may too, until they leave, while the holder has nothing but what invitations' links gave them.
     """
-    if maker is None or maker == holder or (holder and holder.is_unproven_guest):
+    if maker is None or maker == holder:
         return True
-    held = [] if maker.disabled else roles_held([maker.pk])[maker.pk]
+    if maker.disabled:
+        return False
+    if holder and holder.is_unproven_guest:
+        return not maker.offboardings.in_force().filter(org__teams__bindings__user=holder).exists()
+    held = roles_held([maker.pk])[maker.pk]
     return any(role.scoped.role == Role.PROXY_ADMIN and not role.has_lapsed for role in held)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import logging
+import re
 import string
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import orjson
 from cryptography.fernet import Fernet, InvalidToken
 from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
@@ -37,6 +39,7 @@ CLAIM_TIMEOUT = timedelta(minutes=5)
 # How long a repeat is recognised.
 KEPT_FOR = timedelta(days=40)
 
+_LINK = re.compile(r"(https?://\S+/console/\S+)")
 _NOT_IN_A_DOMAIN = frozenset(string.punctuation + " ") - {"-"}
 
 
@@ -84,6 +87,10 @@ def queue_all(messages: Sequence[Message], *, topic: str = "", tried_for: timede
         raise OutboxFull("Too much mail is waiting for the relay. Tell the gateway's operator.")
     Mail.objects.bulk_create([row for row in rows.values() if row.id in new], ignore_conflicts=True)
     return len(new)
+
+
+def of_last_day() -> QuerySet[Mail]:
+    return Mail.objects.filter(created_at__gt=timezone.now() - timedelta(days=1))
 
 
 def id_of(once: str, address: str) -> str:
@@ -155,12 +162,18 @@ def note_attempt(row: Mail, error: MailNotSent | None) -> None:
 
 
 def rewrite_waiting(change: Callable[[str], str]) -> None:
-    """Changes the subject and the body of all mail that has not been sent."""
+    """Changes the subject and the body of all mail that waits, but no link, since none names a person."""
+
+    def outside_links(text: str) -> str:
+        parts = _LINK.split(text)
+        parts[::2] = map(change, parts[::2])
+        return "".join(parts)
+
     cipher = _cipher()
     for pk, sealed in Mail.objects.exclude(sealed="").values_list("pk", "sealed"):
         with contextlib.suppress(InvalidToken):
             old = orjson.loads(cipher.decrypt(sealed))
-            if (new := [change(text) for text in old]) != old:
+            if (new := [outside_links(text) for text in old]) != old:
                 resealed = cipher.encrypt(orjson.dumps(new)).decode()
                 Mail.objects.filter(pk=pk, sealed=sealed).update(sealed=resealed)
 

@@ -164,6 +164,9 @@ def _fingerprint(method: str, user: User | None, org: Organisation | None = None
         basis = read_secret(active.master_key_file, active) if active.master_key_file else ""
     elif method == Session.Method.SSO and (sso := provider_blocks.blocks_of(org).sso):
         basis = f"{user.password} {sso.issuer}"
+    elif method == Session.Method.LINK and user.is_unproven_guest:
+        # Anyone may have been handed the link, so the session ends when the account's owner proves it theirs.
+        basis = f"{user.password} unproven"
     else:
         basis = user.password
     return salted_hmac("llmflow.session", basis, algorithm="sha256").hexdigest()

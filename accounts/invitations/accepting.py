@@ -55,12 +55,12 @@ def accept(secret: str, signed_in: User | None, request_id: str) -> Accepted:
                 f"You were offboarded from {invitation.team.org}. Its admins can readmit you."
             )
         # A link that was forwarded to someone must not give its mailbox a way into their account.
-        is_proof = invitation.is_mailed and (not signed_in or _claims(user, invitation.address))
-        opens_account = (is_proof or not signed_in) and not user.has_provider
+        is_theirs = _claims(user, invitation.address) if signed_in else not _was_set_up_by_an_admin(user)
+        is_proof = invitation.is_mailed and is_theirs
+        opens_account = is_theirs and (is_proof or not signed_in) and not user.has_provider
         addresses.admit(actor, user, [invitation])
         if is_proof:
             if user.is_unproven_guest and are_alike(user.name, invitation.address):
-                _end_sessions(user)
                 people.confirm_name(actor, user)
             addresses.prove(actor, user, invitation.address, None, Address.Source.MAIL)
     seen_by = None if invitation.is_mailed else invitation.invited_by
@@ -69,6 +69,12 @@ def accept(secret: str, signed_in: User | None, request_id: str) -> Accepted:
 
 def _claims(user: User, address: str) -> bool:
     return are_alike(user.name, address) or user.addresses.filter(address=address).exists()
+
+
+def _was_set_up_by_an_admin(user: User) -> bool:
+    """Its roles were not given to a mailbox, and a lead's invitation must not make mail a way to them."""
+    is_known_otherwise = user.name_is_unproven or user.has_provider or user.addresses.exists()
+    return not is_known_otherwise and user.bindings.exists()
 
 
 def _owner_of_mailbox(actor: Actor, invitation: Invitation) -> User:
@@ -94,7 +100,8 @@ def _account_without_other_rights(actor: Actor, invitation: Invitation) -> User:
         is_theirs = namesake.is_unproven_guest and are_alike(namesake.name, address)
         if is_theirs and not any(rows.exists() for rows in elsewhere):
             # One holder at a time, so that none gains what another is given later.
-            _end_sessions(namesake)
+            namesake.set_unusable_password()
+            namesake.save(update_fields=["password"])
             return namesake
     raise SignInRefused(
         f"There is an account for {address} already, and this link cannot open it. Sign in first, "
@@ -105,8 +112,3 @@ def _account_without_other_rights(actor: Actor, invitation: Invitation) -> User:
 def _new_person(actor: Actor, name: str, is_unproven: bool = False) -> User:
     name = name if is_user_name(name) else f"guest-{secrets.token_hex(6)}"
     return people.create_user(actor, name, name_is_unproven=is_unproven)
-
-
-def _end_sessions(user: User) -> None:
-    user.set_unusable_password()
-    user.save(update_fields=["password"])

@@ -1,18 +1,18 @@
 """Works out what a list of people will do, so that a preview and the change itself cannot differ."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 from django.db import models
-from django.utils import timezone
 
-from accounts import credentials, mail, rights
+from accounts import credentials, held_roles, mail, rights
 from accounts.actor import Actor
 from accounts.invitations.lists import Entry
-from accounts.models import Address, Invitation, Mail, Offboarding, Organisation, RoleBinding, Team, User
+from accounts.models import Address, Invitation, Offboarding, Organisation, RoleBinding, Team, User
 from accounts.models.user_names import is_user_name
 from accounts.services import addresses, roles
 from llmflow.core.spelling import are_alike, fold, lower_case
@@ -20,6 +20,7 @@ from llmflow.core.spelling import are_alike, fold, lower_case
 # What the outbox counts invitations under, followed by the team's number.
 TOPIC = "invitation:"
 MAX_MAILS_A_DAY_TO_AN_ADDRESS = 10
+TOO_MANY_MAILS = "This mailbox has had too many invitations in a day. Try tomorrow."
 
 
 class Outcome(models.TextChoices):
@@ -71,6 +72,17 @@ def digest_of(steps: Sequence[Step], terms: Terms) -> str:
     return credentials.digest(repr((done, terms.role, terms.ends_at, mail.is_set_up())))[:32]
 
 
+def mailbox(address: str) -> str:
+    """Most mail servers deliver `ada+anything@` to `ada@`."""
+    return re.sub(r"\+[^@]*@", "@", address)
+
+
+def mailed_today() -> Counter[str]:
+    """How many invitations each `mailbox` has had."""
+    recent = mail.of_last_day().filter(topic__startswith=TOPIC)
+    return Counter(map(mailbox, recent.values_list("address", flat=True)))
+
+
 class _Planner:
     """Reads all that it needs in a few queries."""
 
@@ -87,22 +99,40 @@ class _Planner:
         invited = Invitation.objects.live().filter(team=self._team, address__in=lowered)
         self._invited = {each.address: each for each in invited.select_related("team__org", "invited_by")}
         self._standing = {each.pk for each in addresses.standing(self._invited.values())}
-        recent = Mail.objects.filter(topic__startswith=TOPIC, created_at__gt=timezone.now() - timedelta(1))
-        self._mailed = Counter(recent.filter(address__in=lowered).values_list("address", flat=True))
+        self._mailed = mailed_today()
         left = Offboarding.objects.in_force().filter(org=self._org)
         self._offboarded = set(left.values_list("user", flat=True))
+        self._strangers = self._strangers_among({*self._holders.values(), *self._named.values()})
         self._seen: dict[object, Entry] = {}
+
+    def _strangers_among(self, found: set[User]) -> set[User]:
+        """Those who belong elsewhere or have left. Someone who has no role anywhere is waiting for one."""
+        ids = [user.pk for user in found]
+        visible = set(User.objects.visible_to(self._actor).filter(pk__in=ids).values_list("pk", flat=True))
+        held, teams = held_roles.roles_held(ids), set(self._org.teams.values_list("name", flat=True))
+
+        def is_stranger(user: User) -> bool:
+            if user.pk in visible or user.pk in self._offboarded or user.home_org_id == self._org.pk:
+                return False
+            if any(role.org == self._org.name or role.team in teams for role, _ in held[user.pk]):
+                return False
+            return bool(held[user.pk] or user.home_org_id or user.disabled)
+
+        return set(filter(is_stranger, found))
 
     def step_for(self, entry: Entry) -> Step:
         if not (name := entry.name):
             return _left_out(entry, "No address was found in it.")
         if "\N{REPLACEMENT CHARACTER}" in name:
             return _left_out(entry, "A letter of it was lost. Save the file as CSV UTF-8.")
-        if holder := self._holders.get(lower_case(name)):
-            return self._for_person(entry, holder)
-        namesake = self._named.get(fold(name))
-        is_meant = namesake and are_alike(namesake.name, name)
+        holder, namesake = self._holders.get(lower_case(name)), self._named.get(fold(name))
         is_address = mail.is_address(name)
+        if self._team and is_address and (holder or namesake) in self._strangers:
+            # As if the address were unknown, so that a list cannot find out who is at another institution.
+            return self._for_address(entry, None)
+        if holder:
+            return self._for_person(entry, holder)
+        is_meant = namesake and are_alike(namesake.name, name)
         # Another organisation's provider has no say in whose an address is here.
         is_foreign = namesake and is_address and namesake.home_org_id not in (None, self._org.pk)
         if (
@@ -147,8 +177,9 @@ class _Planner:
                 return _left_out(entry, f"They are invited as {earlier.get_role_display().lower()}.")
             if not terms.renew and earlier.role == terms.role and terms.ends_at in (None, earlier.ends_at):
                 return Step(entry, Outcome.WAITING)
-        if mail.is_set_up() and self._mailed[address] >= MAX_MAILS_A_DAY_TO_AN_ADDRESS:
-            return _left_out(entry, f"It has had {self._mailed[address]} invitations in a day. Try tomorrow.")
+        self._mailed[mailbox(address)] += 1
+        if mail.is_set_up() and self._mailed[mailbox(address)] > MAX_MAILS_A_DAY_TO_AN_ADDRESS:
+            return _left_out(entry, TOO_MANY_MAILS)
         if earlier:
             return Step(entry, Outcome.RENEW, reason="Their earlier link stops working.")
         return Step(entry, Outcome.RENEW if has_come else Outcome.INVITE)

@@ -62,8 +62,9 @@ def renew(actor: Actor, invitation: Invitation, *, by_mail: bool = True) -> str 
         if invitation.has_ended:
             raise ValidationError("The membership's end date has passed. Invite them anew.")
         by_mail = by_mail and mail.is_set_up()
-        if by_mail and _mailed_today(address=invitation.address) >= plans.MAX_MAILS_A_DAY_TO_AN_ADDRESS:
-            raise ValidationError("This address has had too many invitations in a day. Try tomorrow.")
+        had = plans.mailed_today()[plans.mailbox(invitation.address)]
+        if by_mail and had >= plans.MAX_MAILS_A_DAY_TO_AN_ADDRESS:
+            raise ValidationError(plans.TOO_MANY_MAILS)
         return _send(actor, team, [invitation], by_mail).get(invitation.address)
 
 
@@ -103,7 +104,7 @@ def _read_again(actor: Actor, invitation: Invitation, verb: str) -> Invitation:
 
 def _send(actor: Actor, team: Team, invitations: list[Invitation], by_mail: bool) -> dict[str, str]:
     topic, most = f"{plans.TOPIC}{team.pk}", MAX_MAILS_A_DAY_FROM_A_TEAM
-    if by_mail and _mailed_today(topic=topic) + len(invitations) > most:
+    if by_mail and mail.of_last_day().filter(topic=topic).count() + len(invitations) > most:
         raise ValidationError(f"A team may mail {most:,} invitations a day. Send the rest tomorrow.")
     others = team.invitations.live().exclude(pk__in=[each.pk for each in invitations])
     if others.count() + len(invitations) > MAX_OPEN_IN_A_TEAM:
@@ -145,11 +146,6 @@ def _cancel_mail(invitations: list[Invitation]) -> None:
 
 def _mail_id(invitation: Invitation) -> str:
     return mail.id_of(invitation.secret_hash, invitation.address)
-
-
-def _mailed_today(**conditions: str) -> int:
-    recent = Mail.objects.filter(topic__startswith=plans.TOPIC, created_at__gt=timezone.now() - timedelta(1))
-    return recent.filter(**conditions).count()
 
 
 def _state(invitation: Invitation) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Mail that warns before a key expires or lapses, and before a membership ends."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from urllib.parse import quote
@@ -19,6 +19,9 @@ from llmflow.core.links import absolute
 WARNING = timedelta(days=7)
 # Whoever makes a key for a few hours knows when it ends.
 SHORTEST_WARNED_LIFE = timedelta(days=1)
+TOPIC = "warning"
+# Each new key or new end brings a warning. Whoever has had this many gets the next one a day later.
+MAX_WARNINGS_A_DAY = 10
 MAX_LAPSES_PER_RUN = 500
 MAX_NAMED = 20
 
@@ -29,7 +32,10 @@ def give_notices(actor: Actor) -> None:
         today = timezone.now().replace(hour=0, minute=0, second=0, microsecond=0)
         # Whole days, so that all that ends on one day is in one mail.
         days = (today, today + WARNING + timedelta(days=1) - timedelta.resolution)
-        mail.queue_all(_about_keys(days) + _about_memberships(days))
+        had = Counter(mail.of_last_day().filter(topic=TOPIC).values_list("user", flat=True))
+        messages = _about_keys(days) + _about_memberships(days)
+        spared = {user for user, count in had.items() if count >= MAX_WARNINGS_A_DAY}
+        mail.queue_all([each for each in messages if getattr(each.to, "pk", 0) not in spared], topic=TOPIC)
 
 
 def as_text(moment: datetime) -> str:

@@ -9,7 +9,7 @@ from django.utils import timezone
 from accounts import mail
 from accounts.actor import Actor
 from accounts.models import Mail
-from accounts.services import addresses, keys, roles, upkeep
+from accounts.services import addresses, keys, notices, roles, upkeep
 from tests.support.access import NO_ROLE, refusal_of
 from tests.support.accounts import OPERATOR, make_key
 from tests.support.mail import relay, send_waiting  # noqa: F401
@@ -66,6 +66,19 @@ def test_each_ending_is_mailed_once_a_week_ahead_to_those_who_can_act(cast, rela
         (LEAD, f"A key expires on {end.date()}"),
         (LEAD, f"A membership of nlp will end on {end.date()}"),
     ]
+
+
+def test_moving_an_end_again_and_again_floods_no_mailbox(cast, relay, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(notices, "MAX_WARNINGS_A_DAY", 2)
+    addresses.prove(OPERATOR, cast.member, ADA, None)
+    for minutes in range(4):
+        end = timezone.now() + timedelta(days=5, minutes=minutes)
+        roles.change_role(OPERATOR, cast.member.bindings.get(), ends_at=end)
+        upkeep.give_notices()
+    assert Mail.objects.count() == 2
+    with days_later(2):
+        upkeep.give_notices()
+    assert Mail.objects.count() == 3
 
 
 def test_mail_is_retried_while_that_may_help_and_its_text_is_not_kept(cast, relay, monkeypatch):  # noqa: F811

@@ -109,7 +109,7 @@ def _accept(request: HttpRequest, secret: str, who: sessions.SignedIn | None) ->
             sessions.begin(request, response, Session.Method.LINK, accepted.user, **fields)
     if not (is_signed_in or accepted.opens_account):
         sign_in = url("sign-in", next=url_of(accepted.team))
-        reason = f"You have joined {accepted.team}. Sign in through your institution to go on."
+        reason = f"You have joined {accepted.team}. Sign in as you usually do to go on."
         return show(request, "invitation-outcome", PageHeader("Accepted"), reason=reason, sign_in=sign_in)
     messages.success(request, f"You have joined {accepted.team}.")
     return response

@@ -12,7 +12,7 @@ from accounts.identity import sessions
 from accounts.identity.models import Identity
 from accounts.invitations import guest_links
 from accounts.models import Address, Invitation, User
-from accounts.services import addresses, people, roles, tokens
+from accounts.services import addresses, offboarding, people, roles, tokens
 from tests.support.accounts import OPERATOR
 from tests.support.invitations import bring_in
 from tests.support.mail import send_waiting
@@ -79,14 +79,33 @@ def test_a_link_that_a_lead_saw_never_opens_an_account_with_other_rights(cast, r
     assert Invitation.objects.exists()
 
 
+@pytest.mark.parametrize("sender", ["team_admin", "proxy_admin", "operator"])
 @pytest.mark.parametrize("proof", ["an identity", "a proven name", "mail"])
-def test_a_lead_who_opened_the_link_loses_the_account_when_its_owner_arrives(cast, proof, request):
-    lead = opened(handed_link(cast))
+def test_whoever_opened_a_handed_link_loses_the_account_when_its_owner_arrives(cast, proof, sender, request):
+    lead = opened(bring_in(ADA, cast.nlp, getattr(cast, sender, None)).links[ADA])
+    assert name_in(lead) == ADA
     if proof == "mail":
         assert name_in(opened(mailed_link(request.getfixturevalue("relay"), cast.chem))) == ADA
     else:
         OTHER_RIGHTS[proof](cast)
     assert name_in(lead) is None
+
+
+@pytest.mark.parametrize("leaves", ["offboarded", "disabled"])
+def test_a_lead_who_leaves_does_not_stay_on_as_a_guest_whom_they_invited(cast, leaves):
+    lead = opened(handed_link(cast))
+    if leaves == "offboarded":
+        offboarding.offboard(OPERATOR, cast.team_admin, cast.north)
+    else:
+        people.disable_user(OPERATOR, cast.team_admin)
+    assert name_in(lead) is None
+
+
+def test_a_mailed_link_is_no_way_into_an_account_that_an_admin_made_and_gave_roles(cast, relay):
+    link = mailed_link(relay, cast.nlp)
+    roles.grant_role(OPERATOR, people.create_user(OPERATOR, ADA), "proxy_admin")
+    assert name_in(opened(link)) is None
+    assert ada().bindings.filter(team=cast.nlp).exists() and not ada().addresses.exists()
 
 
 def test_someone_signed_in_joins_a_second_team_by_its_link(cast):
@@ -104,7 +123,7 @@ def test_a_mailed_link_is_no_way_round_a_provider(cast, relay):
     addresses.prove(OPERATOR, cast.member, ADA, cast.north)
     Identity.objects.create(issuer="i", subject="s", user=cast.member)
     browser = opened(mailed_link(relay, cast.chem))
-    assert "Sign in through your institution" in browser.answer.text
+    assert "Sign in as you usually do" in browser.answer.text
     assert (name_in(browser), cast.member.bindings.count()) == (None, 2)
 
 

@@ -43,6 +43,20 @@ def test_each_entry_has_its_own_outcome_and_none_holds_up_the_rest(cast):
     assert Invitation.objects.count() == 3
 
 
+def test_a_lead_cannot_tell_an_address_of_another_organisation_from_an_unknown_one(cast):
+    addresses.prove(OPERATOR, cast.other_member, "member@lab.example", None)
+    addresses.prove(OPERATOR, cast.other_team_admin, "gone@lab.example", None)
+    people.disable_user(OPERATOR, cast.other_team_admin)
+    roles.grant_role(OPERATOR, people.create_user(OPERATOR, "named@lab.example"), "member", cast.chem)
+    listed = "member@lab.example gone@lab.example named@lab.example unknown@lab.example"
+    steps = bring_in(listed, cast.nlp, cast.team_admin).steps
+    assert [step[1:] for step in steps] == [("invited", None, "")] * 4
+
+    # Someone who has signed in and has no role yet is waiting for just this.
+    addresses.prove(OPERATOR, people.create_user(OPERATOR, "ada"), ADA, None)
+    assert outcomes_of(bring_in(ADA, cast.nlp, cast.team_admin)) == ["added"]
+
+
 def test_a_second_paste_keeps_the_links_unless_it_asks_for_new_ones(cast):
     bring_in(ADA, cast.nlp)
     first = Invitation.objects.get().secret_hash
@@ -118,3 +132,12 @@ def test_mail_is_bounded_for_an_address_and_for_a_team(cast, relay, monkeypatch)
     assert teams_of(cast.other_member) == {"chem"}
     send_waiting()
     assert relay.subjects() == [(ADA, "You are invited to nlp")]
+
+
+def test_addresses_that_differ_in_a_tag_count_as_one_mailbox(cast, relay, monkeypatch):
+    monkeypatch.setattr(plans, "MAX_MAILS_A_DAY_TO_AN_ADDRESS", 2)
+    tagged = " ".join(f"ada+{tag}@north.example" for tag in "abc")
+    assert outcomes_of(bring_in(tagged, cast.nlp)) == ["invited", "invited", "left_out"]
+    assert outcomes_of(bring_in(ADA, cast.chem)) == ["left_out"]
+    with pytest.raises(ValidationError, match="too many invitations"):
+        sending.renew(OPERATOR, Invitation.objects.first())
