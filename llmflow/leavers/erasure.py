@@ -114,7 +114,10 @@ def _forget_in_scim(traces: Traces) -> None:
         terms__path__startswith=f"{ENTERPRISE.lower()}:manager"
     ).distinct():
         employment = resource.document[ENTERPRISE]
-        if traces.own_words & {fold(str(value)) for value in employment["manager"].values()}:
+        manager = employment["manager"]
+        # Two people may have one full name, so that decides only where there is no ID.
+        given = [manager["value"]] if manager.get("value") else manager.values()
+        if traces.own_words & {fold(str(value)) for value in given}:
             del employment["manager"]
             save_resource(resource, ResourceKind.USER, resource.document, "userName")
 

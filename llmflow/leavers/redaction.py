@@ -38,13 +38,18 @@ class Redactor:
         others = User.objects.exclude(pk=traces.user.pk).values_list("name", flat=True)
         longer = set(filter(re.compile(whole_words(traces.words), re.IGNORECASE).search, others))
         self._pattern = re.compile(f"{whole_words(traces.words | longer)}|{_ANY_ADDRESS}", re.IGNORECASE)
-        subjects = {fold(subject) for _, subject in traces.identities}
+        self._subjects = {fold(subject) for _, subject in traces.identities}
         self._clues = {
-            orjson.dumps(clue).decode()[1:-1] for clue in self._words | subjects | traces.belongings
+            orjson.dumps(clue).decode()[1:-1] for clue in self._words | self._subjects | traces.belongings
         }
 
-    def text(self, text: str) -> str:
-        return self._replace(text, lambda word: word not in self.traces.shared)
+    def text(self, text: str, org: str = "") -> str:
+        """`org` is the organisation in which it was written, if that is known."""
+        return self._replace(text, lambda word: word not in self.traces.shared and self._is_known(word, org))
+
+    def _is_known(self, word: str, org: str) -> bool:
+        """Where they never were, "ada" or "Wei Zhang" is something or someone else. An address is not."""
+        return "@" in word or word in self._subjects or not org or org in self.traces.orgs
 
     def may_concern(self, entry: AuditEntry) -> bool:
         """A quick test, which most entries fail."""
@@ -97,6 +102,8 @@ class Redactor:
         )
 
     def _means_them(self, word: str, entry: AuditEntry) -> bool:
+        if entry.action.startswith(("key.", "adjustment.")) and not self._is_known(word, entry.org):
+            return False
         # Two organisations' providers may send the same login or address.
         is_shared = word in self.traces.shared
         if is_shared and entry.action.startswith("group.") and entry.org != (self._home or ""):

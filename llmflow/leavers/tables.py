@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from django.db import models
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, Value
 
 from accounts.models import Organisation, Project, Team
 from llmflow.leavers.redaction import Redactor, each_text
@@ -35,6 +35,8 @@ class Table:
     text: str = ""
     # Like `text`, but others' rows share it, or it says who made the row, so it is never emptied.
     searched: str = ""
+    # The path to the name of the organisation in which a row's `text` and `searched` were written.
+    written_in: str = ""
     # The name of a thing that others depend on, so it stays. The preview lists any that is named after them.
     labels: str = ""
     # Names nobody, or refers by number to an account, which stays under a label.
@@ -64,8 +66,9 @@ class Table:
             ):
                 theirs.update(**emptied)
         for name in f"{self.text} {self.searched}".split():
-            replace = partial(_redacted, redactor, self._field(name).max_length)
-            for pk, old in self._all.exclude(**{name: self._empty(name)}).values_list("pk", name):
+            rows = self._all.exclude(**{name: self._empty(name)})
+            for pk, old, org in rows.values_list("pk", name, self.written_in or Value("")):
+                replace = partial(_redacted, redactor, self._field(name).max_length, org)
                 if (new := each_text(old, replace)) != old:
                     self._all.filter(pk=pk).update(**{name: new})
 
@@ -102,6 +105,6 @@ class Table:
         return None if column.null else ""
 
 
-def _redacted(redactor: Redactor, max_length: int | None, text: str) -> str:
+def _redacted(redactor: Redactor, max_length: int | None, org: str, text: str) -> str:
     """The label may be longer than the name that it replaces."""
-    return redactor.text(text)[:max_length]
+    return redactor.text(text, org)[:max_length]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q
 
+from accounts import held_roles
 from accounts.identity.models import Identity
-from accounts.models import Address, AuditEntry, Invitation, User
+from accounts.models import Address, AuditEntry, Invitation, Names, Team, User
 from accounts.scim.models import Resource, ResourceKind
 from budgets.models import Adjustment
 from llmflow.core.spelling import fold, lower_case
@@ -36,6 +37,8 @@ class Traces:
     aliases: set[str] = field(default_factory=set)
     # The IDs of their keys, admin tokens, invitations and adjustments.
     belongings: set[str] = field(default_factory=set)
+    # Where they have had a role or a key, or have done something, by each name that the organisation has had.
+    orgs: set[str] = field(default_factory=set)
     # Those of their `words`, folded, that someone else is known by too.
     shared: set[str] = field(default_factory=set)
 
@@ -103,7 +106,21 @@ def traces_of(user: User) -> Traces:
     traces.belongings.update(invited.values_list("pk", flat=True))
     adjusted = Adjustment.objects.filter(traces.own_adjustments()).exclude(correction="")
     traces.belongings.update(adjusted.values_list("correction", flat=True))
+    traces.orgs = Names.load().every("org", *_orgs_of(traces))
     return traces
+
+
+def _orgs_of(traces: Traces) -> set[str]:
+    user = traces.user
+    held = [role.scoped for role in held_roles.roles_held([user.pk])[user.pk]]
+    teams = Team.objects.filter(Q(name__in=[role.team for role in held]) | Q(pk__in=user.keys.values("team")))
+    entries = AuditEntry.objects.filter(traces.entries_about() | Q(actor_id=user.pk)).order_by()
+    return {
+        str(user.home_org or ""),
+        *(role.org for role in held),
+        *teams.values_list("org__name", flat=True),
+        *entries.values_list("org", flat=True).distinct(),
+    } - {""}
 
 
 def _names_held(user: User) -> Iterator[HeldName]:

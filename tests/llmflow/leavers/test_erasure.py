@@ -13,7 +13,8 @@ from accounts import audit, mail
 from accounts.actor import Actor
 from accounts.credentials import digest
 from accounts.models import AuditEntry, AuditHead, Erasure, Invitation, Key, User
-from accounts.services import keys, people, roles, suspension, tokens, tree
+from accounts.scim.models import Resource
+from accounts.services import addresses, keys, people, roles, suspension, tokens, tree
 from budgets import services
 from budgets.alerts import outbox
 from budgets.asking import services as asking
@@ -181,6 +182,37 @@ def test_erasure_leaves_what_only_resembles_their_name(cast):
     ]
     assert changed == ["user.created", "user.role_granted", "user.renamed"]
     assert set(Key.objects.values_list("name")) == names
+
+
+def test_a_common_name_is_left_in_an_organisation_that_the_person_was_never_in(cast):
+    roles.grant_role(OPERATOR, user := people.create_user(OPERATOR, "ada"), "member", cast.nlp)
+    addresses.prove(OPERATOR, user, ADDRESS, None)
+    roles.remove_role(OPERATOR, user, "member", cast.nlp)
+    made = [make_key(team, name=f"ada-002, ask {ADDRESS}")[0] for team in ("vision", "chem")]
+    erasure.erase(OPERATOR, user)
+    expected = [f"{user}-002, ask {user}", f"ada-002, ask {user}"]
+    assert [Key.objects.get(pk=key.pk).name for key in made] == expected
+    assert [AuditEntry.objects.get(target=key.pk).after["name"] for key in made] == expected
+
+
+def test_erasure_leaves_a_manager_who_has_the_same_full_name(idp):
+    managers = [idp.scim.user(login, displayName="Wei Zhang") for login in ("wz1", "wz2")]
+    for manager in managers:
+        idp.scim.user(
+            f"of-{manager}", **{ENTERPRISE: {"manager": {"value": manager, "displayName": "Wei Zhang"}}}
+        )
+    erasure.erase(OPERATOR, User.objects.get(name="wz1"))
+    left = [each.document.get(ENTERPRISE, {}).get("manager") for each in Resource.objects.all()]
+    assert [manager["value"] for manager in left if manager] == managers[1:]
+
+
+def test_erasure_breaks_no_link_in_mail_that_waits(idp):
+    link = "https://llm.example/console/invitation/x-llm_y"
+    mail.queue([ADDRESS], "Invited", f"From llm: {link}", once="invited")
+    erasure.erase(OPERATOR, people.create_user(OPERATOR, "llm"))
+    with idp.relay.running():
+        send_waiting()
+    assert idp.relay.links_to(ADDRESS) == [link]
 
 
 def _swap_voucher(number):
