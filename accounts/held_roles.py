@@ -14,6 +14,7 @@ from accounts.models import Organisation, ProviderGroups, RoleBinding, User
 from accounts.models.keys import KeyQuerySet, RoleProblem, TeamAccess
 from accounts.models.leavers import Barred
 from accounts.roles import Role, ScopedRole
+from llmflow.core import config
 from llmflow.core.config.schema.identity import RoleMapping
 
 ADMIN_ROLES = (Role.TEAM_ADMIN, Role.ORG_ADMIN, Role.PROXY_ADMIN)
@@ -122,6 +123,22 @@ def administers(held: Sequence[HeldRole], org: str, team: str) -> bool:
     return any(
         role.scoped.role in ADMIN_ROLES and role.access_to(org, team) and not role.has_lapsed for role in held
     )
+
+
+def in_groups_of_admins() -> list[int]:
+    """Those with a group that gives an admin's role somewhere. `roles_held` then tells where."""
+    providers = config.current().sso_blocks.values()
+    blocks = [block for sso in providers for block in sso.roles if block.role in ADMIN_ROLES]
+    if not blocks:
+        return []
+    remembered = ProviderGroups.objects.filter(team=None).values_list("user", "claims")
+    return [
+        user
+        for user, claims in remembered
+        if any(
+            matches(block, block.claim, value) for block in blocks for value in claims.get(block.claim, ())
+        )
+    ]
 
 
 def matches(block: RoleMapping, claim: str, value: str) -> bool:

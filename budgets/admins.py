@@ -7,11 +7,10 @@ from django.db.models import Q
 
 from accounts import held_roles, rights
 from accounts.actor import Actor
-from accounts.models import ProviderGroups, RoleBinding, User
+from accounts.models import RoleBinding, User
 from accounts.models.keys import Authority
 from accounts.roles import Role
 from budgets.models import Budget, Period, ScopeKind
-from llmflow.core import config
 
 # What the functions here and in `budgets.wording` read of a budget, for `select_related`.
 RELATED = ("org", "team__org", "user", "key__owner")
@@ -64,7 +63,7 @@ class Admins:
         orgs = {budget.org for budget in budgets if budget.org} | {team.org for team in teams}
         over = Q(team__in=teams) | Q(org__in=orgs) | Q(role=Role.PROXY_ADMIN)
         stored = RoleBinding.objects.filter(over, role__in=held_roles.ADMIN_ROLES).values("user")
-        found = Q(pk__in=stored) | Q(pk__in=_in_groups_of_admins())
+        found = Q(pk__in=stored) | Q(pk__in=held_roles.in_groups_of_admins())
         people = list(User.objects.filter(found, disabled_at=None, deactivated_at=None).order_by("name"))
         held = held_roles.roles_held([user.pk for user in people])
         self._actors = [
@@ -84,21 +83,3 @@ class Admins:
     def deciders_of(self, budget: Budget) -> dict[int, list[User]]:
         """Like `of`, for those who may raise it."""
         return self.of(budget, self.needed[budget.pk])
-
-
-def _in_groups_of_admins() -> list[int]:
-    """Those with a group that gives an admin's role somewhere. `roles_held` then tells where."""
-    providers = config.current().sso_blocks.values()
-    blocks = [block for sso in providers for block in sso.roles if block.role in held_roles.ADMIN_ROLES]
-    if not blocks:
-        return []
-    remembered = ProviderGroups.objects.filter(team=None).values_list("user", "claims")
-    return [
-        user
-        for user, claims in remembered
-        if any(
-            held_roles.matches(block, block.claim, value)
-            for block in blocks
-            for value in claims.get(block.claim, ())
-        )
-    ]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from urllib.parse import quote
 
-from django.db.models import F
+from django.db.models import F, Q
 from django.utils import timezone
 
-from accounts import audit, mail
+from accounts import audit, held_roles, mail
 from accounts.actor import Actor
 from accounts.models import Key, ProviderGroups, RoleBinding, Team, User
 from accounts.roles import Role
@@ -124,9 +124,16 @@ def _mail_lapse(groups: ProviderGroups, keys: list[Key]) -> int:
 
 
 def _admins_of(teams: set[Team]) -> dict[int | None, list[User]]:
-    admins = defaultdict(list)
-    for held in RoleBinding.objects.filter(team__in=teams, role=Role.TEAM_ADMIN).select_related("user"):
-        admins[held.team_id].append(held.user)
+    stored = RoleBinding.objects.filter(team__in=teams, role=Role.TEAM_ADMIN).values("user")
+    people = User.objects.filter(Q(pk__in=stored) | Q(pk__in=held_roles.in_groups_of_admins())).in_bulk()
+    by_name = {team.name: team.pk for team in teams}
+    admins: dict[int | None, list[User]] = defaultdict(list)
+    for user, held in held_roles.roles_held(list(people)).items():
+        led = {
+            role.scoped.team for role in held if role.scoped.role == Role.TEAM_ADMIN and not role.has_lapsed
+        }
+        for name in led & by_name.keys():
+            admins[by_name[name]].append(people[user])
     return admins
 
 

@@ -97,7 +97,7 @@ _ACCOUNTS = [
     Table(accounts.AuditHead, plain="digest key_fingerprint"),
     Table(accounts.Organisation, labels="name", plain="allowlist bounds"),
     Table(accounts.Team, labels="name", plain="allowed_models member_limits allowlist bounds"),
-    Table(accounts.Project, labels="name"),
+    Table(accounts.Project, labels="name", plain="bounds"),
     Table(Rename, labels="former", plain="current"),
     Table(Declaration, plain="values"),
 ]

@@ -10,6 +10,7 @@ from accounts import mail
 from accounts.actor import Actor
 from accounts.models import Mail
 from accounts.services import addresses, keys, notices, roles, upkeep
+from tests.llmflow.leavers.conftest import idp, provider  # noqa: F401
 from tests.support.access import NO_ROLE, refusal_of
 from tests.support.accounts import OPERATOR, make_key
 from tests.support.mail import relay, send_waiting  # noqa: F401
@@ -66,6 +67,13 @@ def test_each_ending_is_mailed_once_a_week_ahead_to_those_who_can_act(cast, rela
         (LEAD, f"A key expires on {end.date()}"),
         (LEAD, f"A membership of nlp will end on {end.date()}"),
     ]
+
+
+def test_an_admin_by_a_group_is_warned_too(cast, idp):  # noqa: F811
+    idp.browser().sign_in(email=LEAD, email_verified=True)
+    make_key(expires_at=timezone.now() + timedelta(days=3))
+    upkeep.give_notices()
+    assert Mail.objects.get().address == LEAD
 
 
 def test_moving_an_end_again_and_again_floods_no_mailbox(cast, relay, monkeypatch):  # noqa: F811

@@ -9,6 +9,7 @@ from django.db import OperationalError, connection
 
 # SQLite builds a new copy, and passes that through the `-wal` file.
 COPIES_NEEDED = 2
+CHECKPOINT_SECONDS, CHECKPOINT_PAUSE_SECONDS = 120, 0.2
 
 
 class Rebuilds:
@@ -44,6 +45,9 @@ def drop_deleted_text() -> None:
         # `secure_delete` would not do: it misses what was freed earlier, and copies left by moving rows.
         with rebuilds:
             cursor.execute("VACUUM")
-            is_busy = cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-        if is_busy:
-            raise OperationalError("a long read kept the write-ahead log from being emptied")
+            # The writers that waited start checkpoints of their own, and SQLite does not wait for those.
+            give_up_at = time.monotonic() + CHECKPOINT_SECONDS
+            while cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > give_up_at:
+                    raise OperationalError("a long read kept the write-ahead log from being emptied")
+                time.sleep(CHECKPOINT_PAUSE_SECONDS)

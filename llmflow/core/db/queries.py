@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from channels.db import database_sync_to_async
 from django.db import Error
 
+from llmflow.core.db.compaction import rebuilds
 from llmflow.core.db.faults import cause_of
 
 T = TypeVar("T")
@@ -16,6 +17,8 @@ THREADS = 4
 DEADLINE_SECONDS = 10.0
 
 _executor = ThreadPoolExecutor(THREADS, thread_name_prefix="database")
+# While SQLite's file is rebuilt, each job that writes holds a thread, and keys must still be looked up.
+_executor_in_rebuild = ThreadPoolExecutor(8 * THREADS, thread_name_prefix="database")
 
 
 class DatabaseUnavailable(Exception):
@@ -24,7 +27,8 @@ class DatabaseUnavailable(Exception):
 
 async def run_query(function: Callable[..., T], *args: Any, deadline: float = DEADLINE_SECONDS) -> T:
     """Calls `function` on a worker thread, and gives its connection back straight afterwards."""
-    call = database_sync_to_async(function, thread_sensitive=False, executor=_executor)
+    executor = _executor if rebuilds.seconds_since_last() else _executor_in_rebuild
+    call = database_sync_to_async(function, thread_sensitive=False, executor=executor)
     try:
         async with asyncio.timeout(deadline):
             return await call(*args)
