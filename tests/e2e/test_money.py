@@ -45,7 +45,7 @@ async def test_an_admin_corrects_a_price_that_was_ten_times_too_high(serve, engi
     await eventually(lambda: "reloaded" in served.log.read_text())
 
     page = await console.sign_in("treasurer", "proxy_admin")
-    for link in ("Statements", "Adjustments", "Reprice usage"):
+    for link in ("Statements", "Adjustments", "Reprice usage", "Everyone's usage"):
         await follow(page, link)
     today = await page.get_by_label("First day").input_value()
     await page.get_by_label("Reason").fill("Output cost ten times too much")
@@ -54,7 +54,7 @@ async def test_an_admin_corrects_a_price_that_was_ten_times_too_high(serve, engi
     await check(page, "preview")
     await press(page, "Make this adjustment")
     await expect(page.get_by_role("status")).to_have_text("The adjustment is made.")
-    for link in ("Adjustments", "Reprice usage"):
+    for link in ("Adjustments", "Reprice usage", "Everyone's usage"):
         await follow(page, link)
     await page.get_by_label("Reason").fill("Again")
     await press(page, "Preview")

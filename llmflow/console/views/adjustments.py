@@ -52,7 +52,7 @@ class AdjustmentForm(Form):
     def clean_restate(self) -> bool:
         return bool(self.cleaned_data["restate"])
 
-    def terms(self, scope: dict[str, str]) -> services.Amount | services.Repricing:
+    def terms(self, scope: dict[str, Any]) -> services.Amount | services.Repricing:
         raise NotImplementedError
 
 
@@ -74,7 +74,7 @@ class AmountForm(AdjustmentForm):
         currency = config.current().billing.currency
         self.choose_from("unit", [("amount", currency)] * bool(currency) + [("gpu_hours", "GPU-hours")])
 
-    def terms(self, scope: dict[str, str]) -> services.Amount:
+    def terms(self, scope: dict[str, Any]) -> services.Amount:
         fields = self.cleaned_data | scope
         unit, signed = fields.pop("unit"), fields.pop("direction") * fields.pop("size")
         return services.Amount(**fields, **{unit: signed})
@@ -96,7 +96,7 @@ class RepricingForm(AdjustmentForm):
         if first and last and last < first:
             self.add_error("last", "This is before the first day.")
 
-    def terms(self, scope: dict[str, str]) -> services.Repricing:
+    def terms(self, scope: dict[str, Any]) -> services.Repricing:
         fields = self.cleaned_data | scope
         days = Days.through(fields.pop("first"), fields.pop("last"))
         return services.Repricing(days=days, **fields)

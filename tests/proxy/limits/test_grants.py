@@ -16,7 +16,7 @@ from proxy import runtime
 from tests.proxy.pipeline.test_spending import STEP, generating
 from tests.support.accounts import OPERATOR
 from tests.support.clock import eventually
-from tests.support.configuration import model, pool, write_config
+from tests.support.configuration import BASE, model, pool, write_config
 from tests.support.engine import after, answer
 from tests.support.redis import running_redis
 from tests.support.usage import put_budget
@@ -196,6 +196,35 @@ async def test_a_stream_whose_grant_runs_out_moves_whole_to_the_next(shared, sta
     assert (await reply).events[-1] == "[DONE]"
     assert await spent(gateway) == {"first": 0, "second": (await gateway.record()).cost / 1e9}
     assert [row["held"] for row in (await gateway.get("/v1/usage")).json()["budgets"]] == [0, 0]
+
+
+@pytest.mark.parametrize("change", ["ends", "is shortened", "is set again", "is replaced", "is renamed"])
+async def test_a_request_is_charged_once_whatever_becomes_of_its_grant(
+    travel, shared, start, engine, tmp_path, change
+):
+    travel("2098-12-31T23:59:50Z")
+    gateway, engine.reply = await start(shared), after(gate := asyncio.Event(), answer())
+    await put_grant(gateway, "first", 1, "2099-01-01", starts_at="2098-01-01")
+    await put_grant(gateway, "second", 1)
+    reply = gateway.chat(max_tokens=10)
+    await eventually(lambda: engine.running)
+    if change == "ends":
+        travel("2099-01-01T00:00:01Z")
+    elif change == "is shortened":
+        await put_grant(gateway, "first", 1, "2098-06-01")
+    elif change == "is renamed":
+        renamed = BASE.replace('team "nlp" {}', 'team "language" { renamed_from = "nlp" }')
+        write_config(tmp_path, pool(capacity=64), model(engine.url), shared, base=renamed)
+        await runtime.reload()
+        assert (await gateway.admin("GET", "budgets")).json()["data"][0]["name"] == "language"
+    else:
+        await gateway.admin("DELETE", "budgets?kind=team&name=nlp&label=first")
+        await put_grant(gateway, "first" if change == "is set again" else "third", 1, "2099-06-01")
+    await gateway.get("/v1/usage")
+    gate.set()
+    assert (await reply).status == 200
+    expected = {"third": 0} if change == "is replaced" else {"first": COST}
+    assert (await spent(gateway), await codes(gateway)) == (expected | {"second": 0}, ["first"])
 
 
 async def test_each_member_has_the_default_to_themselves_whenever_they_came(gateway):
