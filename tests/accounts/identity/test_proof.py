@@ -269,7 +269,7 @@ def test_someone_without_a_role_is_told_to_be_added_by_the_address_that_they_can
     address = verified("ada@north.example")
     assert "invite ada@north.example." in reason(browser.sign_in(groups=[], **address))
     browser.sign_in(**address)
-    assert "add you as ada." in reason(Browser(browser.provider).sign_in(groups=[], **address))
+    assert "invite ada@north.example" in reason(Browser(browser.provider).sign_in(groups=[], **address))
 
 
 PROF = "prof@north.example"

@@ -351,6 +351,7 @@ async def test_a_server_that_lacks_one_of_its_models_goes_on_serving_the_other(s
 async def test_what_another_replica_finds_is_checked_at_once(start, engine, cause, is_true_here):
     gateway, passed_on = await start(engine), []
     gateway.server.on_finding = lambda *finding: passed_on.append(finding)
+    behaves(engine, answer())
     await gateway.server.check()
     if is_true_here and cause is Cause.DOWN:
         await engine.stop()
