@@ -25,7 +25,7 @@ _ADDRESS_HEADING = re.compile(
     r"(?:e ?)?mails?(?: ?(?:address(?:es)?|adresse|id))?|address(?:es)?|courriel|correo(?: electr.nico)?"
 )
 _LOGIN_HEADING = re.compile(r"users?|user ?(?:names?|id)|logins?(?: id)?|net ?id|uid|accounts?")
-_OTHER_HEADING = re.compile(r"(?:(?:first|last|full|given|family) ?|sur)?names?")
+_OTHER_HEADING = re.compile(r"(?:(?:first|last|full|given|family) ?|sur)?names?|first|last")
 _MAIL_HEADER = re.compile(r"\A\s*(?:to|cc|bcc)\s*:", re.IGNORECASE)
 _SENDER = re.compile(r"\s*(?:from|reply-to|sender)\s*:", re.IGNORECASE)
 _BULLET = re.compile(r"\A\s*(?:[-*\u2022]|\d+[.)])\s+")
@@ -89,7 +89,11 @@ def _entries(lines: list[str]) -> Iterator[Entry]:
         elif is_table:
             yield from _in_row(number, line, line)
         else:
-            yield from _in_running_text(number, _BULLET.sub("", _MAIL_HEADER.sub("", line)))
+            has_addresses = "@" in line or _MAIL_HEADER.match(line)
+            for entry in _in_running_text(number, _BULLET.sub("", _MAIL_HEADER.sub("", line))):
+                # Beside addresses, "Ada" is part of someone's name, and another person may have that login.
+                is_a_name = has_addresses and "@" not in entry.name and entry.name.istitle()
+                yield entry._replace(name="") if is_a_name else entry
 
 
 def _delimiter_of_header(line: str) -> str | None:

@@ -122,7 +122,7 @@ class _Planner:
 
     def step_for(self, entry: Entry) -> Step:
         if not (name := entry.name):
-            return _left_out(entry, "No address was found in it.")
+            return _left_out(entry, "No address was found in it. If it is a login, write it in lower case.")
         if "\N{REPLACEMENT CHARACTER}" in name:
             return _left_out(entry, "A letter of it was lost. Save the file as CSV UTF-8.")
         holder, namesake = self._holders.get(lower_case(name)), self._named.get(fold(name))

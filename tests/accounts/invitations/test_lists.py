@@ -72,3 +72,8 @@ def test_names_in_any_script_are_read_whole_and_once():
 def test_a_list_that_could_be_misread_is_refused_with_the_cause(text, cause):
     with pytest.raises(ValidationError, match=cause):
         read_list(text)
+
+
+@pytest.mark.parametrize("text", ["Ada,King,ada@lab.example", "To: Ada\n King <ada@lab.example>"])
+def test_part_of_a_name_beside_an_address_is_not_taken_for_a_login(text):
+    assert [entry.name for entry in read_list(text) if entry.name] == ["ada@lab.example"]
