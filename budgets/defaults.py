@@ -4,11 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 from django.db.models import Q
+from django.utils import timezone
 
+from accounts.changes import Change, announce
 from accounts.models import Names, RoleBinding, Team, User
 from accounts.roles import Role
 from accounts.services.base import locked_transaction
 from budgets.models import Budget, ScopeKind
+from budgets.reports.scope_spend import with_spend
 
 TERMS = ("period", "max_cost", "soft_limit", "starts_at", "ends_at")
 # A front end can name any number of people who have no account, and every replica keeps each copy in memory.
@@ -30,8 +33,8 @@ def hand_out(team: Team, people: Collection[str] | None = None) -> None:
         pseudonyms = []
     else:
         known = Q(pk__in=[person for person in people if person.isdigit()])
-        room = (MAX_COPIES_WITHOUT_ACCOUNT - present.filter(user=None).count()) // len(defaults)
-        pseudonyms = [person for person in people if not person.isdigit()][: max(0, room)]
+        if pseudonyms := [person for person in people if not person.isdigit()]:
+            pseudonyms = pseudonyms[: _make_room(team, len(pseudonyms) * len(defaults)) // len(defaults)]
         present = present.filter(scope__in=[f"user:{team.name}/{person}" for person in people])
     users: dict[str, int | None] = {f"user:{team.name}/{person}": None for person in pseudonyms}
     users |= {f"user:{team.name}/{pk}": pk for pk in User.objects.filter(known).values_list("pk", flat=True)}
@@ -52,6 +55,17 @@ def hand_out(team: Team, people: Collection[str] | None = None) -> None:
         if (scope, default.model, default.label) not in covered
     ]
     Budget.objects.bulk_create(copies, batch_size=500)
+
+
+def _make_room(team: Team, wanted: int) -> int:
+    """Says how many more copies fit for people with no account. An unused one can be made again."""
+    theirs, now = Budget.objects.filter(team=team, kind=ScopeKind.USER, user=None), timezone.now()
+    if theirs.count() + wanted > MAX_COPIES_WITHOUT_ACCOUNT:
+        unraised = theirs.exclude(default=None).exclude(increase_expires_at__gt=now)
+        unused = with_spend(unraised, now).filter(spent=0)
+        if theirs.filter(pk__in=unused.values("pk")).delete()[0]:
+            announce(Change("budget", None))
+    return max(0, MAX_COPIES_WITHOUT_ACCOUNT - theirs.count())
 
 
 def cover_newcomers(scopes: Collection[str]) -> None:

@@ -3,11 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
+from django.utils import timezone
 
 from accounts.models import User
 from accounts.services import tokens
 from budgets import defaults
-from budgets.models import Budget
+from budgets.models import Budget, ScopeSpend
 from llmflow.core.config.problems import ConfigError
 from tests.support.accounts import OPERATOR, api_client
 from tests.support.configuration import model, pool
@@ -85,11 +86,13 @@ def test_a_person_returns_to_the_default_when_their_own_budget_goes(api):
     assert (removals, raised["effective_limit"], raised["is_default"]) == ([204, 400], 15, True)
 
 
-def test_only_so_many_people_without_an_account_get_a_copy(api, monkeypatch):
+def test_only_so_many_people_without_an_account_keep_a_copy_and_unused_ones_make_room(api, monkeypatch):
     monkeypatch.setattr(defaults, "MAX_COPIES_WITHOUT_ACCOUNT", 2)
     put(api.lead, MEMBERS | MONTHLY)
-    for name in "abac":
-        defaults.cover_newcomers([f"user:nlp/unknown-{name}"])
+    for name in "xabac":
+        defaults.cover_newcomers([scope := f"user:nlp/unknown-{name}"])
+        if name != "x":
+            ScopeSpend.objects.get_or_create(scope=scope, day=timezone.now().date(), cost=1)
     copies = Budget.objects.filter(kind="user", user=None)
     assert sorted(budget.name for budget in copies) == ["nlp/unknown-a", "nlp/unknown-b"]
     own = put(api.lead, {"kind": "user", "name": "nlp/unknown-a"} | MONTHLY | {"max_cost": 20})
