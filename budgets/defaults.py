@@ -62,7 +62,7 @@ def _make_room(team: Team, wanted: int) -> int:
     theirs, now = Budget.objects.filter(team=team, kind=ScopeKind.USER, user=None), timezone.now()
     if theirs.count() + wanted > MAX_COPIES_WITHOUT_ACCOUNT:
         unraised = theirs.exclude(default=None).exclude(increase_expires_at__gt=now)
-        unused = with_spend(unraised, now).filter(spent=0)
+        unused = with_spend(unraised, now).filter(Q(spent=0))
         if theirs.filter(pk__in=unused.values("pk")).delete()[0]:
             announce(Change("budget", None))
     return max(0, MAX_COPIES_WITHOUT_ACCOUNT - theirs.count())
