@@ -72,7 +72,8 @@ def leaver(cast, idp):
     ]:
         whose = {"org": "north", "team": "nlp", "key": synthetic.id, "user_id": user.pk, "cost": 0}
         days = {"day": timezone.now().date(), "booked_on": timezone.now().date()}
-        Adjustment.objects.create(scope=scope, reason=reason, created_by=author, **whose, **days)
+        said = {"reason": reason, "created_by": author, "correction": f"adj-{scope[:4]}"}
+        Adjustment.objects.create(scope=scope, **said, **whose, **days)
     idp.browser().sign_in(**claims | {"sub": "second", "preferred_username": "member"})
     later = timezone.now() + timedelta(days=1)
     Invitation.objects.create(
