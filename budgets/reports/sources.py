@@ -99,7 +99,7 @@ def parts_of(period: Period) -> Iterator[Part]:
             yield Part(span, piece, sign)
 
 
-def whole_parts_of(days: Days) -> Iterator[Part]:
+def _whole_parts_of(days: Days) -> Iterator[Part]:
     """The whole months, and the days that are left in each other month. None is subtracted."""
     first = min(Days.month_of(days.start - timedelta(days=1)).end, days.end)
     last = max(Days.month_of(days.end).start, first)
@@ -114,7 +114,7 @@ def whole_parts_of(days: Days) -> Iterator[Part]:
 
 def _parts_of_days(days: Days) -> Iterator[Part]:
     """Most of a month is read as the month less its other days. Those yet to come cost nothing to read."""
-    for part in whole_parts_of(days):
+    for part in _whole_parts_of(days):
         wanted = part.period.in_days()
         month = Days.month_of(wanted.start)
         past_others = (wanted.start - month.start).days + max(0, (min(month.end, today()) - wanted.end).days)

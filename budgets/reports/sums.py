@@ -8,7 +8,7 @@ from itertools import chain
 from operator import add, or_
 from typing import Any, TypeAlias
 
-from django.db.models import Case, CharField, Q, QuerySet, Sum, Value, When
+from django.db.models import Case, CharField, F, Q, QuerySet, Sum, Value, When
 from django.db.models.functions import Cast, Substr
 
 from accounts.actor import Actor
@@ -17,7 +17,7 @@ from budgets.models import Adjustment, Outcome, Span, UsageRecord
 from budgets.reports.adjusted import adjusted_rows
 from budgets.reports.local_days import LocalDate, batches_of, conditions_for
 from budgets.reports.ranges import Days, Period
-from budgets.reports.sources import Part, parts_of, tables_for, whole_parts_of
+from budgets.reports.sources import Part, parts_of, tables_for
 
 # For each combination of the groups' values, the sum of each measure.
 Totals = dict[tuple[Any, ...], Sequence[int]]
@@ -53,7 +53,7 @@ def sum_usage(
     """
     columns, tables, adjustments = _sources(actor, groups, where)
     spans = [Span(group) for group in groups if group in (Span.HOUR, Span.DAY)]
-    whole = whole_parts_of(period.in_days()) if largest else parts_of(period)
+    whole = parts_of(period.in_days() if largest else period)
     parts = [Part(span, period) for span in spans] or list(whole)
     adjusted = _by_group(adjusted_rows(adjustments, period, columns, measures), groups, measures)
     if not largest:
@@ -177,8 +177,14 @@ def _ranked_sums(
     rollups: Rows, parts: Sequence[Part], columns: Sequence[str], measures: Sequence[str]
 ) -> Rows:
     """Largest first. Rollups that hold only refused requests are left out."""
-    rows = rollups.filter(reduce(or_, (part.condition for part in parts)), requests__gt=0)
-    return _sums(rows, columns, measures).order_by(f"-sum_{measures[0]}", *columns)
+    subtracted = [When(part.condition, then=-1) for part in parts if part.sign < 0]
+
+    def total(measure: str) -> Sum:
+        return Sum(Value(0) if measure == "adjusted" else F(measure) * Case(*subtracted, default=1))
+
+    rows = rollups.filter(reduce(or_, (part.condition for part in parts))).values_list(*columns)
+    rows = rows.annotate(**{f"sum_{measure}": total(measure) for measure in measures})
+    return rows.alias(served=total("requests")).filter(served__gt=0).order_by(f"-sum_{measures[0]}", *columns)
 
 
 def _sums(rows: Rows, columns: Sequence[str], measures: Sequence[str], sign: int = 1) -> Rows:
