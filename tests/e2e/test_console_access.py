@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.e2e.test_console import browser, console, follow, press, served  # noqa: F401 - fixtures.
-from tests.support.browser import expect_refused_form
+from tests.support.browser import expect_refused_form, shown_secret
 
 
 async def create_key(page, name, belongs_to=None):
@@ -13,7 +13,7 @@ async def create_key(page, name, belongs_to=None):
     if belongs_to:
         await page.get_by_label("Belongs to").select_option(belongs_to)
     await press(page, "Create key")
-    return await page.locator("#secret").inner_text()
+    return await shown_secret(page)
 
 
 @pytest.mark.long
@@ -67,6 +67,6 @@ async def test_a_key_is_suspended_and_resumed_and_its_maker_leaves(console):  # 
     await press(root, "Disable person")
     await follow(root, "Rotate shared")
     await press(root, "Rotate key")
-    rotated = await root.locator("#secret").inner_text()
+    rotated = await shown_secret(root)
     assert await statuses(own, shared, rotated) == [401, 401, 200]
     assert console.admin("GET", "users/root/tokens")["data"][-1]["revoked_at"]

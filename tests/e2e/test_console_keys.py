@@ -9,7 +9,10 @@ import pytest
 from playwright.async_api import expect
 
 from tests.e2e.test_console import Console, follow, press
-from tests.support.browser import browser  # noqa: F401 - a fixture.
+from tests.support.browser import (
+    browser,  # noqa: F401 - a fixture.
+    shown_secret,
+)
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import DONE, FakeEngine, delta, stream, usage
@@ -46,12 +49,12 @@ async def test_an_admin_sets_up_a_signing_front_end_and_a_member_finds_their_cal
     await page.goto("/console/new/key?team=nlp")
     await page.get_by_label("Belongs to").select_option("front-end")
     await press(page, "Create key")
-    key = await page.locator("#secret").inner_text()
+    key = await shown_secret(page)
     await follow(page, "Done")
     await follow(page, "Require signing")
     await press(page, "Make secret")
     claims = {"email": "Reader@north.example", "iss": "open-webui", "exp": time.time() + 300}
-    token = jwt.encode(claims, await page.locator("#secret").inner_text())
+    token = jwt.encode(claims, await shown_secret(page))
     await follow(page, "Done")
     await expect(page.get_by_text("A signed token")).to_be_visible()
     async with httpx.AsyncClient(trust_env=False, timeout=60) as client:

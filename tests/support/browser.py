@@ -1,9 +1,10 @@
 """Chromium, driven by Playwright's async API: its sync one cannot share a process with async tests."""
 
+import re
 import shutil
 
 import pytest
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 from tests.support.clock import eventually
 
@@ -44,3 +45,9 @@ async def expect_refused_form(page):
     """Chromium logs the form's status of 400, some time after the click."""
     await eventually(lambda: page.problems)
     assert "400" in page.problems.pop()
+
+
+async def shown_secret(page):
+    """The element can exist a moment before its text has been laid out."""
+    await expect(secret := page.locator("#secret")).to_have_text(re.compile(r"\S"), timeout=30_000)
+    return await secret.text_content()

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests.accounts.scim.provider import USER
-from tests.support.browser import new_page
+from tests.support.browser import new_page, shown_secret
 from tests.support.clock import eventually
 from tests.support.configuration import MASTER_KEY, model, pool, write_config
 from tests.support.oidc import REAL_CLIENT_SECRET, real_provider, segment
@@ -213,7 +213,7 @@ async def an_account_made_by_hand_needs_proof(served, browser, operator):
 
     await operator.goto(f"{console}people/lin/link")
     await operator.get_by_role("button", name="Create link").click()
-    await lin.goto(await operator.locator("#secret").inner_text())
+    await lin.goto(await shown_secret(operator))
     await lin.get_by_role("button", name="Sign in").click()
     await lin.get_by_role("link", name="Connect your institution's account").click()
     await sign_in_at_provider(lin, "guest-4/lin")
@@ -246,7 +246,7 @@ async def a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser
 async def test_a_key_follows_the_group_that_it_rests_on(served, browser, page):
     await sign_in(page, f"{served.url}/console/new/key", "ada")
     await page.get_by_role("button", name="Create key").click()
-    key = await page.locator("#secret").inner_text()
+    key = await shown_secret(page)
     assert await models_status(served, key) == 200
     await page.goto(f"{served.url}/console/keys/{served.admin('GET', 'keys').json()['data'][0]['id']}")
     await page.get_by_text("unless its owner signs in").wait_for()

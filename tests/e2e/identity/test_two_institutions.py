@@ -8,7 +8,7 @@ from playwright.async_api import expect
 
 from tests.e2e.identity.test_real_provider import sign_in_at_provider
 from tests.e2e.test_console import Console, follow, press
-from tests.support.browser import new_page
+from tests.support.browser import new_page, shown_secret
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool, write_config
 from tests.support.mail import Relay
@@ -73,7 +73,7 @@ async def through_provider(page, org, subject, address):
 async def new_key(page, team):
     await page.goto(f"/console/new/key?team={team}")
     await press(page, "Create key")
-    return await page.locator("#secret").inner_text()
+    return await shown_secret(page)
 
 
 async def test_people_of_two_institutions_are_invited_get_keys_expire_and_are_offboarded(console, browser):

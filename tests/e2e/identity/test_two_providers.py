@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.e2e.identity.test_real_provider import operators_page, sign_in_at_provider, who
-from tests.support.browser import new_page
+from tests.support.browser import new_page, shown_secret
 from tests.support.configuration import write_config
 from tests.support.oidc import REAL_CLIENT_SECRET, real_provider
 from tests.support.processes import answers, free_port, running, wait_until
@@ -77,7 +77,7 @@ async def test_one_provider_is_down_and_the_other_signs_people_in(served, browse
     await operator.goto(f"{served.url}/console/people/ada@north/link")
     await operator.get_by_role("main").locator("form button").first.click()
     guest = await new_page(browser)
-    await guest.goto(await operator.locator("#secret").inner_text())
+    await guest.goto(await shown_secret(operator))
     await guest.get_by_role("button", name="Sign in").dblclick(delay=20)
     await guest.get_by_role("heading", name="Overview").wait_for()
     assert operator.problems == []
