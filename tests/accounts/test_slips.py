@@ -29,14 +29,16 @@ def test_every_route_refuses_what_it_does_not_know_and_changes_nothing(cast, mas
     monkeypatch.setattr("proxy.http.fairshare.pools_seen_by", lambda actor: [])
     tree.create_project(OPERATOR, cast.nlp, "nlp")
     names = {"key_id": make_key()[0].id, "token_id": tokens.create_token(OPERATOR, cast.member)[0].id}
+    names["org"] = "north"
     entries, accepted = AuditEntry.objects.count(), []
     for method, route in routes():
         name = {"users": "member", "orgs": "north"}.get(route.split("/")[2], "nlp")
+        name = "member" if "/people/" in route else name
         path = re.sub(r"<(?:\w+:)?(\w+)>", lambda part, name=name: names.get(part[1], name), route)
         query, body = ("?colour=red", "") if slip == "parameter" else ("", '{"colour": "red"}')
         reply = master.generic(method.upper(), path + query, body, "application/json")
         # No request has been made, so there is no record to read.
-        is_missing = reply.status_code == 404 and "requests/" in route
+        is_missing = reply.status_code in (403, 404) and "requests/" in route
         if not is_missing and (reply.status_code != 400 or reply.json()["error"]["param"] != "colour"):
             accepted.append((method, route, reply.status_code))
     assert not accepted

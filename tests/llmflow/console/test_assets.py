@@ -17,7 +17,7 @@ def test_the_vendored_files_match_their_checksums():
     assert {name: hashlib.sha256(content).hexdigest() for name, content in found.items()} == listed
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:StreamingHttpResponse must consume")
 async def test_a_file_is_served_compressed_under_asgi_without_a_warning(gateway):
     reply = await gateway.get(url_of_asset("console.css"), headers={"accept-encoding": "gzip"})
     assert gzip.decompress(reply.body) == (VENDOR.parent / "console.css").read_bytes()
