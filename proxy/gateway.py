@@ -96,7 +96,10 @@ class Gateway:
         self.jobs.start(self.unrecorded.job, memory.job())
         self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
         self.jobs.start(
-            *self.ledger.jobs(), self._ledger_metrics.job, delivery.job(self.ledger), retention.job()
+            *self.ledger.jobs(lambda: self.redis.replicas if self.redis else 1),
+            self._ledger_metrics.job,
+            delivery.job(self.ledger),
+            retention.job(),
         )
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
         self.jobs.start(*self._after_erasure.jobs())

@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FLUSH_SECONDS = 0.25
+# A batch costs much the same whatever its size, so the more replicas there are, the longer each waits.
+FLUSH_SECONDS, MAX_FLUSH_FACTOR = 0.25, 12
 SYNC_SECONDS = 0.5
 ADOPT_SECONDS = 5
 TALLY_SECONDS = 1
@@ -92,12 +93,15 @@ class Ledger:
                     await self.flush()
         return segment.is_durable(end)
 
-    def jobs(self) -> list[Job]:
+    def jobs(self, replicas: Callable[[], int]) -> list[Job]:
+        def pause() -> float:
+            return FLUSH_SECONDS * min(replicas(), MAX_FLUSH_FACTOR)
+
         return [
             Job("spool-tallies", self.spool_tallies, TALLY_SECONDS, at_stop=True),
             # Apart from storing, so that a database that hangs cannot delay it.
             Job("sync-spool", self._syncer.sync, SYNC_SECONDS, at_stop=True),
-            Job("store-records", self.flush, FLUSH_SECONDS, at_stop=True),
+            Job("store-records", self.flush, pause, at_stop=True),
             Job("adopt-spools", self.adopt_orphans, ADOPT_SECONDS),
         ]
 

@@ -55,7 +55,6 @@ async def _probe(config: Config) -> bool:
     name = f"doctor-{secrets.token_hex(8)}"
     connection = ScriptConnection(options_of(config), name, 0, lambda topic, event: None)
     try:
-        await connection.open()
         return await connection.probe(installation_of(key) if key else "")
     finally:
         await connection.close()

@@ -102,6 +102,7 @@ class RedisClient:
         self.is_ready = False
         # True on the oldest replica, which does the work that only one should do.
         self.is_leader = False
+        self.replicas = 1
         # Redis forgets what this replica held when it reconnects, so each of these sends its part again.
         self.on_connect: list[Callable[[], None]] = []
         self.on_renewal: list[Callable[[], None]] = []
@@ -218,7 +219,7 @@ class RedisClient:
         if not lease:
             return
         self.is_ready = lease["is_open"]
-        self.is_leader = lease["oldest"] == self.replica
+        self.is_leader, self.replicas = lease["oldest"] == self.replica, lease["replicas"]
         self._stop_renewing()
         self._next_renewal = asyncio.get_running_loop().call_later(lease["again"] / 1000, self.renew)
         if self.is_ready:

@@ -10,7 +10,9 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+import hiredis
 import orjson
+import redis
 
 DEADLINE_SECONDS = 2.0
 DEADLINE_CHECKS = 8
@@ -30,7 +32,9 @@ def channels_of(options: dict[str, Any]) -> str:
     return f"llmflow:{options.get('db', 0)}:"
 
 
-class ScriptConnection:
+class ScriptConnection(asyncio.Protocol):
+    """redis-py connects and signs in. After that the socket is ours, so that a message wakes no task."""
+
     def __init__(
         self, options: dict[str, Any], replica: str, session: int, on_event: Callable[[str, Any], None]
     ) -> None:
@@ -41,35 +45,39 @@ class ScriptConnection:
         self._steps: list[bytes] = []
         self._unsent: list[OnAnswer | None] = []
         self._unanswered: deque[list[OnAnswer | None]] = deque()
-        self._posted = asyncio.Event()
+        self._reader = hiredis.Reader(replyError=redis.ResponseError)
         self._silent_checks = 0
 
     async def open(self) -> None:
         async with asyncio.timeout(DEADLINE_SECONDS):
-            self._digest = await self._call("SCRIPT", "LOAD", SCRIPT)
-            await self._redis.send_command("SUBSCRIBE", self._channels + self._replica)
-            await self._redis.read_response(push_request=True)
+            digest = await self._call("SCRIPT", "LOAD", SCRIPT)
+        self._head = ("EVALSHA", digest, 0, self._channels, self._replica, self._session)
+        self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._transport: asyncio.Transport = self._redis._writer.transport
+        self._transport.set_protocol(self)
+        self._transport.write(hiredis.pack_command(("SUBSCRIBE", self._channels + self._replica)))
 
     async def probe(self, installation: str) -> bool:
-        """Tries every command of the script without joining. Says whether another installation is here."""
+        """Tries every command of the script, without `open`. Says whether another installation is here."""
         async with asyncio.timeout(DEADLINE_SECONDS):
             digest = await self._call("SCRIPT", "LOAD", PROBE)
-            return bool(await self._call("EVALSHA", digest, 0, self._channels, self._replica, installation))
+            is_taken = await self._call("EVALSHA", digest, 0, self._channels, self._replica, installation)
+            await self._call("SUBSCRIBE", self._channels + self._replica)
+        return bool(is_taken)
 
     async def _call(self, *command: object) -> Any:
         await self._redis.send_command(*command)
-        while isinstance(answer := await self._redis.read_response(push_request=True), list):
-            pass  # An event, which came before the answer.
-        return answer
+        return await self._redis.read_response(push_request=True)
 
     def post(self, step: tuple[Any, ...], on_answer: OnAnswer | None) -> None:
+        if not self._steps:
+            asyncio.get_running_loop().call_soon(self._send)
         self._steps.append(orjson.dumps(step))
         self._unsent.append(on_answer)
-        self._posted.set()
 
     async def run(self, *watches: Coroutine[Any, Any, None]) -> None:
         """Runs until the connection or one of the watches fails, and raises the cause."""
-        loops = list(map(asyncio.create_task, (self._write(), self._read(), self._watch(), *watches)))
+        loops = list(map(asyncio.create_task, (self._watch(), *watches)))
         try:
             await next(asyncio.as_completed(loops))
         finally:
@@ -78,28 +86,43 @@ class ScriptConnection:
             await asyncio.gather(*loops, return_exceptions=True)
 
     async def close(self) -> None:
+        if self._redis.is_connected:
+            self._redis._writer.transport.abort()
         for call in (*self._unanswered, self._unsent):
             for on_answer in filter(None, call):
                 on_answer(None)
         await self._redis.disconnect(nowait=True)
 
-    async def _write(self) -> None:
-        head = ("EVALSHA", self._digest, 0, self._channels, self._replica, self._session)
-        while await self._posted.wait():
-            self._posted.clear()
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._reader.feed(data)
+            while not self._failure.done() and (received := self._reader.gets()) is not False:
+                self._receive(received)
+        except Exception as error:
+            self._fail(error)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail(redis.ConnectionError())
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
+
+    def _send(self) -> None:
+        if not self._transport.is_closing():
             self._unanswered.append(self._unsent)
             steps, self._steps, self._unsent = self._steps, [], []
-            await self._redis.send_packed_command(self._redis.pack_command(*head, *steps), check_health=False)
+            self._transport.write(hiredis.pack_command((*self._head, *steps)))
 
-    async def _read(self) -> None:
-        while True:
-            received = await self._redis.read_response(push_request=True)
-            if isinstance(received, list):
-                self._pass_on(orjson.loads(received[2]))
-            else:
-                events, results = orjson.loads(received)
-                self._pass_on(events)
-                self._answer(results)
+    def _receive(self, received: Any) -> None:
+        if isinstance(received, Exception):
+            raise received
+        if not isinstance(received, list):
+            events, results = orjson.loads(received)
+            self._pass_on(events)
+            self._answer(results)
+        elif received[0] == b"message":
+            self._pass_on(orjson.loads(received[2]))
 
     def _pass_on(self, events: list[Any]) -> None:
         for topic, event in events:
@@ -118,6 +141,8 @@ class ScriptConnection:
     async def _watch(self) -> None:
         """Counts checks and not seconds, so that a pause of this process is not blamed on Redis."""
         while self._silent_checks < DEADLINE_CHECKS:
-            await asyncio.sleep(DEADLINE_SECONDS / DEADLINE_CHECKS)
+            await asyncio.wait([self._failure], timeout=DEADLINE_SECONDS / DEADLINE_CHECKS)
+            if self._failure.done():
+                raise self._failure.result()
             self._silent_checks += bool(self._unanswered)
         raise TimeoutError

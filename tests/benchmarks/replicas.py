@@ -23,9 +23,9 @@ async def cpu_per_request(entrance, *others):
 
     async def keep_calling(client, key):
         nonlocal answered
-        request = chat_request(key, tokens=2, stream=True)
+        request = chat_request(key, user="slow")
         while True:
-            await client.call(request, 2)
+            await client.call(request)
             answered += 1
 
     async with measures.connections(entrance, 0) as clients:

@@ -33,14 +33,14 @@ function steps.renew(term, period)
   for _, holder in ipairs(expired) do
     dismiss(holder)
   end
-  local oldest = replica
-  for _, holder in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
+  local oldest, holders = replica, redis.call('ZRANGE', leases, 0, -1)
+  for _, holder in ipairs(holders) do
     oldest = holder < oldest and holder or oldest
   end
   -- Renewing as the first lease ends frees a dead replica's slots without delay.
   local first_end = redis.call('ZRANGE', leases, 0, 0, 'WITHSCORES')[2] - now
   local again = math.min(period, first_end, opens_in() > 0 and opens_in() or period)
-  return { is_open = opens_in() == 0, again = again, oldest = oldest }
+  return { is_open = opens_in() == 0, again = again, oldest = oldest, replicas = #holders }
 end
 
 -- The steps that follow in the same call say what the replica holds now.

@@ -5,12 +5,15 @@ then one token each step. As in vLLM, all streams advance together.
 """
 
 import asyncio
+import random
 import re
 import sys
 
 import uvloop
 
 TOKENS_PER_SECOND = 40
+# For a plain request with `"user": "slow"`.
+SLOW_SECONDS = (0.04, 0.1)
 
 HEAD = (
     b'{"id":"chatcmpl-9e502689bacc7483","object":"chat.completion%b","created":1798176318,"model":"smollm2",'
@@ -29,7 +32,7 @@ PLAIN_RESPONSE, MODELS_RESPONSE = (
 )
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
-streams = set()
+streams, chance = set(), random.Random(0)
 
 
 def frame(data):
@@ -55,6 +58,10 @@ class Connection(asyncio.Protocol):
                 self.answer(body[:400] + body[-400:])
 
     def answer(self, fields):
+        if b'"slow"' in fields:
+            seconds = chance.uniform(*SLOW_SECONDS)
+            asyncio.get_running_loop().call_later(seconds, self.answer_if_open)
+            return
         if not re.search(rb'"stream": ?true', fields):
             self.transport.write(PLAIN_RESPONSE)
             return
@@ -68,6 +75,10 @@ class Connection(asyncio.Protocol):
         if b'"hold"' not in fields:
             streams.add(self)
         self.step(STREAM_HEAD)
+
+    def answer_if_open(self):
+        if not self.transport.is_closing():
+            self.transport.write(PLAIN_RESPONSE)
 
     def step(self, before=b""):
         self.sent += 1
