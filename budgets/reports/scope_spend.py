@@ -11,6 +11,7 @@ from django.db.models import (
     BooleanField,
     Case,
     CharField,
+    Exists,
     Expression,
     F,
     Func,
@@ -103,7 +104,9 @@ def _sum(column: str) -> Expression:
         Coalesce(Subquery(rows.values(total=Func(column, function="SUM"))), 0, output_field=BigIntegerField())
         for rows in (counted.filter(scope=OuterRef("scope")), counted.filter(scope__in=_former_scopes()))
     )
-    return present + former
+    return present + Case(
+        When(Exists(Rename.objects.all()), then=former), default=0, output_field=BigIntegerField()
+    )
 
 
 def spending_rates(budgets: Sequence[Budget], now: datetime, names: Names) -> list[float]:

@@ -57,6 +57,8 @@ def sum_usage(
     parts = [Part(span, period) for span in spans] or list(whole)
     adjusted = _by_group(adjusted_rows(adjustments, period, columns, measures), groups, measures)
     if not largest:
+        # Grouped as the index is ordered, the rows need no sorting. A day's two parts are added up here.
+        columns += ["start"] if spans == [Span.DAY] else []
         queries = (_all_sums(rollups, records, parts, columns, measures) for rollups, records in tables)
         return add_up(chain(_by_group(chain.from_iterable(queries), groups, measures), adjusted))
     # The database cannot drop the small rows if they are still to be added to each other.

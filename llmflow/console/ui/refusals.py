@@ -30,7 +30,9 @@ class Way(NamedTuple):
 def own_budgets(actor: Actor) -> list[Budget]:
     """Without those on models that the actor may not use, and so may not know of."""
     over = budgets_over(actor).filter(scope_in_service(timezone.now()))
-    found = list(lookups.for_gauges(over).order_by("pk")[:MAX_BUDGETS])
+    # The query for their spend is slow to build, so it is kept small, and left out if there are none.
+    ids = list(over.order_by("pk").values_list("pk", flat=True)[:MAX_BUDGETS])
+    found = list(lookups.for_gauges(Budget.objects.filter(pk__in=ids)).order_by("pk")) if ids else []
     if not any(budget.model for budget in found):
         return found
     usable = {"", *(model.name for model in lookups.usable_models(actor))}

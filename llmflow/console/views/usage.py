@@ -1,7 +1,6 @@
 """The usage page: totals, a chart and a table by any grouping, and its download."""
 
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 from typing import Any
 
 from django import forms
@@ -12,7 +11,6 @@ from accounts.models import Key, User
 from budgets.periods import billing_zone
 from budgets.reports import spend
 from budgets.reports.amounts import currencies_around, money_by
-from budgets.reports.ranges import Days
 from budgets.reports.rankings import RankedRow, largest
 from budgets.reports.sums import COLUMNS
 from budgets.reports.timeline import MEASURES, Point, timeline
@@ -38,6 +36,8 @@ TIMES = {"day": "Day", "month": "Month"}
 NARROWED_BY = ("org", "team", "project", "user", "key", "model", "pool", "grant")
 TABULATED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "cost", "adjusted")
 MAX_ROWS = 1000
+# Only so many of the largest are shown day by day. Ranking every day of 10,000 keys is slow.
+MAX_BY_DAY = 100
 RANGE_FIELDS = {"from": "first", "to": "last"}
 
 
@@ -112,16 +112,19 @@ def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     group, measure = form.cleaned_data["group"], form.cleaned_data["measure"]
     points = timeline(actor, period, charts.span_of(period), **where)
     measures = [measure, *(other for other in TABULATED if other != measure)]
-    rows = charted = largest(actor, period, groups, measures, where, MAX_ROWS)
-    if groups != spend.parse_groups(group):
-        charted = largest(actor, period, spend.parse_groups(group), [measure], where, charts.RANKED_ROWS)
+    outer, only_largest = spend.parse_groups(group), {}
+    charted = [] if groups == outer else largest(actor, period, outer, [measure], where, MAX_BY_DAY + 1)
+    if "day" in groups and len(charted) > MAX_BY_DAY:
+        only_largest = _lookups_for(outer, charted[:MAX_BY_DAY])
+    rows = largest(actor, period, groups, measures, where | only_largest, MAX_ROWS)
+    charted = charted or rows
     series = charts.split_by(actor, period, points, measure, charted, where)
     listing = paged(request, rows)
     labels = _key_labels(actor, [*listing, *charted[: charts.MAX_SERIES]])
     series = {labels.get(name, name): values for name, values in series.items()}
     totals, money = totals_of(points), {}
     if has_money := bool(rows and currencies_around(actor, period)):
-        money = _money_of(actor, period, groups, where, listing)
+        money = money_by(actor, period, groups, where | _lookups_for(groups, listing))
         totals["money"] = money_by(actor, period, [], where).get((), {})
     return {
         "totals": totals,
@@ -135,21 +138,19 @@ def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
             for row in listing
         ],
         "is_cut_off": len(rows) == MAX_ROWS,
+        "most_by_day": MAX_BY_DAY if only_largest else None,
         "step": None if rows else first_step(actor),
         "largest": rows[0].amounts[measure] if rows else 0,
     }
 
 
-def _money_of(
-    actor: Actor, period: Days, groups: Sequence[str], where: dict[str, Any], rows: Iterable[RankedRow]
-) -> dict[tuple[Any, ...], dict[str, Decimal]]:
-    """For the rows on the screen alone. The database cannot pick out one tag, and a month is no column."""
-    shown = {
+def _lookups_for(groups: Sequence[str], rows: Iterable[RankedRow]) -> dict[str, Any]:
+    """Narrows usage to about these rows. The database cannot pick out one tag, and a month is no column."""
+    return {
         f"{COLUMNS.get(group, group)}__in": {row.values[group] for row in rows}
         for group in groups
         if group != "tag" and group not in TIMES
     }
-    return money_by(actor, period, groups, where | shown)
 
 
 def _key_labels(actor: Actor, rows: Iterable[RankedRow]) -> dict[str, str]:

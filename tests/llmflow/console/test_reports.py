@@ -192,3 +192,14 @@ def test_an_outage_lowers_what_was_honoured_and_overcommit_is_named(world):
     (row,) = table_in(world.visit().get("fair-share.csv", **MARCH))
     shown = [float(row[f"{name}_slot_hours"]) for name in ("entitled", "outage", "overcommit")]
     assert (shown, row["honoured_percent"]) == ([8, 6, 1], "25.00")
+
+
+def test_only_the_largest_are_shown_day_by_day_and_the_page_says_so(world, monkeypatch):
+    monkeypatch.setattr(usage, "MAX_BY_DAY", 2)
+    costs = {"key-large": 3, "key-middle": 2, "key-small": 1}
+    store(record(f"2020-03-0{day}T12:00", key=key, cost=cost) for key, cost in costs.items() for day in "12")
+    operator = world.visit()
+    by_day, whole = (operator.get("usage", **MARCH, group="key", then=then) for then in ("day", "model"))
+    assert [row["cost"] for row in by_day.context["rows"]] == [3, 3, 2, 2]
+    assert by_day.context["totals"]["cost"] == 12 and "Only the 2 largest" in by_day.text
+    assert [row["cost"] for row in whole.context["rows"]] == [6, 4, 2] and "Only the" not in whole.text
