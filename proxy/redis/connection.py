@@ -55,7 +55,7 @@ class ScriptConnection(asyncio.Protocol):
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._transport: asyncio.Transport = self._redis._writer.transport
         self._transport.set_protocol(self)
-        self._transport.write(hiredis.pack_command(("SUBSCRIBE", self._channels + self._replica)))
+        self._write("SUBSCRIBE", self._channels + self._replica)
 
     async def probe(self, installation: str) -> bool:
         """Tries every command of the script, without `open`. Says whether another installation is here."""
@@ -112,7 +112,10 @@ class ScriptConnection(asyncio.Protocol):
         if not self._transport.is_closing():
             self._unanswered.append(self._unsent)
             steps, self._steps, self._unsent = self._steps, [], []
-            self._transport.write(hiredis.pack_command((*self._head, *steps)))
+            self._write(*self._head, *steps)
+
+    def _write(self, *command: str | int | bytes) -> None:
+        self._transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]  # Its stub takes one.
 
     def _receive(self, received: Any) -> None:
         if isinstance(received, Exception):
