@@ -207,13 +207,13 @@ async def test_a_viewer_finds_nothing_to_change(console):
     console.admin("PUT", "budgets", {"kind": "key", "name": key, "period": "day", "max_cost": 1})
     page = await console.sign_in("auditor", "viewer", org="north")
     # The crawl reads each page's links without drawing it, which would take several times as long.
-    seen, waiting = set(), ["/console/"]
+    seen, waiting, own = set(), ["/console/"], ("/console/people/auditor", "/console/alerts")
     while waiting:
         forms, links = await page.evaluate(CONTENTS, path := waiting.pop())
         assert forms == 0, path
         for link in links:
-            # Their own page is left out: anyone may make tokens for themselves.
-            if (route := resolve(link).url_name) not in seen and link != "/console/people/auditor":
+            # Their own pages are left out: anyone may make tokens for themselves, and turn off their mail.
+            if (route := resolve(link).url_name) not in seen and link not in own:
                 seen.add(route)
                 waiting.append(link)
     assert seen >= {"org", "team", "team-people", "person", "key", "budget", "audit"}

@@ -52,6 +52,10 @@ def test_replicas_that_reload_at_different_times_share_budget_and_usage_and_audi
                 f"{replica.url}/v1/chat/completions", json=CHAT, headers=headers, trust_env=False
             )
 
+        def usage_on(replica):
+            (pool,) = replica.admin("GET", "fairshare").json()["data"]
+            return {org["org"]: org["usage"] for org in pool["orgs"]}
+
         def reload(replica):
             text = replica.config_path.read_text().replace(BASE, STATED.replace("0.75", "0.5"))
             replica.config_path.write_text(text)
@@ -66,9 +70,11 @@ def test_replicas_that_reload_at_different_times_share_budget_and_usage_and_audi
         assert [chat(replica).headers["x-llmflow-borrowed"] for replica in (late, early)] == ["false"] * 2
         for replica in (early, late):
             assert chat(replica).json()["error"]["code"] == "insufficient_quota"
-            (pool,) = replica.admin("GET", "fairshare").json()["data"]
-            used = {org["org"]: org["usage"] for org in pool["orgs"]}
-            assert used == {"North U": pytest.approx(3 * each, rel=1e-2), "south": 0}
+            # The scheduler reports once a second.
+            used = {"North U": pytest.approx(3 * each, rel=1e-2), "south": 0}
+            wait_until(
+                lambda replica=replica, used=used: usage_on(replica) == used, replica.process, replica.log
+            )
         reload(late)
         entries = late.admin("GET", "audit?actor=configuration&target=North U").json()["data"]
         assert [entry["action"] for entry in entries] == ["org.share_changed", "org.renamed"]

@@ -84,6 +84,8 @@ def budget_news(actor: Actor) -> BudgetNews:
     examined |= {grant.pk for grant in expiring[:EXAMINED]}
     gauges = gauges_of(actor, lookups.for_gauges(Budget.objects.filter(pk__in=listed | examined)))
     gauges.sort(key=lambda gauge: (-_fullness(gauge.budget), gauge.budget.pk))
+    # A gauge also counts the calls whose records are yet to be stored.
+    listed |= {each.pk for gauge in gauges if not (each := gauge.budget).is_grant and _fullness(each) >= 1}
 
     # A model that is barred on purpose is no news, while being barred from all of them is.
     own = [budget for budget in refusers(own_budgets(actor)) if budget.effective_limit or not budget.model]
