@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -27,3 +28,9 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("LLMFLOW_TEST_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"may not be skipped here: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_rebuild(monkeypatch):
+    """For a while after an erasure has rebuilt SQLite, the process counts no budget as stale."""
+    monkeypatch.setattr("llmflow.core.db.compaction.rebuilds._ended_at", -math.inf)

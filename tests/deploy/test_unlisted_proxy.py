@@ -12,6 +12,8 @@ from tests.support.configuration import MASTER_KEY
 from tests.support.processes import free_port
 from tests.support.serve import serving
 
+pytestmark = pytest.mark.long
+
 # What is left passes on every path, with only Host and X-Forwarded-For.
 BARE = {"location = /metrics": "location = /unused", "proxy_set_header X-Forwarded-Proto $scheme;": ""}
 

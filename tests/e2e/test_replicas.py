@@ -21,6 +21,8 @@ from tests.support.redis import PASSWORD, running_redis
 from tests.support.serve import manage, serving
 from tests.support.slots import Slots
 
+pytestmark = pytest.mark.long
+
 # Of the engine's usual answer, in GPU-hours.
 COST = 0.00004
 REPLICA = [sys.executable, "-m", "tests.e2e.patient_replica"]

@@ -12,6 +12,8 @@ from tests.support.configuration import model, pool
 from tests.support.load import straight_to, through
 from tests.support.slots import Slots, slots_server
 
+pytestmark = pytest.mark.long
+
 NO_RECLAIM = 'reclaim_after = "1h"'
 
 
@@ -44,7 +46,6 @@ async def souths_part(route, slots, all_waiting):
     return sum(held[216:]) / 216
 
 
-@pytest.mark.long
 async def test_shares_hold_against_eight_times_as_many_clients(serve_slots, engine):
     served, slots = await serve_slots(16, NO_RECLAIM)
     async with through(served, north="nlp", south="chem") as route:
@@ -111,7 +112,6 @@ async def test_without_the_gateway_a_person_waits_for_the_whole_flood(engine):
         assert await turnovers_before_one_request(route, slots, lambda size: slots.waiting == size) == 501
 
 
-@pytest.mark.long
 async def test_no_unanswered_request_fails_when_one_of_two_servers_is_killed(serve, tmp_path):
     with (
         slots_server(tmp_path / "first.log", 4, 0.05) as (first, doomed),

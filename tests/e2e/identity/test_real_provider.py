@@ -17,6 +17,8 @@ from tests.support.oidc import REAL_CLIENT_SECRET, real_provider, segment
 from tests.support.processes import answers, free_port, running, wait_until
 from tests.support.serve import MANAGE, Served
 
+pytestmark = pytest.mark.long
+
 IDENTITY = """
 listen = "127.0.0.1:{port}"
 sso {{
@@ -161,7 +163,6 @@ async def test_people_sign_in_call_a_model_and_sign_out(served, browser, page):
     )
 
 
-@pytest.mark.long
 async def test_a_sign_in_or_a_push_needs_proof_to_become_an_existing_person(served, browser):
     """One test, since starting the provider and the gateway takes longer than any part."""
     operator = await operators_page(browser, served)
@@ -242,7 +243,6 @@ async def a_push_does_not_adopt_a_member_who_chose_the_same_name(served, browser
     assert (push(), await who(page)) == (201, ("prof+1", "sso", ["member"]))
 
 
-@pytest.mark.long
 async def test_a_key_follows_the_group_that_it_rests_on(served, browser, page):
     await sign_in(page, f"{served.url}/console/new/key", "ada")
     await page.get_by_role("button", name="Create key").click()

@@ -35,6 +35,8 @@ from tests.support.configuration import ROTATION
 from tests.support.databases import command, migrate, restart
 from tests.support.redis import running_redis
 
+pytestmark = pytest.mark.long
+
 SCIM = """
 scim {
   token_file = "engine.key"

@@ -18,6 +18,8 @@ from tests.support.gateway import CHAT
 from tests.support.processes import free_port, running, wait_until
 from tests.support.serve import MANAGE, manage
 
+pytestmark = pytest.mark.long
+
 
 def open_stream(client, served, key):
     headers = {"authorization": f"Bearer {key}"}
@@ -94,7 +96,6 @@ def test_a_sighup_during_start_up_becomes_a_reload(tmp_path):
         wait_until(lambda: f"reloaded {path}" in log.read_text(), process, log)
 
 
-@pytest.mark.long
 async def test_on_postgres_open_streams_hold_no_connection(serve, engine, client, postgres, tmp_path):
     (tmp_path / "dsn").write_text(postgres.new_database() + "?sslmode=disable")
     engine.reply = gated_stream(gate := asyncio.Event())
@@ -120,7 +121,6 @@ def test_a_port_in_use_gets_one_line(serve, tmp_path):
     assert "cannot listen" in done.stderr
 
 
-@pytest.mark.long
 def test_a_second_gateway_on_the_same_folder_or_database_is_refused_until_the_first_has_died(serve, tmp_path):
     served, other = serve(), tmp_path / "other"
     (other / "data").mkdir(parents=True)
@@ -134,7 +134,6 @@ def test_a_second_gateway_on_the_same_folder_or_database_is_refused_until_the_fi
     assert serve().admin("GET", "keys").is_success
 
 
-@pytest.mark.long
 def test_systemd_hears_when_it_listens(tmp_path):
     port, notices = free_port(), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     command = [*MANAGE, "serve", "-c", write_config(tmp_path, f'listen = "127.0.0.1:{port}"')]

@@ -20,6 +20,8 @@ from tests.support.configuration import model, pool
 from tests.support.gateway import CHAT
 from tests.support.redis import redis_server  # noqa: F401
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def served(serve, engine, postgres, redis_server, tmp_path):  # noqa: F811
@@ -87,7 +89,6 @@ async def test_workers_share_their_metrics_a_reload_and_the_supervisors_fate(ser
     await eventually(lambda: not first.is_running() or first.status() == psutil.STATUS_ZOMBIE)
 
 
-@pytest.mark.long
 async def test_a_replacement_starts_with_what_was_last_accepted_and_not_with_the_file(served, engine):
     supervisor, headers = psutil.Process(served.process.pid), {"authorization": f"Bearer {served.new_key()}"}
     for name, logged in [("accepted", "reloaded /"), ("refused", "unknown pool")]:
