@@ -10,7 +10,9 @@ from proxy.limits.counters import Hold
 from proxy.limits.redis_counters import RedisCounters, arguments_of
 from proxy.redis.client import RedisClient, wait_for_older_replicas
 from tests.proxy.limits.test_counters import admission, cap, refuser
+from tests.support.certificates import self_signed
 from tests.support.clock import eventually
+from tests.support.processes import free_port
 from tests.support.redis import PASSWORD
 
 REBUILDING = "the state in Redis is being rebuilt"
@@ -168,3 +170,19 @@ async def test_a_master_that_no_sentinel_names_is_explained(redis_server, config
     await client.start()
     await client.close()
     assert cause in caplog.text
+
+
+async def test_a_replica_works_over_tls_and_connects_again(redis_server, configure, tmp_path):
+    pem = str(self_signed(tmp_path / "redis.pem"))
+    tls = ["tls-cert-file", pem, "tls-key-file", pem, "tls-auth-clients", "no"]
+    redis_server.client.config_set(*tls, "tls-port", port := free_port())
+    url = f"rediss://:{PASSWORD}@localhost:{port}/0?ssl_ca_certs={pem}"
+    (redis_server.folder / "url").write_text(url)
+    client, heard = RedisClient(configure(redis_server.hcl)), []
+    client.listeners["news"] = heard.append
+    client.on_connect.append(lambda: client.post("publish", "news", "long " * 50_000))
+    await client.start()
+    await eventually(lambda: heard)
+    redis_server.client.client_kill_filter(_type="pubsub")
+    await eventually(lambda: heard == ["long " * 50_000] * 2 and client.is_ready)
+    await client.close()
