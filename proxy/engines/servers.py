@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from fairshare.servers import ServerState
 from llmflow.core.config import Config
@@ -15,6 +15,7 @@ from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.health import ServerHealth
 from proxy.engines.kinds import ENGINES, Engine
 from proxy.engines.probe_runs import ProbeRuns
+from proxy.engines.resume_findings import Outcome, ResumeFinding
 from proxy.engines.vocabulary import Vocabulary, probe_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,9 @@ class Server:
         self.was_reached = False
         self._caches: ProbeRuns[Cache] = ProbeRuns(self.base_url)
         self._vocabularies: ProbeRuns[Vocabulary] = ProbeRuns(self.base_url)
+        # By the model's name on the server, and the endpoint.
+        self._resuming: dict[tuple[str, str], ResumeFinding] = {}
+        self._likenesses: dict[str, Hashable] = {}
         self._survey: asyncio.Task[None] | None = None
         self.on_facts: Callable[[], None] = lambda: None
         self.on_change: Callable[[Server], None] = lambda server: None
@@ -135,12 +139,22 @@ class Server:
         name = self.facts.name_of(model)
         return await self._vocabularies.find(name, lambda: probe_vocabulary(self.client, self.key, name))
 
+    def can_resume(self, model: str, endpoint: str) -> bool:
+        """False until a probe has passed, and again from a restart until the next one has."""
+        finding = self._resuming.get((self.facts.name_of(model), endpoint))
+        return finding is not None and finding.outcome is Outcome.PASSED
+
+    def resumes_like(self, model: str) -> Hashable:
+        """Equal for two servers only if a stream begun on one may go on on the other."""
+        return self._likenesses.get(self.facts.name_of(model), self.base_url)
+
     def forget_probes(self) -> None:
         if self._survey:
             self._survey.cancel()
         self._survey = None
         self._caches.forget()
         self._vocabularies.forget()
+        self._resuming.clear()
 
     async def _probe_every_cache(self, model: str) -> None:
         """One at a time, so as to take one slot. After a failure, the next health check goes on."""
