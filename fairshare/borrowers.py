@@ -33,8 +33,11 @@ class Borrowers:
             return self._unanswered[dispatch.server].pop(dispatch)
         return self._streaming[dispatch.server].pop(dispatch, -1)
 
-    def answer_began(self, dispatch: Dispatch) -> None:
-        if (start := self.remove(dispatch)) >= 0 and dispatch.ticket.streams:
+    def answer_began(self, dispatch: Dispatch, pausable: bool) -> None:
+        start = self.remove(dispatch)
+        if start >= 0 and pausable:
+            self._unanswered[dispatch.server][dispatch] = start
+        elif start >= 0 and dispatch.ticket.streams:
             self._streaming[dispatch.server][dispatch] = start
 
     def mark_stopping(self, dispatch: Dispatch) -> None:

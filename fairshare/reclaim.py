@@ -29,12 +29,12 @@ class Reclaimer:
         elif dispatch.ticket.streams and self._servers.is_unlimited(dispatch.server):
             self.silent_since[dispatch] = now
 
-    def answer_began(self, dispatch: Dispatch) -> None:
+    def answer_began(self, dispatch: Dispatch, pausable: bool) -> None:
         self.silent_since.pop(dispatch, None)
         if dispatch in self._borrowers.stopping:
             dispatch.ticket.reclaims -= 1
             self._kept.forget_reclaims(dispatch.server)
-        self._borrowers.answer_began(dispatch)
+        self._borrowers.answer_began(dispatch, pausable)
 
     def ended(self, dispatch: Dispatch) -> None:
         if dispatch.borrowed:

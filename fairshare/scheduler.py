@@ -78,8 +78,8 @@ class Scheduler:
         self._enqueue(ticket, now)
         return self.tick(now)
 
-    def answer_began(self, ticket: Ticket, now: float) -> list[Decision]:
-        self.note_answer(ticket)
+    def answer_began(self, ticket: Ticket, now: float, pausable: bool = False) -> list[Decision]:
+        self.note_answer(ticket, pausable)
         return self.tick(now)
 
     def finish(self, ticket: Ticket, now: float) -> list[Decision]:
@@ -108,9 +108,9 @@ class Scheduler:
         self._queue.reorder(ticket)
         self._record_slot_time(ticket.org, now)
 
-    def note_answer(self, ticket: Ticket) -> None:
+    def note_answer(self, ticket: Ticket, pausable: bool = False) -> None:
         if dispatch := self._running.get(ticket):
-            self._reclaimer.answer_began(dispatch)
+            self._reclaimer.answer_began(dispatch, pausable and self.settings.pause_streams)
 
     def note_gone(self, ticket: Ticket, now: float) -> None:
         if ticket in self._running:
@@ -248,6 +248,8 @@ class Scheduler:
         trial = server.state is ServerState.TRIAL
         dispatch = Dispatch(ticket, choice.server, ticket.need.slots, number, borrowed, trial)
         ticket.attempts += 1
+        if ticket.paused:
+            ticket.paused_seconds += now - ticket.queued_at
         self._turns.take(ticket.paths)
         self.note_running(dispatch, now)
         return dispatch

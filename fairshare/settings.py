@@ -1,6 +1,6 @@
 """The settings of one pool's scheduler, under the names that the configuration file gives them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from fairshare.reservations import Share
@@ -22,6 +22,11 @@ class Settings:
     batch_queue_timeout: float = 480.0
     reclaim_after: float = 2.0
     reclaim_streams: bool = False
+    pause_streams: bool = True
+    max_pause: float = 30.0
+    reclaimable_slots: int = 0
+    # The servers that are being emptied, rather than failing. Their pausable streams are moved.
+    draining: Collection[str] = ()
     half_life: float = 168 * 3600.0
 
     def timeout(self, batch: bool) -> float:

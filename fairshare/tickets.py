@@ -39,6 +39,12 @@ class Ticket:
     tokens: int = 0
     # Servers to use only if no other is in service. Change this only between attempts.
     avoid: Collection[str] = ()
+    # Its fields allow a pause. Whether an attempt can really be paused is told by `answer_began`.
+    resumable: bool = False
+    # An estimate, which tells how much work a pause would lose.
+    prompt_tokens: int = 0
+    # Its answer has begun, and the next attempt goes on from there. Change this only between attempts.
+    paused: bool = False
 
     # Only the scheduler writes the fields below.
     paths: tuple[TreePath, TreePath, TreePath] = field(init=False, repr=False)
@@ -47,6 +53,8 @@ class Ticket:
     queued_at: float = field(init=False, default=0.0)
     attempts: int = field(init=False, default=0)
     reclaims: int = field(init=False, default=0)
+    # All its waits while `paused`, added up at each dispatch.
+    paused_seconds: float = field(init=False, default=0.0)
     # A `WaitCause`, once it has had to wait.
     waited_for: str = field(init=False, default="")
 
@@ -75,12 +83,24 @@ class Dispatch:
     trial: bool
 
 
+class ReclaimCause(StrEnum):
+    # Another organisation wants its share back.
+    OWNER = "owner"
+    # Another team of its organisation, or another person of its team, holds nothing.
+    SIBLING = "sibling"
+    # It is in the batch class, and an interactive request waits.
+    BATCH = "batch"
+    # Its server is draining or has left the pool.
+    MOVE = "move"
+
+
 @dataclass(frozen=True, slots=True)
 class Reclaim:
-    """Cancel this running borrower. With `mid_answer` its stream ends in an error; otherwise requeue it."""
+    """Stop this attempt. With `cuts_stream` its stream ends in an error; otherwise requeue it."""
 
     ticket: Ticket
-    mid_answer: bool
+    cuts_stream: bool
+    cause: ReclaimCause = ReclaimCause.OWNER
 
 
 class Reason(StrEnum):

@@ -166,11 +166,11 @@ class _Run:
 
     def _reclaim(self, reclaim: Reclaim) -> None:
         ticket = reclaim.ticket
-        if self._requests[ticket].answering and not reclaim.mid_answer:
+        if self._requests[ticket].answering and not reclaim.cuts_stream:
             return
         self._result.reclaimed[ticket.org] += 1
         self._abort(ticket)
-        if reclaim.mid_answer:
+        if reclaim.cuts_stream:
             self._idle.append(self._requests.pop(ticket).load)
             self._decisions += self._scheduler.finish(ticket, self._now)
         else:

@@ -100,7 +100,7 @@ class PoolLease:
             if message[0] == "offer":
                 loop.call_later(PATIENCE_SECONDS, self._pass_over, known, known.slots)
         elif isinstance(decision, Reclaim):
-            message = "reclaim", known.id, decision.mid_answer
+            message = "reclaim", known.id, decision.cuts_stream
             loop.call_later(PATIENCE_SECONDS, self._choose_another_victim, known)
         else:
             message = "refusal", known.id, decision.reason, known.ticket.waited_for

@@ -50,7 +50,7 @@ def contended(waiters):
         (refusal,) = timed(shed, pool.submit, waiting[-2])
         waiting.remove(refusal.ticket)
         last = waiting.pop()
-        timed(cancel, pool.cancel, take(waiting))
+        timed(cancel, pool.finish, take(waiting))
         waiting.append(last)
         timed([], pool.submit, last)
         (started,) = timed(dispatch, pool.finish, take(running))

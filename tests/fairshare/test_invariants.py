@@ -112,8 +112,8 @@ class PoolMachine(RuleBasedStateMachine):
     def reclaim(self, reclaim, snapshot):
         ticket = reclaim.ticket
         assert self.running[ticket].borrowed and ticket not in self.reclaimed
-        assert reclaim.mid_answer == (ticket in self.answered)
-        assert not reclaim.mid_answer or (self.pool.reclaim_streams and ticket.streams)
+        assert reclaim.cuts_stream == (ticket in self.answered)
+        assert not reclaim.cuts_stream or (self.pool.reclaim_streams and ticket.streams)
         self.reclaimed[ticket] = reclaim
         left = self.held(lambda other: other.ticket.org == ticket.org and other.ticket not in self.reclaimed)
         assert left >= snapshot.orgs[ticket.org].reserved
