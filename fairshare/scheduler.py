@@ -1,4 +1,4 @@
-"""One pool's admission queue. docs/fair-share.md explains the rules.
+"""One pool's admission queue. docs/explanation/fair-share.md explains the rules.
 
 The scheduler does nothing by itself. Each call takes `now`, in seconds on a clock that never goes
 back, and returns decisions, which may concern any ticket. Carry them all out, in order:

@@ -1,1 +1,1 @@
-"""The inference path. docs/architecture.md follows one request through its folders."""
+"""The inference path. docs/explanation/architecture.md follows one request through its folders."""

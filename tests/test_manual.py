@@ -9,7 +9,7 @@ from llmflow.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def prose(page):
@@ -37,17 +37,18 @@ def test_every_link_leads_to_a_file_and_a_heading():
     assert broken == []
 
 
-def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) - {target for target, _ in links(PAGES[0])} == set()
+def test_the_contents_lead_to_every_page():
+    contents = DOCS / "README.md"
+    assert set(DOCS.rglob("*.md")) - {target for target, _ in links(contents)} == {contents}
 
 
 def test_every_command_is_described():
-    described = re.findall(r"^\| `([\w-]+)", prose(DOCS / "operations.md"), re.MULTILINE)
+    described = re.findall(r"^\| `([\w-]+)", prose(DOCS / "reference/commands.md"), re.MULTILINE)
     assert sorted(described) == sorted(name.replace("_", "-") for name in COMMANDS)
 
 
 def test_every_admin_route_is_described():
-    page = prose(DOCS / "admin-api.md")
+    page = prose(DOCS / "reference/admin-api.md")
     includes = [entry for entry in get_resolver().url_patterns if str(entry.pattern) == "admin/"]
     routes = [str(route.pattern) for entry in includes for route in entry.url_patterns]
     stems = {re.sub(r"/<[^>]+>$", "", route) for route in routes}

@@ -1,5 +1,5 @@
 # Every replica reports the whole cluster's scheduling gauges, hence `max`. Counters are each one's own.
-# docs/monitoring.md says what to do about each alert.
+# docs/reference/monitoring.md says what to do about each alert.
 
 groups:
   - name: llmflow

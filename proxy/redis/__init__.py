@@ -1,1 +1,1 @@
-"""What replicas share through Redis or Valkey. docs/replicas.md explains the whole."""
+"""What replicas share through Redis or Valkey. docs/explanation/replicas.md explains the whole."""

@@ -1,4 +1,4 @@
-"""What the replicas and a pool's scheduler tell each other. docs/replicas.md describes the exchange."""
+"""What the replicas and a pool's scheduler tell each other. See docs/explanation/replicas.md."""
 
 import json
 from dataclasses import asdict, replace

@@ -1,6 +1,6 @@
 """Three replicas under a flood from two organisations, while the scheduler, a replica and Redis fail in turn.
 
-docs/replicas.md explains the figures. Exits with 1 if a target is missed.
+docs/reference/measurements.md has the figures. Exits with 1 if a target is missed.
 """
 
 import asyncio

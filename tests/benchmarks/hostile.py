@@ -42,7 +42,7 @@ CLIENTS = {
 }
 QUIET_STREAMS, TOKENS, PROMPT_BYTES = 4, 20, 100_000
 ADDRESS_SPACE, MIB = 2 << 30, 1 << 20
-# The last two are from the formula in docs/overload.md.
+# The last two are from the formula in docs/explanation/overload.md.
 MAX_GAP_SECONDS, MAX_KEPT_PART, MAX_MEMORY = 0.15, 0.1, 1024 * MIB
 SETTLING_SECONDS = 35
 LOW_PRIORITY = ["nice", "-n", "15", "taskset", "-c", str(max(os.sched_getaffinity(0)))]

@@ -1,6 +1,6 @@
 """What llmflow adds to a request and to a token, beside LiteLLM, nginx and a bare pass-through, in one run.
 
-docs/performance.md explains the method. Exits with 1 if a target is missed.
+docs/reference/measurements.md explains the method. Exits with 1 if a target is missed.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Regenerates docs/console*.png from a running gateway with made-up accounts, history and load.
+"""Regenerates docs/images/console*.png from a running gateway with made-up accounts, history and load.
 
 With --all FOLDER, it takes every kind of page in light, in dark and at phone width instead.
 """
@@ -18,7 +18,7 @@ from playwright.async_api import async_playwright
 from tests.support.configuration import MASTER_KEY, write_config
 from tests.support.slots import slots_server
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/images"
 DESKTOP, PHONE = {"width": 1440, "height": 900}, {"width": 390, "height": 844}
 LOOKS = {"light": ("light", DESKTOP), "dark": ("dark", DESKTOP), "phone": ("light", PHONE)}
 TEAMS = {

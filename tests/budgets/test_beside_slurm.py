@@ -12,7 +12,7 @@ from django.core.exceptions import ValidationError
 
 from budgets.reports.ranges import parse_range
 
-PAGE = Path(__file__).parents[2] / "docs/accounting.md"
+PAGE = Path(__file__).parents[2] / "docs/explanation/accounting.md"
 # Its clocks change during the month in the manual.
 ZONE = "Europe/Berlin"
 

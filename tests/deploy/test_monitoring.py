@@ -22,7 +22,7 @@ pytestmark = pytest.mark.long
 
 RULES = DEPLOY / "monitoring/alerts.yml"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yml")
-MANUAL = ROOT / "docs/monitoring.md"
+MANUAL = ROOT / "docs/reference/monitoring.md"
 METRICS_TOKEN = "test-metrics-token-0123456789abcdefg"
 
 

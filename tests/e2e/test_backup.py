@@ -1,4 +1,4 @@
-"""The steps of docs/backup.md, as an operator takes them."""
+"""The steps of docs/guides/operator/backup.md, as an operator takes them."""
 
 import shutil
 import sys

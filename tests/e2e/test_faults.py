@@ -1,4 +1,4 @@
-"""The table in docs/failures.md: each fault in turn, under load, on one installation.
+"""The table in docs/explanation/failures.md: each fault in turn, under load, on one installation.
 
 Leaving `under_load` checks that every whole answer is in the ledger once, and that nothing is still held.
 """

@@ -9,7 +9,7 @@ import pytest
 
 from llmflow.console.ui.client_settings import CLIENTS, FRONT_ENDS, Target
 
-MANUAL = Path(__file__).parents[3] / "docs" / "clients.md"
+MANUAL = Path(__file__).parents[3] / "docs/reference/clients.md"
 EXAMPLE = Target(address="https://llm.example", secret="KEY", model="chat", context_length=65536)
 AWKWARD = replace(EXAMPLE, model='l\'équipe/"a b" $(id)')
 

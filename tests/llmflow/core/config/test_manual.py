@@ -1,4 +1,4 @@
-"""docs/configuration.md, against the code."""
+"""docs/reference/configuration.md, against the code."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from llmflow.core.config import Config
 from llmflow.core.config.schema.identity import ProviderBlocks
 from llmflow.core.config.sections import BlockRule, rules_of
 
-PAGE = Path(__file__).parents[4] / "docs" / "configuration.md"
+PAGE = Path(__file__).parents[4] / "docs/reference/configuration.md"
 
 
 def declared(section, block=""):

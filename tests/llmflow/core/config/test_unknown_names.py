@@ -8,7 +8,7 @@ from llmflow.core.config import Config, ConfigError, go_gateway, loads
 from llmflow.core.config.sections import BlockRule, rules_of
 from tests.support.configuration import BASE, model, pool
 
-MANUAL = Path(__file__).parents[4] / "docs" / "configuration.md"
+MANUAL = Path(__file__).parents[4] / "docs/reference/configuration.md"
 URL = "http://gpu.example"
 
 
