@@ -1,6 +1,7 @@
 """Splits a byte stream into server-sent events, wherever the network happened to cut it."""
 
 from codecs import BOM_UTF8
+from collections.abc import Iterable
 
 from proxy.engines.failures import too_large
 
@@ -14,7 +15,7 @@ class EventReader:
         self.kept_bytes = 0
         self._after_cr, self._is_first = False, True
 
-    def feed(self, chunk: bytes) -> list[bytes]:
+    def feed(self, chunk: bytes) -> Iterable[bytes]:
         """The events that this chunk completes, with plain line feeds and no closing blank line."""
         if self._after_cr or b"\r" in chunk:
             chunk = self._plain_line_ends(chunk)
