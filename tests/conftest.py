@@ -12,6 +12,7 @@ pytest_plugins = [
     "tests.support.gateway",
     "tests.support.real",
     "tests.support.serve",
+    "tests.support.simulated.engine",
 ]
 
 # The same examples on every run, and no verdict that depends on the machine's speed.

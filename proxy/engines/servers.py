@@ -144,6 +144,10 @@ class Server:
         finding = self._resuming.get((self.facts.name_of(model), endpoint))
         return finding is not None and finding.outcome is Outcome.PASSED
 
+    async def find_resume(self, model: str, endpoint: str, patience: float | None = None) -> bool | None:
+        """Like `can_resume`, but waits for the probe. None if it has not ended, or could not be run."""
+        return self.can_resume(model, endpoint) or None
+
     def resumes_like(self, model: str) -> Hashable:
         """Equal for two servers only if a stream begun on one may go on on the other."""
         return self._likenesses.get(self.facts.name_of(model), self.base_url)

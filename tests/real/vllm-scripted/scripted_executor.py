@@ -2,6 +2,10 @@
 
 vLLM's HTTP server, tokenizer, scheduler, KV block accounting, prefix cache and metrics are untouched.
 With SCRIPTED_DICTATION=1, a chat that holds <say>TEXT</say> is answered once with TEXT, such as a tool call.
+
+With SCRIPTED_ANSWERS=1 the answer follows the tokens so far, so that a wrong resume shows. It is the
+percent-decoded text between {{ and }} in the prompt, or else a count, and it goes on from the longest
+start of that text with which the tokens end.
 """
 
 import os
@@ -9,6 +13,7 @@ import re
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 import torch
 from transformers import AutoTokenizer
@@ -19,7 +24,10 @@ from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 
 STEP_SECONDS = float(os.environ.get("SCRIPTED_STEP_SECONDS", "0.02"))
 TAKES_DICTATION = bool(os.environ.get("SCRIPTED_DICTATION"))
+FOLLOWS_HISTORY = bool(os.environ.get("SCRIPTED_ANSWERS"))
 TEXT = "Hello from a scripted model."
+THOUGHT = "They want me to count so I will do that in order</think>"
+COUNT = "one two three four five six seven eight nine ten eleven twelve"
 
 
 @dataclass
@@ -57,6 +65,16 @@ class ScriptedExecutor(Executor):
             text = text.replace("<~", "</")
         return [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
 
+    def rest_of_answer(self, prompt):
+        text = self.tokenizer.decode(prompt)
+        if asked := re.findall(r"\{\{(.*?)\}\}", text):
+            answer = unquote(asked[-1])
+        else:
+            answer = THOUGHT * ("assistant\n<think>" in text) + COUNT
+        script = [*self.tokenizer.encode(answer), self.tokenizer.eos_token_id]
+        place = next((size for size in range(len(script) - 1, 0, -1) if prompt[-size:] == script[:size]), 0)
+        return script[place:]
+
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         spec = AttentionSpec(
             block_size=self.cache_config.block_size, num_kv_heads=1, head_size=8, dtype=torch.float16
@@ -79,7 +97,7 @@ class ScriptedExecutor(Executor):
         for new in scheduler_output.scheduled_new_reqs:  # includes requests resumed after preemption
             self.sequences[new.req_id] = Sequence(
                 prompt=new.prompt_token_ids,
-                script=self.script_for(new.prompt_token_ids),
+                script=(self.rest_of_answer if FOLLOWS_HISTORY else self.script_for)(new.prompt_token_ids),
                 known=len(new.prefill_token_ids),
                 is_pooling=new.pooling_params is not None,
                 wants_logprobs=getattr(new.sampling_params, "logprobs", None) is not None,
