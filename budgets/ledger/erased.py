@@ -17,7 +17,7 @@ from accounts.models import Erasure
 from accounts.models.keys import SYNTHETIC_PREFIX
 from budgets.ledger.record import Record
 from budgets.models import Adjustment, Rollup, ScopeSpend, UsageRecord
-from budgets.models.usage import SUMS
+from budgets.models.usage import ALL_SUMS
 
 SYNTHETIC_ID = re.compile(SYNTHETIC_PREFIX + "[0-9a-f]{32}")
 RECORDS_PER_BATCH = 900
@@ -68,7 +68,7 @@ def rewrite_stored(user_id: int) -> None:
         key for rows in (rollups, adjustments) for key in rows.values_list("key", flat=True).distinct()
     }:
         with transaction.atomic():
-            _move(rollups.filter(key=old), {"key": new}, SUMS)
+            _move(rollups.filter(key=old), {"key": new}, ALL_SUMS)
             _move(
                 ScopeSpend.objects.filter(scope=f"key:{old}"), {"scope": f"key:{new}"}, ("cost", "adjusted")
             )

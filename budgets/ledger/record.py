@@ -53,3 +53,8 @@ class Record:
     # Stands for a front end's user who has no account, in place of `user_id`.
     pseudonym: str = ""
     waited_for: str = ""
+    # How often its answer went on from where it had stopped: after a reclaim, and after losing its server.
+    pauses: int = 0
+    moves: int = 0
+    # The gaps that both left in its answer.
+    paused_ms: int = 0

@@ -14,11 +14,13 @@ from budgets.ledger.erased import without_erased_people
 from budgets.ledger.record import Record
 from budgets.ledger.scopes import scopes_of
 from budgets.models import Outcome, PoolUsage, Rollup, ScopeSpend, Span, TeamRollup, UsageRecord
-from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS
+from budgets.models.usage import ALL_SUMS, DIMENSIONS, TEAM_DIMENSIONS
 from budgets.periods import HOUR, as_datetime, day_in, window_of
 
 # Preparing a statement holds the GIL, so this bounds how long the event loop can be kept waiting.
 ROWS_PER_STATEMENT = 50
+# What the column holds. Nothing bounds how often a long batch request gives way.
+MAX_ATTEMPTS = 32_767
 
 SCOPE_DAY = ("day", "scope", "model", "grant", "reported_grant")
 
@@ -34,20 +36,22 @@ def store(records: Iterable[Record]) -> int:
     """Skips those that are in the database already. Returns how many were new."""
     by_id = {record.id: record for record in records}
     known = set(UsageRecord.objects.filter(pk__in=by_id).values_list("pk", flat=True))
-    new = without_erased_people([_dated(record) for record in by_id.values() if record.id not in known])
+    new = without_erased_people([_storable(record) for record in by_id.values() if record.id not in known])
     if new:
         adapt = connection.ops.adapt_datetimefield_value
         rows = [(adapt(as_datetime(record.finished_at)), *_values_of(record)) for record in new]
         _insert(UsageRecord, ("finished_at", *_COLUMNS), rows)
         hours = _by_hour(new)
         for table, dimensions in ((Rollup, DIMENSIONS), (TeamRollup, TEAM_DIMENSIONS)):
-            add_to(table, ("start", "span", *dimensions), SUMS, _rollups(hours, len(dimensions)))
+            add_to(table, ("start", "span", *dimensions), ALL_SUMS, _rollups(hours, len(dimensions)))
         add_to(ScopeSpend, SCOPE_DAY, ("cost",), _scope_spend(new))
         add_to(PoolUsage, ("start", "pool", "org"), ("usage",), _pool_usage(new))
     return len(new)
 
 
-def _dated(record: Record) -> Record:
+def _storable(record: Record) -> Record:
+    if record.attempts > MAX_ATTEMPTS:
+        record = replace(record, attempts=MAX_ATTEMPTS, reclaims=min(record.reclaims, MAX_ATTEMPTS))
     return record if record.day else replace(record, day=day_in(UTC, record.finished_at).isoformat())
 
 
@@ -121,7 +125,7 @@ def _amounts(record: Record) -> tuple[int, ...]:
     failed = record.outcome in (Outcome.FAILED, Outcome.PARTIAL)
     tokens = (record.prompt_tokens or 0, record.completion_tokens or 0, record.cached_tokens or 0)
     counts = (record.count * applies for applies in (not refused, refused, failed, record.estimated))
-    return (*counts, *tokens, record.cost)
+    return (*counts, *tokens, record.cost, record.pauses, record.moves, record.reclaimed_slot_ms)
 
 
 def _scope_spend(records: list[Record]) -> dict[tuple[Any, ...], list[int]]:

@@ -68,6 +68,8 @@ TEAM_DIMENSIONS = ("day", "org", "team", "project", "model", "pool", "tags", "pr
 DIMENSIONS = (*TEAM_DIMENSIONS, "key", "user_id")
 COUNTS = ("requests", "refused_requests", "failed_requests", "estimated_requests")
 SUMS = (*COUNTS, "prompt_tokens", "completion_tokens", "cached_tokens", "cost")
+INTERRUPTIONS = ("pauses", "moves", "reclaimed_slot_ms")
+ALL_SUMS = (*SUMS, *INTERRUPTIONS)
 
 
 class UsageRecord(Attributed):
@@ -88,6 +90,9 @@ class UsageRecord(Attributed):
     borrowed = models.BooleanField()
     reclaims = models.SmallIntegerField()
     reclaimed_slot_ms = models.BigIntegerField()
+    pauses = models.BigIntegerField(default=0, db_default=0)
+    moves = models.BigIntegerField(default=0, db_default=0)
+    paused_ms = models.BigIntegerField(default=0, db_default=0)
     queue_ms = models.BigIntegerField()
     waited_for = models.CharField(max_length=16, blank=True, default="")
     first_token_ms = models.BigIntegerField(null=True)
@@ -136,6 +141,9 @@ class Sums(models.Model):
     completion_tokens = models.BigIntegerField()
     cached_tokens = models.BigIntegerField()
     cost = models.BigIntegerField()
+    pauses = models.BigIntegerField(default=0, db_default=0)
+    moves = models.BigIntegerField(default=0, db_default=0)
+    reclaimed_slot_ms = models.BigIntegerField(default=0, db_default=0)
 
     class Meta:
         abstract = True

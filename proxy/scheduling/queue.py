@@ -169,5 +169,8 @@ def settings_of(
         batch_queue_timeout=pool.batch_queue_timeout,
         reclaim_after=pool.reclaim_after,
         reclaim_streams=pool.reclaim_streams,
+        pause_streams=pool.pause_streams,
+        max_pause=pool.max_pause,
+        reclaimable_slots=pool.reclaimable_slots,
         half_life=config.fairshare.half_life,
     )

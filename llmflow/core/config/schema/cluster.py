@@ -46,11 +46,17 @@ class Pool(Section):
     batch_queue_timeout: float = attribute(values.duration, "8m")
     reclaim_after: float = attribute(values.duration, "2s")
     reclaim_streams: bool = attribute(values.boolean, False)
+    pause_streams: bool = attribute(values.boolean, True)
+    max_pause: float = attribute(values.duration, "30s")
+    reclaimable_slots: int = attribute(values.whole(0, MAX_SLOTS), 0)
     renamed_from: str | None = attribute(values.name, None)
 
     def check(self) -> Iterator[Problem]:
         if self.capacity and self.headroom >= self.capacity:
             yield self.source.problem("headroom", "headroom must be less than capacity")
+        elif self.capacity and self.headroom + self.reclaimable_slots > self.capacity:
+            message = "reclaimable_slots and headroom together must not be more than capacity"
+            yield self.source.problem("reclaimable_slots", message)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,7 @@ class Limits(Section):
     upstream_idle_timeout: float = attribute(values.duration, "10m")
     max_request_duration: float | None = attribute(values.duration, None)
     heartbeat: float = attribute(values.duration, "15s")
+    heartbeat_in_queue: bool = attribute(values.boolean, False)
 
     @cached_property
     def max_stream_bytes(self) -> int:

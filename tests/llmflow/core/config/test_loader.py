@@ -81,6 +81,7 @@ def test_every_problem_is_listed_at_once_and_in_order():
         (pool(capacity=0), "from 1 to 1048576"),
         (pool(capacity=1.5), "whole number"),
         (pool(extra="headroom = 4"), "less than capacity"),
+        (pool(extra="headroom = 1\nreclaimable_slots = 4"), "together must not be more than capacity"),
         (pool() + model(URL, pool="mian"), 'unknown pool "mian"; did you mean "main"?'),
         (pool() + model(), "at least one upstream"),
         (pool() + model("ftp://gpu.example"), "http:// or https://"),
