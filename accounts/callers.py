@@ -85,6 +85,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Caller:
     key_id: str
+    key_name: str = ""
     org: str
     team: str
     project: str = ""
@@ -124,7 +125,7 @@ def find_callers(secret_hashes: Collection[str]) -> dict[str, Caller]:
     """By hash, and with the secrets that have ended. Timing could reveal only a hash, never a secret."""
     held = Q(*((f"{column}__in", secret_hashes) for column in HASH_FIELDS), _connector=Q.OR)
     keys = list(KEYS.filter(held))
-    names = Names.load() if any(key.team.allowed_models for key in keys) else None
+    names = Names.load() if any(key.allowed_models or key.team.allowed_models for key in keys) else None
     return {
         secret_hash: caller_with(key, secret_hash, names)
         for key in keys
@@ -146,6 +147,7 @@ def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> 
     own = (Bucket(f"key-{level}:{key.id}", limits) for level, limits in _by_level(limit_levels.over_key(key)))
     caller = Caller(
         key_id=key.id,
+        key_name=key.name,
         org=team.org.name,
         team=team.name,
         project=key.project.name if key.project else "",
@@ -153,7 +155,7 @@ def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> 
         limits=RateLimits(key.rpm, key.tpm, key.max_inflight),
         buckets=(*_member_buckets(team.pk, key.owner_id, members), *own),
         tags=tuple(key.tags),
-        allowed_models=_models_of(team, names),
+        allowed_models=_in_both(_models_of(team, names), _models_of(key, names)),
         allowlists=_networks_in(team.org.allowlist, team.allowlist, key.allowlist),
         valid_until=key.expires_at.timestamp() if key.expires_at else math.inf,
         why_suspended=key.why_suspended,
@@ -175,9 +177,7 @@ def caller_with(key: Key, secret_hash: str = "", names: Names | None = None) -> 
 def acting_for(key: Caller, place: Place, pseudonym: str) -> Caller:
     """A front end's caller for one person. What restricts the key holds as well as what restricts them."""
     team, user_id, out_of_reach = place
-    is_own_team, models = team.name == key.team, key.allowed_models
-    if team.allowed_models is not None:
-        models = team.allowed_models if models is None else models & team.allowed_models
+    is_own_team = team.name == key.team
     limits = zip(key.limits, *(limits for _, limits in team.member_limits), strict=True)
     return replace(
         key,
@@ -189,7 +189,7 @@ def acting_for(key: Caller, place: Place, pseudonym: str) -> Caller:
         out_of_reach=out_of_reach,
         limits=RateLimits(*(min(filter(None, values), default=None) for values in limits)),
         buckets=(*_member_buckets(team.id, user_id or pseudonym, team.member_limits), *key.buckets),
-        allowed_models=models,
+        allowed_models=_in_both(key.allowed_models, team.allowed_models),
         allowlists=key.allowlists if is_own_team else key.allowlists + team.allowlists,
     )
 
@@ -213,11 +213,17 @@ def _member_buckets(team_id: int, person: int | str | None, levels: LimitsByLeve
     return (Bucket(f"member-{level}:{team_id}/{person}", limits, is_shared=True) for level, limits in levels)
 
 
-def _models_of(team: Team, names: Names | None) -> frozenset[str] | None:
+def _models_of(holder: Team | Key, names: Names | None) -> frozenset[str] | None:
     """Under their former names too, which a replica that has not reloaded yet still uses."""
-    if not team.allowed_models:
+    if not holder.allowed_models:
         return None
-    return frozenset((names or Names.load()).every("model", *team.allowed_models))
+    return frozenset((names or Names.load()).every("model", *holder.allowed_models))
+
+
+def _in_both(one: frozenset[str] | None, other: frozenset[str] | None) -> frozenset[str] | None:
+    if one is None:
+        return other
+    return one if other is None else one & other
 
 
 def _networks_in(*allowlists: list[str]) -> tuple[tuple[Network, ...], ...]:

@@ -14,7 +14,7 @@ from accounts.api.base import AdminView, Count, Input, Text
 from accounts.api.fields import Duration, Time, referred_to, shown_once
 from accounts.models import Key, Team, User
 from accounts.models.keys import Reach
-from accounts.services import front_ends, keys, people, rotation, suspension
+from accounts.services import front_ends, keys, people, restrictions, rotation, suspension
 from accounts.services.base import locked_transaction
 
 KEYS = Key.objects.select_related("team__org", "project", "owner", "rotation", "secret_given_to")
@@ -36,6 +36,7 @@ class KeyChanges(Input):
     tpm = Count(required=False, allow_null=True)
     max_inflight = Count(required=False, allow_null=True)
     tags = serializers.ListField(child=Text(), required=False)
+    models = serializers.ListField(child=Text(), required=False)
     expires_at = Time(required=False, allow_null=True)
     acts_for_users = serializers.BooleanField(required=False)
     acts_within = serializers.ChoiceField(REACHES, required=False, allow_null=True)
@@ -87,6 +88,7 @@ class KeyOutput(serializers.ModelSerializer[Key]):
     team = serializers.CharField(source="team.name")
     project = serializers.CharField(source="project.name", allow_null=True)
     owner = serializers.CharField(source="owner.name", allow_null=True)
+    models = serializers.ListField(child=serializers.CharField(), source="allowed_models")
     rotation = ScheduleOutput(allow_null=True)
     secret_given_to = serializers.CharField(source="secret_given_to.name", allow_null=True)
     suspended_for = serializers.CharField(allow_null=True)
@@ -103,6 +105,7 @@ class KeyOutput(serializers.ModelSerializer[Key]):
             "granted_limits",
             "bounds",
             "allowlist",
+            "allowed_models",
             "previous_secret_given_to",
             "suspended_by",
             "required_access",
@@ -137,9 +140,11 @@ class KeyList(AdminView):
             owner = referred_to(User.objects.named(name), "owner", "person")
             if User.objects.visible_to(self.actor).contains(owner):
                 people.check_is_meant("owner", owner, name)
-        mark = _take_mark(fields)
+        mark, models = _take_mark(fields), fields.pop("models", None)
         with locked_transaction():
             key, secret = keys.create_key(self.actor, team=team, project=project, owner=owner, **fields)
+            if models:
+                restrictions.set_models(self.actor, key, models)
             _set_mark(self.actor, key, *mark)
         return shown_once({**KeyOutput(key).data, "key": secret})
 
@@ -166,8 +171,11 @@ class KeyDetail(AdminView):
     def patch(self, request: Request, key_id: str) -> Response:
         key = get_object_or_404(Key, pk=key_id)
         mark = _take_mark(fields := self.read(KeyChanges))
+        models = fields.pop("models", None)
         with locked_transaction():
             keys.edit_key(self.actor, key, **fields)
+            if models not in (None, key.allowed_models):
+                restrictions.set_models(self.actor, key, models)
             _set_mark(self.actor, key, *mark)
         return Response(KeyOutput(key).data)
 

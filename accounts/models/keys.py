@@ -117,6 +117,10 @@ class Key(models.Model):
     granted_limits = models.JSONField(default=dict, blank=True)
     tags = models.JSONField(default=list, blank=True, validators=[validate_tags])
     allowlist = models.JSONField(default=list, blank=True)
+    # Empty means all of its team's. Its team's list holds as well, whatever this one says.
+    allowed_models = models.JSONField(
+        default=list, blank=True, db_default=models.Value([], models.JSONField())
+    )
     bounds = bounds_field()
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
@@ -201,6 +205,9 @@ class Key(models.Model):
         """For whoever holds the key, so it names nobody and leaves out the note."""
         by_hand = f"It was suspended by {Authority(self.suspended_by).label}." if self.suspended_by else ""
         return f"{by_hand} {RoleProblem(self.role_problem).label}".strip()
+
+    def may_use(self, model: str) -> bool:
+        return all(model in names for names in (self.allowed_models, self.team.allowed_models) if names)
 
     def set_by(self, setting: str) -> int:
         """The highest `Authority` that has set it. A team's admins leave no bound."""

@@ -1,8 +1,10 @@
 """Renames an organisation, a team, a model or a pool. The caller holds the lock, and tells the caches."""
 
+from typing import Any
+
 from accounts import audit, rights
 from accounts.actor import Actor
-from accounts.models import Organisation, Team
+from accounts.models import Key, Organisation, Team
 from accounts.models.names import Rename
 
 
@@ -11,7 +13,8 @@ def rename(actor: Actor, kind: str, old: str, new: str) -> None:
     rights.require(rights.may_manage_orgs(actor), "rename what the configuration declares")
     account = _rename_account(kind, old, new) if kind in ("org", "team") else None
     if kind == "model":
-        _rename_in_lists(old, new)
+        _rename_in_lists(Team, old, new)
+        _rename_in_lists(Key, old, new)
     Rename.objects.filter(kind=kind, current=old).update(current=new)
     Rename.objects.get_or_create(kind=kind, former=old, defaults={"current": new})
     before, after = {"name": old}, {"name": new}
@@ -35,12 +38,12 @@ def _rename_account(kind: str, old: str, new: str) -> Organisation | Team:
     return account
 
 
-def _rename_in_lists(old: str, new: str) -> None:
+def _rename_in_lists(table: Any, old: str, new: str) -> None:
     renamed = []
-    for team in Team.objects.only("allowed_models", "bounds"):
-        lists = [team.allowed_models, *team.bounds.get("models", {}).values()]
+    for holder in table.objects.exclude(allowed_models=[]).only("allowed_models", "bounds"):
+        lists = [holder.allowed_models, *holder.bounds.get("models", {}).values()]
         if with_old := [names for names in lists if old in names]:
             for names in with_old:
                 names[:] = sorted({*names, new} - {old})
-            renamed.append(team)
-    Team.objects.bulk_update(renamed, ["allowed_models", "bounds"], batch_size=200)
+            renamed.append(holder)
+    table.objects.bulk_update(renamed, ["allowed_models", "bounds"], batch_size=200)

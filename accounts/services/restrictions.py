@@ -1,4 +1,4 @@
-"""Sets allowlists of networks, a team's models, and the limits on its members' keys."""
+"""Sets allowlists of networks, lists of models, and the limits on its members' keys."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, Organisation, Team
-from accounts.models.keys import LIMITS, KeyQuerySet
+from accounts.models.keys import LIMITS, Authority, KeyQuerySet
 from accounts.services import bounds
 from accounts.services.base import BATCH_SIZE, check_active, check_limit, in_batches, locked_as
+from accounts.services.keys import check_changeable
 from llmflow.core import config
 from llmflow.core.config import values
 from llmflow.core.config.problems import suggestion
@@ -39,21 +40,33 @@ def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequen
             announce(Change(target.kind, str(target)))
 
 
-def set_models(actor: Actor, team: Team, names: Sequence[str]) -> None:
-    """An empty list allows every model. An alias is stored as the model that it names."""
-    with locked_as(actor, team) as actor:
-        rights.require(rights.may_configure_team(actor, team), f"choose the models of {team}")
-        check_active(team)
-        before = {"models": team.allowed_models}
-        after = {"models": sorted({_model_name(name, team) for name in names})}
-        bound = bounds.above(actor, team, "models")
+def set_models(actor: Actor, holder: Team | Key, names: Sequence[str]) -> None:
+    """An empty list allows every model, or all of a key's team's. An alias is stored as its model."""
+    with locked_as(actor, holder) as actor:
+        if isinstance(holder, Key):
+            check_changeable(holder, rights.may_edit_key(actor, holder), "choose the models of this key")
+        else:
+            rights.require(rights.may_configure_team(actor, holder), f"choose the models of {holder}")
+            check_active(holder)
+        before = {"models": holder.allowed_models}
+        after = {"models": sorted({_model_name(name, holder) for name in names})}
+        bound = bound_on_models(actor, holder)
         if bound and not (names and set(after["models"]) <= set(bound.value)):
             raise bound.refusal("models")
-        if bounds.note(actor, team, "models", after["models"]) or after != before:
-            team.allowed_models = after["models"]
-            team.save(update_fields=["allowed_models", "bounds"])
-            audit.record(actor, "team.models_set", team, within=team, before=before, after=after)
-            announce(Change("team", team.name))
+        if bounds.note(actor, holder, "models", after["models"]) or after != before:
+            holder.allowed_models = after["models"]
+            holder.save(update_fields=["allowed_models", "bounds"])
+            within = holder.team if isinstance(holder, Key) else holder
+            action = f"{holder.kind}.models_set"
+            audit.record(actor, action, holder, within=within, before=before, after=after)
+            announce(Change(holder.kind, str(holder)))
+
+
+def bound_on_models(actor: Actor, holder: Team | Key) -> bounds.Bound | None:
+    """A key's owner can only shorten its list, as they can only shorten its life."""
+    if isinstance(holder, Key) and holder.allowed_models and not bounds.authority(actor, holder):
+        return bounds.Bound(Authority(holder.set_by("models")), holder.allowed_models)
+    return bounds.above(actor, holder, "models")
 
 
 def set_member_limits(actor: Actor, team: Team, **limits: int | None) -> None:
@@ -178,11 +191,15 @@ def _lie_within(cidrs: Sequence[str], allowed: Sequence[str]) -> bool:
     )
 
 
-def _model_name(name: str, team: Team) -> str:
+def _model_name(name: str, holder: Team | Key) -> str:
     known = config.current().model_names
-    if name in known:
-        return Names.load().current("model", known[name])
-    # A model that is no longer configured may stay on the list, so that editing the rest does not fail.
-    if name in team.allowed_models:
-        return name
-    raise ValidationError({"models": f"There is no model {name[:200]!r}{suggestion(name, known) or '.'}"})
+    current = Names.load().current("model", known[name]) if name in known else name
+    # A model that is no longer allowed or configured may stay, so that editing the rest does not fail.
+    if current in holder.allowed_models:
+        return current
+    if isinstance(holder, Key) and (of_team := holder.team.allowed_models):
+        if current not in of_team:
+            raise ValidationError({"models": f"{holder.team} may use only {', '.join(of_team)}."})
+    elif name not in known:
+        raise ValidationError({"models": f"There is no model {name[:200]!r}{suggestion(name, known) or '.'}"})
+    return current

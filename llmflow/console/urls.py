@@ -68,7 +68,7 @@ _TEAM_PAGES = {
     "keys": keys.team_keys,
     "invitations": invitations.of_team,
     "new-project": tree.new_project,
-    "models": restrictions.team_models,
+    "models": restrictions.allowed_models,
     "member-limits": restrictions.member_limits,
     "disable": tree.disable_team,
 }
@@ -91,6 +91,7 @@ _PERSON_PAGES = {
 }
 _KEY_PAGES = {
     "edit": keys.edit_key,
+    "models": restrictions.allowed_models,
     "allowlist": restrictions.allowlist,
     "rotate": rotation.rotate,
     "schedule": rotation.schedule,

@@ -56,7 +56,7 @@ _ACCOUNTS = [
         written_in="team__org__name",
         labels="tags",
         special="id",
-        plain="owner secret_given_to previous_secret_given_to granted_limits",
+        plain="owner secret_given_to previous_secret_given_to granted_limits allowed_models",
         secret="secret_hash previous_secret_hash next_secret_hash signing_seed",
     ),
     Table(

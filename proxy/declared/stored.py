@@ -49,6 +49,10 @@ class Stored:
         if kind == "model":
             found["budgets"] = self._rows(Budget, model=name).exists()
             found["place in teams' lists"] = any(name in models for models in self._model_lists.values())
+            if "allowed_models" in existing_columns(Key._meta.db_table):
+                keys = self._rows(Key, revoked_at=None).exclude(allowed_models=[])
+                lists = keys.values_list("allowed_models", flat=True)
+                found["place in keys' lists"] = any(name in models for models in lists)
         elif kind != "pool":
             account, tied = self._rows(Team if kind == "team" else Organisation, name=name), f"{kind}__name"
             if kind == "team":

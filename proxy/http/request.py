@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, Protocol
+from urllib.parse import parse_qs
 
 from accounts.callers import Caller
 from llmflow.core.addresses import client_address, proxy_headers
@@ -48,6 +49,7 @@ class AsgiRequest:
         self.id, self.config, self._receive = new_request_id(), config, receive
         self.arrival = arrival_of(scope)
         self._headers: list[tuple[bytes, bytes]] = scope["headers"]
+        self._query: bytes = scope.get("query_string", b"")
         peer, relayed = (scope.get("client") or [""])[0], proxy_headers(self._headers)
         self.client = client_address(peer, relayed, config.trusted_proxies)
         self.holder = memory.holder_at(self.client)
@@ -56,6 +58,9 @@ class AsgiRequest:
 
     def header(self, name: bytes, encoding: str = "latin-1") -> str:
         return b",".join([value for key, value in self._headers if key == name]).decode(encoding, "replace")
+
+    def query(self, name: str) -> list[str]:
+        return parse_qs(self._query.decode("latin-1")).get(name, [])
 
     @property
     def secret(self) -> str:

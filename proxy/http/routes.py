@@ -11,7 +11,8 @@ from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
 
 MODELS = "/v1/models"
 USAGE = "/v1/usage"
-PATHS = (*ENDPOINTS, TOKENIZER_INFO.path, MODELS, USAGE)
+KEY_INFO = "/key/info"
+PATHS = (*ENDPOINTS, TOKENIZER_INFO.path, MODELS, USAGE, KEY_INFO)
 # Room for any model's name twice. Nothing longer is matched against a pattern.
 MAX_PATH_LENGTH = 512
 

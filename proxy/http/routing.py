@@ -13,7 +13,7 @@ from proxy.endpoints.messages import ANTHROPIC
 from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
 from proxy.errors import ApiError, KeyRefused, invalid, network_not_allowed, no_websocket
 from proxy.gateway import Gateway
-from proxy.http import cors, key_usage, model_list, routes
+from proxy.http import cors, key_usage, litellm, model_list, routes
 from proxy.http.request import AsgiRequest, Receive, Scope, Send
 from proxy.http.sink import HttpSink
 from proxy.http.writers import DIRECT_WRITES, QueuedWriter
@@ -21,7 +21,9 @@ from proxy.pipeline.request import Request
 
 
 def handles(path: str) -> bool:
-    return path.startswith(("/v1/", "/v2/", "/models/")) or path == "/v1" or routes.find(path) is not None
+    if path.startswith(("/v1/", "/v2/", "/models/")) or path == "/v1":
+        return True
+    return path in litellm.HEALTH_PATHS or routes.find(path) is not None
 
 
 async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,7 +71,8 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
     if request.asks_for_websocket:
         raise no_websocket()
     if not (route := routes.find(request.path)):
-        raise _unknown_endpoint()
+        await _answer_without_key(gateway, request, sink)
+        return
     endpoint = ENDPOINTS.get(route.path)
     _require_method(request, sink, "POST" if endpoint else "GET")
     try:
@@ -84,6 +87,8 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
         await sink.respond(200, model_list.describe(gateway, request, caller, model, is_entry=route.is_entry))
     elif route.path == routes.USAGE:
         await sink.respond(200, await key_usage.describe(gateway, request, caller))
+    elif route.path == routes.KEY_INFO:
+        await sink.respond(200, await litellm.key_info(gateway, request, caller))
     elif endpoint or model:
         asked = Request(
             id=request.id,
@@ -97,6 +102,13 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
         await gateway.pipeline.run(caller, asked, sink)
     else:
         raise invalid("model", f"This needs a model's own base URL: GET /models/NAME{route.path}.")
+
+
+async def _answer_without_key(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None:
+    if request.path not in litellm.HEALTH_PATHS:
+        raise _unknown_endpoint()
+    _require_method(request, sink, "GET")
+    await sink.respond(*litellm.health(gateway, request.path))
 
 
 def _model_name(written: str, caller: Caller, gateway: Gateway) -> str:

@@ -20,10 +20,8 @@ def base_url(request: HttpRequest) -> str:
 
 
 def for_key(request: HttpRequest, key: Key, secret: str = "YOUR_KEY") -> dict[str, str]:
-    every, allowed = runtime.gateway().catalogue.models.values(), key.team.allowed_models
-    model = next(
-        iter(best_for_chat(model for model in every if model.name in (allowed or [model.name]))), None
-    )
+    every = runtime.gateway().catalogue.models.values()
+    model = next(iter(best_for_chat(model for model in every if key.may_use(model.name))), None)
     target = Target(
         address=base_url(request),
         secret=secret,

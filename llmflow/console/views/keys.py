@@ -9,7 +9,7 @@ from accounts import rights
 from accounts.actor import Actor
 from accounts.models import Key, RotationSchedule, Team, User
 from accounts.models.keys import LIMITS
-from accounts.services import front_ends, keys, people, suspension
+from accounts.services import front_ends, keys, people, restrictions, suspension
 from accounts.services.base import locked_transaction
 from budgets.reports.scope_spend import spend_by_period
 from llmflow.console.ui import role_rows, snippets
@@ -21,6 +21,7 @@ from llmflow.console.ui.page_headers import PageHeader, header_of
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.console.ui.tables import key_table
 from llmflow.core import config
+from proxy import runtime
 
 
 class TeamChoice(Form):
@@ -68,9 +69,14 @@ class NewKeyForm(KeyForm):
     owner = forms.CharField(
         label="Someone else's name", max_length=128, required=False, help_text="Only if the key is for them."
     )
+    models = forms.MultipleChoiceField(
+        required=False,
+        widget=forms.CheckboxSelectMultiple,
+        help_text="With none ticked, the key may use every model that its team may.",
+    )
 
     field_order = ["name", "project", "belongs_to", "owner"]
-    advanced = ("expires_at", *LIMITS, "tags")
+    advanced = ("expires_at", *LIMITS, "tags", "models")
 
 
 class SuspendForm(Form):
@@ -108,6 +114,8 @@ def key_detail(request: PageRequest, key: Key) -> HttpResponse:
         schedule=RotationSchedule.objects.filter(key=key).first(),
         can_schedule=bool(config.current().key_rotation),
         may_schedule=is_live and rights.may_schedule_rotation(actor, key),
+        may_edit=not key.revoked_at and rights.may_edit_key(actor, key),
+        barred_models=[name for name in key.allowed_models if not key.may_use(name)],
         may_configure=not key.revoked_at and rights.may_set_allowlist(actor, key),
         snippets=snippets.for_key(request, key) if is_live and not key.is_synthetic else None,
         **budget_panel(actor, key),
@@ -134,8 +142,11 @@ def new_key(request: PageRequest) -> HttpResponse:
                 "project": projects.get(given.get("project", "")),
                 "owner": _owner(actor, given.pop("belongs_to", ""), given.get("owner")),
             }
+            models = given.pop("models")
             with locked_transaction():
                 key, secret = keys.create_key(actor, team=team, **given)
+                if models:
+                    restrictions.set_models(actor, key, models)
                 if is_for_front_end:
                     front_ends.mark(actor, key)
             examples = snippets.for_key(request, key, secret)
@@ -216,6 +227,8 @@ def _new_key_form(request: PageRequest, team: Team, projects: list[str]) -> NewK
     form = bind(request, NewKeyForm, project=request.GET.get("project"))
     form.adapt_to(actor, Key(team=team, owner=actor.user))
     form.choose_from("project", [("", "None"), *zip(projects, projects, strict=True)])
+    models = team.allowed_models or runtime.gateway().catalogue.models
+    form.choose_from("models", [(name, name) for name in models])
     if not projects:
         del form.fields["project"]
     owners = [("me", "Me: it stops when I leave the team")] if actor.user else []

@@ -33,10 +33,7 @@ def playground(request: PageRequest) -> HttpResponse:
     own_first = F("owner").asc(nulls_last=True)
     keys = rights.chargeable_keys(actor).order_by(own_first, "-created_at")[:OFFERED_KEYS]
     models = best_for_chat(runtime.gateway().catalogue.models.values())
-    models_of_keys = {
-        key.id: [model.name for model in models if model.name in (key.team.allowed_models or [model.name])]
-        for key in keys
-    }
+    models_of_keys = {key.id: [model.name for model in models if key.may_use(model.name)] for key in keys}
     usable = set().union(*models_of_keys.values())
     form = PlaygroundForm(initial={"model": request.GET.get("model")})
     form.choose_from("key", [(key.id, f"{name_of(key)} ({key.team})") for key in keys])

@@ -61,18 +61,26 @@ def allowlist(request: PageRequest, holder: Organisation | Team | Key) -> HttpRe
 
 
 @page
-def team_models(request: PageRequest, team: Team) -> HttpResponse:
-    rights.require(rights.may_configure_team(request.actor, team), f"configure {team}")
-    form = bind(request, ModelsForm, models=team.allowed_models)
-    offered = [*runtime.gateway().catalogue.models, *team.allowed_models]
-    if bound := bounds.above(request.actor, team, "models"):
+def allowed_models(request: PageRequest, holder: Team | Key) -> HttpResponse:
+    actor, form = request.actor, bind(request, ModelsForm, models=holder.allowed_models)
+    offered, note = list(runtime.gateway().catalogue.models), _binds(request, holder)
+    if isinstance(holder, Key):
+        rights.require(rights.may_edit_key(actor, holder), "edit this key")
+        offered = holder.team.allowed_models or offered
+        form.fields["models"].help_text = "With none ticked, the key may use every model that its team may."
+        if not rights.may_administer_keys(actor, holder.team):
+            note = "Once a model is off the list, only the team's admins can put it back."
+    else:
+        rights.require(rights.may_configure_team(actor, holder), f"configure {holder}")
+    offered = [*offered, *holder.allowed_models]
+    if bound := restrictions.bound_on_models(actor, holder):
         offered, form.fields["models"].help_text = bound.value, f"{bound.describe()} Tick one or more."
     form.choose_from("models", {name: name for name in offered}.items())
     if form.is_valid():
         with errors_on(form):
-            restrictions.set_models(request.actor, team, form.changes.get("models", team.allowed_models))
-            return done(request, "The model list is saved.", team)
-    return ask(request, form, "Allowed models", team, "Save", _binds(request, team))
+            restrictions.set_models(actor, holder, form.changes.get("models", holder.allowed_models))
+            return done(request, "The model list is saved.", holder)
+    return ask(request, form, "Allowed models", holder, "Save", note)
 
 
 @page
