@@ -13,6 +13,7 @@ from proxy.engines.cache_probes import Cache, CacheFindings, probe_cache, probed
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, identify
+from proxy.engines.resume_probes import PATHS, Outcome, ResumeFinding, probe_resuming
 
 TIMEOUT_SECONDS = 10
 
@@ -56,6 +57,8 @@ async def _check_upstream(
                 for endpoint in probed_endpoints(facts.engine)
             }
             notes += _check_caches(caches, facts, config.cache_isolation != "none" and not model.shared_cache)
+            if config.pools[model.pool].pause_streams:
+                notes += await _check_resuming(client, key, facts, model.served_name)
             # Once for each server, since it fills the server for a moment.
             if facts.engine == "vllm" and upstream is server.uses[0][1]:
                 notes.append(await check_priorities(client, key, model.served_name))
@@ -115,6 +118,30 @@ def _check_caches(caches: CacheFindings, facts: ServerFacts, isolates: bool) -> 
         cause = "callers would share its cache (llama.cpp's do with --pooling last)"
         advice = "use a current vLLM or, if its callers trust each other, set shared_cache = true"
         yield Verdict.FAILED, f"it gets no {' or '.join(shared)} requests, since {cause}; {advice}"
+
+
+async def _check_resuming(
+    client: EngineClient, key: str | None, facts: ServerFacts, model: str
+) -> list[Note]:
+    cost = "so an owner waits for such a stream to end, and it fails if the server dies"
+    if not facts.engine:
+        return [(Verdict.WARNING, f"only vLLM and llama.cpp can resume an answer, {cost}; use one of them")]
+    endpoints: dict[ResumeFinding, list[str]] = {}
+    for endpoint in PATHS:
+        finding = await probe_resuming(client, key, facts, model, endpoint)
+        endpoints.setdefault(ResumeFinding(finding.outcome, finding.reason), []).append(endpoint)
+    advice = "use a current version and, on vLLM, give a reasoning model its --tool-call-parser"
+    notes = []
+    for finding, names in endpoints.items():
+        what = " and ".join(names)
+        if finding.outcome is Outcome.PASSED:
+            notes.append((Verdict.OK, f"it resumes {what}, so they can be paused and moved"))
+        elif finding.outcome is Outcome.FAILED:
+            notes.append((Verdict.WARNING, f"it cannot resume {what} ({finding.reason}), {cost}; {advice}"))
+        elif finding.outcome is Outcome.INCONCLUSIVE:
+            meanwhile = "the gateway keeps trying, and pauses none until it has proof"
+            notes.append((Verdict.UNCHECKED, f"resuming {what}, since {finding.reason}; {meanwhile}"))
+    return notes
 
 
 def _check_capacity(pool: Pool, slots: list[int | None]) -> Note:

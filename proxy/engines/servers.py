@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Hashable
+from itertools import product
 
 from fairshare.servers import ServerState
 from llmflow.core.config import Config
@@ -15,7 +16,8 @@ from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.health import ServerHealth
 from proxy.engines.kinds import ENGINES, Engine
 from proxy.engines.probe_runs import ProbeRuns
-from proxy.engines.resume_findings import Outcome, ResumeFinding
+from proxy.engines.resume_findings import ResumeFindings
+from proxy.engines.resume_probes import PATHS, Outcome, ResumeFinding
 from proxy.engines.vocabulary import Vocabulary, probe_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -44,9 +46,7 @@ class Server:
         self.was_reached = False
         self._caches: ProbeRuns[Cache] = ProbeRuns(self.base_url)
         self._vocabularies: ProbeRuns[Vocabulary] = ProbeRuns(self.base_url)
-        # By the model's name on the server, and the endpoint.
-        self._resuming: dict[tuple[str, str], ResumeFinding] = {}
-        self._likenesses: dict[str, Hashable] = {}
+        self._resuming = ResumeFindings(client, clock)
         self._survey: asyncio.Task[None] | None = None
         self.on_facts: Callable[[], None] = lambda: None
         self.on_change: Callable[[Server], None] = lambda server: None
@@ -60,6 +60,7 @@ class Server:
         # For people only, since a reload may change it. An upstream's name is unique only within its model.
         self.name, self.upstream, self.pool = f"{model.name}/{first.name}", first.name, entry.pool
         self.draining = entry.drain
+        self.pauses_streams = config.pools[entry.pool].pause_streams
         self.max_active = entry.max_active or self.facts.slots
 
     @property
@@ -114,11 +115,8 @@ class Server:
                 )
         self._was_asked, self.was_reached = True, facts.answers
         self.on_change(self)
-        is_surveying = self._survey and not self._survey.done()
-        # A probe would make llama.cpp's router load a model, so there each waits until a request needs it.
-        may_probe = self.facts.engine == "vllm" or (self.facts.engine and len(self.facts.models) == 1)
-        if self.isolates and may_probe and not is_surveying:
-            self._survey = asyncio.create_task(self._probe_every_cache(self._entry.uses[0][0].served_name))
+        if self.facts.engine and (not self._survey or self._survey.done()):
+            self._survey = asyncio.create_task(self._probe_everything())
 
     def cache_of(self, model: str, endpoint: str) -> Cache | None:
         """What the probe found, or None if it has not ended."""
@@ -139,18 +137,32 @@ class Server:
         name = self.facts.name_of(model)
         return await self._vocabularies.find(name, lambda: probe_vocabulary(self.client, self.key, name))
 
+    def resuming_of(self, model: str, endpoint: str) -> ResumeFinding | None:
+        """What the probe found, or None if it has not ended."""
+        return self._resuming.found.get((self.facts.name_of(model), endpoint))
+
     def can_resume(self, model: str, endpoint: str) -> bool:
         """False until a probe has passed, and again from a restart until the next one has."""
-        finding = self._resuming.get((self.facts.name_of(model), endpoint))
-        return finding is not None and finding.outcome is Outcome.PASSED
+        finding = self.resuming_of(model, endpoint)
+        return self.pauses_streams and finding is not None and finding.outcome is Outcome.PASSED
 
     async def find_resume(self, model: str, endpoint: str, patience: float | None = None) -> bool | None:
-        """Like `can_resume`, but waits for the probe. None if it has not ended, or could not be run."""
-        return self.can_resume(model, endpoint) or None
+        """Like `can_resume`, but waits for the probe. None if it has not ended, or proved nothing."""
+        if not self.was_reached:
+            await self.learn()
+        if not (self.was_reached and self.facts.engine):
+            return False if self.was_reached else None
+        subject = self.facts.name_of(model), endpoint
+        finding = await self._resuming.find(self.key, self.facts, subject, patience)
+        return (
+            None
+            if not finding or finding.outcome is Outcome.INCONCLUSIVE
+            else finding.outcome is Outcome.PASSED
+        )
 
     def resumes_like(self, model: str) -> Hashable:
         """Equal for two servers only if a stream begun on one may go on on the other."""
-        return self._likenesses.get(self.facts.name_of(model), self.base_url)
+        return self._resuming.likenesses.get(self.facts.name_of(model), self.base_url)
 
     def forget_probes(self) -> None:
         if self._survey:
@@ -158,13 +170,21 @@ class Server:
         self._survey = None
         self._caches.forget()
         self._vocabularies.forget()
-        self._resuming.clear()
+        self._resuming.forget()
 
-    async def _probe_every_cache(self, model: str) -> None:
+    async def _probe_everything(self) -> None:
         """One at a time, so as to take one slot. After a failure, the next health check goes on."""
-        for endpoint in probed_endpoints(self.facts.engine):
-            if await self.find_cache(model, endpoint) is None:
-                return
+        models = [model.served_name for model, _ in self._entry.uses]
+        # A probe would make llama.cpp's router load a model, so there each waits until a request needs it.
+        if self.facts.engine != "vllm" and len(self.facts.models) != 1:
+            models = [model for _, model in self.health.running.values()]
+        elif self.isolates:
+            for endpoint in probed_endpoints(self.facts.engine):
+                if await self.find_cache(models[0], endpoint) is None:
+                    return
+        for model, endpoint in product(dict.fromkeys(models), PATHS):
+            if self.pauses_streams and not self.draining and model not in self.health.missing:
+                await self._resuming.find(self.key, self.facts, (self.facts.name_of(model), endpoint))
 
     def _pause_between_checks(self) -> float:
         interval = self._settings.interval
