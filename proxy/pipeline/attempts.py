@@ -73,7 +73,7 @@ class Attempts:
             running.request.hold_answer(0)
             if pause:
                 paused_at = self._clock()
-                await self._ticket.pause(pause)
+                await self._ticket.delay(pause)
                 running.note_wait(self._clock() - paused_at)
 
     async def _wait_for_slots(self) -> None:
@@ -164,7 +164,7 @@ class Attempts:
         lost = 0.0 if self._running.answer_has_begun else run_seconds * self._assignment.slots
         record.reclaims += 1
         record.reclaimed_slot_ms += round(lost * 1000)
-        self._metrics.count_reclaim(record, lost)
+        self._metrics.count_reclaim(record)
 
     def _note_failure(self, failure: UpstreamFailure) -> None:
         server, running = self._assignment.server, self._running

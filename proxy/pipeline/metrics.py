@@ -27,6 +27,11 @@ class RequestMetrics:
         self._estimated = counter("usage_estimated", "Requests charged by an estimate", who)
         self._denied = counter("denied", "Requests that the gateway or an engine refused", ["reason"])
         self._retries = counter("upstream_retries", "Attempts repeated after failing", ["model", "upstream"])
+        whose = ("pool", "org")
+        self._pauses = counter("pauses", "Answers paused for a reclaim", whose)
+        self._moves = counter("moves", "Answers that went on after their server died or left", whose)
+        self._paused = counter("paused_seconds", "The gaps that pauses and moves left in answers", whose)
+        self._lost = counter("reclaimed_slot_seconds", "Slot time lost to reclaims and moves", whose)
         self._overhead = histogram("overhead_seconds", "Time outside queue and engine", buckets=SHORT_TIMES)
         self._upstream = histogram("upstream_seconds", "Time at the engine", ["model"], buckets=LONG_TIMES)
 
@@ -43,11 +48,20 @@ class RequestMetrics:
         self._overhead.observe(overhead_seconds)
         self._upstream.labels(record.model).observe(upstream_seconds)
         self._gpu_hours.labels(*who).inc(record.cost / NANO)
+        if record.reclaims or record.moves:
+            self._count_interruptions(record)
         if record.estimated:
             self._estimated.labels(*who).inc()
         for kind in ("prompt", "completion", "cached"):
             if tokens := getattr(record, f"{kind}_tokens"):
                 self._tokens.labels(*who, kind).inc(tokens)
+
+    def _count_interruptions(self, record: Record) -> None:
+        whose = (record.pool, record.org)
+        self._pauses.labels(*whose).inc(record.pauses)
+        self._moves.labels(*whose).inc(record.moves)
+        self._paused.labels(*whose).inc(record.paused_ms / 1000)
+        self._lost.labels(*whose).inc(record.reclaimed_slot_ms / 1000)
 
     def count_retry(self, record: Record) -> None:
         self._retries.labels(record.model, record.upstream).inc()

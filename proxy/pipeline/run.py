@@ -73,7 +73,9 @@ class Pipeline:
                 with (
                     parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
                     _time_limit(block, limits.max_request_duration),
-                    parts.dispatcher.ticket_for(caller, running.prepared) as ticket,
+                    parts.dispatcher.ticket_for(
+                        caller, running.prepared, running.request.endpoint.name
+                    ) as ticket,
                 ):
                     await running.admit(ticket)
                     if running.prepared.work.stream:

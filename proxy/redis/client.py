@@ -57,7 +57,10 @@ def wait_for_older_replicas(config: Config) -> None:
     """They would count the same slots apart, and cannot use a database that has been migrated."""
     with contextlib.suppress(*FAILURES), blocking_client(config) as client:
         for look in itertools.count():
-            if not client.zcount("llmflow:leases", client.time()[0] * 1000, "+inf"):
+            now = client.time()[0] * 1000
+            if not any(
+                client.zcount(leases, now, "+inf") for leases in ("llmflow:leases", "llmflow:2:leases")
+            ):
                 return
             if look % 60 == 0:
                 logger.warning("a replica of an earlier version is running; waiting until all have stopped")

@@ -53,6 +53,7 @@ class Dispatcher:
             servers = [self._cluster.servers[entry.base_url] for entry in catalogue.servers_in(pool.name)]
             if first_name not in queues:
                 queues[first_name] = self._new_queue(first_name)
+                queues[first_name].is_stopping = self._is_stopping
             queues[first_name].configure(pool, servers, config, names)
             self.pools[pool.name] = queues[first_name]
             if usage := self._earlier_usage.pop(first_name, None):
@@ -77,13 +78,13 @@ class Dispatcher:
         for queue in self._by_first_name.values():
             queue.stop_timer()
 
-    def ticket_for(self, caller: Caller, request: PreparedRequest) -> TicketHolder:
-        queue, upstreams = self.place_of(request.model)
-        return TicketHolder(queue, upstreams, caller, request, self.metrics)
-
-    def place_of(self, model: Model) -> tuple[PoolQueue, Mapping[str, UpstreamClient]]:
+    def ticket_for(self, caller: Caller, request: PreparedRequest, endpoint: str) -> TicketHolder:
         if self._is_stopping:
             raise shutting_down()
+        queue, upstreams = self.place_of(request.model)
+        return TicketHolder(queue, upstreams, caller, request, endpoint, self.metrics)
+
+    def place_of(self, model: Model) -> tuple[PoolQueue, Mapping[str, UpstreamClient]]:
         if not (upstreams := self._cluster.upstreams_of(model)):
             raise unavailable("no_healthy_upstream", "This model has just been moved or withdrawn.")
         return self._by_first_name[self._names.first("pool", model.pool)], upstreams

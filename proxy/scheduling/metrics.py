@@ -39,8 +39,7 @@ class QueueMetrics:
         self._first_tokens = histogram(
             "time_to_first_token_seconds", "From a stream's arrival to its first event", ["model", "org"]
         )
-        self._reclaims = counter("reclaims", "Borrowers stopped for an owner", whose)
-        self._lost = counter("reclaimed_slot_seconds", "Slot time thrown away by reclaims", whose)
+        self._reclaims = counter("reclaims", "Requests stopped so that another could run", whose)
         self._shed = counter("shed", "Requests turned away by a full queue", whose)
         self._timeouts = counter("queue_timeouts", "Requests that waited too long", whose)
 
@@ -50,9 +49,8 @@ class QueueMetrics:
     def count_first_token(self, record: Record) -> None:
         _observe_soon(self._first_tokens, (record.first_token_ms or 0) / 1000, record.model, record.org)
 
-    def count_reclaim(self, record: Record, lost_slot_seconds: float) -> None:
+    def count_reclaim(self, record: Record) -> None:
         self._reclaims.labels(record.pool, record.org).inc()
-        self._lost.labels(record.pool, record.org).inc(lost_slot_seconds)
 
     def count_refusal(self, pool: str, org: str, reason: Reason) -> None:
         if reason in (Reason.SHED, Reason.TIMEOUT):

@@ -11,7 +11,7 @@ from fairshare.servers import ServerState
 from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
 from proxy.scheduling import messages
 from proxy.scheduling.messages import Entry, Slots
-from proxy.scheduling.queue import Views
+from proxy.scheduling.queue import View, Views
 
 if TYPE_CHECKING:
     from proxy.redis.client import RedisClient
@@ -34,6 +34,9 @@ class _Known:
     # What the scheduler counts it as holding, and whether Redis does too.
     slots: Slots | None = None
     is_taken: bool = False
+    # How often its replica has said that its answer began. A reclaim holds only until it says so again.
+    answers: int = 0
+    reclaim: Reclaim | None = None
 
 
 class PoolLease:
@@ -84,7 +87,7 @@ class PoolLease:
 
     def views(self) -> Views:
         """Each server as the replica that thinks best of it sees it. The others' tickets leave it out."""
-        best: dict[str, tuple[ServerState, int | None]] = {}
+        best: dict[str, View] = {}
         for views in self._views.values():
             for url, view in views.items():
                 best[url] = min(best.get(url, view), view, key=_rank)
@@ -100,8 +103,9 @@ class PoolLease:
             if message[0] == "offer":
                 loop.call_later(PATIENCE_SECONDS, self._pass_over, known, known.slots)
         elif isinstance(decision, Reclaim):
-            message = "reclaim", known.id, decision.cuts_stream
-            loop.call_later(PATIENCE_SECONDS, self._choose_another_victim, known)
+            known.reclaim, reclaims = decision, known.ticket.reclaims
+            message = "reclaim", known.id, known.answers, reclaims, decision.cuts_stream, decision.cause
+            loop.call_later(PATIENCE_SECONDS, self._choose_another_victim, known, decision)
         else:
             message = "refusal", known.id, decision.reason, known.ticket.waited_for
             self._forget(known)
@@ -150,9 +154,10 @@ class PoolLease:
             if not known or known.slots != slots:
                 known = self._replace(known, entry)
                 self._scheduler.note_running(messages.dispatch_of(known.ticket, slots), self._clock())
-            known.slots, known.is_taken = slots, True
-            if entry.get("answered"):
-                self._scheduler.note_answer(known.ticket)
+            known.slots, known.is_taken, known.ticket.servers = slots, True, entry["servers"]
+            if answers := entry.get("answers"):
+                known.answers, known.reclaim = answers, None
+                self._scheduler.note_answer(known.ticket, entry["pausable"])
 
     def _note_end(self, entry: Entry) -> None:
         if known := self._by_id.get(entry["id"]):
@@ -197,8 +202,8 @@ class PoolLease:
             self._passed_over[late.replica] = waiters
             self._tick()
 
-    def _choose_another_victim(self, victim: _Known) -> None:
-        if victim.ticket in self._by_ticket:
+    def _choose_another_victim(self, victim: _Known, reclaim: Reclaim) -> None:
+        if victim.ticket in self._by_ticket and victim.reclaim is reclaim:
             self._scheduler.note_answer(victim.ticket)
             self._tick()
 
@@ -209,6 +214,6 @@ def _order(entry: Entry) -> tuple[bool, int, int]:
     return is_ticket, entry["at"], int(entry["id"].rpartition("/")[2]) if is_ticket else 0
 
 
-def _rank(view: tuple[ServerState, int | None]) -> tuple[int, float]:
-    """A replica that has not yet counted a server's slots knows of no limit."""
-    return _BEST_FIRST.index(view[0]), view[1] or float("inf")
+def _rank(view: View) -> tuple[int, bool, float]:
+    """A replica may not yet have read that a failing server is draining, or have counted its slots."""
+    return _BEST_FIRST.index(view.state), not view.draining, view.max_active or float("inf")

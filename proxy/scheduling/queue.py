@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 from accounts.models.names import NO_RENAMES, Names
 from fairshare.scheduler import Scheduler
@@ -28,8 +29,21 @@ SHORTEST_DELAY = 0.001
 Listener = Callable[[Decision], None]
 # Gives the hold that a request needs, so that a `RedisQueue` can place it together with the slots.
 WantedHold = Callable[[], Hold | None]
-# What one replica knows of each server: its state and its `max_active`.
-Views = Mapping[str, tuple[ServerState, int | None]]
+
+
+class View(NamedTuple):
+    """What one replica knows of a server."""
+
+    state: ServerState
+    max_active: int | None
+    draining: bool
+
+    @classmethod
+    def of(cls, server: Server) -> "View":
+        return cls(server.state, server.max_active, server.draining)
+
+
+Views = Mapping[str, View]
 
 
 class PoolQueue:
@@ -42,8 +56,8 @@ class PoolQueue:
         self._views: Views = {}
         self.is_stopping = False
         self._clock = clock
-        self._settings = Settings(capacity=0, shares={}, servers={})
-        self._scheduler = Scheduler(self._settings, clock())
+        self.settings = Settings(capacity=0, shares={}, servers={})
+        self._scheduler = Scheduler(self.settings, clock())
         self._listeners: dict[Ticket, Listener] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -59,13 +73,14 @@ class PoolQueue:
         return True
 
     def withdraw(self) -> None:
-        self._adopt(self._settings, [])
+        self._adopt(self.settings, [])
 
     def stop_admitting(self) -> None:
-        """Wakes every waiter, which then leaves the queue. A request that is running pays no heed."""
+        """Wakes every waiter, which then leaves the queue. One that runs or is paused goes on."""
         self.is_stopping = True
         for ticket, listener in self._listeners.items():
-            listener(Refusal(ticket, Reason.STOPPING))
+            if not ticket.paused:
+                listener(Refusal(ticket, Reason.STOPPING))
 
     def _adopt(self, settings: Settings, servers: Collection[Server]) -> None:
         for former in self.servers.values():
@@ -73,7 +88,7 @@ class PoolQueue:
         self.servers = {server.base_url: server for server in servers}
         for server in servers:
             server.on_change = self._follow
-        self._settings, self._views = settings, self._own_views()
+        self.settings, self._views = settings, self._own_views()
         self._reconfigure()
 
     def submit(self, ticket: Ticket, listener: Listener, wanted_hold: WantedHold) -> None:
@@ -82,8 +97,8 @@ class PoolQueue:
         self._listeners[ticket] = listener
         self._carry_out(enter(ticket, self._clock()))
 
-    def answer_began(self, ticket: Ticket) -> None:
-        self._carry_out(self._scheduler.answer_began(ticket, self._clock()))
+    def answer_began(self, ticket: Ticket, pausable: bool = False) -> None:
+        self._carry_out(self._scheduler.answer_began(ticket, self._clock(), pausable))
 
     def finish(self, ticket: Ticket) -> None:
         if self._listeners.pop(ticket, None):
@@ -121,20 +136,21 @@ class PoolQueue:
         self._timer, self._timer_due = None, math.inf
 
     def _follow(self, server: Server) -> None:
-        if self._views[server.base_url] != (server.state, server.max_active):
+        if self._views[server.base_url] != View.of(server):
             self._views = self._own_views()
             self._reconfigure()
 
     def _own_views(self) -> Views:
-        return {url: (server.state, server.max_active) for url, server in self.servers.items()}
+        return {url: View.of(server) for url, server in self.servers.items()}
 
     def _reconfigure(self) -> None:
         self._set_servers(self._views)
 
     def _set_servers(self, views: Views) -> None:
-        limits = {url: max_active for url, (_, max_active) in views.items()}
-        states = {url: state for url, (state, _) in views.items()}
-        settings = dataclasses.replace(self._settings, servers=limits)
+        limits = {url: view.max_active for url, view in views.items()}
+        states = {url: view.state for url, view in views.items()}
+        draining = frozenset(url for url, view in views.items() if view.draining)
+        settings = dataclasses.replace(self.settings, servers=limits, draining=draining)
         self._carry_out(self._scheduler.reconfigure(settings, self._clock(), states))
 
     def _snapshot(self) -> Snapshot:

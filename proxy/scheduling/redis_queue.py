@@ -9,7 +9,7 @@ from typing import Any
 from fairshare.servers import ServerState
 from fairshare.slot_time import SlotSeconds
 from fairshare.snapshot import ServerSnapshot, Snapshot
-from fairshare.tickets import Decision, Reason, Reclaim, Refusal, Ticket
+from fairshare.tickets import Decision, Reason, Reclaim, ReclaimCause, Refusal, Ticket
 from proxy.limits.counters import Hold
 from proxy.limits.redis_counters import RedisCounters, arguments_of
 from proxy.scheduling import messages
@@ -27,9 +27,12 @@ class _Attempt:
     ticket: Ticket
     wanted_hold: WantedHold
     timeout: asyncio.TimerHandle
+    asked_at: float
     entry: Entry = dataclasses.field(default_factory=dict)
     hold: Hold | None = None
-    is_reclaimed: bool = False
+    reclaim: Reclaim | None = None
+    # The ticket's count once that reclaim is carried out. The scheduler decides which kinds count.
+    reclaims: int = 0
 
 
 class RedisQueue(PoolQueue):
@@ -55,18 +58,16 @@ class RedisQueue(PoolQueue):
         self._listeners[ticket], now = listener, self._clock()
         ticket.start_waiting(now)
         # A little after the scheduler's own timeout, for when there is no scheduler.
-        seconds = ticket.queued_at + self._settings.timeout(ticket.batch) + PATIENCE_SECONDS - now
+        seconds = ticket.queued_at + self.settings.timeout(ticket.batch) + PATIENCE_SECONDS - now
         timeout = asyncio.get_running_loop().call_later(seconds, self._refuse, ticket, Reason.TIMEOUT)
-        self._by_ticket[ticket] = _Attempt(ticket, wanted_hold, timeout)
+        self._by_ticket[ticket] = _Attempt(ticket, wanted_hold, timeout, now)
         self._ask(self._by_ticket[ticket])
 
-    def answer_began(self, ticket: Ticket) -> None:
+    def answer_began(self, ticket: Ticket, pausable: bool = False) -> None:
         attempt = self._by_ticket[ticket]
-        ticket.reclaims -= attempt.is_reclaimed
-        attempt.entry["answered"], attempt.is_reclaimed, slots = True, False, attempt.entry["slots_given"]
-        # It matters only for a borrower, or where a silent stream counts as waiting.
-        if slots["borrowed"] or not slots["max_active"]:
-            self._redis.post("put_entry", attempt.entry)
+        attempt.reclaim, ticket.reclaims = None, attempt.entry["reclaims"]
+        attempt.entry |= {"answers": attempt.entry.get("answers", 0) + 1, "pausable": pausable}
+        self._redis.post("put_entry", attempt.entry)
 
     def finish(self, ticket: Ticket) -> None:
         if attempt := self._by_ticket.pop(ticket, None):
@@ -86,7 +87,7 @@ class RedisQueue(PoolQueue):
         pool = messages.read_report(report)[0] if report else super()._snapshot()
         unreported = {
             url: ServerSnapshot(state=state, max_active=limit, held=0)
-            for url, (state, limit) in self._views.items()
+            for url, (state, limit, _) in self._views.items()
         }
         return dataclasses.replace(pool, servers=unreported | pool.servers)
 
@@ -98,9 +99,16 @@ class RedisQueue(PoolQueue):
         self._send_views()
         self._claim()
         for attempt in list(self._by_ticket.values()):
-            servers = attempt.entry["servers"]
-            if "slots_given" not in attempt.entry and servers != self._in_service(attempt.ticket):
+            entry, servers = attempt.entry, self._in_service(attempt.ticket)
+            if servers == entry["servers"]:
+                continue
+            if "slots_given" not in entry:
                 self._ask(attempt)
+                continue
+            entry["servers"] = servers
+            # The scheduler has to know where a running stream could be moved to.
+            if entry.get("pausable", entry["paused"]) and not attempt.reclaim:
+                self._redis.post("put_entry", entry)
 
     def _claim(self) -> None:
         if self.servers:
@@ -111,7 +119,8 @@ class RedisQueue(PoolQueue):
 
     def _send_views(self) -> None:
         entry_id = f"{self._redis.replica}/{self.first_name}/servers"
-        self._redis.post("put_entry", {"id": entry_id, "pool": self.first_name, "views": self._views})
+        views = {url: list(view) for url, view in self._views.items()}
+        self._redis.post("put_entry", {"id": entry_id, "pool": self.first_name, "views": views})
 
     def _send_again(self) -> None:
         self._lease.drop()
@@ -124,19 +133,20 @@ class RedisQueue(PoolQueue):
 
     def _in_service(self, ticket: Ticket) -> list[str]:
         views = self._views.items()
-        return [url for url, (state, _) in views if url in ticket.servers and state is not ServerState.DOWN]
+        return [url for url, view in views if url in ticket.servers and view.state is not ServerState.DOWN]
 
     def _ask(self, attempt: _Attempt) -> None:
         """Under a new ID each time, so that nothing that was decided of an earlier entry applies to it."""
         self._retract(attempt)
         ticket, entry_id = attempt.ticket, f"{self._redis.replica}/{next(_numbers)}"
-        if not (servers := self._in_service(ticket)):
+        if not (servers := self._in_service(ticket)) and not ticket.paused:
             self._refuse(ticket, Reason.NO_SERVER)
             return
+        waited = self._clock() - attempt.asked_at
         attempt.entry = messages.entry_of(
-            ticket, id=entry_id, pool=self.first_name, servers=servers, avoid=[*ticket.avoid]
+            ticket, waited, id=entry_id, pool=self.first_name, servers=servers, avoid=[*ticket.avoid]
         )
-        self._by_id[entry_id], attempt.is_reclaimed = attempt, False
+        self._by_id[entry_id], attempt.reclaim = attempt, None
         self._redis.post("put_entry", attempt.entry | {"hold": self._hold_for(attempt)})
 
     def _hold_for(self, attempt: _Attempt) -> tuple[Any, ...] | None:
@@ -158,7 +168,7 @@ class RedisQueue(PoolQueue):
         elif "slots_given" in attempt.entry:
             return  # It took an earlier offer, of which the scheduler had not yet heard.
         elif kind == "offer":
-            attempt.is_reclaimed = False
+            attempt.reclaim = None
             self._redis.post("take", subject, *details, self._hold_for(attempt))
         elif kind == "dispatch":
             self._start(attempt, *details)
@@ -167,25 +177,30 @@ class RedisQueue(PoolQueue):
             self._refuse(attempt.ticket, Reason(reason))
 
     def _start(self, attempt: _Attempt, slots: Slots, is_held: bool) -> None:
-        ticket, was_reclaimed = attempt.ticket, attempt.is_reclaimed
+        ticket = attempt.ticket
         attempt.timeout.cancel()
-        attempt.entry["slots_given"], attempt.is_reclaimed = slots, False
+        attempt.entry["slots_given"] = slots
         ticket.attempts += 1
-        ticket.waited_for = slots["waited_for"] or ticket.waited_for
         if attempt.hold:
             self._counters.note_hold(attempt.hold, is_placed=is_held)
         self._listeners[ticket](messages.dispatch_of(ticket, slots))
-        if was_reclaimed:
-            self._reclaim(attempt, False)
+        if attempt.reclaim:
+            self._stop(attempt, attempt.reclaim)
 
-    def _reclaim(self, attempt: _Attempt, mid_answer: bool) -> None:
-        # The answer may have begun since this was decided. The scheduler then seeks another victim.
-        if attempt.is_reclaimed or (attempt.entry.get("answered") and not mid_answer):
+    def _reclaim(self, attempt: _Attempt, answers: int, reclaims: int, cuts_stream: bool, cause: str) -> None:
+        # If it was decided before the latest `answer_began`, the scheduler chooses again on hearing of that.
+        if attempt.reclaim or answers != attempt.entry.get("answers", 0):
             return
-        attempt.is_reclaimed = True
+        attempt.reclaim, attempt.reclaims = (
+            Reclaim(attempt.ticket, cuts_stream, ReclaimCause(cause)),
+            reclaims,
+        )
         if "slots_given" in attempt.entry:
-            attempt.ticket.reclaims += 1
-            self._listeners[attempt.ticket](Reclaim(attempt.ticket, mid_answer))
+            self._stop(attempt, attempt.reclaim)
+
+    def _stop(self, attempt: _Attempt, reclaim: Reclaim) -> None:
+        attempt.ticket.reclaims = attempt.reclaims
+        self._listeners[attempt.ticket](reclaim)
 
     def _refuse(self, ticket: Ticket, reason: Reason) -> None:
         listener = self._listeners[ticket]

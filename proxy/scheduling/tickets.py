@@ -1,13 +1,13 @@
 """One request's ticket in its pool's queue, from its first wait to the end of its last attempt."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from accounts.callers import Caller
 from fairshare.servers import ServerState
-from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, Refusal, Ticket
+from fairshare.tickets import Decision, Dispatch, Reason, Reclaim, ReclaimCause, Refusal, Ticket
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.client import UpstreamClient
 from proxy.engines.servers import Server
@@ -32,13 +32,31 @@ class Assignment:
 
 
 class Reclaimed(ApiError):
-    """An owner needs the slots. A client hears of it only if its answer had begun."""
+    """The attempt has to give up its slots. A client hears of it only if its answer cannot go on."""
 
-    def __init__(self) -> None:
+    def __init__(self, cause: ReclaimCause) -> None:
+        self.cause = cause
         message = (
             "This stream ran on borrowed capacity, and its owner needed it back. Send the request again."
         )
         super().__init__(503, "reclaimed", message, retry_after=1)
+
+
+@dataclass(frozen=True, slots=True)
+class _ServersExcept(Collection[str]):
+    """A view, so that it includes the servers that a reload adds to the model."""
+
+    servers: Collection[str]
+    excluded: frozenset[str]
+
+    def __contains__(self, url: object) -> bool:
+        return url in self.servers and url not in self.excluded
+
+    def __iter__(self) -> Iterator[str]:
+        return (url for url in self.servers if url not in self.excluded)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class TicketHolder:
@@ -50,6 +68,7 @@ class TicketHolder:
         upstreams: Mapping[str, UpstreamClient],
         caller: Caller,
         request: PreparedRequest,
+        endpoint: str,
         metrics: QueueMetrics,
     ) -> None:
         self._queue, self._upstreams, self._metrics = queue, upstreams, metrics
@@ -64,13 +83,17 @@ class TicketHolder:
             size=len(request.body),
             streams=request.work.stream,
             tokens=min(request.expected_tokens, MAX_TOKENS),
+            resumable=request.work.is_resumable and self._all_resume(request.model.served_name, endpoint),
+            prompt_tokens=request.prompt_estimate,
         )
+        self._unfit: frozenset[str] = frozenset()
         if len(upstreams) > 1:
             self._avoid_doubtful_servers(request.model.served_name)
         self._decision: Dispatch | Refusal | None = None
         self._decided: asyncio.Future[None] | None = None
         self._interrupt: Callable[[Exception], None] | None = None
-        self._is_reclaimed = self._has_asked_ahead = False
+        self._reclaim: Reclaim | None = None
+        self._has_asked_ahead = False
 
     def __enter__(self) -> Self:
         return self
@@ -85,12 +108,13 @@ class TicketHolder:
         self.__exit__()
         if queue is not self._queue:
             self._ticket.arrival = 0
-        self._queue, self._upstreams, self._ticket.servers = queue, upstreams, upstreams
+        self._queue, self._upstreams = queue, upstreams
+        self._exclude(self._unfit)
         return True
 
     def ask(self, wanted_hold: WantedHold) -> bool:
         """Asks for slots, giving up any that it holds. Says whether it has to `wait`."""
-        if self._queue.is_stopping:
+        if self._must_stop:
             raise shutting_down()
         if not self._has_asked_ahead:
             self.ask_ahead(wanted_hold)
@@ -99,7 +123,7 @@ class TicketHolder:
 
     def ask_ahead(self, wanted_hold: WantedHold) -> None:
         """Asks now in place of the next `ask`, which can save a round trip."""
-        self._decision, self._is_reclaimed, self._has_asked_ahead = None, False, True
+        self._decision, self._reclaim, self._has_asked_ahead = None, None, True
         self._queue.submit(self._ticket, self._on_decision, wanted_hold)
 
     async def wait(self) -> None:
@@ -111,12 +135,12 @@ class TicketHolder:
         """A `WaitCause`, or nothing if it has not had to wait. Known once the wait has ended."""
         return self._ticket.waited_for
 
-    async def pause(self, seconds: float) -> None:
+    async def delay(self, seconds: float) -> None:
         """Keeps its slots meanwhile, or the next waiter would be sent to a server that has just said no.
 
-        A reclaim or a stop ends the pause.
+        A reclaim or a stop ends the delay.
         """
-        if not (self._is_reclaimed or self._queue.is_stopping):
+        if not (self._reclaim or self._must_stop):
             self._decided = asyncio.get_running_loop().create_future()
             await asyncio.wait([self._decided], timeout=seconds)
 
@@ -125,7 +149,7 @@ class TicketHolder:
         decision = self._decision
         assert decision is not None
         # Whatever the decision: a waiter that leaves may free slots for one that has yet to wake.
-        if self._queue.is_stopping:
+        if self._must_stop:
             raise shutting_down()
         if isinstance(decision, Refusal):
             org = self._queue.names.current("org", self._ticket.org)
@@ -140,23 +164,63 @@ class TicketHolder:
 
     def begin_attempt(self, interrupt: Callable[[Exception], None]) -> None:
         """From now on, a reclaim calls `interrupt` with `Reclaimed`."""
-        if self._queue.is_stopping:
+        if self._must_stop:
             raise shutting_down()
-        if self._is_reclaimed:
-            raise Reclaimed
+        if self._reclaim:
+            raise Reclaimed(self._reclaim.cause)
         self._interrupt = interrupt
 
-    def answer_began(self) -> None:
-        # A reclaim that has not yet been carried out is called off: the scheduler seeks another victim.
-        self._is_reclaimed = False
-        self._queue.answer_began(self._ticket)
+    @property
+    def may_pause(self) -> bool:
+        return self._queue.settings.pause_streams
+
+    @property
+    def max_pause(self) -> float:
+        return self._queue.settings.max_pause
+
+    def answer_began(self, pausable: bool = False) -> None:
+        """Call it again, with False, before the client gets bytes after which the answer cannot go on."""
+        # A reclaim that has not yet been carried out is called off: the scheduler chooses again.
+        self._reclaim = None
+        self._queue.answer_began(self._ticket, pausable)
+
+    def resume(self, unfit: Collection[str]) -> None:
+        """The next attempt goes on with the answer, on any of the model's servers but these."""
+        self._ticket.paused = True
+        self._exclude(unfit)
+
+    def restart(self) -> None:
+        """The next attempt starts again from nothing, on any of the model's servers."""
+        self._ticket.paused = False
+        self._exclude(())
 
     def avoid(self, server: Server) -> None:
         self._ticket.avoid = {*self._ticket.avoid, server.base_url}
 
+    def avoid_none(self) -> None:
+        self._ticket.avoid = ()
+
     def has_other_server(self) -> bool:
-        untried = self._upstreams.keys() - self._ticket.avoid
+        untried = set(self._ticket.servers).difference(self._ticket.avoid)
         return any(self._queue.servers[url].state is not ServerState.DOWN for url in untried)
+
+    @property
+    def _must_stop(self) -> bool:
+        """An answer that has begun may go on while the gateway stops, as it would if it were running."""
+        return self._queue.is_stopping and not self._ticket.paused
+
+    def _exclude(self, urls: Collection[str]) -> None:
+        self._unfit = frozenset(urls)
+        self._ticket.servers = _ServersExcept(self._upstreams, self._unfit) if urls else self._upstreams
+
+    def _all_resume(self, model: str, endpoint: str) -> bool:
+        """Only `reclaimable_slots` needs to know this before a server is chosen."""
+        if not self._queue.settings.reclaimable_slots:
+            return True
+        servers = map(self._queue.servers.__getitem__, self._upstreams)
+        return all(
+            server.state is ServerState.DOWN or server.can_resume(model, endpoint) for server in servers
+        )
 
     def _avoid_doubtful_servers(self, model: str) -> None:
         for url in self._upstreams:
@@ -166,7 +230,7 @@ class TicketHolder:
 
     def _on_decision(self, decision: Decision) -> None:
         if isinstance(decision, Reclaim):
-            self._is_reclaimed = True
+            self._reclaim = decision
             # Not at once: this may be the victim's own task, which cannot be interrupted while it runs.
             asyncio.get_running_loop().call_soon(self._stop_attempt)
         else:
@@ -175,8 +239,8 @@ class TicketHolder:
             self._decided.set_result(None)
 
     def _stop_attempt(self) -> None:
-        if self._is_reclaimed and self._interrupt:
-            self._interrupt(Reclaimed())
+        if self._reclaim and self._interrupt:
+            self._interrupt(Reclaimed(self._reclaim.cause))
 
 
 def _refusal(reason: Reason) -> ApiError:

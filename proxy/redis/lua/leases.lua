@@ -45,8 +45,10 @@ end
 
 -- The steps that follow in the same call say what the replica holds now.
 function steps.join(period, installation)
-  if redis.call('ZCOUNT', 'llmflow:leases', now, '+inf') > 0 then
-    error({ err = 'OLDER a replica of an earlier version is running; this one waits until all have stopped' })
+  for _, earlier in ipairs({ 'llmflow:leases', 'llmflow:2:leases' }) do
+    if redis.call('ZCOUNT', earlier, now, '+inf') > 0 then
+      error({ err = 'OLDER a replica of an earlier version is running; this one waits until all have stopped' })
+    end
   end
   -- Two installations would count each other's slots and spend, and could choose one leader between them.
   local owner = redis.call('GET', key('installation'))

@@ -18,6 +18,12 @@ local function count_slots(entry, sign)
   end
 end
 
+-- For a scheduler that hears of a ticket some time after it began to wait.
+local function with_age(entry)
+  entry.age_ms = now - entry.at
+  return entry
+end
+
 function steps.put_entry(entry)
   local before = pop(key('entries', replica), entry.id)
   entry.replica, entry.at = replica, before and before.at or now
@@ -44,7 +50,7 @@ function steps.take(id, slots, hold)
   end
   local limit = slots.max_active == cjson.null and math.huge or slots.max_active
   if opens_in() > 0 or count(key('slots', entry.pool), slots.server) + slots.slots > limit then
-    return steps.tell_scheduler(entry.pool, 'entry', entry)
+    return steps.tell_scheduler(entry.pool, 'entry', with_age(entry))
   end
   hold, entry.hold, entry.slots_given = hold or entry.hold, nil, slots
   local is_held = hold ~= cjson.null and steps.hold(unpack(hold)).placed
@@ -86,7 +92,7 @@ function steps.claim(pool, margin)
     for _, other in ipairs(redis.call('HKEYS', sessions)) do
       for _, stored in ipairs(redis.call('HVALS', key('entries', other))) do
         local entry = cjson.decode(stored)
-        entries[#entries + 1] = entry.pool == pool and entry or nil
+        entries[#entries + 1] = entry.pool == pool and with_age(entry) or nil
       end
     end
     steps.tell_scheduler(pool, 'lease', entries)

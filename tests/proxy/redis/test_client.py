@@ -143,14 +143,17 @@ async def test_a_hold_from_an_earlier_dispatch_neither_refuses_its_request_nor_s
     assert (await counters.hold(request, [spent], 10)).cap == spent
 
 
-async def test_a_replica_waits_while_one_of_an_earlier_version_runs(redis_server, configure, caplog):
-    redis_server.client.zadd("llmflow:leases", {"an earlier replica": time.time() * 1000 + 600_000})
+@pytest.mark.parametrize(
+    "leases", [pytest.param("llmflow:leases", marks=pytest.mark.long), "llmflow:2:leases"]
+)
+async def test_a_replica_waits_while_one_of_an_earlier_version_runs(redis_server, configure, caplog, leases):
+    redis_server.client.zadd(leases, {"an earlier replica": time.time() * 1000 + 600_000})
     client = RedisClient(config := configure(redis_server.hcl))
     await client.start()
     before_migrating = asyncio.create_task(asyncio.to_thread(wait_for_older_replicas, config))
     await eventually(lambda: caplog.text.count("a replica of an earlier version is running") == 2)
     assert not (client.is_ready or before_migrating.done())
-    redis_server.client.zadd("llmflow:leases", {"an earlier replica": 0})
+    redis_server.client.zadd(leases, {"an earlier replica": 0})
     await before_migrating
     await eventually(lambda: client.is_ready)
     await client.close()

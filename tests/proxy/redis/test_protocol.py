@@ -68,7 +68,8 @@ class Replica:
         self.client.replica = f"replica-{next(world.numbers)}"
         self.queue = RedisQueue("main", lambda: world.now, RedisCounters(self.client))
         servers = [
-            SimpleNamespace(base_url=url, state=ServerState.UP, max_active=MAX_ACTIVE) for url in SERVERS
+            SimpleNamespace(base_url=url, state=ServerState.UP, max_active=MAX_ACTIVE, draining=False)
+            for url in SERVERS
         ]
         self.queue.configure(Catalogue.of(config).pools["main"], servers, config)
 
@@ -215,7 +216,7 @@ class World:
     def check_dispatches(self, mail):
         """A slot is given only where it fits beside what the replicas with a lease run or are about to."""
         given = [event for events in mail.values() for _, event in events if is_dispatch(event)]
-        sessions = self.redis.hgetall("llmflow:2:sessions") if given else {}
+        sessions = self.redis.hgetall("llmflow:3:sessions") if given else {}
         in_use = Counter()
         for replica in self.replicas:
             if replica.client.replica in sessions:
