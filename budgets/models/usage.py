@@ -154,9 +154,10 @@ class Rollup(Attributed, Sums):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["span", "start", *DIMENSIONS], name="one_rollup")]
+        # Without `day`, SQLite would sum by day from everyone's rows, which the unique index has in order.
         indexes = [
-            models.Index(fields=["user_id", "span", "start"], name="rollups_of_user"),
-            models.Index(fields=["team", "span", "start"], name="rollups_of_team"),
+            models.Index(fields=["user_id", "span", "start", "day"], name="rollups_of_user"),
+            models.Index(fields=["team", "span", "start", "day"], name="rollups_of_team"),
         ]
 
     def __str__(self) -> str:
@@ -170,7 +171,7 @@ class TeamRollup(TeamAttributed, Sums):
         constraints = [
             models.UniqueConstraint(fields=["span", "start", *TEAM_DIMENSIONS], name="one_team_rollup")
         ]
-        indexes = [models.Index(fields=["team", "span", "start"], name="team_rollups_of_team")]
+        indexes = [models.Index(fields=["team", "span", "start", "day"], name="team_rollups_of_team")]
 
     def __str__(self) -> str:
         return f"{self.team} from {self.start}"
