@@ -11,11 +11,12 @@ from llmflow.console.ui.links import PageLink, url
 from llmflow.console.ui.outages import outages
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
+from llmflow.console.ui.pausing import pausing
 
 
 @page
 def models(request: PageRequest) -> HttpResponse:
-    servers = outages().models
+    servers, pauses = outages().models, pausing()
     teams = Team.objects.filter(pk__in=rights.chargeable_keys(request.actor).values("team"))
     lists = list(teams.values_list("allowed_models", flat=True))
     rows = [
@@ -23,6 +24,7 @@ def models(request: PageRequest) -> HttpResponse:
             "model": model,
             "servers": servers[model.name].servers,
             "up": servers[model.name].working,
+            "pausing": pauses.get(model.name),
             "may_try": lookups.is_on_any(model, lists) and not refuses_chat(model),
         }
         for model in lookups.usable_models(request.actor)
