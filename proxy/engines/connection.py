@@ -56,6 +56,7 @@ class Response:
         self._header_bytes = 0
         self._receiver: Receiver | None = None
         self._is_framed = self._may_reuse = self._is_broken = self.is_paused = self._waits_for_turn = False
+        self._is_chunked = self._is_llamacpp = False
         self._waiter: asyncio.Future[None] | None = None
         connection.response = self
 
@@ -174,7 +175,9 @@ class Response:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if (name := name.lower()) in (b"content-length", b"transfer-encoding"):
-            self._is_framed = True
+            self._is_framed, self._is_chunked = True, name == b"transfer-encoding"
+        elif name == b"server":
+            self._is_llamacpp = value == b"llama.cpp"
         elif name == b"retry-after" and value.strip().isdigit():
             self.retry_after = float(value)
 
@@ -193,6 +196,8 @@ class Response:
             self.is_complete = True
             # A server may refuse a request without reading its body, and take that for the start of the next.
             self._may_reuse = self.is_success and self._parser.should_keep_alive()
+            # llama.cpp says that it will keep the connection, and closes it just after a stream.
+            self._may_reuse &= not (self._is_llamacpp and self._is_chunked)
 
 
 def _broken_off() -> ConnectionError:

@@ -98,7 +98,12 @@ async def test_an_answer_that_breaks_off_is_an_error_and_never_a_short_body(pair
 
 
 @pytest.mark.parametrize(
-    "spoilt", [SIZED + SIZED.replace(b"hello", b"stray"), SIZED.replace(OK, OK + b"Connection: close\r\n")]
+    "spoilt",
+    [
+        SIZED + SIZED.replace(b"hello", b"stray"),
+        SIZED.replace(OK, OK + b"Connection: close\r\n"),
+        CHUNKED.replace(OK, OK + b"Server: llama.cpp\r\n"),
+    ],
 )
 async def test_a_connection_that_cannot_be_trusted_is_not_used_again(pair, spoilt):
     script, client = pair
