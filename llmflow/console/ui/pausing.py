@@ -37,7 +37,9 @@ def _of(model: Model, servers: list[Server]) -> Pausing | None:
     if not obstacles:
         return None
     passed = obstacles.count("")
-    summary = "Yes" if passed == len(obstacles) else f"On {passed} of {len(obstacles)} servers" if passed else "No"
+    summary = (
+        "Yes" if passed == len(obstacles) else f"On {passed} of {len(obstacles)} servers" if passed else "No"
+    )
     return Pausing(summary, list(dict.fromkeys(filter(None, obstacles))))
 
 
