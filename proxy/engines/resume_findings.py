@@ -59,6 +59,7 @@ class ResumeFindings:
                 self._thinks[model] = finding.thinks
             thinks = self._thinks.get(model, False)
             self.likenesses[model] = (facts.engine, facts.context_of(model), finding.tokenizer, thinks)
+            logger.info('%s resumes %s on "%s"', self._client.base_url, endpoint, model)
         elif finding.outcome is Outcome.INCONCLUSIVE:
             wait = min(FIRST_RETRY_SECONDS << min(self._tries[subject], 20), MAX_RETRY_SECONDS)
             self._tries[subject] += 1
