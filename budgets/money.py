@@ -14,6 +14,9 @@ K = TypeVar("K")
 NANO = 10**9
 # What one token costs, in nano-GPU-hours, at a price of one GPU-hour per million tokens.
 NANO_PER_TOKEN = NANO // 10**6
+MS_PER_MINUTE = 60_000
+# Where tokens are counted, a minute of audio stands for so many, as it does at the default prices.
+TOKENS_PER_MINUTE = 1000
 
 
 class Tokens(NamedTuple):
@@ -31,6 +34,14 @@ def cost_of(tokens: Tokens, prices: Cost) -> int:
     fresh = (tokens.prompt - tokens.cached) * prices.input_per_mtok
     exact = fresh + tokens.cached * prices.cached_per_mtok + tokens.completion * prices.output_per_mtok
     return round(exact * NANO_PER_TOKEN)
+
+
+def cost_of_audio(audio_ms: int, prices: Cost) -> int:
+    return round(audio_ms * prices.audio_per_minute * NANO / MS_PER_MINUTE)
+
+
+def audio_as_tokens(audio_ms: int) -> int:
+    return -(-audio_ms * TOKENS_PER_MINUTE // MS_PER_MINUTE)
 
 
 def rests_on_default_price(tokens: Tokens, prices: Cost) -> bool:

@@ -14,7 +14,7 @@ from django.db.models import QuerySet, Sum
 
 from accounts.models.names import KINDS, Names
 from budgets.models import Adjustment, Rollup, Span
-from budgets.money import Tokens, cost_of, shared_out
+from budgets.money import Tokens, cost_of, cost_of_audio, shared_out
 from budgets.reports.ranges import Days
 from budgets.reports.sources import Part
 from budgets.reports.sums import under_every_name
@@ -25,7 +25,7 @@ MAX_ROWS = 20_000
 MAX_ROWS_READ = 200_000
 
 _WHOSE = ("day", "model", "tags", "org", "team", "project", "pool", "key", "user_id", "grant")
-_USED = ("cost", "requests", "prompt_tokens", "completion_tokens", "cached_tokens")
+_USED = ("cost", "requests", "prompt_tokens", "completion_tokens", "cached_tokens", "audio_ms")
 
 
 class Price(NamedTuple):
@@ -41,6 +41,7 @@ class _Usage:
 
     requests: int = 0
     tokens: dict[Price, Tokens] = field(default_factory=dict)
+    audio_ms: Counter[Price] = field(default_factory=Counter)
     recorded: Counter[Price] = field(default_factory=Counter)
     charged: Counter[Price] = field(default_factory=Counter)
 
@@ -71,6 +72,7 @@ def _due(usage: _Usage, prices: Cost | None) -> Counter[Price]:
     if not prices:
         return charged
     due = Counter({at: cost_of(tokens, prices) for at, tokens in usage.tokens.items()})
+    due.update({at: cost_of_audio(audio_ms, prices) for at, audio_ms in usage.audio_ms.items()})
     # Each request was rounded to a nano-GPU-hour by itself, and that is no error.
     if 2 * abs(due.total() - charged.total()) <= usage.requests and due.total():
         return charged
@@ -100,9 +102,10 @@ def _usage_in(days: Days, where: Mapping[str, Any], tag: str) -> dict[tuple[Any,
 
     found: dict[tuple[Any, ...], _Usage] = defaultdict(_Usage)
     rollups = Rollup.objects.filter(Part(Span.DAY, days).condition, requests__gt=0)
-    for whose, price, (cost, requests, *tokens) in sums(rollups, *_USED):
+    for whose, price, (cost, requests, *tokens, audio_ms) in sums(rollups, *_USED):
         usage = found[whose]
         usage.requests += requests
+        usage.audio_ms[price] = audio_ms
         usage.tokens[price], usage.recorded[price], usage.charged[price] = Tokens(*tokens), cost, cost
     repricings = Adjustment.objects.filter(day__gte=days.start, day__lt=days.end).exclude(repriced_from=None)
     for whose, price, (cost,) in sums(repricings, "cost"):

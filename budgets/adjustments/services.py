@@ -38,7 +38,7 @@ from llmflow.core.config.schema.billing import PRICE_PLACES
 AMOUNT_KINDS = ("org", "team", "project", "user", "key")
 REPRICING_KINDS = (GATEWAY, *AMOUNT_KINDS, "tag")
 MAX_GPU_HOURS = 10**8
-MAX_PRICE, MAX_TOKEN_PRICE = 10**9, 10_000
+MAX_PRICE, MAX_TOKEN_PRICE, MAX_AUDIO_PRICE = 10**9, 10_000, 10
 MAX_REASON_LENGTH = 500
 LONGEST_REPRICING = timedelta(days=366)
 TOKEN_PRICES = {
@@ -46,6 +46,7 @@ TOKEN_PRICES = {
     "cached_per_mtok": "stated_cached",
     "output_per_mtok": "stated_output",
 }
+MODEL_PRICES = TOKEN_PRICES | {"audio_per_minute": "stated_audio"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,7 @@ class Repricing(Terms):
     input_per_mtok: Decimal | None = None
     cached_per_mtok: Decimal | None = None
     output_per_mtok: Decimal | None = None
+    audio_per_minute: Decimal | None = None
 
 
 def new_id() -> str:
@@ -252,16 +254,16 @@ def _repriced_rows(terms: Repricing, scope: Budget, model: str, today: date) -> 
 def _right_prices(terms: Repricing, model: str) -> tuple[Callable[[str], Cost | None], Price | None]:
     names, now = Names.load(), _price_now()
     in_file = {names.current("model", name): entry.cost for name, entry in config.current().models.items()}
-    stated = {name: price for name in TOKEN_PRICES if (price := getattr(terms, name)) is not None}
+    stated = {name: price for name in MODEL_PRICES if (price := getattr(terms, name)) is not None}
     if not stated and terms.per_gpu_hour is None:
         return in_file.get, now if now.currency else None
     for field, value in stated.items():
-        _check_price(field, value, MAX_TOKEN_PRICE)
+        _check_price(field, value, MAX_TOKEN_PRICE if field in TOKEN_PRICES else MAX_AUDIO_PRICE)
     if stated and not model:
         raise ValidationError({"model": "Name the model whose tokens have these prices."})
-    if stated and model not in in_file and len(stated) < len(TOKEN_PRICES):
+    if model not in in_file and 0 < len(stated.keys() & TOKEN_PRICES) < len(TOKEN_PRICES):
         raise ValidationError({"model": "It has left the configuration, so give all three of its prices."})
-    changes: dict[str, Any] = {TOKEN_PRICES[field]: value for field, value in stated.items()}
+    changes: dict[str, Any] = {MODEL_PRICES[field]: value for field, value in stated.items()}
     token_prices = {model: replace(in_file.get(model) or Cost(), **changes)} if stated else {}
     if terms.per_gpu_hour is None:
         return token_prices.get, None

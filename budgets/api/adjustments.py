@@ -59,6 +59,7 @@ class RepricingTerms(AdjustmentTerms):
     input_per_mtok = Exact()
     cached_per_mtok = Exact()
     output_per_mtok = Exact()
+    audio_per_minute = Exact()
 
     def get_fields(self) -> dict[str, Any]:
         # "from" cannot be the name of an attribute.

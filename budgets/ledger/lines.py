@@ -26,7 +26,16 @@ LATEST_TIME = 221_845_392_000
 _TYPES = {field.name: get_args(field.type) or (field.type,) for field in fields(Record)}
 _TYPES["finished_at"] = (float, int)
 _TYPES["grants"] = (dict, type(None))
-_AMOUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost", "usage", "count", "price")
+_AMOUNTS = (
+    "prompt_tokens",
+    "completion_tokens",
+    "cached_tokens",
+    "audio_ms",
+    "cost",
+    "usage",
+    "count",
+    "price",
+)
 _OUTCOMES = frozenset(Outcome.values)
 
 

@@ -58,3 +58,5 @@ class Record:
     moves: int = 0
     # The gaps that both left in its answer.
     paused_ms: int = 0
+    # The audio that it is charged for.
+    audio_ms: int = 0

@@ -125,7 +125,8 @@ def _amounts(record: Record) -> tuple[int, ...]:
     failed = record.outcome in (Outcome.FAILED, Outcome.PARTIAL)
     tokens = (record.prompt_tokens or 0, record.completion_tokens or 0, record.cached_tokens or 0)
     counts = (record.count * applies for applies in (not refused, refused, failed, record.estimated))
-    return (*counts, *tokens, record.cost, record.pauses, record.moves, record.reclaimed_slot_ms)
+    interruptions = (record.pauses, record.moves, record.reclaimed_slot_ms)
+    return (*counts, *tokens, record.cost, *interruptions, record.audio_ms)
 
 
 def _scope_spend(records: list[Record]) -> dict[tuple[Any, ...], list[int]]:

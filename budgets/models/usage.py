@@ -69,7 +69,7 @@ DIMENSIONS = (*TEAM_DIMENSIONS, "key", "user_id")
 COUNTS = ("requests", "refused_requests", "failed_requests", "estimated_requests")
 SUMS = (*COUNTS, "prompt_tokens", "completion_tokens", "cached_tokens", "cost")
 INTERRUPTIONS = ("pauses", "moves", "reclaimed_slot_ms")
-ALL_SUMS = (*SUMS, *INTERRUPTIONS)
+ALL_SUMS = (*SUMS, *INTERRUPTIONS, "audio_ms")
 
 
 class UsageRecord(Attributed):
@@ -100,6 +100,7 @@ class UsageRecord(Attributed):
     prompt_tokens = models.BigIntegerField(null=True)
     completion_tokens = models.BigIntegerField(null=True)
     cached_tokens = models.BigIntegerField(null=True)
+    audio_ms = models.BigIntegerField(default=0, db_default=0)
     cost = models.BigIntegerField(help_text="Nano-GPU-hours.")
     estimated = models.BooleanField()
     count = models.PositiveIntegerField(default=1, db_default=1, help_text="The requests that it stands for.")
@@ -112,6 +113,10 @@ class UsageRecord(Attributed):
 
     def __str__(self) -> str:
         return self.id
+
+    @property
+    def audio_seconds(self) -> float:
+        return self.audio_ms / 1000
 
     def under_current_names(self, names: Names) -> Self:
         """For showing. The stored record keeps the names that it was written with."""
@@ -140,6 +145,7 @@ class Sums(models.Model):
     prompt_tokens = models.BigIntegerField()
     completion_tokens = models.BigIntegerField()
     cached_tokens = models.BigIntegerField()
+    audio_ms = models.BigIntegerField(default=0, db_default=0)
     cost = models.BigIntegerField()
     pauses = models.BigIntegerField(default=0, db_default=0)
     moves = models.BigIntegerField(default=0, db_default=0)

@@ -19,9 +19,12 @@ from llmflow.core.config.secrets import read_secret
 Values = dict[str, Any]
 
 _PRICES = ("input_per_mtok", "cached_per_mtok", "output_per_mtok")
+_AUDIO_PRICE = "audio_per_minute"
 _MODEL_ATTRIBUTES = ("pool", "upstream_model", "context_length", "max_output_tokens")
 # The attributes whose change has an action of its own. A change of any other is `KIND.changed`.
-_ACTIONS = {"share": "share_changed", "weight": "weight_changed"} | dict.fromkeys(_PRICES, "price_changed")
+_ACTIONS = {"share": "share_changed", "weight": "weight_changed"} | dict.fromkeys(
+    (*_PRICES, _AUDIO_PRICE), "price_changed"
+)
 # Engines' addresses are for gateway admins alone, so they get entries of their own.
 _UPSTREAMS = "upstreams"
 
@@ -90,6 +93,7 @@ def _audit(actor: Actor, kind: str, name: str, before: dict[str, Any], after: di
 def _model(model: Model) -> dict[str, Any]:
     return {
         **{price: _number(getattr(model.cost, price)) for price in _PRICES},
+        **({} if model.cost.stated_audio is None else {_AUDIO_PRICE: _number(model.cost.stated_audio)}),
         **{attribute: getattr(model, attribute) for attribute in _MODEL_ATTRIBUTES},
         "class": model.service_class,
         "aliases": sorted(model.aliases) or None,

@@ -204,8 +204,8 @@ def _describe(holder: Holder) -> str:
 
 def _memory_bound() -> int:
     limits = config.current().limits
-    # A key's part has to fit a body of the largest size, with room for its answer.
-    return max(limits.max_memory_bytes, 4 * limits.max_body_bytes)
+    # A key's part has to fit a body of the largest size, with room for its answer or its copy.
+    return max(limits.max_memory_bytes, 4 * limits.largest_request_bytes)
 
 
 def _memory_full() -> ApiError:

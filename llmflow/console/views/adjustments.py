@@ -87,9 +87,10 @@ class RepricingForm(AdjustmentForm):
     input_per_mtok = _number("GPU-hours for a million input tokens")
     cached_per_mtok = _number("GPU-hours for a million cached tokens")
     output_per_mtok = _number("GPU-hours for a million output tokens")
+    audio_per_minute = _number("GPU-hours for a minute of audio")
 
     kinds = services.REPRICING_KINDS
-    advanced = ("per_gpu_hour", *services.TOKEN_PRICES)
+    advanced = ("per_gpu_hour", *services.MODEL_PRICES)
 
     def clean(self) -> None:
         first, last = self.cleaned_data.get("first"), self.cleaned_data.get("last")

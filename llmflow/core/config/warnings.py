@@ -27,7 +27,7 @@ def warnings(config: Config) -> Iterator[Problem]:
 
 
 def _model_warnings(model: Model, config: Config) -> Iterator[Problem]:
-    if model.engine == "llamacpp":
+    if model.engine in ("llamacpp", "whispercpp"):
         return
     for upstream in model.upstreams.values():
         if config.max_active(upstream.base_url) is None:

@@ -15,6 +15,8 @@ MAX_SLOTS = 1 << 20
 MAX_TOKENS = 1 << 30
 # GPU-hours per million tokens, where the file states no price.
 DEFAULT_PRICE = Decimal(1)
+# And per minute of audio.
+DEFAULT_AUDIO_PRICE = Decimal("0.001")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +63,12 @@ class Pool(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Cost(Section):
-    """GPU-hours per million tokens."""
+    """GPU-hours per million tokens, and per minute of audio."""
 
     stated_input: Decimal | None = attribute(values.exact(0, 10_000), None, name="input_per_mtok")
     stated_output: Decimal | None = attribute(values.exact(0, 10_000), None, name="output_per_mtok")
     stated_cached: Decimal | None = attribute(values.exact(0, 10_000), None, name="cached_per_mtok")
+    stated_audio: Decimal | None = attribute(values.exact(0, 10), None, name="audio_per_minute")
 
     @cached_property
     def input_per_mtok(self) -> Decimal:
@@ -82,8 +85,14 @@ class Cost(Section):
         return self.stated_cached
 
     @cached_property
+    def audio_per_minute(self) -> Decimal:
+        if self.stated_audio is None:
+            return Decimal(0) if self.is_free else DEFAULT_AUDIO_PRICE
+        return self.stated_audio
+
+    @cached_property
     def is_free(self) -> bool:
-        return not (self.input_per_mtok or self.output_per_mtok or self.cached_per_mtok)
+        return not (self.input_per_mtok or self.output_per_mtok or self.cached_per_mtok or self.stated_audio)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +110,7 @@ class Model(Section):
     upstream_model: str | None = attribute(values.text, None)
     pool: str = attribute(values.name, None)
     service_class: str = attribute(values.one_of("interactive", "batch"), "interactive", name="class")
-    engine: str | None = attribute(values.one_of("vllm", "llamacpp"), None)
+    engine: str | None = attribute(values.one_of("vllm", "llamacpp", "whispercpp"), None)
     key_file: SecretReference | None = attribute(secret, None)
     aliases: tuple[str, ...] = attribute(values.list_of(values.model_name), [])
     context_length: int | None = attribute(values.whole(1, MAX_TOKENS), None)

@@ -9,11 +9,14 @@ from llmflow.core.config.values import Network
 
 # Room for 128 sequences of 256,000 tokens each.
 MAX_STREAM_BYTES = 16 << 30
+DECODED_BYTES_PER_SECOND = 32_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits(Section):
     max_body_bytes: int = attribute(values.whole(1, 1 << 30), 8 << 20)
+    max_audio_bytes: int = attribute(values.whole(1, 1 << 30), 25 << 20)
+    max_audio_duration: float = attribute(values.duration, "10m")
     max_header_bytes: int = attribute(values.whole(256, 1 << 24), 64 << 10)
     max_response_bytes: int = attribute(values.whole(1), 64 << 20)
     max_memory_bytes: int = attribute(values.whole(1), 320 << 20)
@@ -29,6 +32,14 @@ class Limits(Section):
     max_request_duration: float | None = attribute(values.duration, None)
     heartbeat: float = attribute(values.duration, "15s")
     heartbeat_in_queue: bool = attribute(values.boolean, False)
+
+    @cached_property
+    def largest_request_bytes(self) -> int:
+        """Audio counts only where the file sets its limits, so that a gateway without any may stay small."""
+        if self.source.attributes.keys().isdisjoint({"max_audio_bytes", "max_audio_duration"}):
+            return self.max_body_bytes
+        decoded = round(self.max_audio_duration * DECODED_BYTES_PER_SECOND)
+        return max(self.max_body_bytes, self.max_audio_bytes, decoded)
 
     @cached_property
     def max_stream_bytes(self) -> int:
