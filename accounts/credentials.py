@@ -3,12 +3,19 @@
 import base64
 import hashlib
 import hmac
+import re
 import secrets
 
 from django.utils.crypto import salted_hmac
 
 KEY_PREFIX = "llmf-"
+# A key that was imported from LiteLLM keeps its secret until it is rotated.
+IMPORTED_KEY_PREFIX = "sk-"
+KEY_PREFIXES = (KEY_PREFIX, IMPORTED_KEY_PREFIX)
 TOKEN_PREFIX = "llma-"
+
+# Words such as "task-planner" hold the second prefix too, so inside a word it counts only before a long tail.
+_KEY_START = re.compile(r"llmf-|(?<![A-Za-z])sk-|sk-(?=[\w-]{22})")
 
 
 def new_secret(prefix: str) -> str:
@@ -28,6 +35,11 @@ def digest(secret: str) -> str:
 def matches(offered: str, expected: str) -> bool:
     """Compares in constant time. Hashing both first hides even the expected secret's length."""
     return hmac.compare_digest(digest(offered), digest(expected))
+
+
+def without_key(text: str) -> str:
+    """Cuts the text off after the prefix of anything in it that may be a key."""
+    return text[: found.end()] if (found := _KEY_START.search(text)) else text
 
 
 def bearer_token(authorization: str) -> str:

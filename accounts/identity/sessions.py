@@ -92,7 +92,7 @@ def sign_in(request: HttpRequest, response: HttpResponseBase, secret: str) -> No
     if is_master_key(secret):
         return begin(request, response, Session.Method.MASTER_KEY, None)
     with counting_failures(request, secret):
-        if secret.startswith(credentials.KEY_PREFIX):
+        if secret.startswith(credentials.KEY_PREFIXES):
             raise SignInRefused("That is an API key, which calls models. An admin token starts with llma-.")
         raise SignInRefused("That is neither a valid admin token nor the master key.")
 

@@ -1,5 +1,6 @@
 from accounts.models.addresses import Address
 from accounts.models.audit import AuditEntry, AuditHead
+from accounts.models.imports import ImportedItem
 from accounts.models.invitations import Invitation
 from accounts.models.keys import Key, RotationSchedule
 from accounts.models.leavers import Erasure, Offboarding

@@ -94,6 +94,13 @@ _ACCOUNTS = [
         plain="surface action org team",
         secret="digest",
     ),
+    Table(
+        accounts.ImportedItem,
+        _by("user"),
+        then={"user": None},
+        plain="source kind user state",
+        secret="fingerprint",
+    ),
     Table(accounts.AuditHead, plain="digest key_fingerprint"),
     Table(accounts.Organisation, labels="name", plain="allowlist bounds"),
     Table(accounts.Team, labels="name", plain="allowed_models member_limits allowlist bounds"),

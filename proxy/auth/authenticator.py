@@ -68,7 +68,7 @@ class Authenticator:
     def jobs(self) -> list[Job]:
         jobs = [self.last_use.job, self.outage.job, Job("renew-keys", self.renew_keys, RENEWAL_SECONDS)]
         jobs.append(Job("read-front-ends-people", self.front_ends.refresh, RENEWAL_SECONDS))
-        return jobs + rotation.jobs(self._config) + [self.tokens.job]
+        return jobs + rotation.jobs(self._config) + [self.tokens.job, self._keys.imports.job]
 
     async def renew_keys(self) -> None:
         for digest in list(self._front_end_keys):
@@ -135,7 +135,9 @@ class Authenticator:
 
     async def _identify(self, secret: str) -> Caller | None:
         digest = credentials.digest(secret)
-        tokens = self.tokens if self.tokens.settings and secret.count(".") == 2 else None
+        # An imported key may have been chosen by hand, with the two dots of an access token.
+        is_token = secret.count(".") == 2 and not secret.startswith(credentials.KEY_PREFIXES)
+        tokens = self.tokens if is_token and self.tokens.settings else None
         cache = tokens.cache if tokens else self.cache
         if known := cache.known(digest):
             if (left := known.fresh_until - self._clock()) > 0:
@@ -153,7 +155,7 @@ class Authenticator:
         return await (self._read_again(known, look_up) if known and not known.has_changed else look_up())
 
     def _may_be_key(self, secret: str, digest: str) -> bool:
-        return secret.startswith(credentials.KEY_PREFIX) and not self.cache.is_recent_miss(digest)
+        return secret.startswith(credentials.KEY_PREFIXES) and not self.cache.is_recent_miss(digest)
 
     async def _read_again(self, known: CachedKey, look_up: Find) -> Caller | None:
         """If the database is down, the cached caller is served. Whether to refuse is up to the budgets."""

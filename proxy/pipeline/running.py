@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from accounts.callers import Caller
-from accounts.credentials import KEY_PREFIX
+from accounts.credentials import without_key
 from budgets.ledger import Record
 from budgets.models import Outcome
 from budgets.money import Tokens, cost_of, rests_on_default_price, usage_of
@@ -274,8 +274,7 @@ def new_record(caller: Caller, request_id: str, endpoint: str) -> Record:
 
 def _fit_to_record(model: str) -> str:
     """A client may have mixed up its settings, and sent its key as the model."""
-    name, key_prefix, _ = model.partition(KEY_PREFIX)
-    return "".join(filter(str.isprintable, name + key_prefix))[:MAX_UNKNOWN_MODEL_LENGTH]
+    return "".join(filter(str.isprintable, without_key(model)))[:MAX_UNKNOWN_MODEL_LENGTH]
 
 
 def _as_api_error(ending: BaseException) -> ApiError:
