@@ -1,6 +1,5 @@
 """Compares the answers that are gathered from the streams of vLLM's own server with its plain ones."""
 
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -12,7 +11,7 @@ django.setup()
 
 from tests.benchmarks.vllm_clients import START_SECONDS  # noqa: E402
 from tests.proxy.endpoints.gathered import CHAT, COMPLETIONS, RESPONSES, answers_both_ways, say  # noqa: E402
-from tests.support.real import INSTALLED, SCRIPTS, engine_server  # noqa: E402
+from tests.support.real import SCRIPTS, engine_server, thinking_tokenizer  # noqa: E402
 
 OPTIONS = ["--reasoning-parser", "qwen3", "--chat-template", SCRIPTS / "tools-and-thinking.jinja"]
 THOUGHTFUL = "<say><think>Let me see.<~think> It is é 😀.</say>"
@@ -24,21 +23,6 @@ CASES = [
     (COMPLETIONS, {"prompt": "a", "stop": "scr"}),
     (RESPONSES, {"input": THOUGHTFUL, "instructions": "Be brief."}),
 ]
-
-
-def thinking_tokenizer(folder):
-    """The test model's, with two of its spare tokens renamed to those that a reasoning parser looks for."""
-    folder.mkdir()
-    tokenizer = (INSTALLED / "smollm2/tokenizer.json").read_text()
-    for spare, tag in [("<repo_name>", "<think>"), ("<reponame>", "</think>")]:
-        tokenizer = tokenizer.replace(spare, tag)
-    parsed = json.loads(tokenizer)
-    for token in parsed["added_tokens"]:
-        token["special"] &= "think>" not in token["content"]
-    (folder / "tokenizer.json").write_text(json.dumps(parsed))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
 
 
 def main():

@@ -1,6 +1,7 @@
 """Real servers. A test that needs one which is not installed skips, and says how to get it."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -26,6 +27,27 @@ def engine_server(script, log, *arguments, timeout=90):
         url = f"http://127.0.0.1:{port}"
         wait_until(lambda: answers(f"{url}/health"), process, log, timeout)
         yield url
+
+
+def thinking_tokenizer(folder):
+    """The test model's, with spare tokens renamed to those that vLLM's parsers look for."""
+    folder.mkdir()
+    tokenizer = (INSTALLED / "smollm2/tokenizer.json").read_text()
+    tags = {
+        "<repo_name>": "<think>",
+        "<reponame>": "</think>",
+        "<file_sep>": "<tool_call>",
+        "<filename>": "</tool_call>",
+    }
+    for spare, tag in tags.items():
+        tokenizer = tokenizer.replace(spare, tag)
+    parsed = json.loads(tokenizer)
+    for token in parsed["added_tokens"]:
+        token["special"] &= token["content"] not in tags.values()
+    (folder / "tokenizer.json").write_text(json.dumps(parsed))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
 
 
 @pytest.fixture(scope="session")
