@@ -67,6 +67,6 @@ def test_secrets_are_private_and_made_once(folder):
 
 
 def test_no_advised_command_makes_docker_mark_the_gateway_as_stopped():
-    for page in (DEPLOY.parent / "docs/guides/operator/deploy.md", DEPLOY / "compose/config/gateway.hcl"):
+    for page in (DEPLOY.parent / "docs/guides/operator/containers.md", DEPLOY / "compose/config/gateway.hcl"):
         assert "docker compose exec gateway sh -c 'kill -HUP 1'" in page.read_text()
         assert "docker compose kill --signal" not in page.read_text()

@@ -21,7 +21,7 @@ def test_the_manual_has_the_settings_that_the_console_shows(client):
 
 @pytest.mark.parametrize("settings", FRONT_ENDS.values())
 def test_and_those_of_front_ends(settings):
-    assert settings(EXAMPLE) in MANUAL.with_name("front-ends.md").read_text()
+    assert settings(EXAMPLE) in (MANUAL.parents[1] / "guides/lead/front-end.md").read_text()
 
 
 @pytest.mark.parametrize("client", ["Python", "LangChain", "LlamaIndex"])
