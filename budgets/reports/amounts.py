@@ -4,15 +4,16 @@ Money is rounded once for each line of a statement. A report that splits a line 
 of the line's rounded running total. No part is then more than a cent off, and the parts add up exactly.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import timedelta
 from decimal import Decimal
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from accounts.actor import Actor
 from budgets.money import NANO
-from budgets.reports.ranges import Days, Period
+from budgets.reports.ranges import Days
+from budgets.reports.sources import Selection
 from budgets.reports.sums import Totals, add_up, sum_usage
 from llmflow.core.config.schema.billing import PRICE_PLACES
 
@@ -43,6 +44,13 @@ def as_price(price: int, currency: str) -> Decimal:
     return in_coins if in_coins == exact else exact.normalize()
 
 
+class Priced(NamedTuple):
+    # By measure.
+    sums: dict[str, int]
+    # By currency.
+    money: dict[str, Decimal]
+
+
 class Pricer:
     """Prices the totals of one report, which may come in batches."""
 
@@ -68,24 +76,28 @@ class Pricer:
         return cents, cents if correction else 0
 
 
-def currencies_around(actor: Actor, period: Period) -> set[str]:
+def currencies_around(usage: Selection) -> set[str]:
     """Those of the months that the period touches, which are quicker to read than its days."""
+    period = usage.period
     start, end = period.in_days()
     # A range of time can begin within the day before its first whole one.
     first = start if isinstance(period, Days) else start - timedelta(days=1)
     months = Days(Days.month_of(first).start, Days.month_of(end - timedelta(days=1)).end)
-    found = sum_usage(actor, months, ["currency"], ["cost"], {})
+    found = sum_usage(Selection(usage.actor, months, names=usage.names), ["currency"], ["cost"])
     return {currency for (currency,) in found if currency}
 
 
-def money_by(
-    actor: Actor, period: Period, groups: Sequence[str], where: Mapping[str, Any]
-) -> dict[tuple[Any, ...], dict[str, Decimal]]:
-    """For each combination of the groups' values, the money in each currency."""
-    pricer = Pricer([*groups, "currency"], ["cost"])
-    money: dict[tuple[Any, ...], dict[str, Decimal]] = {}
-    totals = pricer.price(sum_usage(actor, period, pricer.groups, ["cost"], where))
-    for (*values, currency), (_, cents, _) in totals.items():
+def priced_sums(
+    usage: Selection, groups: Sequence[str], measures: Sequence[str]
+) -> dict[tuple[Any, ...], Priced]:
+    """By the groups' values, with zeros for any that have no usage. The measures must include the cost."""
+    pricer = Pricer([*groups, "currency"], measures)
+    totals = pricer.price(sum_usage(usage, pricer.groups, measures))
+    found: dict[tuple[Any, ...], Priced] = defaultdict(lambda: Priced(dict.fromkeys(measures, 0), {}))
+    for (*values, currency), (*sums, cents, _) in totals.items():
+        priced = found[tuple(values)]
+        for measure, amount in zip(measures, sums, strict=True):
+            priced.sums[measure] += amount
         if currency:
-            money.setdefault(tuple(values), {})[currency] = as_money(cents, currency)
-    return money
+            priced.money[currency] = as_money(cents, currency)
+    return found

@@ -1,5 +1,6 @@
 """The lines of statements: usage and adjustments at the grain at which money is rounded."""
 
+from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from accounts.actor import Actor
 from budgets.money import gpu_hours
 from budgets.reports.amounts import LINE, as_money, as_price, cents_of
 from budgets.reports.ranges import Days
+from budgets.reports.sources import Selection
 from budgets.reports.sums import sum_usage
 
 
@@ -46,15 +48,15 @@ class Total(NamedTuple):
 
 
 def total_of(lines: Iterable[Line]) -> Total:
-    cost, amounts = 0, dict[str, Decimal]()
+    cost, cents = 0, Counter[str]()
     for line in lines:
         cost += line.cost
-        if (amount := line.amount) is not None:
-            amounts[line.currency] = amounts.get(line.currency, 0) + amount
-    return Total(gpu_hours(cost), amounts)
+        if line.currency:
+            cents[line.currency] += cents_of(line.cost, line.price, line.currency)
+    return Total(gpu_hours(cost), {currency: as_money(cents[currency], currency) for currency in cents})
 
 
 def lines_of(actor: Actor, month: Days, orgs: Iterable[str]) -> list[Line]:
     """In order of their fields, so each organisation's usage comes before its adjustments."""
-    totals = sum_usage(actor, month, LINE, ["cost", "requests"], {"org__in": orgs})
+    totals = sum_usage(Selection(actor, month, {"org__in": orgs}), LINE, ["cost", "requests"])
     return sorted(Line._make((*values, *sums)) for values, sums in totals.items() if any(sums))

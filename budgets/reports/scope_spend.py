@@ -3,33 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime, timedelta
-from functools import cache
 from typing import Any
 
-from django.db.models import (
-    BigIntegerField,
-    BooleanField,
-    Case,
-    CharField,
-    Exists,
-    Expression,
-    F,
-    Func,
-    OuterRef,
-    Q,
-    QuerySet,
-    Subquery,
-    Sum,
-    Value,
-    When,
-)
-from django.db.models.functions import Coalesce, Concat
-from django.db.models.lookups import Exact
+from django.db.models import BigIntegerField, F, Func, Q, Sum, Value
 from django.utils import timezone
 
 from accounts.actor import Actor
-from accounts.models.names import NO_RENAMES, Names, Rename
-from budgets.ledger.scopes import NAMED_AFTER, spellings_of
+from accounts.models.names import NO_RENAMES, Names
+from budgets.ledger.scopes import spellings_of
 from budgets.models import REPEATING, Budget, Period, ScopeKind, ScopeSpend
 from budgets.models.budgets import BudgetQuerySet
 from budgets.periods import HOUR, days_of, local_day, midnight
@@ -61,52 +42,53 @@ def spend_by_period(scope: str, now: float) -> dict[str, int]:
     return spend_of([scope], REPEATING, now, NO_RENAMES)[scope]
 
 
+class _Spend(Func):
+    """The sum of one column of `ScopeSpend` over what counts against a budget, under any former name.
+
+    It is SQL, since Django takes far longer to build these subqueries than the database does to answer.
+    The list of scopes is that of `spellings_of`. A grant counts whatever was charged to it, on any day.
+    """
+
+    output_field = BigIntegerField()
+    fields = ("kind", "scope", "model", "label", "period", "org__name", "team__name")
+    sql = """(
+        SELECT COALESCE(SUM(days.{column}), 0) FROM budgets_scopespend days
+        WHERE days.scope IN (
+            SELECT {scope} UNION ALL
+            SELECT REPLACE({scope}, ':' || renamed.current, ':' || renamed.former)
+            FROM accounts_rename renamed
+            WHERE {kind} NOT IN ('key', 'tag')
+            AND renamed.kind = CASE {kind} WHEN 'org' THEN 'org' ELSE 'team' END
+            AND renamed.current = COALESCE({org__name}, {team__name})
+        )
+        AND days.day >= CASE {period} WHEN 'day' THEN %s WHEN 'week' THEN %s WHEN 'month' THEN %s ELSE %s END
+        AND days.day < CASE {period} WHEN 'day' THEN %s WHEN 'week' THEN %s WHEN 'month' THEN %s ELSE %s END
+        AND CASE WHEN {period} = 'once' THEN days."grant" = {label} WHEN {model} = '' THEN TRUE
+            ELSE days.model = {model} OR days.model IN (
+                SELECT former FROM accounts_rename renamed
+                WHERE renamed.kind = 'model' AND renamed.current = {model}
+            )
+        END
+    )"""
+
+    def __init__(self, column: str, today: date) -> None:
+        super().__init__(*self.fields)
+        self.column = column
+        self.starts, self.ends = zip(
+            *(days_of(period, today) for period in REPEATING), (date.min, date.max), strict=True
+        )
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **context: Any) -> tuple[str, list[Any]]:
+        columns = (compiler.compile(field)[0] for field in self.source_expressions)
+        sql = self.sql.format(column=self.column, **dict(zip(self.fields, columns, strict=True)))
+        return sql, [*self.starts, *self.ends]
+
+
 def with_spend(budgets: BudgetQuerySet, now: datetime) -> BudgetQuerySet:
     """Fills in each budget's `spent`, `adjusted` and `as_of` within the same query."""
     today = local_day(now.timestamp())
-    # A grant counts whatever was charged to it, also by a request that outlasted it.
-    ranges = {period: days_of(period, today) for period in REPEATING} | {"once": (date.min, date.max)}
-    since, until = (
-        Case(*(When(period=name, then=Value(ends[side])) for name, ends in ranges.items())) for side in (0, 1)
-    )
-    account_kind = Case(*(When(kind=kind, then=Value(account)) for kind, account in NAMED_AFTER.items()))
-    account = {"account_kind": account_kind, "account_name": Coalesce("org__name", "team__name")}
-    fields = {"spent": _sum("cost"), "adjusted": _sum("adjusted"), "as_of": Value(now)}
-    return budgets.select_related("user", "org").alias(since=since, until=until, **account).annotate(**fields)
-
-
-def _former_scopes() -> QuerySet[Rename, Any]:
-    """`spellings_of` in SQL, without the present one, for a query of `ScopeSpend` inside one of `Budget`."""
-    kind, name, scope = (OuterRef(OuterRef(field)) for field in ("account_kind", "account_name", "scope"))
-    renames = Rename.objects.filter(kind=kind, current=name).exclude(former=F("current"))
-    current, former = (Concat(Value(":"), field) for field in ("current", "former"))
-    return renames.values(scope=Func(scope, current, former, function="REPLACE", output_field=CharField()))
-
-
-@cache
-def _sum(column: str) -> Expression:
-    """Built once, since that takes longer than the database does to answer for a few budgets."""
-    days = ScopeSpend.objects.filter(day__gte=OuterRef("since"), day__lt=OuterRef("until"))
-    former_models = Rename.objects.filter(kind="model", current=OuterRef(OuterRef("model"))).values("former")
-    on_model = Q(model=OuterRef("model")) | Q(model__in=former_models)
-    is_grant = Exact(OuterRef("period"), Value(Period.ONCE))
-    is_for_all_models = Exact(OuterRef("model"), Value(""))
-    counted = days.filter(
-        Case(
-            When(is_grant, then=Q(grant=OuterRef("label"))),
-            When(is_for_all_models, then=True),
-            default=on_model,
-            output_field=BooleanField(),
-        )
-    )
-    present, former = (
-        # Django would group a `Sum` by some column, and a scope's spellings have none in common.
-        Coalesce(Subquery(rows.values(total=Func(column, function="SUM"))), 0, output_field=BigIntegerField())
-        for rows in (counted.filter(scope=OuterRef("scope")), counted.filter(scope__in=_former_scopes()))
-    )
-    return present + Case(
-        When(Exists(Rename.objects.all()), then=former), default=0, output_field=BigIntegerField()
-    )
+    fields = {"spent": _Spend("cost", today), "adjusted": _Spend("adjusted", today), "as_of": Value(now)}
+    return budgets.select_related("user", "org").annotate(**fields)
 
 
 def spending_rates(budgets: Sequence[Budget], now: datetime, names: Names) -> list[float]:

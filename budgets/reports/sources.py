@@ -1,8 +1,9 @@
 """Where usage is read from: which tables, and which of their rows cover a range of time."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
@@ -17,6 +18,23 @@ from budgets.reports.ranges import Days, Period, Range, today
 
 # The furthest that any time zone is from UTC.
 MAX_UTC_OFFSET = timedelta(hours=14)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The usage that a report covers, of all that the actor may see."""
+
+    actor: Actor
+    period: Period
+    # Lookups on the ledger's columns, such as `team="nlp"` or `user_id__in=[7]`.
+    where: Mapping[str, Any] = field(default_factory=dict)
+    names: Names = field(default_factory=Names.load)
+
+    def narrowed(self, lookups: Mapping[str, Any]) -> Self:
+        return replace(self, where={**self.where, **lookups})
+
+    def during(self, period: Period) -> Self:
+        return replace(self, period=period)
 
 
 class Part(NamedTuple):

@@ -1,6 +1,6 @@
 """The spend report: every row of a grouping, in the order of their names."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,7 +13,7 @@ from budgets.models import Adjustment
 from budgets.money import gpu_hours
 from budgets.reports.amounts import Pricer, as_money, currencies_around
 from budgets.reports.ranges import Period, Range
-from budgets.reports.sources import require_records
+from budgets.reports.sources import Selection, require_records
 from budgets.reports.sums import Totals, add_up, sum_by_local_day, sum_usage
 from llmflow.core import config
 
@@ -47,17 +47,16 @@ def report(actor: Actor, period: Period, groups: Sequence[str], **where: Any) ->
         raise ValidationError({"to": f"A report by day covers {MAX_DAYS} days at most."})
     if isinstance(period, Range):
         require_records(list(period.days()) if "day" in groups else [period])
-    currencies = currencies_around(actor, period) or {config.current().billing.currency} - {""}
+    usage = Selection(actor, period, where)
+    currencies = currencies_around(usage) or {config.current().billing.currency} - {""}
     columns = [*groups, *MEASURES]
     if currencies or Adjustment.objects.exists():
         columns += ADJUSTED + MONEY if currencies else ADJUSTED
-    rows = _rows(actor, period, groups, where, currencies)
+    rows = _rows(usage, groups, currencies)
     return Report(columns, (row[: len(columns)] for row in rows))
 
 
-def _rows(
-    actor: Actor, period: Period, groups: Sequence[str], where: Mapping[str, Any], currencies: set[str]
-) -> Iterator[Sequence[Any]]:
+def _rows(usage: Selection, groups: Sequence[str], currencies: set[str]) -> Iterator[Sequence[Any]]:
     # By day first. Amounts in two currencies cannot be added, so each then gets its own row.
     kept = sorted(groups, key=lambda group: group != "day") + ["currency"] * (len(currencies) > 1)
     measures = [*_SUMS, "adjusted"]
@@ -65,9 +64,9 @@ def _rows(
     summed = pricer.groups if pricer else kept
     batches: Iterable[Totals]
     if "day" in groups:
-        batches = sum_by_local_day(actor, period, summed[1:], measures, where)
+        batches = sum_by_local_day(usage, summed[1:], measures)
     else:
-        batches = [sum_usage(actor, period, summed, measures, where)]
+        batches = [sum_usage(usage, summed, measures)]
     places, people = [kept.index(group) for group in groups], {0: ""}
     for batch in batches:
         totals = pricer.price(batch) if pricer else batch

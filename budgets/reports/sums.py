@@ -17,7 +17,7 @@ from budgets.models import Adjustment, Outcome, Span, UsageRecord
 from budgets.reports.adjusted import adjusted_rows
 from budgets.reports.local_days import LocalDate, batches_of, conditions_for
 from budgets.reports.ranges import Days, Period
-from budgets.reports.sources import Part, parts_of, tables_for
+from budgets.reports.sources import Part, Selection, parts_of, tables_for
 
 # For each combination of the groups' values, the sum of each measure.
 Totals = dict[tuple[Any, ...], Sequence[int]]
@@ -37,44 +37,50 @@ _COUNTED = {
 }
 
 
-def sum_usage(
-    actor: Actor,
-    period: Period,
-    groups: Sequence[str],
-    measures: Sequence[str],
-    where: Mapping[str, Any],
-    largest: int | None = None,
-) -> Totals:
-    """Sums what the actor may see, with its adjustments, under its current names.
+def sum_usage(usage: Selection, groups: Sequence[str], measures: Sequence[str]) -> Totals:
+    """Sums usage with its adjustments, under its current names.
 
     A request counts under each of its tags. The measure `adjusted` is the adjustments' part of the cost.
-    `where` holds lookups on the ledger's columns, such as `team="nlp"` or `user_id__in=[7]`.
-    `largest` keeps that many totals, ranked by the first measure. It needs `Days`, as the group `day` does.
+    The group `day` needs a period of `Days`.
     """
-    columns, tables, adjustments = _sources(actor, groups, where)
+    columns, tables, adjustments = _sources(usage, groups)
     spans = [Span(group) for group in groups if group in (Span.HOUR, Span.DAY)]
-    whole = parts_of(period.in_days() if largest else period)
-    parts = [Part(span, period) for span in spans] or list(whole)
-    adjusted = _by_group(adjusted_rows(adjustments, period, columns, measures), groups, measures)
-    if not largest:
-        # Grouped as the index is ordered, the rows need no sorting. A day's two parts are added up here.
-        columns += ["start"] if spans == [Span.DAY] else []
-        queries = (_all_sums(rollups, records, parts, columns, measures) for rollups, records in tables)
-        return add_up(chain(_by_group(chain.from_iterable(queries), groups, measures), adjusted))
+    parts = [Part(span, usage.period) for span in spans] or list(parts_of(usage.period))
+    # Grouped as the index is ordered, the rows need no sorting. A day's two parts are added up here.
+    grouped = [*columns, "start"] if spans == [Span.DAY] else columns
+    used = _at_once(
+        _sums((rollups if part.span else records).filter(part.condition), grouped, measures, part.sign)
+        for rollups, records in tables
+        for part in parts
+    )
+    adjusted = adjusted_rows(adjustments, usage.period, columns, measures)
+    return add_up(_by_group(chain(used, adjusted), groups, measures))
+
+
+def total_usage(usage: Selection, measures: Sequence[str]) -> dict[str, int]:
+    sums = sum_usage(usage, [], measures).get((), [0] * len(measures))
+    return dict(zip(measures, sums, strict=True))
+
+
+def rank_usage(usage: Selection, groups: Sequence[str], measure: str, most: int) -> Totals:
+    """The largest totals of one measure, in order. Those of refused requests alone are left out."""
+    columns, tables, adjustments = _sources(usage, groups)
+    days = usage.period.in_days()
+    parts = [Part(Span.DAY, days)] if "day" in groups else list(parts_of(days))
+    rows = _at_once(_served_sums(rollups, parts, columns, measure) for rollups, _ in tables)
     # The database cannot drop the small rows if they are still to be added to each other.
-    limit = largest if len(tables) == 1 and "tag" not in groups else None
-    queries = (_ranked_sums(rollups, parts, columns, measures)[:limit] for rollups, _ in tables)
-    used = add_up(_by_group(chain.from_iterable(queries), groups, measures))
+    limit = most if len(tables) == 1 and "tag" not in groups else None
+    used = add_up(_by_group(rows.order_by("-total", *columns)[:limit], groups, [measure]))
+    adjusted = _by_group(adjusted_rows(adjustments, days, columns, [measure]), groups, [measure])
     # A row that the database has dropped would show its adjustment without its usage.
     totals = add_up(chain(used.items(), (row for row in adjusted if len(used) != limit or row[0] in used)))
-    return dict(sorted(totals.items(), key=lambda item: (-item[1][0], item[0]))[:largest])
+    return dict(sorted(totals.items(), key=lambda item: (-item[1][0], item[0]))[:most])
 
 
-def sum_by_local_day(
-    actor: Actor, period: Period, groups: Sequence[str], measures: Sequence[str], where: Mapping[str, Any]
-) -> Iterator[Totals]:
+def sum_by_local_day(usage: Selection, groups: Sequence[str], measures: Sequence[str]) -> Iterator[Totals]:
     """Like `sum_usage`, a batch of days at a time, with the date before the groups' values."""
-    columns, tables, adjustments = _sources(actor, groups, where)
+    actor, period = usage.actor, usage.period
+    columns, tables, adjustments = _sources(usage, groups)
     dated = ["day", *groups]
     rows = adjusted_rows(adjustments, period, ["day", *columns], measures)
     adjusted = deque(sorted(_by_group(rows, dated, measures)))
@@ -111,10 +117,9 @@ def _usage_by_day(
             )
             for span in conditions
         }
-        first, *rest = (
+        return _at_once(
             _sums(rows.filter(conditions[span]), ["date", *columns], measures) for span, rows in dated.items()
         )
-        return first.union(*rest, all=True)
 
     for batch in batches_of(list(period.days()), rollups):
         conditions = conditions_for(batch, sees_little=not (actor.sees_everything or actor.readable_orgs))
@@ -129,14 +134,12 @@ def add_up(rows: Iterable[tuple[tuple[Any, ...], Sequence[int]]]) -> Totals:
     return totals
 
 
-def _sources(
-    actor: Actor, groups: Sequence[str], where: Mapping[str, Any]
-) -> tuple[list[str], list[tuple[Rows, Rows]], Rows]:
+def _sources(usage: Selection, groups: Sequence[str]) -> tuple[list[str], list[tuple[Rows, Rows]], Rows]:
     """The columns to group by, the pairs of rollups and records that have them, and the adjustments."""
+    actor, where, names = usage.actor, usage.where, usage.names
     # Django groups a sum only if it is given a column, and any will do.
     columns = [COLUMNS.get(group, group) for group in groups] or ["pool"]
     needed = {*columns, *(lookup.partition("__")[0] for lookup in where)} - {"start", *_COMPUTED}
-    names = Names.load()
     current: dict[str, Any] = {
         f"current_{kind}": names.current_in_sql(kind) for kind in KINDS if kind in columns
     }
@@ -164,29 +167,18 @@ def under_every_name(where: Mapping[str, Any], names: Names) -> Q:
     return condition
 
 
-def _all_sums(
-    rollups: Rows, records: Rows, parts: Sequence[Part], columns: Sequence[str], measures: Sequence[str]
-) -> Iterable[Any]:
+def _at_once(queries: Iterable[Rows]) -> Rows:
     """One statement, so that the hours subtracted from a month are read at the same instant as the month."""
-    first, *rest = (
-        _sums((rollups if part.span else records).filter(part.condition), columns, measures, part.sign)
-        for part in parts
-    )
-    return first.union(*rest, all=True)
+    first, *rest = queries
+    return first.union(*rest, all=True) if rest else first
 
 
-def _ranked_sums(
-    rollups: Rows, parts: Sequence[Part], columns: Sequence[str], measures: Sequence[str]
-) -> Rows:
-    """Largest first. Rollups that hold only refused requests are left out."""
-    subtracted = [When(part.condition, then=-1) for part in parts if part.sign < 0]
-
-    def total(measure: str) -> Sum:
-        return Sum(Value(0) if measure == "adjusted" else F(measure) * Case(*subtracted, default=1))
-
+def _served_sums(rollups: Rows, parts: Sequence[Part], columns: Sequence[str], measure: str) -> Rows:
+    """One row for each combination of values that has a request, whatever the number of parts."""
+    sign = Case(*(When(part.condition, then=-1) for part in parts if part.sign < 0), default=1)
     rows = rollups.filter(reduce(or_, (part.condition for part in parts))).values_list(*columns)
-    rows = rows.annotate(**{f"sum_{measure}": total(measure) for measure in measures})
-    return rows.alias(served=total("requests")).filter(served__gt=0).order_by(f"-sum_{measures[0]}", *columns)
+    rows = rows.annotate(total=Sum(F(measure) * sign))
+    return rows.alias(served=Sum(F("requests") * sign)).filter(served__gt=0)
 
 
 def _sums(rows: Rows, columns: Sequence[str], measures: Sequence[str], sign: int = 1) -> Rows:
@@ -206,7 +198,7 @@ def _by_group(
 ) -> Iterator[tuple[tuple[Any, ...], Sequence[int]]]:
     """Splits each row into the groups' values and the amounts, and repeats it for each of its tags."""
     for row in rows:
-        values, amounts = row[: len(groups)], tuple(map(int, row[-len(measures) :]))
+        values, amounts = row[: len(groups)], row[-len(measures) :]
         if "tag" in groups:
             at = groups.index("tag")
             yield from (((*values[:at], tag, *values[at + 1 :]), amounts) for tag in values[at].split(","))

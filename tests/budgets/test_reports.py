@@ -20,8 +20,8 @@ from budgets.periods import DAY, HOUR, as_datetime
 from budgets.reports import download, formats, local_days, sums
 from budgets.reports.ranges import Range, parse_range
 from budgets.reports.rankings import largest
+from budgets.reports.sources import Selection
 from budgets.reports.spend import Report, report
-from budgets.reports.timeline import timeline
 from llmflow.core.db.queries import run_query
 from tests.support.accounts import OPERATOR
 from tests.support.billing import billed, billing
@@ -71,8 +71,8 @@ def test_any_local_days_sum_to_their_records(db, configure, time_machine):
     days = [f"{as_datetime(origin + n * DAY):%Y-%m-%d}" for n in range(105)]
     for ends in [("2026-10-03", "2026-10-30"), *(sorted(chance.sample(days, 2)) for _ in range(12))]:
         expected = sum(row.cost for row in records if ends[0] <= row.day < ends[1])
-        ranked = largest(OPERATOR, parse_range(*ends), ["team"], ["cost"], {}, 5)
-        assert sum(costs(["team"], ends).values()) == sum(row.amounts["cost"] for row in ranked) == expected
+        ranked = largest(Selection(OPERATOR, parse_range(*ends)), ["team"], "cost", 5)
+        assert sum(costs(["team"], ends).values()) == sum(row.amount for row in ranked) == expected
 
 
 @pytest.mark.parametrize("offset", ["-05:30", "+05:30", "+14:00", "-12:00"])
@@ -139,6 +139,7 @@ def test_a_member_or_a_teams_admin_reads_usage_by_the_indexes_of_person_and_team
     with CaptureQueriesContext(connection) as queries:
         for groups in (["user"], ["team"], ["day", "key"], ["day", "team"]):
             assert len(costs(groups, period, actor)) == 1
+        sums.sum_usage(Selection(actor, parse_range("2026-10-01", "2026-10-09")), ["day"], ["cost"])
         list(UsageRecord.objects.visible_to(actor).filter(finished_at__gte=as_datetime(0))[:25])
     # PostgreSQL plans by the tables' statistics, so its plans for one row would say nothing.
     if connection.vendor == "sqlite":
@@ -150,7 +151,7 @@ def test_a_member_or_a_teams_admin_reads_usage_by_the_indexes_of_person_and_team
 def test_a_record_that_stands_for_many_counts_as_many_in_part_of_an_hour_too(db):
     store([record("2026-10-01T01:30", outcome="refused", count=40, pool="", model="made-up")])
     for period in (("2026-10-01", "2026-10-02"), ("2026-10-01T01:20:00Z", "2026-10-01T01:40:00Z")):
-        found = sums.sum_usage(OPERATOR, parse_range(*period), ["model"], ["refused_requests"], {})
+        found = sums.sum_usage(Selection(OPERATOR, parse_range(*period)), ["model"], ["refused_requests"])
         assert found == {("",): (40,)}
 
 
@@ -178,7 +179,11 @@ def test_each_person_sees_only_their_part(cast, period):
     for person, cost in seen.items():
         actor = Actor.for_user(getattr(cast, person))
         assert [sum(costs([group], period, actor).values()) for group in ("team", "key")] == [cost, cost]
-        assert sum(point.cost for point in timeline(actor, parse_range(*period), "hour")) == cost
+        assert sums.total_usage(Selection(actor, parse_range(*period)), ["cost"]) == {"cost": cost}
+        month = Selection(actor, parse_range("2026-10-01", "2026-11-01"))
+        assert sum(hourly for (hourly,) in sums.sum_usage(month, ["hour"], ["cost"]).values()) == cost
+        for group in ("team", "key"):
+            assert sum(row.amount for row in largest(month, [group], "cost", 5)) == cost
     assert costs(["user"], period) == {"": 12, "member": 1, "team_admin": 18}
 
 
@@ -252,14 +257,15 @@ async def test_retention_leaves_the_rollups_whole_and_refuses_to_cut_an_old_hour
     assert (refused.status, "2026-10-10T00:00:00Z" in refused.error["message"]) == (400, True)
 
 
-def test_a_timeline_has_a_point_for_each_hour_with_its_errors_and_refusals(db):
+def test_an_hour_is_summed_with_its_errors_and_refusals(db):
     store(
         record("2026-10-01T01:30", outcome=outcome)
         for outcome in ("completed", "failed", "partial", "refused")
     )
-    period = parse_range("2026-10-01", "2026-10-01T02:30:00Z")
-    assert [point[1:4] for point in timeline(OPERATOR, period, "hour")] == [(0, 0, 0), (3, 1, 2), (0, 0, 0)]
-    assert not any(point.requests for point in timeline(OPERATOR, period, "hour", key="key-2"))
+    day = Selection(OPERATOR, parse_range("2026-10-01", "2026-10-02"))
+    counts = ["requests", "refused_requests", "failed_requests"]
+    assert sums.sum_usage(day, ["hour"], counts) == {(as_datetime(at("2026-10-01T01:00")),): (3, 1, 2)}
+    assert not sums.sum_usage(day.narrowed({"key": "key-2"}), ["hour"], counts)
 
 
 def test_the_real_server_streams_what_the_command_exports_in_any_locale(serve, tmp_path, monkeypatch):

@@ -14,7 +14,9 @@ from accounts.actor import Actor
 from accounts.identity import link_requests, reach, sessions
 from accounts.models import Key
 from accounts.services.provider_groups import NOTICE
-from budgets.reports.timeline import Point
+from budgets.reports.ranges import Days, today
+from budgets.reports.sources import Selection
+from budgets.reports.sums import total_usage
 from llmflow.console.lookups import usable_models
 from llmflow.console.ui.dialogs import counted
 from llmflow.console.ui.links import url
@@ -35,10 +37,10 @@ class OverviewWarning(NamedTuple):
 
 
 def warnings_for(
-    actor: Actor, about_budgets: Sequence[OverviewWarning], today: Point
+    actor: Actor, about_budgets: Sequence[OverviewWarning], usage: Selection
 ) -> list[OverviewWarning]:
     """The worst first."""
-    found = [*_gateway(), *_servers(actor), *about_budgets, *_failures(today), *_keys(actor)]
+    found = [*_gateway(), *_servers(actor), *about_budgets, *_failures(usage), *_keys(actor)]
     found += _link_requests(actor)
     return sorted(found, key=lambda warning: warning.tone != "bad")
 
@@ -88,10 +90,12 @@ def _servers(actor: Actor) -> Iterator[OverviewWarning]:
             yield OverviewWarning("bad", title, ", ".join(down), url("models"))
 
 
-def _failures(today: Point) -> Iterator[OverviewWarning]:
-    if today.failed_requests > FAILING_FRACTION * today.requests:
-        title = f"{counted(today.failed_requests, 'request')} failed today"
-        yield OverviewWarning("warn", title, f"Out of {today.requests:,}.", url("requests", outcome="errors"))
+def _failures(usage: Selection) -> Iterator[OverviewWarning]:
+    counts = total_usage(usage.during(Days.through(today(), today())), ["failed_requests", "requests"])
+    failed, requests = counts.values()
+    if failed > FAILING_FRACTION * requests:
+        title = f"{counted(failed, 'request')} failed today"
+        yield OverviewWarning("warn", title, f"Out of {requests:,}.", url("requests", outcome="errors"))
 
 
 def _keys(actor: Actor) -> Iterator[OverviewWarning]:

@@ -1,6 +1,6 @@
 """The usage page: totals, a chart and a table by any grouping, and its download."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from django import forms
@@ -8,12 +8,12 @@ from django.http import HttpResponse, HttpResponseBase
 
 from accounts.actor import Actor
 from accounts.models import Key, User
+from budgets.models.usage import SUMS
 from budgets.periods import billing_zone
 from budgets.reports import spend
-from budgets.reports.amounts import currencies_around, money_by
-from budgets.reports.rankings import RankedRow, largest
-from budgets.reports.sums import COLUMNS
-from budgets.reports.timeline import MEASURES, Point, timeline
+from budgets.reports.amounts import Priced, priced_sums
+from budgets.reports.rankings import RankedRow, around, largest
+from budgets.reports.sources import Selection
 from llmflow.console.ui import charts
 from llmflow.console.ui.dialogs import errors_on
 from llmflow.console.ui.forms import DayRangeForm, period_shortcuts
@@ -34,6 +34,7 @@ GROUPS = {
 }
 TIMES = {"day": "Day", "month": "Month"}
 NARROWED_BY = ("org", "team", "project", "user", "key", "model", "pool", "grant")
+TOTALLED = (*SUMS, "adjusted")
 TABULATED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "cost", "adjusted")
 MAX_ROWS = 1000
 # Only so many of the largest are shown day by day. Ranking every day of 10,000 keys is slow.
@@ -65,11 +66,6 @@ class UsageFilters(DayRangeForm):
             # -1 matches no usage, so the page does not reveal whether a person with this name exists.
             where["user_id"] = User.objects.named(name).values_list("pk", flat=True).first() or -1
         return where
-
-
-def totals_of(points: Sequence[Point]) -> dict[str, Any]:
-    totals = {name: sum(getattr(point, name) for point in points) for name in MEASURES}
-    return totals | {"tokens": totals["prompt_tokens"] + totals["completion_tokens"]}
 
 
 @page
@@ -108,48 +104,32 @@ def _show(request: PageRequest, form: UsageFilters, results: dict[str, Any]) -> 
 
 
 def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
-    actor, period, groups, where = request.actor, form.period, form.groups, form.where()
-    group, measure = form.cleaned_data["group"], form.cleaned_data["measure"]
-    points = timeline(actor, period, charts.span_of(period), **where)
-    measures = [measure, *(other for other in TABULATED if other != measure)]
-    outer, only_largest = spend.parse_groups(group), {}
-    charted = [] if groups == outer else largest(actor, period, outer, [measure], where, MAX_BY_DAY + 1)
-    if "day" in groups and len(charted) > MAX_BY_DAY:
-        only_largest = _lookups_for(outer, charted[:MAX_BY_DAY])
-    rows = largest(actor, period, groups, measures, where | only_largest, MAX_ROWS)
-    charted = charted or rows
-    series = charts.split_by(actor, period, points, measure, charted, where)
-    listing = paged(request, rows)
+    charts.require_room(form.period)
+    actor, groups, measure = request.actor, form.groups, form.cleaned_data["measure"]
+    selected = Selection(actor, form.period, form.where())
+    outer = spend.parse_groups(form.cleaned_data["group"])
+    charted = [] if groups == outer else largest(selected, outer, measure, MAX_BY_DAY + 1)
+    only_largest = "day" in groups and len(charted) > MAX_BY_DAY
+    ranked = around(selected, charted[:MAX_BY_DAY]) if only_largest else selected
+    rows = largest(ranked, groups, measure, MAX_ROWS)
+    totals = priced_sums(selected, [], TOTALLED)[()]
+    summary: dict[str, Any] = {"totals": totals.sums, "money": totals.money}
+    if not rows:
+        return summary | {"step": first_step(actor)}
+    charted, listing = charted or rows, paged(request, rows)
     labels = _key_labels(actor, [*listing, *charted[: charts.MAX_SERIES]])
-    series = {labels.get(name, name): values for name, values in series.items()}
-    totals, money = totals_of(points), {}
-    if has_money := bool(rows and currencies_around(actor, period)):
-        money = money_by(actor, period, groups, where | _lookups_for(groups, listing))
-        totals["money"] = money_by(actor, period, [], where).get((), {})
-    return {
-        "totals": totals,
-        "has_money": has_money,
-        "has_adjustments": any(row.amounts["adjusted"] for row in listing),
-        "chart": charts.chart(points, measure, series) if rows else None,
+    # Thousands of rows are ranked by one measure. The others, and the money, are summed for this page alone.
+    priced = priced_sums(around(selected, listing), groups, TABULATED)
+    shown = [_row(request, row, priced[tuple(row.values.values())], labels) for row in listing]
+    return summary | {
+        "has_adjustments": any(row["adjusted"] for row in shown),
+        "chart": charts.chart(selected, measure, charted, labels),
         "columns": [(GROUPS | TIMES)[group] for group in groups],
         "listing": listing,
-        "rows": [
-            _row(request, row, measure, labels) | {"money": money.get(tuple(row.values.values()))}
-            for row in listing
-        ],
+        "rows": shown,
         "is_cut_off": len(rows) == MAX_ROWS,
         "most_by_day": MAX_BY_DAY if only_largest else None,
-        "step": None if rows else first_step(actor),
-        "largest": rows[0].amounts[measure] if rows else 0,
-    }
-
-
-def _lookups_for(groups: Sequence[str], rows: Iterable[RankedRow]) -> dict[str, Any]:
-    """Narrows usage to about these rows. The database cannot pick out one tag, and a month is no column."""
-    return {
-        f"{COLUMNS.get(group, group)}__in": {row.values[group] for row in rows}
-        for group in groups
-        if group != "tag" and group not in TIMES
+        "largest": rows[0].amount,
     }
 
 
@@ -160,10 +140,10 @@ def _key_labels(actor: Actor, rows: Iterable[RankedRow]) -> dict[str, str]:
     return {key.id: f"{key.name[:40]} (\u2026{key.id[-6:]})" for key in named}
 
 
-def _row(request: PageRequest, row: RankedRow, measure: str, labels: dict[str, str]) -> dict[str, Any]:
+def _row(request: PageRequest, row: RankedRow, priced: Priced, labels: dict[str, str]) -> dict[str, Any]:
     links = [_narrowing(request, group, row.names) for group in row.names]
     cells = [link._replace(label=labels.get(link.label, link.label)) for link in links]
-    return {"cells": cells, "charted": row.amounts[measure], **row.amounts}
+    return {"cells": cells, "charted": row.amount, "money": priced.money, **priced.sums}
 
 
 def _narrowing(request: PageRequest, group: str, names: dict[str, str]) -> PageLink:

@@ -47,7 +47,7 @@ def test_no_page_makes_more_queries_as_the_accounts_grow(world, who):
     grow(world, range(1, 4))
     assert queries() == few
     # Erasure's preview searches every table.
-    assert [path for path, count in few.items() if count > 30 and not path.endswith("/erase")] == []
+    assert [path for path, count in few.items() if count > 25 and not path.endswith("/erase")] == []
 
 
 def test_paging_keeps_the_search(world):

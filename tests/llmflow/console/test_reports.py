@@ -113,7 +113,7 @@ def test_the_table_holds_the_largest_rows_of_its_download(world, monkeypatch, wh
             ((nano(Decimal(row["gpu_hours"])), row[group], row[then]) for row in whole), reverse=True
         )
         listing = visitor.get("usage", **view, group=group, then=then).context["listing"]
-        assert [(row.amounts["cost"], *row.names.values()) for row in listing] == expected[:4]
+        assert [(row.amount, *row.names.values()) for row in listing] == expected[:4]
 
 
 def test_projects_of_the_same_name_in_two_teams_are_kept_apart(world):

@@ -22,6 +22,7 @@ from budgets.reports import spend
 from budgets.reports.ranges import parse_range
 from budgets.reports.rankings import largest
 from budgets.reports.scope_spend import budgets_with_spend, spend_of, spending_rates
+from budgets.reports.sources import Selection
 from budgets.services import set_budget
 from llmflow.core import config
 from llmflow.core.db.queries import run_query
@@ -60,8 +61,8 @@ def test_history_reads_as_one_under_the_new_names_and_stays_as_written(load):
             rows = spend.report(actor, period, groups, team="language").rows
             assert [row[:5] for row in rows] == [(*NEW.values(), 3)]
         assert UsageRecord.objects.visible_to(actor).count() == 3
-    (first,) = largest(OPERATOR, month, ["team"], ["cost"], {}, 1)
-    assert (first.names, first.amounts) == ({"team": "language"}, {"cost": 15})
+    (first,) = largest(Selection(OPERATOR, month), ["team"], "cost", 1)
+    assert (first.names, first.amount) == ({"team": "language"}, 15)
     assert UsageRecord.objects.visible_to(Actor.for_user(cast.other_org_admin)).count() == 1
     assert UsageRecord.objects.filter(team="nlp").count() == 2
 
