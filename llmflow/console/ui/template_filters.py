@@ -1,5 +1,6 @@
 """How the templates write numbers, times, links and fields."""
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from decimal import Decimal
 
@@ -66,6 +67,11 @@ def billed_hours(hours: Decimal) -> str:
 @register.filter
 def money(value: Decimal) -> str:
     return f"{value:,f}"
+
+
+@register.filter
+def by_currency(amounts: Mapping[str, Decimal]) -> str:
+    return " and ".join(f"{money(value)} {currency}" for currency, value in amounts.items()) or "\u2013"
 
 
 @register.filter

@@ -113,7 +113,7 @@ def _results(request: PageRequest, form: UsageFilters) -> dict[str, Any]:
     ranked = around(selected, charted[:MAX_BY_DAY]) if only_largest else selected
     rows = largest(ranked, groups, measure, MAX_ROWS)
     totals = priced_sums(selected, [], TOTALLED)[()]
-    summary: dict[str, Any] = {"totals": totals.sums, "money": totals.money}
+    summary: dict[str, Any] = {"totals": {**totals.sums, "money": totals.money}}
     if not rows:
         return summary | {"step": first_step(actor)}
     charted, listing = charted or rows, paged(request, rows)
