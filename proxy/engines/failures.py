@@ -92,6 +92,11 @@ def wrong_model() -> UpstreamFailure:
     return UpstreamFailure(Fault.WRONG_MODEL, "This model's server does not serve it. Tell the operator.")
 
 
+def not_checked() -> UpstreamFailure:
+    """A probe that has not ended says nothing against the server."""
+    return UpstreamFailure(Fault.BUSY, "This model's server could not be checked in time. Try again.", 503)
+
+
 def timed_out(seconds: float) -> UpstreamFailure:
     return UpstreamFailure(Fault.TIMEOUT, f"The engine was silent for {seconds:g} s. Try again.", 504)
 

@@ -12,20 +12,24 @@ class EventReader:
     def __init__(self) -> None:
         # What no blank line has ended yet.
         self._kept = bytearray()
-        self.kept_bytes = 0
         self._after_cr, self._is_first = False, True
+
+    @property
+    def size(self) -> int:
+        """The bytes that it keeps."""
+        return len(self._kept)
 
     def feed(self, chunk: bytes) -> Iterable[bytes]:
         """The events that this chunk completes, with plain line feeds and no closing blank line."""
         if self._after_cr or b"\r" in chunk:
             chunk = self._plain_line_ends(chunk)
-        if self.kept_bytes:
+        if self._kept:
             # Joining only when an event can have ended keeps a long one from costing its square.
             if b"\n\n" not in self._kept[-1:] + chunk:
                 self._keep(chunk)
                 return []
             chunk = b"".join([self._kept, chunk])
-            self._kept, self.kept_bytes = bytearray(), 0
+            self._kept = bytearray()
         events = chunk.split(b"\n\n")
         if unfinished := events.pop():
             self._keep(unfinished)
@@ -46,8 +50,7 @@ class EventReader:
 
     def _keep(self, piece: bytes) -> None:
         self._kept += piece
-        self.kept_bytes = len(self._kept)
-        if self.kept_bytes > MAX_EVENT_BYTES:
+        if len(self._kept) > MAX_EVENT_BYTES:
             raise too_large("An event of the answer", MAX_EVENT_BYTES)
 
 

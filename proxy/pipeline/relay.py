@@ -27,31 +27,51 @@ from proxy.pipeline.stream import OutgoingStream
 TRAILER_SECONDS = 0.02
 
 
+class Answer:
+    """What has been read of an answer. One that is paused outlasts its attempt."""
+
+    def __init__(self, meter: Meter, events: EventReader) -> None:
+        self.meter, self.events = meter, events
+        self.gatherer = gatherer_for(meter) if meter.request.work.is_gathered else None
+        self.bytes_read = 0
+        # When an event last passed, on the gateway's clock.
+        self.passed_at = 0.0
+
+    @property
+    def size(self) -> int:
+        """The bytes that it keeps."""
+        return self.events.size + (self.gatherer.size if self.gatherer else 0)
+
+
 class Relay:
     def __init__(
         self,
         response: Response,
-        meter: Meter,
+        answer: Answer,
         limits: Limits,
         attempt: Interruptible,
         health: ServerHealth,
         hold: Callable[[int], None],
     ) -> None:
         """`hold` is told how many bytes of the answer are being kept, and may refuse them."""
-        self._response, self._meter, self._limits, self._attempt = response, meter, limits, attempt
-        self._health, self._hold = health, hold
-        self._size, self._max_size, self._held = 0, limits.max_response_bytes, 0
+        self._response, self._answer, self._limits, self._attempt = response, answer, limits, attempt
+        self._meter, self._events, self._health, self._hold = answer.meter, answer.events, health, hold
+        self._max_size, self._held = limits.max_response_bytes, 0
 
     async def run(self, stream: OutgoingStream, on_first_output: Callable[[], None], person: str) -> bytes:
-        """Returns what has to wait for the record: a plain answer, or the closing event of a stream."""
+        """Returns what has to wait for the record: a plain answer, or the closing event of a stream.
+
+        `on_first_output` is called before this attempt's first event is written or gathered.
+        """
         self._response.person = person
+        self._on_first_output: Callable[[], None] | None = on_first_output
         with IdleTimer(self._limits.upstream_idle_timeout, self._on_silence) as self._idle:
             if (status := self._response.status_code) != 200:
                 raise failures.from_response(status, await self._read_whole(), self._response.retry_after)
             if self._meter.request.work.stream:
-                return await self._pass_stream(stream, on_first_output) + b"\n\n"
-            if self._meter.request.work.is_gathered:
-                gatherer = await self._gather(stream)
+                return await self._pass_stream(stream) + b"\n\n"
+            if gatherer := self._answer.gatherer:
+                await self._gather(stream, gatherer)
                 finish, is_heavy = gatherer.answer, gatherer.size > heavy_json.MAX_LIGHT_BYTES
             else:
                 whole = await self._read_whole()
@@ -63,31 +83,30 @@ class Relay:
 
         def keep(piece: bytes) -> bool:
             self._idle.touch()
-            self._count(piece)
-            self._hold(self._size)
+            if (size := whole.tell() + len(piece)) > self._max_size:
+                raise failures.too_large("The answer", self._max_size)
+            self._hold(self._answer.size + size)
             whole.write(piece)
             return False
 
         await self._response.pass_body_to(keep)
         return whole.getvalue()
 
-    async def _pass_stream(self, stream: OutgoingStream, on_first_output: Callable[[], None]) -> bytes:
-        self._on_first_output: Callable[[], None] | None = on_first_output
+    async def _pass_stream(self, stream: OutgoingStream) -> bytes:
         self._max_size, self._closing = self._limits.max_stream_bytes, b""
         stream.start_heartbeats(self._meter.stream_format.heartbeat)
         await self._read_events(stream, self._pass_events)
         return self._closing or self._meter.end_of_stream(self._events.rest())
 
-    async def _gather(self, stream: OutgoingStream) -> Gatherer:
+    async def _gather(self, stream: OutgoingStream, gatherer: Gatherer) -> None:
         """The client gets nothing until the end, so the attempt can be made again like any plain one."""
-        gatherer, self._max_size = gatherer_for(self._meter), MAX_STREAM_BYTES
+        self._max_size = MAX_STREAM_BYTES
         await self._read_events(stream, partial(self._gather_events, gatherer))
         if not self._meter.done:
             gatherer.end(self._events.rest())
-        return gatherer
 
     async def _read_events(self, stream: OutgoingStream, receiver: Callable[[bytes], bool]) -> None:
-        self._stream, self._events, stream.on_room = stream, EventReader(), self._on_room
+        self._stream, stream.on_room = stream, self._on_room
         try:
             await self._response.pass_body_to(receiver)
         finally:
@@ -105,9 +124,9 @@ class Relay:
                 gatherer.add(event)
         if gatherer.size > (most := self._limits.max_response_bytes):
             raise failures.too_large("The answer", most)
-        self._hold(gatherer.size + self._events.kept_bytes)
-        if meter.events > events_before > 0:
-            self._health.output_at = self._health.clock()
+        self._hold(self._answer.size)
+        if meter.events > events_before:
+            self._note_output()
         if meter.events > events_before or self._health.breaker.cause is not Cause.STALLED:
             self._idle.touch()
         if not self._stream.note_output(len(piece)):
@@ -126,9 +145,9 @@ class Relay:
                     return True
                 if outgoing:
                     ready.append(outgoing)
-            if self._events.kept_bytes != self._held:
-                self._held = self._events.kept_bytes
-                self._hold(self._held)
+            if (size := self._events.size) != self._held:
+                self._held = size
+                self._hold(size)
             return False
         finally:
             # Also after an error event: what came before it has been counted, so the client gets it.
@@ -138,13 +157,17 @@ class Relay:
             if ready or self._health.breaker.cause is not Cause.STALLED:
                 self._idle.touch()
 
-    def _write(self, events: bytes) -> None:
+    def _note_output(self) -> None:
+        now = self._answer.passed_at = self._health.clock()
         if self._on_first_output:
             self._on_first_output()
             self._on_first_output = None
         else:
             # Not for the first event, which some engines send before they have done any work.
-            self._health.output_at = self._health.clock()
+            self._health.output_at = now
+
+    def _write(self, events: bytes) -> None:
+        self._note_output()
         self._stream.write(events)
         if self._stream.is_full:
             self._response.set_paused(True)
@@ -156,8 +179,8 @@ class Relay:
             self._response.set_paused(False)
 
     def _count(self, piece: bytes) -> None:
-        self._size += len(piece)
-        if self._size > self._max_size:
+        self._answer.bytes_read += len(piece)
+        if self._answer.bytes_read > self._max_size:
             raise failures.too_large("The answer", self._max_size)
 
     def _on_silence(self) -> None:

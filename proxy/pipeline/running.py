@@ -57,6 +57,8 @@ class RunningRequest:
         self.answer_has_begun = False
         # Whether it is being ended because a top-up was refused.
         self.is_cut_short = False
+        # Whether it has a part of its answer, and no attempt that is going on with it.
+        self.is_paused = False
         self.spending = Spending(parts, caller, self.record, sink.headers)
         # The size of the body, from when it has been read until the request is admitted.
         self.unadmitted_bytes: int | None = None
@@ -64,6 +66,8 @@ class RunningRequest:
         self._billable: Assignment | None = None
         self._has_spool_room = False
         self._dispatched_at = self._queue_seconds = self._upstream_seconds = self._overhead_seconds = 0.0
+        # Time spent paused, and the run time of the attempts whose work has been kept.
+        self._paused_seconds = self._kept_seconds = 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -82,7 +86,8 @@ class RunningRequest:
         record.streamed, record.sequences = work.stream, work.sequences
         await self.spending.require_counts()
         if not work.stream and is_open_ended(prepared) and self.spending.is_limited:
-            await self._make_a_stream()
+            # So that it can be topped up, and need not hold its whole context.
+            await self.make_a_stream()
         if not parts.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
         self._has_spool_room = True
@@ -98,8 +103,8 @@ class RunningRequest:
             # A bill cannot wait for a thread, and reading this body then would stall every stream.
             await heavy_json.on_thread(self._estimator.guess_text, whose=self._caller.person)
 
-    async def _make_a_stream(self) -> None:
-        """So that it can be topped up, and need not hold its whole context."""
+    async def make_a_stream(self) -> None:
+        """Sends a plain request to the engine as a stream from now on, if that gives the same answer."""
         prepared, cluster, engines = self.prepared, self.parts.cluster, set[Engine]()
         for server in (cluster.servers[url] for url in cluster.upstreams_of(prepared.model)):
             engines.update([server.engine] if server.is_identified else ENGINES.values())
@@ -110,19 +115,24 @@ class RunningRequest:
         return None if self.record.attempts else self.spending.first_hold()
 
     def note_wait(self, seconds: float) -> None:
+        if self.is_paused:
+            self._paused_seconds += seconds
+            return
         self._queue_seconds += seconds
         self._headers[b"x-llmflow-queue-ms"] = b"%d" % _milliseconds(self._queue_seconds)
 
     async def begin_attempt(self, assignment: Assignment) -> None:
         """The first attempt places the hold, or raises the refusal. Later ones keep it."""
-        self._headers[b"x-llmflow-borrowed"] = b"true" if assignment.borrowed else b"false"
-        if not self.record.attempts:
-            await self.spending.place_hold()
         record = self.record
+        if not self.is_paused:
+            self._headers[b"x-llmflow-borrowed"] = b"true" if assignment.borrowed else b"false"
+        if not record.attempts:
+            await self.spending.place_hold()
+        if not self.is_paused:
+            record.priority, record.borrowed = assignment.priority, assignment.borrowed
         record.attempts += 1
         record.upstream = assignment.upstream.name
-        record.priority, record.borrowed = assignment.priority, assignment.borrowed
-        self._dispatched_at, self._billable = self.parts.clock(), assignment
+        self._dispatched_at, self._billable, self.is_paused = self.parts.clock(), assignment, False
         self.parts.unrecorded.running.add(self)
         self._expose_overhead()
 
@@ -133,9 +143,13 @@ class RunningRequest:
     def end_attempt(self) -> None:
         self._upstream_seconds += self.parts.clock() - self._dispatched_at
 
+    def pause(self) -> None:
+        """What the attempts so far have kept is paid for, even if no other follows."""
+        self._kept_seconds, self.is_paused = self._run_seconds(), True
+
     def discard_attempt(self) -> None:
         """Nobody pays for an attempt that is to be made again."""
-        self._billable = None
+        self._billable, self._kept_seconds, self.is_paused = None, 0.0, False
 
     def note_progress(self) -> None:
         """Spools the record that this request is to leave if the process dies now."""
@@ -244,16 +258,17 @@ class RunningRequest:
         record.day = day_in(billing.time_zone, record.finished_at).isoformat()
         record.price, record.currency = billing.price, billing.currency
         record.queue_ms, record.total_ms = _milliseconds(self._queue_seconds), _milliseconds(self._elapsed())
+        record.paused_ms = _milliseconds(self._paused_seconds)
 
     def _run_seconds(self) -> float:
-        return self.parts.clock() - self._dispatched_at
+        return self._kept_seconds + (0 if self.is_paused else self.parts.clock() - self._dispatched_at)
 
     def _elapsed(self) -> float:
         return self.parts.clock() - self.request.arrived_at
 
     def _expose_overhead(self) -> float:
         """The time so far that was spent neither in the queue nor at an engine."""
-        overhead = self._elapsed() - self._queue_seconds - self._upstream_seconds
+        overhead = self._elapsed() - self._queue_seconds - self._paused_seconds - self._upstream_seconds
         if self.parts.config.expose_overhead_header:
             self._headers[b"x-llmflow-overhead-ms"] = b"%.3f" % (overhead * 1000)
         return overhead

@@ -7,6 +7,7 @@ import orjson
 
 from proxy.endpoints import heavy_json
 from proxy.endpoints.base import Endpoint
+from proxy.endpoints.fields import drop_nulls
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.added_limit import fit_limit
 from proxy.endpoints.rewriting.grammar import grammar_and_patterns, may_have_grammar, read_demands
@@ -15,6 +16,7 @@ from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.engines.cache_probes import Cache
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.engines.kinds import LLAMACPP, isolating_fields
+from proxy.engines.resuming import Progress
 from proxy.engines.servers import Server
 from proxy.errors import ApiError
 
@@ -23,9 +25,12 @@ PATIENCE_SECONDS = 5
 
 
 async def adapt(
-    request: PreparedRequest, endpoint: Endpoint, server: Server, priority: int, person: str
+    request: PreparedRequest, endpoint: Endpoint, server: Server, priority: int, person: str, progress: Progress | None = None
 ) -> tuple[str, bytes]:
-    """Returns the path and the body to send. An empty body is sent as a GET."""
+    """Returns the path and the body to send. An empty body is sent as a GET.
+
+    With `progress`, the answer can be paused, and goes on from what that has kept.
+    """
     model = request.model.served_name
     rests_on_probe = request.salt and endpoint.name in LLAMACPP.needs_probe
     if not server.was_reached and (rests_on_probe or not server.is_identified):
@@ -45,7 +50,13 @@ async def adapt(
     rewrites = (
         endpoint.rewrites_for_engine or request.as_chat or request.work.is_beyond_llamacpp or request.room_on
     )
-    if rewrites:
+    # Every stream asks for what llama.cpp needs.
+    if progress and engine is not LLAMACPP:
+        added |= progress.asks_for
+    if progress and progress.kept:
+        resume = partial(_resume, request, progress)
+        path, body = endpoint.path, await heavy_json.work_on(request.body, resume, whose=person)
+    elif rewrites:
         rewrite = partial(_rewrite, request, endpoint, server)
         path, body = await heavy_json.work_on(request.body, rewrite, whose=person)
     else:
@@ -62,6 +73,16 @@ def _rewrite(request: PreparedRequest, endpoint: Endpoint, server: Server) -> tu
     else:
         return path, body
     return path, encode(fitted)
+
+
+def _resume(request: PreparedRequest, progress: Progress) -> bytes:
+    body = decode(request.body)
+    # A server has refused the limit that the gateway added, since the context ends before it.
+    if request.room_on:
+        body["max_tokens"] = min(filter(None, request.room_on.values()), default=None)
+        drop_nulls(body)
+    progress.resume(body)
+    return encode(body)
 
 
 async def _check_grammar(request: PreparedRequest, server: Server, person: str) -> None:

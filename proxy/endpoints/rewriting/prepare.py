@@ -4,6 +4,7 @@ from accounts.callers import Caller
 from llmflow.core.config.schema import Limits, Model
 from proxy.endpoints import Endpoint, fields
 from proxy.endpoints.prepared import Body, PreparedRequest, UnknownModel
+from proxy.endpoints.resumable import engines_that_resume
 from proxy.endpoints.rewriting.bounds import apply_bounds
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.endpoints.rewriting.media import screen_media
@@ -77,6 +78,8 @@ def prepare(
     sizes = screen_media([body.get(field) for field in endpoint.content_fields], model, scope)
     if scope:
         body.pop("cache_prompt", None)
+    if work.generates and not sizes.media_items:
+        work.resumes_on = engines_that_resume(endpoint.name, body)
 
     request = PreparedRequest(
         model=model,

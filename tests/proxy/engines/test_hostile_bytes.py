@@ -29,8 +29,8 @@ def test_a_long_event_in_tiny_pieces_is_kept_as_its_bytes_and_joined_once():
     reader.feed(b"data: ")
     kept = reader._kept
     assert not any(reader.feed(b"a\r\n") for _ in range(10_000))
-    assert (reader._kept is kept, reader.kept_bytes) == (True, 20_006)
-    assert ([len(event) for event in reader.feed(b"\r\n")], reader.kept_bytes) == ([20_005], 0)
+    assert (reader._kept is kept, reader.size) == (True, 20_006)
+    assert ([len(event) for event in reader.feed(b"\r\n")], reader.size) == ([20_005], 0)
 
 
 @given(

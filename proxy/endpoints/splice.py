@@ -1,0 +1,116 @@
+"""Makes the streams of a request's attempts into one, as if a single engine had sent it without a break.
+
+It stands between the engine and the meter, so nothing after it has to know of pauses. Events pass on only as
+far as the last checkpoint, since the client cannot give back what a pause would make the engine say again.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from budgets.money import Tokens
+from proxy.endpoints.answers import END_MARK, event_data, read_object, write_json
+from proxy.endpoints.completion_meter import choices_of
+from proxy.endpoints.meter import count, openai_tokens, timings_tokens
+from proxy.engines.resuming import Progress, Step
+from proxy.engines.sse import EventReader
+
+# With more than this since the last checkpoint, the client has waited long enough, and pausing ends.
+MAX_HELD_TOKENS = 64
+# What is kept is reported in these steps, so that not every token is an entry in the account of memory.
+SIZE_STEP = 4096
+
+
+class Splice(EventReader):
+    def __init__(self, progress: Progress, on_no_return: Callable[[], None]) -> None:
+        """`on_no_return` is called before the first event passes that no resumed request could follow."""
+        super().__init__()
+        self.progress, self._on_no_return = progress, on_no_return
+        self.can_pause = True
+        # Whether any event has passed. Until then, a new attempt is simply a first one.
+        self.has_begun = self._is_resumed = False
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+        self._head: dict[str, Any] = {}
+        # The first attempt's. To a later one, the answer so far is a part of the prompt.
+        self._prompt: Tokens | None = None
+
+    @property
+    def size(self) -> int:
+        return super().size + (self.progress.size + self._held_bytes) // SIZE_STEP * SIZE_STEP
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        for event in super().feed(chunk):
+            if self._take(event):
+                passing, self._held, self._held_bytes, self.has_begun = self._held, [], 0, True
+                yield from passing
+
+    def rest(self) -> bytes:
+        """An event that was cut off counts for nothing, unless it is an error."""
+        event_data(super().rest())
+        return b""
+
+    def rewind(self) -> None:
+        """Gets ready for the next attempt."""
+        super().__init__()
+        self.progress.rewind()
+        self._held, self._held_bytes, self._is_resumed = [], 0, True
+
+    def _take(self, event: bytes) -> bool:
+        """Holds the event, and says whether all that is held may pass."""
+        progress = self.progress
+        event = progress.without_prompt(event)
+        if (data := _data_of(event)) is None:
+            return False
+        if data == END_MARK:
+            self.can_pause = False
+            self._hold(event)
+            return True
+        chunk = read_object(data)
+        choices_of(chunk)
+        step = progress.add(chunk)
+        if not self._head:
+            self._head = {field: chunk[field] for field in ("id", "created") if field in chunk}
+        if not (self._prompt or progress.resumed_at):
+            self._prompt = openai_tokens(chunk.get("usage")) or timings_tokens(chunk.get("timings"))
+        if self._is_resumed:
+            if step is Step.OPENING:
+                return False
+            event = b"data: " + write_json(self._as_first_attempt(chunk))
+        self._hold(progress.without_additions(event))
+        if step is Step.CHECKPOINT or not self.can_pause:
+            return True
+        if (
+            step is Step.NO_RETURN
+            or max(progress.produced - progress.kept, len(self._held)) > MAX_HELD_TOKENS
+        ):
+            self.can_pause = False
+            self._on_no_return()
+            return True
+        return step is Step.OPENING and len(self._held) == 1
+
+    def _hold(self, event: bytes) -> None:
+        self._held.append(event)
+        self._held_bytes += len(event)
+
+    def _as_first_attempt(self, chunk: dict[str, Any]) -> dict[str, Any]:
+        earlier, prompt = self.progress.resumed_at, self._prompt
+        if prompt and isinstance(usage := chunk.get("usage"), dict):
+            completion = earlier + count(usage, "completion_tokens")
+            usage["prompt_tokens"], usage["completion_tokens"] = prompt.prompt, completion
+            usage["total_tokens"] = prompt.prompt + completion
+            _correct(usage, "prompt_tokens_details", "cached_tokens", prompt.cached)
+            _correct(usage, "completion_tokens_details", "reasoning_tokens", self.progress.reasoning_tokens)
+        if prompt and isinstance(timings := chunk.get("timings"), dict):
+            timings["cache_n"], timings["prompt_n"] = prompt.cached, prompt.prompt - prompt.cached
+            timings["predicted_n"] = earlier + count(timings, "predicted_n")
+        return chunk | self._head
+
+
+def _data_of(event: bytes) -> bytes | None:
+    is_one_line = event.startswith(b"data: {") and b"\n" not in event
+    return event.removeprefix(b"data: ") if is_one_line else event_data(event)
+
+
+def _correct(usage: dict[str, Any], details: str, field: str, tokens: int) -> None:
+    if isinstance(usage.get(details), dict) and field in usage[details]:
+        usage[details][field] = tokens

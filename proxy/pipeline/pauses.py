@@ -1,0 +1,115 @@
+"""Keeps a request's answer from one attempt to the next, where the request and its servers allow that."""
+
+from functools import partial
+
+from fairshare.servers import ServerState
+from proxy.endpoints.splice import Splice
+from proxy.engines import failures
+from proxy.engines.kinds import LLAMACPP
+from proxy.engines.resuming import Progress, progress_on
+from proxy.engines.servers import Server
+from proxy.engines.sse import EventReader
+from proxy.pipeline.relay import Answer
+from proxy.pipeline.running import RunningRequest
+from proxy.scheduling.tickets import Assignment, TicketHolder
+
+# How long a paused answer keeps a slot while its server is being probed, before it asks for another.
+PROBE_PATIENCE_SECONDS = 10
+
+
+class UnfitServer(Exception):
+    """The server cannot go on with this answer, which has to ask for another."""
+
+
+class Pauses:
+    def __init__(self, running: RunningRequest, ticket: TicketHolder) -> None:
+        self._running, self._ticket = running, ticket
+        self._answer: Answer | None = None
+        self._splice: Splice | None = None
+        self._unfit: frozenset[str] = frozenset()
+
+    @property
+    def can_pause(self) -> bool:
+        return self._splice is not None and self._splice.can_pause
+
+    @property
+    def can_keep(self) -> bool:
+        """Whether there is an answer that the next attempt could go on with."""
+        return self._splice is not None and self._splice.can_pause and self._splice.has_begun
+
+    @property
+    def kept_tokens(self) -> int:
+        return self._splice.progress.kept if self._splice else 0
+
+    @property
+    def last_output_at(self) -> float:
+        return self._answer.passed_at if self._answer else 0.0
+
+    async def fit_to(self, assignment: Assignment) -> Progress | None:
+        """Begins an attempt. Returns what it is to ask the engine for and go on from, if it can be paused."""
+        running, server = self._running, assignment.server
+        if running.is_paused and not await self._can_go_on(server):
+            if running.answer_has_begun:
+                self._unfit |= {server.base_url}
+                raise UnfitServer
+            self.discard()
+        if not running.is_paused and self._ticket.may_pause:
+            await self._start_on(assignment)
+        return self._splice.progress if self._splice else None
+
+    def answer(self) -> Answer:
+        """The one that was paused, or a new one. Call it once the request has been fitted to its engine."""
+        if self._answer is None:
+            self._running.meter.reset()
+            self._answer = Answer(self._running.meter, self._splice or EventReader())
+        return self._answer
+
+    def keep(self) -> None:
+        """Ends an attempt whose answer is to go on. Only if `can_keep`."""
+        assert self._splice and self._answer
+        self._splice.rewind()
+        self._running.pause()
+        self._running.request.hold_answer(self._answer.size)
+        self._ticket.resume(self._unfit)
+
+    def discard(self) -> None:
+        """Ends an attempt that is to be made again from nothing."""
+        self._answer = self._splice = None
+        self._unfit = frozenset()
+        self._running.discard_attempt()
+        self._running.request.hold_answer(0)
+        self._ticket.restart()
+
+    def can_move(self) -> bool:
+        """Whether some server in service is known to be able to go on with the answer."""
+        cluster, prepared = self._running.parts.cluster, self._running.prepared
+        model, endpoint = prepared.model.served_name, self._running.request.endpoint.name
+        return any(
+            server.state is not ServerState.DOWN
+            and server.can_resume(model, endpoint)
+            and server.resumes_like(model) == self._likeness
+            for server in map(cluster.servers.__getitem__, cluster.upstreams_of(prepared.model))
+        )
+
+    async def _start_on(self, assignment: Assignment) -> None:
+        running, server = self._running, assignment.server
+        prepared, work = running.prepared, running.prepared.work
+        model = prepared.model.served_name
+        if not server.can_resume(model, running.request.endpoint.name):
+            return
+        is_resumable = server.engine in work.resumes_on
+        # A stream costs the gateway more. But llama.cpp may go on with a plain request that was dropped.
+        is_worth_it = server.engine is LLAMACPP or (is_resumable and (assignment.borrowed or prepared.batch))
+        if is_worth_it and not work.engine_streams:
+            await running.make_a_stream()
+        if is_resumable and work.engine_streams:
+            progress = progress_on(server.engine, work.max_tokens, server.facts.context_of(model))
+            # A plain request can still be started again, so the scheduler need not hear of it.
+            on_no_return = partial(self._ticket.answer_began, False) if work.stream else lambda: None
+            self._splice, self._likeness = Splice(progress, on_no_return), server.resumes_like(model)
+
+    async def _can_go_on(self, server: Server) -> bool:
+        model, endpoint = self._running.prepared.model.served_name, self._running.request.endpoint.name
+        if (passed := await server.find_resume(model, endpoint, PROBE_PATIENCE_SECONDS)) is None:
+            raise failures.not_checked()
+        return passed and server.resumes_like(model) == self._likeness
