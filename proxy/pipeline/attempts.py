@@ -208,9 +208,8 @@ class Attempts:
         return survives
 
     def _lose_slot_time(self, since: float) -> None:
-        record, lost = self._running.record, (self._clock() - since) * self._assignment.slots
-        record.reclaimed_slot_ms += round(lost * 1000)
-        self._metrics.count_lost(record, lost)
+        lost = (self._clock() - since) * self._assignment.slots
+        self._running.record.reclaimed_slot_ms += round(lost * 1000)
 
 
 def _fault_of(error: OSError) -> Fault:

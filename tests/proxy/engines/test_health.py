@@ -238,7 +238,7 @@ async def test_the_pause_is_what_the_server_asks_for_and_a_stop_ends_it(start, e
     async def full(request):
         return web.Response(status=503, headers={"Retry-After": "3600"})
 
-    monkeypatch.setattr("proxy.pipeline.attempts.MAX_PAUSE_SECONDS", 600)
+    monkeypatch.setattr("proxy.pipeline.retries.MAX_DELAY_SECONDS", 600)
     gateway = await start(engine)
     engine.reply = in_turn(full, answer())
     reply = gateway.chat()
