@@ -317,7 +317,7 @@ async def test_a_draining_servers_stream_moves_if_another_can_go_on_with_it(
     reply = await scene.borrow(stream=True)
     served = model(*(engine.url for engine in scene.engines), upstream="max_active = 1")
     url = f'base_url = "{scene.engine.url}"'
-    scene.gateway.gateway.apply(configure(pool(capacity=2), served.replace(url, f"{url}\ndrain = true")))
+    await scene.gateway.gateway.reload(configure(pool(capacity=2), served.replace(url, f"{url}\ndrain = true")))
     await scene.settle()
     record = await scene.finish()
     assert (said(reply), record.moves, record.reclaims) == (words(20), moves, 0)
@@ -329,7 +329,7 @@ async def test_a_paused_stream_keeps_its_price_and_salt_through_a_reload(start_s
     await scene.reclaim()
     served = model(scene.engine.url, upstream="max_active = 1", extra="shared_cache = true")
     dearer = served.replace("output_per_mtok = 10", "output_per_mtok = 99")
-    scene.gateway.gateway.apply(configure(pool(capacity=1), dearer))
+    await scene.gateway.gateway.reload(configure(pool(capacity=1), dearer))
     record = await scene.finish()
     assert record.cost == record.prompt_tokens * 1000 + 21 * 10_000
     assert scene.engine.generations[2].body["cache_salt"] == scene.first.body["cache_salt"]
