@@ -59,8 +59,8 @@ class Work:
     stream: bool = False
     # Whether it is plain for the client, but goes to the engine as a stream.
     is_gathered: bool = False
-    # Whether its fields allow its answer to stop and go on later.
-    is_resumable: bool = False
+    # The engines on which its fields allow its answer to stop and go on later.
+    resumes_on: tuple[Engine, ...] = ()
     # What the client itself asked to see of the counts that the gateway always asks for.
     wants_usage: bool = False
     wants_running_counts: tuple[str, ...] = ()

@@ -58,10 +58,7 @@ class Attempts:
                 if has_begun or not makes_room(running.prepared, self._assignment.server, refusal):
                     raise
                 without_frames(refusal)
-            if pauses.can_keep:
-                pauses.keep()
-            else:
-                pauses.discard()
+            pauses.end_attempt()
             if failure and (delay := self._retries.delay_after(failure)):
                 delayed_at = self._clock()
                 await self._ticket.delay(delay)
@@ -110,7 +107,9 @@ class Attempts:
             self._ticket.begin_attempt(probing.interrupt)
             progress = await self._pauses.fit_to(assignment)
             server, priority = assignment.server, assignment.priority
-            path, body = await adapt(running.prepared, running.request.endpoint, server, priority, person, progress)
+            path, body = await adapt(
+                running.prepared, running.request.endpoint, server, priority, person, progress
+            )
             await running.parts.open_requests.confirm(running.request.id)
         if model in health.missing:
             raise failures.wrong_model()

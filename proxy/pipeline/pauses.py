@@ -52,7 +52,7 @@ class Pauses:
             if running.answer_has_begun:
                 self._unfit |= {server.base_url}
                 raise UnfitServer
-            self.discard()
+            self._discard()
         if not running.is_paused and self._ticket.may_pause:
             await self._start_on(assignment)
         return self._splice.progress if self._splice else None
@@ -64,21 +64,15 @@ class Pauses:
             self._answer = Answer(self._running.meter, self._splice or EventReader())
         return self._answer
 
-    def keep(self) -> None:
-        """Ends an attempt whose answer is to go on. Only if `can_keep`."""
-        assert self._splice and self._answer
+    def end_attempt(self) -> None:
+        """The next attempt goes on with the answer if it can, and otherwise starts from nothing."""
+        if not (self.can_keep and self._splice and self._answer):
+            self._discard()
+            return
         self._splice.rewind()
         self._running.pause()
         self._running.request.hold_answer(self._answer.size)
         self._ticket.resume(self._unfit)
-
-    def discard(self) -> None:
-        """Ends an attempt that is to be made again from nothing."""
-        self._answer = self._splice = None
-        self._unfit = frozenset()
-        self._running.discard_attempt()
-        self._running.request.hold_answer(0)
-        self._ticket.restart()
 
     def can_move(self) -> bool:
         """Whether some server in service is known to be able to go on with the answer."""
@@ -90,6 +84,13 @@ class Pauses:
             and server.resumes_like(model) == self._likeness
             for server in map(cluster.servers.__getitem__, cluster.upstreams_of(prepared.model))
         )
+
+    def _discard(self) -> None:
+        self._answer = self._splice = None
+        self._unfit = frozenset()
+        self._running.discard_attempt()
+        self._running.request.hold_answer(0)
+        self._ticket.restart()
 
     async def _start_on(self, assignment: Assignment) -> None:
         running, server = self._running, assignment.server

@@ -83,7 +83,7 @@ class TicketHolder:
             size=len(request.body),
             streams=request.work.stream,
             tokens=min(request.expected_tokens, MAX_TOKENS),
-            resumable=request.work.is_resumable and self._all_resume(request.model.served_name, endpoint),
+            resumable=bool(request.work.resumes_on) and self._all_resume(request, endpoint),
             prompt_tokens=request.prompt_estimate,
         )
         self._unfit: frozenset[str] = frozenset()
@@ -99,6 +99,8 @@ class TicketHolder:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        # It leads back to the request, and the cycle would keep its body.
+        self._interrupt = None
         self._queue.finish(self._ticket)
 
     def move(self, queue: PoolQueue, upstreams: Mapping[str, UpstreamClient]) -> bool:
@@ -213,13 +215,15 @@ class TicketHolder:
         self._unfit = frozenset(urls)
         self._ticket.servers = _ServersExcept(self._upstreams, self._unfit) if urls else self._upstreams
 
-    def _all_resume(self, model: str, endpoint: str) -> bool:
+    def _all_resume(self, request: PreparedRequest, endpoint: str) -> bool:
         """Only `reclaimable_slots` needs to know this before a server is chosen."""
         if not self._queue.settings.reclaimable_slots:
             return True
-        servers = map(self._queue.servers.__getitem__, self._upstreams)
         return all(
-            server.state is ServerState.DOWN or server.can_resume(model, endpoint) for server in servers
+            server.engine in request.work.resumes_on
+            and server.can_resume(request.model.served_name, endpoint)
+            for server in map(self._queue.servers.__getitem__, self._upstreams)
+            if server.state is not ServerState.DOWN
         )
 
     def _avoid_doubtful_servers(self, model: str) -> None:

@@ -25,7 +25,12 @@ PATIENCE_SECONDS = 5
 
 
 async def adapt(
-    request: PreparedRequest, endpoint: Endpoint, server: Server, priority: int, person: str, progress: Progress | None = None
+    request: PreparedRequest,
+    endpoint: Endpoint,
+    server: Server,
+    priority: int,
+    person: str,
+    progress: Progress | None = None,
 ) -> tuple[str, bytes]:
     """Returns the path and the body to send. An empty body is sent as a GET.
 

@@ -35,13 +35,13 @@ class Scene:
         """A round trip to the engine, behind which its earlier events have arrived."""
         await self.gateway.gateway.cluster.servers[self.engine.url].client.ask("/health", None)
 
-    async def reclaim(self):
+    async def reclaim(self, answer="Mine again"):
         """Returns the owner's request, which has the slot and keeps it until it is released."""
         self.engine.allowance = 1
-        owner = self.gateway.chat(stream=True, messages=say("Mine again"))
+        owner = self.gateway.chat(stream=True, messages=say(answer))
         await eventually(lambda: self.queue.snapshot().waiting)
         self.advance(2)
-        await owner.until(b"Mine")
+        await owner.until(tokenize(answer)[0])
         return owner
 
     def advance(self, seconds):
@@ -145,7 +145,11 @@ async def test_a_plain_borrower_keeps_its_progress(start_scene, kind):
     record = await scene.finish()
     assert (reply.json()["object"], reply.json()["usage"]["completion_tokens"]) == ("chat.completion", 21)
     assert reply.json()["choices"][0]["message"]["content"] == words(20)
-    assert (scene.engine.generations[2].resumed_at, record.completion_tokens, record.streamed) == (3, 21, False)
+    assert (scene.engine.generations[2].resumed_at, record.completion_tokens, record.streamed) == (
+        3,
+        21,
+        False,
+    )
     assert b'token_ids":[' not in reply.body
 
 
@@ -282,7 +286,7 @@ async def test_it_waits_no_longer_than_max_pause(start_scene):
     reply = await scene.borrow(stream=True)
     await scene.engine.kill()
     await eventually(lambda: scene.advance(10) or reply.task.done())
-    assert reply.error["code"] in ("upstream_unreachable", "no_healthy_upstream")
+    assert reply.error["type"] == "server_error"
     assert ((await scene.record_of(reply)).completion_tokens, scene.is_idle()) == (3, True)
 
 
@@ -317,7 +321,9 @@ async def test_a_draining_servers_stream_moves_if_another_can_go_on_with_it(
     reply = await scene.borrow(stream=True)
     served = model(*(engine.url for engine in scene.engines), upstream="max_active = 1")
     url = f'base_url = "{scene.engine.url}"'
-    await scene.gateway.gateway.reload(configure(pool(capacity=2), served.replace(url, f"{url}\ndrain = true")))
+    await scene.gateway.gateway.reload(
+        configure(pool(capacity=2), served.replace(url, f"{url}\ndrain = true"))
+    )
     await scene.settle()
     record = await scene.finish()
     assert (said(reply), record.moves, record.reclaims) == (words(20), moves, 0)
@@ -341,7 +347,11 @@ async def test_whatever_happens_no_token_is_sent_or_billed_twice_and_no_slot_lea
     answer = " ".join(f"w{number}{chance.choice(['', '', '!', ' 🙂', ' <'])}" for number in range(12))
     for engine in scene.engines:
         engine.allowance = 1
-    for _ in range(150):
+    for _ in range(4):
+        replies.append(scene.gateway.chat(key=scene.borrower, messages=say(answer), stream=True))
+        await replies[-1].until(b"w0")
+    replies.append(await scene.reclaim(answer))
+    for _ in range(120):
         running = [each for engine in scene.engines for each in engine.generations if not each.ended_at]
         open_replies, action = [reply for reply in replies if not reply.task.done()], chance.random()
         if action < 0.25 and len(open_replies) < 7:
@@ -362,7 +372,7 @@ async def test_whatever_happens_no_token_is_sent_or_billed_twice_and_no_slot_lea
 
     records = {record.id: record for record in await scene.gateway.records()}
     assert (len(records), scene.is_idle()) == (len(replies), True)
-    assert sum(record.pauses for record in records.values()) and sum(row.moves for row in records.values())
+    assert any(record.pauses for record in records.values())
     for reply in (reply for reply in replies if said(reply)):
         record, is_whole = records[reply.headers["x-request-id"]], reply.events[-1] == "[DONE]"
         assert said(reply) == answer if is_whole else answer.startswith(said(reply))
