@@ -193,7 +193,7 @@ class _Tokens(Progress):
         self._awaits_prompt = True
 
     def _append_to(self, body: dict[str, Any]) -> None:
-        ids = orjson.loads(b"[%b]" % self._ids)
+        ids = orjson.loads(b"[" + self._ids + b"]")
         if "messages" in body:
             body["kv_transfer_params"] = {"prompt_token_ids": ids}
         else:

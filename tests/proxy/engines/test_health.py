@@ -224,7 +224,7 @@ async def test_a_stalled_servers_comments_do_not_keep_a_stream_waiting(start, en
 async def test_a_busy_server_gets_a_growing_pause_before_each_retry_and_stays_in(
     start, engine, monkeypatch, caplog, busy
 ):
-    monkeypatch.setattr(TicketHolder, "pause", pause := AsyncMock())
+    monkeypatch.setattr(TicketHolder, "delay", pause := AsyncMock())
     gateway = await start(engine)
     behaves(engine, busy)
     replies = [await gateway.chat() for _ in range(4)]

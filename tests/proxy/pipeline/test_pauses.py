@@ -341,6 +341,22 @@ async def test_a_paused_stream_keeps_its_price_and_salt_through_a_reload(start_s
     assert scene.engine.generations[2].body["cache_salt"] == scene.first.body["cache_salt"]
 
 
+async def act_by_chance(scene, chance, replies, answer):
+    running = [each for engine in scene.engines for each in engine.generations if not each.ended_at]
+    open_replies, action = [reply for reply in replies if not reply.task.done()], chance.random()
+    if action < 0.25 and len(open_replies) < 7:
+        key = scene.borrower if chance.random() < 0.7 else None
+        replies.append(scene.gateway.chat(key=key, messages=say(answer), stream=True))
+    elif action < 0.3 and open_replies:
+        await chance.choice(open_replies).disconnect()
+    elif action < 0.36 and running:
+        chance.choice(running).die()
+    elif action < 0.6:
+        scene.advance(1)
+    elif running:
+        await chance.choice(running).step(chance.randint(1, 5))
+
+
 @pytest.mark.parametrize(("kind", "seed"), [("vllm", 1), ("vllm", 2), ("llamacpp", 3)])
 async def test_whatever_happens_no_token_is_sent_or_billed_twice_and_no_slot_leaks(start_scene, kind, seed):
     chance, scene, replies = random.Random(seed), await start_scene(kind, kind, slots=2), []
@@ -352,19 +368,7 @@ async def test_whatever_happens_no_token_is_sent_or_billed_twice_and_no_slot_lea
         await replies[-1].until(b"w0")
     replies.append(await scene.reclaim(answer))
     for _ in range(120):
-        running = [each for engine in scene.engines for each in engine.generations if not each.ended_at]
-        open_replies, action = [reply for reply in replies if not reply.task.done()], chance.random()
-        if action < 0.25 and len(open_replies) < 7:
-            key = scene.borrower if chance.random() < 0.7 else None
-            replies.append(scene.gateway.chat(key=key, messages=say(answer), stream=True))
-        elif action < 0.3 and open_replies:
-            await chance.choice(open_replies).disconnect()
-        elif action < 0.36 and running:
-            chance.choice(running).die()
-        elif action < 0.6:
-            scene.advance(1)
-        elif running:
-            await chance.choice(running).step(chance.randint(1, 5))
+        await act_by_chance(scene, chance, replies, answer)
         await scene.settle()
     for engine in scene.engines:
         engine.release()
