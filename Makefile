@@ -4,7 +4,7 @@ PRODUCT := .venv/installed-product
 DEV_TOOLS := .venv/installed-dev
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-postgres test-long lint format bench screenshot pins
+.PHONY: run test test-postgres test-long lint format docs bench screenshot pins
 
 run: $(PRODUCT)
 	$(BIN)/python manage.py quickstart $(if $(UPSTREAM),--upstream $(UPSTREAM)) \
@@ -30,6 +30,9 @@ lint: $(DEV_TOOLS)
 format: $(DEV_TOOLS)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
+
+docs: $(DEV_TOOLS)
+	$(BIN)/mkdocs build
 
 bench: bench-overhead
 

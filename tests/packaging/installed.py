@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from tests.deploy.programs import ROOT, output
+from tests.support import tutorial
 from tests.support.configuration import model
 from tests.support.gateway import CHAT
 from tests.support.processes import running, wait_until
@@ -137,3 +138,8 @@ async def test_it_runs_alone_and_with_workers(environment, source, operator, eng
             stores = 'store {\nkind = "postgres"\ndsn_file = "dsn"\n}', 'redis { url_file = "redis" }'
             extend_configuration(folder, "workers = 2", *stores, dsn=postgres.new_database(), redis=redis.url)
             await asyncio.to_thread(serve_and_use, llmflow, operator)
+
+
+def test_the_tutorial_works_from_a_new_clone(tmp_path):
+    output("git", "clone", "--quiet", ROOT, tmp_path / "llmflow")
+    tutorial.follow(tmp_path / "llmflow")
