@@ -1,6 +1,7 @@
 """Every write to a budget. Amounts are GPU-hours, and errors are as in `accounts.services`."""
 
 import unicodedata
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -10,7 +11,7 @@ from django.db.models import Exists, OuterRef, QuerySet, Value
 from django.db.models.functions import Replace
 from django.utils import timezone
 
-from accounts import audit
+from accounts import audit, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Names
@@ -32,7 +33,15 @@ from budgets.scope_names import find_scope
 from llmflow.core import config
 from llmflow.core.config.schema import Cost
 
-__all__ = ["allowed_by", "bound_on", "follow_rename", "increase_budget", "remove_budget", "set_budget"]
+__all__ = [
+    "allowed_by",
+    "bound_on",
+    "create_budgets",
+    "follow_rename",
+    "increase_budget",
+    "remove_budget",
+    "set_budget",
+]
 
 # A limit and its increase together must fit a 64-bit count of nano-GPU-hours.
 MAX_GPU_HOURS = 10**9
@@ -85,6 +94,30 @@ def set_budget(
         return budget
 
 
+def create_budgets(actor: Actor, drafts: Sequence[Budget]) -> None:
+    """Call it under the lock, with new budgets on anything but tags. It takes a few queries in all."""
+    scopes, prices = {draft.scope for draft in drafts}, _prices()
+    grants = set(Budget.objects.filter(scope__in=scopes, period=Period.ONCE).values_list("scope", flat=True))
+    for draft in drafts:
+        rights.require(rights.may_set_budget(actor, draft.kind, draft.team), f"set this {draft.kind} budget")
+        if draft.is_grant and draft.scope in grants:
+            message = f"The budget of {draft} would add to a grant that its scope has. Remove that first."
+            raise ValidationError({"label": message})
+        _set_period(draft, draft.period, draft.starts_at, draft.ends_at)
+        if draft.max_cost:
+            _refuse_unspendable(draft, "max_cost", prices)
+        note_bound(actor, draft)
+        announce(Change("budget", draft.scope))
+    Budget.objects.bulk_create(drafts)
+    events = (
+        audit.Event("budget.set", each, each.team or each.org, after=_describe(each)) for each in drafts
+    )
+    audit.record_all(actor, events)
+    for draft in drafts:
+        if draft.team and draft.kind == ScopeKind.MEMBERS:
+            defaults.hand_out(draft.team)
+
+
 def increase_budget(
     actor: Actor,
     *,
@@ -114,7 +147,7 @@ def increase_budget(
                 raise bound.refusal("amount", allowed_by(bound))
             if budget.is_grant:
                 require_no_bound_grant(actor, budget, "amount")
-            _refuse_unspendable(budget, "amount")
+            _refuse_unspendable(budget, "amount", _prices())
         budget.increase_expires_at = (expires_at or end) if budget.increase else None
         budget.save()
         _publish(actor, "budget.increased", budget, before, _describe(budget))
@@ -156,8 +189,7 @@ def _prices() -> dict[str, Cost]:
     return {names.current("model", name): model.cost for name, model in config.current().models.items()}
 
 
-def _refuse_unspendable(budget: Budget, field: str) -> None:
-    prices = _prices()
+def _refuse_unspendable(budget: Budget, field: str, prices: dict[str, Cost]) -> None:
     listed = [budget.model] if budget.model else (budget.team and budget.team.allowed_models) or prices
     if (covered := [name for name in listed if name in prices]) and all(
         prices[name].is_free for name in covered
@@ -229,7 +261,7 @@ def _set_amounts(budget: Budget, max_cost: Decimal | int, soft_limit: Decimal | 
     if soft > limit:
         raise ValidationError({"soft_limit": "It may not be above max_cost."})
     if limit:
-        _refuse_unspendable(budget, "max_cost")
+        _refuse_unspendable(budget, "max_cost", _prices())
     budget.max_cost, budget.soft_limit = limit, soft or None
 
 

@@ -90,7 +90,7 @@ def _overview() -> str:
     from django.core.management import load_command_class
 
     django.setup()
-    rows = [f"  {name.replace('_', '-'):14}{load_command_class('llmflow', name).help}\n" for name in COMMANDS]
+    rows = [f"  {name.replace('_', '-'):16}{load_command_class('llmflow', name).help}\n" for name in COMMANDS]
     return (
         f"usage: {Path(sys.argv[0]).name} COMMAND [-c FILE] [options]\n\n{''.join(rows)}\n"
         "`COMMAND --help` shows its options. `help --commands` also lists Django's own.\n"

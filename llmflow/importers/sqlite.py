@@ -17,15 +17,12 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from accounts import audit
 from accounts.models import AuditHead
+from llmflow.importers.sources import ImportFailed
 
 Table = type[models.Model]
 
 # `migrate` fills these apps' tables itself, and no table of llmflow's refers to them.
 SKIPPED_APPS = {"auth", "contenttypes"}
-
-
-class ImportFailed(Exception):
-    pass
 
 
 def import_sqlite(path: Path, progress: Callable[[str], None]) -> AuditHead:

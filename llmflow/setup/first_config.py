@@ -86,7 +86,7 @@ def write_installation(path: Path, text: str) -> None:
 def render(
     listen: Address, facts: ServerFacts | None, key_file: Path | None, prices: Prices | None = None
 ) -> str:
-    head = _HEAD.format(listen=_quote(listen), capacity=(facts and facts.slots) or VLLM_DEFAULT_SEQUENCES)
+    head = _HEAD.format(listen=quote(listen), capacity=(facts and facts.slots) or VLLM_DEFAULT_SEQUENCES)
     if facts:
         return head + "".join(_model(name, facts, key_file, prices) for name in facts.models)
     sample = _model("my-model", _EXAMPLE_ENGINE, Path("secrets/engine.key"), prices).strip().splitlines()
@@ -99,21 +99,21 @@ def render(
 
 def _model(name: str, facts: ServerFacts, key_file: Path | None, prices: Prices | None) -> str:
     attributes = {
-        "engine": facts.engine and _quote(facts.engine),
-        "pool": _quote("main"),
+        "engine": facts.engine and quote(facts.engine),
+        "pool": quote("main"),
         "context_length": facts.models[name],
-        "key_file": key_file and _quote(key_file),
+        "key_file": key_file and quote(key_file),
     }
     return _MODEL.format(
-        name=_quote(name),
+        name=quote(name),
         attributes="".join(f"  {key:14} = {value}\n" for key, value in attributes.items() if value),
         cost=_COST.format(prices) if prices else _NO_COST,
-        base_url=_quote(facts.base_url),
+        base_url=quote(facts.base_url),
         slots=facts.slots or VLLM_DEFAULT_SEQUENCES,
         slots_meaning="the server's slots" if facts.slots else "set this to vLLM's --max-num-seqs",
     )
 
 
-def _quote(value: object) -> str:
+def quote(value: object) -> str:
     """An HCL string, in which `${` and `%{` would otherwise begin a template."""
     return json.dumps(str(value), ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")

@@ -10,7 +10,8 @@ from accounts.audit import BrokenChain
 from budgets.ledger.segments import Segment, spool_files
 from llmflow.core.data_dir import DATABASE, SPOOL
 from llmflow.core.db.faults import cause_of
-from llmflow.importers.sqlite import ImportFailed, import_sqlite
+from llmflow.importers.sources import ImportFailed
+from llmflow.importers.sqlite import import_sqlite
 from llmflow.management import base
 
 

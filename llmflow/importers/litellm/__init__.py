@@ -1,0 +1,1 @@
+"""Reads LiteLLM's configuration and database."""

@@ -1,0 +1,1 @@
+"""Reads the file that `sacctmgr dump` writes."""
