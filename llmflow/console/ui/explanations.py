@@ -23,7 +23,7 @@ _REMEDIES = {
     "queue_full": "The queue was full, and this caller had queued the most for their share. Send fewer.",
     "queue_timeout": "No slot came free in time. The fair-share page shows who holds them.",
     "no_healthy_upstream": "None of the model's servers was in service. Tell the gateway's operator.",
-    "reclaimed": "It ran on a borrowed slot, and the owner took the slot back. Send it again.",
+    "reclaimed": "It could not be paused, and another request took the slot back. Send it again.",
     "context_length_exceeded": "The prompt and max_tokens do not fit the model's context. Shorten either.",
     "model_not_found": "The model does not exist, or is not on the team's list.",
     "shutting_down": "The gateway was stopping. Send it again.",
@@ -36,7 +36,7 @@ _WAITS = {
     "org": "Most slots were held by the teams of {org}.",
     "others": "Other organisations held at least half of the slots.",
     "server": "The pool had room, but the model's own servers were full or on trial.",
-    "limit": "Slots were free, but a limit or the pool's headroom kept it from them.",
+    "limit": "Slots were free, but a limit, the pool's headroom or its reclaimable slots kept it out.",
 }
 
 
@@ -84,13 +84,26 @@ def _delays(record: UsageRecord) -> Iterator[str]:
     if waiting.length >= NOTABLE_MS:
         why = _WAITS.get(record.waited_for, "").format(team=record.team, org=record.org)
         yield f"It waited {duration(waiting.length)} for a slot. {why}".strip()
-    if record.reclaims:
-        times = counted(record.reclaims, "time")
-        yield f"It gave up a borrowed slot to its owner {times}, and started again. That was not charged."
-    if record.attempts > record.reclaims + 1:
-        yield f"A server failed it, so it took {record.attempts} attempts."
+    yield from _interruptions(record)
     if running and (slowest := max(running, key=lambda phase: phase.length)).length >= NOTABLE_MS:
         tokens = ""
         if record.prompt_tokens is not None:
             tokens = f", for {record.prompt_tokens:,} tokens in and {record.completion_tokens or 0:,} out"
         yield f"It spent {duration(slowest.length)} {slowest.label.lower()}{tokens}."
+
+
+def _interruptions(record: UsageRecord) -> Iterator[str]:
+    # The last reclaim of a stream that was cut is explained as its ending.
+    restarts = record.reclaims - record.pauses - (record.error_code == "reclaimed")
+    if restarts > 0:
+        yield f"It gave way to another request {counted(restarts, 'time')}, and had to start again."
+    if record.pauses:
+        yield f"It was paused {counted(record.pauses, 'time')} for another request, and kept its answer."
+    if record.moves:
+        yield f"Its server died or left {counted(record.moves, 'time')}, and it kept its answer."
+    if record.paused_ms:
+        yield f"Its answer stood still for {duration(record.paused_ms)} in all."
+    if record.reclaimed_slot_ms:
+        yield f"{duration(record.reclaimed_slot_ms)} of slot time was lost. That was not charged."
+    if record.attempts > record.reclaims + record.moves + 1:
+        yield f"A server failed it, so it took {record.attempts} attempts."
