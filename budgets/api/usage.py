@@ -59,7 +59,9 @@ class ReportView(AdminView):
     def report(self, group_by: str, format: str) -> StreamingHttpResponse:
         query = self.request.query_params
         period = parse_range(query.get("from", ""), query.get("to", ""))
-        report = spend.report(self.actor, period, spend.parse_groups(group_by))
+        if (pauses := query.get("pauses", "false").lower()) not in ("true", "false"):
+            raise serializers.ValidationError({"pauses": "Use true or false."})
+        report = spend.report(self.actor, period, spend.parse_groups(group_by), with_pauses=pauses == "true")
         return download(self.request._request, report, format)
 
 
@@ -71,12 +73,13 @@ class Spend(ReportView):
             OpenApiParameter(
                 "group_by", default="org,team", description=f"Any of {', '.join(spend.GROUPS)}."
             ),
+            OpenApiParameter("pauses", bool, description=f"Adds {', '.join(spend.PAUSES)}."),
             FORMAT,
         ],
         responses=REPORT_RESPONSES,
     )
     def get(self, request: Request) -> StreamingHttpResponse:
-        self.refuse_parameters_but({"from", "to", "group_by", "format"})
+        self.refuse_parameters_but({"from", "to", "group_by", "pauses", "format"})
         query = request.query_params
         return self.report(query.get("group_by") or "org,team", format_in(query))
 

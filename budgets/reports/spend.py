@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -10,7 +11,9 @@ from django.core.exceptions import ValidationError
 from accounts.actor import Actor
 from accounts.models import User
 from budgets.models import Adjustment
+from budgets.models.usage import INTERRUPTIONS
 from budgets.money import gpu_hours
+from budgets.periods import HOUR
 from budgets.reports.amounts import Pricer, as_money, currencies_around
 from budgets.reports.ranges import Period, Range
 from budgets.reports.sources import Selection, require_records
@@ -22,6 +25,8 @@ _SUMS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "cos
 MEASURES = tuple("gpu_hours" if name == "cost" else name for name in _SUMS)
 # These follow, the first wherever there is money or an adjustment, and the others wherever there is money.
 ADJUSTED, MONEY = ("adjusted_gpu_hours",), ("amount", "adjusted_amount", "currency")
+# These come last, and only when asked for, since scripts may read the others by their places.
+PAUSES = ("pauses", "moves", "lost_slot_hours")
 MAX_DAYS = 3660
 NAMES_PER_QUERY = 500
 
@@ -41,7 +46,13 @@ def parse_groups(text: str) -> list[str]:
     return [*groups, "team"] if "project" in groups and "team" not in groups else groups
 
 
-def report(actor: Actor, period: Period, groups: Sequence[str], **where: Any) -> Report:
+def slot_hours(slot_ms: int) -> Decimal:
+    return round(Decimal(slot_ms) / (1000 * HOUR), 6)
+
+
+def report(
+    actor: Actor, period: Period, groups: Sequence[str], *, with_pauses: bool = False, **where: Any
+) -> Report:
     """`where` narrows the report to values of the ledger's columns, such as `team="nlp"` or `user_id=7`."""
     if "day" in groups and len(list(islice(period.days(), MAX_DAYS + 1))) > MAX_DAYS:
         raise ValidationError({"to": f"A report by day covers {MAX_DAYS} days at most."})
@@ -52,14 +63,17 @@ def report(actor: Actor, period: Period, groups: Sequence[str], **where: Any) ->
     columns = [*groups, *MEASURES]
     if currencies or Adjustment.objects.exists():
         columns += ADJUSTED + MONEY if currencies else ADJUSTED
-    rows = _rows(usage, groups, currencies)
-    return Report(columns, (row[: len(columns)] for row in rows))
+    rows = _rows(usage, groups, currencies, with_pauses)
+    return Report([*columns, *PAUSES * with_pauses], ((*row[: len(columns)], *last) for row, last in rows))
 
 
-def _rows(usage: Selection, groups: Sequence[str], currencies: set[str]) -> Iterator[Sequence[Any]]:
+def _rows(
+    usage: Selection, groups: Sequence[str], currencies: set[str], with_pauses: bool
+) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
+    """Each row, and apart from it the columns of `PAUSES`."""
     # By day first. Amounts in two currencies cannot be added, so each then gets its own row.
     kept = sorted(groups, key=lambda group: group != "day") + ["currency"] * (len(currencies) > 1)
-    measures = [*_SUMS, "adjusted"]
+    measures = [*_SUMS, "adjusted", *INTERRUPTIONS * with_pauses]
     pricer = Pricer(kept, measures) if currencies else None
     summed = pricer.groups if pricer else kept
     batches: Iterable[Totals]
@@ -73,16 +87,18 @@ def _rows(usage: Selection, groups: Sequence[str], currencies: set[str]) -> Iter
         if "user" in kept:
             totals = _with_peoples_names(totals, kept.index("user"), people)
         for values in sorted(totals):
-            requests, prompt, completion, cached, cost, estimated, adjusted, *cents = totals[values]
+            requests, prompt, completion, cached, cost, estimated, adjusted, *more = totals[values]
+            pauses, cents = ((*more[:2], slot_hours(more[2])), more[3:]) if with_pauses else ((), more)
             # A group whose requests were all refused gets no row.
             if requests or adjusted or any(cents):
                 currency = values[-1] if len(currencies) > 1 else min(currencies, default="")
-                yield (
+                row = (
                     *(str(values[place]) for place in places),
                     *(requests, prompt, completion, cached, gpu_hours(cost), estimated, gpu_hours(adjusted)),
                     *(as_money(amount, currency) for amount in cents),
                     currency,
                 )
+                yield row, pauses
 
 
 def _with_peoples_names(totals: Totals, at: int, known: dict[int, str]) -> Totals:

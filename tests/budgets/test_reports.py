@@ -187,6 +187,24 @@ def test_each_person_sees_only_their_part(cast, period):
     assert costs(["user"], period) == {"": 12, "member": 1, "team_admin": 18}
 
 
+def test_pauses_moves_and_lost_slot_time_come_last_when_asked_for(master):
+    interrupted = {"pauses": 2, "moves": 1, "reclaimed_slot_ms": 1800, "price": 10**6, "currency": "EUR"}
+    store([record(f"2026-10-02T{time}", cost=10**9, **interrupted) for time in ("09:00", "10:10")])
+    text = master.get(f"/admin/spend?{OCTOBER}&format=csv&pauses=true").getvalue().decode()
+    assert text == export("--pauses")
+    header, row = text.splitlines()
+    assert header.endswith(",amount,adjusted_amount,currency,pauses,moves,lost_slot_hours")
+    assert row.endswith(",2.00,0.00,EUR,4,2,0.001000")
+    # The last part of this range is read from the records.
+    query = "from=2026-10-01&to=2026-10-02T10:30:00Z&group_by=day&format=csv&pauses=true"
+    assert master.get(f"/admin/spend?{query}").getvalue().decode().endswith(",4,2,0.001000\n")
+
+
+def test_a_request_with_more_attempts_than_their_column_holds_is_stored(db):
+    assert store([record("2026-10-02T10:00", attempts=40_000, reclaims=39_999, pauses=39_999)]) == 1
+    assert UsageRecord.objects.values_list("attempts", "reclaims", "pauses").get() == (32_767, 32_767, 39_999)
+
+
 def test_the_api_and_the_command_write_the_same_in_every_format(master):
     store([record("2026-10-02T10:00", prompt_tokens=7, cost=10**17 + 1, estimated=True)])
     for format in formats.FORMATS:

@@ -22,6 +22,7 @@ class Command(base.Command):
         parser.add_argument("--from", metavar="DATE", help="included; a day like 2026-10-01, or RFC 3339")
         parser.add_argument("--to", metavar="DATE", help="excluded")
         parser.add_argument("--group-by", help=f"any of {', '.join(spend.GROUPS)}; org,team by default")
+        parser.add_argument("--pauses", action="store_true", help=f"add {', '.join(spend.PAUSES)}")
         parser.add_argument("--statement", metavar="MONTH", help="the statements of a month like 2026-10")
         parser.add_argument("--org", help="only this organisation")
         parser.add_argument("--format", default="csv", choices=formats.FORMATS)
@@ -55,4 +56,5 @@ def _report(options: dict[str, Any]) -> spend.Report:
     if org and not Organisation.objects.filter(name=Names.load().current("org", org)).exists():
         raise CommandError(f"there is no organisation called {org}")
     period, groups = parse_range(options["from"], options["to"]), options["group_by"] or "org,team"
-    return spend.report(actor, period, spend.parse_groups(groups), **({"org": org} if org else {}))
+    where = {"org": org} if org else {}
+    return spend.report(actor, period, spend.parse_groups(groups), with_pauses=options["pauses"], **where)

@@ -5,13 +5,16 @@ import time_machine
 from django.db import OperationalError
 
 from accounts.actor import Actor
+from budgets.ledger.store import store
 from budgets.reports.ranges import Days
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from proxy.models import ShareHour
 from proxy.scheduling import history
 from proxy.scheduling.history import ShareHistory
+from proxy.statements.shares import shares_of
 from tests.support.accounts import OPERATOR
 from tests.support.configuration import model, pool
+from tests.support.usage import record
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
@@ -87,6 +90,18 @@ def test_a_period_is_half_open_and_holds_only_the_actors_organisations(cast):
     assert received(OPERATOR) == {"north": 11, "south": 11}
     assert received(Actor.for_user(cast.other_org_admin)) == {"south": 11}
     assert received(Actor.for_user(cast.member)) == {"north": 11}
+
+
+def test_a_share_shows_its_whole_organisations_pauses_moves_and_lost_slot_time(cast):
+    seconds = {"entitled": 0, "received": 7200, "lent": 0, "borrowed": 0}
+    ShareHour.objects.create(start=NOON, day=NOON.date(), pool="main", org="north", **seconds)
+    counts = {"pauses": 3, "moves": 1, "reclaimed_slot_ms": 900_000}
+    store([record("2030-01-01T12:00", team=team, **counts) for team in ("nlp", "vision")])
+    store(
+        [record("2030-01-01T12:00", org="south", team="chem", **counts), record("2030-01-02T12:00", **counts)]
+    )
+    (share,) = shares_of(Actor.for_user(cast.member), Days.through(NOON.date(), NOON.date()))
+    assert (share.pauses, share.moves, share.lost_slot_hours) == (6, 2, 0.5)
 
 
 async def test_decayed_usage_and_the_ranks_that_follow_survive_a_restart(start_gateway, engine):
