@@ -24,13 +24,14 @@ def budgets_over(actor: Actor) -> BudgetQuerySet:
     refused = UsageRecord.objects.filter(
         user_id=user.pk, finished_at__gte=timezone.now() - RECENT_REFUSALS, error_code="insufficient_quota"
     )
-    by_role = Q(name__in=actor.teams_as(Role.MEMBER, Role.TEAM_ADMIN))
-    teams = Team.objects.filter(by_role | Q(pk__in=keys.values("team")) | Q(name__in=refused.values("team")))
-    scopes = set()
+    names, scopes = set(actor.teams_as(Role.MEMBER, Role.TEAM_ADMIN)), set()
     for team, project, tags in keys.values_list("team__name", "project__name", "tags").distinct():
+        names.add(team)
         scopes |= {f"tag:{tag}" for tag in tags} | ({f"project:{team}/{project}"} if project else set())
-    for joined in refused.exclude(tags="").values_list("tags", flat=True).distinct():
-        scopes |= {f"tag:{tag}" for tag in joined.split(",")}
+    for team, joined in refused.values_list("team", "tags").distinct():
+        names.add(team)
+        scopes |= {f"tag:{tag}" for tag in joined.split(",") if tag}
+    teams = Team.objects.filter(name__in=names)
     over = (
         Q(kind=ScopeKind.ORG, org__in=teams.values("org"))
         | Q(kind=ScopeKind.TEAM, team__in=teams)

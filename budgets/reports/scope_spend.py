@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db.models import BigIntegerField, F, Func, Q, Sum, Value
 from django.utils import timezone
@@ -17,6 +17,14 @@ from budgets.periods import HOUR, days_of, local_day, midnight
 
 # A rate of spending is averaged over this many days, today included, so that a weekend does not hide it.
 RATE_DAYS = 7
+
+
+class _Day(NamedTuple):
+    day: date
+    model: str
+    grant: str
+    # Without adjustments, which say nothing of a rate.
+    cost: int
 
 
 def spend_of(
@@ -95,14 +103,16 @@ def spending_rates(budgets: Sequence[Budget], now: datetime, names: Names) -> li
     """Nano-GPU-hours a second against each budget. The budgets come from `with_spend`."""
     since = local_day(now.timestamp()) - timedelta(days=RATE_DAYS)
     meant = {spelling: budget.scope for budget in budgets for spelling in spellings_of(budget.scope, names)}
-    days: dict[str, list[ScopeSpend]] = defaultdict(list)
-    for day in ScopeSpend.objects.filter(scope__in=meant, day__gt=since).exclude(cost=F("adjusted")):
-        day.model = names.current("model", day.model)
-        days[meant[day.scope]].append(day)
+    used = ScopeSpend.objects.filter(scope__in=meant, day__gt=since).exclude(cost=F("adjusted"))
+    days = defaultdict(list)
+    for scope, day, model, grant, cost in used.values_list(
+        "scope", "day", "model", "grant", F("cost") - F("adjusted")
+    ):
+        days[meant[scope]].append(_Day(day, names.current("model", model), grant, cost))
     return [_rate(budget, days[budget.scope]) for budget in budgets]
 
 
-def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:
+def _rate(budget: Budget, days: Iterable[_Day]) -> float:
     """The average since the first of these days with any usage. A daily budget counts today alone."""
     now = budget.as_of.timestamp()
     own = [day for day in days if budget.model in ("", day.model)]
@@ -113,7 +123,7 @@ def _rate(budget: Budget, days: Iterable[ScopeSpend]) -> float:
     if not own:
         return 0
     elapsed = now - midnight(min(day.day for day in own))
-    return sum(day.cost - day.adjusted for day in own) / max(elapsed, HOUR)
+    return sum(day.cost for day in own) / max(elapsed, HOUR)
 
 
 def refusing(budgets: Iterable[Budget]) -> list[Budget]:
