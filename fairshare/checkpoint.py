@@ -7,6 +7,8 @@ from typing import NamedTuple
 class Checkpoint(NamedTuple):
     # The organisations, teams and people that were served last, in that order.
     turns: Sequence[Sequence[str]]
-    # By organisation: the moving average of the slots that it holds, and its decayed usage.
-    averages: Mapping[str, float]
+    # By organisation: the slot-seconds that it owes, and its decayed usage.
+    debts: Mapping[str, float]
     usage: Mapping[str, float]
+    # Teams and people, each with the slot time by which it is ahead of its siblings.
+    leads: Sequence[tuple[Sequence[str], float]] = ()

@@ -7,11 +7,16 @@ from fairshare.tickets import Dispatch, TreePath
 class HeldSlots:
     def __init__(self) -> None:
         self.on_server: Counts[str] = Counts()
+        self.by_org: Counts[str] = Counts()
+        # Teams and people.
         self.by_path: Counts[TreePath] = Counts()
         self.within_share: Counts[str] = Counts()
 
     def of(self, org: str) -> int:
-        return self.by_path.get((org,), 0)
+        return self.by_org.get(org, 0)
+
+    def under(self, path: TreePath) -> int:
+        return self.by_path[path] if len(path) > 1 else self.by_org[path[0]]
 
     def take(self, dispatch: Dispatch) -> None:
         self._add(dispatch, dispatch.slots)
@@ -20,8 +25,11 @@ class HeldSlots:
         self._add(dispatch, -dispatch.slots)
 
     def _add(self, dispatch: Dispatch, slots: int) -> None:
+        ticket = dispatch.ticket
+        _, team, person = ticket.paths
         self.on_server.add(dispatch.server, slots)
-        for path in dispatch.ticket.paths:
-            self.by_path.add(path, slots)
+        self.by_org.add(ticket.org, slots)
+        self.by_path.add(team, slots)
+        self.by_path.add(person, slots)
         if not dispatch.borrowed:
-            self.within_share.add(dispatch.ticket.org, slots)
+            self.within_share.add(ticket.org, slots)

@@ -1,115 +1,209 @@
-"""Decides when an owner has waited long enough, and makes room for it. `borrowers.py` picks the victims."""
+"""Decides for whom running attempts are stopped, and when. `victims.py` says which."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
-from fairshare.borrowers import Borrowers
+from fairshare.attempts import Attempt, Stage
+from fairshare.counts import Counts
 from fairshare.held_slots import HeldSlots
+from fairshare.kept_slots import KeptFor
 from fairshare.placement import Placement
-from fairshare.settings import Settings
 from fairshare.shares import ShareStatus
-from fairshare.tickets import Dispatch, Reclaim, Ticket
+from fairshare.siblings import Siblings
+from fairshare.tickets import Dispatch, Reclaim, ReclaimCause, Ticket, TreePath
+from fairshare.victims import Rule, Victims
+
+# Debts and turns shift as time passes, so the search for victims is repeated while anyone waits.
+SEARCH_INTERVAL = 0.25
+
+
+class Plan(NamedTuple):
+    server: str
+    victims: list[Attempt]
 
 
 class Reclaimer:
-    def __init__(self, placement: Placement, held_slots: HeldSlots) -> None:
-        self._placement, self._held_slots = placement, held_slots
-        self._queue, self._kept = placement.queue, placement.kept
+    def __init__(self, placement: Placement, held_slots: HeldSlots, siblings: Siblings) -> None:
+        self._placement, self._held_slots, self._siblings = placement, held_slots, siblings
+        self._queue, self._kept, self._attempts = placement.queue, placement.kept, placement.attempts
         self._servers, self._shares = placement.servers, placement.shares
-        self._borrowers = Borrowers(held_slots)
-        # Organisation -> since when it has had waiting tickets while holding less than its reservation.
-        self.below_reservation_since: dict[str, float] = {}
-        # Owners' streams with no first token yet. A server with no `max_active` may be queueing them.
+        # Organisation -> since when it has had waiting tickets while holding less than its quota.
+        self._below_quota_since: dict[str, float] = {}
+        # Owners' streams with no first token yet. A server with no limit may be queueing them.
         self.silent_since: OrderedDict[Dispatch, float] = OrderedDict()
+        # A search reads every running attempt, which is too much for each arrival and each finish.
+        self.search_at = math.inf
+
+    def search_by(self, time: float) -> None:
+        self.search_at = min(self.search_at, time)
+
+    def queued(self, ticket: Ticket, now: float) -> None:
+        at_once = self._attempts.batch_count and not ticket.batch
+        self.search_by(now if at_once else now + min(SEARCH_INTERVAL, self._servers.settings.reclaim_after))
 
     def started(self, dispatch: Dispatch, now: float) -> None:
-        if dispatch.borrowed:
-            self._borrowers.add(dispatch)
-        elif dispatch.ticket.streams and self._servers.is_unlimited(dispatch.server):
+        if dispatch.ticket.streams and not dispatch.borrowed and self._servers.is_unlimited(dispatch.server):
             self.silent_since[dispatch] = now
 
-    def answer_began(self, dispatch: Dispatch, pausable: bool) -> None:
-        self.silent_since.pop(dispatch, None)
-        if dispatch in self._borrowers.stopping:
-            dispatch.ticket.reclaims -= 1
-            self._kept.forget_reclaims(dispatch.server)
-        self._borrowers.answer_began(dispatch, pausable)
+    def call_off(self, attempt: Attempt) -> None:
+        attempt.dispatch.ticket.reclaims -= 1
+        self._attempts.set_stopping(attempt, False)
+        self.search_at = -math.inf
 
-    def ended(self, dispatch: Dispatch) -> None:
-        if dispatch.borrowed:
-            self._borrowers.remove(dispatch)
-        else:
-            self.silent_since.pop(dispatch, None)
-
-    def track_waiting(self, waiting: dict[str, int], now: float) -> None:
-        reserved = self._shares.reserved
-        self.below_reservation_since = {
-            org: self.below_reservation_since.get(org, now)
-            for org in waiting
-            if self._held_slots.of(org) < reserved.get(org, 0)
+    def track_waiting(self, now: float) -> None:
+        quotas, held = self._shares.quotas, self._held_slots.by_org
+        self._below_quota_since = {
+            org: self._below_quota_since.get(org, now)
+            for org in self._placement.waiters.slots
+            if held[org] < quotas.get(org, 0)
         }
 
-    def next_due(self, settings: Settings, now: float) -> float:
-        """When a reclaim may next be due. Times already past are left out: those owners await an event."""
-        due = [since + settings.reclaim_after for since in self.below_reservation_since.values()]
-        due += [self._shares.may_cross_at(org) for org in self.below_reservation_since]
-        silent = next(iter(self.silent_since.values()), math.inf) + settings.reclaim_after
-        return min([silent, *(time for time in due if time > now)])
+    def next_due(self) -> float:
+        silent = next(iter(self.silent_since.values()), math.inf) + self._servers.settings.reclaim_after
+        return min(silent, self.search_at)
 
-    def for_waiter(self, settings: Settings, now: float) -> list[Reclaim] | None:
-        """Reclaims for one ticket that has waited `reclaim_after`. None if there is none that it can help."""
-        for ticket in self._overdue(settings, now):
-            if plan := self._plan(ticket, settings):
-                server, victims = plan
-                (self._kept if ticket in self._kept else self._queue).remove(ticket)
-                self._kept.add(ticket, server, with_reclaim=True)
-                return self._reclaim(victims)
+    def for_waiter(self, now: float) -> list[Reclaim] | None:
+        """Keeps slots for one waiting ticket, and frees them. None if there is none that it can help."""
+        self.search_at = now + SEARCH_INTERVAL if self._placement.waiters.tickets else math.inf
+        for ticket, is_owed in self._claimants(now):
+            if found := self._find(ticket, is_owed, now):
+                cause, plan = found
+                if ticket in self._kept:
+                    self._kept.remove(ticket)
+                else:
+                    self._queue.remove(ticket, now)
+                self._kept.add(ticket, plan.server, KeptFor.RECLAIM)
+                return self._stop(plan.victims, cause)
         return None
 
-    def for_silent_streams(self, settings: Settings, now: float) -> list[Reclaim]:
+    def for_silent_streams(self, now: float) -> list[Reclaim]:
         reclaims = []
         while self.silent_since:
             stream, since = next(iter(self.silent_since.items()))
-            if since + settings.reclaim_after > now:
+            if since + self._servers.settings.reclaim_after > now:
                 break
             org = stream.ticket.org
             silent = sum(other.slots for other in self.silent_since if other.ticket.org == org)
             del self.silent_since[stream]
             if self._held_slots.of(org) - silent < self._shares.reserved.get(org, 0):
-                reclaims += self._reclaim(self._victims(stream.server, stream.slots, org, settings) or [])
+                search = self._search(stream.ticket, now)
+                victims = search.choose(self._attempts.on(stream.server), stream.slots, search.of_another_org)
+                reclaims += self._stop(victims or [], ReclaimCause.OWNER)
         return reclaims
 
-    def _overdue(self, settings: Settings, now: float) -> Iterator[Ticket]:
-        orgs = [
-            org
-            for org, since in self.below_reservation_since.items()
-            if since + settings.reclaim_after <= now
-        ]
-        yield from [ticket for ticket in self._kept.without_reclaim if ticket.org in orgs]
-        for org in sorted(orgs, key=lambda org: self._placement.org_order(org, ShareStatus.OWED, now)):
-            for ticket in self._queue.heads(org):
-                if self._shares.status(org, ticket.need.slots, now) <= ShareStatus.OWED:
-                    yield ticket
+    def for_moves(self, leaving: list[Attempt]) -> list[Reclaim]:
+        """Moves as many of these attempts as other servers have room for."""
+        promised: Counts[str] = Counts()
+        moved = []
+        # Those that are on their way already come first, since they need room too.
+        for attempt in sorted(leaving, key=lambda attempt: not attempt.is_stopping):
+            if attempt.stage is not Stage.PAUSABLE:
+                continue
+            need = self._servers.need(attempt.dispatch.ticket)
+            if self._placement.lendable(need) - sum(promised.values()) < need.slots:
+                continue
+            for server in filter(self._servers.is_up, need.servers):
+                if self._placement.room(server, is_owed=False) - promised[server] >= need.slots:
+                    promised.add(server, need.slots)
+                    moved.append(attempt)
+                    break
+        return self._stop([attempt for attempt in moved if not attempt.is_stopping], ReclaimCause.MOVE)
 
-    def _plan(self, ticket: Ticket, settings: Settings) -> tuple[str, list[Dispatch]] | None:
-        """The server on which making room for this ticket does least harm, and the borrowers to stop."""
-        plans = []
+    def _claimants(self, now: float) -> Iterator[tuple[Ticket, bool]]:
+        """The tickets whose turn is next, in the order of service, each with whether it is owed its slots."""
+        kept = list(self._kept)
+        yield from ((keep.ticket, True) for keep in kept if keep.kind is KeptFor.OWNER)
+        claims = []
+        for org in self._queue.orgs():
+            for place, (ticket, stands_back) in enumerate(self._placement.in_turn(org, now)):
+                status = self._shares.status(org, ticket.need.slots)
+                is_owed = status is ShareStatus.OWED and not stands_back
+                claims.append(((place, self._placement.order(ticket, status, now)), ticket, is_owed))
+        yield from (claim[1:] for claim in sorted(claims, key=lambda claim: claim[0]))
+        yield from ((keep.ticket, False) for keep in kept if keep.kind is KeptFor.BORROWER)
+
+    def _find(self, ticket: Ticket, is_owed: bool, now: float) -> tuple[ReclaimCause, Plan] | None:
+        search = self._search(ticket, now)
+        is_batch_in_the_way = self._attempts.batch_count and not ticket.batch
+        if is_batch_in_the_way and (plan := self._plan(search, search.of_batch_work, is_owed)):
+            return ReclaimCause.BATCH, plan
+        is_overdue = is_owed and self._has_waited(self._below_quota_since.get(ticket.org, math.inf), now)
+        if is_overdue and (plan := self._plan(search, search.of_another_org, is_owed)):
+            return ReclaimCause.OWNER, plan
+        if starved := self._starved(ticket, now):
+            rule = partial(search.of_a_sibling, starved)
+            if plan := self._plan(search, rule, is_owed) or self._exchange(search, rule, now):
+                return ReclaimCause.SIBLING, plan
+        return None
+
+    def _has_waited(self, since: float, now: float) -> bool:
+        """Whether `reclaim_after` has passed. If it has not, there will be a search when it does."""
+        if (due := since + self._servers.settings.reclaim_after) > now:
+            self.search_by(due)
+        return due <= now
+
+    def _starved(self, ticket: Ticket, now: float) -> TreePath | None:
+        """The ticket's team, or else its person, if that has held nothing for `reclaim_after` of its wait."""
+        own = ticket.need.slots if ticket in self._kept else 0
+        # Batch work that took a colleague's slot would have to give it back at once.
+        for path in ticket.paths[1 : 2 if ticket.batch else 3]:
+            if not self._held_slots.by_path[path] and self._kept.by_path[path] == own:
+                since = max(ticket.queued_at, self._siblings.changed_at(path, now))
+                return path if self._has_waited(since, now) else None
+        return None
+
+    def _plan(self, search: Victims, rule: Rule, is_owed: bool) -> Plan | None:
+        """The server on which making room for the claimant does least harm, and the attempts to stop."""
+        ticket, plans = search.claimant, []
+        lendable = math.inf if is_owed else max(0, self._placement.lendable(ticket.need, count_kept=False))
+        if lendable < ticket.need.slots and self._would_hold_on_to_reclaimable_slots(ticket):
+            return None
         for server in filter(self._servers.is_up, ticket.need.servers):
-            soon_free = self._servers.free(server) + self._borrowers.stopping_on_server[server]
+            stopping, ahead = self._attempts.stopping_on_server[server], self._kept.ahead_of(ticket, server)
+            soon_free = min(self._servers.free(server), lendable) + stopping
             # Negative if the server runs more than a lowered `max_active`; the excess must be freed too.
-            spare = min(soon_free, max(0, soon_free - self._kept.ahead_of(ticket, server)))
-            victims = self._victims(server, ticket.need.slots - spare, ticket.org, settings)
-            if victims is not None:
-                plans.append((server, victims))
-        return min(plans, key=lambda plan: self._borrowers.harm(plan[1]), default=None)
+            spare = min(soon_free, max(0, soon_free - ahead))
+            victims = search.choose(self._attempts.on(server), ticket.need.slots - spare, rule)
+            # Slots that are coming free anyway go by turn, unless they are owed.
+            if victims or (victims is not None and is_owed):
+                plans.append(Plan(server, victims))
+        return min(plans, key=lambda plan: search.harm(plan.victims), default=None)
 
-    def _victims(self, server: str, slots: float, owner: str, settings: Settings) -> list[Dispatch] | None:
-        return self._borrowers.victims(server, slots, owner, self._shares.reserved, settings.reclaim_streams)
+    def _would_hold_on_to_reclaimable_slots(self, ticket: Ticket) -> bool:
+        settings = self._servers.settings
+        left = self._attempts.reclaimable_slots(settings) - ticket.need.slots
+        return ticket.need.may_hold_on and left < settings.reclaimable_slots
 
-    def _reclaim(self, victims: list[Dispatch]) -> list[Reclaim]:
-        reclaims = [Reclaim(victim.ticket, self._borrowers.is_mid_answer(victim)) for victim in victims]
+    def _exchange(self, search: Victims, of_a_sibling: Rule, now: float) -> Plan | None:
+        """Siblings give up slots on other servers, and other organisations as many on the claimant's."""
+        need = search.claimant.need
+        elsewhere = [
+            attempt
+            for attempt in reversed(self._attempts.by_ticket.values())
+            if attempt.dispatch.server not in need.servers and self._servers.is_up(attempt.dispatch.server)
+        ]
+        if not (given := search.choose(elsewhere, need.slots, of_a_sibling)):
+            return None
+        freed = {attempt.dispatch.server for attempt in given}
+        takers = {
+            org
+            for org in self._queue.orgs()
+            if any(freed.intersection(head.need.servers) for head in self._queue.heads(org, now))
+        }
+        plan = self._plan(search, partial(search.in_exchange, takers), is_owed=False)
+        return plan and Plan(plan.server, given + plan.victims)
+
+    def _search(self, claimant: Ticket, now: float) -> Victims:
+        settings = self._servers.settings
+        return Victims(
+            claimant, self._attempts, self._held_slots, self._shares, self._siblings, settings, now
+        )
+
+    def _stop(self, victims: list[Attempt], cause: ReclaimCause) -> list[Reclaim]:
         for victim in victims:
-            victim.ticket.reclaims += 1
-            self._borrowers.mark_stopping(victim)
-        return reclaims
+            victim.dispatch.ticket.reclaims += 1
+            self._attempts.set_stopping(victim, True)
+        return [Reclaim(victim.dispatch.ticket, victim.stage is Stage.ANSWERING, cause) for victim in victims]

@@ -11,18 +11,22 @@ Share = Decimal | Fraction | float
 MAX_DENOMINATOR = 10**9
 
 
+def quotas(shares: Mapping[str, Share], capacity: int) -> dict[str, Fraction]:
+    return {
+        name: Fraction(share).limit_denominator(MAX_DENOMINATOR) * capacity for name, share in shares.items()
+    }
+
+
 def reservations(shares: Mapping[str, Share], capacity: int) -> dict[str, int]:
     """Each organisation gets floor(share * capacity) slots, and those with the largest remainders one more.
 
     Slots are handed out up to floor(sum of shares * capacity), so what nobody owns stays unreserved.
     Equal remainders go to the larger share, then by name, so that every replica agrees.
     """
-    quotas = {
-        name: Fraction(share).limit_denominator(MAX_DENOMINATOR) * capacity for name, share in shares.items()
-    }
-    slots = {name: math.floor(quota) for name, quota in quotas.items()}
-    spare = min(capacity, math.floor(sum(quotas.values()))) - sum(slots.values())
-    by_remainder = sorted(quotas, key=lambda name: (slots[name] - quotas[name], -quotas[name], name))
+    exact = quotas(shares, capacity)
+    slots = {name: math.floor(quota) for name, quota in exact.items()}
+    spare = min(capacity, math.floor(sum(exact.values()))) - sum(slots.values())
+    by_remainder = sorted(exact, key=lambda name: (slots[name] - exact[name], -exact[name], name))
     for name in by_remainder[:spare]:
         slots[name] += 1
     return slots

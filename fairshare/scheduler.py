@@ -4,19 +4,21 @@ The scheduler does nothing by itself. Each call takes `now`, in seconds on a clo
 back, and returns decisions, which may concern any ticket. Carry them all out, in order:
 
     Dispatch  Send the request to `server` with `priority`. It holds its slots until `finish`.
-    Reclaim   Cancel this running borrower, and once it has stopped call `requeue`; or `finish`, if
-              `mid_answer` or if its client has left. Its slots then go to the owner that waited.
+    Reclaim   Stop this attempt, and once it has stopped call `requeue`, with `ticket.paused` set if it
+              keeps its progress; or `finish`, if `cuts_stream` or if its client has left. Its slots then
+              go to the ticket that they were freed for.
     Refusal   The ticket has left the queue: SHED (429), TIMEOUT (503), or NO_SERVER (503) because
-              none of its servers is in service, whether on arrival or later.
+              none of its servers is in service, on arrival or later; for a paused ticket, for `max_pause`.
 
 After each call, arrange for `tick` to be called at `next_tick`. An early or needless tick is harmless.
 
 A ticket's life:
 
     submit        It waits, or is dispatched or refused in the same call.
-    answer_began  Call it before the first byte of the answer goes to the client. From then on only
-                  `reclaim_streams` can reclaim it. If it comes after a Reclaim that was not carried
-                  out, that reclaim is called off, and another victim is sought.
+    answer_began  Call it before the first byte of the answer goes to the client, and again if the attempt
+                  stops being pausable. Unless it is pausable, only `reclaim_streams` can reclaim it from
+                  then on. If it comes after a Reclaim that was not carried out, that reclaim is called
+                  off, and a victim is sought afresh.
     finish        It stopped running or waiting, for whatever reason. This call accepts a ticket in
                   any state, any number of times, so it belongs in a `finally`.
     requeue       After a failed attempt or a reclaim: frees its slots and puts it ahead of its person's
@@ -35,15 +37,17 @@ from collections.abc import Mapping
 from itertools import count
 
 from fairshare import priority
+from fairshare.attempts import Attempt, Attempts, Stage
 from fairshare.checkpoint import Checkpoint
 from fairshare.held_slots import HeldSlots
-from fairshare.kept_slots import KeptSlots
+from fairshare.kept_slots import KeptFor, KeptSlots
 from fairshare.org_queues import OrgQueues
 from fairshare.placement import Choice, Placement
 from fairshare.reclaim import Reclaimer
 from fairshare.servers import Servers, ServerState
 from fairshare.settings import Settings
 from fairshare.shares import Shares, ShareStatus
+from fairshare.siblings import Siblings
 from fairshare.slot_time import SlotSeconds
 from fairshare.snapshot import Snapshot, take_snapshot
 from fairshare.tickets import Decision, Dispatch, Reason, Refusal, Ticket
@@ -57,24 +61,33 @@ class Scheduler:
         self.settings = settings
         self.next_tick: float | None = None
         self._held_slots, self._turns, self._kept = HeldSlots(), Turns(), KeptSlots()
-        self._servers = Servers(self._held_slots)
-        self._shares = Shares(self._held_slots, self._kept, settings.half_life)
+        self._servers, self._attempts = Servers(self._held_slots), Attempts()
         # Every waiting ticket is in `_waiters`, and also in either `_queue` or `_kept`.
         self._waiters = Waiters()
-        self._queue = OrgQueues(self._held_slots, self._turns, lambda team: self.settings.weight(team))
-        self._placement = Placement(self._queue, self._servers, self._shares, self._kept, self._turns)
-        self._reclaimer = Reclaimer(self._placement, self._held_slots)
-        self._running: dict[Ticket, Dispatch] = {}
+        self._shares = Shares(self._held_slots, self._kept, self._waiters.slots, settings.half_life)
+        self._siblings = Siblings(self._held_slots, lambda team: self.settings.weight(team))
+        self._queue = OrgQueues(self._held_slots, self._siblings, self._turns)
+        self._placement = Placement(
+            self._queue, self._waiters, self._attempts, self._servers, self._shares, self._kept, self._turns
+        )
+        self._reclaimer = Reclaimer(self._placement, self._held_slots, self._siblings)
+        self._running = self._attempts.by_ticket
+        # The attempts on servers that are draining or gone.
+        self._leaving: dict[Ticket, Attempt] = {}
         self._just_queued: list[Ticket] = []
+        # The servers on which a reclaim has been called off since the last search for victims.
+        self._doubtful_servers: set[str] = set()
+        self._last_went_out_of_turn = False
         self._arrivals = count(1)
         self.reconfigure(settings, now)
 
     def submit(self, ticket: Ticket, now: float) -> list[Decision]:
-        self._receive(ticket, now)
-        if not ticket.need.servers:
+        if not self._receive(ticket, now):
             return [Refusal(ticket, Reason.NO_SERVER), *self.tick(now)]
-        if not self._waiters.tickets and (choice := self._placement.choice_for(ticket, now)) and choice.fits:
-            return [self._start(choice, now), *self.tick(now)]
+        if not self._waiters.tickets:
+            status = self._shares.status(ticket.org, ticket.need.slots)
+            if (choice := self._placement.choice_for(ticket, status)) and choice.keep is None:
+                return [self._start(choice, status, now), *self.tick(now)]
         self._enqueue(ticket, now)
         return self.tick(now)
 
@@ -91,26 +104,34 @@ class Scheduler:
         return self.submit(ticket, now)
 
     def note_waiting(self, ticket: Ticket, now: float) -> bool:
-        """Says whether it could be queued, which needs one of its servers to be in service."""
-        self._receive(ticket, now)
-        if ticket.need.servers:
+        """Says whether it could be queued, which needs a server in service unless it is paused."""
+        if can_wait := self._receive(ticket, now):
             self._enqueue(ticket, now)
-        return bool(ticket.need.servers)
+        return can_wait
 
     def note_running(self, dispatch: Dispatch, now: float) -> None:
         ticket = dispatch.ticket
-        self._running[ticket] = dispatch
+        attempt = Attempt(dispatch, now, self._stage(True) if ticket.paused else Stage.UNANSWERED)
+        self._attempts.add(attempt)
+        if self._servers.is_leaving(dispatch.server):
+            self._leaving[ticket] = attempt
         server = self._servers.by_name.get(dispatch.server)
         if dispatch.trial and server and server.state is ServerState.TRIAL:
             server.trial = ticket
+        self._shares.debts.advance(now)
+        self._siblings.advance(ticket, now)
         self._held_slots.take(dispatch)
         self._reclaimer.started(dispatch, now)
-        self._queue.reorder(ticket)
+        self._queue.reorder(ticket, now)
         self._record_slot_time(ticket.org, now)
 
     def note_answer(self, ticket: Ticket, pausable: bool = False) -> None:
-        if dispatch := self._running.get(ticket):
-            self._reclaimer.answer_began(dispatch, pausable and self.settings.pause_streams)
+        if attempt := self._running.get(ticket):
+            self._attempts.set_stage(attempt, self._stage(pausable))
+            self._reclaimer.silent_since.pop(attempt.dispatch, None)
+            if attempt.is_stopping:
+                self._reclaimer.call_off(attempt)
+                self._doubtful_servers.add(attempt.dispatch.server)
 
     def note_gone(self, ticket: Ticket, now: float) -> None:
         if ticket in self._running:
@@ -121,17 +142,17 @@ class Scheduler:
     def tick(self, now: float) -> list[Decision]:
         decisions: list[Decision] = []
         if self._waiters.tickets:
+            self._shares.debts.advance(now)
             self._dispatch_and_refuse(decisions, now)
-        elif self.next_tick is None and not self._reclaimer.silent_since:
+        elif self.next_tick is None and not (self._reclaimer.silent_since or self._leaving):
             return decisions
-        self._reclaimer.track_waiting(self._waiters.slots, now)
-        while (reclaims := self._reclaimer.for_waiter(self.settings, now)) is not None:
-            decisions += reclaims
-            # The reclaim may have moved kept slots to another server or ticket, so that someone can run now.
-            self._dispatch(decisions, now)
-            self._reclaimer.track_waiting(self._waiters.slots, now)
-        decisions += self._reclaimer.for_silent_streams(self.settings, now)
-        self._set_timer(now)
+        self._reclaimer.track_waiting(now)
+        if self._reclaimer.search_at <= now or not self._waiters.tickets:
+            self._reclaim_for_waiters(decisions, now)
+        decisions += self._reclaimer.for_silent_streams(now)
+        if self._leaving and self._servers.any_free():
+            decisions += self._reclaimer.for_moves(list(self._leaving.values()))
+        self._set_timer()
         return decisions
 
     def reconfigure(
@@ -139,28 +160,34 @@ class Scheduler:
     ) -> list[Decision]:
         """Running requests go on, even on a server that is gone. Servers not in `states` keep their state."""
         before, self.settings = self.settings, settings
-        reserved = self._shares.reserved
+        reserved, limits = self._shares.reserved, self._servers.limits()
         self._servers.configure(settings, states or {})
         self._shares.configure(settings, self._servers.capacity, now)
-        loses_kept_slots = {
-            ticket
-            for ticket, server in self._kept
-            if not self._servers.is_up(server)
-            or settings.servers[server] != before.servers[server]
-            or self._shares.reserved.get(ticket.org, 0) < reserved.get(ticket.org, 0)
+        self._leaving = {
+            ticket: attempt
+            for ticket, attempt in self._running.items()
+            if self._servers.is_leaving(attempt.dispatch.server)
         }
+        for ticket, server, _ in self._kept:
+            if (
+                not self._servers.is_up(server)
+                or self._servers.by_name[server].max_active != limits[server]
+                or self._shares.reserved.get(ticket.org, 0) < reserved.get(ticket.org, 0)
+            ):
+                self._give_up_kept_slots(ticket, now)
         reweighed = settings.weights != before.weights
         refusals: list[Decision] = []
         for ticket in list(self._waiters.tickets):
             need = self._servers.need(ticket)
-            if not need.servers:
+            if not (need.servers or ticket.paused):
                 refusals.append(self._refuse(ticket, Reason.NO_SERVER, now))
-            elif need != ticket.need or ticket in loses_kept_slots:
+            elif need != ticket.need:
                 self._dequeue(ticket, now)
                 ticket.need = need
                 self._enqueue(ticket, now)
             elif reweighed:
-                self._queue.reorder(ticket)
+                self._queue.reorder(ticket, now)
+        self._reclaimer.search_by(now)
         return refusals + self.tick(now)
 
     def charge(self, org: str, usage: float, now: float) -> None:
@@ -169,19 +196,23 @@ class Scheduler:
 
     def checkpoint(self, now: float) -> Checkpoint:
         shares = self._shares
-        return Checkpoint(self._turns.latest(), shares.slot_time.averages(now), shares.usage.totals(now))
+        shares.debts.advance(now)
+        return Checkpoint(
+            self._turns.latest(), shares.debts.by_org, shares.usage.totals(now), self._siblings.leads(now)
+        )
 
     def restore(self, checkpoint: Checkpoint, now: float) -> None:
         """Goes on from another scheduler. Call it before the tickets are noted."""
         for path in checkpoint.turns:
             self._turns.take([tuple(path)])
-        self._shares.slot_time.set_averages(checkpoint.averages, now)
+        self._shares.debts.restore(checkpoint.debts, now)
+        self._siblings.restore(checkpoint.leads)
         # What this one has read from the ledger may be newer.
         for org, usage in checkpoint.usage.items():
             self.charge(org, max(0, usage - self._shares.usage.of(org, now)), now)
 
     def snapshot(self, now: float) -> Snapshot:
-        running, waiters = self._running.values(), self._waiters.tickets
+        running, waiters = [attempt.dispatch for attempt in self._running.values()], self._waiters.tickets
         return take_snapshot(
             self.settings, self._servers, self._shares, self._held_slots, running, waiters, now
         )
@@ -191,8 +222,8 @@ class Scheduler:
         return self._shares.slot_time.take_totals(now)
 
     def _dispatch_and_refuse(self, decisions: list[Decision], now: float) -> None:
-        while ticket := self._waiters.expired(self.settings, now):
-            decisions.append(self._refuse(ticket, Reason.TIMEOUT, now))
+        while expired := self._waiters.expired(self.settings, now):
+            decisions.append(self._refuse(*expired, now))
         self._dispatch(decisions, now)
         while self._just_queued:
             if (ticket := self._just_queued.pop()) in self._waiters.tickets:
@@ -204,44 +235,90 @@ class Scheduler:
                 self._dispatch(decisions, now)
 
     def _dispatch(self, decisions: list[Decision], now: float) -> None:
-        while choice := self._placement.next_choice(now):
-            if choice.fits:
-                self._dequeue(choice.ticket, now)
-                decisions.append(self._start(choice, now))
-            else:
-                self._queue.remove(choice.ticket)
-                self._kept.add(choice.ticket, choice.server, with_reclaim=False)
+        while choice := self._placement.next_choice(now, may_jump=not self._last_went_out_of_turn):
+            ticket = choice.ticket
+            if choice.keep is not None:
+                self._queue.remove(ticket, now)
+                self._kept.add(ticket, choice.server, choice.keep)
+                continue
+            if not ticket.paused:
+                self._siblings.take_turn(ticket, now)
+            self._dequeue(ticket, now)
+            self._last_went_out_of_turn = choice.out_of_turn
+            decisions.append(self._start(choice, self._shares.status(ticket.org, ticket.need.slots), now))
 
-    def _set_timer(self, now: float) -> None:
-        deadlines = (deadline for deadline, _ in self._waiters.deadlines(self.settings))
-        due = min([self._reclaimer.next_due(self.settings, now), *deadlines])
+    def _reclaim_for_waiters(self, decisions: list[Decision], now: float) -> None:
+        self._review_kept_slots(now)
+        while (reclaims := self._reclaimer.for_waiter(now)) is not None:
+            decisions += reclaims
+            # The reclaim may have moved kept slots to another server or ticket, so that someone can run now.
+            self._dispatch(decisions, now)
+            self._reclaimer.track_waiting(now)
+        self._dispatch(decisions, now)
+        self._reclaimer.track_waiting(now)
+
+    def _review_kept_slots(self, now: float) -> None:
+        """A ticket queues again if its victims were spared, or if it borrows and has lost its turn."""
+        for ticket, server, kind in self._kept:
+            if kind is KeptFor.RECLAIM and server in self._doubtful_servers:
+                self._give_up_kept_slots(ticket, now)
+            elif kind is KeptFor.BORROWER:
+                self._kept.remove(ticket)
+                if self._shares.status(ticket.org, ticket.need.slots) is ShareStatus.OWED:
+                    self._kept.add(ticket, server, KeptFor.OWNER)
+                elif self._placement.may_go_on_keeping(ticket, server):
+                    self._kept.add(ticket, server, kind)
+                else:
+                    self._queue.add(ticket, now)
+        self._doubtful_servers.clear()
+
+    def _give_up_kept_slots(self, ticket: Ticket, now: float) -> None:
+        self._kept.remove(ticket)
+        self._queue.add(ticket, now)
+
+    def _set_timer(self) -> None:
+        deadlines = (deadline for deadline, _, _ in self._waiters.deadlines(self.settings))
+        due = min([self._reclaimer.next_due(), *deadlines])
         self.next_tick = None if due == math.inf else due
+
+    def _stage(self, pausable: bool) -> Stage:
+        return Stage.PAUSABLE if pausable and self.settings.pause_streams else Stage.ANSWERING
 
     def _refuse(self, ticket: Ticket, reason: Reason, now: float) -> Refusal:
         self._dequeue(ticket, now)
         return Refusal(ticket, reason)
 
-    def _receive(self, ticket: Ticket, now: float) -> None:
+    def _receive(self, ticket: Ticket, now: float) -> bool:
+        """Says whether the ticket has anything to wait for."""
         if ticket in self._running or ticket in self._waiters.tickets:
             raise ValueError("this ticket is waiting or running already")
+        self._shares.debts.advance(now)
         ticket.arrival = ticket.arrival or next(self._arrivals)
         ticket.need = self._servers.need(ticket)
         ticket.start_waiting(now)
+        return bool(ticket.need.servers) or ticket.paused
 
     def _enqueue(self, ticket: Ticket, now: float) -> None:
-        self._waiters.add(ticket)
+        self._waiters.add(ticket, now)
         self._just_queued.append(ticket)
-        self._queue.add(ticket)
+        self._siblings.add_waiter(ticket, lambda parent: self._queue.first_waiting(parent, now), now)
+        self._queue.add(ticket, now)
+        self._reclaimer.queued(ticket, now)
         self._record_slot_time(ticket.org, now)
 
     def _dequeue(self, ticket: Ticket, now: float) -> None:
+        self._shares.debts.advance(now)
         self._waiters.remove(ticket)
-        (self._kept if ticket in self._kept else self._queue).remove(ticket)
+        if ticket in self._kept:
+            self._kept.remove(ticket)
+        else:
+            self._queue.remove(ticket, now)
+        self._siblings.remove_waiter(ticket)
         self._record_slot_time(ticket.org, now)
 
-    def _start(self, choice: Choice, now: float) -> Dispatch:
+    def _start(self, choice: Choice, status: ShareStatus, now: float) -> Dispatch:
         ticket, server = choice.ticket, self._servers.by_name[choice.server]
-        if borrowed := choice.status is ShareStatus.BORROWING:
+        if borrowed := self._placement.runs_as_borrower(ticket, status):
             number = priority.borrowing(self._shares.rank(ticket.org, now), ticket.batch)
         else:
             number = priority.within_share(ticket.batch)
@@ -255,12 +332,15 @@ class Scheduler:
         return dispatch
 
     def _stop(self, ticket: Ticket, now: float) -> None:
-        dispatch = self._running.pop(ticket)
+        dispatch = self._attempts.remove(ticket)
+        self._leaving.pop(ticket, None)
+        self._reclaimer.silent_since.pop(dispatch, None)
         if (server := self._servers.by_name.get(dispatch.server)) and server.trial is ticket:
             server.trial = None
+        self._shares.debts.advance(now)
+        self._siblings.advance(ticket, now)
         self._held_slots.release(dispatch)
-        self._reclaimer.ended(dispatch)
-        self._queue.reorder(ticket)
+        self._queue.reorder(ticket, now)
         self._record_slot_time(ticket.org, now)
 
     def _record_slot_time(self, org: str, now: float) -> None:

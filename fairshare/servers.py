@@ -32,9 +32,11 @@ class Servers:
         self._held = held_slots.on_server
         self.by_name: dict[str, Server] = {}
         self._serving: dict[str, Server] = {}
-        self.capacity = self._borrowing_limit = self._headroom = 0
+        self.settings = Settings(capacity=0, shares={}, servers={})
+        self.capacity = self.borrowing_limit = 0
 
     def configure(self, settings: Settings, states: Mapping[str, ServerState]) -> None:
+        self.settings = settings
         self.by_name = {name: self.by_name.get(name) or Server() for name in settings.servers}
         limits = [limit for limit in settings.servers.values() if limit]
         for name, server in self.by_name.items():
@@ -43,19 +45,31 @@ class Servers:
                 server.state, server.trial = states[name], None
             # A server with no limit is taken to be as large as the others are on average.
             server.size = server.max_active or (sum(limits) / len(limits) if limits else 1.0)
+        if settings.overcommit is None:
+            self._limit_unlimited(settings.capacity)
         self._serving = {
             name: server for name, server in self.by_name.items() if server.state is not ServerState.DOWN
         }
         self.capacity = self._capacity_in_service(settings.capacity)
         ceiling = sum(server.max_active or math.inf for server in self._serving.values())
-        limit = math.ceil(min(round(self.capacity * settings.overcommit, 6), ceiling))
-        self._borrowing_limit, self._headroom = limit - settings.headroom, settings.headroom
+        limit = math.ceil(min(round(self.capacity * settings.lending_factor, 6), ceiling))
+        self.borrowing_limit = limit - settings.headroom
+
+    def _limit_unlimited(self, capacity: int) -> None:
+        """Whatever a server is sent beyond its part of the capacity may queue there, in order of arrival."""
+        total = sum(Fraction(server.size) for server in self.by_name.values())
+        for server in self.by_name.values():
+            part = math.ceil(capacity * Fraction(server.size) / total)
+            server.max_active = server.max_active or max(1, part)
 
     def _capacity_in_service(self, capacity: int) -> int:
         if not self._serving:
             return 0
         serving = sum(Fraction(server.size) for server in self._serving.values())
         return max(1, capacity * serving // sum(Fraction(server.size) for server in self.by_name.values()))
+
+    def limits(self) -> dict[str, int | None]:
+        return {name: server.max_active for name, server in self.by_name.items()}
 
     def need(self, ticket: Ticket) -> SlotNeed:
         """The slots that the ticket needs, and the servers that could run it, in the settings' order."""
@@ -68,7 +82,9 @@ class Servers:
             sizes = {name: self._serving[name].max_active or slots for name in names}
             slots = min(slots, max(sizes.values()))
             names = [name for name in names if sizes[name] >= slots]
-        return SlotNeed(tuple(names), slots, ticket.reclaims >= MAX_RECLAIMS)
+        at_reclaim_limit = ticket.reclaims >= MAX_RECLAIMS and not ticket.paused
+        may_hold_on = self.settings.reclaimable_slots > 0 and not ticket.stays_reclaimable(self.settings)
+        return SlotNeed(tuple(names), slots, at_reclaim_limit, ticket.batch, ticket.paused, may_hold_on)
 
     def free(self, name: str) -> float:
         server = self._serving[name]
@@ -85,19 +101,13 @@ class Servers:
     def is_up(self, name: str) -> bool:
         return name in self._serving and self._serving[name].state is ServerState.UP
 
+    def is_leaving(self, name: str) -> bool:
+        """Whether it is draining or gone. One that has only failed may still finish what it runs."""
+        return name not in self._serving and (name not in self.by_name or name in self.settings.draining)
+
     def is_unlimited(self, name: str) -> bool:
         return name in self._serving and self._serving[name].max_active is None
 
-    def limit_for(self, slots: int) -> int:
-        """The most slots that the pool may hold once a borrower of this many slots has started.
-
-        Slots come free one at a time, so one-slot borrowers would take them all before a larger one fitted.
-        A larger one may therefore start on one free slot, unless the pool keeps headroom.
-        """
-        return self._borrowing_limit + (0 if self._headroom else slots - 1)
-
-    def may_lend(self, slots: int) -> bool:
-        # Requests that still run on a draining server use none of the capacity that is in service.
-        held = sum(self._held[name] for name in self._serving)
-        # An empty pool takes anyone, or a request wider than the limit could never run.
-        return held + slots <= self.limit_for(slots) or not held
+    def held_in_service(self) -> int:
+        """Requests that still run on a draining server use none of the capacity that is in service."""
+        return sum(self._held[name] for name in self._serving)

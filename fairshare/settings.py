@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from fairshare.reservations import Share
 
+DEFAULT_OVERCOMMIT = 2.5
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -14,7 +16,8 @@ class Settings:
     servers: Mapping[str, int | None]
     # By team, whose names are global. A team that is not here weighs 1.
     weights: Mapping[str, float] = field(default_factory=dict)
-    overcommit: float = 2.5
+    # None if the operator has not set it, and so has not vouched that the engines honour priorities.
+    overcommit: float | None = None
     headroom: int = 0
     queue_size: int = 4096
     queue_bytes: int = 256 << 20
@@ -28,6 +31,10 @@ class Settings:
     # The servers that are being emptied, rather than failing. Their pausable streams are moved.
     draining: Collection[str] = ()
     half_life: float = 168 * 3600.0
+
+    @property
+    def lending_factor(self) -> float:
+        return self.overcommit or DEFAULT_OVERCOMMIT
 
     def timeout(self, batch: bool) -> float:
         return self.batch_queue_timeout if batch else self.queue_timeout

@@ -1,12 +1,8 @@
-"""Each organisation's slots over time: its slot-seconds, and a moving average of the slots that it holds."""
+"""Each organisation's slot-seconds, for its statement."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-# The time constant of the moving average, as in a Unix load average.
-AVERAGE_SECONDS = 60.0
 
 
 @dataclass(slots=True)
@@ -32,7 +28,6 @@ class _OrgFigures:
     full_reserved: int = 0
     held: int = 0
     waiting: int = 0
-    average: float = 0.0
     since: float = 0.0
     lent_per_idle_slot: float = 0.0
     overcommit_per_slot: float = 0.0
@@ -70,24 +65,6 @@ class SlotTime:
         self._borrowed += held - figures.held - owned
         figures.held, figures.waiting = held, waiting
 
-    def average(self, org: str, now: float) -> float:
-        return self._advance(org, now).average
-
-    def averages(self, now: float) -> dict[str, float]:
-        return {org: self.average(org, now) for org in self._by_org}
-
-    def set_averages(self, averages: Mapping[str, float], now: float) -> None:
-        for org, average in averages.items():
-            self._advance(org, now).average = average
-
-    def average_falls_to(self, org: str, level: float) -> float:
-        """When the average reaches `level` if the slots held stay the same; infinite if never or past."""
-        figures = self._by_org[org]
-        if not figures.held < level <= figures.average:
-            return math.inf
-        gaps = (figures.average - figures.held) / (level - figures.held)
-        return figures.since + AVERAGE_SECONDS * math.log(gaps)
-
     def take_totals(self, now: float) -> dict[str, SlotSeconds]:
         """The slot-seconds of each organisation since the last call."""
         taken = {}
@@ -120,7 +97,6 @@ class SlotTime:
                 )
             else:
                 totals.lent += (self._lent_per_idle_slot - figures.lent_per_idle_slot) * (reserved - held)
-            figures.average = held + (figures.average - held) * math.exp(-elapsed / AVERAGE_SECONDS)
         figures.since, figures.lent_per_idle_slot = now, self._lent_per_idle_slot
         figures.overcommit_per_slot = self._overcommit_per_slot
         return figures

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from fairshare.settings import Settings
+
 # A place in the tree of accounts: an organisation is (org,), a team (org, team), and a person
 # (org, team, person).
 TreePath = tuple[str, ...]
 
-# After this many reclaims, a request stops borrowing, unless its organisation has no reservation.
+# After this many reclaims, a request that starts again each time stops borrowing, unless its organisation has
+# no reservation.
 MAX_RECLAIMS = 2
 
 
@@ -19,7 +22,11 @@ class SlotNeed(NamedTuple):
     servers: tuple[str, ...]
     slots: int
     # The ticket has been reclaimed `MAX_RECLAIMS` times.
-    at_reclaim_limit: bool
+    at_reclaim_limit: bool = False
+    batch: bool = False
+    paused: bool = False
+    # It could not be taken back, so `reclaimable_slots` are not lent to it.
+    may_hold_on: bool = False
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -48,7 +55,7 @@ class Ticket:
 
     # Only the scheduler writes the fields below.
     paths: tuple[TreePath, TreePath, TreePath] = field(init=False, repr=False)
-    need: SlotNeed = field(init=False, default=SlotNeed((), 0, False))
+    need: SlotNeed = field(init=False, default=SlotNeed((), 0))
     arrival: int = field(init=False, default=0)
     queued_at: float = field(init=False, default=0.0)
     attempts: int = field(init=False, default=0)
@@ -66,8 +73,15 @@ class Ticket:
     def start_waiting(self, now: float) -> None:
         # A ticket whose organisation has no reservation can be reclaimed without end, so its timeout
         # stops being renewed.
-        if self.reclaims <= MAX_RECLAIMS or not self.queued_at:
+        if self.paused or self.reclaims <= MAX_RECLAIMS or not self.queued_at:
             self.queued_at = now
+
+    def has_paused_enough(self, settings: Settings) -> bool:
+        return self.paused and self.paused_seconds >= settings.max_pause
+
+    def stays_reclaimable(self, settings: Settings) -> bool:
+        """As far as can be known before its answer begins."""
+        return not self.streams or settings.reclaim_streams or (self.resumable and settings.pause_streams)
 
 
 @dataclass(eq=False, slots=True)

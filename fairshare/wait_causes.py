@@ -21,10 +21,10 @@ class WaitCause(StrEnum):
 
 def cause_of_wait(ticket: Ticket, servers: Servers, held_slots: HeldSlots) -> WaitCause:
     busy = sum(held_slots.on_server.values())
-    if busy + ticket.need.slots <= servers.capacity:
+    if busy + ticket.need.slots <= servers.capacity or not ticket.need.servers:
         has_room = any(servers.free(name) >= ticket.need.slots for name in ticket.need.servers)
         return WaitCause.LIMIT if has_room else WaitCause.SERVER
     for cause, path in zip((WaitCause.OWN, WaitCause.TEAM, WaitCause.ORG), ticket.paths[::-1], strict=True):
-        if held_slots.by_path[path] > busy / 2:
+        if held_slots.under(path) > busy / 2:
             return cause
     return WaitCause.OTHERS

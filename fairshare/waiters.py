@@ -7,7 +7,7 @@ from operator import attrgetter
 from fairshare.counts import Counts
 from fairshare.settings import Settings
 from fairshare.sorted_items import SortedItems
-from fairshare.tickets import Ticket
+from fairshare.tickets import Reason, Ticket
 
 
 class WaitingTotals:
@@ -51,11 +51,16 @@ class Waiters:
         self._new = WaitingTotals()
         # Retried and reclaimed tickets have a bound of their own, so that new requests cannot push them out.
         self._requeued: dict[Ticket, None] = {}
+        # Paused tickets are never shed. Each has the time since which its servers have been the same.
+        self.paused: dict[Ticket, float] = {}
         self._by_age: dict[bool, SortedItems[Ticket]] = {False: SortedItems(), True: SortedItems()}
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: Ticket, now: float) -> None:
         self.tickets[ticket] = None
         self.slots.add(ticket.org, ticket.need.slots)
+        if ticket.paused:
+            self.paused[ticket] = now
+            return
         self._by_age[ticket.batch].put(ticket, (ticket.queued_at, ticket.arrival))
         if ticket.attempts:
             self._requeued[ticket] = None
@@ -65,21 +70,38 @@ class Waiters:
     def remove(self, ticket: Ticket) -> None:
         del self.tickets[ticket]
         self.slots.add(ticket.org, -ticket.need.slots)
+        if self.paused.pop(ticket, None) is not None:
+            return
         self._by_age[ticket.batch].discard(ticket)
         if ticket.attempts:
             del self._requeued[ticket]
         else:
             self._new.remove(ticket, ticket.paths[-1])
 
-    def deadlines(self, settings: Settings) -> Iterator[tuple[float, Ticket]]:
-        """The interactive and the batch ticket that will time out first, each with its deadline."""
+    def deadlines(self, settings: Settings) -> Iterator[tuple[float, Ticket, Reason]]:
+        """Of the interactive and the batch ticket that will time out first, and of each paused one."""
         for batch, by_age in self._by_age.items():
             if by_age:
                 _, ticket = by_age.first()
-                yield ticket.queued_at + settings.timeout(batch), ticket
+                yield ticket.queued_at + settings.timeout(batch), ticket, Reason.TIMEOUT
+        for ticket, since in self.paused.items():
+            yield (
+                ticket.queued_at + settings.max_pause + settings.timeout(ticket.batch),
+                ticket,
+                Reason.TIMEOUT,
+            )
+            if not ticket.need.servers:
+                yield since + settings.max_pause, ticket, Reason.NO_SERVER
 
-    def expired(self, settings: Settings, now: float) -> Ticket | None:
-        return next((ticket for deadline, ticket in self.deadlines(settings) if deadline <= now), None)
+    def expired(self, settings: Settings, now: float) -> tuple[Ticket, Reason] | None:
+        due = ((ticket, reason) for deadline, ticket, reason in self.deadlines(settings) if deadline <= now)
+        return next(due, None)
+
+    def paused_too_long(self, settings: Settings, now: float) -> list[Ticket]:
+        """Those whose pauses add up to `max_pause`, the longest first."""
+        totals = {ticket: ticket.paused_seconds + now - ticket.queued_at for ticket in self.paused}
+        overdue = [ticket for ticket, total in totals.items() if total >= settings.max_pause]
+        return sorted(overdue, key=totals.__getitem__, reverse=True)
 
     def excess(self, settings: Settings) -> Ticket | None:
         """The next ticket to refuse because the queue is too full, or None if it is within its bounds."""
@@ -89,7 +111,7 @@ class Waiters:
             return self._newest_of_heaviest(settings, attrgetter("requests"))
         if self._new.size > settings.queue_bytes:
             return self._newest_of_heaviest(settings, attrgetter("size"))
-        if len(self._requeued) > settings.queue_size + settings.capacity * settings.overcommit:
+        if len(self._requeued) > settings.queue_size + settings.capacity * settings.lending_factor:
             return next(reversed(self._requeued))
         return None
 

@@ -59,14 +59,14 @@ def _panel(scenario: Scenario, result: Result, peak: int) -> Iterator[str]:
     times = [0, *((span.start + span.stop) / 2 for span in spans), scenario.seconds]
     floor = [0.0] * len(times)
     for number, org in enumerate(scenario.orgs):
-        means = [result.mean_running(org, span) for span in [spans[0], *spans, spans[-1]]]
+        means = [result.mean_running((org,), span) for span in [spans[0], *spans, spans[-1]]]
         roof = [below + mean for below, mean in zip(floor, means, strict=True)]
         outline = [*zip(times, roof, strict=True), *reversed([*zip(times, floor, strict=True)])]
         points = " ".join(f"{x(second):g},{y(slots):g}" for second, slots in outline)
         yield f'<polygon points="{points}" fill="{_colour(number)}"/>'
         floor = roof
     received = " : ".join(
-        f"{result.fraction_received(org, scenario.contested):.1%}" for org in scenario.orgs[:6]
+        f"{result.fraction_received((org,), scenario.contested):.1%}" for org in scenario.orgs[:6]
     )
     yield _text(LEFT, -9, TITLES[result.policy], 'font-size="14" font-weight="600"')
     yield _text(RIGHT, -9, f"while all compete, {received}", 'text-anchor="end"')

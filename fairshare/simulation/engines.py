@@ -1,4 +1,4 @@
-"""Models of the engines' own schedulers. In one step, each running sequence writes one KV block."""
+"""Models of the engines' own schedulers. In one step, a running sequence reads blocks or writes one."""
 
 import heapq
 import math
@@ -8,9 +8,10 @@ from itertools import count
 
 from fairshare.tickets import Ticket
 
-# Lengths in blocks, drawn evenly from these ranges.
-PROMPT_BLOCKS = (8, 24)
-OUTPUT_BLOCKS = (20, 60)
+# A step is a tenth of a second, so a sequence writes 40 tokens a second and reads 2,000.
+STEPS_PER_SECOND = 10
+TOKENS_PER_BLOCK = 4
+PREFILL_BLOCKS_PER_STEP = 50
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +21,9 @@ class Sequence:
     borrowed: bool
     blocks: int
     blocks_left: int
+    # The blocks that the engine has to read before it can write the next.
+    unread: int
+    steps_run: int = 0
     arrival: int = 0
 
 
@@ -49,10 +53,14 @@ class Engine:
             self.running.append(heapq.heappop(self._waiting)[1])
 
     def step(self) -> list[Sequence]:
-        """Generates one block for each running sequence, and returns the sequences that finished."""
+        """Returns the sequences that finished."""
         for sequence in self.running:
-            sequence.blocks += 1
-            sequence.blocks_left -= 1
+            sequence.steps_run += 1
+            if sequence.unread > 0:
+                sequence.unread -= PREFILL_BLOCKS_PER_STEP
+            else:
+                sequence.blocks += 1
+                sequence.blocks_left -= 1
         finished = [sequence for sequence in self.running if not sequence.blocks_left]
         if finished:
             self.running = [sequence for sequence in self.running if sequence.blocks_left]
@@ -72,10 +80,9 @@ class Engine:
 class Vllm(Engine):
     """vLLM's priority policy, which preempts only when a running sequence finds no free KV block."""
 
-    def __init__(self, slots: int | None, capacity: float) -> None:
+    def __init__(self, slots: int | None, kv_blocks: int) -> None:
         super().__init__(slots)
-        # The KV cache is sized so that exactly `capacity` of the longest sequences fit.
-        self.kv_blocks = math.ceil(max(1, capacity) * (PROMPT_BLOCKS[1] + OUTPUT_BLOCKS[1]))
+        self.kv_blocks = kv_blocks
 
     def schedule(self) -> None:
         free = self.kv_blocks - self.kv_used()
@@ -91,6 +98,7 @@ class Vllm(Engine):
     def _preempt(self) -> Sequence:
         victim = max(self.running, key=self._order)
         self.running.remove(victim)
+        victim.unread = victim.blocks
         if victim.borrowed:
             self.preemptions["borrower"] += 1
         elif any(sequence.borrowed for sequence in self.running):

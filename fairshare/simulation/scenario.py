@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from fairshare.settings import Settings
+from fairshare.tickets import TreePath
 
 
 class Policy(StrEnum):
@@ -26,6 +27,20 @@ class Load:
     stop: float = math.inf
     slots: int = 1
     streams: bool = False
+    # Whether a reclaim can pause its requests, streamed or plain.
+    resumable: bool = True
+    batch: bool = False
+    team: str = ""
+    person: str = ""
+    # Those of its model. With none, it may use every server.
+    servers: tuple[str, ...] = ()
+    # Means. Each request's lengths are drawn evenly from half of these to one and a half times.
+    prompt_tokens: int = 64
+    answer_tokens: int = 160
+
+    @property
+    def path(self) -> TreePath:
+        return self.org, self.team, self.person
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +49,11 @@ class Scenario:
     loads: Sequence[Load]
     # The servers that are llama.cpp. The others are vLLM.
     llamacpp: Collection[str] = ()
+    # Servers with fixed slots and no priorities, like llama.cpp, that do not say how many slots they have.
+    opaque: Collection[str] = ()
+    # Server -> the second at which it begins to drain, or dies.
+    drains: Mapping[str, int] = field(default_factory=dict)
+    dies: Mapping[str, int] = field(default_factory=dict)
     seconds: int = 600
     seed: int = 1
 
@@ -50,24 +70,37 @@ class Scenario:
 
 @dataclass
 class Result:
+    """Figures are by load's path. The methods take any start of a path: an organisation, team or person."""
+
     policy: Policy
-    # For each second, the slot-seconds that each organisation ran in an engine; waiting there is not counted.
-    running: list[defaultdict[str, float]] = field(default_factory=list)
+    # For each second, the slot-seconds that ran in an engine; waiting there is not counted.
+    running: list[defaultdict[TreePath, float]] = field(default_factory=list)
     # Means over the run. None where a server has no limit, or none has a KV cache.
     slots_busy: float | None = None
     kv_full: float | None = None
-    # From an organisation's first request until one runs.
-    first_wait: dict[str, float] = field(default_factory=dict)
-    most_within_share: Counter[str] = field(default_factory=Counter)
-    answered: Counter[str] = field(default_factory=Counter)
-    reclaimed: Counter[str] = field(default_factory=Counter)
-    refused: Counter[str] = field(default_factory=Counter)
+    # The slot-seconds of work that reclaims and the loss of servers made the engines do again, or in vain.
+    lost: float = 0.0
+    # From the first request until one runs.
+    first_wait: dict[TreePath, float] = field(default_factory=dict)
+    answered: Counter[TreePath] = field(default_factory=Counter)
+    paused: Counter[TreePath] = field(default_factory=Counter)
+    restarted: Counter[TreePath] = field(default_factory=Counter)
+    # Refused, or cut in mid-answer.
+    failed: Counter[TreePath] = field(default_factory=Counter)
     preemptions: Counter[str] = field(default_factory=Counter)
 
-    def mean_running(self, org: str, seconds: range) -> float:
-        return sum(self.running[second].get(org, 0) for second in seconds) / len(seconds)
+    @property
+    def fraction_lost(self) -> float:
+        return self.lost / (sum(sum(second.values()) for second in self.running) or 1)
 
-    def fraction_received(self, org: str, seconds: range) -> float:
-        """The organisation's fraction of all the slot-seconds that ran in these seconds."""
-        total = sum(sum(self.running[second].values()) for second in seconds)
-        return self.mean_running(org, seconds) * len(seconds) / total if total else 0.0
+    def mean_running(self, path: TreePath, seconds: range) -> float:
+        return sum(total_under(path, self.running[second]) for second in seconds) / len(seconds)
+
+    def fraction_received(self, path: TreePath, seconds: range) -> float:
+        """Its fraction of all the slot-seconds that ran in these seconds."""
+        total = self.mean_running((), seconds)
+        return self.mean_running(path, seconds) / total if total else 0.0
+
+
+def total_under(path: TreePath, figures: Mapping[TreePath, float]) -> float:
+    return sum(figure for other, figure in figures.items() if other[: len(path)] == path)

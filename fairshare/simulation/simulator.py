@@ -4,15 +4,22 @@ import math
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fairshare.scheduler import Scheduler
+from fairshare.servers import ServerState
 from fairshare.settings import Settings
-from fairshare.simulation.engines import OUTPUT_BLOCKS, PROMPT_BLOCKS, Engine, Sequence, Vllm
+from fairshare.simulation.engines import (
+    PREFILL_BLOCKS_PER_STEP,
+    STEPS_PER_SECOND,
+    TOKENS_PER_BLOCK,
+    Engine,
+    Sequence,
+    Vllm,
+)
 from fairshare.simulation.scenario import Load, Policy, Result, Scenario
-from fairshare.tickets import Decision, Dispatch, Reclaim, Ticket
+from fairshare.tickets import Decision, Dispatch, Reclaim, Ticket, TreePath
 
-STEPS_PER_SECOND = 10
 UNBOUNDED = 1 << 30
 
 # Called with each simulated second as it begins.
@@ -22,9 +29,12 @@ Progress = Callable[[int], None]
 @dataclass(slots=True)
 class _Request:
     load: Load
+    # In blocks. `kept` is the part of the output that earlier attempts wrote.
     prompt: int
     output: int
+    kept: int = 0
     dispatch: Dispatch | None = None
+    sequences: list[Sequence] = field(default_factory=list)
     unfinished: int = 0
     answering: bool = False
 
@@ -38,22 +48,33 @@ def simulate(
 def _engines(scenario: Scenario) -> dict[str, Engine]:
     capacity, servers = scenario.settings.capacity, scenario.settings.servers
     sizes = {name: limit or capacity / len(servers) for name, limit in servers.items()}
+    # A KV cache is sized so that exactly its part of `capacity` of the longest sequences fit.
+    longest = max(
+        _lengths(load.prompt_tokens)[1] + _lengths(load.answer_tokens)[1] for load in scenario.loads
+    )
     return {
         name: Engine(math.ceil(size))
-        if name in scenario.llamacpp
-        else Vllm(servers[name], capacity * size / sum(sizes.values()))
+        if name in scenario.llamacpp or name in scenario.opaque
+        else Vllm(servers[name], math.ceil(max(1, capacity * size / sum(sizes.values())) * longest))
         for name, size in sizes.items()
     }
 
 
+def _lengths(mean_tokens: int) -> tuple[int, int]:
+    """The fewest and the most blocks."""
+    half = math.ceil(mean_tokens / TOKENS_PER_BLOCK / 2)
+    return half, 3 * half
+
+
 def _settings(scenario: Scenario, engines: dict[str, Engine], policy: Policy) -> Settings:
+    settings = replace(scenario.settings, draining=scenario.drains.keys())
     if policy is Policy.LLMFLOW:
         # The gateway asks llama.cpp how many slots it has.
         learnt = {name: int(engines[name].slots) for name in scenario.llamacpp}
-        return replace(scenario.settings, servers={**scenario.settings.servers, **learnt})
+        return replace(settings, servers={**settings.servers, **learnt})
     # Limits that are never reached, but that still spread the load by the servers' sizes.
-    servers = {name: UNBOUNDED * (limit or 1) for name, limit in scenario.settings.servers.items()}
-    return replace(scenario.settings, servers=servers, overcommit=UNBOUNDED, headroom=0)
+    servers = {name: UNBOUNDED * (limit or 1) for name, limit in settings.servers.items()}
+    return replace(settings, servers=servers, overcommit=UNBOUNDED, headroom=0, reclaimable_slots=0)
 
 
 class _Run:
@@ -65,8 +86,7 @@ class _Run:
         self._scheduler = Scheduler(_settings(scenario, self._engines, policy), self._now)
         self._requests: dict[Ticket, _Request] = {}
         self._decisions: deque[Decision] = deque()
-        self._within_share: Counter[str] = Counter()
-        self._first_sent: dict[str, float] = {}
+        self._first_sent: dict[TreePath, float] = {}
         # Clients that send at the next whole second: at their start, and after a refusal.
         self._idle = [load for load in scenario.loads for _ in range(load.clients)]
         self._random.shuffle(self._idle)
@@ -77,10 +97,21 @@ class _Run:
             progress(second)
             self._now = second
             self._result.running.append(defaultdict(float))
+            self._drain_and_kill_servers()
             self._start_and_stop_clients()
             for step in range(1, STEPS_PER_SECOND + 1):
                 self._step(second + step / STEPS_PER_SECOND)
         return self._summarise()
+
+    def _drain_and_kill_servers(self) -> None:
+        for name, second in [*self._scenario.drains.items(), *self._scenario.dies.items()]:
+            if second == self._now:
+                states = {name: ServerState.DOWN}
+                self._carry_out(self._scheduler.reconfigure(self._scheduler.settings, self._now, states))
+        for ticket, request in list(self._requests.items()):
+            if request.dispatch and self._scenario.dies.get(request.dispatch.server) == self._now:
+                self._interrupt(ticket)
+        self._carry_out([])
 
     def _start_and_stop_clients(self) -> None:
         if any(load.stop == self._now for load in self._scenario.loads):
@@ -94,49 +125,66 @@ class _Run:
                 self._idle.append(load)
             elif self._now < load.stop:
                 self._send(load)
+        self._carry_out([])
 
     def _step(self, end: float) -> None:
         for engine in self._engines.values():
             engine.schedule()
             self._kv_used += engine.kv_used()
-            for org, slots in Counter(sequence.ticket.org for sequence in engine.running).items():
-                self._result.running[-1][org] += slots / STEPS_PER_SECOND
-                self._result.first_wait.setdefault(org, self._now - self._first_sent[org])
+            for path, slots in Counter(sequence.ticket.paths[-1] for sequence in engine.running).items():
+                self._result.running[-1][path] += slots / STEPS_PER_SECOND
+                self._result.first_wait.setdefault(path, self._now - self._first_sent[path])
         self._now = end
-        writers = [sequence.ticket for engine in self._engines.values() for sequence in engine.running]
-        for ticket in writers:
-            if ticket.streams and not (request := self._requests[ticket]).answering:
-                request.answering = True
-                self._decisions += self._scheduler.answer_began(ticket, end)
+        for engine in self._engines.values():
+            for sequence in engine.running:
+                if sequence.unread <= 0 and not self._requests[sequence.ticket].answering:
+                    self._begin_answer(sequence.ticket)
         finished = [sequence.ticket for engine in self._engines.values() for sequence in engine.step()]
         for ticket in finished:
             self._finish_sequence(ticket)
+        self._carry_out([])
         due = self._scheduler.next_tick
         self._carry_out(self._scheduler.tick(end) if due is not None and due <= end else [])
 
+    def _begin_answer(self, ticket: Ticket) -> None:
+        if (pausable := self._can_pause(ticket)) or ticket.streams:
+            self._requests[ticket].answering = True
+            self._decisions += self._scheduler.answer_began(ticket, self._now, pausable)
+
+    def _can_pause(self, ticket: Ticket) -> bool:
+        if not (ticket.resumable and self._scheduler.settings.pause_streams):
+            return False
+        # A plain request keeps its progress only if it goes to the engine as a stream.
+        dispatch = self._requests[ticket].dispatch
+        return ticket.streams or ticket.batch or ticket.paused or bool(dispatch and dispatch.borrowed)
+
     def _send(self, load: Load) -> None:
-        servers = self._engines.keys()
+        prompt = self._random.randint(*_lengths(load.prompt_tokens))
         ticket = Ticket(
-            org=load.org, team="", person="", servers=servers, slots=load.slots, streams=load.streams
+            org=load.org,
+            team=load.team,
+            person=load.person,
+            servers=load.servers or self._engines.keys(),
+            slots=load.slots,
+            batch=load.batch,
+            streams=load.streams,
+            resumable=load.resumable and load.slots == 1,
+            prompt_tokens=prompt * TOKENS_PER_BLOCK,
         )
-        lengths = self._random.randint(*PROMPT_BLOCKS), self._random.randint(*OUTPUT_BLOCKS)
-        self._requests[ticket] = _Request(load, *lengths)
-        self._first_sent.setdefault(load.org, self._now)
-        self._carry_out(self._scheduler.submit(ticket, self._now))
+        self._requests[ticket] = _Request(load, prompt, self._random.randint(*_lengths(load.answer_tokens)))
+        self._first_sent.setdefault(load.path, self._now)
+        self._decisions += self._scheduler.submit(ticket, self._now)
 
     def _finish_sequence(self, ticket: Ticket) -> None:
-        # Another request that finished in this step may have caused this one to be reclaimed.
-        request = self._requests.get(ticket)
-        if request is None or request.dispatch is None:
-            return
+        request = self._requests[ticket]
         request.unfinished -= 1
-        if request.unfinished:
+        if request.unfinished or request.dispatch is None:
             return
-        self._result.answered[ticket.org] += 1
+        self._result.answered[request.load.path] += 1
         self._scheduler.charge(ticket.org, request.output * request.dispatch.slots, self._now)
         self._abort(ticket)
         del self._requests[ticket]
-        self._carry_out(self._scheduler.finish(ticket, self._now))
+        self._decisions += self._scheduler.finish(ticket, self._now)
         self._send(request.load)
 
     def _carry_out(self, decisions: list[Decision]) -> None:
@@ -150,39 +198,54 @@ class _Run:
             elif isinstance(decision, Reclaim):
                 self._reclaim(decision)
             else:
-                self._result.refused[decision.ticket.org] += 1
-                self._idle.append(self._requests.pop(decision.ticket).load)
+                self._fail(decision.ticket)
 
     def _start(self, dispatch: Dispatch) -> None:
         ticket, request = dispatch.ticket, self._requests[dispatch.ticket]
-        request.dispatch, request.unfinished = dispatch, dispatch.slots
         priority = 0 if self._result.policy is Policy.NO_PRIORITIES else dispatch.priority
-        for _ in range(dispatch.slots):
-            sequence = Sequence(ticket, priority, dispatch.borrowed, request.prompt, request.output)
+        blocks, left = request.prompt + request.kept, request.output - request.kept
+        request.dispatch, request.unfinished = dispatch, dispatch.slots
+        request.sequences = [
+            Sequence(ticket, priority, dispatch.borrowed, blocks, left, unread=blocks)
+            for _ in range(dispatch.slots)
+        ]
+        for sequence in request.sequences:
             self._engines[dispatch.server].add(sequence)
-        if not dispatch.borrowed:
-            self._within_share[ticket.org] += dispatch.slots
-            self._result.most_within_share |= self._within_share
 
     def _reclaim(self, reclaim: Reclaim) -> None:
-        ticket = reclaim.ticket
-        if self._requests[ticket].answering and not reclaim.cuts_stream:
-            return
-        self._result.reclaimed[ticket.org] += 1
+        ticket, request = reclaim.ticket, self._requests[reclaim.ticket]
+        # The answer may have begun since this was decided, which called the reclaim off.
+        if request.dispatch and (reclaim.cuts_stream or not request.answering or self._can_pause(ticket)):
+            self._interrupt(ticket)
+
+    def _interrupt(self, ticket: Ticket) -> None:
+        """Pauses the request, or else starts it again, or else ends it in an error."""
+        request, result = self._requests[ticket], self._result
+        pauses = request.answering and self._can_pause(ticket)
+        if pauses:
+            blocks = request.sequences[0].blocks
+            request.kept, ticket.paused = blocks - request.prompt, True
+            result.lost += math.ceil(blocks / PREFILL_BLOCKS_PER_STEP) / STEPS_PER_SECOND
+        else:
+            result.lost += sum(sequence.steps_run for sequence in request.sequences) / STEPS_PER_SECOND
         self._abort(ticket)
-        if reclaim.cuts_stream:
-            self._idle.append(self._requests.pop(ticket).load)
+        if request.answering and not pauses:
+            self._fail(ticket)
             self._decisions += self._scheduler.finish(ticket, self._now)
         else:
+            (result.paused if pauses else result.restarted)[request.load.path] += 1
             self._decisions += self._scheduler.requeue(ticket, self._now)
+
+    def _fail(self, ticket: Ticket) -> None:
+        load = self._requests.pop(ticket).load
+        self._result.failed[load.path] += 1
+        self._idle.append(load)
 
     def _abort(self, ticket: Ticket) -> None:
         request = self._requests[ticket]
-        if dispatch := request.dispatch:
-            if request.unfinished:
-                self._engines[dispatch.server].abort(ticket)
-            self._within_share[ticket.org] -= 0 if dispatch.borrowed else dispatch.slots
-            request.dispatch = None
+        if request.dispatch and request.unfinished:
+            self._engines[request.dispatch.server].abort(ticket)
+        request.dispatch = None
 
     def _summarise(self) -> Result:
         result, engines, seconds = self._result, self._engines.values(), self._scenario.seconds

@@ -10,7 +10,7 @@ class Driver:
         defaults = {"capacity": 4, "shares": {"a": 0.75, "b": 0.25}, "servers": {"gpu": 4}}
         self.now = 0.0
         self.scheduler = Scheduler(Settings(**defaults | settings), self.now)
-        self.running, self.reclaimed, self.refused = {}, [], {}
+        self.running, self.reclaimed, self.refused, self.causes = {}, [], {}, []
 
     def call(self, method, *arguments, **more):
         """Returns the tickets that it started."""
@@ -20,6 +20,7 @@ class Driver:
                 self.running[decision.ticket] = decision
             elif isinstance(decision, Reclaim):
                 self.reclaimed.append(decision.ticket)
+                self.causes.append(decision.cause)
             else:
                 self.refused[decision.ticket] = decision.reason
         return [decision.ticket for decision in decisions if isinstance(decision, Dispatch)]
@@ -35,6 +36,17 @@ class Driver:
 
     def flood(self, count, org, **fields):
         return [self.send(org, **fields) for _ in range(count)]
+
+    def streams(self, count, org, pausable=True, **fields):
+        """Those that start are in mid-answer."""
+        tickets = self.flood(count, org, streams=True, resumable=pausable, **fields)
+        for ticket in tickets:
+            self.call("answer_began", ticket, pausable=pausable)
+        return tickets
+
+    def pause(self, ticket):
+        ticket.paused = True
+        return self.requeue(ticket)
 
     def finish(self, ticket):
         self.running.pop(ticket, None)

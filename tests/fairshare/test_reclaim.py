@@ -92,7 +92,7 @@ def test_no_flood_sheds_a_reclaimed_request():
 
 
 def test_on_an_unlimited_server_an_owners_silent_stream_reclaims_once():
-    pool = Driver(servers={"gpu": None})
+    pool = Driver(servers={"gpu": None}, overcommit=2.5)
     borrowers = pool.flood(10, "b")
     pool.send("a", streams=True)
     pool.call("answer_began", pool.send("a", streams=True))

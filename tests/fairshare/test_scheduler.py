@@ -1,8 +1,10 @@
+import json
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from fairshare.checkpoint import Checkpoint
 from fairshare.servers import ServerState
 from fairshare.slot_time import SlotSeconds
 from fairshare.tickets import Reason
@@ -12,10 +14,17 @@ TWO = {"one": 2, "two": 2}
 
 
 def test_borrowers_stop_at_the_overcommit_and_an_owner_does_not():
-    pool = Driver(servers={"gpu": None})
+    pool = Driver(servers={"gpu": None}, overcommit=2.5)
     pool.flood(20, "a")
     assert [dispatch.priority for dispatch in pool.running.values()] == [0] * 3 + [10] * 7
     assert pool.running[pool.send("b", batch=True)].priority == 1
+
+
+def test_unless_overcommit_is_set_a_server_with_no_max_active_gets_its_part_of_the_capacity():
+    pool = Driver(capacity=8, servers={"one": None, "two": None})
+    pool.flood(20, "a", servers=["one"])
+    pool.send("b", servers=["one"])
+    assert len(pool.running) == 4
 
 
 def test_headroom_is_left_for_owners():
@@ -27,7 +36,7 @@ def test_headroom_is_left_for_owners():
 
 @pytest.mark.parametrize(("headroom", "passes"), [(0, True), (1, False)])
 def test_a_wide_borrower_may_pass_the_overcommit_but_not_take_headroom(headroom, passes):
-    pool = Driver(servers={"gpu": None}, headroom=headroom)
+    pool = Driver(servers={"gpu": None}, overcommit=2.5, headroom=headroom)
     pool.flood(9 - headroom, "a")
     assert (pool.send("guest", slots=3) in pool.running) is passes
 
@@ -105,16 +114,71 @@ def test_kept_slots_are_given_out_when_the_wide_owner_leaves():
     assert len(pool.finish(wide)) == 2
 
 
-def test_a_wide_request_crosses_again_only_once_the_average_has_fallen():
+def test_a_wide_request_crosses_again_only_once_its_debt_is_repaid():
     pool = Driver(queue_timeout=999)
     first, second = pool.flood(2, "b", slots=3)
-    pool.flood(20, "a")
-    pool.wait(60)
-    assert [ticket.org for ticket in pool.finish(first)] == ["a"] * 3
-    pool.wait(30)
+    pool.flood(20, "a", streams=True)
+    pool.wait(10)
+    # It has had 20 slot-seconds too many, and repays one a second.
+    started = pool.finish(first)
+    assert [ticket.org for ticket in started] == ["a"] * 3
+    for ticket in started:
+        pool.call("answer_began", ticket)
+    pool.wait(19)
     assert len(pool.turn_over()) == 1
-    pool.wait(15)
+    pool.wait(2)
     assert [pool.turn_over() for _ in range(3)] == [[], [], [second]]
+
+
+@pytest.mark.parametrize("headroom", [0, 1])
+@pytest.mark.parametrize("other", [{"org": "b", "person": "two"}, {"org": "b", "team": "other"}])
+def test_slots_are_kept_for_a_wide_borrower_whose_turn_it_is(other, headroom):
+    pool = Driver(headroom=headroom)
+    pool.flood(9, "b")
+    wide = pool.send(**other, slots=2)
+    assert [pool.turn_over() for _ in range(2)] == [[], [wide]]
+
+
+def test_an_owner_takes_a_slot_that_is_kept_for_a_borrower():
+    pool = Driver()
+    pool.flood(9, "guest")
+    wide = pool.send("guest", team="other", slots=2)
+    pool.turn_over()
+    assert pool.send("a") in pool.running
+    assert [pool.turn_over() for _ in range(2)] == [[], [wide]]
+
+
+def test_no_slot_is_kept_for_a_borrower_that_cannot_fit_beside_the_owners():
+    pool = Driver()
+    pool.flood(3, "a")
+    pool.send("guest", slots=2)
+    assert pool.send("guest", team="other") in pool.running
+
+
+def test_what_a_team_used_while_nobody_else_wanted_it_is_not_held_against_it():
+    pool = Driver()
+    pool.flood(20, "a", team="early")
+    pool.wait(100)
+    pool.flood(20, "a", team="late")
+    for _ in range(4):
+        pool.turn_over()
+    assert Counter(ticket.team for ticket in pool.running) == {"early": 2, "late": 2}
+
+
+def test_a_team_saves_up_only_so_much_while_it_waits_for_another_model():
+    pool = Driver(capacity=5, shares={"a": 1}, servers={"small": 1, "large": 4}, queue_timeout=9999)
+    pool.flood(2, "a", team="saver", servers=["small"])
+    pool.flood(500, "a", servers=["large"])
+
+    def teams_served(turns):
+        for _ in range(turns):
+            pool.wait(1)
+            oldest = next(ticket for ticket in pool.running if ticket.servers == ["large"])
+            yield from (ticket.team for ticket in pool.finish(oldest))
+
+    assert set(teams_served(200)) == {"lab"}
+    pool.flood(100, "a", team="saver", servers=["large"])
+    assert "lab" in teams_served(30)
 
 
 def test_a_retry_leads_and_waits_for_a_server_that_it_has_not_failed_on():
@@ -190,7 +254,7 @@ def test_a_raised_limit_lets_waiters_in():
     assert pool.call("reconfigure", replace(pool.scheduler.settings, servers={"gpu": 5})) == [tickets[4]]
 
 
-def test_a_new_scheduler_goes_on_from_the_turns_averages_and_usage_of_a_checkpoint():
+def test_a_new_scheduler_goes_on_from_the_turns_and_usage_of_a_checkpoint():
     old, new = Driver(servers={"gpu": 1}), Driver(servers={"gpu": 1})
     served = old.send("a", person="served")
     old.now = new.now = 60
@@ -199,9 +263,24 @@ def test_a_new_scheduler_goes_on_from_the_turns_averages_and_usage_of_a_checkpoi
     new.call("charge", "b", 5)
     new.call("restore", checkpoint := old.scheduler.checkpoint(60))
     assert new.scheduler.checkpoint(60) == checkpoint
-    assert (checkpoint.averages["a"], checkpoint.usage) == (pytest.approx(0.632, abs=0.001), {"b": 8})
+    assert checkpoint.usage == {"b": 8}
     running, _, never_served = new.send("b"), new.send("a", person="served"), new.send("a", person="other")
     assert new.finish(running) == [never_served]
+
+
+@pytest.mark.parametrize(
+    "other", [{"org": "b"}, {"org": "a", "team": "other"}, {"org": "a", "person": "two"}]
+)
+def test_whoever_was_owed_slot_time_is_still_owed_it_after_a_checkpoint(other):
+    old, new = (Driver(shares={"a": 0.5, "b": 0.5}, reclaim_after=99) for _ in range(2))
+    old.flood(8, "a")
+    old.send(**other)
+    old.wait(10)
+    new.call("restore", Checkpoint(*json.loads(json.dumps(old.scheduler.checkpoint(10)))))
+    new.flood(4, "guest")
+    new.flood(2, "a", slots=4)
+    owed = new.flood(2, **other, slots=4)
+    assert [ticket for _ in range(5) for ticket in new.turn_over()] == owed
 
 
 @pytest.mark.parametrize(

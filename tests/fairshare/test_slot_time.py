@@ -27,7 +27,7 @@ def test_what_an_outage_withheld_is_counted_apart():
 
 @pytest.mark.parametrize("shares", [{"a": 0.75, "b": 0.25}, {"a": 0.25, "b": 0.25}])
 def test_whatever_is_borrowed_was_lent_or_is_overcommit(shares):
-    pool = Driver(servers={"gpu": None}, shares=shares, reclaim_after=99)
+    pool = Driver(servers={"gpu": None}, overcommit=2.5, shares=shares, reclaim_after=99)
     for org, count in [("a", 4), ("a", 3), ("guest", 1), ("b", 2)]:
         pool.flood(count, org)
         pool.wait(7)

@@ -13,7 +13,7 @@ def _file(tmp_path, monkeypatch):
 
 
 def test_it_prints_each_policy_and_draws_it(tmp_path, capsys):
-    call_command("simulate", "--seconds=300", f"--svg={tmp_path / 'shares.svg'}")
+    call_command("simulate", "--seconds=150", f"--svg={tmp_path / 'shares.svg'}")
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if "south" in line]
     ours, *controls = (float(row[2].rstrip("%")) for row in rows)
     assert ours == pytest.approx(25, abs=1)
@@ -21,13 +21,25 @@ def test_it_prints_each_policy_and_draws_it(tmp_path, capsys):
     assert len(ElementTree.parse(tmp_path / "shares.svg").findall(".//{*}polygon")) == 4
 
 
-@pytest.mark.parametrize(("options", "reclaims"), [([], True), (["--streams"], False)])
-def test_borrowers_that_stream_are_not_reclaimed(options, reclaims, tmp_path, capsys):
-    served = model("http://gpu.example:8080", engine="llamacpp")
-    write_config(tmp_path, pool(extra='reclaim_after = "200ms"'), served)
-    call_command("simulate", "--seconds=10", "--load=south=8", "--load=north=8,start=1", *options)
+@pytest.mark.parametrize(
+    ("load", "options", "paused", "restarted"),
+    [
+        ("south=8", ["--streams"], True, False),
+        ("south=8,unpausable", ["--streams"], False, False),
+        ("south=8,unpausable", [], False, True),
+    ],
+)
+def test_borrowers_are_paused_or_restarted_if_they_can_be(load, options, paused, restarted, capsys):
+    call_command("simulate", "--seconds=5", f"--load={load},answer=900", "--load=north=8,start=1", *options)
     south = next(line.split() for line in capsys.readouterr().out.splitlines() if "south" in line)
-    assert (int(south[-2]) > 0) is reclaims
+    assert (int(south[-3]) > 0, int(south[-2]) > 0) == (paused, restarted)
+
+
+def test_it_shows_the_people_that_loads_name_and_a_server_that_dies(capsys):
+    loads = ["--load=north=2,person=ada,model=chat", "--load=north=2,person=ben,batch,unpausable"]
+    call_command("simulate", "--seconds=3", "--streams", "--kill=http://gpu.example:8080@1", *loads)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[5:7]]
+    assert [(row[0], row[-3], int(row[-1]) > 0) for row in rows] == [("ada", "2", False), ("ben", "0", True)]
 
 
 def test_a_terminal_sees_progress_apart_from_the_results(capsys, monkeypatch):
@@ -47,6 +59,11 @@ def test_a_terminal_sees_progress_apart_from_the_results(capsys, monkeypatch):
         ("--load=north=4,start=9,stop=3", "before stop"),
         ("--load=west=4", "not in the file"),
         ("--load=north=4,start=10", "after the run ends"),
+        ("--load=north=4,team=none", 'no team "none"'),
+        ("--load=north=4,model=none", 'no model "none"'),
+        ("--load=north=4,answer=0", "from 1 to"),
+        ("--kill=gpu", "is not like"),
+        ("--drain=http://other.example@5", "which has: http://gpu.example:8080"),
         ("--seconds=0", "from 3 to"),
         ("--svg=.", "cannot write"),
     ],

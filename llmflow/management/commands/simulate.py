@@ -18,7 +18,16 @@ from proxy.scheduling.queue import settings_of
 MAX_SECONDS = 86_400
 MAX_CLIENTS = 100_000
 CLIENTS_PER_SLOT = 4
-LOAD_OPTIONS = {"start": "start", "stop": "stop", "n": "slots"}
+LOAD_NUMBERS = {
+    "start": "start",
+    "stop": "stop",
+    "n": "slots",
+    "prompt": "prompt_tokens",
+    "answer": "answer_tokens",
+}
+LOAD_NAMES = ("team", "person", "model")
+LOAD_FLAGS = {"batch": {"batch": True}, "unpausable": {"resumable": False}}
+MAX_TOKENS = 1_000_000
 
 
 class Command(base.Command):
@@ -30,10 +39,26 @@ class Command(base.Command):
             "--load",
             action="append",
             type=_load,
-            metavar="ORG=CLIENTS[,start=S][,stop=S][,n=N]",
-            help="may be repeated; default: the largest owner floods, the others join it, then it leaves",
+            metavar="ORG=CLIENTS[,OPTION...]",
+            help="may be repeated; options: team=, person=, model=, start=S, stop=S, n=N, prompt=TOKENS, "
+            "answer=TOKENS, batch, unpausable; default: the largest owner floods, "
+            "the others join it, then it leaves",
         )
         parser.add_argument("--streams", action="store_true", help="the clients stream their answers")
+        for option, verb in (("--drain", "begins to drain"), ("--kill", "dies")):
+            parser.add_argument(
+                option,
+                action="append",
+                default=[],
+                type=_departure,
+                metavar="URL@S",
+                help=f"the server with this base_url {verb} at this second; may be repeated",
+            )
+        parser.add_argument(
+            "--ignore-priorities",
+            action="store_true",
+            help="every server has fixed slots, and fills them in order of arrival",
+        )
         parser.add_argument("--seconds", type=int, default=600, help="simulated time; default: 600")
         parser.add_argument("--seed", type=int, default=1)
         parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the shares over time")
@@ -57,18 +82,36 @@ class Command(base.Command):
         return simulate(scenario, policy, progress)
 
 
-def _load(text: str) -> Load:
-    (org, clients), *extras = (part.partition("=")[::2] for part in text.split(","))
+def _load(text: str) -> tuple[Load, str]:
+    """The load, and the name of its model if it has one."""
+    (org, clients), *extras = (map(str.strip, part.partition("=")[::2]) for part in text.split(","))
+    fields: dict[str, Any] = {}
     try:
-        numbers: dict[str, Any] = {LOAD_OPTIONS[name]: int(value) for name, value in extras}
-        load = Load(org, int(clients), **numbers)
+        for name, value in extras:
+            if name in LOAD_NAMES and value:
+                fields[name] = value
+            elif name in LOAD_FLAGS and not value:
+                fields |= LOAD_FLAGS[name]
+            else:
+                fields[LOAD_NUMBERS[name]] = int(value)
+        model = fields.pop("model", "")
+        load = Load(org, int(clients), **fields)
     except (KeyError, ValueError):
-        raise ArgumentTypeError(f'"{text}" is not like north=64,start=60,stop=300,n=8') from None
+        raise ArgumentTypeError(f'"{text}" is not like north=64,team=vision,start=60,n=8,batch') from None
+    if not all(1 <= tokens <= MAX_TOKENS for tokens in (load.prompt_tokens, load.answer_tokens)):
+        raise ArgumentTypeError(f"prompt and answer must be from 1 to {MAX_TOKENS} tokens")
     if min(load.clients, load.slots) < 1 or load.clients * load.slots > MAX_CLIENTS:
         raise ArgumentTypeError(f"clients and n must be at least 1, and their product at most {MAX_CLIENTS}")
     if not 0 <= load.start < load.stop:
         raise ArgumentTypeError("start must be 0 or more, and before stop")
-    return load
+    return load, model
+
+
+def _departure(text: str) -> tuple[str, int]:
+    url, _, second = text.rpartition("@")
+    if not (url and second.isdecimal()):
+        raise ArgumentTypeError(f'"{text}" is not like http://gpu1.example:8000@120')
+    return url.rstrip("/"), int(second)
 
 
 def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
@@ -80,20 +123,40 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
         raise CommandError(f"--seconds must be from 3 to {MAX_SECONDS}")
     if not (servers := catalogue.servers_in(name)):
         raise CommandError(f'no model uses pool "{name}", so it has no servers')
-    loads = options["load"] or _default_loads(file, catalogue.pools[name], seconds)
+    loads = [
+        replace(load, servers=_servers_of(model, name, catalogue)) for load, model in options["load"] or []
+    ]
+    loads = loads or _default_loads(file, catalogue.pools[name], seconds)
+    urls = [server.base_url for server in servers]
+    for url, _ in options["drain"] + options["kill"]:
+        if url not in urls:
+            raise CommandError(f'no server "{url}" in pool "{name}", which has: {", ".join(urls)}')
     for load in loads:
         if load.org not in file.orgs:
             message = f'org "{load.org}" is not in the file; to try a guest, add it with share = 0'
             raise CommandError(message)
+        if load.team and load.team not in file.orgs[load.org].teams:
+            raise CommandError(f'org "{load.org}" has no team "{load.team}" in the file')
         if load.start >= seconds:
             raise CommandError(f'the load of "{load.org}" starts after the run ends; raise --seconds')
     return Scenario(
         settings=settings_of(catalogue.pools[name], servers, file),
         loads=[replace(load, streams=options["streams"]) for load in loads],
         llamacpp=[server.base_url for server in servers if server.engine == "llamacpp"],
+        opaque=urls if options["ignore_priorities"] else (),
+        drains=dict(options["drain"]),
+        dies=dict(options["kill"]),
         seconds=seconds,
         seed=options["seed"],
     )
+
+
+def _servers_of(model: str, pool: str, catalogue: Catalogue) -> tuple[str, ...]:
+    if not model:
+        return ()
+    if model not in catalogue.models or catalogue.models[model].pool != pool:
+        raise CommandError(f'no model "{model}" in pool "{pool}"')
+    return tuple(upstream.base_url for upstream in catalogue.models[model].upstreams.values())
 
 
 def _default_loads(file: Config, pool: Pool, seconds: int) -> list[Load]:

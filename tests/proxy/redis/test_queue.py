@@ -188,7 +188,7 @@ async def test_a_reclaim_that_crosses_the_start_of_the_answer_is_called_off(repl
     (answering,) = await there.run("south")
     wake = there.go_deaf()
     here.send("north")
-    await eventually(lambda: here.queue._scheduler._kept.with_reclaim)
+    await eventually(lambda: here.queue._scheduler._kept.by_ticket)
     await caught_up(here, there)
     there.queue.answer_began(answering)
     wake()

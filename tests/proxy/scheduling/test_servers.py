@@ -151,9 +151,10 @@ async def max_active(gateway):
     [
         ({"total_slots": 2}, "", 2),
         ({"total_slots": 2}, "max_active = 1", 1),
-        ({"total_slots": "2"}, "", None),
-        ({"total_slots": 2, "chat_template": "x" * (2 << 20)}, "", None),
-        ([], "", None),
+        # A server whose slots are unknown is held to its part of the pool's capacity.
+        ({"total_slots": "2"}, "", 4),
+        ({"total_slots": 2, "chat_template": "x" * (2 << 20)}, "", 4),
+        ([], "", 4),
     ],
 )
 async def test_llamacpp_is_asked_for_its_slots_unless_the_file_says(

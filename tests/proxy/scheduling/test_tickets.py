@@ -17,14 +17,19 @@ def told(reply):
 
 async def test_an_answer_says_how_long_it_queued_and_whether_it_borrowed(start_cluster):
     cluster = await start_cluster(1)
-    owner, borrower = await cluster.run("nlp"), await cluster.enqueue("chem", stream=True)
+    owner, waiter = await cluster.run("nlp"), await cluster.enqueue("chem", stream=True)
     cluster.advance(1.5)
     cluster.slots.finish_all()
-    assert [told(await owner), told(await borrower)] == [(200, "0", "false"), (200, "1500", "true")]
-    assert (await cluster.record_of(borrower)).queue_ms == 1500
+    assert [told(await owner), told(await waiter)] == [(200, "0", "false"), (200, "1500", "false")]
+    assert (await cluster.record_of(waiter)).queue_ms == 1500
     metric = cluster.gateway.metric
     assert metric("llmflow_queue_wait_seconds_sum", org="south") == 1.5
     assert metric("llmflow_time_to_first_token_seconds_sum", org="south") == 1.5
+    # A share of less than a slot is earned by waiting. Without that, the slot is borrowed.
+    cluster.advance(1)
+    borrower = await cluster.run("chem")
+    cluster.slots.finish_all()
+    assert told(await borrower) == (200, "0", "true")
 
 
 async def test_a_waiter_whose_client_leaves_is_gone_at_once_and_pays_nothing(start_cluster, engine):

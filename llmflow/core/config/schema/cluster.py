@@ -40,7 +40,7 @@ class Org(ProviderBlocks):
 class Pool(Section):
     name: str = label()
     capacity: int = attribute(values.whole(1, MAX_SLOTS))
-    overcommit: float = attribute(values.number(1, 100), 2.5)
+    overcommit: float | None = attribute(values.number(1, 100), None)
     headroom: int = attribute(values.whole(0, MAX_SLOTS), 0)
     queue_size: int = attribute(values.whole(0, MAX_SLOTS), 4096)
     queue_bytes: int = attribute(values.whole(1), 256 << 20)
