@@ -64,6 +64,8 @@ def gateway_in(folder):
             parts.append(model(url, name=name, upstream="max_active = 256"))
         environment = os.environ | {"LLMFLOW_CONFIG": str(write_config(folder, *parts))}
         subprocess.run([sys.executable, "-m", "tests.benchmarks.rig.seed"], check=True, env=environment)
+        # Otherwise the seed would be written out during a flood, and the spool's syncs would wait for that.
+        os.sync()
         yield stack.enter_context(
             serving(folder, *parts, command=["prlimit", f"--as={ADDRESS_SPACE}", *MANAGE])
         )
@@ -95,7 +97,9 @@ class QuietTenant:
 
     def __init__(self, url, keys):
         self._url, self._keys = url, keys
-        self.streams, self.errors, self.longest_gap, self.longest_start = 0, [], 0.0, 0.0
+        self.streams, self.errors = 0, []
+        # The longest waits: for the first event, for a token, and for the last event, which needs the disk.
+        self.longest = {"start": 0.0, "token": 0.0, "end": 0.0}
 
     async def stream_until(self, ended):
         connector = aiohttp.TCPConnector(force_close=True)
@@ -121,10 +125,8 @@ class QuietTenant:
         async with session.post(self._url + CHAT, json=body, headers=headers) as response:
             async for piece in response.content.iter_any():
                 waited, last = time.monotonic() - last, time.monotonic()
-                if received:
-                    self.longest_gap = max(self.longest_gap, waited)
-                else:
-                    self.longest_start = max(self.longest_start, waited)
+                what = "start" if not received else "token" if b' token"' in piece else "end"
+                self.longest[what] = max(self.longest[what], waited)
                 received += piece
         self.streams += 1
         if received.count(b' token"') != TOKENS or not received.endswith(b"[DONE]\n\n"):
@@ -183,16 +185,19 @@ def misses_at(flood, names, seconds):
         plan, memory = hostile_credentials(served) | {"seconds": seconds}, Memory(served.process.pid)
         warm_up(served, plan)
         print(f"\n{flood} times the flood. Idle: {(idle := memory.now()) / MIB:.0f} MiB")
-        print("| Beside | Clients | Streams | Errors | Gap ms | Start ms | Peak MiB | Then MiB | They got |")
+        print(
+            "| Beside | Clients | Streams | Errors | Start ms | Token ms | End ms | Peak MiB | Then | Got |"
+        )
         for name in names:
             clients = {kind: count * flood for kind, count in CLIENTS.items() if name in (kind, "all")}
             memory.take_peak()
             quiet, statuses = asyncio.run(beside(served, plan | {"clients": clients}))
             peak, kept = memory.take_peak(), memory.settled(most_kept := idle * (1 + MAX_KEPT_PART))
             counts = (sum(clients.values()), quiet.streams, len(quiet.errors))
-            figures = (quiet.longest_gap * 1000, quiet.longest_start * 1000, peak / MIB, kept / MIB)
+            figures = (*(seconds * 1000 for seconds in quiet.longest.values()), peak / MIB, kept / MIB)
             print("", name, *counts, *map(round, figures), statuses, *quiet.errors[:1], sep=" | ", flush=True)
-            if quiet.errors or quiet.longest_gap > MAX_GAP_SECONDS or peak > MAX_MEMORY or kept > most_kept:
+            gap = max(quiet.longest["token"], quiet.longest["end"])
+            if quiet.errors or gap > MAX_GAP_SECONDS or peak > MAX_MEMORY or kept > most_kept:
                 yield f"{name} x{flood}"
         if "Traceback" in (log := served.log.read_text()):
             yield f"the log:\n{log[log.index('Traceback') :][:3000]}"
