@@ -10,7 +10,7 @@ from django.core.exceptions import ValidationError
 
 from accounts.actor import Actor
 from accounts.models import User
-from budgets.models import Adjustment
+from budgets.models import Adjustment, Span, TeamRollup
 from budgets.models.usage import INTERRUPTIONS
 from budgets.money import gpu_hours
 from budgets.periods import HOUR
@@ -27,6 +27,8 @@ MEASURES = tuple("gpu_hours" if name == "cost" else name for name in _SUMS)
 ADJUSTED, MONEY = ("adjusted_gpu_hours",), ("amount", "adjusted_amount", "currency")
 # These come last, and only when asked for, since scripts may read the others by their places.
 PAUSES = ("pauses", "moves", "lost_slot_hours")
+# This follows all the others, once any audio has been recorded.
+AUDIO = "audio_seconds"
 MAX_DAYS = 3660
 NAMES_PER_QUERY = 500
 
@@ -64,16 +66,18 @@ def report(
     if currencies or Adjustment.objects.exists():
         columns += ADJUSTED + MONEY if currencies else ADJUSTED
     rows = _rows(usage, groups, currencies, with_pauses)
-    return Report([*columns, *PAUSES * with_pauses], ((*row[: len(columns)], *last) for row, last in rows))
+    has_audio = TeamRollup.objects.filter(span=Span.MONTH, audio_ms__gt=0).exists()
+    extra = [*PAUSES * with_pauses, *[AUDIO] * has_audio]
+    return Report([*columns, *extra], ((*row[: len(columns)], *last[: len(extra)]) for row, last in rows))
 
 
 def _rows(
     usage: Selection, groups: Sequence[str], currencies: set[str], with_pauses: bool
 ) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
-    """Each row, and apart from it the columns of `PAUSES`."""
+    """Each row, and apart from it the columns of `PAUSES` and `AUDIO`."""
     # By day first. Amounts in two currencies cannot be added, so each then gets its own row.
     kept = sorted(groups, key=lambda group: group != "day") + ["currency"] * (len(currencies) > 1)
-    measures = [*_SUMS, "adjusted", *INTERRUPTIONS * with_pauses]
+    measures = [*_SUMS, "adjusted", "audio_ms", *INTERRUPTIONS * with_pauses]
     pricer = Pricer(kept, measures) if currencies else None
     summed = pricer.groups if pricer else kept
     batches: Iterable[Totals]
@@ -87,7 +91,7 @@ def _rows(
         if "user" in kept:
             totals = _with_peoples_names(totals, kept.index("user"), people)
         for values in sorted(totals):
-            requests, prompt, completion, cached, cost, estimated, adjusted, *more = totals[values]
+            requests, prompt, completion, cached, cost, estimated, adjusted, audio_ms, *more = totals[values]
             pauses, cents = ((*more[:2], slot_hours(more[2])), more[3:]) if with_pauses else ((), more)
             # A group whose requests were all refused gets no row.
             if requests or adjusted or any(cents):
@@ -98,7 +102,7 @@ def _rows(
                     *(as_money(amount, currency) for amount in cents),
                     currency,
                 )
-                yield row, pauses
+                yield row, (*pauses, Decimal(audio_ms).scaleb(-3))
 
 
 def _with_peoples_names(totals: Totals, at: int, known: dict[int, str]) -> Totals:

@@ -9,6 +9,7 @@ from llmflow.core.config.schema import Model, Pool, Upstream
 from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.doctor.findings import Finding, Verdict
 from llmflow.doctor.vllm import check_priorities, check_version
+from llmflow.doctor.whispercpp import check_transcription
 from proxy.engines.cache_probes import Cache, CacheFindings, probe_cache, probed_endpoints
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient
@@ -52,6 +53,8 @@ async def _check_upstream(
                 status, _ = await client.ask(config.health.path, None)
             if not 200 <= status < 300:
                 notes.append((Verdict.FAILED, f"{config.health.path} answers {status}; correct health.path"))
+            if facts.audio_path:
+                return facts, [*notes, await check_transcription(client, key, facts.audio_path)]
             caches = {
                 endpoint: await probe_cache(client, key, facts, model.served_name, endpoint)
                 for endpoint in probed_endpoints(facts.engine)
@@ -70,12 +73,19 @@ async def _check_upstream(
 
 
 def _wrong_model(model: Model, facts: ServerFacts) -> str | None:
-    if model.served_name in facts.names:
+    if model.served_name in facts.names or facts.audio_path:
         return None
     return f'"{model.served_name}" is not served; set upstream_model to one of: {", ".join(facts.models)}'
 
 
 def _check_engine(model: Model, facts: ServerFacts) -> Iterator[Note]:
+    if facts.audio_path:
+        yield Verdict.OK, f"it is whisper.cpp, and takes audio at {facts.audio_path}"
+        yield (
+            Verdict.UNCHECKED,
+            "who else can reach it; it has no key, so firewall it from all but the gateway",
+        )
+        return
     if facts.engine:
         what = f"{facts.engine} {facts.version or 'of unknown version'}"
     else:
@@ -101,7 +111,8 @@ def _check_sizes(model: Model, facts: ServerFacts, max_active: int | None) -> It
     elif context:
         yield Verdict.OK, f"its context is {context} tokens"
     if facts.slots and max_active and max_active > facts.slots:
-        yield Verdict.FAILED, f"it has only {facts.slots} slots; lower max_active, or raise its --parallel"
+        advice = "lower max_active" + ("" if facts.audio_path else ", or raise its --parallel")
+        yield Verdict.FAILED, f"it has only {facts.slots} slots; {advice}"
 
 
 def _check_caches(caches: CacheFindings, facts: ServerFacts, isolates: bool) -> Iterator[Note]:

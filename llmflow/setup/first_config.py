@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from llmflow.core.config.schema.cluster import DEFAULT_PRICE
+from llmflow.core.config.schema.cluster import DEFAULT_AUDIO_PRICE, DEFAULT_PRICE
 from llmflow.core.config.secrets import create_secret_file
 from llmflow.core.config.values import Address
 from proxy.engines.facts import ServerFacts
@@ -61,6 +61,10 @@ _NO_COST = f"""\
   #   output_per_mtok = 0.2
   # }}"""
 
+_NO_AUDIO_COST = f"""\
+  # Until you state a price, a minute of audio costs {DEFAULT_AUDIO_PRICE} GPU-hours, flagged as an estimate.
+  # cost {{ audio_per_minute = 0.0005 }}"""
+
 _EXAMPLE_ENGINE = ServerFacts(base_url="http://gpu01.example:8000", models={"my-model": None})
 
 
@@ -88,7 +92,7 @@ def render(
 ) -> str:
     head = _HEAD.format(listen=quote(listen), capacity=(facts and facts.slots) or VLLM_DEFAULT_SEQUENCES)
     if facts:
-        return head + "".join(_model(name, facts, key_file, prices) for name in facts.models)
+        return head + "".join(_model(name, facts, key_file, prices) for name in model_names(facts))
     sample = _model("my-model", _EXAMPLE_ENGINE, Path("secrets/engine.key"), prices).strip().splitlines()
     return (
         head
@@ -97,17 +101,22 @@ def render(
     )
 
 
+def model_names(facts: ServerFacts) -> list[str]:
+    """whisper.cpp has no name for its model, and answers to any."""
+    return ["whisper"] if facts.audio_path else list(facts.models)
+
+
 def _model(name: str, facts: ServerFacts, key_file: Path | None, prices: Prices | None) -> str:
     attributes = {
         "engine": facts.engine and quote(facts.engine),
         "pool": quote("main"),
-        "context_length": facts.models[name],
+        "context_length": facts.models.get(name),
         "key_file": key_file and quote(key_file),
     }
     return _MODEL.format(
         name=quote(name),
         attributes="".join(f"  {key:14} = {value}\n" for key, value in attributes.items() if value),
-        cost=_COST.format(prices) if prices else _NO_COST,
+        cost=_COST.format(prices) if prices else _NO_AUDIO_COST if facts.audio_path else _NO_COST,
         base_url=quote(facts.base_url),
         slots=facts.slots or VLLM_DEFAULT_SEQUENCES,
         slots_meaning="the server's slots" if facts.slots else "set this to vLLM's --max-num-seqs",

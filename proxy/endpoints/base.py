@@ -4,7 +4,7 @@ from llmflow.core.config.schema import Model
 from proxy.endpoints.error_formats import OPENAI, ErrorFormat
 from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
-from proxy.engines.kinds import ENGINES
+from proxy.engines.kinds import LLAMACPP, VLLM
 
 
 class Endpoint(ABC):
@@ -16,7 +16,9 @@ class Endpoint(ABC):
     path: str
     # Other paths that lead to it on the gateway.
     aliases: tuple[str, ...] = ()
-    engines: tuple[str, ...] = tuple(ENGINES)
+    engines: tuple[str, ...] = (VLLM.name, LLAMACPP.name)
+    # Whether its body is a form with audio in it.
+    takes_audio = False
     # The fields in which media can appear.
     content_fields: tuple[str, ...] = ()
     # Removed here, besides those that are removed everywhere.

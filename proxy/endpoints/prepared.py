@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from budgets.money import audio_as_tokens
 from llmflow.core.config.schema import Model
 from proxy.engines.kinds import VLLM, Engine
 from proxy.errors import ApiError
@@ -78,6 +79,11 @@ class PreparedRequest:
     batch: bool
     # The JSON for any server. `proxy.endpoints.rewriting.adapt` fits it to one.
     body: bytes
+    # Audio, as the decoder wrote it, and its length.
+    samples: bytes = field(default=b"", repr=False)
+    audio_ms: int = 0
+    # Of what the latest attempt sends.
+    content_type: str = "application/json"
     # These two count a repeated field each time.
     text_bytes: int
     media_items: int
@@ -94,6 +100,10 @@ class PreparedRequest:
     room_on: Mapping[str, int | None] = field(default_factory=dict)
 
     @property
+    def size(self) -> int:
+        return len(self.body) + len(self.samples)
+
+    @property
     def most_prompt_tokens(self) -> int:
         """The most that its text can be billed as. No token is shorter than a byte."""
         work, context = self.work, self.model.context_length
@@ -107,4 +117,6 @@ class PreparedRequest:
 
     @property
     def expected_tokens(self) -> int:
+        if self.audio_ms:
+            return audio_as_tokens(self.audio_ms)
         return self.prompt_estimate + self.work.sequences * (self.work.max_tokens or 0)

@@ -89,6 +89,7 @@ class EngineClient:
         key: str | None,
         body: object = None,
         *,
+        method: str = "GET",
         request_id: str = "",
         max_bytes: int = MAX_PAGE_BYTES,
     ) -> tuple[int, bytes]:
@@ -103,7 +104,7 @@ class EngineClient:
             "content-type": "application/json",
             "x-request-id": request_id or f"probe_{new_request_id()}",
         }
-        method, sent = ("GET", b"") if body is None else ("POST", trimmed(orjson.dumps(body)))
+        method, sent = (method, b"") if body is None else ("POST", trimmed(orjson.dumps(body)))
         with contextlib.closing(await self.send(method, path, headers, sent)) as response:
             await response.pass_body_to(append)
         return response.status_code, bytes(page)
@@ -167,11 +168,13 @@ class UpstreamClient:
     client: EngineClient
     key: str | None
 
-    async def post(self, path: str, body: bytes, priority: int, request_id: str) -> Response:
+    async def post(
+        self, path: str, body: bytes, priority: int, request_id: str, content_type: str = "application/json"
+    ) -> Response:
         """Returns before the headers, so that the body need not be kept while the engine works."""
         # Built from nothing: no header of the client's reaches an engine.
         headers = {
-            "content-type": "application/json",
+            "content-type": content_type,
             "x-vllm-priority": str(priority),
             "x-request-id": request_id,
         }

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmflow.core.config.schema.cluster import MAX_SLOTS, MAX_TOKENS
 from proxy.engines.client import EngineClient
+from proxy.engines.kinds import WHISPERCPP, WHISPERCPP_PATHS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class ServerFacts:
     vocabulary_sizes: Mapping[str, int | None] = field(default_factory=dict)
     # llama.cpp makes up a new `media_marker` at each start, which shows a restart that no check saw.
     start_mark: object = None
+    # whisper.cpp's one path for transcription and translation.
+    audio_path: str | None = None
     # Why the server could not be asked, ending with what to do about it.
     problem: str | None = None
     # False while it cannot be reached or is loading its model.
@@ -56,6 +59,8 @@ async def identify(client: EngineClient, key: str | None, timeout: float) -> Ser
 async def _identify(client: EngineClient, key: str | None) -> ServerFacts:
     url = client.base_url
     status, listing = await client.ask("/v1/models", key)
+    if status == 404 and (whispercpp := await _identify_whispercpp(client, key)):
+        return whispercpp
     entries = listed if isinstance(listed := dig(listing, "data"), list) else []
     named = {entry["id"]: entry for entry in entries if _text(dig(entry, "id"))}
     first: dict[str, Any] = next(iter(named.values()), {})
@@ -88,6 +93,18 @@ async def _identify(client: EngineClient, key: str | None) -> ServerFacts:
         # llama.cpp lists its models to anyone, so only /props shows a wrong key.
         problem=problem or _problem(f"{url}/props", status),
     )
+
+
+async def _identify_whispercpp(client: EngineClient, key: str | None) -> ServerFacts | None:
+    """It lists no model. A POST would wait for the request that it is running, and these do not."""
+    if await client.fetch("/v1/models", key) != (404, b"File Not Found (/v1/models)"):
+        return None
+    facts = ServerFacts(base_url=client.base_url, engine=WHISPERCPP.name, slots=1)
+    for path in WHISPERCPP_PATHS:
+        if (await client.fetch(path, key, method="OPTIONS"))[0] == 200:
+            return replace(facts, audio_path=path)
+    problem = f"{client.base_url} is whisper.cpp with an unknown --inference-path; leave that flag out"
+    return replace(facts, problem=problem)
 
 
 def dig(answer: object, *path: str) -> Any:

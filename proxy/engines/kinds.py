@@ -1,6 +1,6 @@
-"""How vLLM and llama.cpp differ, as far as the gateway has to care."""
+"""How the engines differ, as far as the gateway has to care."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +43,12 @@ LLAMACPP = Engine(
     special_tokens_field="add_special",
     tokenizes_messages=False,
 )
+# It serves only audio, to which none of these differences applies.
+WHISPERCPP = replace(VLLM, name="whispercpp", needs_probe=())
+# It has one path for all its work. The first is its default, and the second the usual --inference-path.
+WHISPERCPP_PATHS = ("/inference", "/v1/audio/transcriptions")
 
-ENGINES = {engine.name: engine for engine in (VLLM, LLAMACPP)}
+ENGINES = {engine.name: engine for engine in (VLLM, LLAMACPP, WHISPERCPP)}
 
 
 def isolating_fields(salt: str) -> dict[str, str | bool]:

@@ -14,7 +14,7 @@ from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.health import ServerHealth
-from proxy.engines.kinds import ENGINES, Engine
+from proxy.engines.kinds import ENGINES, WHISPERCPP, Engine
 from proxy.engines.probe_runs import ProbeRuns
 from proxy.engines.resume_findings import ResumeFindings
 from proxy.engines.resume_probes import PATHS, Outcome, ResumeFinding
@@ -115,7 +115,8 @@ class Server:
                 )
         self._was_asked, self.was_reached = True, facts.answers
         self.on_change(self)
-        if self.facts.engine and (not self._survey or self._survey.done()):
+        generates = self.facts.engine and self.engine is not WHISPERCPP
+        if generates and (not self._survey or self._survey.done()):
             self._survey = asyncio.create_task(self._probe_everything())
 
     def cache_of(self, model: str, endpoint: str) -> Cache | None:

@@ -8,6 +8,7 @@ from typing import Any
 from proxy.engines import failures
 from proxy.engines.client import EngineClient, OwnShortage
 from proxy.engines.failures import Fault, UpstreamFailure
+from proxy.engines.kinds import WHISPERCPP
 
 
 class Verdict(enum.Enum):
@@ -65,7 +66,7 @@ async def read_progress(
 
     Empty if it does not answer: llama.cpp answers only between two steps of its work.
     """
-    if engine is None:
+    if engine in (None, WHISPERCPP.name):
         return None
     try:
         async with asyncio.timeout(timeout):

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterable
 
-from accounts.credentials import KEY_PREFIX
+from accounts.credentials import IMPORTED_KEY_PREFIX, KEY_PREFIX
 
 # In order of precedence. The first is for a gateway's key, beside another service's in `Authorization`.
 _NAMES = (
@@ -26,7 +26,8 @@ def find_secret(headers: Iterable[tuple[bytes, bytes]]) -> str:
             if word.startswith(KEY_PREFIX) or (word.startswith("ey") and word.count(".") == 2):
                 return word
             offered.append(word)
-    return offered[0] if offered else ""
+    # Only now, since placeholders and other services' keys begin as imported keys do.
+    return min(offered, key=lambda word: not word.startswith(IMPORTED_KEY_PREFIX), default="")
 
 
 def _words_in(value: str) -> list[str]:

@@ -6,13 +6,13 @@ Clients disagree on whether a base URL ends in /v1 or a slash, so every such spe
 import re
 from typing import NamedTuple
 
-from proxy.endpoints import ENDPOINTS
+from proxy.endpoints import ALL_ENDPOINTS
 from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
 
 MODELS = "/v1/models"
 USAGE = "/v1/usage"
 KEY_INFO = "/key/info"
-PATHS = (*ENDPOINTS, TOKENIZER_INFO.path, MODELS, USAGE, KEY_INFO)
+PATHS = (*ALL_ENDPOINTS, TOKENIZER_INFO.path, MODELS, USAGE, KEY_INFO)
 # Room for any model's name twice. Nothing longer is matched against a pattern.
 MAX_PATH_LENGTH = 512
 

@@ -7,7 +7,7 @@ from functools import partial
 from accounts.callers import Caller
 from llmflow.core import config
 from llmflow.core.addresses import is_within
-from proxy.endpoints import ENDPOINTS, error_format_for
+from proxy.endpoints import ALL_ENDPOINTS, error_format_for
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.messages import ANTHROPIC
 from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
@@ -73,7 +73,7 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
     if not (route := routes.find(request.path)):
         await _answer_without_key(gateway, request, sink)
         return
-    endpoint = ENDPOINTS.get(route.path)
+    endpoint = ALL_ENDPOINTS.get(route.path)
     _require_method(request, sink, "POST" if endpoint else "GET")
     try:
         caller = await gateway.authenticator.authenticate(request.secret, request.client, request.header)
@@ -82,6 +82,18 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
         gateway.pipeline.record_refusal(refusal, request.id, name)
         raise
     request.belongs_to(caller)
+    await _answer(gateway, request, sink, route, caller, arrived_at)
+
+
+async def _answer(
+    gateway: Gateway,
+    request: AsgiRequest,
+    sink: HttpSink,
+    route: routes.Route,
+    caller: Caller,
+    arrived_at: float,
+) -> None:
+    endpoint = ALL_ENDPOINTS.get(route.path)
     model = route.model and _model_name(route.model, caller, gateway)
     if route.path == routes.MODELS:
         await sink.respond(200, model_list.describe(gateway, request, caller, model, is_entry=route.is_entry))
@@ -99,6 +111,9 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
             client=request.client,
             url_model=model,
         )
+        if asked.endpoint.takes_audio:
+            asked.content_type = request.header(b"content-type")
+            asked.read_body = partial(request.read_body, request.config.limits.max_audio_bytes)
         await gateway.pipeline.run(caller, asked, sink)
     else:
         raise invalid("model", f"This needs a model's own base URL: GET /models/NAME{route.path}.")

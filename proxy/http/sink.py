@@ -47,6 +47,8 @@ class HttpSink:
             if error.status < 500:
                 await refusal_pace.pace.wait(memory.person_of(self._request.holder), self._request.arrival)
             self.headers |= error.headers()
+            # The pipeline may have set it for the answer.
+            self.headers.pop(b"content-type", None)
             await self.respond(error.status, self._error_format.error_body(error))
 
     async def respond(self, status: int, body: bytes) -> None:
@@ -61,5 +63,5 @@ class HttpSink:
             await self._writer.drain()
 
     def _start(self, status: int, content_headers: dict[bytes, bytes]) -> None:
-        headers = [*content_headers.items(), *self.headers.items()]
+        headers = list((content_headers | self.headers).items())
         self._writer.write_message({"type": "http.response.start", "status": status, "headers": headers})

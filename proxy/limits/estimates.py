@@ -3,7 +3,8 @@
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from budgets.money import Tokens, cost_of
+from budgets.money import Tokens, audio_as_tokens, cost_of, cost_of_audio, rests_on_default_price, usage_of
+from llmflow.core.config.schema import Cost
 from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import PreparedRequest, context_of
 from proxy.endpoints.prompts import prompt_of
@@ -17,6 +18,7 @@ RATES_KEPT = 32
 BILLED_TOKENS_PER_MEDIA = 256
 # What an open-ended request holds for each sequence at first, and adds with each top-up.
 STEP_TOKENS = 4096
+DEFAULT_PRICES = Cost()
 
 
 def is_open_ended(request: PreparedRequest) -> bool:
@@ -44,6 +46,8 @@ def step_of(request: PreparedRequest) -> int:
 
 def hold_for(request: PreparedRequest, output: int | None = None) -> int:
     """An upper estimate of the cost, with so many tokens of output or else the whole answer."""
+    if request.audio_ms:
+        return cost_of_audio(request.audio_ms, request.model.cost)
     prompt, prices = request.most_prompt_tokens, request.model.cost
     cached = prompt if prices.cached_per_mtok > prices.input_per_mtok else 0
     return cost_of(Tokens(prompt, most_output(request) if output is None else output, cached), prices)
@@ -51,6 +55,8 @@ def hold_for(request: PreparedRequest, output: int | None = None) -> int:
 
 def advance_for(request: PreparedRequest, output: int) -> int:
     """An upper estimate of the tokens, with so many of output. It and its prompt share one context."""
+    if request.audio_ms:
+        return audio_as_tokens(request.audio_ms)
     work, tokens = request.work, request.most_prompt_tokens + output
     context = request.model.context_length
     return min(tokens, max(work.sequences, work.prompts) * context) if context else tokens
@@ -61,6 +67,26 @@ class Bill(NamedTuple):
     estimated: bool = False
     # Whether a tokenizer could give a better count of the prompt.
     prompt_is_guessed: bool = False
+    # A bill for audio has no tokens.
+    audio_ms: int = 0
+
+    @property
+    def rated_tokens(self) -> int:
+        """What counts against `tpm`."""
+        return audio_as_tokens(self.audio_ms) if self.audio_ms else self.tokens.total
+
+    def cost(self, prices: Cost) -> int:
+        return cost_of_audio(self.audio_ms, prices) if self.audio_ms else cost_of(self.tokens, prices)
+
+    def usage(self, prices: Cost) -> int:
+        if self.audio_ms:
+            return self.cost(prices) or cost_of_audio(self.audio_ms, DEFAULT_PRICES)
+        return usage_of(self.tokens, prices)
+
+    def is_estimate(self, prices: Cost) -> bool:
+        if self.audio_ms:
+            return prices.stated_audio is None and not prices.is_free
+        return self.estimated or rests_on_default_price(self.tokens, prices)
 
 
 class TokenRates:
@@ -90,6 +116,8 @@ class Estimator:
         self.bills_silence = True
 
     def bill(self, run_seconds: float) -> Bill:
+        if self._request.audio_ms:
+            return Bill(Tokens(), audio_ms=self._request.audio_ms)
         meter, silent = self._meter, self._silent_tokens(run_seconds)
         if (counted := meter.counted()) is None:
             tokens = Tokens(self._prompt(), self._completion(run_seconds) + silent)

@@ -120,7 +120,9 @@ class Attempts:
         try:
             with Interruptible() as attempt:
                 self._ticket.begin_attempt(partial(self._on_reclaim, attempt))
-                response = await assignment.upstream.post(path, body, assignment.priority, request_id)
+                response = await assignment.upstream.post(
+                    path, body, assignment.priority, request_id, running.prepared.content_type
+                )
                 del body  # The prepared request has its own copy.
                 with contextlib.closing(response):
                     seconds = limits.upstream_header_timeout

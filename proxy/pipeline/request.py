@@ -21,6 +21,8 @@ class Request:
     tags: str = ""
     # The model that the base URL names, if it names one.
     url_model: str = ""
+    # Set for a form, which cannot be read without its boundary.
+    content_type: str = ""
     # Where it came from, for the caller's allowlists.
     client: IPAddress | None = None
     # For its body and its answer. The pipeline says whose it is, and gives it back.

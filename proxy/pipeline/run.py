@@ -23,6 +23,7 @@ from proxy.pipeline.request import Request, Sink
 from proxy.pipeline.running import RunningRequest, new_record
 from proxy.pipeline.stream import OutgoingStream
 from proxy.pipeline.top_ups import keep_covered
+from proxy.pipeline.uploads import prepare_upload
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Pipeline:
                 running.refuse_early()
                 raw = await request.read_body()
                 sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
-                prepared = await self._prepare(raw, caller, running)
+                prepared = await self._prepare(raw, caller, running, sink)
                 del raw  # The prepared request has its own copy, and a stream can run for minutes.
                 await running.take_up(prepared)
                 with (
@@ -87,8 +88,12 @@ class Pipeline:
                 request.allotment.give_way = None
         return last, running.prepared.work.stream
 
-    async def _prepare(self, raw: bytes, caller: Caller, running: RunningRequest) -> PreparedRequest:
+    async def _prepare(
+        self, raw: bytes, caller: Caller, running: RunningRequest, sink: Sink
+    ) -> PreparedRequest:
         parts, request = self.parts, running.request
+        if request.endpoint.takes_audio:
+            return await prepare_upload(raw, caller, running, sink)
         request.hold_body(len(raw))
         running.unadmitted_bytes = len(raw)
         rewrite = partial(

@@ -11,7 +11,7 @@ from accounts.callers import Caller
 from accounts.credentials import without_key
 from budgets.ledger import Record
 from budgets.models import Outcome
-from budgets.money import Tokens, cost_of, rests_on_default_price, usage_of
+from budgets.money import Tokens
 from budgets.periods import day_in
 from llmflow.core import config
 from proxy.endpoints import heavy_json
@@ -176,7 +176,7 @@ class RunningRequest:
             # No wait may come between these two, or `Counters.catch_up` could read the cost from the ledger
             # before it is settled, and count it twice.
             recorded = self._begin_recount(bill, run_seconds) or self._write_record()
-            await self.spending.settle(bill.tokens.total, self.record.cost)
+            await self.spending.settle(bill.rated_tokens, self.record.cost)
         if error is None and recorded and self.record.total_ms >= SYNC_AFTER_SECONDS * 1000:
             recorded = await self.parts.ledger.make_durable(file)
         if error is None and not recorded:
@@ -211,14 +211,14 @@ class RunningRequest:
             self._price(record, bill)
             return bill
         if self._billable and record.error_code in OVERRUNS:
-            record.usage = usage_of(self._estimator.bill(run_seconds).tokens, self.prepared.model.cost)
+            record.usage = self._estimator.bill(run_seconds).usage(self.prepared.model.cost)
         return NO_BILL
 
     def _price(self, record: Record, bill: Bill) -> None:
         tokens, prices = bill.tokens, self.prepared.model.cost
         record.prompt_tokens, record.completion_tokens, record.cached_tokens = tokens
-        record.cost, record.usage = cost_of(tokens, prices), usage_of(tokens, prices)
-        record.estimated = bill.estimated or rests_on_default_price(tokens, prices)
+        record.cost, record.usage = bill.cost(prices), bill.usage(prices)
+        record.estimated, record.audio_ms = bill.is_estimate(prices), bill.audio_ms
 
     def _begin_recount(self, bill: Bill, run_seconds: float) -> bool:
         """Leaves the record to a task that asks the tokenizer first. Until then, a note stands for it."""

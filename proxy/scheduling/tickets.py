@@ -80,7 +80,7 @@ class TicketHolder:
             servers=upstreams,
             slots=request.work.sequences,
             batch=request.batch,
-            size=len(request.body),
+            size=request.size,
             streams=request.work.stream,
             tokens=min(request.expected_tokens, MAX_TOKENS),
             resumable=bool(request.work.resumes_on) and self._all_resume(request, endpoint),

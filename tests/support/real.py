@@ -21,7 +21,7 @@ INSTALLED = Path(os.environ.get("DIR", Path.home() / ".cache" / "llmflow-real"))
 
 @contextlib.contextmanager
 def engine_server(script, log, *arguments, timeout=90):
-    """Runs tests/real/llama-server or vllm-server on a free port, and gives its URL."""
+    """Runs tests/real/llama-server, whisper-server or vllm-server on a free port, and gives its URL."""
     port = free_port()
     with running([SCRIPTS / script, "--port", port, *arguments], log) as process:
         url = f"http://127.0.0.1:{port}"
@@ -56,6 +56,14 @@ def llama_server(tmp_path_factory):
     if not (INSTALLED / "smollm2.gguf").exists():
         pytest.skip("llama-server is not installed: run tests/real/llama-server --version")
     with engine_server("llama-server", tmp_path_factory.mktemp("llama") / "log") as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def whisper_server(tmp_path_factory):
+    if not (INSTALLED / "whisper-tiny.bin").exists():
+        pytest.skip("whisper-server is not installed: run tests/real/whisper-server --help")
+    with engine_server("whisper-server", tmp_path_factory.mktemp("whisper") / "log") as url:
         yield url
 
 

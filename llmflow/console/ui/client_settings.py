@@ -32,6 +32,14 @@ def embeddings_curl(target: Target) -> str:
     return _post(target, "embeddings", input="Hello.")
 
 
+def audio_curl(target: Target) -> str:
+    return _command(
+        f"curl {shlex.quote(f'{target.api}/audio/transcriptions')}",
+        f"-H 'Authorization: Bearer {target.secret}'",
+        f"-F {shlex.quote(f'model={target.model}')} -F file=@speech.mp3",
+    )
+
+
 def _post(target: Target, path: str, **fields: object) -> str:
     return _command(
         f"curl {shlex.quote(f'{target.api}/{path}')}",

@@ -48,7 +48,7 @@ def _obstacle(server: Server, model: str) -> str | None:
     findings = [server.resuming_of(model, endpoint) for endpoint in PATHS]
     # Chat comes first, and speaks for the model if it has one.
     served = [finding for finding in findings if not finding or finding.outcome is not Outcome.UNSERVED]
-    if not served or server.draining:
+    if not served or server.draining or server.facts.audio_path:
         return None
     if not server.pauses_streams:
         return "Pausing is turned off in its pool."

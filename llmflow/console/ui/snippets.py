@@ -5,8 +5,8 @@ import shlex
 from django.http import HttpRequest
 
 from accounts.models import Key
-from llmflow.console.ui.chat_models import best_for_chat, refuses_chat
-from llmflow.console.ui.client_settings import CLIENTS, FRONT_ENDS, Target, embeddings_curl
+from llmflow.console.ui.chat_models import best_for_chat, is_for_audio, refuses_chat
+from llmflow.console.ui.client_settings import CLIENTS, FRONT_ENDS, Target, audio_curl, embeddings_curl
 from llmflow.core import config, links
 from llmflow.core.http import own_origin
 from proxy import runtime
@@ -32,7 +32,7 @@ def for_key(request: HttpRequest, key: Key, secret: str = "YOUR_KEY") -> dict[st
     if key.acts_for_users:
         return {client: settings(target) for client, settings in FRONT_ENDS.items()}
     if model and refuses_chat(model):
-        return {"curl": embeddings_curl(target)}
+        return {"curl": audio_curl(target) if is_for_audio(model) else embeddings_curl(target)}
     return {client: settings(target) for client, settings in CLIENTS.items()}
 
 

@@ -59,7 +59,8 @@ class Command(base.Command):
         key = read_token(FileReference(key_file), config.current()) if key_file else None
         if (facts := asyncio.run(_identify(url, key))).problem:
             raise CommandError(f"{facts.problem} (see --upstream and --key-file)")
-        self.tell(f"Found {', '.join(facts.models)} at {url} ({facts.engine or 'an unknown engine'}).")
+        names = ", ".join(first_config.model_names(facts))
+        self.tell(f"Found {names} at {url} ({facts.engine or 'an unknown engine'}).")
         if facts.slots is None:
             self.tell("It does not publish its slots: check max_active and capacity against --max-num-seqs.")
         return facts

@@ -43,6 +43,9 @@ async def adapt(
     engine = request.engine = server.engine
     if engine.name not in endpoint.engines:
         raise _unsupported(f'"{request.model.name}" runs on {engine.name}, which has no {endpoint.path}.')
+    if endpoint.takes_audio:
+        path, form = endpoint.for_engine(request)
+        return server.facts.audio_path or path, form
     if rests_on_probe and not server.is_identified:
         raise _unchecked()
     if (engine.crashes_on_bad_grammar or not server.facts.engine) and may_have_grammar(request.body):

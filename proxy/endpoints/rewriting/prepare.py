@@ -3,7 +3,7 @@
 from accounts.callers import Caller
 from llmflow.core.config.schema import Limits, Model
 from proxy.endpoints import Endpoint, fields
-from proxy.endpoints.prepared import Body, PreparedRequest, UnknownModel
+from proxy.endpoints.prepared import Body, PreparedRequest, UnknownModel, Work
 from proxy.endpoints.resumable import engines_that_resume
 from proxy.endpoints.rewriting.bounds import apply_bounds
 from proxy.endpoints.rewriting.isolation import Isolation
@@ -69,10 +69,7 @@ def prepare(
     if "chat_template_kwargs" in body:
         for option in _TOKENIZER_OPTIONS:
             fields.options(body, "chat_template_kwargs").pop(option, None)
-    if work.sequences > (limit := limits.max_sequences):
-        raise invalid(
-            None, f"The request needs {work.sequences} sequences and the limit is {limit}. Split it up."
-        )
+    require_few_sequences(work, limits)
 
     scope = None if model.shared_cache else isolation.scope_of(caller)
     sizes = screen_media([body.get(field) for field in endpoint.content_fields], model, scope)
@@ -96,6 +93,13 @@ def prepare(
         _count_rendering(request, body)
         _count_repeats(request, body)
     return request
+
+
+def require_few_sequences(work: Work, limits: Limits) -> None:
+    if work.sequences > (limit := limits.max_sequences):
+        raise invalid(
+            None, f"The request needs {work.sequences} sequences and the limit is {limit}. Split it up."
+        )
 
 
 def _drop_nulls(body: Body) -> None:
@@ -133,7 +137,7 @@ def _count_repeats(request: PreparedRequest, body: Body) -> None:
 
 
 def find_model(name: str, caller: Caller, catalogue: Catalogue) -> Model:
-    """A model that the caller's team may not use looks the same as one that does not exist."""
+    """A model that the caller may not use looks the same as one that does not exist."""
     model = catalogue.model(name)
     if model is None or not caller.may_use(model.name):
         raise UnknownModel(name)

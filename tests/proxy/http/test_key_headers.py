@@ -54,3 +54,8 @@ def test_no_other_header_is_read():
 async def test_a_placeholder_beside_a_key_is_no_failure(gateway):
     reply = await gateway.chat(key="EMPTY", headers={"api-key": gateway.key})
     assert reply.status == 200
+
+
+def test_an_imported_key_goes_before_a_placeholder_and_the_first_of_two_counts():
+    assert find_secret([(b"authorization", b"Bearer EMPTY"), (b"api-key", b"sk-ours")]) == "sk-ours"
+    assert find_secret([(b"authorization", b"sk-theirs"), (b"x-litellm-api-key", b"sk-ours")]) == "sk-ours"

@@ -1,0 +1,1 @@
+"""Transcription and translation: the upload, its decoding, and the answer in each format."""

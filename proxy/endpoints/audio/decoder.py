@@ -1,0 +1,80 @@
+"""A program that turns the audio file on its standard input into samples on its standard output.
+
+FFmpeg reads whatever a client sends, so it runs in a process that holds no secret and can open nothing.
+It imports nothing of ours, which would slow every start. Its argument is the most seconds to accept.
+"""
+
+import io
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from itertools import chain, groupby
+from typing import Any
+
+# What speech models hear: one channel of 16 bits at this rate.
+SAMPLES_PER_SECOND = 16_000
+SAMPLE_BYTES = 2
+BYTES_PER_SECOND = SAMPLES_PER_SECOND * SAMPLE_BYTES
+# Exit statuses.
+NOT_AUDIO, TOO_LONG = 3, 4
+
+MAX_SECONDS_OF_WORK = 30
+MAX_MEMORY_BYTES = 1 << 30
+# FFmpeg's names. It has hundreds more, among them playlists that name other files.
+CONTAINERS = "wav,mp3,flac,ogg,mov,matroska,aac,aiff,mpeg"
+
+
+def main(max_seconds: float) -> int:
+    # Here, so that the gateway can read the constants above without loading FFmpeg.
+    import av
+
+    # PyAV would import these when it first needs them, which is too late.
+    import av.subtitles.codeccontext
+    import av.subtitles.stream
+
+    file = io.BytesIO(sys.stdin.buffer.read())
+    _confine()
+    samples = bytearray()
+    try:
+        with av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as opened:
+            for piece in _resampled(av, _frames(av, opened)):
+                samples += piece
+                if len(samples) > max_seconds * BYTES_PER_SECOND:
+                    return TOO_LONG
+    except (av.FFmpegError, ValueError, MemoryError):
+        return NOT_AUDIO
+    sys.stdout.buffer.write(samples)
+    return 0 if samples else NOT_AUDIO
+
+
+def _confine() -> None:
+    os.nice(10)
+    signal.alarm(MAX_SECONDS_OF_WORK)
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    for limit in (resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE):
+        resource.setrlimit(limit, (0, 0))
+
+
+def _frames(av: Any, opened: Any) -> Iterator[Any]:
+    """Of the first track of sound. Like a player, this passes over a packet that is damaged."""
+    for track in opened.streams.audio[:1]:
+        for packet in opened.demux(track):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                continue
+
+
+def _resampled(av: Any, frames: Iterator[Any]) -> Iterator[memoryview]:
+    """Files that were joined may change their rate or their channels midway."""
+    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        resampler = av.AudioResampler("s16", "mono", SAMPLES_PER_SECOND)
+        for frame in chain(alike, [None]):
+            for resampled in resampler.resample(frame):
+                yield memoryview(resampled.planes[0])[: resampled.samples * SAMPLE_BYTES]
+
+
+if __name__ == "__main__":
+    sys.exit(main(float(sys.argv[1])))
