@@ -8,6 +8,7 @@ exclude_docs: |
   *.py
   __pycache__/
 
+extra_css: [site.css]
 theme:
   name: material
   # Without this, each page would fetch fonts from Google.
