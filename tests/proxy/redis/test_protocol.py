@@ -10,6 +10,7 @@ import itertools
 import random
 from collections import Counter, deque
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import orjson
@@ -61,8 +62,10 @@ class Replica:
     def __init__(self, world, config):
         self.world, self.timers, self.order = world, [], itertools.count()
         self.wire, self.sessions, self.paused_until, self.reconnect_at = None, 0, 0, 0
-        # The dispatches that it has been given, and each ticket that it has not finished.
+        # The dispatches that it has been given, and when each unfinished ticket arrived.
         self.running, self.tickets = {}, {}
+        # By ticket: the last word on whether it can be paused, and the reclaim that is yet to be carried out.
+        self.is_pausable, self.reclaims = {}, {}
         world.current = self
         self.client = RedisClient(config)
         self.client.replica = f"replica-{next(world.numbers)}"
@@ -90,7 +93,8 @@ class Replica:
             self.client.use(self.wire)
         while self.wire and self.wire.inbound and not world.happens("delay", 0.3):
             self.receive(*self.wire.inbound.popleft())
-        if world.is_busy and self.client.is_ready and len(self.tickets) < 8 and world.chance.random() < 0.3:
+        has_room = len(self.tickets) < (1 if world.is_calm else 8)
+        if world.is_busy and self.client.is_ready and has_room and world.chance.random() < 0.3:
             self.send()
         while self.timers and self.timers[0][0] <= world.now:
             timer = heapq.heappop(self.timers)[2]
@@ -125,12 +129,13 @@ class Replica:
         chance = self.world.chance
         org, slots = chance.choice(["north", "south", "south"]), chance.choice([1, 1, 1, 2])
         ticket = Ticket(org=org, team="lab", person=chance.choice("abc"), servers=SERVERS, slots=slots)
+        ticket.streams = ticket.resumable = True
         self.submit(ticket)
         if self.world.happens("a client leaves", 0.1):
-            self.call_later(chance.random() / 4, self.finish, ticket)
+            self.call_later(chance.random(), self.finish, ticket)
 
     def submit(self, ticket):
-        self.tickets[ticket] = None
+        self.tickets.setdefault(ticket, self.world.now)
         self.running.pop(ticket, None)
         self.queue.submit(ticket, self.hear, lambda: None)
 
@@ -140,12 +145,34 @@ class Replica:
             assert ticket not in self.running
             self.running[ticket] = decision
             world.seen["dispatch"] += 1
-            self.during(decision, world.chance.random() / 2, self.queue.answer_began)
-            self.during(decision, 0.5, self.finish)
+            world.seen["a paused answer goes on"] += ticket.paused
+            assert 0 <= ticket.paused_seconds <= world.now - self.tickets[ticket] + 0.01
+            began, pausable = world.chance.random() / 4, ticket.paused or world.chance.random() < 0.7
+            self.during(decision, began, partial(self.begin_answer, pausable=pausable))
+            if pausable and world.happens("a tool call begins", 0.3):
+                self.during(decision, began + 0.1, partial(self.begin_answer, pausable=False))
+            self.during(decision, 1.5 if world.is_calm and len(self.tickets) == 1 else 0.5, self.finish)
         else:
             assert isinstance(decision, Reclaim), "a waiter failed"
-            world.seen["reclaim"] += 1
-            self.during(self.running[ticket], 0, self.submit)
+            assert self.is_pausable.get(ticket, True) and not decision.cuts_stream, "an answer would be cut"
+            world.seen[f"reclaim: {decision.cause}"] += 1
+            self.reclaims[ticket] = decision
+            self.during(self.running[ticket], 0, self.give_way)
+
+    def begin_answer(self, ticket, pausable):
+        self.is_pausable[ticket] = pausable
+        self.reclaims.pop(ticket, None)
+        self.queue.answer_began(ticket, pausable)
+
+    def give_way(self, ticket):
+        if self.reclaims.pop(ticket, None):
+            ticket.paused |= self.is_pausable.pop(ticket, False)
+            self.submit(ticket)
+
+    def drain(self, is_draining):
+        server = self.queue.servers[SERVERS[0]]
+        server.draining, server.state = is_draining, ServerState.DOWN if is_draining else ServerState.UP
+        server.on_change(server)
 
     def during(self, dispatch, seconds, work):
         ticket = dispatch.ticket
@@ -169,6 +196,11 @@ class World:
         self.script = self.redis.register_script(
             script.replace("{ mail[own], results }", "{ mail, results }")
         )
+
+    @property
+    def is_calm(self):
+        """A stream is moved only to a free slot, so for part of the time there are a few long ones."""
+        return self.now % 20 > 10
 
     def happens(self, what, probability):
         happens = self.is_busy and self.chance.random() < probability
@@ -208,8 +240,11 @@ class World:
         if self.happens("a connection breaks", 0.01) and replica.wire and self.now >= replica.paused_until:
             self.current = replica
             replica.disconnect()
-        if self.happens("a pause", 0.004):
+        if not self.is_calm and self.happens("a pause", 0.006):
             replica.paused_until = self.now + self.chance.choice([1.5, 4, 7])
+        if step % 100 in (50, 75):  # Each reloads its file at a slightly different time.
+            for each in self.replicas:
+                each.call_later(self.chance.random() / 10, each.drain, step % 100 == 50)
         if step % 1000 == 500:  # It is killed, and another starts.
             self.replicas[self.replicas.index(replica)] = Replica(self, self.config)
 
@@ -254,3 +289,4 @@ def test_no_slot_is_given_twice_or_leaked_and_every_waiter_is_served(
     assert [(snapshot.held, snapshot.waiting) for snapshot in snapshots] == [(0, 0)] * 3
     assert sum(replica.queue.is_scheduling for replica in world.replicas) == 1
     assert min(world.seen.values()) > 0 and world.seen["dispatch"] > 100 and "a lease lapsed" in world.seen
+    assert "reclaim: owner" in world.seen

@@ -7,7 +7,7 @@ import time
 import pytest
 from prometheus_client import CollectorRegistry
 
-from fairshare.tickets import Dispatch, Reason, Reclaim, Ticket
+from fairshare.tickets import Dispatch, Reason, Reclaim, ReclaimCause, Ticket
 from llmflow.core.jobs import JobRunner
 from proxy.engines.breaker import Cause
 from proxy.engines.catalogue import Catalogue
@@ -194,6 +194,27 @@ async def test_a_reclaim_that_crosses_the_start_of_the_answer_is_called_off(repl
     wake()
     assert await here.decision(newest_here) == Reclaim(newest_here, False)
     assert (there.heard[answering].empty(), answering.reclaims) == (True, 0)
+
+
+async def test_a_new_scheduler_knows_what_can_be_paused_and_how_long_a_pause_has_lasted(
+    replicas, join, clock
+):
+    leaving, staying = await replicas(settings='reclaim_after = "1ms"')
+    pausable, *others = await staying.run("south", 4)
+    for ticket in (pausable, *others):
+        staying.queue.answer_began(ticket, pausable=ticket is pausable)
+    others[0].paused, others[0].paused_seconds, others[0].servers = True, 5, []
+    staying.submit(others[0])
+    others += await staying.run("south")
+    staying.queue.answer_began(others[-1])
+    await caught_up(leaving, staying)
+    clock.advance(2)
+    await join.clients.pop(0).close()
+    await caught_up(staying)
+    (paused,) = [ticket for ticket in staying.queue._lease._by_ticket if ticket.paused]
+    assert 7 <= paused.paused_seconds < 30
+    staying.send("north")
+    assert await staying.decision(pausable) == Reclaim(pausable, False, ReclaimCause.OWNER)
 
 
 async def test_a_server_that_only_the_scheduler_cannot_reach_serves_the_others(replicas):
