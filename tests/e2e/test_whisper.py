@@ -60,7 +60,7 @@ def test_speech_is_transcribed_in_each_format_and_each_is_billed(serve, whisper_
     assert verbose.duration == pytest.approx(seconds, abs=0.01)
     assert [word.word for word in verbose.words] == verbose.text.split()
     translated = client.audio.translations.create(
-        model="whisper", file=speech, response_format="verbose_json"
+        model="whisper", file=speech, response_format="verbose_json", extra_body={"language": "en"}
     )
     assert (translated.task, "Good morning" in translated.text) == ("translate", True)
 

@@ -3,7 +3,6 @@
 _NO_PROVIDERS = "only vLLM and llama.cpp servers are served, each by an upstream block; remove this model"
 _ONE_UNIT = "prices are in GPU-hours per million tokens; convert them, and remove it"
 _NO_PROFILES = "give each person a budget in the console or the admin API, and remove it"
-_NO_AUDIO = "audio is not served; remove it"
 _NO_CONTENT_LOG = "records and the audit log are in the database, and hold no prompt; remove it"
 
 # By the block in which the Go gateway has the name. The top level is "".
@@ -46,9 +45,8 @@ ADVICE = {
             ["cache_write_5m_per_mtok", "cache_write_1h_per_mtok"],
             "writing to the cache costs the input price; remove it",
         ),
-        "audio_per_hour": _NO_AUDIO,
+        "audio_per_hour": "write audio_per_minute, in GPU-hours",
     },
-    "limits": {"max_audio_bytes": _NO_AUDIO},
     "sso": {"min_refresh": "its key set is fetched at most once in 5 s; remove it"},
 }
 # Elsewhere, the names that are left out here are more likely slips of our own settings.

@@ -104,6 +104,7 @@ ROWS = [
     *(Row(f"keys/{{key}}{tab}", INSIDERS) for tab in ("", "/history")),
     Row("keys/{key}/edit", OWNER, {"name": "new", "expires_at": "{tomorrow}"}),
     Row("keys/{key}/allowlist", TEAM, {"cidrs": "192.0.2.0/24"}),
+    Row("keys/{key}/models", OWNER, {"models": ["chat"]}),
     Row("keys/{key}/rotate", OWNER, {"grace_period": 0}),
     Row("keys/{key}/schedule", TEAM, SCHEDULE),
     Row("keys/{key}/unschedule", TEAM, {}),
