@@ -38,7 +38,8 @@ def run_import(wanted: Wanted, report: Report, track: Track, *, apply: bool) -> 
             if report.changes:
                 counts = {heading: len(subjects) for heading, subjects in report.changes.items()}
                 audit.record(actor, "import.applied", IMPORT_TARGET, after={"from": wanted.program, **counts})
-            transaction.set_rollback(not apply)
+            if not apply:
+                transaction.set_rollback(True)
     except ValidationError as error:
         raise ImportFailed(" ".join(error.messages)) from None
     return work

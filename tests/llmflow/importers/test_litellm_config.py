@@ -1,0 +1,68 @@
+import unicodedata
+from decimal import Decimal
+
+import pytest
+from django.core.management import CommandError
+
+from tests.llmflow.importers.commands import CAPTURES, run
+
+YAML = (CAPTURES / "litellm-config.yaml").read_text()
+
+
+@pytest.fixture
+def convert(tmp_path):
+    def convert(text=YAML, **how_saved):
+        (tmp_path / "config.yaml").write_text(text, **how_saved)
+        return run(
+            "import_litellm", "--litellm-config", tmp_path / "config.yaml", "--gpu-hours-per-dollar=0.5"
+        )
+
+    return convert
+
+
+def test_the_models_load_as_configuration_and_no_secret_is_printed(convert, configure, tmp_path):
+    hcl, report = convert()
+    (tmp_path / "secrets").mkdir()
+    (tmp_path / "secrets/engine-1.key").write_text("secret-of-the-engine")
+    loaded = configure(hcl)
+    chat = loaded.models["chat"]
+    assert loaded.model_names == {"chat": "chat", "gpt-4o": "chat", "modèle": "modèle", "hidden": "modèle"}
+    assert (chat.served_name, chat.engine) == ("org/llama-8b", "vllm")
+    assert (chat.cost.input_per_mtok, chat.cost.output_per_mtok) == (Decimal("0.05"), Decimal("0.2"))
+    servers = [(each.base_url, each.max_active, each.key_file.path.name) for each in chat.upstreams.values()]
+    assert servers == [
+        (f"http://gpu{n}.example:8000", most, "engine-1.key") for n, most in ((1, 32), (2, 16))
+    ]
+    assert all(left_out in report for left_out in ("claude (anthropic)", "fallbacks", "master_key"))
+    assert "secret-" not in hcl + report
+
+
+def test_a_file_reads_the_same_from_windows_in_parts_and_with_variables(convert, tmp_path, monkeypatch):
+    clean = convert()
+    assert convert(encoding="utf-8-sig", newline="\r\n") == clean
+    assert convert(unicodedata.normalize("NFD", YAML)) == clean
+    monkeypatch.setenv("GPU3", "http://gpu3.example:8080")
+    assert convert(YAML.replace("http://gpu3.example:8080", "os.environ/GPU3")) == clean
+    first, start, rest = YAML.partition("  - model_name: modèle")
+    (tmp_path / "more.yaml").write_text(f"include: [config.yaml]\nmodel_list:\n{start}{rest}")
+    assert convert(first + "include: [more.yaml]") == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
+    [
+        (YAML.replace("api_key: secret", 'api_key: "a" secret'), "utf-8", "not valid YAML at line 7$"),
+        (YAML.replace("      model:", "\tmodel:"), "utf-8", "line 5; indent with spaces"),
+        (YAML.replace("http://gpu1", "http://me:secret-@gpu1"), "utf-8", "the api_base of chat"),
+        (YAML.replace("http://gpu3.example:8080", "os.environ/UNSET"), "utf-8", "variable UNSET"),
+        (YAML.replace("0.0000004", "0,0000004"), "utf-8", "output_cost_per_token of chat must be a number"),
+        ("services: {}", "utf-8", "has no model_list"),
+        (YAML, "utf-16", "save it as UTF-8"),
+        (YAML, "cp1252", "save the file as UTF-8"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_gets_one_line_that_quotes_no_secret(convert, text, encoding, message):
+    with pytest.raises(CommandError, match=message) as refusal:
+        convert(text, encoding=encoding)
+    assert "secret-" not in str(refusal.value) and "\n" not in str(refusal.value)
