@@ -18,7 +18,7 @@ from tests.support.configuration import model, pool, write_config
 from tests.support.databases import POSTGRES
 from tests.support.processes import free_port
 from tests.support.real import postgres_server
-from tests.support.serve import manage, serving
+from tests.support.serve import MANAGE, serving
 
 ORGS, TEAMS, PEOPLE, KEYS = 10, 200, 2000, 5000
 # Each with its access groups.
@@ -112,10 +112,10 @@ def write_litellm_config(path, engine):
 
 
 def timed(*arguments):
-    started = time.monotonic()
-    done = manage(*arguments)
+    started, cpu_before = time.monotonic(), sum(os.times()[2:4])
+    done = subprocess.run([*MANAGE, *map(str, arguments)], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    return time.monotonic() - started
+    return f"{time.monotonic() - started:.0f} s ({sum(os.times()[2:4]) - cpu_before:.0f} s of CPU)"
 
 
 def models_here(served):
@@ -136,9 +136,8 @@ def compare(folder, url, parts):
     theirs = {key: {ALIAS.get(name, name) for name in names} for key, names in verdicts.items()}
     with serving(folder / "SQLite", "auth_failures_per_minute = 0", *parts) as served:
         ours = dict(models_here(served))
-    print(
-        f"Of {KEYS * len(MODELS):,} pairs of a key and a model, LiteLLM allows {sum(map(len, theirs.values())):,}."
-    )
+    allowed = sum(map(len, theirs.values()))
+    print(f"Of {KEYS * len(MODELS):,} pairs of a key and a model, LiteLLM allows {allowed:,}.")
     for name, one, other in (("llmflow", ours, theirs), ("LiteLLM", theirs, ours)):
         print(f"Allowed by {name} alone: {sum(len(one[key] - other[key]) for key in ours):,}")
 
@@ -162,7 +161,7 @@ def main():
             timed("migrate", "-c", path)
             command = ["import-litellm", "-c", path, *sources, "--org=south", "--gpu-hours-per-dollar=0.5"]
             seconds = [timed(*command, *more) for more in ([], ["--apply"], ["--apply"])]
-            print(f"| {store} | {' | '.join(f'{each:.1f} s' for each in seconds)} |", flush=True)
+            print(f"| {store} | {' | '.join(seconds)} |", flush=True)
         compare(folder, url, parts)
 
 
