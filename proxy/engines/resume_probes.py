@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import enum
-import secrets
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ from proxy.engines import failures
 from proxy.engines.client import MAX_PAGE_BYTES, EngineClient, UpstreamClient
 from proxy.engines.facts import ServerFacts, dig
 from proxy.engines.failures import Fault, UpstreamFailure
-from proxy.engines.kinds import ENGINES, isolating_fields
+from proxy.engines.kinds import ENGINES
 from proxy.engines.resuming import Progress, Step, progress_on
 from proxy.engines.sse import EventReader, data_of
 from proxy.errors import ApiError
@@ -245,7 +244,7 @@ class _Probe:
         body = {"model": self._model, "stream": True, "temperature": 0, "max_tokens": self._max_tokens}
         if thinks is not None:
             body["chat_template_kwargs"] = {"enable_thinking": thinks, "thinking": thinks}
-        return body | self._prompt | self._progress().asks_for | isolating_fields(secrets.token_hex(8))
+        return body | self._prompt | self._progress().asks_for
 
 
 def _is_enough(answer: _Answer) -> bool:
