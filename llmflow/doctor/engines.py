@@ -17,6 +17,7 @@ from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.resume_probes import PATHS, Outcome, ResumeFinding, probe_resuming
 
 TIMEOUT_SECONDS = 10
+RESUME_TIMEOUT_SECONDS = 120
 
 Note = tuple[Verdict, str]
 
@@ -139,7 +140,7 @@ async def _check_resuming(
         return [(Verdict.WARNING, f"only vLLM and llama.cpp can resume an answer, {cost}; use one of them")]
     endpoints: dict[ResumeFinding, list[str]] = {}
     for endpoint in PATHS:
-        finding = await probe_resuming(client, key, facts, model, endpoint)
+        finding = await probe_resuming(client, key, facts, model, endpoint, timeout=RESUME_TIMEOUT_SECONDS)
         endpoints.setdefault(ResumeFinding(finding.outcome, finding.reason), []).append(endpoint)
     advice = "use a current version and, on vLLM, give a reasoning model its --tool-call-parser"
     notes = []

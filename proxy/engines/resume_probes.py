@@ -20,7 +20,8 @@ from proxy.engines.sse import EventReader, data_of
 from proxy.errors import ApiError
 
 PATHS = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
-TIMEOUT_SECONDS = 180
+# On a full server, each of the probe's requests waits for some answer to end.
+TIMEOUT_SECONDS = 900
 # What a model may spend on its thought: at first, and at most once earlier tries have doubled that.
 THOUGHT_TOKENS, MAX_THOUGHT_TOKENS = 1024, 4096
 # More than the probe's prompt takes in any usual template.
@@ -56,17 +57,24 @@ class ResumeFinding:
 
 
 async def probe_resuming(
-    client: EngineClient, key: str | None, facts: ServerFacts, model: str, endpoint: str, tries: int = 0
+    client: EngineClient,
+    key: str | None,
+    facts: ServerFacts,
+    model: str,
+    endpoint: str,
+    tries: int = 0,
+    *,
+    timeout: float = TIMEOUT_SECONDS,
 ) -> ResumeFinding:
     """Sends one request at a time. `tries` counts the earlier probes, so that this one can differ."""
     probe = _Probe(UpstreamClient("", client, key), facts, model, endpoint, tries)
     try:
-        async with asyncio.timeout(TIMEOUT_SECONDS):
+        async with asyncio.timeout(timeout):
             return await probe.run()
     except _NotPassed as verdict:
         return verdict.finding
     except TimeoutError:
-        return ResumeFinding(Outcome.INCONCLUSIVE, f"it did not finish within {TIMEOUT_SECONDS} s")
+        return ResumeFinding(Outcome.INCONCLUSIVE, f"it did not finish within {timeout:g} s")
     except OSError:
         return ResumeFinding(Outcome.INCONCLUSIVE, "the connection to it failed")
     except ApiError as error:

@@ -47,7 +47,8 @@ class Server:
         self._caches: ProbeRuns[Cache] = ProbeRuns(self.base_url)
         self._vocabularies: ProbeRuns[Vocabulary] = ProbeRuns(self.base_url)
         self._resuming = ResumeFindings(client, clock)
-        self._survey: asyncio.Task[None] | None = None
+        self._cache_survey: asyncio.Task[None] | None = None
+        self._resume_survey: asyncio.Task[None] | None = None
         self.on_facts: Callable[[], None] = lambda: None
         self.on_change: Callable[[Server], None] = lambda server: None
         self.on_finding: Callable[[str, Cause | None], None] = lambda base_url, cause: None
@@ -115,9 +116,11 @@ class Server:
                 )
         self._was_asked, self.was_reached = True, facts.answers
         self.on_change(self)
-        generates = self.facts.engine and self.engine is not WHISPERCPP
-        if generates and (not self._survey or self._survey.done()):
-            self._survey = asyncio.create_task(self._probe_everything())
+        if self.facts.engine and self.engine is not WHISPERCPP:
+            if not self._cache_survey or self._cache_survey.done():
+                self._cache_survey = asyncio.create_task(self._probe_every_cache())
+            if not self._resume_survey or self._resume_survey.done():
+                self._resume_survey = asyncio.create_task(self._probe_resuming(self._cache_survey))
 
     def cache_of(self, model: str, endpoint: str) -> Cache | None:
         """What the probe found, or None if it has not ended."""
@@ -166,24 +169,31 @@ class Server:
         return self._resuming.likenesses.get(self.facts.name_of(model), self.base_url)
 
     def forget_probes(self) -> None:
-        if self._survey:
-            self._survey.cancel()
-        self._survey = None
+        for survey in filter(None, (self._cache_survey, self._resume_survey)):
+            survey.cancel()
+        self._cache_survey = self._resume_survey = None
         self._caches.forget()
         self._vocabularies.forget()
         self._resuming.forget()
 
-    async def _probe_everything(self) -> None:
+    @property
+    def _is_router(self) -> bool:
+        """A probe would make llama.cpp's router load a model, so there each waits for a request."""
+        return self.facts.engine != "vllm" and len(self.facts.models) != 1
+
+    async def _probe_every_cache(self) -> None:
         """One at a time, so as to take one slot. After a failure, the next health check goes on."""
-        models = [model.served_name for model, _ in self._entry.uses]
-        # A probe would make llama.cpp's router load a model, so there each waits until a request needs it.
-        if self.facts.engine != "vllm" and len(self.facts.models) != 1:
-            models = [model for _, model in self.health.running.values()]
-        elif self.isolates:
+        if self.isolates and not self._is_router:
             for endpoint in probed_endpoints(self.facts.engine):
-                if await self.find_cache(models[0], endpoint) is None:
+                if await self.find_cache(self._entry.uses[0][0].served_name, endpoint) is None:
                     return
-        for model, endpoint in product(dict.fromkeys(models), PATHS):
+
+    async def _probe_resuming(self, cache_survey: asyncio.Task[None]) -> None:
+        """After the caches, whatever came of them: on a full server their probes may run out of time."""
+        await asyncio.wait([cache_survey])
+        in_use = [model for _, model in self.health.running.values()]
+        models = in_use if self._is_router else [model.served_name for model, _ in self._entry.uses]
+        for endpoint, model in product(PATHS, dict.fromkeys(models)):
             if self.pauses_streams and not self.draining and model not in self.health.missing:
                 await self._resuming.find(self.key, self.facts, (self.facts.name_of(model), endpoint))
 

@@ -33,24 +33,24 @@ def check_like(engine, call, uncut):
 
 async def owners_pause_borrowers(site, engine, tokens):
     """Both slots are held by a plain and a streamed borrower. Returns the owners' calls and records."""
-    body, owner = engine.long_chat(tokens), site.client("nlp")
-    uncut = await Call(owner, body if engine.kind == "vllm" else body | {"max_tokens": 8})
+    chat, owner = engine.long_chat(tokens), site.client("nlp")
+    # A plain request with a `logit_bias` is not sent as a stream, and so cannot be paused.
+    bodies = engine.long_text(tokens) if "logit_bias" in chat else chat, chat | {"stream": True}
+    uncut = await _uncut(owner, engine, bodies)
     clients = site.client("chem"), site.client("chem")
-    borrowers = [
-        Call(client, body | {"stream": stream}) for client, stream in zip(clients, (False, True), strict=True)
-    ]
+    borrowers = [Call(client, body) for client, body in zip(clients, bodies, strict=True)]
     await borrowers[1].has_had(8)
     short = engine.long_text(16) | {"stream": True}
     owners = await asyncio.gather(Call(owner, short), Call(owner, short))
     await asyncio.gather(*borrowers)
     assert max(call.ended_at for call in owners) < min(call.ended_at for call in borrowers)
-    for call, client in zip(borrowers, clients, strict=True):
+    for call, client, whole in zip(borrowers, clients, uncut, strict=True):
         record = await check_whole(site, call, tokens)
-        check_like(engine, call, uncut)
+        check_like(engine, call, whole)
         assert (record["pauses"], record["moves"]) == (1, 0), str(record)
         spend = site.spend_of(client)
         charged = spend["requests"], spend["prompt_tokens"], spend["completion_tokens"]
-        assert charged == (1, uncut.usages[0].prompt_tokens, tokens)
+        assert charged == (1, whole.usages[0].prompt_tokens, tokens)
     return [(call, await site.record_of(call)) for call in owners]
 
 
@@ -58,9 +58,7 @@ async def streams_outlive_a_server(site, engines, tokens, lose_first):
     """Both servers are full of streams when `lose_first` is called. Returns the moved ones' records."""
     client, engine = site.client("nlp"), engines[1]
     bodies = [engine.long_chat(tokens), engine.long_text(tokens)]
-    uncut = [
-        await Call(client, body if engine.kind == "vllm" else body | {"max_tokens": 8}) for body in bodies
-    ]
+    uncut = await _uncut(client, engine, bodies)
     calls = [Call(client, body | {"stream": True}) for body in bodies for _ in range(2)]
     for call in calls:
         await call.has_had(6)
@@ -102,6 +100,13 @@ async def cut_everywhere(site, cutter, kind, body, choose=list):
     # Otherwise an answer that had been started again would pass for a resumed one.
     assert [(await site.record_of(call))["moves"] for _, call in results] == [1] * len(results)
     return uncut, results
+
+
+async def _uncut(client, engine, bodies):
+    """Of a real model, which is slow, only the start."""
+    return [
+        await Call(client, body if engine.kind == "vllm" else body | {"max_tokens": 8}) for body in bodies
+    ]
 
 
 def _cuts(kind, events, max_tokens):

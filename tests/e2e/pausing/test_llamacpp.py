@@ -32,7 +32,7 @@ async def test_borrowers_give_way_and_a_cut_answer_goes_on(tmp_path, engines):
         cutter_before(engine.url) as cutter,
         site_on(tmp_path, engine.kind, cutter.url, settings=QUICK) as site,
     ):
-        await checks.owners_pause_borrowers(site, engine, tokens=64)
+        await checks.owners_pause_borrowers(site, engine, tokens=48)
         body = engine.hard_answers()["reasoning"]
         await checks.cut_everywhere(site, cutter, engine.kind, body, after_the_angle_brackets)
 

@@ -79,6 +79,19 @@ async def test_a_long_thought_is_given_more_room_after_a_growing_wait(start_gate
     assert found == [None, None, None, True]
 
 
+async def test_resuming_is_proved_though_the_probes_of_the_cache_fail(start_gateway, start_simulated):
+    engine = await start_simulated()
+    serve = engine.on_probe
+
+    async def too_full_for_some(request):
+        return await (error(503) if "cache_salt" in await request.json() else serve)(request)
+
+    engine.on_probe = too_full_for_some
+    gateway, (server,) = await start_on(start_gateway, engine)
+    await until_probed(gateway)
+    assert server.cache_of("smollm2", "chat") is None
+
+
 @pytest.mark.parametrize("pauses", [True, False])
 async def test_a_server_that_generates_nothing_or_pauses_nothing_is_left_alone(
     start_gateway, start_simulated, pauses
@@ -93,6 +106,6 @@ async def test_a_server_that_generates_nothing_or_pauses_nothing_is_left_alone(
     _, (server,) = await start_on(start_gateway, engine, extra=f"pause_streams = {str(pauses).lower()}")
     for _ in range(3):
         await server.check()
-        await asyncio.wait([server._survey])
+        await asyncio.wait([server._resume_survey])
     assert streams == [PATHS["chat"], PATHS["chat"], PATHS["completions"]] * pauses
     assert not server.can_resume("smollm2", "chat")
