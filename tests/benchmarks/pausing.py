@@ -10,6 +10,7 @@ import os
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import django
@@ -46,9 +47,12 @@ async def owners(folder, engines):
     assert late <= MAX_LATENESS
 
 
-async def cuts(folder, engines):
+async def cuts(folder, engines, settings=""):
     engine = engines[0]
-    async with cutter_before(engine.url) as cutter, site_on(folder, engine.kind, cutter.url) as site:
+    async with (
+        cutter_before(engine.url) as cutter,
+        site_on(folder, engine.kind, cutter.url, settings=settings) as site,
+    ):
         for name, body in engine.hard_answers().items():
             uncut, results = await checks.cut_everywhere(site, cutter, engine.kind, body)
             assert all(
@@ -125,7 +129,13 @@ async def faulty_parser(folder):
 
 
 # In this order, since the last kills a server.
-PARTS = {"owners": owners, "cuts": cuts, "release": release, "losses": losses}
+PARTS = {
+    "owners": owners,
+    "cuts": cuts,
+    "warm-cuts": partial(cuts, settings='cache_isolation = "none"'),
+    "release": release,
+    "losses": losses,
+}
 
 
 def main():

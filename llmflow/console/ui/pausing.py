@@ -6,7 +6,6 @@ from asgiref.sync import async_to_sync
 
 from llmflow.core.config.schema import Model
 from proxy import runtime
-from proxy.engines.kinds import WHISPERCPP
 from proxy.engines.resume_probes import PATHS, Outcome
 from proxy.engines.servers import Server
 
