@@ -35,6 +35,10 @@ class OrgSnapshot:
     rank: int
     # Only the teams that hold slots or have waiting requests.
     teams: dict[str, TeamSnapshot]
+    # Those of `waiting` whose answer has begun.
+    paused: int = 0
+    # The slot-seconds that it owes to others; negative if it is owed them.
+    debt: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,7 @@ def take_snapshot(
     now: float,
 ) -> Snapshot:
     waiting = Counter(ticket.paths[1] for ticket in waiters)
+    paused = Counter(ticket.org for ticket in waiters if ticket.paused)
     borrowed: Counter[TreePath] = Counter()
     tokens: Counter[str] = Counter()
     for dispatch in running:
@@ -92,6 +97,8 @@ def take_snapshot(
             level=level,
             rank=shares.rank(org, now),
             teams=teams[org],
+            paused=paused[org],
+            debt=shares.debts.of(org),
         )
         for org, level in sorted(levels.items())
     }

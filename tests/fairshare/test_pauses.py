@@ -54,6 +54,8 @@ def test_after_max_pause_streams_take_every_second_slot_and_are_left_alone():
     for stream in streams:
         pool.pause(stream)
     pool.wait(29)
+    guest = pool.snapshot().orgs["guest"]
+    assert (guest.paused, guest.debt) == (4, 8)
     assert pool.turn_over() == [owners[4]]
     pool.wait(1)
     assert [pool.turn_over()[0].org for _ in range(4)] == ["guest", "a", "guest", "a"]
