@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from django.db.models import BigIntegerField, F, Func, Q, Sum, Value
+from django.db.models import F, Q, Sum, Value
 from django.utils import timezone
 
 from accounts.actor import Actor
@@ -14,6 +14,7 @@ from budgets.ledger.scopes import spellings_of
 from budgets.models import REPEATING, Budget, Period, ScopeKind, ScopeSpend
 from budgets.models.budgets import BudgetQuerySet
 from budgets.periods import HOUR, days_of, local_day, midnight
+from budgets.reports.budget_spend import BudgetSpend
 
 # A rate of spending is averaged over this many days, today included, so that a weekend does not hide it.
 RATE_DAYS = 7
@@ -50,52 +51,11 @@ def spend_by_period(scope: str, now: float) -> dict[str, int]:
     return spend_of([scope], REPEATING, now, NO_RENAMES)[scope]
 
 
-class _Spend(Func):
-    """The sum of one column of `ScopeSpend` over what counts against a budget, under any former name.
-
-    It is SQL, since Django takes far longer to build these subqueries than the database does to answer.
-    The list of scopes is that of `spellings_of`. A grant counts whatever was charged to it, on any day.
-    """
-
-    output_field = BigIntegerField()
-    fields = ("kind", "scope", "model", "label", "period", "org__name", "team__name")
-    sql = """(
-        SELECT COALESCE(SUM(days.{column}), 0) FROM budgets_scopespend days
-        WHERE days.scope IN (
-            SELECT {scope} UNION ALL
-            SELECT REPLACE({scope}, ':' || renamed.current, ':' || renamed.former)
-            FROM accounts_rename renamed
-            WHERE {kind} NOT IN ('key', 'tag')
-            AND renamed.kind = CASE {kind} WHEN 'org' THEN 'org' ELSE 'team' END
-            AND renamed.current = COALESCE({org__name}, {team__name})
-        )
-        AND days.day >= CASE {period} WHEN 'day' THEN %s WHEN 'week' THEN %s WHEN 'month' THEN %s ELSE %s END
-        AND days.day < CASE {period} WHEN 'day' THEN %s WHEN 'week' THEN %s WHEN 'month' THEN %s ELSE %s END
-        AND CASE WHEN {period} = 'once' THEN days."grant" = {label} WHEN {model} = '' THEN TRUE
-            ELSE days.model = {model} OR days.model IN (
-                SELECT former FROM accounts_rename renamed
-                WHERE renamed.kind = 'model' AND renamed.current = {model}
-            )
-        END
-    )"""
-
-    def __init__(self, column: str, today: date) -> None:
-        super().__init__(*self.fields)
-        self.column = column
-        self.starts, self.ends = zip(
-            *(days_of(period, today) for period in REPEATING), (date.min, date.max), strict=True
-        )
-
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **context: Any) -> tuple[str, list[Any]]:
-        columns = (compiler.compile(field)[0] for field in self.source_expressions)
-        sql = self.sql.format(column=self.column, **dict(zip(self.fields, columns, strict=True)))
-        return sql, [*self.starts, *self.ends]
-
-
 def with_spend(budgets: BudgetQuerySet, now: datetime) -> BudgetQuerySet:
     """Fills in each budget's `spent`, `adjusted` and `as_of` within the same query."""
     today = local_day(now.timestamp())
-    fields = {"spent": _Spend("cost", today), "adjusted": _Spend("adjusted", today), "as_of": Value(now)}
+    spent, adjusted = BudgetSpend("cost", today), BudgetSpend("adjusted", today)
+    fields = {"spent": spent, "adjusted": adjusted, "as_of": Value(now)}
     return budgets.select_related("user", "org").annotate(**fields)
 
 

@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from accounts.actor import Actor
 from accounts.models import AuditEntry, Project
+from accounts.models.names import Rename
 from budgets.ledger.store import store
 from budgets.models import Budget
 from budgets.periods import window_of
@@ -90,6 +91,26 @@ def test_a_persons_budget_outlasts_their_rename_and_many_take_one_query(cast, dj
         assert {budget.name: budget.spent for budget in budgets_with_spend(OPERATOR) if budget.spent} == {
             "nlp/ada": 5
         }
+
+
+@pytest.mark.parametrize(("renames", "former_spend"), [([], 0), ([("team", "speech", "nlp")], 16)])
+def test_a_budget_counts_its_own_period_and_model_with_or_without_renames(
+    cast, time_machine, renames, former_spend
+):
+    time_machine.move_to(at("2026-10-15T12:00"))
+    Rename.objects.bulk_create(Rename(kind=kind, former=old, current=new) for kind, old, new in renames)
+    for period in ("day", "week", "month"):
+        set_budget(OPERATOR, **NLP, label=period, period=period, max_cost=1)
+    on_model = {"model": "chat", "period": "month", "max_cost": 1}
+    Budget.objects.create(kind="team", scope="team:nlp", team=cast.nlp, **on_model)
+    set_budget(OPERATOR, kind="tag", name="nlp", label="tag", period="month", max_cost=1)
+    days = {"09-30": 32, "10-01": 1, "10-12": 2, "10-15": 4, "11-01": 64}
+    store(record(f"2026-{day}T10:00", cost=cost) for day, cost in days.items())
+    store([record("2026-10-15T10:00", model="coder", cost=8, tags="nlp")])
+    store([record("2026-10-15T10:00", team="speech", cost=16, tags="speech")])
+    spent = {budget.model or budget.label: budget.spent for budget in budgets_with_spend(OPERATOR)}
+    on_team = {"day": 12, "week": 14, "month": 15, "chat": 7}
+    assert spent == {name: cost + former_spend for name, cost in on_team.items()} | {"tag": 8}
 
 
 @pytest.mark.parametrize(

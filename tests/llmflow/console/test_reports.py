@@ -15,6 +15,8 @@ from llmflow.console.ui.charts import MAX_SERIES
 from llmflow.console.ui.pages import PER_PAGE
 from llmflow.console.views import usage
 from proxy.models import ShareHour
+from tests.llmflow.console.conftest import SETTINGS
+from tests.support.billing import billed, billing
 from tests.support.usage import record
 
 MARCH = {"first": "2020-03-01", "last": "2020-03-31"}
@@ -114,6 +116,26 @@ def test_the_table_holds_the_largest_rows_of_its_download(world, monkeypatch, wh
         )
         listing = visitor.get("usage", **view, group=group, then=then).context["listing"]
         assert [(row.amount, *row.names.values()) for row in listing] == expected[:4]
+
+
+def test_a_later_page_has_every_figure_of_its_rows_whichever_ranks_them(world):
+    store(
+        record("2020-03-02T08:00", key=f"key-{n}", prompt_tokens=n, completion_tokens=100 - n, cost=7 * n)
+        for n in range(1, PER_PAGE + 3)
+    )
+    shown = world.visit().get("usage", **MARCH, group="key", measure="prompt_tokens", page=2).context
+    figures = [(row["cells"][0].label, row["completion_tokens"], row["cost"]) for row in shown["rows"]]
+    assert figures == [("key-2", 98, 14), ("key-1", 99, 7)]
+    assert shown["totals"]["requests"] == PER_PAGE + 2
+
+
+def test_a_chart_has_every_hour_that_a_day_touches_and_a_limit_on_its_days(world, configure):
+    configure(*SETTINGS, billing(zone="Asia/Kolkata"))
+    store([billed("2020-03-01T08:00")])
+    operator = world.visit()
+    labels = operator.get("usage", first="2020-03-01", last="2020-03-01").context["chart"]["labels"]
+    assert (len(labels), labels[0], labels[-1]) == (25, "29 Feb 23:30", "1 Mar 23:30")
+    assert b"4000 days at most" in operator.get("usage", first="2020-03-01", last="2031-03-01").content
 
 
 def test_projects_of_the_same_name_in_two_teams_are_kept_apart(world):
