@@ -162,7 +162,7 @@ class _Probe:
             try:
                 return body, await self._read(body, self._progress(), _is_enough)
             except ApiError as error:
-                if error.status != 400:
+                if error.status != 400 or error.code == "context_length_exceeded":
                     raise
         raise _NotPassed(Outcome.UNSERVED, "it refuses such requests")
 

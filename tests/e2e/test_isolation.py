@@ -36,8 +36,8 @@ def engine_url(tmp_path_factory, llama_server):
 @pytest.fixture(scope="module")
 def people(tmp_path_factory, engine_url):
     with serving(tmp_path_factory.mktemp("serve"), *unnamed(engine_url)) as served:
-        # The gateway's nine probes would otherwise move the engine's counters.
-        wait_until(lambda: counter(engine_url, "tokens_predicted_total") >= 9, served.process, served.log, 90)
+        # The gateway's probes, of which this is the last, would otherwise move the engine's counters.
+        wait_until(lambda: "resumes completions" in served.log.read_text(), served.process, served.log, 300)
         yield Clients(served), Clients(served)
 
 

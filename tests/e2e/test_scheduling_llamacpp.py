@@ -10,6 +10,7 @@ import pytest
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.load import next_to_start, straight_to, through
+from tests.support.processes import wait_until
 from tests.support.serve import serving
 
 pytestmark = pytest.mark.long
@@ -45,8 +46,9 @@ async def direct(llama_server):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, llama_server):
     parts = pool(capacity=2, extra='reclaim_after = "100ms"'), model(llama_server, engine="llamacpp")
-    # Without isolation there are no probes of the cache, which would show in the engine's queue.
+    # Probes would show in the engine's queue. Without isolation there are none of the cache.
     with serving(tmp_path_factory.mktemp("llamacpp"), 'cache_isolation = "none"', *parts) as served:
+        wait_until(lambda: "resumes completions" in served.log.read_text(), served.process, served.log)
         yield served
 
 
