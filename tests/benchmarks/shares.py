@@ -121,9 +121,7 @@ CASES = {
         ("weight 1", 25, Lab("vision", 8)),
         ("weight 2", 50, Lab("speech", 12)),
     ),
-    "people": shares(
-        "People", *((f"{count} clients", 100 / 3, Lab("nlp", count, person=count)) for count in (8, 12, 32))
-    ),
+    "people": shares("People", *((f"{count} clients", 100 / 3, Lab("nlp", count)) for count in (8, 12, 32))),
     "models": shares(
         "Two models",
         ("72% on both", 72, Lab("nlp", 24, models=BOTH)),
@@ -148,7 +146,7 @@ CASES = {
         quiet("vision"),
         Lab("nlp", 20, LONG, fields={"stream": False}),
     ),
-    "person": starts("A person behind a teammate's streams", quiet("nlp", person=2), Lab("nlp", 20, LONG)),
+    "person": starts("A person behind a teammate's streams", quiet("nlp"), Lab("nlp", 20, LONG)),
     "batch-own": behind_batch("Interactive behind its organisation's batch", "vision"),
     "batch-other": behind_batch("Interactive behind another's batch", "chem"),
     "contention": contention(),
@@ -166,9 +164,9 @@ def start_gateways(stack, folder, count, hcl):
 
 def make_keys(gateway, pools):
     keys = {}
-    for team, person in {(lab.team, lab.person) for pool in pools for lab in pool.labs}:
-        gateway.admin("POST", "users", {"name": f"{team}-{person}"}).raise_for_status()
-        keys[team, person] = gateway.new_key(team, owner=f"{team}-{person}")
+    for number, lab in enumerate(lab for pool in pools for lab in pool.labs):
+        gateway.admin("POST", "users", {"name": f"person-{number}"}).raise_for_status()
+        keys[lab] = gateway.new_key(lab.team, owner=f"person-{number}")
     return keys
 
 
@@ -190,9 +188,7 @@ async def measure(cases, replicas, seconds):
         )
         async with asyncio.TaskGroup() as group:
             clients = [
-                group.create_task(
-                    pool.keep_calling(session, urls, lab, keys[lab.team, lab.person], f"{place} {number}")
-                )
+                group.create_task(pool.keep_calling(session, urls, lab, keys[lab], f"{place} {number}"))
                 for pool in pools
                 for place, lab in enumerate(pool.labs)
                 for number in range(lab.clients)

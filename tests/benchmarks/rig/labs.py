@@ -29,7 +29,6 @@ class Lab:
     clients: int
     seconds: tuple = (2, 6)
     thinks: tuple = (0, 0)
-    person: int = 1
     models: tuple = (0,)
     fields: dict = field(default_factory=dict)
     embeds: int = 0

@@ -145,8 +145,8 @@ class SimulatedEngine(FakeEngine):
             done = [step async for step in steps]
             return web.json_response(form.plain([delta for _, delta, _, _ in done], done[-1][-1]))
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        await response.prepare(request)
         with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
             async for step in steps:
                 events = [b"data: %b\n\n" % orjson.dumps(event) for event in form.events(*step)]
                 await response.write(b"".join(events) + DONE * generation.is_finished)
