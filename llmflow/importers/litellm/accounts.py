@@ -11,11 +11,11 @@ from llmflow.importers.litellm import model_lists, rates
 from llmflow.importers.litellm.budgets import BAR, LABEL, Budgets, combined
 from llmflow.importers.litellm.config import LiteLLMConfig
 from llmflow.importers.litellm.database import TABLES_WITH_BUDGETS, Row, Tables, mapping, moment
+from llmflow.importers.litellm.model_lists import Allowed
 from llmflow.importers.litellm.people import People
 from llmflow.importers.report import Report, printable
 from llmflow.importers.sources import ImportFailed
 from llmflow.importers.wanted import (
-    Models,
     Scope,
     Wanted,
     WantedBudget,
@@ -57,6 +57,7 @@ class LiteLLMAccounts:
         self._team_aliases = {row["id"]: mapping(row.get("model_aliases")) for row in tables["ModelTable"]}
         self._lists = model_lists.ModelLists(source, tables)
         self._budgets = Budgets(tables, self._lists, rate, report)
+        self._people_done: set[Scope] = set()
         keys = [row for row in tables["VerificationToken"] if row.get("team_id") != SIGN_INS]
         self._people = People(tables, {row["user_id"] for row in keys if row.get("user_id")}, report)
         self.wanted = Wanted("LiteLLM", people=self._people.names, roles=list(self._people.gateway_roles()))
@@ -82,7 +83,7 @@ class LiteLLMAccounts:
     def _add_team(self, row: Row) -> None:
         id_, name = _id_of(row, "team_id"), row.get("team_alias") or row["team_id"]
         org, title = self._orgs.get(row.get("organization_id"), {}), f"team {name}"
-        models = self._models_of_team(row)
+        models = self._lists.models(self._list_of_team(row))
         limits = lowest(rates.limits_in(row), rates.limits_in(org))
         member_limits = {name: limit for name, limit in limits.items() if limit}
         self.wanted.teams[id_] = WantedTeam(name, self._org_id(org, title), models, member_limits)
@@ -123,7 +124,8 @@ class LiteLLMAccounts:
         member = self._member_terms(team, owner) if team and owner else {}
         own = in_all(*self._lists_over(row, team, user), self._lists.of(member.get("allowed_models")))
         own = in_all(own, self._lists.of(project.get("models")))
-        models = in_all(own, self.wanted.teams[team_id].models, self._lists.of(org.get("models")))
+        of_team = self._list_of_team(team) if team else self._lists.open_to("")
+        models = self._lists.models(in_all(own, of_team, self._lists.of(org.get("models"))))
         levels = (row, self._budget_rows.get(row.get("budget_id"), {}), member, user, project, team, org)
         limits = lowest(*(rates.limits_in(level) for level in levels))
         limits = lowest(limits, *(rates.limits_on_models(level, models, self._lists) for level in levels))
@@ -163,7 +165,7 @@ class LiteLLMAccounts:
         if has_no_rate:
             yield "A rate limit of 0 holds it in LiteLLM"
 
-    def _lists_over(self, row: Row, team: Row, user: Row) -> Iterator[Models]:
+    def _lists_over(self, row: Row, team: Row, user: Row) -> Iterator[Allowed]:
         yield self._lists.of_holder(row)
         yield self._lists.not_redirected(mapping(row.get("aliases")))
         if team or not user:
@@ -175,10 +177,10 @@ class LiteLLMAccounts:
             and user.get("user_role") != "proxy_admin"
         ):
             theirs = (self._teams[id_] for id_ in user.get("teams") or () if id_ in self._teams)
-            lists = [self._models_of_team(each) for each in theirs if not each.get("blocked")]
+            lists = [self._list_of_team(each) for each in theirs if not each.get("blocked")]
             yield None if None in lists else frozenset().union(*filter(None, lists))
 
-    def _models_of_team(self, row: Row) -> Models:
+    def _list_of_team(self, row: Row) -> Allowed:
         return in_all(
             self._lists.of_holder(row),
             self._lists.of(self._orgs.get(row.get("organization_id"), {}).get("models")),
@@ -190,7 +192,7 @@ class LiteLLMAccounts:
         """Nobody has a role in it, so nobody can make more keys there."""
         org_id = self._org_id(org, needed_by)
         if (id_ := f"{PERSONAL_TEAM} {org_id}") not in self.wanted.teams:
-            models = in_all(self._lists.of(org.get("models")), self._lists.open_to(""))
+            models = self._lists.models(in_all(self._lists.of(org.get("models")), self._lists.open_to("")))
             self.wanted.teams[id_] = WantedTeam(PERSONAL_TEAM, org_id, models, is_made_up=True)
         return id_
 
@@ -203,8 +205,9 @@ class LiteLLMAccounts:
         return CHOSEN_ORG
 
     def _add_budgets_of(self, person: str, team: Row, team_id: str) -> None:
-        if (scope := Scope(ScopeKind.USER, team_id, person)) in self.wanted.budgets:
+        if (scope := Scope(ScopeKind.USER, team_id, person)) in self._people_done:
             return
+        self._people_done.add(scope)
         user, budgets = self._people.rows[person], []
         title = f"{self._people.names[person]} in {self.wanted.teams[team_id].name}"
         if team:
@@ -217,7 +220,7 @@ class LiteLLMAccounts:
         if not team or self._source.is_on("apply_user_budget_to_team_keys"):
             theirs = self._budgets.of(title, user)
             budgets += (replace(each, label=each.label.replace(LABEL, f"{LABEL} user")) for each in theirs)
-        self.wanted.budgets[scope] = combined(budgets)
+        self._set_budgets(scope, combined(budgets))
         if rates.limits_in(user) or (team and rates.limits_in(self._member_terms(team, person))):
             self._report.note(rates.SHARED, title)
 

@@ -54,8 +54,9 @@ def read_tables(url: str) -> Tables:
         parameters: dict[str, Any] = connection_parameters(_PRISMA_OPTION.sub("", url).rstrip("?&"))
     except ValueError as error:
         raise ImportFailed(f"--database-url-file {error}") from None
+    parameters.setdefault("connect_timeout", CONNECT_SECONDS)
     try:
-        with psycopg.connect(**{"connect_timeout": CONNECT_SECONDS} | parameters) as connection:
+        with psycopg.connect(**parameters) as connection:
             connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
             connection.execute(f"SET LOCAL statement_timeout = '{QUERY_SECONDS}s'")
             if schema := unquote(options.get("schema", "")):

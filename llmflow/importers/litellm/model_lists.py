@@ -1,4 +1,8 @@
-"""Works out which of this gateway's models one of LiteLLM's lists allows."""
+"""Works out which of this gateway's models LiteLLM's lists allow.
+
+Lists are compared by the names that a client could send, and only the result becomes models. Two lists
+that each have another alias of a model allowed nothing together.
+"""
 
 import re
 from collections import defaultdict
@@ -15,10 +19,13 @@ ALL = {"*", "all-proxy-models"}
 ALL_OF_TEAM = "all-team-models"
 NONE = "no-default-models"
 
+# The names that a client may send. None allows any.
+Allowed = frozenset[str] | None
+
 
 class ModelLists:
     def __init__(self, source: LiteLLMConfig, tables: Tables) -> None:
-        self._aliases = source.aliases
+        self._aliases, self._knows_every_name = source.aliases, bool(source.deployments)
         self._by_id = {row["access_group_id"]: row for row in tables["AccessGroupTable"]}
         # Each model that LiteLLM is known to have, with its access groups.
         self._groups: dict[str, set[str]] = defaultdict(set)
@@ -32,7 +39,7 @@ class ModelLists:
             else:
                 self._groups[name].update(texts_in(info.get("access_groups")))
         renames = Names.load()
-        # For each model here, LiteLLM's names for it.
+        # For each model here, LiteLLM's names for it. The first is the one that the others stand for.
         self._names = {
             renames.current("model", model.name): self._names_of(model.name, model.aliases)
             for model in config.current().models.values()
@@ -42,31 +49,37 @@ class ModelLists:
     @property
     def unmatched(self) -> list[str]:
         """The entries of the lists so far that allow no model here."""
-        return sorted(entry for entry, models in self._matches.items() if not models and entry != NONE)
+        return sorted(entry for entry, names in self._matches.items() if not names and entry != NONE)
 
-    def of(self, entries: Collection[str] | None) -> Models:
+    def models(self, allowed: Allowed) -> Models:
+        if allowed is None:
+            return None
+        return frozenset(model for model, names in self._names.items() if allowed.intersection(names))
+
+    def of(self, entries: Collection[str] | None) -> Allowed:
         if not entries or ALL.intersection(entries):
             return None
         return frozenset().union(*map(self._match, entries))
 
-    def of_holder(self, row: Row) -> Models:
+    def of_holder(self, row: Row) -> Allowed:
         """A key's or a team's own list, to which its access groups add."""
         if not (entries := row.get("models")) or (ALL_OF_TEAM in entries):
             return None
         groups = (self._by_id.get(id_, {}) for id_ in row.get("access_group_ids") or ())
-        return self.of(
-            [*entries, *(name for group in groups for name in group.get("access_model_names") or ())]
-        )
+        added = (name for group in groups for name in group.get("access_model_names") or ())
+        return self.of([*entries, *added])
 
-    def open_to(self, team_id: str) -> Models:
+    def open_to(self, team_id: str) -> Allowed:
         """Without the models that are other teams' own."""
         private = (name for name, teams in self._teams.items() if team_id not in teams)
         return self._without(name for name in private if name not in self._groups)
 
-    def not_redirected(self, aliases: Row) -> Models:
-        """A model whose name an alias sent elsewhere was out of reach, unless another alias led to it."""
+    def not_redirected(self, aliases: Row) -> Allowed:
+        """Without the names that a key's or a team's own aliases sent to another model."""
         return self._without(
-            name for name in aliases if name in self._groups and name not in aliases.values()
+            name
+            for name, target in aliases.items()
+            if self.model_named(name) != self.model_named(target) and name not in aliases.values()
         )
 
     def model_named(self, name: str) -> str | None:
@@ -76,9 +89,16 @@ class ModelLists:
         here = config.current().model_names
         return alias in here and here[alias] == here.get(model)
 
-    def _without(self, names: Iterable[str]) -> Models:
-        barred = set(map(self.model_named, names)) - {None}
-        return frozenset(self._names.keys() - barred) if barred else None
+    def _without(self, barred: Iterable[str]) -> Allowed:
+        """A model's other names go with its first."""
+        gone = {
+            name
+            for each in barred
+            for names in self._names.values()
+            for name in names
+            if each in (name, names[0])
+        }
+        return frozenset().union(*self._names.values()) - gone if gone else None
 
     def _names_of(self, name: str, aliases: Iterable[str]) -> list[str]:
         """An alias here is no way in for those who had only some other model of that name."""
@@ -89,13 +109,19 @@ class ModelLists:
 
     def _match(self, entry: str) -> frozenset[str]:
         if entry not in self._matches:
-            found = (model for model, names in self._names.items() if self._allows(entry, names))
-            self._matches[entry] = frozenset(found)
+            self._matches[entry] = frozenset(
+                name
+                for names in self._names.values()
+                for name in names
+                if self._covers(entry, names[0], is_first=True) or self._covers(entry, name, is_first=False)
+            )
         return self._matches[entry]
 
-    def _allows(self, entry: str, names: list[str]) -> bool:
-        if entry in names or any(entry in self._groups.get(name, ()) for name in names):
+    def _covers(self, entry: str, name: str, *, is_first: bool) -> bool:
+        if entry == name or entry in self._groups.get(name, ()):
             return True
-        # A wildcard must not catch an alias that LiteLLM never had.
-        known = [names[0], *(name for name in names if name in self._groups or name in self._aliases)]
-        return "*" in entry and any(fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", entry)) for name in known)
+        # A wildcard must not catch a name that LiteLLM never had.
+        is_known = any(name in names for names in (self._groups, self._aliases, self._teams))
+        if "*" not in entry or not (is_known or (is_first and not self._knows_every_name)):
+            return False
+        return fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", entry))

@@ -77,7 +77,7 @@ def _draft(wanted: WantedBudget, place: dict[str, Any], stored: dict[tuple[str, 
     if (present := stored.get((wanted.model, label))) and present.period != wanted.period:
         label = f"{label} ({wanted.period})"
     draft = Budget(**place, model=wanted.model, label=label, period=wanted.period)
-    draft.max_cost, draft.spent = nano(min(wanted.max_cost, services.MAX_GPU_HOURS)), nano(wanted.spent)
+    draft.max_cost, draft.spent = nano(wanted.max_cost), nano(wanted.spent)
     draft.soft_limit = min(nano(wanted.soft_limit or 0), draft.max_cost) or None
     draft.ends_at = END_OF_GRANTS if wanted.period == Period.ONCE else None
     return draft

@@ -37,7 +37,7 @@ SOURCE = LiteLLMConfig(
         Deployment("embed", {}, {"access_groups": ["general"]}),
         Deployment("retired", {}, {}),
     ],
-    aliases={"gpt-4o": "chat"},
+    aliases={"gpt-4o": "chat", "other": "chat"},
 )
 
 
@@ -113,6 +113,9 @@ PRIVATE = [{"model_name": "x", "model_info": {"team_id": "other", "team_public_m
         (rows({"models": ["chat", "embed"]}, {"models": ["*"]}, {"models": ["embed"]}), {"embed"}),
         (rows({"models": ["general"]}), {"chat", "embed"}),
         (rows({"models": ["gpt-4o"]}), {"chat"}),
+        (rows({"models": ["gpt-4o"]}, {"models": ["chat"]}), {"chat"}),
+        (rows({"models": ["gpt-4o"]}, {"models": ["other"]}), set()),
+        (rows({"models": ["gpt-4o"], "aliases": {"gpt-4o": "embed"}}), set()),
         (rows({"models": ["gpt-*"]}), {"chat"}),
         (rows({"models": ["retired"]}), set()),
         (rows({"models": ["cha?*"]}), set()),
@@ -147,6 +150,12 @@ def test_another_teams_own_model_is_out_of_reach(monkeypatch):
     monkeypatch.setattr(SOURCE, "deployments", SOURCE.deployments[:1])
     apply(rows(ProxyModelTable=PRIVATE))
     assert usable() == {"chat", "embed"}
+
+
+def test_a_wildcard_catches_no_model_that_litellm_never_had(monkeypatch):
+    monkeypatch.setattr(SOURCE, "deployments", SOURCE.deployments[:1])
+    apply(rows({"models": ["chat*"]}))
+    assert usable() == {"chat"}
 
 
 def test_a_key_gets_the_lowest_limit_over_it_and_its_teams_admin_cannot_lift_its_terms():

@@ -76,7 +76,7 @@ def use_as_a_script(served, litellm, tmp_path):
     }
     assert {(key, name): outcome(f"sk-example-{key}", name) for key, name in expected} == expected
     headers = {"x-litellm-api-key": MEMBER, "authorization": "Bearer EMPTY"}
-    info = httpx.get(f"{served.url}/key/info", headers=headers, trust_env=False).json()["info"]
+    info = httpx.get(f"{served.url}/key/info?key={MEMBER}", headers=headers, trust_env=False).json()["info"]
     assert (info["key_alias"], info["rpm_limit"]) == ("member", 60)
     assert outcome(MEMBER, model=MEMBER) != "served"
 

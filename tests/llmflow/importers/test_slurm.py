@@ -1,3 +1,5 @@
+import contextlib
+import sqlite3
 from decimal import Decimal
 
 import pytest
@@ -7,8 +9,10 @@ from accounts import audit
 from accounts.actor import Actor
 from accounts.models import AuditEntry, ImportedItem, Organisation, RoleBinding, Team, User
 from accounts.services import people, roles, tree
+from llmflow.core.data_dir import DATABASE
 from llmflow.importers.slurm.dump import read_dump
 from tests.llmflow.importers.commands import CAPTURES, run
+from tests.support.databases import migrate
 
 DUMP = (CAPTURES / "sacctmgr-dump.cfg").read_text()
 BASE = 'cache_isolation = "none"\n'
@@ -16,7 +20,7 @@ OPERATOR = Actor.operator()
 
 
 @pytest.fixture
-def slurm(db, configure, tmp_path):
+def slurm(transactional_db, configure, tmp_path):
     configure(base=BASE)
 
     def import_slurm(text=DUMP, *options):
@@ -36,6 +40,16 @@ def test_a_plan_says_what_applying_does_and_changes_nothing(slurm):
     assert "account uni-a: grptres" in plan
     applied = slurm(DUMP, "--apply")
     assert (hcl, plan.splitlines()[:-1]) == (applied[0], applied[1].splitlines()[:-1])
+
+
+@pytest.mark.long
+def test_a_plan_does_not_wait_for_sqlites_write_lock(install, tmp_path):
+    folder = install("sqlite")
+    migrate()
+    with contextlib.closing(sqlite3.connect(folder / DATABASE)) as gateway:
+        gateway.execute("PRAGMA journal_mode=WAL")
+        gateway.execute("BEGIN IMMEDIATE")
+        assert "New teams (6)" in run("import_slurm", CAPTURES / "sacctmgr-dump.cfg")[1]
 
 
 def test_shares_and_weights_follow_the_tree_and_load_as_configuration(slurm, configure):
@@ -115,9 +129,10 @@ def test_a_name_that_is_unproven_here_stops_the_whole_import(slurm):
     ],
     ids=range(10),
 )
-def test_a_damaged_dump_gets_one_line(slurm, text, message):
+def test_a_damaged_dump_gets_one_line(tmp_path, text, message):
+    (tmp_path / "dump").write_text(text)
     with pytest.raises(CommandError, match=f"^nothing was imported: .*{message}.*$"):
-        slurm(text, "--apply")
+        run("import_slurm", tmp_path / "dump", "--apply")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])
