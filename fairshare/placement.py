@@ -11,6 +11,7 @@ from fairshare.kept_slots import KeptFor, KeptSlots
 from fairshare.org_queues import OrgQueues
 from fairshare.servers import Servers
 from fairshare.shares import Shares, ShareStatus
+from fairshare.siblings import Siblings
 from fairshare.sorted_items import SortKey
 from fairshare.tickets import SlotNeed, Ticket
 from fairshare.turns import Turns
@@ -33,6 +34,7 @@ class Placement:
     attempts: Attempts
     servers: Servers
     shares: Shares
+    siblings: Siblings
     kept: KeptSlots
     turns: Turns
 
@@ -84,11 +86,7 @@ class Placement:
         """
         heads = [ticket for ticket in self.queue.heads(org, now) if ticket.need.servers]
         for place, ticket in enumerate(heads):
-            ahead = sum(
-                other.need.slots
-                for other in heads[:place]
-                if other.paths != ticket.paths or other.need.slots > ticket.need.slots
-            )
+            ahead = sum(other.need.slots for other in heads[:place] if self._defers_to(ticket, other, now))
             yield ticket, ahead > 0 and self.shares.is_worth_saving(org, ahead + ticket.need.slots)
 
     def order(self, ticket: Ticket, status: ShareStatus, now: float) -> SortKey:
@@ -145,6 +143,13 @@ class Placement:
         )
         free = min(self.servers.free(server), self.lendable(ticket.need, count_kept=False))
         return free + obtainable >= ticket.need.slots
+
+    def _defers_to(self, ticket: Ticket, earlier: Ticket, now: float) -> bool:
+        """A newcomer defers to nobody, or a sibling that is stuck could keep it from its first slot."""
+        for path, other in zip(ticket.paths, earlier.paths, strict=True):
+            if path != other:
+                return self.siblings.is_ahead(path, now)
+        return earlier.need.slots > ticket.need.slots
 
     def _could_be_reclaimed_again(self, ticket: Ticket) -> bool:
         """False also with no reservation, since the ticket then has no slot of its own to wait for."""

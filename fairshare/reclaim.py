@@ -12,7 +12,6 @@ from fairshare.held_slots import HeldSlots
 from fairshare.kept_slots import KeptFor
 from fairshare.placement import Placement
 from fairshare.shares import ShareStatus
-from fairshare.siblings import Siblings
 from fairshare.tickets import Dispatch, Reclaim, ReclaimCause, Ticket, TreePath
 from fairshare.victims import Rule, Victims
 
@@ -26,8 +25,8 @@ class Plan(NamedTuple):
 
 
 class Reclaimer:
-    def __init__(self, placement: Placement, held_slots: HeldSlots, siblings: Siblings) -> None:
-        self._placement, self._held_slots, self._siblings = placement, held_slots, siblings
+    def __init__(self, placement: Placement, held_slots: HeldSlots) -> None:
+        self._placement, self._held_slots, self._siblings = placement, held_slots, placement.siblings
         self._queue, self._kept, self._attempts = placement.queue, placement.kept, placement.attempts
         self._servers, self._shares = placement.servers, placement.shares
         # Organisation -> since when it has had waiting tickets while holding less than its quota.
@@ -151,7 +150,10 @@ class Reclaimer:
         # Batch work that took a colleague's slot would have to give it back at once.
         for path in ticket.paths[1 : 2 if ticket.batch else 3]:
             if not self._held_slots.by_path[path] and self._kept.by_path[path] == own:
-                since = max(ticket.queued_at, self._siblings.changed_at(path, now))
+                rivals = self._queue.first_waiting(path[:-1], now)
+                if not own and self._siblings.must_yield(path, ticket.need.slots, rivals, now):
+                    self._siblings.restart_wait(path, now)
+                since = max(ticket.queued_at, self._siblings.wait_began(path, now))
                 return path if self._has_waited(since, now) else None
         return None
 

@@ -68,9 +68,16 @@ class Scheduler:
         self._siblings = Siblings(self._held_slots, lambda team: self.settings.weight(team))
         self._queue = OrgQueues(self._held_slots, self._siblings, self._turns)
         self._placement = Placement(
-            self._queue, self._waiters, self._attempts, self._servers, self._shares, self._kept, self._turns
+            self._queue,
+            self._waiters,
+            self._attempts,
+            self._servers,
+            self._shares,
+            self._siblings,
+            self._kept,
+            self._turns,
         )
-        self._reclaimer = Reclaimer(self._placement, self._held_slots, self._siblings)
+        self._reclaimer = Reclaimer(self._placement, self._held_slots)
         self._running = self._attempts.by_ticket
         # The attempts on servers that are draining or gone.
         self._leaving: dict[Ticket, Attempt] = {}

@@ -15,7 +15,7 @@ from fairshare.usage import DecayedUsage
 # In the order of service, a debt of one slot for this long weighs as much as a slot that is held.
 REPAY_SECONDS = 1.0
 # An organisation saves room for a ticket that cannot run until it is owed its quota for this long.
-SAVING_SECONDS = 2.0
+SAVING_SECONDS = 10.0
 
 
 class ShareStatus(IntEnum):

@@ -28,7 +28,7 @@ class _Member:
     # Slot-seconds divided by weight, as of `counted_at`.
     served: float
     counted_at: float
-    changed_at: float
+    wait_began: float
 
 
 @dataclass(slots=True)
@@ -62,9 +62,19 @@ class Siblings:
     def is_ahead(self, path: TreePath, now: float) -> bool:
         return self._member(path, now).served > self._groups[path[:-1]].front
 
-    def changed_at(self, path: TreePath, now: float) -> float:
-        """When it last took or freed a slot, as far as that was while a sibling waited."""
-        return self._member(path, now).changed_at
+    def must_yield(self, path: TreePath, slots: int, rivals: Iterable[TreePath], now: float) -> bool:
+        """Whether it has had more than its part, and one of these siblings goes before it."""
+        if not self.is_ahead(path, now):
+            return False
+        own = self.standing(path, slots, now)
+        return any(self.standing(rival, 1, now) < own for rival in rivals if rival != path)
+
+    def wait_began(self, path: TreePath, now: float) -> float:
+        """When it last took or freed a slot, or had to yield."""
+        return self._member(path, now).wait_began
+
+    def restart_wait(self, path: TreePath, now: float) -> None:
+        self._member(path, now).wait_began = now
 
     def add_waiter(
         self, ticket: Ticket, first_waiting: Callable[[TreePath], Iterable[TreePath]], now: float
@@ -104,7 +114,7 @@ class Siblings:
         if self._groups:
             for path in ticket.paths[1:]:
                 if path[:-1] in self._groups:
-                    self._member(path, now).changed_at = now
+                    self.restart_wait(path, now)
 
     def leads(self, now: float) -> list[tuple[TreePath, float]]:
         """How far ahead of their siblings, or behind them, the waiting teams and people are."""

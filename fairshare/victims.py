@@ -79,10 +79,8 @@ class Victims:
         if sibling[:-1] != claimant[:-1] or left(sibling) < 1 or not attempt.can_give_way(self.settings):
             return None
         # Otherwise one whose part is less than its requests need would take more than that part.
-        if siblings.is_ahead(claimant, self.now):
-            own = siblings.standing(claimant, self.claimant.need.slots, self.now)
-            if own > siblings.standing(sibling, 1, self.now):
-                return None
+        if siblings.must_yield(claimant, self.claimant.need.slots, [sibling], self.now):
+            return None
         # A person who lost their last slot would soon take one from a colleague.
         return -(left(sibling) + attempt.dispatch.slots) / siblings.weight(sibling), left(paths[2]) < 1
 

@@ -3,8 +3,9 @@
 import sys
 from dataclasses import replace
 
+from fairshare.simulation.scenario import Policy
 from fairshare.simulation.simulator import simulate
-from tests.fairshare.scenarios import BEHIND_BATCH, FLOODS, SHORT, STARVED, with_loads
+from tests.fairshare.scenarios import BEHIND_BATCH, FLOODS, SHORT, STARVED, uneven_pool, with_loads
 
 SEEDS = range(1, 1 + int(sys.argv[1]) if sys.argv[1:] else 11)
 
@@ -22,9 +23,9 @@ def points_off(results, due):
 
 
 if __name__ == "__main__":
-    print("| Floods | Points off, 600 s | Points off, first 30 s | Busy | Work lost |\n|---|---|---|---|---|")
+    print("| Floods | Points off, 300 s | Points off, first 30 s | Busy | Work lost |\n|---|---|---|---|---|")
     for name, (case, due) in FLOODS.items():
-        steady = runs(with_loads(case, streams=True), seconds=600)
+        steady = runs(with_loads(case, streams=True), seconds=300)
         first = runs(with_loads(case, answer_tokens=SHORT), seconds=30)
         busy, lost = min(one.slots_busy for one in steady), max(one.fraction_lost for one in steady)
         off = f"{points_off(steady, due):.2f} | {points_off(first, due):.1f}"
@@ -42,3 +43,8 @@ if __name__ == "__main__":
             min(one.answered[batch] for one in results),
         )
         print(f"| {name} | {wait:.1f} s | {answered} | {max(one.failed.total() for one in results)} |")
+    print("\n| Seed 1 | llama.cpp | vLLM |\n|---|---|---|")
+    for policy in Policy:
+        results = [simulate(uneven_pool(engine), policy) for engine in ("llamacpp", "vllm")]
+        parts = (f"{one.fraction_received(('b',), range(20, 300)):.1%}" for one in results)
+        print(f"| {policy} |", " | ".join(parts), "|")

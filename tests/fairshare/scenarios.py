@@ -7,6 +7,8 @@ from fairshare.simulation.scenario import Load, Scenario
 
 # Answers of about one second, and of about thirty. Unless a load says so, they take four.
 SHORT, LONG = 36, 1200
+SHARES = {"a": 0.8125, "b": 0.1875}
+BOTH = (Load("a", 64), Load("b", 64, start=20))
 ONE, TWO = {"gpu": 16}, {"first": 8, "second": 8}
 
 
@@ -14,6 +16,13 @@ def scenario(shares, *loads, servers=ONE, weights=None, seconds=300, **more):
     settings = Settings(capacity=16, shares=shares, servers=servers, weights=weights or {})
     known = [name for name, limit in servers.items() if limit]
     return Scenario(settings=settings, loads=loads, llamacpp=known, seconds=seconds, **more)
+
+
+def uneven_pool(engine, loads=BOTH, seconds=300):
+    """16 slots shared 13 to 3. On vLLM, borrowers may fill what short requests leave of the KV cache."""
+    fixed = engine == "llamacpp"
+    settings = Settings(capacity=16, shares=SHARES, servers={"gpu": 16 if fixed else None}, overcommit=2.5)
+    return Scenario(settings=settings, loads=loads, llamacpp=["gpu"] * fixed, seconds=seconds)
 
 
 def with_loads(case, **changes):
@@ -30,7 +39,7 @@ LAB, OTHER_LAB = Load("a", 32, team="a1"), Load("a", 32, team="a2")
 
 # Name -> floods, and the part of all slot time that each path is due.
 FLOODS = {
-    "two organisations": (scenario({"a": 0.8125, "b": 0.1875}, A, B), {("b",): 0.1875}),
+    "two organisations": (scenario(SHARES, A, B), {("b",): 0.1875}),
     "a 3% share": (
         scenario({"a": 0.6, "b": 0.37, "c": 0.03}, A, B, Load("c", 32)),
         {("a",): 0.6, ("b",): 0.37, ("c",): 0.03},

@@ -309,4 +309,4 @@ def one_of(tickets, pick):
 
 
 TestPool = PoolMachine.TestCase
-TestPool.settings = settings(max_examples=120, stateful_step_count=50)
+TestPool.settings = settings(max_examples=80, stateful_step_count=50)

@@ -110,6 +110,16 @@ def test_whoever_holds_nothing_takes_from_the_sibling_that_holds_most_for_its_we
     assert (pool.reclaimed, pool.causes) == (large[-1:], [ReclaimCause.SIBLING])
 
 
+def test_a_lab_that_is_stuck_on_one_model_does_not_delay_a_newcomer_on_another():
+    pool = Driver(servers=TWO)
+    pool.streams(2, "a", servers=["one"], pausable=False)
+    pool.streams(2, "guest", servers=["two"])
+    pool.send("b", team="stuck", servers=["one"])
+    pool.send("b", team="new", servers=["two"])
+    pool.wait(2)
+    assert pool.causes == [ReclaimCause.OWNER]
+
+
 def test_a_sibling_is_left_a_slot():
     pool = Driver()
     pool.streams(4, "a")

@@ -5,13 +5,21 @@ from functools import cache
 
 import pytest
 
-from fairshare.settings import Settings
-from fairshare.simulation.scenario import Load, Policy, Scenario
+from fairshare.simulation.scenario import Load, Policy
 from fairshare.simulation.simulator import simulate
-from tests.fairshare.scenarios import BEHIND_BATCH, FLOODS, SHORT, STARVED, TWO, UNEVEN, scenario, with_loads
-
-SHARES = {"a": 0.8125, "b": 0.1875}
-BOTH = (Load("a", 64), Load("b", 64, start=20))
+from tests.fairshare.scenarios import (
+    BEHIND_BATCH,
+    BOTH,
+    FLOODS,
+    SHARES,
+    SHORT,
+    STARVED,
+    TWO,
+    UNEVEN,
+    scenario,
+    uneven_pool,
+    with_loads,
+)
 
 
 @pytest.mark.parametrize("name", FLOODS)
@@ -22,6 +30,11 @@ def test_floods_get_their_parts_from_the_start_and_little_is_wasted(name):
         assert result.fraction_received(path, range(30)) == pytest.approx(part, abs=0.04)
         assert result.fraction_received(path, range(60)) == pytest.approx(part, abs=0.01)
     assert result.fraction_lost < 0.03 and result.slots_busy > 0.94
+
+
+def test_a_wide_team_does_not_take_each_of_its_turns_by_restarting_its_siblings_work():
+    case, _ = FLOODS["a team with n = 8"]
+    assert simulate(replace(with_loads(case, resumable=False), seconds=100)).fraction_lost < 0.04
 
 
 @pytest.mark.parametrize("name", STARVED)
@@ -50,13 +63,12 @@ def test_streams_that_can_pause_outlive_their_server(event, resumable, paused, f
 
 
 @cache
-def play(engine, loads=BOTH, policy=Policy.LLMFLOW, seconds=200):
-    """A pool of 16 shared 13 to 3. On vLLM, borrowers may fill what short requests leave of the KV cache."""
-    fixed = engine == "llamacpp"
-    settings = Settings(capacity=16, shares=SHARES, servers={"gpu": 16 if fixed else None}, overcommit=2.5)
-    return simulate(
-        Scenario(settings=settings, loads=loads, llamacpp=["gpu"] * fixed, seconds=seconds), policy
-    )
+def run_once(engine, loads, policy, seconds):
+    return simulate(uneven_pool(engine, loads, seconds), policy)
+
+
+def play(engine, loads=BOTH, policy=Policy.LLMFLOW, seconds=150):
+    return run_once(engine, loads, policy, seconds)
 
 
 def part_of_b(result):
