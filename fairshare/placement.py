@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fairshare.attempts import Attempts
 from fairshare.counts import Counts
 from fairshare.kept_slots import KeptFor, KeptSlots
 from fairshare.org_queues import OrgQueues
+from fairshare.running import RunningAttempts
 from fairshare.servers import Servers
 from fairshare.shares import Shares, ShareStatus
 from fairshare.siblings import Siblings
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 class Placement:
     queue: OrgQueues
     waiters: Waiters
-    attempts: Attempts
+    attempts: RunningAttempts
     servers: Servers
     shares: Shares
     siblings: Siblings

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from fairshare.attempts import Attempt, Stage
 from fairshare.counts import Counts
 from fairshare.held_slots import HeldSlots
 from fairshare.kept_slots import KeptFor
 from fairshare.placement import Placement
+from fairshare.running import Attempt, Stage
 from fairshare.shares import ShareStatus
 from fairshare.tickets import Dispatch, Reclaim, ReclaimCause, Ticket, TreePath
 from fairshare.victims import Rule, Victims

@@ -37,13 +37,13 @@ from collections.abc import Mapping
 from itertools import count
 
 from fairshare import priority
-from fairshare.attempts import Attempt, Attempts, Stage
-from fairshare.checkpoint import Checkpoint
+from fairshare.handover import Handover
 from fairshare.held_slots import HeldSlots
 from fairshare.kept_slots import KeptFor, KeptSlots
 from fairshare.org_queues import OrgQueues
 from fairshare.placement import Choice, Placement
 from fairshare.reclaim import Reclaimer
+from fairshare.running import Attempt, RunningAttempts, Stage
 from fairshare.servers import Servers, ServerState
 from fairshare.settings import Settings
 from fairshare.shares import Shares, ShareStatus
@@ -61,7 +61,7 @@ class Scheduler:
         self.settings = settings
         self.next_tick: float | None = None
         self._held_slots, self._turns, self._kept = HeldSlots(), Turns(), KeptSlots()
-        self._servers, self._attempts = Servers(self._held_slots), Attempts()
+        self._servers, self._attempts = Servers(self._held_slots), RunningAttempts()
         # Every waiting ticket is in `_waiters`, and also in either `_queue` or `_kept`.
         self._waiters = Waiters()
         self._shares = Shares(self._held_slots, self._kept, self._waiters.slots, settings.half_life)
@@ -201,21 +201,21 @@ class Scheduler:
         """Adds to the decayed usage that ranks borrowers. Any unit will do, if it is always the same."""
         self._shares.charge(org, usage, now)
 
-    def checkpoint(self, now: float) -> Checkpoint:
+    def handover(self, now: float) -> Handover:
         shares = self._shares
         shares.debts.advance(now)
-        return Checkpoint(
+        return Handover(
             self._turns.latest(), shares.debts.by_org, shares.usage.totals(now), self._siblings.leads(now)
         )
 
-    def restore(self, checkpoint: Checkpoint, now: float) -> None:
+    def restore(self, handover: Handover, now: float) -> None:
         """Goes on from another scheduler. Call it before the tickets are noted."""
-        for path in checkpoint.turns:
+        for path in handover.turns:
             self._turns.take([tuple(path)])
-        self._shares.debts.restore(checkpoint.debts, now)
-        self._siblings.restore(checkpoint.leads)
+        self._shares.debts.restore(handover.debts, now)
+        self._siblings.restore(handover.leads)
         # What this one has read from the ledger may be newer.
-        for org, usage in checkpoint.usage.items():
+        for org, usage in handover.usage.items():
             self.charge(org, max(0, usage - self._shares.usage.of(org, now)), now)
 
     def snapshot(self, now: float) -> Snapshot:

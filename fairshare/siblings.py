@@ -20,7 +20,7 @@ ADVANCE_SECONDS = 2.0
 MOST_AHEAD = 300.0
 MOST_BEHIND = 40.0
 REMEMBERED_IDLE = 1024
-CHECKPOINT_LEADS = 256
+HANDOVER_LEADS = 256
 
 
 @dataclass(slots=True)
@@ -123,7 +123,7 @@ class Siblings:
             for path in self._waiting
             if len(path) > 1
         ]
-        return nlargest(CHECKPOINT_LEADS, leads, key=lambda lead: abs(lead[1]))
+        return nlargest(HANDOVER_LEADS, leads, key=lambda lead: abs(lead[1]))
 
     def restore(self, leads: Iterable[tuple[Sequence[str], float]]) -> None:
         """Each lead takes effect when its team or person next waits."""

@@ -8,7 +8,7 @@ from fairshare.tickets import TreePath
 
 # Past this many, the oldest entry is dropped. It then counts as never served, which ranks it the same way.
 REMEMBERED_TURNS = 65_536
-CHECKPOINT_TURNS = 256
+HANDOVER_TURNS = 256
 
 
 class Turns:
@@ -31,4 +31,4 @@ class Turns:
 
     def latest(self) -> list[TreePath]:
         """In the order in which they were served."""
-        return list(islice(reversed(self._last), CHECKPOINT_TURNS))[::-1]
+        return list(islice(reversed(self._last), HANDOVER_TURNS))[::-1]

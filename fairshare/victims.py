@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from fairshare.attempts import Attempt, Attempts, Stage
 from fairshare.counts import Counts
 from fairshare.held_slots import HeldSlots
+from fairshare.running import Attempt, RunningAttempts, Stage
 from fairshare.settings import Settings
 from fairshare.shares import Shares
 from fairshare.siblings import Siblings
@@ -23,7 +23,7 @@ class Victims:
     """One search. The methods that take an attempt are its rules."""
 
     claimant: Ticket
-    attempts: Attempts
+    attempts: RunningAttempts
     held_slots: HeldSlots
     shares: Shares
     siblings: Siblings

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from fairshare.checkpoint import Checkpoint
+from fairshare.handover import Handover
 from fairshare.servers import ServerState
 from fairshare.snapshot import OrgSnapshot, ServerSnapshot, Snapshot, TeamSnapshot
 from fairshare.tickets import Dispatch, Ticket
@@ -64,13 +64,13 @@ def dispatch_of(ticket: Ticket, slots: Slots) -> Dispatch:
     return Dispatch(ticket, **{name: slots[name] for name in _DISPATCH})
 
 
-def write_report(snapshot: Snapshot, checkpoint: Checkpoint) -> str:
+def write_report(snapshot: Snapshot, handover: Handover) -> str:
     """As text, since the script's JSON has no infinity."""
-    return json.dumps([asdict(snapshot), checkpoint])
+    return json.dumps([asdict(snapshot), handover])
 
 
-def read_report(report: str) -> tuple[Snapshot, Checkpoint]:
-    pool, checkpoint = json.loads(report)
+def read_report(report: str) -> tuple[Snapshot, Handover]:
+    pool, handover = json.loads(report)
     orgs = {
         name: OrgSnapshot(
             **org | {"teams": {team: TeamSnapshot(**row) for team, row in org["teams"].items()}}
@@ -78,4 +78,4 @@ def read_report(report: str) -> tuple[Snapshot, Checkpoint]:
         for name, org in pool["orgs"].items()
     }
     servers = {url: ServerSnapshot(**server) for url, server in pool["servers"].items()}
-    return replace(Snapshot(**pool), orgs=orgs, servers=servers), Checkpoint(*checkpoint)
+    return replace(Snapshot(**pool), orgs=orgs, servers=servers), Handover(*handover)

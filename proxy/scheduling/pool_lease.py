@@ -53,7 +53,7 @@ class PoolLease:
         self._tick, self._set_servers = tick, set_servers
         self.is_held = self._has_news = False
         self._renewed_at = 0.0
-        # The latest scheduler's snapshot and checkpoint. Every replica keeps them, since Redis may not.
+        # The latest scheduler's snapshot and handover. Every replica keeps them, since Redis may not.
         self.report: str | None = None
         self._by_id: dict[str, _Known] = {}
         self._by_ticket: dict[Ticket, _Known] = {}
@@ -75,7 +75,7 @@ class PoolLease:
                 self.drop()
             elif self.is_held:
                 self._renewed_at, now = asked_at, self._clock()
-                report = messages.write_report(self._scheduler.snapshot(now), self._scheduler.checkpoint(now))
+                report = messages.write_report(self._scheduler.snapshot(now), self._scheduler.handover(now))
                 self._redis.post("decide", self._pool, "*", "report", report)
 
         self._redis.post("claim", self._pool, self._redis.lease_ms - TERM_SECONDS * 1000, on_answer=on_answer)

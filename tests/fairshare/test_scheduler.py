@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fairshare.checkpoint import Checkpoint
+from fairshare.handover import Handover
 from fairshare.servers import ServerState
 from fairshare.slot_time import SlotSeconds
 from fairshare.tickets import Reason
@@ -254,16 +254,16 @@ def test_a_raised_limit_lets_waiters_in():
     assert pool.call("reconfigure", replace(pool.scheduler.settings, servers={"gpu": 5})) == [tickets[4]]
 
 
-def test_a_new_scheduler_goes_on_from_the_turns_and_usage_of_a_checkpoint():
+def test_a_new_scheduler_goes_on_from_the_turns_and_usage_of_a_handover():
     old, new = Driver(servers={"gpu": 1}), Driver(servers={"gpu": 1})
     served = old.send("a", person="served")
     old.now = new.now = 60
     old.finish(served)
     old.call("charge", "b", 8)
     new.call("charge", "b", 5)
-    new.call("restore", checkpoint := old.scheduler.checkpoint(60))
-    assert new.scheduler.checkpoint(60) == checkpoint
-    assert checkpoint.usage == {"b": 8}
+    new.call("restore", handover := old.scheduler.handover(60))
+    assert new.scheduler.handover(60) == handover
+    assert handover.usage == {"b": 8}
     running, _, never_served = new.send("b"), new.send("a", person="served"), new.send("a", person="other")
     assert new.finish(running) == [never_served]
 
@@ -271,12 +271,12 @@ def test_a_new_scheduler_goes_on_from_the_turns_and_usage_of_a_checkpoint():
 @pytest.mark.parametrize(
     "other", [{"org": "b"}, {"org": "a", "team": "other"}, {"org": "a", "person": "two"}]
 )
-def test_whoever_was_owed_slot_time_is_still_owed_it_after_a_checkpoint(other):
+def test_whoever_was_owed_slot_time_is_still_owed_it_after_a_handover(other):
     old, new = (Driver(shares={"a": 0.5, "b": 0.5}, reclaim_after=99) for _ in range(2))
     old.flood(8, "a")
     old.send(**other)
     old.wait(10)
-    new.call("restore", Checkpoint(*json.loads(json.dumps(old.scheduler.checkpoint(10)))))
+    new.call("restore", Handover(*json.loads(json.dumps(old.scheduler.handover(10)))))
     new.flood(4, "guest")
     new.flood(2, "a", slots=4)
     owed = new.flood(2, **other, slots=4)

@@ -44,7 +44,7 @@ class Attempt:
         return seconds * self.dispatch.slots
 
 
-class Attempts:
+class RunningAttempts:
     def __init__(self) -> None:
         # The oldest first.
         self.by_ticket: dict[Ticket, Attempt] = {}

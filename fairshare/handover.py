@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
-class Checkpoint(NamedTuple):
+class Handover(NamedTuple):
     # The organisations, teams and people that were served last, in that order.
     turns: Sequence[Sequence[str]]
     # By organisation: the slot-seconds that it owes, and its decayed usage.
