@@ -49,7 +49,7 @@ class Shares:
         self.quotas = {org: float(quota) for org, quota in quotas(settings.shares, capacity).items()}
         self.reserved = reservations(settings.shares, capacity)
         full = reservations(settings.shares, settings.capacity if settings.servers else 0)
-        self.slot_time.configure(self.reserved, full, capacity, now)
+        self.slot_time.configure(self.quotas, self.reserved, full, capacity, now)
         self.debts.advance(now)
         self.debts.configure(self.quotas, capacity)
         self.usage.set_half_life(settings.half_life, now)

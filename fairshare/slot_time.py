@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class SlotSeconds:
-    # The organisation's reservation, or the slots that it held and waited for if those were fewer.
+    # The least of the organisation's reservation, its quota, and the slots that it held and waited for.
     entitled: float = 0.0
     # All the slots that the organisation held, borrowed ones included.
     received: float = 0.0
@@ -24,6 +24,7 @@ class SlotSeconds:
 @dataclass(slots=True)
 class _OrgFigures:
     reserved: int = 0
+    quota: float = 0.0
     # With every server in service.
     full_reserved: int = 0
     held: int = 0
@@ -48,12 +49,18 @@ class SlotTime:
         self._lent_per_idle_slot = self._overcommit_per_slot = self._since = 0.0
 
     def configure(
-        self, reserved: Mapping[str, int], full: Mapping[str, int], capacity: int, now: float
+        self,
+        quotas: Mapping[str, float],
+        reserved: Mapping[str, int],
+        full: Mapping[str, int],
+        capacity: int,
+        now: float,
     ) -> None:
-        """`reserved` and `capacity` are those of the servers in service, and `full` is with all of them."""
+        """`full` is `reserved` with all servers in service. The rest are with those that are."""
         for org in {**self._by_org, **reserved, **full}:
             figures = self._advance(org, now)
             figures.reserved, figures.full_reserved = reserved.get(org, 0), full.get(org, 0)
+            figures.quota = quotas.get(org, 0)
         self._capacity, self._reserved = capacity, sum(reserved.values())
         self._owned = sum(min(figures.held, figures.reserved) for figures in self._by_org.values())
         self._borrowed = sum(figures.held for figures in self._by_org.values()) - self._owned
@@ -84,7 +91,7 @@ class SlotTime:
         figures = self._by_org[org]
         if (elapsed := now - figures.since) > 0:
             held, reserved, totals = figures.held, figures.reserved, figures.totals
-            totals.entitled += elapsed * min(reserved, held + figures.waiting)
+            totals.entitled += elapsed * min(reserved, figures.quota, held + figures.waiting)
             totals.received += elapsed * held
             if figures.full_reserved > reserved:
                 # With no server in service every request is refused at once, so no demand can show.

@@ -5,15 +5,16 @@ groups:
   - name: llmflow
     rules:
       - alert: LlmflowShareNotDelivered
-        # Averages, since an organisation that sends wide requests swings around its reservation.
+        # Averages, since an organisation that sends wide requests swings around its quota.
+        # Whole slots, since scrapes are too few to measure a part of one.
         expr: |
           max by (pool, org) (avg_over_time(llmflow_inflight[5m]))
-            < 0.8 * max by (pool, org) (avg_over_time(llmflow_reserved[5m]))
+            < 0.8 * floor(max by (pool, org) (avg_over_time(llmflow_quota[5m])))
           and max by (pool, org) (min_over_time(llmflow_queue_depth[5m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.org }} waits in {{ $labels.pool }} while it holds under 80% of its reservation"
+          summary: "{{ $labels.org }} waits in {{ $labels.pool }} while it holds under 80% of its share"
 
       - alert: LlmflowQueueWaitHigh
         expr: |

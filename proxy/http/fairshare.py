@@ -35,7 +35,10 @@ class TeamShare(SlotCounts):
 class OrgShare(SlotCounts):
     org = serializers.CharField()
     share = serializers.FloatField()
-    reserved = serializers.IntegerField(help_text="Slots, of the capacity that is in service.")
+    quota = serializers.FloatField(help_text="Its share of the capacity in service, which holds over time.")
+    reserved = serializers.IntegerField(help_text="The quota in whole slots.")
+    debt = serializers.FloatField(help_text="Slot-seconds that it owes others; negative if it is owed them.")
+    paused = serializers.IntegerField(help_text="Those of `queued` whose answer has begun.")
     usage = serializers.FloatField(
         help_text="Decayed GPU-hours; millions of tokens for a model with no price."
     )
@@ -86,7 +89,8 @@ def pools_seen_by(actor: Actor) -> list[Row]:
     )
     pools = async_to_sync(_pools)()
     for pool in pools:
-        pool["orgs"] = [_org(name, org, teams) for name, org in pool["orgs"].items() if name in orgs]
+        visible = ((name, org) for name, org in pool["orgs"].items() if name in orgs)
+        pool["orgs"] = [_org(name, org, teams, pool["capacity"]) for name, org in visible]
         # A server is named after a model, which someone with roles on teams alone may not be allowed.
         if not (actor.sees_everything or actor.readable_orgs):
             pool["servers"] = []
@@ -100,10 +104,17 @@ async def _pools() -> list[Row]:
     ]
 
 
-def _org(name: str, org: OrgSnapshot, visible_teams: set[str]) -> Row:
+def _org(name: str, org: OrgSnapshot, visible_teams: set[str], capacity: int) -> Row:
     teams = [vars(state) | {"team": team} for team, state in org.teams.items() if team in visible_teams]
     level = org.level if math.isfinite(org.level) else None
-    return vars(org) | {"org": name, "usage": org.usage / NANO, "level": level, "teams": teams}
+    quota = round(org.share * capacity, 6)
+    return vars(org) | {
+        "org": name,
+        "quota": quota,
+        "usage": org.usage / NANO,
+        "level": level,
+        "teams": teams,
+    }
 
 
 def _servers(queue: PoolQueue, snapshot: Snapshot) -> list[Row]:

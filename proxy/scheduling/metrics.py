@@ -23,6 +23,7 @@ _ORG_GAUGES: dict[str, tuple[str, Callable[[OrgSnapshot], float]]] = {
     "inflight_tokens": ("Expected tokens of the running requests", lambda org: org.tokens),
     "reserved": ("Slots reserved", lambda org: org.reserved),
     "queue_depth": ("Requests waiting", lambda org: org.waiting),
+    "queue_paused": ("Waiting requests whose answer has begun", lambda org: org.paused),
     "fairshare_usage": ("Decayed usage, in GPU-hours", lambda org: org.usage / NANO),
     "fairshare_level": ("Level fairshare; above 1 is under-served", lambda org: org.level),
 }
@@ -95,6 +96,11 @@ def _org_gauges(pools: Pools) -> Iterator[Metric]:
         for queue, name, org in orgs:
             gauge.add_metric([queue.name, name], value_of(org))
         yield gauge
+    quota = _gauge("quota", "Its share of the capacity in service, in slots", "pool", "org")
+    for queue, snapshot in pools:
+        for name, org in snapshot.orgs.items():
+            quota.add_metric([queue.name, name], round(org.share * snapshot.capacity, 6))
+    yield quota
 
 
 def _server_gauges(pools: Pools) -> Iterator[Metric]:

@@ -6,16 +6,16 @@ tests:
   - name: only an owner that waits below its reservation is short of its share, once for all replicas
     interval: 1m
     input_series:
-      - {series: 'llmflow_reserved{pool="main", org="short", instance="a"}', values: 10x20}
+      - {series: 'llmflow_quota{pool="main", org="short", instance="a"}', values: 10x20}
       - {series: 'llmflow_inflight{pool="main", org="short", instance="a"}', values: 5x20}
       - {series: 'llmflow_queue_depth{pool="main", org="short", instance="a"}', values: 3x20}
-      - {series: 'llmflow_reserved{pool="main", org="short", instance="b"}', values: 10x20}
+      - {series: 'llmflow_quota{pool="main", org="short", instance="b"}', values: 10x20}
       - {series: 'llmflow_inflight{pool="main", org="short", instance="b"}', values: 5x20}
       - {series: 'llmflow_queue_depth{pool="main", org="short", instance="b"}', values: 3x20}
-      - {series: 'llmflow_reserved{pool="main", org="idle"}', values: 10x20}
+      - {series: 'llmflow_quota{pool="main", org="idle"}', values: 10x20}
       - {series: 'llmflow_inflight{pool="main", org="idle"}', values: 1x20}
       - {series: 'llmflow_queue_depth{pool="main", org="idle"}', values: 0x20}
-      - {series: 'llmflow_reserved{pool="main", org="flooding"}', values: 10x20}
+      - {series: 'llmflow_quota{pool="main", org="flooding"}', values: 10x20}
       - {series: 'llmflow_inflight{pool="main", org="flooding"}', values: 10x20}
       - {series: 'llmflow_queue_depth{pool="main", org="flooding"}', values: 500x20}
     alert_rule_test:
@@ -24,7 +24,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, pool: main, org: short}
-            exp_annotations: {summary: short waits in main while it holds under 80% of its reservation}
+            exp_annotations: {summary: short waits in main while it holds under 80% of its share}
 
   - name: one request in ten waits too long, but not one in a hundred
     interval: 1m

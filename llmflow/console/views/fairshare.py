@@ -1,5 +1,7 @@
 """The fair-share page: who holds slots now, and how far each share was honoured over a period."""
 
+import math
+
 from django.http import HttpResponse, HttpResponseBase
 
 from accounts.actor import Actor
@@ -17,7 +19,8 @@ def pools_for_display(actor: Actor) -> list[Row]:
     pools = pools_seen_by(actor)
     for pool in pools:
         for org in pool["orgs"]:
-            org["own"] = min(org["inflight"], org["reserved"])
+            # A share that ends in part of a slot is had by holding that slot for part of the time.
+            org["own"] = min(org["inflight"], math.ceil(org["quota"]))
             org["beyond"] = org["inflight"] - org["own"]
             org["unlisted"] = org["inflight"] - sum(team["inflight"] for team in org["teams"])
         pool["scale"] = max([1, pool["capacity"], *(org["inflight"] for org in pool["orgs"])])
@@ -45,7 +48,7 @@ def _show(request: PageRequest, form: DayRangeForm) -> HttpResponse:
     return show(
         request,
         "fair-share",
-        PageHeader("Fair share", "Slots held against each reservation"),
+        PageHeader("Fair share", "Slots held against each share"),
         apply=url("fair-share"),
         download=url("shares-download"),
         status=200 if form.is_valid() else 400,

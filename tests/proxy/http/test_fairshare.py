@@ -28,10 +28,13 @@ async def test_the_master_key_sees_every_share_queue_and_server(busy):
     assert (main["pool"], main["capacity"], main["inflight"], main["queued"]) == ("main", 4, 4, 1)
     north, south = main["orgs"]
     assert (north["queued"], north["usage"], north["level"], north["rank"]) == (1, 0.00004, 0.75, 1)
+    assert south.pop("debt") >= 0
     assert south == {
         "org": "south",
         "share": 0.25,
+        "quota": 1,
         "reserved": 1,
+        "paused": 0,
         "inflight": 3,
         "borrowing": 2,
         "queued": 0,

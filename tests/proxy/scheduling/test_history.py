@@ -104,6 +104,15 @@ def test_a_share_shows_its_whole_organisations_pauses_moves_and_lost_slot_time(c
     assert (share.pauses, share.moves, share.lost_slot_hours) == (6, 2, 0.5)
 
 
+async def test_nobody_is_entitled_to_the_part_of_a_slot_that_rounding_reserves(start_cluster):
+    cluster = await start_cluster(2)
+    await cluster.run("nlp", n=2)
+    cluster.advance(10)
+    await cluster.gateway.gateway.dispatcher.history.flush()
+    assert await stored("org") == [("north", 15, 20, 0, 0, 0, 0)]
+    assert [cluster.gateway.metric("llmflow_quota", org=org) for org in ("north", "south")] == [1.5, 0.5]
+
+
 async def test_decayed_usage_and_the_ranks_that_follow_survive_a_restart(start_gateway, engine):
     parts = pool(), model(engine.url)
     gateway = await start_gateway(*parts)
