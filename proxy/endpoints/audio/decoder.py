@@ -7,7 +7,6 @@ It imports nothing of ours, which would slow every start. Its argument is the mo
 import io
 import os
 import resource
-import signal
 import sys
 from collections.abc import Iterator
 from itertools import chain, groupby
@@ -20,7 +19,7 @@ BYTES_PER_SECOND = SAMPLES_PER_SECOND * SAMPLE_BYTES
 # Exit statuses.
 NOT_AUDIO, TOO_LONG = 3, 4
 
-MAX_SECONDS_OF_WORK = 30
+MAX_CPU_SECONDS = 30
 MAX_MEMORY_BYTES = 1 << 30
 # FFmpeg's names. It has hundreds more, among them playlists that name other files.
 CONTAINERS = "wav,mp3,flac,ogg,mov,matroska,aac,aiff,mpeg"
@@ -51,7 +50,7 @@ def main(max_seconds: float) -> int:
 
 def _confine() -> None:
     os.nice(10)
-    signal.alarm(MAX_SECONDS_OF_WORK)
+    resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     for limit in (resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE):
         resource.setrlimit(limit, (0, 0))
