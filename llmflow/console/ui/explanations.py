@@ -87,7 +87,9 @@ def _delays(record: UsageRecord) -> Iterator[str]:
     yield from _interruptions(record)
     if running and (slowest := max(running, key=lambda phase: phase.length)).length >= NOTABLE_MS:
         tokens = ""
-        if record.prompt_tokens is not None:
+        if record.audio_ms:
+            tokens = f", for {duration(record.audio_ms)} of audio"
+        elif record.prompt_tokens is not None:
             tokens = f", for {record.prompt_tokens:,} tokens in and {record.completion_tokens or 0:,} out"
         yield f"It spent {duration(slowest.length)} {slowest.label.lower()}{tokens}."
 

@@ -11,7 +11,7 @@ from proxy.errors import invalid
 
 Fields = list[tuple[str, Any]]
 
-# whisper.cpp does not check a language, and crashes on any other.
+# whisper.cpp does not check a language, and with any other does all the work before it fails.
 WHISPER_LANGUAGES = frozenset({
     "af", "am", "ar", "as", "az", "ba", "be", "bg", "bn", "bo", "br", "bs", "ca", "cs", "cy", "da", "de",
     "el", "en", "es", "et", "eu", "fa", "fi", "fo", "fr", "gl", "gu", "ha", "haw", "he", "hi", "hr", "ht",
