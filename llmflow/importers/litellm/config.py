@@ -13,6 +13,12 @@ from llmflow.importers.sources import ImportFailed, check_decoded, read_text
 MAX_FILES = 100
 FROM_ENVIRONMENT = "os.environ/"
 SECTIONS = ("general_settings", "litellm_settings", "router_settings")
+# For what an editor or a web page leaves in a file, mostly unseen.
+_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace its no-break spaces with plain ones",
+    "```": "remove the lines of backticks",
+}
 
 
 @dataclass
@@ -87,11 +93,13 @@ def _with_includes(path: Path) -> dict[str, Any]:
 
 
 def _load(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        document = yaml.safe_load(read_text(path))
+        document = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(getattr(error, "problem", "")) else ""
+        near = "\n".join(text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
+        hint = next((f"; {hint}" for stray, hint in _HINTS.items() if stray in near), "")
         raise ImportFailed(f"{path} is not valid YAML{where}{hint}") from None
     if not isinstance(document, dict):
         raise ImportFailed(f"{path} is not LiteLLM's configuration: it has no model_list")

@@ -56,11 +56,12 @@ def test_a_file_reads_the_same_from_windows_in_parts_and_with_variables(convert,
         (YAML.replace("http://gpu1", "http://me:secret-@gpu1"), "utf-8", "the api_base of chat"),
         (YAML.replace("http://gpu3.example:8080", "os.environ/UNSET"), "utf-8", "variable UNSET"),
         (YAML.replace("0.0000004", "0,0000004"), "utf-8", "output_cost_per_token of chat must be a number"),
+        (YAML.replace("model_name: ", "model_name:\xa0"), "utf-8", "no-break spaces"),
         ("services: {}", "utf-8", "has no model_list"),
         (YAML, "utf-16", "save it as UTF-8"),
         (YAML, "cp1252", "save the file as UTF-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_gets_one_line_that_quotes_no_secret(convert, text, encoding, message):
     with pytest.raises(CommandError, match=message) as refusal:

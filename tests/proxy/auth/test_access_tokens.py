@@ -6,6 +6,7 @@ import pytest
 import time_machine
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from accounts import credentials
 from accounts.identity import linking
 from accounts.identity.provider import FRESH_SECONDS, MAX_KEY_AGE_SECONDS
 from accounts.models import Key, Team, User
@@ -54,6 +55,12 @@ def start(start_gateway, engine, provider, clock):
 
 async def status(gateway, token):
     return (await gateway.get("/v1/models", key=token)).status
+
+
+async def test_an_imported_key_with_two_dots_is_not_taken_for_an_access_token(start):
+    gateway, secret = await start(), "sk-my.own.key"
+    await run_query(lambda: Key.objects.update(secret_hash=credentials.digest(secret)))
+    assert await status(gateway, secret) == 200
 
 
 async def synthetic_keys():
