@@ -235,9 +235,9 @@ class Scheduler:
         while self._just_queued:
             if (ticket := self._just_queued.pop()) in self._waiters.tickets:
                 ticket.waited_for = cause_of_wait(ticket, self._servers, self._held_slots)
-        while ticket := self._waiters.excess(self.settings):
-            had_kept_slots = ticket in self._kept
-            decisions.append(self._refuse(ticket, Reason.SHED, now))
+        while excess := self._waiters.excess(self.settings):
+            had_kept_slots = excess in self._kept
+            decisions.append(self._refuse(excess, Reason.SHED, now))
             if had_kept_slots:
                 self._dispatch(decisions, now)
 
