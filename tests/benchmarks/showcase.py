@@ -164,4 +164,5 @@ def shares(dice):
                     "lent": lent[org],
                     "borrowed": borrowed,
                 }
-                yield ShareHour(start=as_datetime(today - days_ago * DAY), pool=pool.name, org=org, **amounts)
+                start = as_datetime(today - days_ago * DAY)
+                yield ShareHour(start=start, day=start.date(), pool=pool.name, org=org, **amounts)
