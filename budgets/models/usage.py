@@ -164,6 +164,7 @@ class Rollup(Attributed, Sums):
         indexes = [
             models.Index(fields=["user_id", "span", "start", "day"], name="rollups_of_user"),
             models.Index(fields=["team", "span", "start", "day"], name="rollups_of_team"),
+            models.Index(fields=["key", "span", "start", "day"], name="rollups_of_key"),
         ]
 
     def __str__(self) -> str:
@@ -201,6 +202,8 @@ class ScopeSpend(models.Model):
                 fields=["scope", "day", "model", "grant", "reported_grant"], name="one_scope_spend"
             )
         ]
+        # Ranking budgets sums every one's days, which this answers without a visit to the table.
+        indexes = [models.Index(fields=["scope", "day", "cost"], name="costs_of_scope")]
 
     def __str__(self) -> str:
         return f"{self.scope} on {self.day}"

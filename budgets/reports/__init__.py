@@ -1,1 +1,1 @@
-"""Reads the ledger: spend reports, rankings, timelines and what each scope has spent."""
+"""Reads the ledger: spend reports, rankings and what each scope has spent."""
