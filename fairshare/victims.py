@@ -1,5 +1,6 @@
 """Which running attempts may be stopped for one waiting ticket, and which of them cost least."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -96,7 +97,16 @@ class Victims:
         if not attempt.dispatch.borrowed:
             # It may be its organisation's turn at a part of a slot.
             keeps = max(keeps, self.shares.quotas.get(ticket.org, 0))
+        if attempt.stage is Stage.PAUSABLE and self._has_earned_a_part_of_a_slot():
+            # That part was rounded into another's reservation, so nobody else may have it to give.
+            keeps = min(keeps, max(1, math.floor(self.shares.quotas.get(ticket.org, 0))))
         return ticket.org != self.claimant.org and left(ticket.paths[0]) >= keeps
+
+    def _has_earned_a_part_of_a_slot(self) -> bool:
+        org, shares = self.claimant.org, self.shares
+        if shares.reserved.get(org) or shares.committed(org):
+            return False
+        return -shares.debts.of(org) > shares.quotas.get(org, math.inf) * self.settings.reclaim_after
 
     def _cost(self, attempt: Attempt) -> tuple[bool, bool, bool, float, float]:
         dispatch, is_cut = attempt.dispatch, attempt.stage is Stage.ANSWERING

@@ -98,6 +98,11 @@ STARVED = {
         *(Load(org, 32, answer_tokens=SHORT) for org in "bc"),
         QUIET,
     ),
+    "a 3% share behind streams": scenario(
+        {"a": 0.03, "b": 0.6, "c": 0.37},
+        *(Load(org, 32, answer_tokens=LONG, streams=True) for org in "bc"),
+        QUIET,
+    ),
     "a lab with n = 2": scenario(UNEVEN, replace(LAB, answer_tokens=SHORT), replace(QUIET, slots=2)),
     "a lab behind plain requests": scenario(UNEVEN, replace(LONG_LAB, resumable=False), QUIET),
     "a lab behind streams": scenario(UNEVEN, replace(LONG_LAB, streams=True), replace(QUIET, slots=2)),

@@ -157,7 +157,9 @@ class PoolMachine(RuleBasedStateMachine):
         assert not ticket.paused or ticket.paused_seconds < self.pool.max_pause
         assert ticket.batch or reclaim.cause is not ReclaimCause.BATCH
         left = self.held(lambda other: other.ticket.org == ticket.org and other.ticket not in self.reclaimed)
-        assert left >= snapshot.orgs[ticket.org].reserved or reclaim.cause is not ReclaimCause.OWNER
+        org = snapshot.orgs[ticket.org]
+        keeps = math.floor(org.share * snapshot.capacity) if self.answered.get(ticket) else org.reserved
+        assert left >= keeps or reclaim.cause is not ReclaimCause.OWNER
 
     def timeout(self, ticket):
         seconds = self.pool.batch_queue_timeout if ticket.batch else self.pool.queue_timeout
