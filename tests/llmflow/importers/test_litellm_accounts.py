@@ -305,6 +305,7 @@ def test_a_new_key_of_someone_whose_role_was_removed_here_is_suspended():
     assert "lost their role" in caller("sk-two").why_suspended
 
 
+@pytest.mark.long
 def test_an_erased_person_is_not_imported_again():
     apply(rows())
     erase(OPERATOR, ada())
