@@ -178,7 +178,11 @@ class TeamRollup(TeamAttributed, Sums):
         constraints = [
             models.UniqueConstraint(fields=["span", "start", *TEAM_DIMENSIONS], name="one_team_rollup")
         ]
-        indexes = [models.Index(fields=["team", "span", "start", "day"], name="team_rollups_of_team")]
+        indexes = [
+            models.Index(fields=["team", "span", "start", "day"], name="team_rollups_of_team"),
+            # Every report asks whether there has ever been audio.
+            models.Index(fields=["span"], condition=Q(audio_ms__gt=0), name="team_rollups_with_audio"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.team} from {self.start}"

@@ -145,7 +145,8 @@ def test_a_member_or_a_teams_admin_reads_usage_by_the_indexes_of_person_and_team
     if connection.vendor == "sqlite":
         plans = [connection.cursor().execute(f"EXPLAIN QUERY PLAN {query['sql']}") for query in list(queries)]
         reads = [row[3] for plan in plans for row in plan if "rollup" in row[3] or "usagerecord" in row[3]]
-        assert reads and not [step for step in reads if "_of_user" not in step and "_of_team" not in step]
+        narrow = ("_of_user", "_of_team", "_with_audio")
+        assert reads and not [step for step in reads if not any(index in step for index in narrow)]
 
 
 def test_a_record_that_stands_for_many_counts_as_many_in_part_of_an_hour_too(db):
