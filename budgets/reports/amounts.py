@@ -76,14 +76,18 @@ class Pricer:
         return cents, cents if correction else 0
 
 
-def currencies_around(usage: Selection) -> set[str]:
-    """Those of the months that the period touches, which are quicker to read than its days."""
+def months_around(usage: Selection) -> Selection:
+    """The months that the period touches, which are quicker to read than its days."""
     period = usage.period
     start, end = period.in_days()
     # A range of time can begin within the day before its first whole one.
     first = start if isinstance(period, Days) else start - timedelta(days=1)
     months = Days(Days.month_of(first).start, Days.month_of(end - timedelta(days=1)).end)
-    found = sum_usage(Selection(usage.actor, months, names=usage.names), ["currency"], ["cost"])
+    return Selection(usage.actor, months, names=usage.names)
+
+
+def currencies_around(usage: Selection) -> set[str]:
+    found = sum_usage(months_around(usage), ["currency"], ["cost"])
     return {currency for (currency,) in found if currency}
 
 

@@ -10,11 +10,11 @@ from django.core.exceptions import ValidationError
 
 from accounts.actor import Actor
 from accounts.models import User
-from budgets.models import Adjustment, Span, TeamRollup
+from budgets.models import Adjustment
 from budgets.models.usage import INTERRUPTIONS
 from budgets.money import gpu_hours
 from budgets.periods import HOUR
-from budgets.reports.amounts import Pricer, as_money, currencies_around
+from budgets.reports.amounts import Pricer, as_money, currencies_around, months_around
 from budgets.reports.ranges import Period, Range
 from budgets.reports.sources import Selection, require_records
 from budgets.reports.sums import Totals, add_up, sum_by_local_day, sum_usage
@@ -27,7 +27,7 @@ MEASURES = tuple("gpu_hours" if name == "cost" else name for name in _SUMS)
 ADJUSTED, MONEY = ("adjusted_gpu_hours",), ("amount", "adjusted_amount", "currency")
 # These come last, and only when asked for, since scripts may read the others by their places.
 PAUSES = ("pauses", "moves", "lost_slot_hours")
-# This follows all the others, once any audio has been recorded.
+# This follows all the others, if the months that a report touches have any audio.
 AUDIO = "audio_seconds"
 MAX_DAYS = 3660
 NAMES_PER_QUERY = 500
@@ -66,7 +66,7 @@ def report(
     if currencies or Adjustment.objects.exists():
         columns += ADJUSTED + MONEY if currencies else ADJUSTED
     rows = _rows(usage, groups, currencies, with_pauses)
-    has_audio = TeamRollup.objects.filter(span=Span.MONTH, audio_ms__gt=0).exists()
+    has_audio = any(audio_ms for (audio_ms,) in sum_usage(months_around(usage), [], ["audio_ms"]).values())
     extra = [*PAUSES * with_pauses, *[AUDIO] * has_audio]
     return Report([*columns, *extra], ((*row[: len(columns)], *last[: len(extra)]) for row, last in rows))
 
