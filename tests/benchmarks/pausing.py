@@ -77,6 +77,9 @@ async def release(folder, engines):
         "a plain request": endless,
         "a stream in its prompt": endless | {"stream": True, "max_tokens": 99, "messages": long_prompt},
     }
+    if engines[0].kind == "vllm":
+        # Its scripted model reads any prompt in one step.
+        del cases["a stream in its prompt"]
     free = 0
     for name, fields in cases.items():
         waits = [await _wait_after_dropping(engines[0].url, endless, fields) for _ in range(ROUNDS)]
@@ -108,13 +111,14 @@ async def _wait_after_dropping(url, endless, fields):
 
 async def losses(folder, engines):
     kind, urls = engines[0].kind, [engine.url for engine in engines]
-    for name in ("drained", "killed"):
+    # A stream leaves a draining server only for a free slot.
+    for name, each in [("drained", 1), ("killed", 2)]:
         async with site_on(folder / name, kind, *urls) as site:
             lose = (
                 engines[0].kill if name == "killed" else lambda site=site: checks.drain_first(site, engines)
             )
-            moved = await checks.streams_outlive_a_server(site, engines, TOKENS[kind], lose)
-        print(f"one of two servers {name}: 4 of 4 streams whole, {len(moved)} of them moved")
+            moved = await checks.streams_outlive_a_server(site, engines, TOKENS[kind], lose, each)
+        print(f"one of two servers {name}: all {2 * each} streams whole, {len(moved)} of them moved")
 
 
 async def faulty_parser(folder):

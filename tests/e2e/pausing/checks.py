@@ -54,20 +54,20 @@ async def owners_pause_borrowers(site, engine, tokens):
     return [(call, await site.record_of(call)) for call in owners]
 
 
-async def streams_outlive_a_server(site, engines, tokens, lose_first):
-    """Both servers are full of streams when `lose_first` is called. Returns the moved ones' records."""
+async def streams_outlive_a_server(site, engines, tokens, lose_first, each=2):
+    """Both servers have `each` streams when `lose_first` is called. Returns the moved ones' records."""
     client, engine = site.client("nlp"), engines[1]
     bodies = [engine.long_chat(tokens), engine.long_text(tokens)]
     uncut = await _uncut(client, engine, bodies)
-    calls = [Call(client, body | {"stream": True}) for body in bodies for _ in range(2)]
+    calls = [Call(client, body | {"stream": True}) for body in bodies for _ in range(each)]
     for call in calls:
         await call.has_had(6)
     lose_first()
     await asyncio.gather(*calls)
     records = [await check_whole(site, call, tokens) for call in calls]
     for number, call in enumerate(calls):
-        check_like(engine, call, uncut[number // 2])
-    assert sorted(record["moves"] for record in records) == [0, 0, 1, 1], records
+        check_like(engine, call, uncut[number // each])
+    assert sorted(record["moves"] for record in records) == [0] * each + [1] * each, records
     assert {record["upstream"] for record in records} == {"gpu2"}
     return [record for record in records if record["moves"]]
 
