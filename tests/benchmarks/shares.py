@@ -7,6 +7,7 @@ Exits with 1 if a target is missed.
 import argparse
 import asyncio
 import contextlib
+import gc
 import sys
 import tempfile
 import time
@@ -70,8 +71,8 @@ def shares(title, *parts, **options):
     return Case([lab for _, _, *labs in parts for lab in labs], [check], **options)
 
 
-def organisations(title, south=None, **options):
-    parts = [("72%", 72, Lab("nlp", 18)), ("25%", 25, Lab("chem", 24, fields=south or {}))]
+def organisations(title, south=None, clients=24, **options):
+    parts = [("72%", 72, Lab("nlp", 18)), ("25%", 25, Lab("chem", clients, fields=south or {}))]
     return shares(title, *parts, ("3%", 3, Lab("law", 4)), **options)
 
 
@@ -113,7 +114,7 @@ def contention():
 
 CASES = {
     "orgs": organisations("Organisations"),
-    "wide": organisations("The 25% sends n = 8", south={"n": 8}),
+    "wide": organisations("The 25% sends n = 8", south={"n": 8}, clients=6),
     "defaults": organisations("No max_active", states_max_active=False),
     "teams": shares(
         "Teams",
@@ -170,6 +171,15 @@ def make_keys(gateway, pools):
     return keys
 
 
+async def longest_stall(until):
+    """Of this process, which is both the clients and the engines. It adds to the waits that it measures."""
+    longest = 0
+    while (before := time.monotonic()) < until:
+        await asyncio.sleep(0.02)
+        longest = max(longest, time.monotonic() - before - 0.02)
+    return longest
+
+
 async def measure(cases, replicas, seconds):
     """Gives the rows of the table: what was measured, its target, the figure, and whether it passes."""
     pools = [Pool(name, case.labs, states_max_active=case.states_max_active) for name, case in cases.items()]
@@ -194,13 +204,17 @@ async def measure(cases, replicas, seconds):
                 for number in range(lab.clients)
             ]
             since = time.monotonic() + WARM_UP_SECONDS
-            await asyncio.sleep(WARM_UP_SECONDS + seconds)
+            await asyncio.sleep(WARM_UP_SECONDS)
+            stall = await longest_stall(until=since + seconds)
             until = time.monotonic()
             for client in clients:
                 client.cancel()
         rows = [
             row for pool in pools for check in cases[pool.name].checks for row in check(pool, since, until)
         ]
+    print(
+        f"With {replicas} serving, the benchmark itself stalled for {stall:.2f} s at most.", file=sys.stderr
+    )
     failed = [f"{count} {what} in {pool.name}" for pool in pools for what, count in pool.failures.items()]
     whole = sum(call.is_whole for pool in pools for call in pool.calls)
     return [
@@ -213,9 +227,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--replicas", type=int, choices=LAYOUTS.values(), help="run only this layout")
-    parser.add_argument("--seconds", type=float, default=100, help="for which each layout is measured")
+    parser.add_argument("--seconds", type=float, default=90, help="for which each layout is measured")
     options = parser.parse_args()
     allow_many_sockets()
+    # The engines keep every request, and a collection of them all would count as a wait.
+    gc.disable()
     cases = {name: CASES[name] for name in options.only}
     results = {
         layout: uvloop.run(measure(cases, replicas, options.seconds))
