@@ -49,8 +49,10 @@ class BudgetSpend(Func):
         super().__init__(*_FIELDS)
         # A grant counts whatever was charged to it, also by a request that outlasted it.
         ranges = [*(days_of(period, today) for period in REPEATING), (date.min, date.max)]
-        self.column, self.days = column, [ends[side] for side in (0, 1) for ends in ranges]
+        self.column, self.days = column, tuple(ends[side] for side in (0, 1) for ends in ranges)
 
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **context: Any) -> tuple[str, list[Any]]:
+    def as_sql(
+        self, compiler: Any, connection: Any, *args: Any, **context: Any
+    ) -> tuple[str, tuple[Any, ...]]:
         columns = (compiler.compile(field)[0] for field in self.source_expressions)
         return _SPEND.format(column=self.column, **dict(zip(_FIELDS, columns, strict=True))), self.days * 2
