@@ -14,18 +14,19 @@ from proxy.endpoints.meter import count, openai_tokens, timings_tokens
 from proxy.engines.resuming import Progress, Step
 from proxy.engines.sse import EventReader
 
-# With more than this since the last checkpoint, the client has waited long enough, and pausing ends.
+# With more than this since the last checkpoint, the client has waited long enough, and is sent them.
 MAX_HELD_TOKENS = 64
 # What is kept is reported in these steps, so that not every token is an entry in the account of memory.
 SIZE_STEP = 4096
 
 
 class Splice(EventReader):
-    def __init__(self, progress: Progress, on_no_return: Callable[[], None]) -> None:
-        """`on_no_return` is called before the first event passes that no resumed request could follow."""
+    def __init__(self, progress: Progress, on_pausable: Callable[[bool], None]) -> None:
+        """`on_pausable` hears of a change in `can_pause`, before the event that causes it passes."""
         super().__init__()
-        self.progress, self._on_no_return = progress, on_no_return
-        self.can_pause = True
+        self.progress, self._on_pausable = progress, on_pausable
+        # False while events have passed beyond the last checkpoint, and for good past the point of no return.
+        self.can_pause, self._is_past_return = True, False
         # Whether any event has passed. Until then, a new attempt is simply a first one.
         self.has_begun = self._is_resumed = False
         self._held: list[bytes] = []
@@ -77,16 +78,17 @@ class Splice(EventReader):
                 return False
             event = b"data: " + write_json(self._as_first_attempt(chunk))
         self._hold(progress.without_additions(event))
-        if step is Step.CHECKPOINT or not self.can_pause:
-            return True
-        if (
-            step is Step.NO_RETURN
-            or max(progress.produced - progress.kept, len(self._held)) > MAX_HELD_TOKENS
-        ):
-            self.can_pause = False
-            self._on_no_return()
-            return True
-        return step is Step.OPENING and len(self._held) == 1
+        if step is Step.NO_RETURN:
+            self._is_past_return = True
+        elif step is not Step.CHECKPOINT and not self._is_held_too_long():
+            return not self.can_pause or (step is Step.OPENING and len(self._held) == 1)
+        if self.can_pause != (can_pause := step is Step.CHECKPOINT and not self._is_past_return):
+            self.can_pause = can_pause
+            self._on_pausable(can_pause)
+        return True
+
+    def _is_held_too_long(self) -> bool:
+        return max(self.progress.produced - self.progress.kept, len(self._held)) > MAX_HELD_TOKENS
 
     def _hold(self, event: bytes) -> None:
         self._held.append(event)

@@ -5,6 +5,7 @@ be the start of a tag, which is then lost. After half a character, vLLM sends th
 """
 
 import enum
+import unicodedata
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ from proxy.engines.kinds import VLLM, Engine
 # Text that has been tokenized anew can be a little longer, and has to fit the context.
 CONTEXT_MARGIN = 32
 VLLM_DEFAULT_COMPLETION_TOKENS = 16
+# The most tokens that an answer can end in without showing any: a closing tag, whitespace and the end.
+MAX_SILENT_ENDING = 3
 
 
 class Step(enum.Enum):
@@ -69,12 +72,10 @@ class Progress(ABC):
         thought = delta.get("reasoning") or delta.get("reasoning_content") or ""
         if type(content) is not str or type(thought) is not str:
             return Step.NO_RETURN
-        if self._is_at_seam and (content or thought):
-            self._is_at_seam = False
-            if thought and self._has_content:
-                raise broken_answer("The engine took the rest of the answer for reasoning.")
         before = self.produced
         is_whole = self._take(chunk, choice, content, thought)
+        if self._is_at_seam:
+            self._check_seam(bool(content or delta.get("tool_calls")), thought, choice.get("finish_reason"))
         if thought:
             self.reasoning_tokens += self.produced - before
         # llama.cpp can only be given reasoning that comes before the answer.
@@ -84,7 +85,7 @@ class Progress(ABC):
         self._is_finished = self._is_finished or bool(choice.get("finish_reason"))
         if self._is_finished or not (content or thought):
             return Step.OPENING if "role" in delta and not self._is_finished else Step.BETWEEN
-        if not (is_whole and (thought + content).lstrip().isalnum()) or (thought and content):
+        if not (is_whole and _is_word((thought + content).lstrip())) or (thought and content):
             return Step.BETWEEN
         if self._leaves_no_room():
             return Step.BETWEEN
@@ -97,7 +98,7 @@ class Progress(ABC):
         """Forgets what came after the last checkpoint."""
         self.produced = self.resumed_at = self.kept
         self.reasoning_tokens, self._has_content = self._kept_reasoning, self._kept_has_content
-        self._is_finished, self._is_at_seam = False, True
+        self._is_finished, self._is_at_seam = False, self.kept > 0
         self._drop()
 
     def resume(self, body: dict[str, Any]) -> None:
@@ -106,6 +107,14 @@ class Progress(ABC):
             self._append_to(body)
             if "max_tokens" in body:
                 body["max_tokens"] -= self.kept
+
+    def _check_seam(self, has_output: bool, thought: str, finish_reason: object) -> None:
+        """For each event of a resumed attempt, up to the first that shows something."""
+        if thought and self._has_content:
+            raise broken_answer("The engine took the rest of the answer for reasoning.")
+        self._is_at_seam = not (has_output or thought)
+        if self._is_at_seam and finish_reason and self.produced - self.resumed_at > MAX_SILENT_ENDING:
+            raise broken_answer("The engine sent no more text, though it generated some.")
 
     def _leaves_no_room(self) -> bool:
         """With no token left to ask for, an engine refuses, or generates one more."""
@@ -246,6 +255,11 @@ class _Text(Progress):
         body["messages"] = [*body["messages"], said]
         body["continue_final_message"] = "content" if content else "reasoning_content"
         body["add_generation_prompt"] = False
+
+
+def _is_word(text: str) -> bool:
+    """Hindi and Thai write vowels as marks, which `isalnum` does not count."""
+    return text.isalnum() or (not text.isascii() and all(unicodedata.category(c)[0] in "LMN" for c in text))
 
 
 def _cut_list(event: bytes, field: bytes) -> tuple[bytes, bytes]:

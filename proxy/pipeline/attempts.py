@@ -90,8 +90,7 @@ class Attempts:
         parts = self._fitted_to = running.parts.latest()
         if running.is_paused:
             # Its model, salt and price were fixed by its first token. Only the model's place can change.
-            model = parts.catalogue.model(prepared.model.name) or prepared.model
-            return self._ticket.move(*parts.dispatcher.place_of(model))
+            return self._ticket.move(*parts.dispatcher.place_of(self._pauses.model_now()))
         caller = self._ticket.caller
         work = partial(refit, prepared, running.request.endpoint, caller, parts)
         await heavy_json.work_on(prepared.body, work, whose=caller.person)
@@ -142,6 +141,7 @@ class Attempts:
         finally:
             del health.running[request_id]
             running.end_attempt()
+            self._pauses.stop_looking()
         # A tokenizer answers even while the engine behind it has stalled.
         if not running.prepared.work.free:
             health.output_at = self._clock()
@@ -151,9 +151,9 @@ class Attempts:
 
     def _on_reclaim(self, attempt: Interruptible, reclaim: Exception) -> None:
         is_move = isinstance(reclaim, Reclaimed) and reclaim.cause is ReclaimCause.MOVE
-        if is_move and self._pauses.can_keep and not self._pauses.can_move():
+        if is_move and not self._pauses.can_move():
             # Its server is still answering, and would not take it back.
-            self._ticket.answer_began(False)
+            self._pauses.put_off_move()
         elif not self._running.meter.done:
             attempt.interrupt(reclaim)
 

@@ -1,8 +1,9 @@
 """Keeps a request's answer from one attempt to the next, where the request and its servers allow that."""
 
-from functools import partial
+import asyncio
 
 from fairshare.servers import ServerState
+from llmflow.core.config.schema import Model
 from proxy.endpoints.splice import Splice
 from proxy.engines import failures
 from proxy.engines.kinds import LLAMACPP
@@ -15,6 +16,8 @@ from proxy.scheduling.tickets import Assignment, TicketHolder
 
 # How long a paused answer keeps a slot while its server is being probed, before it asks for another.
 PROBE_PATIENCE_SECONDS = 10
+# How often an answer that cannot leave its server looks for one that could go on with it.
+LOOK_SECONDS = 0.1
 
 
 class UnfitServer(Exception):
@@ -27,6 +30,7 @@ class Pauses:
         self._answer: Answer | None = None
         self._splice: Splice | None = None
         self._unfit: frozenset[str] = frozenset()
+        self._next_look: asyncio.TimerHandle | None = None
 
     @property
     def can_pause(self) -> bool:
@@ -76,14 +80,34 @@ class Pauses:
 
     def can_move(self) -> bool:
         """Whether some server in service is known to be able to go on with the answer."""
-        cluster, prepared = self._running.parts.cluster, self._running.prepared
-        model, endpoint = prepared.model.served_name, self._running.request.endpoint.name
-        return any(
+        cluster, model = self._running.parts.cluster, self._running.prepared.model.served_name
+        return self.can_keep and any(
             server.state is not ServerState.DOWN
-            and server.can_resume(model, endpoint)
-            and server.resumes_like(model) == self._likeness
-            for server in map(cluster.servers.__getitem__, cluster.upstreams_of(prepared.model))
+            and server.can_resume(model, self._running.request.endpoint.name)
+            and self._is_like_the_first(server)
+            for server in map(cluster.servers.__getitem__, cluster.upstreams_of(self.model_now()))
         )
+
+    def put_off_move(self) -> None:
+        """Until it `can_move`. A server that has only just been added has yet to be probed."""
+        self.stop_looking()
+        self._ticket.answer_began(False)
+        self._look_for_server()
+
+    def stop_looking(self) -> None:
+        if self._next_look:
+            self._next_look.cancel()
+
+    def model_now(self) -> Model:
+        """The request's model as the latest reload has it."""
+        model = self._running.prepared.model
+        return self._running.parts.latest().catalogue.model(model.name) or model
+
+    def _look_for_server(self) -> None:
+        if self.can_move():
+            self._ticket.answer_began(True)
+        else:
+            self._next_look = asyncio.get_running_loop().call_later(LOOK_SECONDS, self._look_for_server)
 
     def _discard(self) -> None:
         self._answer = self._splice = None
@@ -106,11 +130,17 @@ class Pauses:
         if is_resumable and work.engine_streams:
             progress = progress_on(server.engine, work.max_tokens, server.facts.context_of(model))
             # A plain request can still be started again, so the scheduler need not hear of it.
-            on_no_return = partial(self._ticket.answer_began, False) if work.stream else lambda: None
-            self._splice, self._likeness = Splice(progress, on_no_return), server.resumes_like(model)
+            self._splice = Splice(progress, self._ticket.answer_began if work.stream else lambda _: None)
+            self._first_url, self._likeness = server.base_url, server.resumes_like(model)
 
     async def _can_go_on(self, server: Server) -> bool:
         model, endpoint = self._running.prepared.model.served_name, self._running.request.endpoint.name
         if (passed := await server.find_resume(model, endpoint, PROBE_PATIENCE_SECONDS)) is None:
             raise failures.not_checked()
-        return passed and server.resumes_like(model) == self._likeness
+        return passed and self._is_like_the_first(server)
+
+    def _is_like_the_first(self, server: Server) -> bool:
+        model = self._running.prepared.model.served_name
+        # A reload may have given the name to another model, and llama.cpp answers to any name.
+        is_same_model = server.base_url == self._first_url or self.model_now().served_name == model
+        return is_same_model and server.resumes_like(model) == self._likeness

@@ -181,7 +181,7 @@ class TicketHolder:
         return self._queue.settings.max_pause
 
     def answer_began(self, pausable: bool = False) -> None:
-        """Call it again, with False, before the client gets bytes after which the answer cannot go on."""
+        """Call it again when `pausable` changes, before the client gets the bytes that change it."""
         # A reclaim that has not yet been carried out is called off: the scheduler chooses again.
         self._reclaim = None
         self._queue.answer_began(self._ticket, pausable)

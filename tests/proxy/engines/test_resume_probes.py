@@ -13,7 +13,7 @@ PLAIN = {"probe_answer": words(12)}
 FAULTS = [
     ("vllm", {"fault": "ignores_ids"}, Outcome.FAILED, "began the answer again"),
     ("vllm", {"fault": "stays_in_thought"}, Outcome.FAILED, "rest of the answer for reasoning"),
-    ("vllm", {"fault": "loses_text"}, Outcome.FAILED, "in its thought, it sent no more text"),
+    ("vllm", {"fault": "loses_text"}, Outcome.FAILED, "it sent no more text"),
     ("vllm", {"fault": "repeats"}, Outcome.FAILED, "in its thought, it repeated"),
     ("llamacpp", {"fault": "repeats", **PLAIN}, Outcome.FAILED, "in its answer, it repeated"),
     ("llamacpp", {"probe_answer": f"<think>{words(12)}"}, Outcome.INCONCLUSIVE, "no answer followed"),

@@ -192,6 +192,20 @@ async def test_an_owner_waits_for_a_stream_that_cannot_be_paused(start_scene, to
 
 
 @on_both
+async def test_a_stream_can_be_paused_again_at_the_checkpoint_after_a_long_stretch_with_none(
+    start_scene, kind
+):
+    scene, answer = await start_scene(kind), f"Look {'!' * 70} {words(9)}"
+    reply = await scene.borrow(70, stream=True, messages=say(answer))
+    await reply.until(b"!", 60)
+    await scene.first.step(5)
+    await reply.until(b"w2")
+    await scene.reclaim()
+    record = await scene.finish()
+    assert (said(reply), record.pauses, record.completion_tokens) == (answer, 1, len(tokenize(answer)) + 1)
+
+
+@on_both
 async def test_a_tool_call_that_begins_after_a_pause_is_whole(start_scene, kind):
     scene = await start_scene(kind)
     reply = await scene.borrow(2, stream=True, messages=say("I will now" + tool_call("f", a=1)))
@@ -299,7 +313,20 @@ async def test_a_stream_never_goes_on_on_another_engine(start_scene):
     assert (said(reply), other.generations) == (words(20), [])
 
 
-@pytest.mark.parametrize("fault", ["ignores_ids", "stays_in_thought"])
+async def test_a_stream_never_goes_on_on_a_model_that_a_reload_gave_its_name(
+    start_scene, start_simulated, configure
+):
+    scene, other = await start_scene("llamacpp"), await start_simulated("llamacpp", slots=1)
+    reply = await scene.borrow(stream=True)
+    served = model(other.url, engine="llamacpp").replace("smollm2", "a-larger-one")
+    await scene.gateway.gateway.reload(configure(pool(capacity=1), served))
+    await until_probed(scene.gateway, "a-larger-one")
+    scene.first.die()
+    await eventually(lambda: scene.advance(10) or reply.task.done())
+    assert (said(reply), reply.error["type"], other.generations) == (words(3), "server_error", [])
+
+
+@pytest.mark.parametrize("fault", ["ignores_ids", "stays_in_thought", "loses_text"])
 async def test_a_resume_that_goes_wrong_ends_in_an_error_and_not_in_a_wrong_answer(start_scene, fault):
     scene = await start_scene("vllm")
     reply = await scene.borrow(6, stream=True, messages=say(f"<think>Hm</think>{words(9)}"))

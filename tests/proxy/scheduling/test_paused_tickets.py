@@ -60,13 +60,14 @@ async def test_without_a_server_it_waits_for_one_that_a_reload_adds(
     await eventually(lambda: gateway.metric("llmflow_moves_total", pool="main", org="south") == 1)
 
 
-async def test_it_leaves_a_draining_server_for_one_that_was_added_after_it_began(
-    gateway, first, borrower, start_simulated, configure, shared
+@pytest.mark.parametrize("how", ["drains", "removes"])
+async def test_it_moves_when_one_reload_takes_its_server_and_adds_another(
+    gateway, first, borrower, start_simulated, configure, shared, how
 ):
     second = await start_simulated()
-    both = model(first.url, second.url, upstream="max_active = 1")
-    await gateway.gateway.reload(configure(shared, POOL, both))
-    await until_probed(gateway)
-    await gateway.gateway.reload(configure(shared, POOL, both.replace("max_", "drain = true\nmax_", 1)))
+    both = model(first.url, second.url, upstream="max_active = 1").replace("max_", "drain = true\nmax_", 1)
+    served = both if how == "drains" else model(second.url, upstream="max_active = 1")
+    await gateway.gateway.reload(configure(shared, POOL, served))
+    await eventually(lambda: second.generations)
     assert text_of(await borrower) == words(20)
     assert [generation.resumed_at for generation in second.generations] == [3]
