@@ -62,6 +62,8 @@ class Work:
     is_gathered: bool = False
     # The engines on which its fields allow its answer to stop and go on later.
     resumes_on: tuple[Engine, ...] = ()
+    # Not every server that resumes other requests resumes one that declares tools.
+    has_tools: bool = False
     # What the client itself asked to see of the counts that the gateway always asks for.
     wants_usage: bool = False
     wants_running_counts: tuple[str, ...] = ()

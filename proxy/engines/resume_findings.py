@@ -26,9 +26,8 @@ class ResumeFindings:
         self.found: dict[Subject, ResumeFinding] = {}
         self._tries: Counter[Subject] = Counter()
         self._retry_at: dict[Subject, float] = {}
-        # By model. These outlast a restart, so that a paused stream can tell that its server is back.
-        self.likenesses: dict[str, Hashable] = {}
-        self._thinks: dict[str, bool] = {}
+        # These outlast a restart, so that a paused stream can tell that its server is back.
+        self.likenesses: dict[Subject, Hashable] = {}
 
     async def find(
         self, key: str | None, facts: ServerFacts, subject: Subject, patience: float | None = None
@@ -55,10 +54,12 @@ class ResumeFindings:
         model, endpoint = subject
         self.found[subject] = finding
         if finding.outcome is Outcome.PASSED:
-            if endpoint == "chat":
-                self._thinks[model] = finding.thinks
-            thinks = self._thinks.get(model, False)
-            self.likenesses[model] = (facts.engine, facts.context_of(model), finding.tokenizer, thinks)
+            self.likenesses[subject] = (
+                facts.engine,
+                facts.context_of(model),
+                finding.tokenizer,
+                finding.thinks,
+            )
             logger.info('%s resumes %s on "%s"', self._client.base_url, endpoint, model)
         elif finding.outcome is Outcome.INCONCLUSIVE:
             wait = min(FIRST_RETRY_SECONDS << min(self._tries[subject], 20), MAX_RETRY_SECONDS)

@@ -14,8 +14,8 @@ from proxy.engines import failures
 from proxy.engines.client import MAX_PAGE_BYTES, EngineClient, UpstreamClient
 from proxy.engines.facts import ServerFacts, dig
 from proxy.engines.failures import Fault, UpstreamFailure
-from proxy.engines.kinds import ENGINES
-from proxy.engines.resuming import Progress, Step, progress_on
+from proxy.engines.kinds import ENGINES, VLLM
+from proxy.engines.resuming import MAX_SILENT_ENDING, Progress, Step, progress_on
 from proxy.engines.sse import EventReader, data_of
 from proxy.errors import ApiError
 
@@ -34,6 +34,9 @@ MAX_STREAM_BYTES = 8 << 20
 
 _NUMBERS = ("twelve", "fifteen", "ten", "twenty", "eleven")
 _TOKENIZER_SAMPLE = "<|im_start|><think>Café 12345 你好 🙂</think>\n\n    return x<tool_call>[INST]<|end|>"
+# Some of vLLM's parsers take an answer that begins with one of these for a tool call.
+_CALL_OPENERS = "[{"
+_TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object", "properties": {}}}}
 _DIFFERS = "the resumed answers were not the uncut one"
 
 
@@ -54,6 +57,11 @@ class ResumeFinding:
     # These two are known once it has passed. Servers that differ in either would misread each other's cuts.
     tokenizer: Hashable = None
     thinks: bool = False
+    # Whether it has also passed for a request that declares tools.
+    with_tools: bool = True
+
+    def allows(self, has_tools: bool) -> bool:
+        return self.outcome is Outcome.PASSED and (self.with_tools or not has_tools)
 
 
 async def probe_resuming(
@@ -147,6 +155,7 @@ class _Probe:
         if answer.thought:
             await self._prove(body, answer, in_thought=True)
         await self._prove(body, answer, in_thought=False)
+        with_tools = not (self._is_chat and self._engine is VLLM) or await self._keeps_brackets(body, answer)
         if answer.thought and "chat_template_kwargs" in body:
             body = self._body(thinks=False)
             direct = await self._read(
@@ -154,7 +163,9 @@ class _Probe:
             )
             if not direct.thought:
                 await self._prove(body, direct, in_thought=False)
-        return ResumeFinding(Outcome.PASSED, tokenizer=await self._tokenizer(), thinks=bool(answer.thought))
+        # A proxy may pass on only /v1. Such a server's answers can go on on no other.
+        tokens = await self._tokenize(_TOKENIZER_SAMPLE) or [self._upstream.client.base_url, self._model]
+        return ResumeFinding(Outcome.PASSED, "", orjson.dumps(tokens), bool(answer.thought), with_tools)
 
     async def _first_answer(self) -> tuple[dict[str, Any], _Answer]:
         # With a tokenizer of Mistral's, vLLM refuses any argument for the template.
@@ -188,12 +199,40 @@ class _Probe:
             raise _NotPassed(Outcome.INCONCLUSIVE, f"cut {where}, {_DIFFERS}")
         raise _NotPassed(Outcome.FAILED, f"cut {where}, {faults[0]}")
 
-    async def _resume(self, body: dict[str, Any], answer: _Answer, cut: int, rest: _Answer) -> _Answer:
+    async def _keeps_brackets(self, body: dict[str, Any], answer: _Answer) -> bool:
+        """vLLM's parsers see only the text after a cut, so `items[len(x)]` can turn into a call of `len`."""
+        cut = [event.step is Step.CHECKPOINT and not event.thought for event in answer.events].index(True)
+        for opener in _CALL_OPENERS:
+            # After a letter, since some tokenizers put a space before the first token.
+            if not (tokens := await self._tokenize(f"a{opener}")):
+                return False
+            resumed, progress = self._cut(body, answer, cut)
+            resumed |= {
+                "tools": [_TOOL],
+                "logit_bias": {str(tokens[-1]): 100},
+                "max_tokens": MAX_SILENT_ENDING,
+            }
+            try:
+                if not (await self._read(resumed, progress, _is_enough)).content:
+                    return False
+            except ApiError as error:
+                # It was started with no parser for tools.
+                if error.status == 400:
+                    return False
+                raise
+        return True
+
+    def _cut(self, body: dict[str, Any], answer: _Answer, cut: int) -> tuple[dict[str, Any], Progress]:
+        """The request that goes on from that event."""
         progress, resumed = self._progress(), dict(body)
         for event in answer.events[: cut + 1]:
             progress.add(orjson.loads(progress.without_prompt(event.data)))
         progress.rewind()
         progress.resume(resumed)
+        return resumed, progress
+
+    async def _resume(self, body: dict[str, Any], answer: _Answer, cut: int, rest: _Answer) -> _Answer:
+        resumed, progress = self._cut(body, answer, cut)
         # A token may bring no event, as half a character or a tag does.
         resumed["max_tokens"] = min(resumed["max_tokens"], 4 * len(rest.events) + 16)
         try:
@@ -232,18 +271,12 @@ class _Probe:
             raise failures.from_response(response.status_code, bytes(page))
         return answer
 
-    async def _tokenizer(self) -> Hashable:
-        client, engine = self._upstream.client, self._engine
-        body = {
-            "model": self._model,
-            engine.text_field: _TOKENIZER_SAMPLE,
-            engine.special_tokens_field: False,
-        }
-        status, answer = await client.ask("/tokenize", self._upstream.key, body)
+    async def _tokenize(self, text: str) -> list[Any]:
+        body = {"model": self._model, self._engine.text_field: text, self._engine.special_tokens_field: False}
+        status, answer = await self._upstream.client.ask("/tokenize", self._upstream.key, body)
         if status >= 500:
             raise failures.from_answer(status, answer)
-        # A proxy may pass on only /v1. Such a server's answers can go on on no other.
-        return orjson.dumps(dig(answer, "tokens") or [client.base_url, self._model])
+        return tokens if isinstance(tokens := dig(answer, "tokens"), list) else []
 
     def _progress(self) -> Progress:
         return progress_on(self._engine, self._max_tokens)

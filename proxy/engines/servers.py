@@ -145,12 +145,14 @@ class Server:
         """What the probe found, or None if it has not ended."""
         return self._resuming.found.get((self.facts.name_of(model), endpoint))
 
-    def can_resume(self, model: str, endpoint: str) -> bool:
+    def can_resume(self, model: str, endpoint: str, has_tools: bool = False) -> bool:
         """False until a probe has passed, and again from a restart until the next one has."""
         finding = self.resuming_of(model, endpoint)
-        return self.pauses_streams and finding is not None and finding.outcome is Outcome.PASSED
+        return self.pauses_streams and finding is not None and finding.allows(has_tools)
 
-    async def find_resume(self, model: str, endpoint: str, patience: float | None = None) -> bool | None:
+    async def find_resume(
+        self, model: str, endpoint: str, has_tools: bool = False, patience: float | None = None
+    ) -> bool | None:
         """Like `can_resume`, but waits for the probe. None if it has not ended, or proved nothing."""
         if not self.was_reached:
             await self.learn()
@@ -158,15 +160,11 @@ class Server:
             return False if self.was_reached else None
         subject = self.facts.name_of(model), endpoint
         finding = await self._resuming.find(self.key, self.facts, subject, patience)
-        return (
-            None
-            if not finding or finding.outcome is Outcome.INCONCLUSIVE
-            else finding.outcome is Outcome.PASSED
-        )
+        return None if not finding or finding.outcome is Outcome.INCONCLUSIVE else finding.allows(has_tools)
 
-    def resumes_like(self, model: str) -> Hashable:
+    def resumes_like(self, model: str, endpoint: str) -> Hashable:
         """Equal for two servers only if a stream begun on one may go on on the other."""
-        return self._resuming.likenesses.get(self.facts.name_of(model), self.base_url)
+        return self._resuming.likenesses.get((self.facts.name_of(model), endpoint), self.base_url)
 
     def forget_probes(self) -> None:
         for survey in filter(None, (self._cache_survey, self._resume_survey)):

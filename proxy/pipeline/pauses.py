@@ -7,6 +7,7 @@ from llmflow.core.config.schema import Model
 from proxy.endpoints.splice import Splice
 from proxy.engines import failures
 from proxy.engines.kinds import LLAMACPP
+from proxy.engines.resume_findings import Subject
 from proxy.engines.resuming import Progress, progress_on
 from proxy.engines.servers import Server
 from proxy.engines.sse import EventReader
@@ -80,10 +81,10 @@ class Pauses:
 
     def can_move(self) -> bool:
         """Whether some server in service is known to be able to go on with the answer."""
-        cluster, model = self._running.parts.cluster, self._running.prepared.model.served_name
+        cluster, has_tools = self._running.parts.cluster, self._running.prepared.work.has_tools
         return self.can_keep and any(
             server.state is not ServerState.DOWN
-            and server.can_resume(model, self._running.request.endpoint.name)
+            and server.can_resume(*self._subject, has_tools)
             and self._is_like_the_first(server)
             for server in map(cluster.servers.__getitem__, cluster.upstreams_of(self.model_now()))
         )
@@ -103,6 +104,10 @@ class Pauses:
         model = self._running.prepared.model
         return self._running.parts.latest().catalogue.model(model.name) or model
 
+    @property
+    def _subject(self) -> Subject:
+        return self._running.prepared.model.served_name, self._running.request.endpoint.name
+
     def _look_for_server(self) -> None:
         if self.can_move():
             self._ticket.answer_began(True)
@@ -120,9 +125,9 @@ class Pauses:
         running, server = self._running, assignment.server
         prepared, work = running.prepared, running.prepared.work
         model = prepared.model.served_name
-        if not server.can_resume(model, running.request.endpoint.name):
+        if not server.can_resume(*self._subject):
             return
-        is_resumable = server.engine in work.resumes_on
+        is_resumable = server.engine in work.resumes_on and server.can_resume(*self._subject, work.has_tools)
         # A stream costs the gateway more. But llama.cpp may go on with a plain request that was dropped.
         is_worth_it = server.engine is LLAMACPP or (is_resumable and (assignment.borrowed or prepared.batch))
         if is_worth_it and not work.engine_streams:
@@ -131,11 +136,11 @@ class Pauses:
             progress = progress_on(server.engine, work.max_tokens, server.facts.context_of(model))
             # A plain request can still be started again, so the scheduler need not hear of it.
             self._splice = Splice(progress, self._ticket.answer_began if work.stream else lambda _: None)
-            self._first_url, self._likeness = server.base_url, server.resumes_like(model)
+            self._first_url, self._likeness = server.base_url, server.resumes_like(*self._subject)
 
     async def _can_go_on(self, server: Server) -> bool:
-        model, endpoint = self._running.prepared.model.served_name, self._running.request.endpoint.name
-        if (passed := await server.find_resume(model, endpoint, PROBE_PATIENCE_SECONDS)) is None:
+        has_tools = self._running.prepared.work.has_tools
+        if (passed := await server.find_resume(*self._subject, has_tools, PROBE_PATIENCE_SECONDS)) is None:
             raise failures.not_checked()
         return passed and self._is_like_the_first(server)
 
@@ -143,4 +148,4 @@ class Pauses:
         model = self._running.prepared.model.served_name
         # A reload may have given the name to another model, and llama.cpp answers to any name.
         is_same_model = server.base_url == self._first_url or self.model_now().served_name == model
-        return is_same_model and server.resumes_like(model) == self._likeness
+        return is_same_model and server.resumes_like(*self._subject) == self._likeness

@@ -221,7 +221,7 @@ class TicketHolder:
             return True
         return all(
             server.engine in request.work.resumes_on
-            and server.can_resume(request.model.served_name, endpoint)
+            and server.can_resume(request.model.served_name, endpoint, request.work.has_tools)
             for server in map(self._queue.servers.__getitem__, self._upstreams)
             if server.state is not ServerState.DOWN
         )

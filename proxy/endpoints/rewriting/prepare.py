@@ -76,7 +76,7 @@ def prepare(
     if scope:
         body.pop("cache_prompt", None)
     if work.generates and not sizes.media_items:
-        work.resumes_on = engines_that_resume(endpoint.name, body)
+        work.resumes_on, work.has_tools = engines_that_resume(endpoint.name, body), bool(body.get("tools"))
 
     request = PreparedRequest(
         model=model,

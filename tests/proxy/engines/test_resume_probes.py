@@ -47,7 +47,7 @@ async def test_servers_are_alike_by_engine_context_and_reasoning_and_stay_so_thr
     engines = [await start_simulated(**each) for each in settings]
     gateway, servers = await start_on(start_gateway, *engines)
     await until_probed(gateway)
-    first, *others = [server.resumes_like("smollm2") for server in servers]
+    first, *others = [server.resumes_like("smollm2", "chat") for server in servers]
     assert [other == first for other in others] == [True, False, False, False]
 
     engine, server = engines[0], servers[0]
@@ -55,10 +55,10 @@ async def test_servers_are_alike_by_engine_context_and_reasoning_and_stay_so_thr
     await server.check()
     assert not server.can_resume("smollm2", "chat")
     assert await server.find_resume("smollm2", "chat") is None
-    assert server.resumes_like("smollm2") == first
+    assert server.resumes_like("smollm2", "chat") == first
     await engine.start(engine.port)
     assert await server.find_resume("smollm2", "chat") is True
-    assert server.resumes_like("smollm2") == first
+    assert server.resumes_like("smollm2", "chat") == first
 
     await engine.kill()
     await server.check()

@@ -9,6 +9,7 @@ from tests.support.simulated import dictate, say, tokenize, tool_call, until_pro
 
 on_both = pytest.mark.parametrize("kind", ["vllm", "llamacpp"])
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+WITH_TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
 AWKWARD = "<think>Let me 想 a bit</think>Café 🙂 is\n    vector<function<void ok 你好 end"
 
 
@@ -64,8 +65,8 @@ class Scene:
 
 @pytest.fixture
 def start_scene(start_gateway, start_simulated):
-    async def start(*kinds, settings="", parts=(), slots=1):
-        clock, engines = Clock(), [await start_simulated(kind, slots=slots) for kind in kinds]
+    async def start(*kinds, settings="", parts=(), slots=1, fault=None):
+        clock, engines = Clock(), [await start_simulated(kind, slots=slots, fault=fault) for kind in kinds]
         served = model(*(engine.url for engine in engines), engine=kinds[0], upstream=f"max_active = {slots}")
         capacity = slots * len(kinds)
         gateway = await start_gateway(pool(capacity=capacity, extra=settings), served, *parts, clock=clock)
@@ -214,6 +215,26 @@ async def test_a_tool_call_that_begins_after_a_pause_is_whole(start_scene, kind)
     calls = [call for chunk in chunks(reply) for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
     assert "".join(call["function"].get("arguments", "") for call in calls) == '{"a": 1}'
     assert said(reply) == "I will now"
+
+
+@pytest.mark.parametrize(
+    ("fault", "fields", "is_resumed"),
+    [
+        (None, WITH_TOOLS, True),
+        ("loses_text_with_tools", {}, True),
+        ("loses_text_with_tools", WITH_TOOLS, False),
+    ],
+)
+async def test_tools_rule_out_a_resume_where_the_parser_would_take_text_for_a_call(
+    start_scene, fault, fields, is_resumed
+):
+    scene = await start_scene("vllm", fault=fault)
+    await scene.borrow(stream=True, **fields)
+    scene.first.die()
+    record = await scene.finish()
+    assert (len(scene.engine.generations), record.outcome) == (
+        (2, "completed") if is_resumed else (1, "partial")
+    )
 
 
 @on_both

@@ -5,7 +5,7 @@ With SCRIPTED_DICTATION=1, a chat that holds <say>TEXT</say> is answered once wi
 
 With SCRIPTED_ANSWERS=1 the answer follows the tokens so far, so that a wrong resume shows. It is the
 percent-decoded text between {{ and }} in the prompt, or else a count, and it goes on from the longest
-start of that text with which the tokens end.
+start of that text with which the tokens end. A token with a `logit_bias` of 100 is repeated instead.
 """
 
 import os
@@ -95,9 +95,12 @@ class ScriptedExecutor(Executor):
         cached = scheduler_output.scheduled_cached_reqs
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=False))
         for new in scheduler_output.scheduled_new_reqs:  # includes requests resumed after preemption
+            biases = getattr(new.sampling_params, "logit_bias", None) or {}
+            forced = [token for token, bias in biases.items() if FOLLOWS_HISTORY and bias >= 100]
             self.sequences[new.req_id] = Sequence(
                 prompt=new.prompt_token_ids,
-                script=(self.rest_of_answer if FOLLOWS_HISTORY else self.script_for)(new.prompt_token_ids),
+                script=forced
+                or (self.rest_of_answer if FOLLOWS_HISTORY else self.script_for)(new.prompt_token_ids),
                 known=len(new.prefill_token_ids),
                 is_pooling=new.pooling_params is not None,
                 wants_logprobs=getattr(new.sampling_params, "logprobs", None) is not None,

@@ -61,7 +61,8 @@ class SimulatedEngine(FakeEngine):
     - "ignores_ids": it begins a resumed chat again, as vLLM before 0.27 does;
     - "repeats": it takes in what it is resumed with, and begins its answer again all the same;
     - "stays_in_thought": what follows a resume is reasoning, as with deepseek_v4 and no tool parser;
-    - "loses_text": it sends no text after a resume.
+    - "loses_text": it sends no text after a resume;
+    - "loses_text_with_tools": the same if tools are declared, as vLLM's pythonic parser does after a bracket.
     """
 
     def __init__(self, kind="vllm", *, slots=64, context=32768, **settings):
@@ -161,6 +162,9 @@ class SimulatedEngine(FakeEngine):
         is_thinking = THINK in said and (END_THINK not in said or self.fault == "stays_in_thought")
         parser = Parser(form.reasoning_field, is_chat=form.is_chat, is_thinking=is_thinking and form.is_chat)
         rest = rest[: max(1, form.body.get("max_tokens", len(rest)))]
+        loses_text = self.fault == "loses_text" or (
+            self.fault == "loses_text_with_tools" and "tools" in form.body
+        )
         due = time.monotonic() + self.prefill_seconds * len(form.history)
         for number, token in enumerate(rest, start=1):
             await generation.wait_for_allowance()
@@ -169,7 +173,7 @@ class SimulatedEngine(FakeEngine):
                 due = max(due + self.token_seconds, time.monotonic() - self.token_seconds)
                 await asyncio.sleep(due - time.monotonic())
             delta = parser.read(token, is_last=number == len(rest))
-            if place and self.fault == "loses_text":
+            if place and loses_text:
                 delta = {}
             elif number == 1 and said and b"".join(said).decode(errors="replace").endswith("\ufffd"):
                 # Resumed after half a character, vLLM sends the whole prompt.
