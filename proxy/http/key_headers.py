@@ -21,12 +21,14 @@ def find_secret(headers: Iterable[tuple[bytes, bytes]]) -> str:
     """Many SDKs insist on a value of their own, so a placeholder gives way to what looks like a secret."""
     found = sorted([(_PRECEDENCE[name], value) for name, value in headers if name in _PRECEDENCE])
     offered = []
-    for _, value in found:
+    for place, value in found:
         for word in _words_in(value.decode("latin-1")):
             if word.startswith(KEY_PREFIX) or (word.startswith("ey") and word.count(".") == 2):
                 return word
+            if place == 0 and word.startswith(IMPORTED_KEY_PREFIX):
+                return word
             offered.append(word)
-    # Only now, since placeholders and other services' keys begin as imported keys do.
+    # From the other headers only now, since placeholders and other services' keys begin as imported keys do.
     return min(offered, key=lambda word: not word.startswith(IMPORTED_KEY_PREFIX), default="")
 
 

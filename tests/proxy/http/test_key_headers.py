@@ -58,4 +58,5 @@ async def test_a_placeholder_beside_a_key_is_no_failure(gateway):
 
 def test_an_imported_key_goes_before_a_placeholder_and_the_first_of_two_counts():
     assert find_secret([(b"authorization", b"Bearer EMPTY"), (b"api-key", b"sk-ours")]) == "sk-ours"
-    assert find_secret([(b"authorization", b"sk-theirs"), (b"x-litellm-api-key", b"sk-ours")]) == "sk-ours"
+    for theirs in (b"sk-theirs", b"Bearer eyJ.another.service"):
+        assert find_secret([(b"authorization", theirs), (b"x-litellm-api-key", b"sk-ours")]) == "sk-ours"
