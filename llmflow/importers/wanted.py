@@ -98,6 +98,10 @@ class Wanted:
     installation: str = ""
     # Whether a team may be the one of that name which has keys already.
     joins_teams_with_keys: bool = False
+    # Whether a name that is no address may be that of someone here, who then gets its roles and keys.
+    joins_people_by_any_name: bool = False
+    # The IP addresses from which its teams may call. None allows any.
+    addresses: frozenset[str] | None = None
     orgs: dict[str, WantedOrg] = field(default_factory=dict)
     teams: dict[str, WantedTeam] = field(default_factory=dict)
     projects: dict[str, WantedProject] = field(default_factory=dict)

@@ -4,18 +4,22 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 
 from accounts.credentials import without_key
+from accounts.roles import Role
 from budgets.models import ScopeKind
 from llmflow.importers.litellm import model_lists, rates
-from llmflow.importers.litellm.budgets import BAR, LABEL, Budgets, combined
+from llmflow.importers.litellm.budgets import BAR, Budgets, combined, labelled
 from llmflow.importers.litellm.config import LiteLLMConfig
 from llmflow.importers.litellm.database import TABLES_WITH_BUDGETS, Row, Tables, mapping, moment
 from llmflow.importers.litellm.model_lists import Allowed
 from llmflow.importers.litellm.people import People
+from llmflow.importers.litellm.settings import Settings
 from llmflow.importers.report import Report, printable
 from llmflow.importers.sources import ImportFailed
 from llmflow.importers.wanted import (
+    Limits,
     Scope,
     Wanted,
     WantedBudget,
@@ -33,15 +37,13 @@ CHOSEN_ORG = "--org"
 PERSONAL_TEAM = "personal keys"
 # A key with any other `allowed_routes` would gain routes here.
 EVERY_ROUTE = {"llm_api_routes", "openai_routes", "/*"}
-UNMATCHED_COLUMNS = (
-    "tpd_limit",
-    "policies",
-    "object_permission_id",
-    "agent_id",
-    "permissions",
-    "router_settings",
+# Each is a column, or in the metadata.
+UNMATCHED = (
+    *("tpd_limit", "tag_rpm_limit", "temp_budget_increase", "budget_fallbacks", "end_user_budget_id"),
+    *("guardrails", "policies", "enforced_params", "allowed_tools", "require_trace_id"),
+    *("object_permission_id", "permissions", "router_settings", "tags", "logging"),
+    *("team_member_key_duration", "auto_rotate"),
 )
-UNMATCHED_METADATA = ("guardrails", "tags", "enforced_params", "logging", "temp_budget_increase")
 
 
 class LiteLLMAccounts:
@@ -49,6 +51,7 @@ class LiteLLMAccounts:
         self, tables: Tables, source: LiteLLMConfig, org: str, rate: Decimal | None, report: Report
     ) -> None:
         self._source, self._chosen_org, self._report = source, org, report
+        self._settings = Settings(source, tables)
         self._budget_rows = {row["budget_id"]: row for row in tables["BudgetTable"]}
         self._orgs = {row["organization_id"]: self._with_budget(row) for row in tables["OrganizationTable"]}
         self._teams = {row["team_id"]: row for row in tables["TeamTable"] if row["team_id"] != SIGN_INS}
@@ -61,6 +64,7 @@ class LiteLLMAccounts:
         keys = [row for row in tables["VerificationToken"] if row.get("team_id") != SIGN_INS]
         self._people = People(tables, {row["user_id"] for row in keys if row.get("user_id")}, report)
         self.wanted = Wanted("LiteLLM", people=self._people.names, roles=list(self._people.gateway_roles()))
+        self.wanted.addresses = self._settings.allowed_addresses()
         for row in self._orgs.values():
             self._add_org(row)
         for row in tables["OrganizationMembership"]:
@@ -84,7 +88,9 @@ class LiteLLMAccounts:
         id_, name = _id_of(row, "team_id"), row.get("team_alias") or row["team_id"]
         org, title = self._orgs.get(row.get("organization_id"), {}), f"team {name}"
         models = self._lists.models(self._list_of_team(row))
-        limits = lowest(rates.limits_in(row), rates.limits_in(org))
+        roles = list(self._people.team_roles(row, id_))
+        of_members = self._limits_of_members(row, [role.person for role in roles])
+        limits = lowest(rates.limits_in(row), rates.limits_in(org), of_members)
         member_limits = {name: limit for name, limit in limits.items() if limit}
         self.wanted.teams[id_] = WantedTeam(name, self._org_id(org, title), models, member_limits)
         budgets = self._budgets.of(title, row, ("team", row["team_id"]))
@@ -92,11 +98,29 @@ class LiteLLMAccounts:
         self._set_budgets(Scope(ScopeKind.TEAM, id_), [*budgets, BAR] if is_barred else budgets)
         if default := self._budgets.one(f"each member of {name}", self._default_of(row)):
             self._set_budgets(Scope(ScopeKind.MEMBERS, id_), [default])
-        for role in self._people.team_roles(row, id_):
-            self.wanted.roles.append(role)
+        for role in roles:
+            if role.role == Role.MEMBER and self._has_fewer_models(row, role.person):
+                heading = "Members with fewer models than their team, who get no role and so make no key"
+                self._report.note(heading, f"{self._people.names[role.person]} in {name}")
+            else:
+                self.wanted.roles.append(role)
             self._add_budgets_of(role.person, row, id_)
         self._note_unmatched(title, row, is_shared=True)
         self._note_aliases(title, self._team_aliases.get(row.get("model_id"), {}))
+
+    def _limits_of_members(self, team: Row, people: list[str]) -> Limits:
+        """The team's default for each member, raised as far as any member's own limit lies above it."""
+        default = rates.limits_in(self._default_terms(team))
+        every = [default, *(rates.limits_in(self._member_terms(team, person)) for person in people)]
+        shared = (name for name in default if default[name] and all(name in limits for limits in every))
+        return {name: max(limits[name] for limits in every) for name in shared}
+
+    def _has_fewer_models(self, team: Row, person: str) -> bool:
+        terms, of_team = self._member_terms(team, person), self._list_of_team(team)
+        if 0 in lowest(rates.limits_in(terms), rates.limits_in(self._people.rows[person])).values():
+            return True
+        own = in_all(of_team, self._lists.of(terms.get("allowed_models")))
+        return self._lists.models(own) != self._lists.models(of_team)
 
     def _add_project(self, row: Row) -> None:
         if team := self._teams.get(row.get("team_id")):
@@ -127,8 +151,13 @@ class LiteLLMAccounts:
         of_team = self._list_of_team(team) if team else self._lists.open_to("")
         models = self._lists.models(in_all(own, of_team, self._lists.of(org.get("models"))))
         levels = (row, self._budget_rows.get(row.get("budget_id"), {}), member, user, project, team, org)
-        limits = lowest(*(rates.limits_in(level) for level in levels))
-        limits = lowest(limits, *(rates.limits_on_models(level, models, self._lists) for level in levels))
+        on_models = partial(rates.limits_on_models, models=models, lists=self._lists)
+        default = {
+            **rates.defaults_on_models(self._source, models, self._lists),
+            **on_models(team),
+            **on_models(row),
+        }
+        limits = lowest(default, *map(on_models, levels), *map(rates.limits_in, levels))
         self.wanted.keys[digest] = WantedKey(
             name=name,
             title=title,
@@ -141,13 +170,13 @@ class LiteLLMAccounts:
             expires_at=moment(row["expires"]),
             stop=next(self._stops(row, team, project, has_no_rate=0 in limits.values()), ""),
         )
-        self._set_budgets(
-            Scope(ScopeKind.KEY, digest), self._budgets.of(f"key {title}", row, ("key", digest))
-        )
-        if owner:
-            self._add_budgets_of(owner, team, team_id)
+        budgets = self._budgets.of(f"key {title}", row, ("key", digest))
         if team and org and org["organization_id"] != team.get("organization_id"):
             self._report.note("Keys that now count in their team's organisation, and not in their own", title)
+            budgets += labelled(self._budgets.of(f"key {title}", org), "organisation")
+        self._set_budgets(Scope(ScopeKind.KEY, digest), combined(budgets))
+        if owner:
+            self._add_budgets_of(owner, team, team_id)
         self._note_unmatched(f"key {title}", row)
         self._note_aliases(f"key {title}", mapping(row.get("aliases")))
 
@@ -162,6 +191,8 @@ class LiteLLMAccounts:
                 yield "Its owner may only read in LiteLLM"
         if (routes := row.get("allowed_routes")) and not EVERY_ROUTE.intersection(routes):
             yield "LiteLLM keeps it to some routes, which cannot be done here"
+        if row.get("agent_id"):
+            yield "An agent's rules bind it in LiteLLM, and cannot here"
         if has_no_rate:
             yield "A rate limit of 0 holds it in LiteLLM"
 
@@ -173,7 +204,7 @@ class LiteLLMAccounts:
         entries = user.get("models") or []
         yield frozenset() if model_lists.NONE in entries else self._lists.of(entries)
         if (
-            self._source.is_on("personal_key_model_access_from_teams")
+            self._settings.is_on("personal_key_model_access_from_teams")
             and user.get("user_role") != "proxy_admin"
         ):
             theirs = (self._teams[id_] for id_ in user.get("teams") or () if id_ in self._teams)
@@ -217,10 +248,10 @@ class LiteLLMAccounts:
             terms = self._default_of(team) if is_default else own
             if budget := self._budgets.one(title, terms | {"spend": spend}):
                 budgets.append(replace(budget, is_default=is_default))
-        if not team or self._source.is_on("apply_user_budget_to_team_keys"):
-            theirs = self._budgets.of(title, user)
-            budgets += (replace(each, label=each.label.replace(LABEL, f"{LABEL} user")) for each in theirs)
-        self._set_budgets(scope, combined(budgets))
+        # A user's budgets on single models bind every key of theirs.
+        is_bound = not team or self._settings.is_on("apply_user_budget_to_team_keys")
+        theirs = self._budgets.of(title, user if is_bound else user | {"max_budget": None})
+        self._set_budgets(scope, combined(budgets + labelled(theirs, "user")))
         if rates.limits_in(user) or (team and rates.limits_in(self._member_terms(team, person))):
             self._report.note(rates.SHARED, title)
 
@@ -228,13 +259,14 @@ class LiteLLMAccounts:
         return self._budget_rows.get(self._members.get((team["team_id"], person), {}).get("budget_id"), {})
 
     def _member_terms(self, team: Row, person: str) -> Row:
-        default = self._budget_rows.get(mapping(team.get("metadata")).get("team_member_budget_id"), {})
-        return self._own_terms(team, person) or default
+        return self._own_terms(team, person) or self._default_terms(team)
+
+    def _default_terms(self, team: Row) -> Row:
+        return self._budget_rows.get(mapping(team.get("metadata")).get("team_member_budget_id"), {})
 
     def _default_of(self, team: Row) -> Row:
         """Unlike any other budget of 0, this one means no cap."""
-        row = self._budget_rows.get(mapping(team.get("metadata")).get("team_member_budget_id"), {})
-        return row if row.get("max_budget") else {}
+        return row if (row := self._default_terms(team)).get("max_budget") else {}
 
     def _with_budget(self, row: Row) -> Row:
         """The row, and wherever it is silent, the budget that it refers to."""
@@ -247,8 +279,7 @@ class LiteLLMAccounts:
 
     def _note_unmatched(self, title: str, row: Row, *, is_shared: bool = False) -> None:
         metadata = mapping(row.get("metadata"))
-        names = [name for name in UNMATCHED_COLUMNS if row.get(name) not in (None, [], {}, "{}")]
-        if names := names + [name for name in UNMATCHED_METADATA if metadata.get(name)]:
+        if names := [name for name in UNMATCHED if (row.get(name) or metadata.get(name) or "{}") != "{}"]:
             self._report.note("Settings with no equivalent here", f"{title}: {', '.join(names)}")
         if is_shared and rates.limits_in(row):
             self._report.note(rates.SHARED, title)

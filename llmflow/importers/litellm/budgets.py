@@ -41,7 +41,7 @@ class Budgets:
             window = {**window, "spend": spend, "budget_reset_at": window.get("reset_at")}
             budgets.append(self.one(title, window, f"{LABEL} {str(duration)[:20]}"))
         for name, stated in mapping(terms.get("model_max_budget")).items():
-            if model := self._lists.model_named(name):
+            for model in self._lists.models_budgeted_as(name):
                 spend = mapping(terms.get("model_spend")).get(name)
                 budgets.append(self._on_model(f"{title} on {name}", model, stated, spend))
         return combined([budget for budget in budgets if budget])
@@ -95,6 +95,11 @@ class Budgets:
         if amount > 0 and self._rate is None:
             raise ImportFailed("LiteLLM's budgets are in dollars; give --gpu-hours-per-dollar")
         return min(max(amount, Decimal(0)) * (self._rate or 0), Decimal(MAX_GPU_HOURS))
+
+
+def labelled(budgets: list[WantedBudget], whose: str) -> list[WantedBudget]:
+    """For another's budgets that stand beside a scope's own."""
+    return [replace(each, label=each.label.replace(LABEL, f"{LABEL} {whose}")) for each in budgets]
 
 
 def combined(budgets: list[WantedBudget]) -> list[WantedBudget]:

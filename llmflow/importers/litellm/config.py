@@ -50,9 +50,6 @@ class LiteLLMConfig:
                 raise ImportFailed(f"set the environment variable {name}, from which LiteLLM takes {what}")
         return check_decoded(unicodedata.normalize("NFC", text), "LiteLLM's configuration")
 
-    def is_on(self, setting: str) -> bool:
-        return self.text(self.settings.get(setting), setting).lower() == "true"
-
 
 def read_config(path: Path) -> LiteLLMConfig:
     document = _with_includes(path)

@@ -33,6 +33,7 @@ TABLES = {
     "AccessGroupTable": ("access_group_id",),
     "ModelTable": ("id",),
     "ProxyModelTable": ("model_name",),
+    "Config": ("param_name",),
 }
 # These are only looked through for what has no equivalent, so they are read only where they have a budget.
 TABLES_WITH_BUDGETS = ("EndUserTable", "TagTable", "ModelAccessGroupBudgetTable")

@@ -25,11 +25,14 @@ _PRICES = {
     "cache_read_input_token_cost": "cached_per_mtok",
     "output_cost_per_token": "output_per_mtok",
 }
-_READ_PARAMETERS = {"model", "custom_llm_provider", "api_base", "api_key", "max_parallel_requests", *_PRICES}
+_READ_PARAMETERS = {
+    *("model", "custom_llm_provider", "api_base", "api_key", "max_parallel_requests"),
+    *("default_api_key_rpm_limit", "default_api_key_tpm_limit", *_PRICES),
+}
 _READ_SETTINGS = {
     *SECTIONS,
     *("model_list", "environment_variables", "model_group_alias", "model_alias_map", "database_url"),
-    *("apply_user_budget_to_team_keys", "personal_key_model_access_from_teams"),
+    *("apply_user_budget_to_team_keys", "personal_key_model_access_from_teams", "allowed_ips"),
 }
 
 
@@ -89,6 +92,9 @@ def _server_of(deployment: Deployment, source: LiteLLMConfig, report: Report) ->
         provider = model.partition("/")[0] if "/" in model else "openai"
     if "*" in name + model:
         report.note("Wildcard models, for which each model needs its own block", name)
+        return None
+    if deployment.info.get("team_id") or deployment.info.get("blocked"):
+        report.note("Servers that are blocked or one team's own, which are left out", name)
         return None
     if provider not in _ENGINES or not parameters.get("api_base"):
         report.note(

@@ -25,17 +25,20 @@ Allowed = frozenset[str] | None
 
 class ModelLists:
     def __init__(self, source: LiteLLMConfig, tables: Tables) -> None:
-        self._aliases, self._knows_every_name = source.aliases, bool(source.deployments)
+        self._aliases = source.aliases
         self._by_id = {row["access_group_id"]: row for row in tables["AccessGroupTable"]}
         # Each model that LiteLLM is known to have, with its access groups.
         self._groups: dict[str, set[str]] = defaultdict(set)
-        # The models that only some teams have.
+        # The models that only some teams have, or none since they are blocked.
         self._teams: dict[str, set[str]] = defaultdict(set)
         entries = [(each.name, each.info) for each in source.deployments]
-        entries += [(row["model_name"], mapping(row.get("model_info"))) for row in tables["ProxyModelTable"]]
+        for row in tables["ProxyModelTable"]:
+            blocked = {"blocked": True} if row.get("blocked") else {}
+            entries.append((row["model_name"], mapping(row.get("model_info")) | blocked))
         for name, info in entries:
-            if info.get("team_id"):
-                self._teams[info.get("team_public_model_name") or name].add(info["team_id"])
+            if info.get("team_id") or info.get("blocked"):
+                for each in (name, info.get("team_public_model_name") or name):
+                    self._teams[each].update(() if info.get("blocked") else [info["team_id"]])
             else:
                 self._groups[name].update(texts_in(info.get("access_groups")))
         renames = Names.load()
@@ -70,7 +73,7 @@ class ModelLists:
         return self.of([*entries, *added])
 
     def open_to(self, team_id: str) -> Allowed:
-        """Without the models that are other teams' own."""
+        """Without the models that are blocked, or other teams' own."""
         private = (name for name, teams in self._teams.items() if team_id not in teams)
         return self._without(name for name in private if name not in self._groups)
 
@@ -84,6 +87,14 @@ class ModelLists:
 
     def model_named(self, name: str) -> str | None:
         return next((model for model, names in self._names.items() if name in names), None)
+
+    def models_budgeted_as(self, name: str) -> list[str]:
+        """LiteLLM also looks for a model's budget under what follows the last slash in its name."""
+        return [
+            model
+            for model, names in self._names.items()
+            if any(name in (each, each.rpartition("/")[2]) for each in names)
+        ]
 
     def is_alias_here(self, alias: str, model: str) -> bool:
         here = config.current().model_names
@@ -113,15 +124,15 @@ class ModelLists:
                 name
                 for names in self._names.values()
                 for name in names
-                if self._covers(entry, names[0], is_first=True) or self._covers(entry, name, is_first=False)
+                if self._covers(entry, names[0]) or self._covers(entry, name)
             )
         return self._matches[entry]
 
-    def _covers(self, entry: str, name: str, *, is_first: bool) -> bool:
+    def _covers(self, entry: str, name: str) -> bool:
         if entry == name or entry in self._groups.get(name, ()):
             return True
         # A wildcard must not catch a name that LiteLLM never had.
         is_known = any(name in names for names in (self._groups, self._aliases, self._teams))
-        if "*" not in entry or not (is_known or (is_first and not self._knows_every_name)):
+        if "*" not in entry or not is_known:
             return False
         return fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", entry))

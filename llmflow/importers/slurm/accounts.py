@@ -21,7 +21,9 @@ _DESCRIPTIVE = {"description", "organization", "comment", "defaultaccount", "coo
 class SlurmAccounts:
     def __init__(self, dump: Dump, mail_domain: str, report: Report) -> None:
         self._dump, self._mail_domain, self._report = dump, mail_domain, report
-        self.wanted = Wanted("Slurm", installation=dump.cluster, joins_teams_with_keys=True)
+        self.wanted = Wanted(
+            "Slurm", installation=dump.cluster, joins_teams_with_keys=True, joins_people_by_any_name=True
+        )
         self._shares: dict[str, Fraction] = {}
         # Each team's part of its organisation.
         self._parts: dict[str, Fraction] = {}
@@ -80,6 +82,10 @@ class SlurmAccounts:
         self._note_settings(f"user {user.name} in {account.name}", user)
         if account.name not in self.wanted.teams:
             self._report.note("Users in no organisation, who get no team", f"{user.name} in {account.name}")
+        elif user.bars:
+            self._report.note(
+                "Users who may run no job, and are not members", f"{user.name} in {account.name}"
+            )
         elif person := self._person(user.name):
             self.wanted.roles.append(WantedRole(person, Role.MEMBER.value, team=account.name))
 

@@ -11,6 +11,9 @@ ROOT = "root"
 # How a dump writes `Fairshare=parent`.
 _PARENT = "2147483647"
 MAX_DEPTH = 100
+# Setting one to 0 is how someone is locked out. The first two are defaults, which a line below may replace.
+_DEFAULT_LIMITS = {"maxjobs", "maxsubmitjobs"}
+_LIMITS = {*_DEFAULT_LIMITS, "grpjobs", "grpsubmitjobs"}
 
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _LINE = re.compile(rf"""(?P<kind>[a-z]+)\s*-\s*(?P<name>{_QUOTED}|[^:'"#]+)\s*(?P<rest>.*)""", re.IGNORECASE)
@@ -31,6 +34,8 @@ class Entry:
     accounts: list["Entry"] = field(default_factory=list)
     users: list["Entry"] = field(default_factory=list)
     depth: int = 0
+    # The limits on jobs that are 0 for it, by its own settings or from above.
+    bars: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -81,11 +86,13 @@ def _add(dump: Dump, parent: Entry, kind: str, entry: Entry) -> Entry:
     name = account_name(entry.name)
     if kind in ("parent", "account", "user") and not dump.cluster:
         raise ValueError("comes before any Cluster line, so the dump's start is missing")
+    inherited = parent.bars - (_DEFAULT_LIMITS & entry.settings.keys())
+    entry.bars = inherited | {limit for limit in _LIMITS if entry.settings.get(limit) == "0"}
     match kind:
         case "cluster" if dump.cluster:
             raise ValueError("begins a second cluster; import one dump at a time")
         case "cluster":
-            dump.cluster = name
+            dump.cluster, dump.root.bars = name, entry.bars
         case "parent" if name not in dump.accounts:
             raise ValueError(f"names the parent {name!r}, which no earlier line has as an account")
         case "parent":

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from accounts import credentials
 from accounts.models import Key, Team
 from accounts.models.imports import IMPORTED_KEY_ID_PREFIX
 from accounts.models.keys import Authority, TeamAccess
 from accounts.services import imported_keys, suspension
+from llmflow.importers.sources import ImportFailed
 from llmflow.importers.steps.work import Work, in_groups
 from llmflow.importers.wanted import Models, WantedKey, in_all
 
@@ -16,12 +16,15 @@ NO_MODEL = "None of its models is available here"
 def import_keys(work: Work) -> None:
     members = {(role.person, role.team) for role in work.wanted.roles}
     for digests in in_groups(work.track(work.wanted.keys, "Keys")):
-        keys = Key.objects.select_related("team__org").in_bulk(map(_id_of, digests))
+        ids = {digest: _id_of(work, digest) for digest in digests}
+        keys = Key.objects.select_related("team__org").in_bulk(ids.values())
+        if other := Key.objects.filter(secret_hash__in=digests).exclude(pk__in=keys).first():
+            raise ImportFailed(f"{other} was imported under another secret key, so all would be doubled")
         new = []
         for digest in digests:
             wanted, item = work.wanted.keys[digest], work.memory.recall("key", digest)
             terms = _terms(work, wanted)
-            if not (key := keys.get(_id_of(digest))):
+            if not (key := keys.get(ids[digest])):
                 if not (key := _draft(work, digest, wanted)):
                     work.report.note("Keys of what is out of service here, which are left out", wanted.title)
                     continue
@@ -39,9 +42,12 @@ def import_keys(work: Work) -> None:
     _suspend_those_gone(work)
 
 
-def _id_of(digest: str) -> str:
-    """By its ID a key is known after a rotation too, so the next import cannot bring its old secret back."""
-    return IMPORTED_KEY_ID_PREFIX + credentials.digest(digest)[:16]
+def _id_of(work: Work, digest: str) -> str:
+    """By its ID a key is known after a rotation too, so the next import cannot bring its old secret back.
+
+    Many can see an ID, and a secret may be weak, so a plain hash would let them test guesses.
+    """
+    return IMPORTED_KEY_ID_PREFIX + work.memory.fingerprint(digest)[:16]
 
 
 def _terms(work: Work, wanted: WantedKey) -> dict[str, Any]:
@@ -62,7 +68,7 @@ def _draft(work: Work, digest: str, wanted: WantedKey) -> Key | None:
     if owner and (owner.pk, team.org_id) in work.offboarded:
         return None
     key = Key(
-        id=_id_of(digest), secret_hash=digest, name=wanted.name, team=team, project=project, owner=owner
+        id=_id_of(work, digest), secret_hash=digest, name=wanted.name, team=team, project=project, owner=owner
     )
     key.expires_at = wanted.expires_at
     for name, limit in wanted.limits.items():

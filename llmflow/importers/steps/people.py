@@ -1,8 +1,10 @@
 """People and their roles."""
 
 from collections import defaultdict
+from itertools import count
 
 from accounts.models import Offboarding, Organisation, RoleBinding, Team, User
+from accounts.models.user_names import MAX_LENGTH
 from accounts.services import people, roles
 from llmflow.core.spelling import fold
 from llmflow.importers.steps.work import Work, in_groups
@@ -29,6 +31,9 @@ def import_people(work: Work) -> None:
 
 def _find_or_create(work: Work, names: dict[str, str]) -> dict[str, User]:
     known = {fold(user.name): user for user in User.objects.named_any(names.values())}
+    if not work.wanted.joins_people_by_any_name:
+        clashing = (id_ for id_, name in names.items() if "@" not in name and fold(name) in known)
+        names = names | {id_: _another_name(work, names[id_]) for id_ in clashing}
     for name in names.values():
         if user := known.get(fold(name)):
             people.check_is_meant("user", user, name)
@@ -37,6 +42,14 @@ def _find_or_create(work: Work, names: dict[str, str]) -> dict[str, User]:
     created = people.create_users(work.actor, [name for name in names.values() if fold(name) not in known])
     known |= {fold(user.name): user for user in created}
     return {id_: known[fold(name)] for id_, name in names.items()}
+
+
+def _another_name(work: Work, name: str) -> str:
+    wanted = set(map(fold, work.wanted.people.values()))
+    choices = (f"{name[: MAX_LENGTH - 8]}+{number}" for number in count(2))
+    other = next(each for each in choices if not (fold(each) in wanted or User.objects.named(each).exists()))
+    work.report.note("People with no address, whose ID is the name of someone here", f"{name} is {other}")
+    return other
 
 
 def import_roles(work: Work) -> None:

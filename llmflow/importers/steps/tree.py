@@ -3,12 +3,15 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from ipaddress import ip_address
 from itertools import count
 
 from accounts.models import Key, Organisation, Project, Team
 from accounts.models.names import Rename
 from accounts.services import restrictions, tree
 from llmflow.core import config
+from llmflow.core.addresses import is_within
+from llmflow.core.config.values import network
 from llmflow.core.spelling import fold
 from llmflow.importers.sources import ImportFailed
 from llmflow.importers.steps.work import Work
@@ -71,6 +74,10 @@ def import_teams(work: Work) -> None:
         terms = {"models": sorted(wanted.models or ()), "limits": dict(wanted.member_limits)}
         if wanted.models and terms["models"] != last.get("models"):
             _narrow_models(work, team, wanted)
+        if work.wanted.addresses is not None:
+            terms["addresses"] = addresses = sorted(work.wanted.addresses)
+            if addresses != last.get("addresses"):
+                _narrow_allowlist(work, team, addresses)
         _lower_member_limits(work, team, wanted, last.get("limits", {}))
         work.memory.keep("team", id_, {"id": team.pk, "org": org.pk, **terms})
         work.teams[id_] = team
@@ -117,6 +124,16 @@ def _narrow_models(work: Work, team: Team, wanted: WantedTeam) -> None:
     if (models := in_all(present, wanted.models)) and models != present:
         restrictions.set_models(work.actor, team, sorted(models))
         work.report.change("Teams' models", f"{team}: {', '.join(sorted(models))}")
+
+
+def _narrow_allowlist(work: Work, team: Team, addresses: list[str]) -> None:
+    present = tuple(map(network, team.allowlist))
+    kept = [each for each in addresses if not present or is_within(ip_address(each), present)]
+    if not kept:
+        raise ImportFailed(f'team "{team}" could call from none of the addresses that the source allows')
+    if tuple(map(network, kept)) != present:
+        restrictions.set_allowlist(work.actor, team, kept)
+        work.report.change("Teams' allowlists", f"{team}: {', '.join(kept)}")
 
 
 def _lower_member_limits(work: Work, team: Team, wanted: WantedTeam, last: dict[str, int]) -> None:

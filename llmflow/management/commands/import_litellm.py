@@ -3,7 +3,7 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
-from django.core.management import CommandError, CommandParser
+from django.core.management import CommandParser
 
 from accounts.models import Organisation
 from llmflow.core import config
@@ -11,7 +11,7 @@ from llmflow.core.config.problems import suggestion
 from llmflow.core.config.secret_references import secret
 from llmflow.core.config.secrets import read_secret
 from llmflow.importers.litellm.accounts import LiteLLMAccounts
-from llmflow.importers.litellm.config import LiteLLMConfig, read_config
+from llmflow.importers.litellm.config import read_config
 from llmflow.importers.litellm.database import read_tables
 from llmflow.importers.litellm.hcl import models_as_hcl
 from llmflow.importers.report import Report
@@ -23,7 +23,9 @@ class Command(importing.Command):
     help = "Print LiteLLM's models as HCL, and import its teams, people, keys and budgets."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("--litellm-config", type=Path, metavar="FILE", help="LiteLLM's config.yaml")
+        parser.add_argument(
+            "--litellm-config", type=Path, required=True, metavar="FILE", help="LiteLLM's config.yaml"
+        )
         parser.add_argument(
             "--database-url-file", type=base.option(secret), metavar="FILE", help="holds its DATABASE_URL"
         )
@@ -34,11 +36,8 @@ class Command(importing.Command):
         super().add_arguments(parser)
 
     def perform(self, report: Report, options: dict[str, Any]) -> str:
-        path, url_file = options["litellm_config"], options["database_url_file"]
-        if not (path or url_file):
-            raise CommandError("give --litellm-config, --database-url-file or both")
-        source, rate = read_config(path) if path else LiteLLMConfig(), options["gpu_hours_per_dollar"]
-        if not url_file:
+        source, rate = read_config(options["litellm_config"]), options["gpu_hours_per_dollar"]
+        if not (url_file := options["database_url_file"]):
             return models_as_hcl(source, rate, report)
         self.require_database()
         if not config.current().models:

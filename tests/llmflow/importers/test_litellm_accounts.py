@@ -2,11 +2,15 @@
 
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
+from ipaddress import ip_address
 
 import pytest
 import time_machine
-from django.core.exceptions import ValidationError
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.db import transaction
 from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
 from accounts import audit
 from accounts.actor import Actor
@@ -73,6 +77,10 @@ def member(**budget):
     }
 
 
+def stored(**settings):
+    return [{"param_name": "general_settings", "param_value": settings}]
+
+
 def apply(tables, rate=Decimal("0.5"), org="north"):
     report = Report()
     wanted = LiteLLMAccounts(tables, SOURCE, org, rate, report).wanted
@@ -101,7 +109,6 @@ def ada():
 
 GROUP = [{"access_group_id": "g", "access_model_names": ["embed"]}]
 PROJECT = {"project_id": "p", "team_id": "t", "models": ["embed"]}
-PRIVATE = [{"model_name": "x", "model_info": {"team_id": "other", "team_public_model_name": "chat-big"}}]
 
 
 @pytest.mark.parametrize(
@@ -137,6 +144,8 @@ PRIVATE = [{"model_name": "x", "model_info": {"team_id": "other", "team_public_m
         (rows({"allowed_routes": ["/embeddings"]}), set()),
         (rows({"allowed_routes": ["llm_api_routes"]}), ALL),
         (rows(team={"tpm_limit": 0}), set()),
+        (rows({"agent_id": "a"}), set()),
+        (rows({"team_id": None}, Config=stored(personal_key_model_access_from_teams=True)), set()),
         (rows({"team_id": "deleted"}), set()),
         (rows({"team_id": "litellm-dashboard"}), set()),
     ],
@@ -146,9 +155,17 @@ def test_a_key_may_use_no_more_than_it_could(tables, expected):
     assert usable() == expected
 
 
-def test_another_teams_own_model_is_out_of_reach(monkeypatch):
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"model_name": "x", "model_info": {"team_id": "other", "team_public_model_name": "chat-big"}},
+        {"model_name": "chat-big", "model_info": {"team_id": "other", "team_public_model_name": "x"}},
+        {"model_name": "chat-big", "blocked": True},
+    ],
+)
+def test_a_model_that_was_blocked_or_another_teams_own_is_out_of_reach(monkeypatch, entry):
     monkeypatch.setattr(SOURCE, "deployments", SOURCE.deployments[:1])
-    apply(rows(ProxyModelTable=PRIVATE))
+    apply(rows(ProxyModelTable=[entry]))
     assert usable() == {"chat", "embed"}
 
 
@@ -171,12 +188,79 @@ def test_a_key_gets_the_lowest_limit_over_it_and_its_teams_admin_cannot_lift_its
     assert caller().limits == (60, 900, 2)
     assert [bucket.limits.rpm for bucket in caller().buckets if bucket.is_shared] == [100]
     assert any("team Lab" in subjects for subjects in report.notes.values())
-    lead, stored = Actor.for_user(ada()), Key.objects.get()
+    lead, imported = Actor.for_user(ada()), Key.objects.get()
     for lift in ({"rpm": 61}, {"expires_at": None}):
         with pytest.raises(ValidationError, match="not lift it"):
-            keys.edit_key(lead, stored, **lift)
+            keys.edit_key(lead, imported, **lift)
     with pytest.raises(ValidationError, match="not lift it"):
-        restrictions.set_models(lead, stored, [])
+        restrictions.set_models(lead, imported, [])
+
+
+@pytest.mark.parametrize(
+    ("key", "expected"),
+    [
+        ({}, (7, None)),
+        ({"model_max_budget": {"chat": {"rpm_limit": 9, "tpm_limit": 90}}}, (9, 90)),
+        ({"metadata": {"model_itpm_limit": {"chat": 80}}}, (7, 80)),
+        ({"models": ["embed"]}, (None, None)),
+    ],
+)
+def test_a_limit_on_one_model_holds_wherever_it_was_written(monkeypatch, key, expected):
+    monkeypatch.setitem(SOURCE.deployments[0].parameters, "default_api_key_rpm_limit", 7)
+    apply(rows(key))
+    assert caller().limits[:2] == expected
+
+
+def test_keys_work_only_from_the_addresses_that_litellm_allowed(monkeypatch):
+    def let_in():
+        return [last for last in (1, 2, 3) if caller().may_call_from(ip_address(f"192.0.2.{last}"))]
+
+    # LiteLLM compares addresses as text, so a prefix lets nobody in.
+    monkeypatch.setitem(SOURCE.settings, "allowed_ips", ["192.0.2.1", "192.0.2.2", "192.0.2.0/24"])
+    apply(rows({"team_id": None}))
+    assert let_in() == [1, 2]
+    apply(rows({"team_id": None}, Config=stored(allowed_ips=["192.0.2.2", "192.0.2.3"])))
+    assert let_in() == [2]
+    with pytest.raises(ImportFailed, match="none of the addresses"):
+        apply(rows({"team_id": None}, Config=stored(allowed_ips=["192.0.2.1"])))
+
+
+@pytest.mark.parametrize("terms", [{"allowed_models": ["chat"]}, {"rpm_limit": 0}])
+def test_a_member_cannot_make_a_key_for_models_that_they_could_not_use(terms):
+    apply(rows(**member(**terms)))
+    with pytest.raises(PermissionDenied):
+        keys.create_key(Actor.for_user(ada()), team=Team.objects.get())
+
+
+def test_a_members_new_key_has_the_rate_limit_that_every_member_had():
+    apply(rows(team=DEFAULT, **member(rpm_limit=10)))
+    assert keys.create_key(Actor.for_user(ada()), team=Team.objects.get())[0].rpm == 10
+
+
+def test_someone_here_gains_nothing_by_having_a_users_id_as_their_name():
+    namesake = people.create_user(OPERATOR, "U")
+    apply(rows(user={"user_email": None, "user_role": "proxy_admin"}))
+    assert not RoleBinding.objects.filter(user=namesake).exists()
+    assert Key.objects.get().owner.name == "u+2"
+
+
+def test_a_keys_id_is_no_test_of_a_guess_at_its_secret(settings):
+    with transaction.atomic():
+        apply(rows())
+        first = Key.objects.get().id
+        transaction.set_rollback(True)
+    settings.SECRET_KEY = "another" * 8
+    apply(rows())
+    assert Key.objects.get().id != first
+
+
+def test_keys_that_an_import_no_longer_recognises_stop_it():
+    apply(rows())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("llmflow.importers.memory.salted_hmac", partial(salted_hmac, secret="another"))
+        with pytest.raises(ImportFailed, match="under another secret key"):
+            apply(rows())
+    assert Team.objects.count() == 1
 
 
 def budget(most, duration, spend=4, **more):
@@ -227,6 +311,20 @@ WINDOW = {"entity_type": "key", "entity_id": digest("sk-one"), "window_duration"
             {("user", "once", 5, 2)},
         ),
         (rows(user=budget(10, "1d")), set()),
+        (
+            rows(user=budget(10, "1d"), Config=stored(apply_user_budget_to_team_keys=True)),
+            {("user", "day", 5, 2)},
+        ),
+        (rows(user={"model_max_budget": {"chat": budget(10, "1d")}}), {("user", "day", 5, 0)}),
+        (
+            rows(
+                {"organization_id": "o"},
+                {"organization_id": None},
+                {"budget_id": "b", "spend": 6},
+                BudgetTable=[{"budget_id": "b", "max_budget": 8}],
+            ),
+            {("org", "once", 4, 3), ("key", "once", 4, 3)},
+        ),
         (rows({"team_id": None}, user=budget(10, "1d")), {("user", "day", 5, 2)}),
         (rows(team={"models": ["unknown"]}), {("team", "day", 0, 0)}),
     ],
@@ -235,6 +333,12 @@ def test_budgets_come_with_what_was_spent_once_and_bill_nobody(tables, expected)
     apply(tables)
     assert not apply(tables).changes
     assert budgets() == expected and not Adjustment.objects.exists()
+
+
+def test_a_budget_on_a_models_last_name_holds_for_the_model(configure):
+    configure(pool(), model("http://gpu.example", name="maker/llama"))
+    apply(rows({"model_max_budget": {"llama": budget(10, "1d")}}))
+    assert Budget.objects.get().model == "maker/llama"
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,17 @@ def test_the_models_load_as_configuration_and_no_secret_is_printed(convert, conf
     assert "secret-" not in hcl + report
 
 
+@pytest.mark.parametrize("info", ["team_id: t", "blocked: true"])
+def test_a_server_that_was_blocked_or_one_teams_own_is_not_opened_to_all(convert, info):
+    hcl, report = convert(YAML.replace("access_groups: [general]", info))
+    assert "gpu1" not in hcl and "gpu2" in hcl and "blocked or one team's own" in report
+
+
+def test_accounts_are_not_imported_without_the_settings_that_bind_them(tmp_path):
+    with pytest.raises(CommandError, match="required: --litellm-config"):
+        run("import_litellm", "--database-url-file", tmp_path / "url")
+
+
 def test_a_file_reads_the_same_from_windows_in_parts_and_with_variables(convert, tmp_path, monkeypatch):
     clean = convert()
     assert convert(encoding="utf-8-sig", newline="\r\n") == clean

@@ -1,6 +1,7 @@
 """The command on real PostgreSQL, beside a running gateway, with the official SDK as the script."""
 
 import asyncio
+import json
 
 import httpx
 import openai
@@ -16,12 +17,17 @@ from tests.support.serve import manage
 
 pytestmark = pytest.mark.long
 
+MODELS = ("chat", "chat-big", "embed")
 MEMBER = "sk-example-member-0001"
-OPTIONS = ["--org", "south", "--gpu-hours-per-dollar", "0.5", "--apply"]
+
+
+def options(folder):
+    (folder / "config.yaml").write_text(json.dumps({"model_list": [{"model_name": name} for name in MODELS]}))
+    return [f"--litellm-config={folder}/config.yaml", "--org=south", "--gpu-hours-per-dollar=0.5", "--apply"]
 
 
 def models(url):
-    return [pool(), *(model(url, name=name) for name in ("chat", "chat-big", "embed"))]
+    return [pool(), *(model(url, name=name) for name in MODELS)]
 
 
 @pytest.fixture
@@ -42,9 +48,8 @@ async def test_a_script_works_with_only_its_host_changed(litellm, serve, tmp_pat
 
 def use_as_a_script(served, litellm, tmp_path):
     def import_again():
-        done = manage(
-            "import-litellm", "-c", served.config_path, "--database-url-file", tmp_path / "url", *OPTIONS
-        )
+        source = ["--database-url-file", tmp_path / "url", *options(tmp_path)]
+        done = manage("import-litellm", "-c", served.config_path, *source)
         assert done.returncode == 0, done.stderr
 
     def outcome(key, model="chat"):
@@ -96,7 +101,7 @@ def test_an_older_schema_is_read_and_a_wrong_database_gets_one_line(
 
     def import_from(url):
         (tmp_path / "other").write_text(url)
-        return run("import_litellm", "--database-url-file", tmp_path / "other", *OPTIONS)
+        return run("import_litellm", "--database-url-file", tmp_path / "other", *options(tmp_path))
 
     for url, message in {
         "mysql://me:hunter2@127.0.0.1/litellm": "must hold a URL like",

@@ -99,6 +99,20 @@ def test_a_second_run_takes_what_slurm_took_and_gives_back_nothing_that_an_admin
     assert Team.objects.get(name="uni-b").disabled
 
 
+def test_someone_who_may_run_no_job_becomes_no_member(slurm):
+    lines = [
+        "Cluster - c:MaxJobs=0",
+        "Account - a:MaxJobs=5",
+        "Account - b",
+        "Account - c:GrpJobs=0:MaxJobs=5",
+    ]
+    lines += ["Parent - a", "User - free", "User - locked:MaxSubmitJobs=0"]
+    lines += ["Parent - b", "User - default", "User - excepted:MaxJobs=1"]
+    lines += ["Parent - c", "User - frozen:GrpJobs=9"]
+    slurm("\n".join(lines), "--apply")
+    assert held() == {"free member a", "excepted member b"}
+
+
 def test_a_team_name_that_another_organisation_has_gets_its_own(slurm, configure):
     configure(base=BASE + 'org "north" {\nshare = 0\nteam "teaching" {}\n}')
     hcl, report = slurm(DUMP, "--apply", "--mail-domain", "uni.example")
