@@ -10,6 +10,7 @@ from typing import Any
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, dig
 from proxy.engines.kinds import isolating_fields
+from proxy.engines.work_probes import MAX_METRICS_BYTES
 
 TIMEOUT_SECONDS = 60
 # A prompt must fill several blocks of vLLM's cache, which keeps only whole ones. The random words are
@@ -40,6 +41,7 @@ _GENERATING: dict[str, tuple[str, Callable[[str], dict[str, Any]]]] = {
 }
 # llama.cpp refuses too long an input in these words only where it would not have reused its cache.
 _WITHOUT_CACHE = re.compile("too large to process|larger than the max context")
+_PREFIX_CACHING = re.compile(rb'^vllm:cache_config_info\{.*\benable_prefix_caching="(\w+)"', re.M)
 
 
 def probed_endpoints(engine: str | None) -> list[str]:
@@ -87,6 +89,15 @@ async def probe_cache(
         if endpoint == "embeddings":
             return await pooling("/v1/embeddings", {"input": too_long})
         return await pooling("/v1/rerank", {"query": "a", "documents": [too_long]})
+
+
+async def probe_unsalted(client: EngineClient, key: str | None) -> Cache:
+    """Text that goes without a salt is safe only on a server that says that it has no prefix cache."""
+    async with asyncio.timeout(TIMEOUT_SECONDS):
+        status, page = await client.fetch("/metrics", key, max_bytes=MAX_METRICS_BYTES)
+    if status in (408, 429, 502, 503, 504):
+        raise ConnectionError(f"/metrics answered {status}")
+    return Cache.ISOLATED if set(_PREFIX_CACHING.findall(page)) == {b"False"} else Cache.SHARED
 
 
 def _chat(text: str) -> list[dict[str, str]]:

@@ -9,7 +9,7 @@ from fairshare.servers import ServerState
 from llmflow.core.config import Config
 from llmflow.core.jobs import Job
 from proxy.engines.breaker import Cause, State
-from proxy.engines.cache_probes import Cache, probe_cache, probed_endpoints
+from proxy.engines.cache_probes import Cache, probe_cache, probe_unsalted, probed_endpoints
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, identify
@@ -136,6 +136,9 @@ class Server:
             return cache
 
         return await self._caches.find((name, endpoint), probe, patience)
+
+    async def find_unsalted_cache(self) -> Cache | None:
+        return await self._caches.find("unsalted", lambda: probe_unsalted(self.client, self.key))
 
     async def find_vocabulary(self, model: str) -> Vocabulary | None:
         name = self.facts.name_of(model)

@@ -17,7 +17,7 @@ from proxy.errors import invalid
 # vLLM runs each clip of a recording as a sequence, all at once. It cuts in the last second of a clip.
 CLIP_MS, SHORTEST_CLIP_MS = 30_000, 29_000
 
-_TEXTS = ("prompt", "hotwords")
+TEXTS = ("prompt", "hotwords")
 _LANGUAGES = ("language", "to_language")
 # With the least and the most of each.
 _FRACTIONS = {
@@ -45,7 +45,7 @@ class Transcriptions(Endpoint):
         """Keeps only the fields that it knows, since both engines have others that multiply their work."""
         given = dict(body)
         body.clear()
-        body |= {name: given[name] for name in ("model", *_TEXTS) if name in given}
+        body |= {name: given[name] for name in ("model", *TEXTS) if name in given}
         body |= {name: _language(name, given[name]) for name in _LANGUAGES if name in given}
         for kind, bounds in ((float, _FRACTIONS), (int, _WHOLE_NUMBERS)):
             body |= {

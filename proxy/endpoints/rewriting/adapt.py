@@ -6,6 +6,7 @@ from functools import partial
 import orjson
 
 from proxy.endpoints import heavy_json
+from proxy.endpoints.audio.endpoints import TEXTS
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.fields import drop_nulls
 from proxy.endpoints.prepared import PreparedRequest
@@ -15,10 +16,10 @@ from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
 from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.engines.cache_probes import Cache
 from proxy.engines.failures import Fault, UpstreamFailure
-from proxy.engines.kinds import LLAMACPP, isolating_fields
+from proxy.engines.kinds import LLAMACPP, WHISPERCPP, isolating_fields
 from proxy.engines.resuming import Progress
 from proxy.engines.servers import Server
-from proxy.errors import ApiError
+from proxy.errors import ApiError, invalid
 
 # How long a request that could go as a chat waits to learn whether it has to.
 PATIENCE_SECONDS = 5
@@ -44,6 +45,7 @@ async def adapt(
     if engine.name not in endpoint.engines:
         raise _unsupported(f'"{request.model.name}" runs on {engine.name}, which has no {endpoint.path}.')
     if endpoint.takes_audio:
+        await _require_isolated_texts(request, server)
         path, form = endpoint.for_engine(request)
         return server.facts.audio_path or path, form
     if rests_on_probe and not server.is_identified:
@@ -119,6 +121,21 @@ async def _require_isolation(request: PreparedRequest, endpoint: str, server: Se
         raise _unsupported(
             f'On {endpoint}, the server of "{request.model.name}" would let others learn what you send. '
             "Its operator can see why with `llmflow doctor`."
+        )
+
+
+async def _require_isolated_texts(request: PreparedRequest, server: Server) -> None:
+    """vLLM takes no salt with audio, and some models put these before the samples, which mark the scope."""
+    name = next(filter(decode(request.body).get, TEXTS), None)
+    if not (name and request.salt) or request.engine is WHISPERCPP:
+        return
+    if not (cache := await server.find_unsalted_cache()):
+        raise _unchecked()
+    if cache is Cache.SHARED:
+        raise invalid(
+            name,
+            f'Leave out "{name}": the server of "{request.model.name}" could let others learn it. Its '
+            "operator can allow it by starting vLLM with --no-enable-prefix-caching, or with shared_cache.",
         )
 
 
