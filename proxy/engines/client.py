@@ -90,10 +90,14 @@ class EngineClient:
         body: object = None,
         *,
         method: str = "GET",
+        content_type: str = "application/json",
         request_id: str = "",
         max_bytes: int = MAX_PAGE_BYTES,
     ) -> tuple[int, bytes]:
-        """The gateway's own GET or, with a body, POST. Returns the status and the page."""
+        """The gateway's own GET or, with a body, POST. Returns the status and the page.
+
+        A body of bytes goes as it is, and any other as JSON.
+        """
         page = bytearray()
 
         def append(piece: bytes) -> bool:
@@ -101,10 +105,10 @@ class EngineClient:
             return len(page) >= max_bytes
 
         headers = _credentials(key) | {
-            "content-type": "application/json",
+            "content-type": content_type,
             "x-request-id": request_id or f"probe_{new_request_id()}",
         }
-        method, sent = (method, b"") if body is None else ("POST", trimmed(orjson.dumps(body)))
+        method, sent = (method, b"") if body is None else ("POST", _as_bytes(body))
         with contextlib.closing(await self.send(method, path, headers, sent)) as response:
             await response.pass_body_to(append)
         return response.status_code, bytes(page)
@@ -181,6 +185,10 @@ class UpstreamClient:
         return await self.client.start(
             "POST" if body else "GET", path, headers | _credentials(self.key), body
         )
+
+
+def _as_bytes(body: object) -> bytes:
+    return body if isinstance(body, bytes) else trimmed(orjson.dumps(body))
 
 
 def _credentials(key: str | None) -> dict[str, str]:

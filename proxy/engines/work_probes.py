@@ -2,13 +2,17 @@
 
 import asyncio
 import enum
+import io
 import re
+import wave
 from typing import Any
+
+import httpx
 
 from proxy.engines import failures
 from proxy.engines.client import EngineClient, OwnShortage
 from proxy.engines.failures import Fault, UpstreamFailure
-from proxy.engines.kinds import WHISPERCPP
+from proxy.engines.kinds import WHISPERCPP, WHISPERCPP_PATHS
 
 
 class Verdict(enum.Enum):
@@ -36,11 +40,14 @@ MAX_METRICS_BYTES = 8 << 20
 
 
 async def probe_work(client: EngineClient, key: str | None, model: str) -> Verdict:
-    """Generates one token, and waits for it as long as the caller does."""
+    """Generates one token or transcribes silence, and waits for it as long as the caller does."""
     verdict = Verdict.UNKNOWN
-    for path, fields in _REQUESTS.items():
+    for path in (*_REQUESTS, *WHISPERCPP_PATHS):
+        # A server for speech has no routes for text, so it cannot have failed on them.
+        if path not in _REQUESTS and verdict is not Verdict.UNKNOWN:
+            break
         try:
-            status, answer = await client.ask(path, key, {"model": model, **fields})
+            status, answer = await _ask(client, key, model, path)
         except OwnShortage:
             return Verdict.UNKNOWN
         except OSError:
@@ -57,6 +64,23 @@ async def probe_work(client: EngineClient, key: str | None, model: str) -> Verdi
             return Verdict.NOT_READY if status == 503 else Verdict.FAILING
         verdict = Verdict.FAILING
     return verdict
+
+
+async def _ask(client: EngineClient, key: str | None, model: str, path: str) -> tuple[int, Any]:
+    if path in _REQUESTS:
+        return await client.ask(path, key, {"model": model, **_REQUESTS[path]})
+    return await transcribe_silence(client, key, model, path)
+
+
+async def transcribe_silence(client: EngineClient, key: str | None, model: str, path: str) -> tuple[int, Any]:
+    """A second of it. Returns the status and the answer's JSON."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(32_000))
+    fields = {"model": model, "language": "en", "response_format": "json", "max_completion_tokens": "1"}
+    form = httpx.Request("POST", path, data=fields, files={"file": ("silence.wav", file)})
+    return await client.ask(path, key, form.read(), content_type=form.headers["content-type"])
 
 
 async def read_progress(

@@ -1,5 +1,6 @@
 """The official SDK, through `serve`, to a real whisper.cpp server. The speech is espeak-ng's."""
 
+import contextlib
 import io
 import re
 import shutil
@@ -10,7 +11,10 @@ import openai
 import pytest
 
 from llmflow.core.config import load
+from llmflow.core.config.schema import Limits
 from llmflow.core.config.secret_checks import secret_problems
+from proxy.engines.client import EngineClient
+from proxy.engines.work_probes import Verdict, probe_work
 from tests.proxy.endpoints.audio.sounds import converted
 from tests.support.configuration import pool
 from tests.support.serve import manage
@@ -70,6 +74,11 @@ def test_speech_is_transcribed_in_each_format_and_each_is_billed(serve, whisper_
     assert float(row["audio_seconds"]) == pytest.approx(6 * seconds, abs=0.05)
     assert float(row["gpu_hours"]) == pytest.approx(float(row["audio_seconds"]) / 1000)
     assert "morning" not in served.log.read_text()
+
+
+async def test_the_breakers_probe_works_on_it(whisper_server):
+    with contextlib.closing(EngineClient(whisper_server, Limits())) as client:
+        assert await probe_work(client, None, "whisper") is Verdict.WORKING
 
 
 def test_init_and_doctor_know_the_server(tmp_path, whisper_server):
