@@ -1,4 +1,4 @@
-"""Bounds the work of reading and parsing bodies that are then refused, which no rate limit counts."""
+"""Bounds the work spent on bodies that are then refused or given up, which no rate limit counts."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +12,8 @@ ALLOWANCE_BYTES = 64 * MIB
 BYTES_PER_SECOND = MIB
 # What one body counts for. With no most, a single large one could shut its sender out for minutes.
 LEAST_BYTES, MOST_BYTES = MIB // 16, 16 * MIB
+# What a second of an audio decoder counts for. So one sender can waste a quarter of one at most.
+DECODING_BYTES = 4 * BYTES_PER_SECOND
 
 
 class RefusedBodies:
@@ -20,10 +22,11 @@ class RefusedBodies:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._allowances = clock, Allowances(ALLOWANCE_BYTES, BYTES_PER_SECOND)
 
-    def count(self, caller: Caller, size: int, refusal: ApiError) -> None:
+    def count(self, caller: Caller, size: int, status: int, decoding_seconds: float) -> None:
         # Clients are told to retry a 429, and many that do must not shut out their owner's other requests.
-        size = min(size if refusal.status == 429 else max(size, LEAST_BYTES), MOST_BYTES)
-        self._allowances.spend((caller.team, caller.person), size, self._clock())
+        size = min(size if status == 429 else max(size, LEAST_BYTES), MOST_BYTES) if status < 500 else 0
+        amount = size + decoding_seconds * DECODING_BYTES
+        self._allowances.spend((caller.team, caller.person), amount, self._clock())
 
     def require_allowance(self, caller: Caller) -> None:
         if (left := self._allowances.left((caller.team, caller.person), self._clock())) <= 0:

@@ -62,6 +62,7 @@ class RunningRequest:
         self.spending = Spending(parts, caller, self.record, sink.headers)
         # The size of the body, from when it has been read until the request is admitted.
         self.unadmitted_bytes: int | None = None
+        self._decoding_seconds = 0.0
         # The latest attempt's, unless nobody is to pay for that.
         self._billable: Assignment | None = None
         self._has_spool_room = False
@@ -113,6 +114,9 @@ class RunningRequest:
 
     def wanted_hold(self) -> Hold | None:
         return None if self.record.attempts else self.spending.first_hold()
+
+    def note_decoding(self, seconds: float) -> None:
+        self._decoding_seconds = seconds
 
     def note_wait(self, seconds: float) -> None:
         if self.is_paused:
@@ -186,14 +190,14 @@ class RunningRequest:
         record = self.record
         if isinstance(ending, ClientGone):
             record.outcome, record.status = Outcome.ABORTED, CLIENT_LEFT
+            self._count_unadmitted()
         elif ending:
             error = _as_api_error(ending)
             record.status, record.error_code = error.status, error.code
             record.error_message = "" if error.quotes_request else error.message[:MAX_MESSAGE_LENGTH]
             if isinstance(error, UnknownModel):
                 record.model = _fit_to_record(error.name)
-            if self.unadmitted_bytes is not None and error.status < 500:
-                self.parts.refused_bodies.count(self._caller, self.unadmitted_bytes, error)
+            self._count_unadmitted()
             if self.answer_has_begun or (self.is_cut_short and self._billable):
                 record.outcome = Outcome.PARTIAL
             elif self._billable and isinstance(error, AccessEnded):
@@ -201,6 +205,12 @@ class RunningRequest:
                 record.outcome = Outcome.ABORTED
             else:
                 record.outcome = Outcome.FAILED if error.status >= 500 else Outcome.REFUSED
+
+    def _count_unadmitted(self) -> None:
+        if self.unadmitted_bytes is not None:
+            self.parts.refused_bodies.count(
+                self._caller, self.unadmitted_bytes, self.record.status, self._decoding_seconds
+            )
 
     def _bill(self, run_seconds: float) -> Bill:
         record = self.record

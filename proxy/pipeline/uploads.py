@@ -14,9 +14,6 @@ from proxy.endpoints.rewriting.prepare import prepare, require_few_sequences
 from proxy.pipeline.request import Sink
 from proxy.pipeline.running import RunningRequest
 
-# If the request is refused, decoding it counts against its sender's allowance like a body of this size.
-DECODING_BYTES = 2 << 20
-
 
 async def prepare_upload(raw: bytes, caller: Caller, running: RunningRequest, sink: Sink) -> PreparedRequest:
     parts, request, limits = running.parts, running.request, running.parts.config.limits
@@ -34,8 +31,9 @@ async def prepare_upload(raw: bytes, caller: Caller, running: RunningRequest, si
         encode(fields), request.endpoint, caller, parts.catalogue, limits, parts.isolation, request.url_model
     )
     running.record.model = prepared.model.name
-    running.unadmitted_bytes += DECODING_BYTES
-    prepared.samples = await decode_audio(upload.file, limits.max_audio_duration, whose=caller.person)
+    prepared.samples = await decode_audio(
+        upload.file, limits.max_audio_duration, whose=caller.person, on_end=running.note_decoding
+    )
     request.hold_body(prepared.size)
     prepared.audio_ms = math.ceil(len(prepared.samples) * 1000 / BYTES_PER_SECOND)
     engines = [parts.cluster.servers[url].engine for url in parts.cluster.upstreams_of(prepared.model)]

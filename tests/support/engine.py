@@ -32,7 +32,7 @@ class FakeEngine:
         self.tokenizer = error(404)
         self.tokenizer_info = no_such_route
         self.health_status = 200
-        self.props = {}
+        self.props, self.metrics = {}, None
         # What /v1/models lists. Once that names an engine, the gateway's probes go to `on_probe`.
         self.models, self.on_probe = [], error(501)
         # What answers /v1/models instead, if anything.
@@ -43,6 +43,7 @@ class FakeEngine:
         app = web.Application(client_max_size=64 << 20)
         app.router.add_get("/health", self._health)
         app.router.add_get("/props", self._props)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/tokenizer_info", self._tokenizer_info)
         app.router.add_post("/{path:.*}", self._post)
@@ -62,6 +63,9 @@ class FakeEngine:
 
     async def _props(self, request):
         return web.json_response(self.props)
+
+    async def _metrics(self, request):
+        return web.Response(status=404 if self.metrics is None else 200, text=self.metrics)
 
     async def _tokenizer_info(self, request):
         return await self.tokenizer_info(request)

@@ -1,6 +1,6 @@
 """A program that turns the audio file on its standard input into samples on its standard output.
 
-FFmpeg reads whatever a client sends, so it runs in a process that holds no secret and can open nothing.
+FFmpeg reads whatever a client sends, so it runs in a process that holds no secret and has tight limits.
 It imports nothing of ours, which would slow every start. Its argument is the most seconds to accept.
 """
 
@@ -19,8 +19,10 @@ BYTES_PER_SECOND = SAMPLES_PER_SECOND * SAMPLE_BYTES
 # Exit statuses.
 NOT_AUDIO, TOO_LONG = 3, 4
 
+PIPE_BYTES = 1 << 16
 MAX_CPU_SECONDS = 30
-MAX_MEMORY_BYTES = 1 << 30
+# Beyond the file itself.
+MAX_MEMORY_BYTES = 256 << 20
 # FFmpeg's names. It has hundreds more, among them playlists that name other files.
 CONTAINERS = "wav,mp3,flac,ogg,mov,matroska,aac,aiff,mpeg"
 
@@ -33,25 +35,27 @@ def main(max_seconds: float) -> int:
     import av.subtitles.codeccontext
     import av.subtitles.stream
 
-    file = io.BytesIO(sys.stdin.buffer.read())
-    _confine()
-    samples = bytearray()
+    content = sys.stdin.buffer.read()
+    _confine(MAX_MEMORY_BYTES + len(content))
+    file, written = io.BytesIO(content), 0
     try:
-        with av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as opened:
+        with (
+            open(sys.stdout.fileno(), "wb", PIPE_BYTES, closefd=False) as output,
+            av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as opened,
+        ):
             for piece in _resampled(av, _frames(av, opened)):
-                samples += piece
-                if len(samples) > max_seconds * BYTES_PER_SECOND:
+                written += output.write(piece)
+                if written > max_seconds * BYTES_PER_SECOND:
                     return TOO_LONG
     except (av.FFmpegError, ValueError, MemoryError):
         return NOT_AUDIO
-    sys.stdout.buffer.write(samples)
-    return 0 if samples else NOT_AUDIO
+    return 0 if written else NOT_AUDIO
 
 
-def _confine() -> None:
+def _confine(memory_bytes: int) -> None:
     os.nice(10)
     resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     for limit in (resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE):
         resource.setrlimit(limit, (0, 0))
 

@@ -8,7 +8,8 @@ import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Hashable
+import time
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, cast
 from weakref import WeakValueDictionary
@@ -29,8 +30,17 @@ _threads = ThreadPoolExecutor(AT_ONCE, thread_name_prefix="audio")
 _turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
-async def decode_audio(file: bytes, max_seconds: float, *, whose: Hashable) -> bytes:
-    """People take turns, so a flood of uploads delays someone else's by one."""
+async def decode_audio(
+    file: bytes,
+    max_seconds: float,
+    *,
+    whose: Hashable,
+    on_end: Callable[[float], None] = lambda seconds: None,
+) -> bytes:
+    """People take turns, so a flood of uploads delays someone else's by one.
+
+    However it ends, `on_end` is told for how long it had a decoder.
+    """
     run = _Run(file, max_seconds)
     try:
         async with asyncio.timeout(MAX_WAIT_SECONDS), _turns.setdefault(whose, asyncio.Lock()):
@@ -39,6 +49,7 @@ async def decode_audio(file: bytes, max_seconds: float, *, whose: Hashable) -> b
         raise unavailable("overloaded", "Too many uploads are waiting to be decoded.") from None
     finally:
         run.stop()
+        on_end(run.seconds)
     if status == decoder.TOO_LONG:
         message = f"The audio is limited to {max_seconds:g} s. Split it up."
         raise ApiError(400, "audio_too_long", message, param="file")
@@ -59,8 +70,14 @@ class _Run:
     def __init__(self, file: bytes, max_seconds: float) -> None:
         self._file, self._max_seconds = file, max_seconds
         self._process: subprocess.Popen[bytes] | None = None
+        self._began_at: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return 0 if self._began_at is None else time.monotonic() - self._began_at
 
     def finish(self) -> tuple[int, bytes]:
+        self._began_at = time.monotonic()
         command = [sys.executable, "-P", decoder.__file__, str(self._max_seconds)]
         environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL

@@ -2,13 +2,17 @@
 
 import asyncio
 import io
+import threading
 import wave
 from datetime import timedelta
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
 from aiohttp import web
 
+from proxy.endpoints.audio import decoding
+from proxy.engines.breaker import Cause, State
 from proxy.limits import memory
 from proxy.pipeline import uploads
 from tests.proxy.endpoints.audio.sounds import form, wav
@@ -33,6 +37,8 @@ class SpeechEngine(FakeEngine):
         self.may_answer.set()
 
     async def _post(self, request):
+        if not request.path.startswith("/v1/audio/"):
+            return web.Response(status=404)
         parts = await request.multipart()
         fields = {part.name: await part.read() async for part in parts}
         self.received.append(Received(request.path, dict(request.headers), fields))
@@ -50,8 +56,8 @@ async def speech():
 
 @pytest.fixture
 def start(start_gateway, speech):
-    async def start(*more, cost="audio_per_minute = 0.06"):
-        upstream = f'upstream "gpu" {{\nbase_url = "{speech.url}"\nmax_active = 4\n}}'
+    async def start(*more, cost="audio_per_minute = 0.06", extra=""):
+        upstream = f'upstream "gpu" {{\nbase_url = "{speech.url}"\nmax_active = 4\n}}\n{extra}'
         model = (
             f'model "whisper" {{\npool = "main"\nupstream_model = "tiny"\ncost {{\n{cost}\n}}\n{upstream}\n}}'
         )
@@ -64,7 +70,7 @@ def start(start_gateway, speech):
 def quick_decoding(monkeypatch):
     """Starting the decoder is most of a test's time, and the files of these tests need none."""
 
-    async def decode_audio(file, max_seconds, *, whose):
+    async def decode_audio(file, max_seconds, *, whose, on_end):
         return file[44:]
 
     monkeypatch.setattr(uploads, "decode_audio", decode_audio)
@@ -185,6 +191,67 @@ async def test_no_clip_is_the_same_in_two_cache_scopes_and_none_sounds_different
     for clip in (slice(44, 29 * 32_000), slice(32_000, 30 * 32_000), slice(-16_000, None)):
         assert mine[clip] != theirs[clip]
     assert {ours ^ theirs for ours, theirs in zip(mine[:9999], original, strict=False)} == {0, 1}
+
+
+def cache_config(*flags):
+    return "".join(
+        f'vllm:cache_config_info{{enable_prefix_caching="{flag}",engine="0"}} 1.0\n' for flag in flags
+    )
+
+
+@pytest.mark.parametrize(
+    ("metrics", "extra", "status"),
+    [
+        (cache_config(False), "", 200),
+        (cache_config(True), "", 400),
+        (cache_config(False, True), "", 400),
+        ("", "", 400),
+        (cache_config(True), "shared_cache = true", 200),
+    ],
+)
+async def test_text_goes_with_audio_only_where_no_other_scope_can_guess_it(
+    start, speech, quick_decoding, metrics, extra, status
+):
+    speech.metrics = metrics
+    gateway = await start(extra=extra)
+    for name in ("prompt", "hotwords"):
+        reply = await send(gateway, wav(1), **{name: "A patient's name"})
+        assert reply.status == status and (status == 200 or reply.error["param"] == name)
+    assert len(speech.received) == (2 if status == 200 else 0)
+    assert (await send(gateway, wav(1))).status == 200
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_decoding_that_is_refused_or_given_up_uses_up_its_senders_allowance(start, monkeypatch, leaves):
+    gateway, began, may_end = await start(), threading.Event(), threading.Event()
+
+    def finish():
+        began.set()
+        may_end.wait(10)
+        return decoding.decoder.NOT_AUDIO, b""
+
+    run = SimpleNamespace(finish=finish, stop=may_end.set, seconds=30)
+    monkeypatch.setattr(decoding, "_Run", lambda *arguments: run)
+    reply = send(gateway, wav(1))
+    await eventually(began.is_set)
+    if leaves:
+        await reply.disconnect()
+    else:
+        may_end.set()
+        await reply
+    assert (await send(gateway, wav(1))).error["code"] == "too_many_refusals"
+
+
+@pytest.mark.long
+async def test_a_speech_server_that_hangs_leaves_service_until_it_transcribes_again(start, speech):
+    health = 'health {\ninterval = "50ms"\nstall_timeout = "1s"\n}'
+    gateway = await start(health)
+    (server,) = gateway.gateway.cluster.servers.values()
+    speech.may_answer.clear()
+    server.health.start_probe("tiny")
+    await eventually(lambda: server.breaker.cause is Cause.STALLED)
+    speech.may_answer.set()
+    await eventually(lambda: server.breaker.state is State.CLOSED)
 
 
 async def test_a_default_price_is_an_estimate_and_can_be_corrected(start, quick_decoding):
