@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from fairshare.held_slots import HeldSlots
 
-# A debt or a credit is at most the organisation's quota for this long.
+# A debt or a credit is at most the organisation's quota, or the slots of its widest request, for this long.
 LONGEST_SECONDS = 300.0
 # The time constant with which credit fades while its organisation runs all that it asks for.
 FADE_SECONDS = 30.0
@@ -62,5 +62,5 @@ class Debts:
             debt *= math.exp(-elapsed / FADE_SECONDS)
             if not held or debt > -NEGLIGIBLE_SLOT_SECONDS:
                 return 0.0
-        most = max(quota, 1.0) * LONGEST_SECONDS
-        return max(-most, min(most, debt))
+        most = max(quota, self._held_slots.widest.get((org,), 1)) * LONGEST_SECONDS
+        return max(-most, min(max(most, before), debt))

@@ -11,6 +11,8 @@ class HeldSlots:
         # Teams and people.
         self.by_path: Counts[TreePath] = Counts()
         self.within_share: Counts[str] = Counts()
+        # The slots of each one's widest request since it last held nothing, where that is more than one.
+        self.widest: dict[TreePath, int] = {}
 
     def of(self, org: str) -> int:
         return self.by_org.get(org, 0)
@@ -20,9 +22,16 @@ class HeldSlots:
 
     def take(self, dispatch: Dispatch) -> None:
         self._add(dispatch, dispatch.slots)
+        if dispatch.slots > 1:
+            for path in dispatch.ticket.paths:
+                self.widest[path] = max(self.widest.get(path, 1), dispatch.slots)
 
     def release(self, dispatch: Dispatch) -> None:
         self._add(dispatch, -dispatch.slots)
+        if self.widest:
+            for path in dispatch.ticket.paths:
+                if not self.under(path):
+                    self.widest.pop(path, None)
 
     def _add(self, dispatch: Dispatch, slots: int) -> None:
         ticket = dispatch.ticket

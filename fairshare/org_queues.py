@@ -2,10 +2,12 @@
 
 An organisation has one sub-queue for each `SlotNeed`, that is, for each set of servers and kind of request.
 If a sub-queue's first ticket cannot run then none of its tickets can, and the other sub-queues still may.
-Each level of a sub-queue is kept sorted, so its first ticket is found without a search.
+Each level of a sub-queue is kept sorted, so its first ticket is found without a search. All sub-queues sort
+teams and people alike, so whoever's turn it is leads every one in which they have a ticket.
 """
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fairshare.held_slots import HeldSlots
@@ -14,6 +16,10 @@ from fairshare.sorted_items import SortedItems, SortKey
 from fairshare.tickets import SlotNeed, Ticket, TreePath
 from fairshare.turns import Turns
 
+# Every decision reads every sub-queue, and each width has its own. So of a person's wide tickets that differ
+# in nothing else, only the oldest few are in one.
+WIDE_TICKETS_IN_VIEW = 4
+
 
 class Head(NamedTuple):
     ticket: Ticket
@@ -21,9 +27,15 @@ class Head(NamedTuple):
     person_key: SortKey
 
 
+@dataclass(slots=True)
+class WideTickets:
+    in_view: set[Ticket] = field(default_factory=set)
+    later: dict[Ticket, None] = field(default_factory=dict)
+
+
 class SubQueue:
-    def __init__(self, slots: int, siblings: Siblings, turns: Turns) -> None:
-        self._slots, self._siblings, self._turns = slots, siblings, turns
+    def __init__(self, siblings: Siblings, turns: Turns) -> None:
+        self._siblings, self._turns = siblings, turns
         # The organisation's teams, and each team's people.
         self.children: dict[TreePath, SortedItems[TreePath]] = {}
         self._tickets: dict[TreePath, SortedItems[Ticket]] = {}
@@ -38,7 +50,7 @@ class SubQueue:
         children = self.children[parent]
         while True:
             key, child = children.first()
-            if (standing := self._siblings.standing(child, self._slots, now)) == key[0]:
+            if (standing := self._siblings.standing(child, now)) == key[0]:
                 return key, child
             children.put(child, (standing, *key[1:]))
 
@@ -70,8 +82,7 @@ class SubQueue:
         if tie_break is not None:
             if children is None:
                 children = self.children[parent] = SortedItems()
-            standing = self._siblings.standing(child, self._slots, now)
-            children.put(child, (standing, self._turns.last(child), *tie_break))
+            children.put(child, (self._siblings.standing(child, now), self._turns.last(child), *tie_break))
         elif children is not None:
             children.discard(child)
             if not children:
@@ -82,6 +93,7 @@ class OrgQueues:
     def __init__(self, held_slots: HeldSlots, siblings: Siblings, turns: Turns) -> None:
         self._held, self._siblings, self._turns = held_slots.by_path, siblings, turns
         self._sub_queues: dict[str, dict[SlotNeed, SubQueue]] = {}
+        self._wide: dict[tuple[TreePath, SlotNeed], WideTickets] = {}
 
     def orgs(self) -> Collection[str]:
         return self._sub_queues.keys()
@@ -90,7 +102,7 @@ class OrgQueues:
         """The first ticket of each of the organisation's sub-queues, in the order of service."""
         firsts = [sub_queue.first(org, now) for sub_queue in self._sub_queues.get(org, {}).values()]
         if len(firsts) > 1:
-            self._sort(firsts)
+            firsts.sort(key=self._order)
         return [head.ticket for head in firsts]
 
     def first_waiting(self, parent: TreePath, now: float) -> Iterator[TreePath]:
@@ -100,12 +112,29 @@ class OrgQueues:
                 yield sub_queue.first_child(parent, now)[1]
 
     def add(self, ticket: Ticket, now: float) -> None:
+        if ticket.need.slots > 1:
+            wide = self._wide.setdefault(_apart_from_width(ticket), WideTickets())
+            if sum(other.arrival < ticket.arrival for other in wide.in_view) >= WIDE_TICKETS_IN_VIEW:
+                wide.later[ticket] = None
+                return
+            wide.in_view.add(ticket)
         sub_queues = self._sub_queues.setdefault(ticket.org, {})
         if ticket.need not in sub_queues:
-            sub_queues[ticket.need] = SubQueue(ticket.need.slots, self._siblings, self._turns)
+            sub_queues[ticket.need] = SubQueue(self._siblings, self._turns)
         sub_queues[ticket.need].add(ticket, now)
 
     def remove(self, ticket: Ticket, now: float) -> None:
+        if ticket.need.slots > 1:
+            wide = self._wide[_apart_from_width(ticket)]
+            if ticket in wide.later:
+                del wide.later[ticket]
+                return
+            wide.in_view.remove(ticket)
+            if wide.later and len(wide.in_view) < WIDE_TICKETS_IN_VIEW:
+                del wide.later[oldest := next(iter(wide.later))]
+                self.add(oldest, now)
+            if not wide.in_view:
+                del self._wide[_apart_from_width(ticket)]
         sub_queues = self._sub_queues[ticket.org]
         sub_queues[ticket.need].remove(ticket, now)
         if not sub_queues[ticket.need].children:
@@ -119,15 +148,13 @@ class OrgQueues:
             for sub_queue in sub_queues.values():
                 sub_queue.reorder(ticket, now)
 
-    def _sort(self, firsts: list[Head]) -> None:
-        # A team's key depends on the width of the request, so it takes that of the person who goes first.
-        firsts.sort(key=lambda head: (head.ticket.batch, head.person_key))
-        team_keys = {head.ticket.team: head.team_key for head in reversed(firsts)}
+    def _order(self, head: Head) -> SortKey:
+        ticket = head.ticket
+        # A team that holds nothing takes its turn even with batch work, which therefore always moves.
+        gives_way = ticket.batch and self._held[ticket.paths[1]] > 0
+        standing, last_turn, *_ = head.team_key
+        return gives_way, not ticket.paused, standing, last_turn, ticket.batch, *head.person_key
 
-        def order(head: Head) -> SortKey:
-            ticket = head.ticket
-            # A team that holds nothing takes its turn even with batch work, which therefore always moves.
-            gives_way = ticket.batch and self._held[ticket.paths[1]] > 0
-            return gives_way, not ticket.paused, team_keys[ticket.team]
 
-        firsts.sort(key=order)
+def _apart_from_width(ticket: Ticket) -> tuple[TreePath, SlotNeed]:
+    return ticket.paths[-1], ticket.need._replace(slots=0)

@@ -1,7 +1,8 @@
 """Chooses which waiting ticket goes next, and on which server. It changes nothing; the scheduler does."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from fairshare.servers import Servers
 from fairshare.shares import Shares, ShareStatus
 from fairshare.siblings import Siblings
 from fairshare.sorted_items import SortKey
-from fairshare.tickets import SlotNeed, Ticket
+from fairshare.tickets import SlotNeed, Ticket, TreePath
 from fairshare.turns import Turns
 from fairshare.waiters import Waiters
 
@@ -84,10 +85,13 @@ class Placement:
         They wait for another model, or for more slots. If this ticket took the last of the share whenever
         its own server had room, they would never be owed a slot.
         """
-        heads = [ticket for ticket in self.queue.heads(org, now) if ticket.need.servers]
-        for place, ticket in enumerate(heads):
-            ahead = sum(other.need.slots for other in heads[:place] if self._defers_to(ticket, other, now))
-            yield ticket, ahead > 0 and self.shares.is_worth_saving(org, ahead + ticket.need.slots)
+        earlier: defaultdict[TreePath, list[int]] = defaultdict(list)
+        for ticket in self.queue.heads(org, now):
+            if ticket.need.servers:
+                ahead = self._slots_deferred_to(ticket, earlier, now) if earlier else 0
+                yield ticket, ahead > 0 and self.shares.is_worth_saving(org, ahead + ticket.need.slots)
+                for path in ticket.paths:
+                    earlier[path].append(ticket.need.slots)
 
     def order(self, ticket: Ticket, status: ShareStatus, now: float) -> SortKey:
         """Sorts the tickets of different organisations: the lowest goes first."""
@@ -126,6 +130,13 @@ class Placement:
             return False
         return self._can_gather(borrower, server)
 
+    def has_overtaken_a_sibling(self, ticket: Ticket, now: float) -> bool:
+        """Whether its sender has, by what it runs already. To go on gathering would idle many slots."""
+        return self.siblings.held(ticket.paths[-1]) >= ticket.need.slots and any(
+            self.siblings.must_yield(path, self.queue.first_waiting(path[:-1], now), now)
+            for path in ticket.paths[1:]
+        )
+
     def runs_as_borrower(self, ticket: Ticket, status: ShareStatus) -> bool:
         if status is not ShareStatus.OWED:
             return status is ShareStatus.BORROWING
@@ -144,12 +155,14 @@ class Placement:
         free = min(self.servers.free(server), self.lendable(ticket.need, count_kept=False))
         return free + obtainable >= ticket.need.slots
 
-    def _defers_to(self, ticket: Ticket, earlier: Ticket, now: float) -> bool:
-        """A newcomer defers to nobody, or a sibling that is stuck could keep it from its first slot."""
-        for path, other in zip(ticket.paths, earlier.paths, strict=True):
-            if path != other:
-                return self.siblings.is_ahead(path, now)
-        return earlier.need.slots > ticket.need.slots
+    def _slots_deferred_to(self, ticket: Ticket, earlier: Mapping[TreePath, list[int]], now: float) -> int:
+        """Those of its person's wider tickets, and of siblings that have had less.
+
+        A newcomer defers to nobody, or a sibling that is stuck could keep it from its first slot.
+        """
+        wider = sum(slots for slots in earlier[ticket.paths[-1]] if slots > ticket.need.slots)
+        ahead = [path for path in ticket.paths[1:] if self.siblings.is_ahead(path, now)]
+        return wider + sum(sum(earlier[path[:-1]]) - sum(earlier[path]) for path in ahead)
 
     def _could_be_reclaimed_again(self, ticket: Ticket) -> bool:
         """False also with no reservation, since the ticket then has no slot of its own to wait for."""

@@ -17,6 +17,8 @@ from fairshare.victims import Rule, Victims
 
 # Debts and turns shift as time passes, so the search for victims is repeated while anyone waits.
 SEARCH_INTERVAL = 0.25
+# For this long, a wide sibling that takes turns waits for requests to finish rather than restart them.
+GATHER_SECONDS = 30.0
 
 
 class Plan(NamedTuple):
@@ -133,7 +135,7 @@ class Reclaimer:
         if is_overdue and (plan := self._plan(search, search.of_another_org, is_owed)):
             return ReclaimCause.OWNER, plan
         if starved := self._starved(ticket, now):
-            rule = partial(search.of_a_sibling, starved)
+            rule = partial(search.of_a_sibling, starved, self._may_restart(ticket, starved, now))
             if plan := self._plan(search, rule, is_owed) or self._exchange(search, rule, now):
                 return ReclaimCause.SIBLING, plan
         return None
@@ -151,11 +153,16 @@ class Reclaimer:
         for path in ticket.paths[1 : 2 if ticket.batch else 3]:
             if not self._held_slots.by_path[path] and self._kept.by_path[path] == own:
                 rivals = self._queue.first_waiting(path[:-1], now)
-                if not own and self._siblings.must_yield(path, ticket.need.slots, rivals, now):
-                    self._siblings.restart_wait(path, now)
+                if not own and self._siblings.must_yield(path, rivals, now):
+                    self._siblings.restart_wait(path, now, has_yielded=True)
                 since = max(ticket.queued_at, self._siblings.wait_began(path, now))
                 return path if self._has_waited(since, now) else None
         return None
+
+    def _may_restart(self, ticket: Ticket, starved: TreePath, now: float) -> bool:
+        """One that wants more than its part would otherwise throw work away at each of its turns."""
+        takes_turns = ticket.need.slots > 1 and self._siblings.has_yielded(starved, now)
+        return not takes_turns or now >= self._siblings.wait_began(starved, now) + GATHER_SECONDS
 
     def _plan(self, search: Victims, rule: Rule, is_owed: bool) -> Plan | None:
         """The server on which making room for the claimant does least harm, and the attempts to stop."""

@@ -248,7 +248,8 @@ class Scheduler:
                 self._queue.remove(ticket, now)
                 self._kept.add(ticket, choice.server, choice.keep)
                 continue
-            if not ticket.paused:
+            # Otherwise a request to an idle model would cancel what its sender has had ahead of the others.
+            if ticket.waited_for and not ticket.paused:
                 self._siblings.take_turn(ticket, now)
             self._dequeue(ticket, now)
             self._last_went_out_of_turn = choice.out_of_turn
@@ -265,9 +266,12 @@ class Scheduler:
         self._reclaimer.track_waiting(now)
 
     def _review_kept_slots(self, now: float) -> None:
-        """A ticket queues again if its victims were spared, or if it borrows and has lost its turn."""
+        """A ticket queues again if its victims were spared, or if it has lost its turn."""
         for ticket, server, kind in self._kept:
-            if kind is KeptFor.RECLAIM and server in self._doubtful_servers:
+            if kind is KeptFor.RECLAIM:
+                if server in self._doubtful_servers:
+                    self._give_up_kept_slots(ticket, now)
+            elif self._placement.has_overtaken_a_sibling(ticket, now):
                 self._give_up_kept_slots(ticket, now)
             elif kind is KeptFor.BORROWER:
                 self._kept.remove(ticket)

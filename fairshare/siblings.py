@@ -15,9 +15,10 @@ from fairshare.tickets import Ticket, TreePath
 # A slot counts as this much time from the moment it is taken, so that slots which come free together
 # are spread over the siblings.
 ADVANCE_SECONDS = 2.0
-# In slot-seconds: how far a sibling can be ahead, and behind. Without the second bound, one that waits for a
-# small model would save up time, and could then shut the others out of a large one.
-MOST_AHEAD = 300.0
+# A sibling can be ahead by the slots of its widest request for this long.
+MOST_SECONDS_AHEAD = 300.0
+# In slot-seconds. Without this bound, one that waits for a small model would save up time, and could then
+# shut the others out of a large one.
 MOST_BEHIND = 40.0
 REMEMBERED_IDLE = 1024
 HANDOVER_LEADS = 256
@@ -29,6 +30,8 @@ class _Member:
     served: float
     counted_at: float
     wait_began: float
+    has_yielded: bool = False
+    last_width: int = 1
 
 
 @dataclass(slots=True)
@@ -44,7 +47,7 @@ class _Group:
 
 class Siblings:
     def __init__(self, held_slots: HeldSlots, team_weight: Callable[[str], float]) -> None:
-        self._held, self._team_weight = held_slots.by_path, team_weight
+        self._held, self._widest, self._team_weight = held_slots.by_path, held_slots.widest, team_weight
         self._waiting: Counts[TreePath] = Counts()
         # By parent.
         self._groups: dict[TreePath, _Group] = {}
@@ -53,28 +56,38 @@ class Siblings:
     def weight(self, path: TreePath) -> float:
         return self._team_weight(path[1]) if len(path) == 2 else 1.0
 
-    def standing(self, path: TreePath, slots: int, now: float) -> float:
-        """The lowest goes next with a request for this many slots. It falls only when a slot is freed."""
-        # Half of a wide request counts beforehand, so that its sender is as often behind as ahead.
-        taken = self._held[path] + (slots - 1) / 2
-        return self._member(path, now).served + ADVANCE_SECONDS * taken / self.weight(path)
+    def held(self, path: TreePath) -> int:
+        return self._held[path]
+
+    def standing(self, path: TreePath, now: float) -> float:
+        """The lowest goes next. It falls only when a slot is taken or freed."""
+        member = self._member(path, now)
+        # Half of a wide request counts beforehand, so that its sender is as often behind as ahead. The last
+        # request stands for the next, or a sender's narrow requests would always pass its wide ones.
+        taken = self._held[path] + (member.last_width - 1) / 2
+        return member.served + ADVANCE_SECONDS * taken / self.weight(path)
 
     def is_ahead(self, path: TreePath, now: float) -> bool:
         return self._member(path, now).served > self._groups[path[:-1]].front
 
-    def must_yield(self, path: TreePath, slots: int, rivals: Iterable[TreePath], now: float) -> bool:
+    def must_yield(self, path: TreePath, rivals: Iterable[TreePath], now: float) -> bool:
         """Whether it has had more than its part, and one of these siblings goes before it."""
         if not self.is_ahead(path, now):
             return False
-        own = self.standing(path, slots, now)
-        return any(self.standing(rival, 1, now) < own for rival in rivals if rival != path)
+        own = self.standing(path, now)
+        return any(self.standing(rival, now) < own for rival in rivals if rival != path)
 
     def wait_began(self, path: TreePath, now: float) -> float:
         """When it last took or freed a slot, or had to yield."""
         return self._member(path, now).wait_began
 
-    def restart_wait(self, path: TreePath, now: float) -> None:
-        self._member(path, now).wait_began = now
+    def restart_wait(self, path: TreePath, now: float, has_yielded: bool = False) -> None:
+        member = self._member(path, now)
+        member.wait_began, member.has_yielded = now, has_yielded
+
+    def has_yielded(self, path: TreePath, now: float) -> bool:
+        """Whether it has had to wait for its turn since it came, or last took or freed a slot."""
+        return self._member(path, now).has_yielded
 
     def add_waiter(
         self, ticket: Ticket, first_waiting: Callable[[TreePath], Iterable[TreePath]], now: float
@@ -90,7 +103,7 @@ class Siblings:
                 level = min(rivals, default=group.front)
                 group.front = max(group.front, level)
                 member = self._member(path, now)
-                member.served = max(member.served, level)
+                member.served, member.has_yielded = max(member.served, level), False
             if len(group.members) > group.forget_above:
                 self._forget_idle(group)
         for path in ticket.paths:
@@ -104,8 +117,8 @@ class Siblings:
 
     def take_turn(self, ticket: Ticket, now: float) -> None:
         for path in ticket.paths[1:]:
-            group = self._groups[path[:-1]]
-            group.front = max(group.front, self._member(path, now).served)
+            group, member = self._groups[path[:-1]], self._member(path, now)
+            group.front, member.last_width = max(group.front, member.served), ticket.need.slots
             if (group.front - group.mark) * self.weight(path) >= MOST_BEHIND:
                 group.mark = group.front
 
@@ -134,7 +147,8 @@ class Siblings:
         if (member := group.members.get(path)) is None:
             member = group.members[path] = _Member(0.0, group.began, group.began)
         served = member.served + self._held[path] * (now - member.counted_at) / weight
-        member.served = max(group.mark - MOST_BEHIND / weight, min(group.front + MOST_AHEAD / weight, served))
+        most = max(member.served, group.front + MOST_SECONDS_AHEAD * self._widest.get(path, 1) / weight)
+        member.served = max(group.mark - MOST_BEHIND / weight, min(most, served))
         member.counted_at = now
         return member
 

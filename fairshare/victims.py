@@ -33,24 +33,25 @@ class Victims:
 
     def choose(self, candidates: Iterable[Attempt], slots: float, rule: Rule) -> list[Attempt] | None:
         """Attempts that together free this many slots, or None if there are not enough."""
+        if slots <= 0:
+            return []
         chosen: list[Attempt] = []
         taken = Counts(self.attempts.stopping_by_path)
-
-        def place_of(attempt: Attempt) -> SortKey | None:
-            own = attempt.dispatch.slots
-            return rule(attempt, lambda path: self.held_slots.under(path) - taken[path] - own)
-
-        remaining = [attempt for attempt in candidates if not attempt.is_stopping]
+        remaining = [
+            one for one in candidates if not one.is_stopping and self._ask(rule, one, taken) is not None
+        ]
+        remaining.sort(key=self._cost)
+        # A search that fails is repeated while its ticket waits, so it must fail in one pass.
+        if self._most_freed(remaining, rule) < slots:
+            return None
         while slots > 0:
-            places = {attempt: place for attempt in remaining if (place := place_of(attempt)) is not None}
+            places = {one: place for one in remaining if (place := self._ask(rule, one, taken)) is not None}
             if not places:
                 return None
-            victim = min(places, key=lambda attempt: (places[attempt], self._cost(attempt)))
+            victim = min(places, key=places.__getitem__)
             remaining = [attempt for attempt in places if attempt is not victim]
             chosen.append(victim)
-            slots -= victim.dispatch.slots
-            for path in victim.dispatch.ticket.paths:
-                taken.add(path, victim.dispatch.slots)
+            slots -= _take(victim, taken)
         # A victim with several slots may free so many that some chosen before it can be spared.
         for victim in chosen[::-1]:
             if slots + victim.dispatch.slots <= 0:
@@ -74,13 +75,17 @@ class Victims:
             return () if self._leaves_its_share(attempt, left) else None
         return () if ticket.team == self.claimant.team or left(ticket.paths[1]) > 0 else None
 
-    def of_a_sibling(self, claimant: TreePath, attempt: Attempt, left: Left) -> SortKey | None:
+    def of_a_sibling(
+        self, claimant: TreePath, may_restart: bool, attempt: Attempt, left: Left
+    ) -> SortKey | None:
         paths, siblings = attempt.dispatch.ticket.paths, self.siblings
         sibling = paths[len(claimant) - 1]
         if sibling[:-1] != claimant[:-1] or left(sibling) < 1 or not attempt.can_give_way(self.settings):
             return None
+        if not (may_restart or attempt.stage is Stage.PAUSABLE):
+            return None
         # Otherwise one whose part is less than its requests need would take more than that part.
-        if siblings.must_yield(claimant, self.claimant.need.slots, [sibling], self.now):
+        if siblings.must_yield(claimant, [sibling], self.now):
             return None
         # A person who lost their last slot would soon take one from a colleague.
         return -(left(sibling) + attempt.dispatch.slots) / siblings.weight(sibling), left(paths[2]) < 1
@@ -90,6 +95,13 @@ class Victims:
         org = attempt.dispatch.ticket.org
         is_spare = self._leaves_its_share(attempt, left) or (org in takers and org != self.claimant.org)
         return () if is_spare and attempt.can_give_way(self.settings) else None
+
+    def _ask(self, rule: Rule, attempt: Attempt, taken: Counts[TreePath]) -> SortKey | None:
+        return rule(attempt, lambda path: self.held_slots.under(path) - taken[path] - attempt.dispatch.slots)
+
+    def _most_freed(self, candidates: list[Attempt], rule: Rule) -> int:
+        taken = Counts(self.attempts.stopping_by_path)
+        return sum(_take(one, taken) for one in candidates if self._ask(rule, one, taken) is not None)
 
     def _leaves_its_share(self, attempt: Attempt, left: Left) -> bool:
         ticket = attempt.dispatch.ticket
@@ -112,3 +124,9 @@ class Victims:
         dispatch, is_cut = attempt.dispatch, attempt.stage is Stage.ANSWERING
         ticket = dispatch.ticket
         return is_cut, not ticket.batch, not dispatch.borrowed, ticket.paused_seconds, attempt.loss(self.now)
+
+
+def _take(victim: Attempt, taken: Counts[TreePath]) -> int:
+    for path in victim.dispatch.ticket.paths:
+        taken.add(path, victim.dispatch.slots)
+    return victim.dispatch.slots

@@ -275,6 +275,8 @@ class PoolMachine(RuleBasedStateMachine):
             if not (usable := [name for name in ticket.servers if name in self.serving()]):
                 assert ticket.paused
                 continue
+            if any(ticket in wide.later for wide in self.scheduler._queue._wide.values()):
+                continue
             usable = [name for name in usable if name not in ticket.avoid] or usable
             slots = min(ticket.slots, max(map(self.limit, usable)))
             org = snapshot.orgs[ticket.org]
@@ -297,7 +299,7 @@ class PoolMachine(RuleBasedStateMachine):
             self.change_health(server, ServerState.UP)
         while self.running:
             self.finish(0, 0)
-        assert not self.waiting
+        assert not (self.waiting or self.scheduler._queue._wide or self.scheduler._held_slots.widest)
         snapshot = self.scheduler.snapshot(self.now)
         assert (snapshot.held, snapshot.waiting, self.scheduler.next_tick) == (0, 0, None)
         assert not any(org.held or org.borrowed for org in snapshot.orgs.values())

@@ -120,6 +120,20 @@ def test_a_lab_that_is_stuck_on_one_model_does_not_delay_a_newcomer_on_another()
     assert pool.causes == [ReclaimCause.OWNER]
 
 
+def test_a_wide_team_that_takes_turns_restarts_nobody_until_it_has_gathered_for_long():
+    pool = Driver()
+    first, _ = pool.flood(2, "a", team="wide", slots=3)
+    pool.flood(9, "a")
+    pool.call("answer_began", first)
+    pool.wait(10)
+    pool.finish(first)
+    # It is 20 slot-seconds ahead, so its turn comes in under 5 s.
+    pool.wait(30)
+    assert pool.reclaimed == []
+    pool.wait(5)
+    assert pool.causes == [ReclaimCause.SIBLING] * 3
+
+
 def test_a_sibling_is_left_a_slot():
     pool = Driver()
     pool.streams(4, "a")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fairshare.handover import Handover
+from fairshare.org_queues import WIDE_TICKETS_IN_VIEW
 from fairshare.servers import ServerState
 from fairshare.slot_time import SlotSeconds
 from fairshare.tickets import Reason
@@ -137,6 +138,48 @@ def test_slots_are_kept_for_a_wide_borrower_whose_turn_it_is(other, headroom):
     pool.flood(9, "b")
     wide = pool.send(**other, slots=2)
     assert [pool.turn_over() for _ in range(2)] == [[], [wide]]
+
+
+@pytest.mark.parametrize("others", [0, 20])
+def test_a_persons_narrow_requests_do_not_pass_their_older_wide_one(others):
+    pool = Driver()
+    pool.flood(4, "a")
+    wide = pool.send("a", slots=2)
+    pool.flood(50, "a")
+    pool.flood(others, "a", person="two", slots=2)
+    started = [ticket for _ in range(8) for ticket in pool.turn_over() if ticket.person == "one"]
+    assert started[0] is wide
+
+
+def test_a_flood_of_every_width_is_weighed_a_few_at_a_time_and_served_in_order():
+    pool = Driver(capacity=32, servers={"gpu": 32})
+    pool.send("guest", slots=32)
+    wide = [pool.send("guest", slots=slots) for slots in range(32, 1, -1)]
+    assert len(pool.scheduler._queue.heads("guest", pool.now)) == WIDE_TICKETS_IN_VIEW
+    pool.finish(wide.pop(10))
+    assert [ticket for _ in wide for ticket in pool.turn_over()] == wide
+
+
+@pytest.mark.parametrize(
+    "sender", [{"org": "b"}, {"org": "a", "team": "other"}, {"org": "a", "person": "two"}]
+)
+@pytest.mark.parametrize("uses_an_idle_model", [False, True])
+def test_a_long_wide_request_is_repaid_in_full(sender, uses_an_idle_model):
+    pool = Driver(shares={"a": 0.8, "b": 0.2}, capacity=5, servers={"gpu": 4, "idle": 1}, queue_timeout=9999)
+    first, second = pool.flood(2, **sender, slots=4, servers=["gpu"])
+    pool.flood(20, "a", servers=["gpu"])
+    pool.call("answer_began", first)
+    pool.now += 200
+    if uses_an_idle_model:
+        pool.finish(pool.send(**sender, servers=["idle"]))
+    pool.finish(first)
+    while second not in pool.running:
+        pool.now += 10
+        for ticket in list(pool.running):
+            pool.finish(ticket)
+        pool.flood(4, "a", servers=["gpu"])
+    # Siblings are due equal parts, and a is due four times as much as b.
+    assert pool.now - 200 == pytest.approx(800 if sender["org"] == "b" else 200, abs=20)
 
 
 def test_an_owner_takes_a_slot_that_is_kept_for_a_borrower():

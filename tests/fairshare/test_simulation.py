@@ -32,9 +32,11 @@ def test_floods_get_their_parts_from_the_start_and_little_is_wasted(name):
     assert result.fraction_lost < 0.03 and result.slots_busy > 0.94
 
 
-def test_a_wide_team_does_not_take_each_of_its_turns_by_restarting_its_siblings_work():
+@pytest.mark.parametrize("tokens", [160, 480])
+def test_a_wide_team_does_not_take_each_of_its_turns_by_restarting_its_siblings_work(tokens):
     case, _ = FLOODS["a team with n = 8"]
-    assert simulate(replace(with_loads(case, resumable=False), seconds=100)).fraction_lost < 0.04
+    plain = with_loads(case, resumable=False, answer_tokens=tokens)
+    assert simulate(replace(plain, seconds=100)).fraction_lost < 0.03
 
 
 @pytest.mark.parametrize("name", STARVED)
