@@ -61,7 +61,8 @@ def shares(title, *parts, **options):
     """Each part is a name, its share of the slot time, and its labs."""
 
     def check(pool, since, until):
-        held = pool.slot_seconds(since, until)
+        # From the first request: what someone takes of the empty pool during the warm-up is repaid after it.
+        held = pool.slot_seconds(0, until)
         for name, share, *labs in parts:
             got = 100 * sum(held[lab] for lab in labs) / held.total()
             # A share of 3% would be within 3 points if it got nothing.
@@ -71,8 +72,8 @@ def shares(title, *parts, **options):
     return Case([lab for _, _, *labs in parts for lab in labs], [check], **options)
 
 
-def organisations(title, south=None, clients=24, **options):
-    parts = [("72%", 72, Lab("nlp", 18)), ("25%", 25, Lab("chem", clients, fields=south or {}))]
+def organisations(title, south=None, **options):
+    parts = [("72%", 72, Lab("nlp", 18)), ("25%", 25, Lab("chem", 24, fields=south or {}))]
     return shares(title, *parts, ("3%", 3, Lab("law", 4)), **options)
 
 
@@ -114,7 +115,8 @@ def contention():
 
 CASES = {
     "orgs": organisations("Organisations"),
-    "wide": organisations("The 25% sends n = 8", south={"n": 8}, clients=6),
+    # Its share serves one request in 8 s, so some of its 24 clients time out in a run of over 120 s.
+    "wide": organisations("The 25% sends n = 8", south={"n": 8}),
     "defaults": organisations("No max_active", states_max_active=False),
     "teams": shares(
         "Teams",
