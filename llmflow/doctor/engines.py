@@ -141,7 +141,7 @@ async def _check_resuming(
     endpoints: dict[ResumeFinding, list[str]] = {}
     for endpoint in PATHS:
         finding = await probe_resuming(client, key, facts, model, endpoint, timeout=RESUME_TIMEOUT_SECONDS)
-        name = endpoint if finding.with_tools else f"{endpoint} that declares no tools"
+        name = endpoint if finding.with_tools else f"{endpoint} (if it declares no tools)"
         endpoints.setdefault(ResumeFinding(finding.outcome, finding.reason), []).append(name)
     advice = "use a current version and, on vLLM, give a reasoning model its --tool-call-parser"
     notes = []

@@ -40,6 +40,9 @@ def _of(model: Model, servers: list[Server]) -> Pausing | None:
     summary = (
         "Yes" if passed == len(obstacles) else f"On {passed} of {len(obstacles)} servers" if passed else "No"
     )
+    findings = [server.resuming_of(model.served_name, "chat") for server in servers if not server.draining]
+    if passed and any(finding and not finding.with_tools for finding in findings):
+        obstacles.append("A server pauses no request that declares tools.")
     return Pausing(summary, list(dict.fromkeys(filter(None, obstacles))))
 
 

@@ -250,6 +250,19 @@ async def test_a_client_that_leaves_during_a_pause_pays_for_what_it_received(sta
     assert (scene.is_idle(), len(scene.engine.generations)) == (True, 2)
 
 
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_key_that_is_revoked_during_a_pause_pays_for_the_answer_so_far(start_scene, stream):
+    scene = await start_scene("vllm")
+    reply = await scene.borrow(stream=stream)
+    owner = await scene.reclaim()
+    (key,) = (await scene.gateway.admin("GET", "keys?team=chem")).json()["data"]
+    await scene.gateway.admin("DELETE", f"keys/{key['id']}")
+    assert (await reply).error["code"] == "invalid_api_key"
+    record = await scene.finish()
+    await owner
+    assert (record.completion_tokens, len(scene.engine.generations), scene.is_idle()) == (3, 2, True)
+
+
 async def test_a_paused_stream_has_heartbeats(start_scene):
     scene = await start_scene("vllm", parts=['limits { heartbeat = "10ms" }'])
     reply = await scene.borrow(stream=True)
