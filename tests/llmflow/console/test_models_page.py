@@ -35,7 +35,7 @@ async def test_the_page_and_doctor_say_which_servers_resume_and_why_not(
     lines = [str(finding) for finding in findings if "resum" in finding.message]
     assert [line.split(", so")[0].split(" instead")[0] for line in lines] == [
         "ok         chat on gpu1: it resumes chat and completions",
-        "ok         coder on gpu1: it resumes chat (if it declares no tools) and completions",
         "warning    chat on gpu2: it cannot resume chat (it began the answer again",
         "ok         chat on gpu2: it resumes completions",
+        "ok         coder on gpu1: it resumes chat (if it declares no tools) and completions",
     ]
