@@ -18,6 +18,8 @@ TOKENS_PER_MEDIA = 1500
 TEMPLATE_TOKENS = 128
 # Stands in for the context of a model whose servers have not told it.
 ASSUMED_CONTEXT = 131_072
+# The fields of an upload that hold the client's own words.
+AUDIO_TEXTS = ("prompt", "hotwords")
 
 
 def context_of(model: Model) -> int:

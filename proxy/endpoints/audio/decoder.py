@@ -73,7 +73,8 @@ def _frames(av: Any, opened: Any) -> Iterator[Any]:
 def _resampled(av: Any, frames: Iterator[Any]) -> Iterator[memoryview]:
     """Files that were joined may change their rate or their channels midway."""
     for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        resampler = av.AudioResampler("s16", "mono", SAMPLES_PER_SECOND)
+        # By default it starts a thread for each core, whose stacks would use up the limit on memory.
+        resampler = av.AudioResampler("s16", "mono", SAMPLES_PER_SECOND, threads=1)
         for frame in chain(alike, [None]):
             for resampled in resampler.resample(frame):
                 yield memoryview(resampled.planes[0])[: resampled.samples * SAMPLE_BYTES]

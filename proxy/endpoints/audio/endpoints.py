@@ -9,7 +9,7 @@ from llmflow.core.config.schema import Model
 from proxy.endpoints.audio import engine_forms
 from proxy.endpoints.audio.formats import ENGINE_FORMATS, AudioMeter
 from proxy.endpoints.base import Endpoint
-from proxy.endpoints.prepared import Body, PreparedRequest, Work
+from proxy.endpoints.prepared import AUDIO_TEXTS, Body, PreparedRequest, Work
 from proxy.endpoints.rewriting.parsing import decode
 from proxy.engines.kinds import VLLM, WHISPERCPP, WHISPERCPP_PATHS, Engine
 from proxy.errors import invalid
@@ -17,7 +17,6 @@ from proxy.errors import invalid
 # vLLM runs each clip of a recording as a sequence, all at once. It cuts in the last second of a clip.
 CLIP_MS, SHORTEST_CLIP_MS = 30_000, 29_000
 
-TEXTS = ("prompt", "hotwords")
 _LANGUAGES = ("language", "to_language")
 # With the least and the most of each.
 _FRACTIONS = {
@@ -45,7 +44,7 @@ class Transcriptions(Endpoint):
         """Keeps only the fields that it knows, since both engines have others that multiply their work."""
         given = dict(body)
         body.clear()
-        body |= {name: given[name] for name in ("model", *TEXTS) if name in given}
+        body |= {name: given[name] for name in ("model", *AUDIO_TEXTS) if name in given}
         body |= {name: _language(name, given[name]) for name in _LANGUAGES if name in given}
         for kind, bounds in ((float, _FRACTIONS), (int, _WHOLE_NUMBERS)):
             body |= {

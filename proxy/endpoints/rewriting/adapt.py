@@ -6,10 +6,9 @@ from functools import partial
 import orjson
 
 from proxy.endpoints import heavy_json
-from proxy.endpoints.audio.endpoints import TEXTS
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.fields import drop_nulls
-from proxy.endpoints.prepared import PreparedRequest
+from proxy.endpoints.prepared import AUDIO_TEXTS, PreparedRequest
 from proxy.endpoints.rewriting.added_limit import fit_limit
 from proxy.endpoints.rewriting.grammar import grammar_and_patterns, may_have_grammar, read_demands
 from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
@@ -126,7 +125,7 @@ async def _require_isolation(request: PreparedRequest, endpoint: str, server: Se
 
 async def _require_isolated_texts(request: PreparedRequest, server: Server) -> None:
     """vLLM takes no salt with audio, and some models put these before the samples, which mark the scope."""
-    name = next(filter(decode(request.body).get, TEXTS), None)
+    name = next(filter(decode(request.body).get, AUDIO_TEXTS), None)
     if not (name and request.salt) or request.engine is WHISPERCPP:
         return
     if not (cache := await server.find_unsalted_cache()):
