@@ -8,6 +8,7 @@ import subprocess
 import wave
 
 import openai
+import psutil
 import pytest
 
 from llmflow.core.config import load
@@ -68,6 +69,7 @@ def test_speech_is_transcribed_in_each_format_and_each_is_billed(serve, whisper_
     )
     assert (translated.task, "Good morning" in translated.text) == ("translate", True)
 
+    assert not any("libavformat" in part.path for part in psutil.Process(served.process.pid).memory_maps())
     assert served.stop() == 0
     (row,) = served.export("model")
     assert (row["requests"], row["estimated_requests"]) == ("6", "0")
