@@ -75,7 +75,7 @@ async def test_one_persons_flood_runs_two_at_a_time_and_keeps_nobody_waiting(gat
 async def test_a_report_stops_when_its_reader_leaves(gateway, token, monkeypatch, caplog, statement):
     began = threading.Event()
 
-    def endless_report(*args):
+    def endless_report(*args, **options):
         while True:
             with connection.cursor() as cursor:
                 began.set()

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from accounts.identity import session_store
-from accounts.models import Key
+from accounts.models import Key, Team
 from accounts.services import people, roles
 from tests.accounts.identity.test_sso import Browser
 from tests.support.accounts import OPERATOR, make_key
@@ -45,6 +45,8 @@ def test_the_apis_filters_find_a_name_in_any_spelling(cast, master):
 
 def test_a_key_does_not_go_to_a_look_alike_of_the_name_that_was_typed(cast, master, admin):
     roles.grant_role(OPERATOR, people.create_user(OPERATOR, "weiß"), "member", cast.nlp)
+    # Without a list of its own, the form would ask a running gateway for the models.
+    Team.objects.filter(name="nlp").update(allowed_models=["chat"])
     assert master.post("/admin/keys", {"team": "nlp", "owner": "weiss"}).status_code == 409
     form = {"name": "k", "belongs_to": "other", "owner": "weiss", "csrf_token": admin.who["csrf_token"]}
     assert (
