@@ -8,6 +8,7 @@ import pytest
 
 from tests.e2e.clients import GENERATIONS, QUESTION, Clients, check_ledger, responses, tokenizer
 from tests.support.configuration import ENGINE_KEY, model, pool
+from tests.support.processes import wait_until
 from tests.support.real import engine_server
 from tests.support.serve import serving
 
@@ -29,6 +30,8 @@ def isolated(tmp_path_factory, llama_server):
 
 def test_the_ledger_equals_the_engines_counts_cached_tokens_included(serve, llama_server):
     served = serve('cache_isolation = "none"', pool(), model(llama_server, engine="llamacpp"))
+    # The gateway's probes, of which this is the last, would otherwise replace what the slots have cached.
+    wait_until(lambda: "resumes completions" in served.log.read_text(), served.process, served.log, 300)
     *generated, _ = check_ledger(served, [responses, *GENERATIONS, tokenizer])
     assert all(0 < cached < prompt for prompt, _, cached in generated[1:])
 

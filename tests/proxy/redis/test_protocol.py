@@ -242,6 +242,8 @@ class World:
             replica.disconnect()
         if not self.is_calm and self.happens("a pause", 0.006):
             replica.paused_until = self.now + self.chance.choice([1.5, 4, 7])
+        if step == 100:  # Whatever the seed, one outlasts its lease.
+            replica.paused_until = self.now + 7
         if step % 100 in (50, 75):  # Each reloads its file at a slightly different time.
             for each in self.replicas:
                 each.call_later(self.chance.random() / 10, each.drain, step % 100 == 50)
