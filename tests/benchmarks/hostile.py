@@ -190,6 +190,8 @@ def misses_at(flood, names, seconds):
         )
         for name in names:
             clients = {kind: count * flood for kind, count in CLIENTS.items() if name in (kind, "all")}
+            # A key that has wasted its allowance in one row would be refused on its headers in the next.
+            plan |= {"key": served.new_key(), "one_a_minute": served.new_key(rpm=1)}
             memory.take_peak()
             quiet, statuses = asyncio.run(beside(served, plan | {"clients": clients}))
             peak, kept = memory.take_peak(), memory.settled(most_kept := idle * (1 + MAX_KEPT_PART))
