@@ -33,11 +33,7 @@ def set_allowlist(actor: Actor, target: Organisation | Team | Key, cidrs: Sequen
             raise bound.refusal("cidrs")
         if bounds.note(actor, target, "allowlist", after["cidrs"]) or after != before:
             target.allowlist = after["cidrs"]
-            target.save(update_fields=["allowlist", "bounds"])
-            within = target.team if isinstance(target, Key) else target
-            action = f"{target.kind}.allowlist_set"
-            audit.record(actor, action, target, within=within, before=before, after=after)
-            announce(Change(target.kind, str(target)))
+            _save(actor, target, "allowlist", "allowlist_set", before, after)
 
 
 def set_models(actor: Actor, holder: Team | Key, names: Sequence[str]) -> None:
@@ -55,11 +51,7 @@ def set_models(actor: Actor, holder: Team | Key, names: Sequence[str]) -> None:
             raise bound.refusal("models")
         if bounds.note(actor, holder, "models", after["models"]) or after != before:
             holder.allowed_models = after["models"]
-            holder.save(update_fields=["allowed_models", "bounds"])
-            within = holder.team if isinstance(holder, Key) else holder
-            action = f"{holder.kind}.models_set"
-            audit.record(actor, action, holder, within=within, before=before, after=after)
-            announce(Change(holder.kind, str(holder)))
+            _save(actor, holder, "allowed_models", "models_set", before, after)
 
 
 def bound_on_models(actor: Actor, holder: Team | Key) -> bounds.Bound | None:
@@ -167,6 +159,20 @@ def lower_keys(actor: Actor, team: Team) -> bool:
     audit.record_all(actor, events)
     announce(Change("team", team.name))
     return len(keys) == BATCH_SIZE
+
+
+def _save(
+    actor: Actor,
+    holder: Organisation | Team | Key,
+    field: str,
+    action: str,
+    before: dict[str, list[str]],
+    after: dict[str, list[str]],
+) -> None:
+    holder.save(update_fields=[field, "bounds"])
+    within = holder.team if isinstance(holder, Key) else holder
+    audit.record(actor, f"{holder.kind}.{action}", holder, within=within, before=before, after=after)
+    announce(Change(holder.kind, str(holder)))
 
 
 def _networks(cidrs: Sequence[str]) -> list[str]:
