@@ -26,6 +26,10 @@ def may_adjust(actor: Actor) -> bool:
     return _administers(actor, None)
 
 
+def may_drain_servers(actor: Actor) -> bool:
+    return _administers(actor, None)
+
+
 def may_manage_teams(actor: Actor, org: Organisation) -> bool:
     """Create and disable the organisation's teams."""
     return _administers(actor, org)

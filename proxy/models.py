@@ -1,4 +1,7 @@
-"""How each organisation's share was honoured. Like the ledger, it holds names and not foreign keys."""
+"""How each organisation's share was honoured, and which servers have joined or been drained.
+
+Like the ledger, these hold names and not foreign keys.
+"""
 
 from typing import Any, Self
 
@@ -9,6 +12,7 @@ from accounts.actor import Actor
 from accounts.models import Names, Organisation
 from budgets.reports.ranges import Days
 
+MAX_URL_LENGTH = 300
 SLOT_SECONDS = ("entitled", "received", "lent", "borrowed", "outage", "overcommit")
 
 
@@ -52,3 +56,32 @@ class ShareHour(models.Model):
 
     def __str__(self) -> str:
         return f"{self.org} in {self.pool} from {self.start}"
+
+
+class JoinedServer(models.Model):
+    """A server is in the catalogue for as long as it has a row. `proxy.engines.leases` deletes the rows."""
+
+    name = models.CharField(max_length=64, unique=True)
+    model = models.CharField(max_length=200)
+    base_url = models.CharField(max_length=MAX_URL_LENGTH, unique=True)
+    max_active = models.PositiveIntegerField(null=True)
+    lease = models.FloatField(help_text="In seconds.")
+    expires_at = models.DateTimeField(help_text="When its lease runs out.")
+    ends_at = models.DateTimeField(null=True, help_text="When its job ends.")
+    drain = models.BooleanField(default=False, help_text="Whether it has asked for that itself.")
+
+    def __str__(self) -> str:
+        return f"{self.model}/{self.name}"
+
+
+class Drain(models.Model):
+    """A gateway admin's order that a server gets no work."""
+
+    base_url = models.TextField(unique=True)
+    # By these two, a joined server that renews too late is told from a new job at its address.
+    joined_as = models.CharField(max_length=64, blank=True)
+    ends_at = models.DateTimeField(null=True)
+    missing_since = models.DateTimeField(null=True, help_text="When its server left the catalogue.")
+
+    def __str__(self) -> str:
+        return self.base_url

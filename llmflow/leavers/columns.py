@@ -14,7 +14,7 @@ from accounts.scim import models as scim
 from budgets import models as budgets
 from llmflow.leavers.tables import Table
 from llmflow.leavers.traces import Traces
-from proxy.models import ShareHour
+from proxy.models import Drain, JoinedServer, ShareHour
 
 
 def _by(*columns: str) -> Callable[[Traces], Q]:
@@ -199,6 +199,8 @@ _MONEY = [
     Table(budgets.StoredPosition, plain="source"),
     Table(budgets.PoolUsage, plain="pool org"),
     Table(ShareHour, plain="pool org"),
+    Table(JoinedServer, labels="name", plain="model base_url"),
+    Table(Drain, labels="joined_as", plain="base_url"),
 ]
 
 TABLES = [*_ACCOUNTS, *_SIGNING_IN, *_MONEY]

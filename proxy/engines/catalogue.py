@@ -2,11 +2,36 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
+from enum import StrEnum
 from types import MappingProxyType
 from typing import Self
 
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Model, Pool, Upstream
+
+
+class DrainCause(StrEnum):
+    """Who has said that a server is to get no work. Of several, the first counts."""
+
+    SERVER = "server"
+    ENDS_AT = "ends_at"
+    FILE = "file"
+    ADMIN = "admin"
+
+
+@dataclass(frozen=True)
+class Joined:
+    """What a server has said of itself. A renewal that says the same again changes none of it."""
+
+    name: str
+    model: str
+    base_url: str
+    max_active: int | None
+    # In seconds.
+    lease: float
+    ends_at: datetime | None
+    drain: bool
 
 
 @dataclass(frozen=True)
@@ -16,9 +41,23 @@ class ServerEntry:
     # As the file names it, if it does. What the server itself says comes first.
     engine: str | None
     max_active: int | None
-    drain: bool
+    drain_cause: DrainCause | None
     # Each model that it serves, with that model's upstream for it.
     uses: tuple[tuple[Model, Upstream], ...]
+    # None for a server that the file declares.
+    joined: Joined | None = None
+    # Whether a gateway admin has drained it, also if `drain_cause` is another.
+    is_drained_by_admin: bool = False
+
+    @property
+    def drain(self) -> bool:
+        return self.drain_cause is not None
+
+    @property
+    def name(self) -> str:
+        """For people only, since a reload may change it. An upstream's name is unique only in its model."""
+        model, upstream = self.uses[0]
+        return f"{model.name}/{upstream.name}"
 
 
 @dataclass(frozen=True)
@@ -36,7 +75,8 @@ class Catalogue:
     def of(cls, config: Config) -> Self:
         servers = {}
         for url, uses in config.servers.items():
-            model, drain = uses[0][0], any(upstream.drain for _, upstream in uses)
+            model = uses[0][0]
+            drain = DrainCause.FILE if any(upstream.drain for _, upstream in uses) else None
             engine = next((model.engine for model, _ in uses if model.engine), None)
             servers[url] = ServerEntry(url, model.pool, engine, config.max_active(url), drain, (*uses,))
         return cls(config.models, config.model_names, config.pools, MappingProxyType(servers))

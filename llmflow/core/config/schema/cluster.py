@@ -9,7 +9,8 @@ from llmflow.core.config import values
 from llmflow.core.config.problems import Problem
 from llmflow.core.config.schema.identity import ProviderBlocks, domain
 from llmflow.core.config.secret_references import SecretReference, secret
-from llmflow.core.config.sections import Section, attribute, block, label, labelled_blocks
+from llmflow.core.config.sections import Section, attribute, block, label, labelled_blocks, optional_block
+from llmflow.core.config.values import Network
 
 MAX_SLOTS = 1 << 20
 MAX_TOKENS = 1 << 30
@@ -39,7 +40,8 @@ class Org(ProviderBlocks):
 @dataclass(frozen=True, kw_only=True)
 class Pool(Section):
     name: str = label()
-    capacity: int = attribute(values.whole(1, MAX_SLOTS))
+    # Without it, the capacity follows the servers.
+    capacity: int | None = attribute(values.whole(1, MAX_SLOTS), None)
     overcommit: float | None = attribute(values.number(1, 100), None)
     headroom: int = attribute(values.whole(0, MAX_SLOTS), 0)
     queue_size: int = attribute(values.whole(0, MAX_SLOTS), 4096)
@@ -105,6 +107,20 @@ class Upstream(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Join(Section):
+    """Lets servers add themselves to a model."""
+
+    token_file: SecretReference = attribute(secret)
+    networks: tuple[Network, ...] = attribute(values.list_of(values.network))
+    max_servers: int = attribute(values.whole(1, 1024), 64)
+    drain_before: float = attribute(values.duration, "1m")
+
+    def check(self) -> Iterator[Problem]:
+        if self.networks == ():
+            yield self.source.problem("networks", "networks must list those of the servers that may join")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model(Section):
     name: str = label(values.model_name)
     upstream_model: str | None = attribute(values.text, None)
@@ -121,6 +137,7 @@ class Model(Section):
     own_token_ids: bool = attribute(values.boolean, False)
     cost: Cost = block(Cost)
     upstreams: Mapping[str, Upstream] = labelled_blocks("upstream", Upstream)
+    join: Join | None = optional_block(Join)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pool", self.pool or self.name)
@@ -131,8 +148,9 @@ class Model(Section):
         return self.upstream_model or self.name
 
     def check(self) -> Iterator[Problem]:
-        if not self.upstreams:
-            yield self.source.problem("", f'model "{self.name}" needs at least one upstream block')
+        if not (self.upstreams or self.join):
+            message = f'model "{self.name}" needs at least one upstream block, or a join block'
+            yield self.source.problem("", message)
 
 
 @dataclass(frozen=True, kw_only=True)

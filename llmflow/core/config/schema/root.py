@@ -169,6 +169,9 @@ class Config(ProviderBlocks):
                 yield model.source.problem(
                     "pool", f'unknown pool "{model.pool}"{suggestion(model.pool, self.pools)}'
                 )
+            elif model.join and self.pools[model.pool].capacity:
+                message = f'servers join model "{model.name}", so capacity follows them; remove this line'
+                yield self.pools[model.pool].source.problem("capacity", message)
             for alias in model.aliases:
                 if alias in taken:
                     yield model.source.problem("aliases", f'"{alias}" already names a model')

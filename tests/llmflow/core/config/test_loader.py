@@ -64,11 +64,11 @@ def test_a_file_that_cannot_be_text_is_refused(tmp_path, content, message):
 
 
 def test_every_problem_is_listed_at_once_and_in_order():
-    assert problems("retrys = 1", "limits {", '  heartbeat = "5 s"', "}", 'pool "p" {}') == [
+    assert problems("retrys = 1", "limits {", '  heartbeat = "5 s"', "}", 'org "p" {}') == [
         'gateway.hcl:1:1: unknown attribute "retrys" at the top level; did you mean "retries"?',
         'gateway.hcl:3:3: heartbeat must be a duration such as "30s", "1h30m" or "168h" '
         "(the largest unit is h)",
-        'gateway.hcl:5:1: pool needs "capacity"',
+        'gateway.hcl:5:1: org needs "share"',
     ]
 
 
@@ -84,6 +84,9 @@ def test_every_problem_is_listed_at_once_and_in_order():
         (pool(extra="headroom = 1\nreclaimable_slots = 4"), "together must not be more than capacity"),
         (pool() + model(URL, pool="mian"), 'unknown pool "mian"; did you mean "main"?'),
         (pool() + model(), "at least one upstream"),
+        (pool() + model(extra='join {\ntoken_file = "t"\nnetworks = ["::1"]\n}'), "capacity follows them"),
+        ('pool "main" {}' + model(extra='join {\ntoken_file = "t"\nnetworks = []\n}'), "must list those"),
+        ('pool "main" {}' + model(extra='join { token_file = "t" }'), 'join needs "networks"'),
         (pool() + model("ftp://gpu.example"), "http:// or https://"),
         (pool() + model(f"{URL}?x=1"), "no query"),
         (pool() + model(URL, extra='aliases = ["chat"]'), "already names a model"),
