@@ -41,7 +41,7 @@ class ApiError(Exception):
 
 
 class AccessEnded(ApiError):
-    """The caller lost a right while the request was open. What it has used by then is billed."""
+    """The caller lost a right, or someone cancelled the open request. What it has used by then is billed."""
 
 
 class KeyRefused(ApiError):
@@ -83,6 +83,12 @@ def cannot_check_key() -> ApiError:
 
 def key_suspended(why: str) -> ApiError:
     return ApiError(403, "key_suspended", f"This key is suspended. {why}")
+
+
+def request_cancelled() -> ApiError:
+    """Some clients send a request again after any status but this one, whatever the headers say."""
+    message = "This request was cancelled by its owner or an admin. Ask them before you send it again."
+    return AccessEnded(400, "request_cancelled", message, should_retry=False)
 
 
 def person_barred() -> ApiError:

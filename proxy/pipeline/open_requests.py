@@ -1,8 +1,9 @@
-"""Ends the waiting and running requests of a caller who has lost the right to make them."""
+"""Keeps the waiting and running requests, and ends those of a caller who has lost the right to make them."""
 
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 from accounts.callers import KEYS, Caller, Place, acting_for, caller_with
 from accounts.change_log import ChangeLog
@@ -11,18 +12,28 @@ from accounts.models import Names
 from budgets.ledger import Record
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
+from proxy.endpoints.prepared import PreparedRequest
 from proxy.errors import AccessEnded, ApiError, cannot_check_key, key_suspended, network_not_allowed
+from proxy.limits.estimates import Bill
 from proxy.pipeline.request import Request
 
 # How soon a check that the database did not answer is tried again.
 RETRY_SECONDS = 1
 
 
+class Progress(Protocol):
+    record: Record
+    prepared: PreparedRequest
+    is_paused: bool
+
+    def bill_so_far(self) -> Bill | None: ...
+
+
 @dataclass(slots=True, eq=False)
 class OpenRequest:
     caller: Caller
     request: Request
-    record: Record
+    progress: Progress
     # How many changes there had been when the caller was last known to have the right.
     changes_seen: int
     stop: Callable[[Exception], None]
@@ -43,7 +54,7 @@ class OpenRequest:
             return key_suspended(caller.why_suspended)
         if not caller.may_call_from(self.request.client):
             return network_not_allowed()
-        if not caller.may_use(self.record.model):
+        if not caller.may_use(self.progress.record.model):
             return ApiError(404, "model_not_found", "The key's team may no longer use this model.")
         return None
 
@@ -51,7 +62,8 @@ class OpenRequest:
 class OpenRequests:
     def __init__(self, changes: ChangeLog, key_cache_ttl: float) -> None:
         self.changes = changes
-        self._open: dict[str, OpenRequest] = {}
+        # Oldest first.
+        self.by_id: dict[str, OpenRequest] = {}
         self.after_change = Job("check-changed-callers", self._check_changed, RETRY_SECONDS)
         # A change that another process made without Redis is announced to nobody.
         self.in_turn = Job("check-all-callers", self._check_all, max(key_cache_ttl, RETRY_SECONDS))
@@ -60,18 +72,18 @@ class OpenRequests:
         self,
         caller: Caller,
         request: Request,
-        record: Record,
+        progress: Progress,
         changes_seen: int,
         stop: Callable[[Exception], None],
     ) -> OpenRequest:
         """A block, for which `stop` is called if the right ends. That may be so since `changes_seen`."""
         if self.changes.touches(caller, since=changes_seen):
             self.after_change.wake()
-        return OpenRequest(caller, request, record, changes_seen, stop, self._open)
+        return OpenRequest(caller, request, progress, changes_seen, stop, self.by_id)
 
     async def confirm(self, request_id: str) -> None:
         """Comes before each attempt, since a slot can come free sooner than the job reads a change."""
-        if self._is_in_doubt(request := self._open[request_id]):
+        if self._is_in_doubt(request := self.by_id[request_id]):
             try:
                 await self._check([request])
             except DatabaseUnavailable:
@@ -83,10 +95,10 @@ class OpenRequests:
         return self.changes.touches(request.caller, since=request.changes_seen)
 
     async def _check_changed(self) -> None:
-        await self._check([request for request in self._open.values() if self._is_in_doubt(request)])
+        await self._check([request for request in self.by_id.values() if self._is_in_doubt(request)])
 
     async def _check_all(self) -> None:
-        await self._check(list(self._open.values()))
+        await self._check(list(self.by_id.values()))
 
     async def _check(self, requests: list[OpenRequest]) -> None:
         if not requests:

@@ -72,7 +72,7 @@ class Pipeline:
                 del raw  # The prepared request has its own copy, and a stream can run for minutes.
                 await running.take_up(prepared)
                 with (
-                    parts.open_requests.watch(caller, request, running.record, changes_seen, block.interrupt),
+                    parts.open_requests.watch(caller, request, running, changes_seen, block.interrupt),
                     _time_limit(block, limits.max_request_duration),
                     parts.dispatcher.ticket_for(
                         caller, running.prepared, running.request.endpoint.name

@@ -155,6 +155,10 @@ class RunningRequest:
         """Nobody pays for an attempt that is to be made again."""
         self._billable, self._kept_seconds, self.is_paused = None, 0.0, False
 
+    def bill_so_far(self) -> Bill | None:
+        """None while it has nothing to pay for, since it waits to begin or to begin again."""
+        return self._estimator.bill(self._run_seconds()) if self._billable else None
+
     def note_progress(self) -> None:
         """Spools the record that this request is to leave if the process dies now."""
         if self._elapsed() < NOTE_SECONDS:
@@ -162,7 +166,7 @@ class RunningRequest:
         note = replace(self.record, outcome=Outcome.PARTIAL, status=503, error_code="gateway_stopped")
         note.error_message = "The gateway stopped during this request. It is charged as far as was noted."
         self._stamp(note)
-        self._price(note, self._estimator.bill(self._run_seconds()) if self._billable else NO_BILL)
+        self._price(note, self.bill_so_far() or NO_BILL)
         note.estimated = True
         self.parts.ledger.note(note)
 

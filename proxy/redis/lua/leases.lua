@@ -69,3 +69,13 @@ end
 function steps.leave()
   dismiss(replica)
 end
+
+-- Puts a question to every replica, and says which of them have a lease and so should answer.
+function steps.question(event)
+  publish('question', event)
+  return redis.call('ZRANGE', leases, 0, -1)
+end
+
+function steps.answer(asker, event)
+  send(asker, 'answer', event)
+end
