@@ -82,7 +82,7 @@ class Servers:
             sizes = {name: self._serving[name].max_active or slots for name in names}
             slots = min(slots, max(sizes.values()))
             names = [name for name in names if sizes[name] >= slots]
-        at_reclaim_limit = ticket.reclaims >= MAX_RECLAIMS and not ticket.paused
+        at_reclaim_limit = ticket.reclaims >= MAX_RECLAIMS and not (ticket.paused or ticket.is_line)
         may_hold_on = self.settings.reclaimable_slots > 0 and not ticket.stays_reclaimable(self.settings)
         return SlotNeed(tuple(names), slots, at_reclaim_limit, ticket.batch, ticket.paused, may_hold_on)
 

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it, and what the scheduler can decide about it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -39,6 +40,8 @@ class Ticket:
     servers: Collection[str]
     slots: int = 1
     batch: bool = False
+    # A line of a batch, for which no client waits. It gives way without end, and is never shed.
+    is_line: bool = False
     # The bytes of the request's body, which count against `queue_bytes`.
     size: int = 0
     streams: bool = False
@@ -77,7 +80,12 @@ class Ticket:
             self.queued_at = now
 
     def has_paused_enough(self, settings: Settings) -> bool:
-        return self.paused and self.paused_seconds >= settings.max_pause
+        return self.paused and not self.is_line and self.paused_seconds >= settings.max_pause
+
+    def longest_wait(self, settings: Settings) -> float:
+        if not self.paused:
+            return settings.timeout(self.batch)
+        return math.inf if self.is_line else settings.max_pause + settings.timeout(self.batch)
 
     def stays_reclaimable(self, settings: Settings) -> bool:
         """As far as can be known before its answer begins."""

@@ -62,6 +62,9 @@ class Waiters:
             self.paused[ticket] = now
             return
         self._by_age[ticket.batch].put(ticket, (ticket.queued_at, ticket.arrival))
+        # A batch bounds its own waiting lines, which must not crowd out its sender's other requests.
+        if ticket.is_line:
+            return
         if ticket.attempts:
             self._requeued[ticket] = None
         else:
@@ -73,6 +76,8 @@ class Waiters:
         if self.paused.pop(ticket, None) is not None:
             return
         self._by_age[ticket.batch].discard(ticket)
+        if ticket.is_line:
+            return
         if ticket.attempts:
             del self._requeued[ticket]
         else:
@@ -85,11 +90,7 @@ class Waiters:
                 _, ticket = by_age.first()
                 yield ticket.queued_at + settings.timeout(batch), ticket, Reason.TIMEOUT
         for ticket, since in self.paused.items():
-            yield (
-                ticket.queued_at + settings.max_pause + settings.timeout(ticket.batch),
-                ticket,
-                Reason.TIMEOUT,
-            )
+            yield ticket.queued_at + ticket.longest_wait(settings), ticket, Reason.TIMEOUT
             if not ticket.need.servers:
                 yield since + settings.max_pause, ticket, Reason.NO_SERVER
 
@@ -99,7 +100,8 @@ class Waiters:
 
     def paused_too_long(self, settings: Settings, now: float) -> list[Ticket]:
         """Those whose pauses add up to `max_pause`, the longest first."""
-        totals = {ticket: ticket.paused_seconds + now - ticket.queued_at for ticket in self.paused}
+        streams = (ticket for ticket in self.paused if not ticket.is_line)
+        totals = {ticket: ticket.paused_seconds + now - ticket.queued_at for ticket in streams}
         overdue = [ticket for ticket, total in totals.items() if total >= settings.max_pause]
         return sorted(overdue, key=totals.__getitem__, reverse=True)
 
@@ -118,7 +120,8 @@ class Waiters:
     def _oversized(self, settings: Settings) -> Ticket | None:
         """The newest ticket, if it is larger than `queue_bytes` by itself."""
         newest = next(reversed(self.tickets))
-        return newest if newest.size > settings.queue_bytes and not newest.attempts else None
+        is_counted = not (newest.attempts or newest.is_line)
+        return newest if is_counted and newest.size > settings.queue_bytes else None
 
     def _newest_of_heaviest(self, settings: Settings, amount: Callable[[WaitingTotals], int]) -> Ticket:
         """From the organisation with most queued for its share, then the team, then the person."""

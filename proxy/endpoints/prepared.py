@@ -81,6 +81,8 @@ class PreparedRequest:
     asked_model: str
     work: Work
     batch: bool
+    # Whether it comes from a batch's file. Other requests can be in the batch class too.
+    is_line: bool = False
     # The JSON for any server. `proxy.endpoints.rewriting.adapt` fits it to one.
     body: bytes
     # Audio, as the decoder wrote it, and its length.

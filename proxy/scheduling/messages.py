@@ -23,6 +23,7 @@ _TICKET = (
     "person",
     "slots",
     "batch",
+    "is_line",
     "size",
     "streams",
     "tokens",

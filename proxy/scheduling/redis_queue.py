@@ -58,8 +58,7 @@ class RedisQueue(PoolQueue):
         self._listeners[ticket], now = listener, self._clock()
         ticket.start_waiting(now)
         # A little after the scheduler's own timeout, for when there is no scheduler.
-        longest = self.settings.timeout(ticket.batch) + self.settings.max_pause * ticket.paused
-        seconds = ticket.queued_at + longest + PATIENCE_SECONDS - now
+        seconds = ticket.queued_at + ticket.longest_wait(self.settings) + PATIENCE_SECONDS - now
         timeout = asyncio.get_running_loop().call_later(seconds, self._refuse, ticket, Reason.TIMEOUT)
         self._by_ticket[ticket] = _Attempt(ticket, wanted_hold, timeout, now)
         self._ask(self._by_ticket[ticket])

@@ -80,6 +80,7 @@ class TicketHolder:
             servers=upstreams,
             slots=request.work.sequences,
             batch=request.batch,
+            is_line=request.is_line,
             size=request.size,
             streams=request.work.stream,
             tokens=min(request.expected_tokens, MAX_TOKENS),
