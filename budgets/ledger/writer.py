@@ -93,6 +93,12 @@ class Ledger:
                     await self.flush()
         return segment.is_durable(end)
 
+    def note_stored(self, records: int, scopes: set[str]) -> None:
+        """Also for records that went to the database without passing through the spool."""
+        self.written += records
+        for listener in self.on_spend:
+            listener(scopes)
+
     def jobs(self, replicas: Callable[[], int]) -> list[Job]:
         def pause() -> float:
             return FLUSH_SECONDS * min(replicas(), MAX_FLUSH_FACTOR)
@@ -144,6 +150,4 @@ class Ledger:
         while segment.stored.offset < end:
             batch = await run_query(store_batch, segment, segment.stored, end, self._batch_size)
             self.spool.mark_stored(segment, batch.end, batch.records)
-            self.written += batch.new
-            for listener in self.on_spend:
-                listener(batch.scopes)
+            self.note_stored(batch.new, batch.scopes)

@@ -190,6 +190,12 @@ class Budgets:
         if self._seen_change is not None:
             self._seen_change, self._unread_since = changes.latest, None
 
+    async def catch_up(self, scopes: Collection[str]) -> None:
+        """Brings the counters of these scopes up to the ledger now. Raises `DatabaseUnavailable`."""
+        if budgeted := [scope for scope in scopes if scope in self._by_scope]:
+            async with self._refreshing:
+                await self._read(budgeted)
+
     async def _read_changes(self) -> None:
         """Raises `DatabaseUnavailable`. A change that then goes unread is left to the next refresh."""
         async with self._refreshing:

@@ -57,6 +57,9 @@ class Counters(Protocol):
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
         """At dispatch. Holds the amount on every budget, or on none if one has nothing left."""
 
+    def put_hold(self, hold: Hold) -> None:
+        """Holds the amount however little is left, until it is settled."""
+
     def held_on(self, request_id: str) -> Sequence[Cap]:
         """The caps on which one of this process's requests has its hold."""
 

@@ -38,6 +38,9 @@ class LocalCounters:
         self._put_hold(admission.id, caps, amount)
         return None
 
+    def put_hold(self, hold: Hold) -> None:
+        self._put_hold(hold.admission.id, hold.caps, hold.amount)
+
     def held_on(self, request_id: str) -> Sequence[Cap]:
         return self._holds[request_id][0] if request_id in self._holds else ()
 

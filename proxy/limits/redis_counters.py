@@ -75,6 +75,10 @@ class RedisCounters:
         self.note_hold(hold, is_placed=answer["placed"])
         return shortfall_of(caps, _balances(answer))
 
+    def put_hold(self, hold: Hold) -> None:
+        self.note_hold(hold, is_placed=True)
+        self.redis.post("put_hold", *arguments_of(hold))
+
     def note_hold(self, hold: Hold, *, is_placed: bool) -> None:
         """Takes Redis's answer to a hold. Either way, the request's earlier one is gone."""
         if is_placed:
