@@ -4,6 +4,7 @@ import ipaddress
 import re
 import unicodedata
 from collections.abc import Callable
+from datetime import UTC, datetime
 from decimal import Decimal
 from email import headerregistry
 from email._header_value_parser import get_mailbox
@@ -13,6 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 from llmflow.core.config.problems import suggestion
+from llmflow.core.times import FORMS, parse_time
 
 T = TypeVar("T")
 Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -183,6 +185,12 @@ def duration(value: object) -> float:
     if not (seconds := parse_duration(value)):
         raise ValueError("must be longer than zero")
     return seconds
+
+
+def time(value: object) -> datetime:
+    if not (isinstance(value, str) and (moment := parse_time(value))):
+        raise ValueError(f"must be {FORMS}, in double quotes")
+    return moment.astimezone(UTC)
 
 
 def path(value: object) -> Path:

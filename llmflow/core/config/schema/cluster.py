@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
 
@@ -18,6 +19,7 @@ MAX_TOKENS = 1 << 30
 DEFAULT_PRICE = Decimal(1)
 # And per minute of audio.
 DEFAULT_AUDIO_PRICE = Decimal("0.001")
+MODEL_KINDS = ("chat", "embedding", "rerank", "transcription")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +130,10 @@ class Model(Section):
     service_class: str = attribute(values.one_of("interactive", "batch"), "interactive", name="class")
     engine: str | None = attribute(values.one_of("vllm", "llamacpp", "whispercpp"), None)
     key_file: SecretReference | None = attribute(secret, None)
+    kind: str | None = attribute(values.one_of(*MODEL_KINDS), None)
     aliases: tuple[str, ...] = attribute(values.list_of(values.model_name), [])
+    fallbacks: tuple[str, ...] = attribute(values.list_of(values.model_name), [])
+    retires_at: datetime | None = attribute(values.time, None)
     context_length: int | None = attribute(values.whole(1, MAX_TOKENS), None)
     max_output_tokens: int | None = attribute(values.whole(1, MAX_TOKENS), None)
     max_logprobs: int = attribute(values.whole(0, MAX_TOKENS), 20)
@@ -147,10 +152,17 @@ class Model(Section):
         """What the engine calls this model."""
         return self.upstream_model or self.name
 
+    @property
+    def is_retired(self) -> bool:
+        return self.retires_at is not None and self.retires_at <= datetime.now(UTC)
+
     def check(self) -> Iterator[Problem]:
-        if not (self.upstreams or self.join):
+        if not (self.upstreams or self.join or self.is_retired):
             message = f'model "{self.name}" needs at least one upstream block, or a join block'
             yield self.source.problem("", message)
+        if self.fallbacks and self.kind == "embedding":
+            message = "another model's embeddings cannot be compared with this one's; remove fallbacks"
+            yield self.source.problem("fallbacks", message)
 
 
 @dataclass(frozen=True, kw_only=True)

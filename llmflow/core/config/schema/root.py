@@ -123,6 +123,7 @@ class Config(ProviderBlocks):
         yield from self._check_orgs()
         yield from self._check_old_names()
         yield from self._check_models()
+        yield from self._check_fallbacks()
         yield from self._check_servers()
         yield from self._check_prerequisites()
         yield from provider_problems(self.orgs, self.sso_blocks, self.jwt_blocks)
@@ -176,6 +177,18 @@ class Config(ProviderBlocks):
                 if alias in taken:
                     yield model.source.problem("aliases", f'"{alias}" already names a model')
                 taken.add(alias)
+
+    def _check_fallbacks(self) -> Iterator[Problem]:
+        for model in self.models.values():
+            for name in model.fallbacks:
+                if not (other := self.models.get(self.model_names.get(name, ""))):
+                    message = f'unknown model "{name}"{suggestion(name, self.model_names)}'
+                    yield model.source.problem("fallbacks", message)
+                elif other is model:
+                    yield model.source.problem("fallbacks", f'"{name}" is this model itself')
+                elif model.kind and other.kind not in (None, model.kind):
+                    message = f'the kind of "{name}" is {other.kind}, and not {model.kind}'
+                    yield model.source.problem("fallbacks", message)
 
     def _check_servers(self) -> Iterator[Problem]:
         for base_url, uses in self.servers.items():
