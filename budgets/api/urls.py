@@ -1,6 +1,6 @@
 from django.urls import path
 
-from budgets.api import adjustments, asking, budgets, usage
+from budgets.api import adjustments, asking, budgets, requests, usage
 
 urlpatterns = [
     path("budgets", budgets.BudgetList.as_view(), name="budgets"),
@@ -14,5 +14,6 @@ urlpatterns = [
     path("adjustments/reprice", adjustments.Reprice.as_view(), name="reprice"),
     path("spend", usage.Spend.as_view(), name="spend"),
     path("usage.csv", usage.UsageCsv.as_view(), name="usage-csv"),
-    path("requests/<slug:request_id>", usage.RequestDetail.as_view(), name="request"),
+    path("requests", requests.RequestList.as_view(), name="requests"),
+    path("requests/<slug:request_id>", requests.RequestDetail.as_view(), name="request"),
 ]

@@ -1,18 +1,13 @@
-"""The routes for spend reports and for one request's record."""
+"""The routes for spend reports."""
 
-from django.http import Http404, QueryDict, StreamingHttpResponse
+from django.http import QueryDict, StreamingHttpResponse
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
-from rest_framework.response import Response
 
 from accounts.api.base import AdminView
-from accounts.models import Names, User
-from budgets.api.budgets import GpuHours
-from budgets.models import UsageRecord
 from budgets.reports import spend
-from budgets.reports.amounts import as_price
 from budgets.reports.download import download
 from budgets.reports.formats import FORMATS
 from budgets.reports.ranges import parse_range
@@ -33,26 +28,6 @@ def format_in(query: QueryDict) -> str:
     if (format := query.get("format") or "json") not in FORMATS:
         raise serializers.ValidationError({"format": f"Use one of {', '.join(FORMATS)}."})
     return format
-
-
-class RequestOutput(serializers.ModelSerializer[UsageRecord]):
-    user = serializers.SerializerMethodField()
-    tags = serializers.SerializerMethodField()
-    gpu_hours = GpuHours(source="cost")
-    per_gpu_hour = serializers.SerializerMethodField()
-
-    class Meta:
-        model = UsageRecord
-        exclude = ["user_id", "cost", "price"]
-
-    def get_user(self, record: UsageRecord) -> str | None:
-        return User.objects.filter(pk=record.user_id).values_list("name", flat=True).first()
-
-    def get_per_gpu_hour(self, record: UsageRecord) -> float | None:
-        return float(as_price(record.price, record.currency)) if record.currency else None
-
-    def get_tags(self, record: UsageRecord) -> list[str]:
-        return record.tags.split(",") if record.tags else []
 
 
 class ReportView(AdminView):
@@ -93,11 +68,3 @@ class UsageCsv(ReportView):
     def get(self, request: Request) -> StreamingHttpResponse:
         self.refuse_parameters_but({"from", "to"})
         return self.report("team,pool", "csv")
-
-
-class RequestDetail(AdminView):
-    @extend_schema(summary="What happened to one request", responses=RequestOutput)
-    def get(self, request: Request, request_id: str) -> Response:
-        if not (record := UsageRecord.objects.visible_to(self.actor).filter(pk=request_id).first()):
-            raise Http404("There is no such request. A record appears just after its request ends.")
-        return Response(RequestOutput(record.under_current_names(Names.load())).data)

@@ -60,3 +60,5 @@ class Record:
     paused_ms: int = 0
     # The audio that it is charged for.
     audio_ms: int = 0
+    # The `id` in the body of its answer.
+    answer_id: str = ""

@@ -76,6 +76,7 @@ class UsageRecord(Attributed):
     """One request. It never holds a prompt or an answer."""
 
     id = models.CharField(primary_key=True, max_length=64)
+    answer_id = models.CharField(max_length=96, blank=True, default="", help_text="The `id` in its answer.")
     finished_at = models.DateTimeField(db_index=True)
     endpoint = models.CharField(max_length=64)
     streamed = models.BooleanField()
@@ -109,6 +110,7 @@ class UsageRecord(Attributed):
         indexes = [
             models.Index(fields=["user_id", "finished_at"], name="records_of_user"),
             models.Index(fields=["team", "finished_at"], name="records_of_team"),
+            models.Index(fields=["answer_id"], name="records_by_answer"),
         ]
 
     def __str__(self) -> str:

@@ -135,6 +135,7 @@ pages = [
     path("new/adjustment", adjustments.new_adjustment, name="new-adjustment"),
     path("new/repricing", adjustments.reprice, name="reprice"),
     path("requests", requests.requests, name="requests"),
+    path("requests.csv", requests.requests_download, name="requests-download"),
     path("requests/<name>", requests.request_detail, name="request"),
     path("audit", audit.audit_log, name="audit"),
     path("orgs", tree.orgs, name="orgs"),

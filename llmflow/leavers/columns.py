@@ -164,7 +164,7 @@ _MONEY = [
         budgets.UsageRecord,
         _by("user_id"),
         special="key model error_message",
-        plain=f"{_BILLED} id endpoint error_code upstream waited_for",
+        plain=f"{_BILLED} id answer_id endpoint error_code upstream waited_for",
     ),
     Table(budgets.Rollup, _by("user_id"), special="key", plain=f"{_BILLED} model"),
     Table(budgets.TeamRollup, plain=f"{_BILLED} model"),

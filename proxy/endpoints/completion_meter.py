@@ -126,6 +126,7 @@ class CompletionMeter(Meter):
             return self._close()
         if "model" in (chunk := read_object(data)):
             chunk["model"] = self.request.asked_model
+        self.note_id(chunk)
         if self._read_chunk(chunk):
             if self._owes_usage and not self._head:
                 self._head = {name: chunk[name] for name in _HEAD_FIELDS if name in chunk}

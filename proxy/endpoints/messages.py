@@ -87,6 +87,7 @@ class MessagesMeter(EventMeter):
             answer = message_of(answer, request.echoed)
         elif not answer:
             raise broken_answer("The engine's answer was empty.")
+        self.note_id(answer)
         self.read_usage(answer)
         self.done = self._output_counted = True
         return write_json(answer | {"model": self.request.asked_model})
@@ -110,6 +111,7 @@ class MessagesMeter(EventMeter):
 
     def read_payload(self, kind: str, payload: dict[str, Any], event: bytes) -> bytes | None:
         if kind == "message_start" and isinstance(message := payload.get("message"), dict):
+            self.note_id(message)
             self.read_usage(message)
             message["model"] = self.request.asked_model
             return named_event(kind, payload)

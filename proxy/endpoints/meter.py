@@ -16,6 +16,12 @@ MAX_COUNT = 2**31 - 1
 # No stream moves while an answer is parsed, and vectors or log-probabilities can run to many megabytes.
 MAX_PARSED_BYTES = 256 * 1024
 
+# What is recorded must be an ID and nothing else, whatever the engine sends.
+_ID = re.compile(r"[\w-]{1,96}", re.ASCII)
+# A tool call's ID has no such prefix, or else comes after the answer's.
+_ID_FIELD = re.compile(rb'"id": ?"((?:chatcmpl|cmpl|embd)-[\w-]{1,80})"')
+# Engines put the ID before the long part of an answer, or after it.
+_ID_WITHIN_BYTES = 2048
 _MODEL_FIELD = re.compile(rb'"model":\s*"(?:[^"\\]|\\.)*+"')
 
 
@@ -38,7 +44,15 @@ class Meter:
         # Events that carried output, from which a stream with no count is estimated.
         self.events = 0
         self.total: Tokens | None = None
-        self._their_model = b""
+        self._their_model, self._id = b"", ""
+
+    def answer_id(self) -> str:
+        """The `id` in the body that the client gets, by which people look a request up."""
+        return self._id
+
+    def note_id(self, answer: dict[str, Any]) -> None:
+        if not self._id and isinstance(id := answer.get("id"), str) and _ID.fullmatch(id):
+            self._id = id
 
     def counted(self) -> Tokens | None:
         """The engine's own count so far."""
@@ -60,9 +74,12 @@ class Meter:
         """A plain answer, as the client should get it."""
         if len(body) > MAX_PARSED_BYTES and self._skim_usage(body):
             self.done = True
+            if match := _ID_FIELD.search(body[:_ID_WITHIN_BYTES] + body[-_ID_WITHIN_BYTES:]):
+                self._id = match[1].decode()
             return self.rename_model(body)
         if not (answer := read_object(body)):
             raise broken_answer("The engine's answer was empty.")
+        self.note_id(answer)
         self.read_usage(answer)
         self.done = True
         if answer.get("model", self.request.asked_model) == self.request.asked_model:

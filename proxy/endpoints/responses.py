@@ -34,6 +34,13 @@ class ResponsesMeter(EventMeter):
         super().reset()
         self.stream_format.opening.clear()
 
+    def answer_id(self) -> str:
+        if self.request.work.stream:
+            # A heartbeat may have named the response before any engine did.
+            self._id = ""
+            self.note_id(self.stream_format.head)
+        return self._id
+
     def read_usage(self, answer: dict[str, Any]) -> None:
         self.total = openai_tokens(answer.get("usage")) or self.total
         if answer.get("error") or answer.get("status") in ("failed", "cancelled"):
@@ -53,6 +60,7 @@ class ResponsesMeter(EventMeter):
             return event
         if not isinstance(response := payload.get("response"), dict):
             raise broken_answer(f"The engine's {kind} had no response.")
+        self.note_id(response)
         self.read_usage(response)
         if kind == "response.failed":
             raise from_error_event({})

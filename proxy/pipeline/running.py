@@ -273,6 +273,8 @@ class RunningRequest:
         record.price, record.currency = billing.price, billing.currency
         record.queue_ms, record.total_ms = _milliseconds(self._queue_seconds), _milliseconds(self._elapsed())
         record.paused_ms = _milliseconds(self._paused_seconds)
+        if record.attempts:
+            record.answer_id = self.meter.answer_id()
 
     def _run_seconds(self) -> float:
         return self._kept_seconds + (0 if self.is_paused else self.parts.clock() - self._dispatched_at)

@@ -157,6 +157,7 @@ ROWS = [
     Row("GET statements?month=2026-10", EVERYONE),
     Row(f"GET spend?{MONTH}", EVERYONE),
     Row(f"GET usage.csv?{MONTH}", EVERYONE),
+    Row("GET requests", EVERYONE),
     Row("GET requests/req_absent", EVERYONE, status=404),
     Row("GET fairshare", EVERYONE),
 ]

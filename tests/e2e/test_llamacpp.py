@@ -6,6 +6,7 @@ import httpx
 import openai
 import pytest
 
+from tests.support.clock import eventually
 from tests.support.configuration import ENGINE_KEY, model, pool
 
 HELLO = [{"role": "user", "content": "Count from one to fifty."}]
@@ -56,6 +57,23 @@ def test_the_ledger_holds_exactly_what_the_engine_reported(served):
 
     assert served.stop() == 0
     assert {row["key"]: tokens(row) for row in served.export("key")} == expected
+
+
+async def test_a_request_is_found_by_the_id_in_its_answer(served):
+    _, client = client_for(served, "mine")
+    chat = {"model": "chat", "messages": HELLO, "max_tokens": 2}
+    response = {"model": "chat", "input": "Hello", "max_output_tokens": 2}
+    ids = [
+        client.chat.completions.create(**chat).id,
+        list(client.chat.completions.create(**chat, stream=True))[-1].id,
+        client.responses.create(**response).id,
+        list(client.responses.create(**response, stream=True))[-1].response.id,
+    ]
+    await eventually(lambda: len(served.admin("GET", "requests").json()["data"]) == len(ids))
+    found = [served.admin("GET", f"requests/{id}").json() for id in ids]
+    assert [(record["endpoint"], record["streamed"]) for record in found] == [
+        (endpoint, streamed) for endpoint in ("chat", "responses") for streamed in (False, True)
+    ]
 
 
 def test_an_aborted_stream_is_billed_by_the_engines_running_count(served):

@@ -1,7 +1,11 @@
-"""Why a request was slow or refused, in words, from its record."""
+"""Why a request was slow or refused, in words, from its record. And the same for many at once."""
 
+from collections import Counter
 from collections.abc import Iterator
+from statistics import median_high
 from typing import NamedTuple
+
+from django.db.models import QuerySet
 
 from budgets.models import Outcome, UsageRecord
 from llmflow.console.ui.dialogs import counted
@@ -9,6 +13,7 @@ from llmflow.console.ui.template_filters import duration
 
 # A phase that takes this long is named as a cause of delay.
 NOTABLE_MS = 1000
+MAX_ERRORS_NAMED = 3
 
 _REMEDIES = {
     "too_many_refusals": "Too many of the caller's requests had just been refused. Mend those first.",
@@ -65,6 +70,33 @@ def explain(record: UsageRecord) -> list[str]:
     return reasons or [f"Nothing held it up. It was answered in {duration(record.total_ms)}."]
 
 
+def explain_many(records: QuerySet[UsageRecord]) -> list[str]:
+    """Reads every one of the records, so give it a slice."""
+    columns = ("org", "team", "queue_ms", "waited_for", "paused_ms", "error_code", "count")
+    rows, reasons = list(records.values_list(*columns, named=True)), []
+    if waited := [row for row in rows if row.queue_ms >= NOTABLE_MS]:
+        waits = [row.queue_ms for row in waited]
+        causes = Counter(_why_it_waited(row.waited_for, row.team, row.org) for row in waited)
+        reasons.append(
+            f"{len(waited):,} of these {len(rows):,} waited for a slot, typically for "
+            f"{duration(median_high(waits))} and at most {duration(max(waits))}. "
+            f"{causes.most_common(1)[0][0]}"
+        )
+    if pauses := [row.paused_ms for row in rows if row.paused_ms >= NOTABLE_MS]:
+        reasons.append(f"{len(pauses):,} stood still in mid-answer, for at most {duration(max(pauses))}.")
+    errors = Counter[str]()
+    for row in rows:
+        errors[row.error_code] += row.count
+    del errors[""]
+    for code, number in errors.most_common(MAX_ERRORS_NAMED):
+        reasons.append(f"{number:,} ended with {code}. {_REMEDIES.get(code, '')}")
+    return reasons or ["None of these waited or stood still for a second, and none ended with an error."]
+
+
+def _why_it_waited(waited_for: str, team: str, org: str) -> str:
+    return _WAITS.get(waited_for, "").format(team=team, org=org)
+
+
 def _ending(record: UsageRecord) -> Iterator[str]:
     if record.outcome == Outcome.ABORTED:
         yield f"The client closed the connection after {duration(record.total_ms)}. Check its timeout."
@@ -82,7 +114,7 @@ def _ending(record: UsageRecord) -> Iterator[str]:
 def _delays(record: UsageRecord) -> Iterator[str]:
     waiting, *running = phases_of(record)
     if waiting.length >= NOTABLE_MS:
-        why = _WAITS.get(record.waited_for, "").format(team=record.team, org=record.org)
+        why = _why_it_waited(record.waited_for, record.team, record.org)
         yield f"It waited {duration(waiting.length)} for a slot. {why}".strip()
     yield from _interruptions(record)
     if running and (slowest := max(running, key=lambda phase: phase.length)).length >= NOTABLE_MS:

@@ -5,6 +5,7 @@ from budgets.models.usage import DIMENSIONS, SUMS, TEAM_DIMENSIONS
 
 USUAL = {
     "id": "printf('req_%032d', i)",
+    "answer_id": "printf('chatcmpl-req_%032d', i)",
     "pool": "'main'",
     "tags": "''",
     "outcome": "'completed'",

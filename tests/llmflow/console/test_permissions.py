@@ -46,6 +46,7 @@ PUBLIC = ["/", "/console", "/console/sign-in", "/console/link/secret", "/console
 SIGNED_IN = ["sign-out", "playground/{key}", "nowhere"]
 PUBLIC += ["/console/invitation/secret", "/console/guest-link"]
 LISTINGS = ["", "fair-share", "fair-share.csv", "usage", "usage.csv", "requests", "audit", "models"]
+LISTINGS += ["requests.csv"]
 LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets"]
 ROWS = [
     *(Row(path, EVERYONE) for path in LISTINGS),

@@ -93,3 +93,32 @@ def test_a_plain_answer_changes_only_in_its_models_name(name):
     meter, body = meter_of(name), capture(name)[1]
     assert orjson.loads(meter.read_answer(body)) == orjson.loads(body) | {"model": meter.request.asked_model}
     assert meter.counted() == meter.extrapolate(meter.counted()) == ANSWERS[name]
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_the_id_that_is_noted_is_the_one_in_the_stream(name):
+    meter = meter_of(name, stream=True)
+    first = payloads(relayed(meter, capture(name)[1]))[0]
+    assert meter.answer_id() == (first.get("response") or first.get("message") or first)["id"]
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_the_id_that_is_noted_is_the_one_in_the_plain_answer(name):
+    meter = meter_of(name)
+    assert orjson.loads(meter.read_answer(capture(name)[1]))["id"] == meter.answer_id()
+
+
+@pytest.mark.parametrize("order", [("id", "choices", "usage"), ("choices", "usage", "id")])
+def test_the_id_of_an_answer_too_large_to_parse_is_noted_at_either_end(order):
+    choice = {"message": {"content": "x" * 300_000, "tool_calls": [{"id": "call-1"}]}}
+    fields = {"id": "chatcmpl-Ab1", "choices": [choice], "usage": {"prompt_tokens": 1}}
+    meter = meter_of("vllm-chat")
+    meter.read_answer(orjson.dumps({name: fields[name] for name in order}))
+    assert meter.answer_id() == "chatcmpl-Ab1"
+
+
+@pytest.mark.parametrize("id", [7, "", "some words of a prompt", "a" * 97, "a\0"])
+def test_what_is_not_an_id_is_not_recorded_as_one(id):
+    meter = meter_of("vllm-chat")
+    meter.read_answer(orjson.dumps({"id": id, "choices": []}))
+    assert meter.answer_id() == ""
