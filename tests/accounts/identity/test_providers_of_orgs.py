@@ -134,7 +134,8 @@ def test_a_provider_ends_with_its_block_or_its_organisation(institutions, config
 
 def test_doctor_tries_each_provider(institutions):
     institutions.south.down.add("discovery")
-    failed = {finding.subject for finding in check_identity(config.current()) if "503" in finding.message}
+    findings = check_identity(config.current())
+    failed = {finding.subject for finding in findings if " answered 503" in finding.message}
     assert failed == {"sso of south", "jwt of south"}
     assert institutions.north.calls["jwks"] == 2
 
