@@ -25,6 +25,7 @@ class Server:
     state: ServerState = ServerState.UP
     trial: Ticket | None = None
     size: float = 1.0
+    probe_slots: int = 0
 
 
 class Servers:
@@ -44,7 +45,9 @@ class Servers:
             if states.get(name, server.state) is not server.state:
                 server.state, server.trial = states[name], None
             # A server with no limit is taken to be as large as the others are on average.
-            server.size = server.max_active or (sum(limits) / len(limits) if limits else 1.0)
+            size = server.max_active or (sum(limits) / len(limits) if limits else 1.0)
+            server.size = settings.server_capacities.get(name, size)
+            server.probe_slots = int(name in settings.probing)
         if settings.overcommit is None:
             self._limit_unlimited(settings.capacity)
         self._serving = {
@@ -90,7 +93,7 @@ class Servers:
         server = self._serving[name]
         if server.trial is not None:
             return 0
-        return server.max_active - self._held[name] if server.max_active else math.inf
+        return server.max_active - server.probe_slots - self._held[name] if server.max_active else math.inf
 
     def any_free(self) -> bool:
         return any(self.free(name) > 0 for name in self._serving)

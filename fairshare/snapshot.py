@@ -46,11 +46,13 @@ class ServerSnapshot:
     state: ServerState
     max_active: int | None
     held: int
+    # What it adds while it is in service. None in a pool whose capacity is configured.
+    capacity: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    # What is left of the configured capacity with the servers that are in service.
+    # With the servers that are in service.
     capacity: int
     held: int
     waiting: int
@@ -110,7 +112,10 @@ def take_snapshot(
         orgs=orgs,
         servers={
             name: ServerSnapshot(
-                state=server.state, max_active=server.max_active, held=held_slots.on_server[name]
+                state=server.state,
+                max_active=server.max_active,
+                held=held_slots.on_server[name],
+                capacity=settings.server_capacities.get(name),
             )
             for name, server in servers.by_name.items()
         },

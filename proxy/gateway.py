@@ -93,7 +93,7 @@ class Gateway:
             await self.redis.start()
         self.cluster.start_health_checks()
         self.jobs.start(*self.authenticator.jobs(), *self.budgets.jobs, self.dispatcher.history.job)
-        self.jobs.start(self.unrecorded.job, memory.job())
+        self.jobs.start(self.unrecorded.job, memory.job(), self.dispatcher.capacity_job)
         self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
         self.jobs.start(
             *self.ledger.jobs(lambda: self.redis.replicas if self.redis else 1),

@@ -33,7 +33,8 @@ def check_engines(config: Config) -> Iterator[Finding]:
                 yield Finding(verdict, f"{model.name} on {upstream.name}", message)
     for pool in catalogue.pools.values():
         in_pool = [slots[server.base_url] for server in catalogue.servers_in(pool.name)]
-        verdict, message = _check_capacity(pool, in_pool)
+        takes_joins = any(model.join for model in catalogue.models.values() if model.pool == pool.name)
+        verdict, message = _check_capacity(pool, in_pool, takes_joins)
         yield Finding(verdict, f"pool {pool.name}", message)
 
 
@@ -157,8 +158,10 @@ async def _check_resuming(
     return notes
 
 
-def _check_capacity(pool: Pool, slots: list[int | None]) -> Note:
-    if not slots:
+def _check_capacity(pool: Pool, slots: list[int | None], takes_joins: bool) -> Note:
+    if pool.capacity is None and (slots or takes_joins):
+        return Verdict.OK, "its capacity follows its servers; the console's Fair share page shows how"
+    if not (slots and pool.capacity):
         return Verdict.WARNING, "no model uses it; add a model block"
     if None in slots:
         return Verdict.UNCHECKED, "capacity, since not all its servers' slots are known; set max_active"

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from itertools import product
 
 from fairshare.servers import ServerState
@@ -10,6 +11,7 @@ from llmflow.core.config import Config
 from llmflow.core.jobs import Job
 from proxy.engines.breaker import Cause, State
 from proxy.engines.cache_probes import Cache, probe_cache, probe_unsalted, probed_endpoints
+from proxy.engines.capacity import ServerCapacity, read_kv_tokens
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, identify
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 # A server that is out of service is checked this often, so that it is back as soon as it works.
 RECHECK_SECONDS = 1.0
+# A server leaves a slot free for its probes for this long at most.
+PROBE_SLOT_SECONDS = 60
 
 _STATES = {State.CLOSED: ServerState.UP, State.TRIAL: ServerState.TRIAL, State.OPEN: ServerState.DOWN}
 
@@ -41,6 +45,7 @@ class Server:
         self.breaker = self.health.breaker
         self._reported = self.breaker.state
         self.facts = ServerFacts(base_url=self.base_url)
+        self.capacity = ServerCapacity(entry)
         self._was_asked = False
         # False from a lost connection until it has said again what it is, since it may have restarted.
         self.was_reached = False
@@ -49,6 +54,9 @@ class Server:
         self._resuming = ResumeFindings(client, clock)
         self._cache_survey: asyncio.Task[None] | None = None
         self._resume_survey: asyncio.Task[None] | None = None
+        self._clock = clock
+        # Since when its probes have had a slot. A server that joins would be full before they had begun.
+        self._probe_slot_since = clock() if entry.joined else None
         self.on_facts: Callable[[], None] = lambda: None
         self.on_change: Callable[[Server], None] = lambda server: None
         self.on_finding: Callable[[str, Cause | None], None] = lambda base_url, cause: None
@@ -57,12 +65,23 @@ class Server:
 
     def configure(self, entry: ServerEntry, config: Config) -> None:
         self._entry, self._settings = entry, config.health
-        model, first = entry.uses[0]
-        # For people only, since a reload may change it. An upstream's name is unique only within its model.
-        self.name, self.upstream, self.pool = f"{model.name}/{first.name}", first.name, entry.pool
+        self.name, self.upstream, self.pool = entry.name, entry.uses[0][1].name, entry.pool
         self.draining = entry.drain
         self.pauses_streams = config.pools[entry.pool].pause_streams
-        self.max_active = entry.max_active or self.facts.slots
+        self.capacity.entry, self.capacity.counts = entry, config.pools[entry.pool].capacity is None
+        self._slots = self.facts.slots
+
+    @property
+    def max_active(self) -> int | None:
+        if self.capacity.counts:
+            return self.capacity.limit
+        return self._entry.max_active or self._slots
+
+    @property
+    def keeps_probe_slot(self) -> bool:
+        """On a full server, each of the probes' many requests would wait for some answer to end."""
+        since = self._probe_slot_since
+        return self.pauses_streams and since is not None and self._clock() - since < PROBE_SLOT_SECONDS
 
     @property
     def engine(self) -> Engine:
@@ -77,7 +96,7 @@ class Server:
     def state(self) -> ServerState:
         state = ServerState.DOWN if self.draining else _STATES[self.breaker.state]
         # Until its slots are counted it has no limit, so a reload that adds it would send it the whole queue.
-        is_unmeasured = self._entry.engine != "vllm" and not (self.max_active or self._was_asked)
+        is_unmeasured = self._entry.engine != "vllm" and not (self._entry.max_active or self._was_asked)
         return ServerState.TRIAL if is_unmeasured and state is ServerState.UP else state
 
     def new_check_job(self) -> Job:
@@ -104,9 +123,11 @@ class Server:
 
     async def learn(self) -> None:
         facts = await identify(self.client, self.key, self._settings.timeout)
+        await self._measure_kv_cache(facts)
         # A server that is slow to answer is most likely what it was.
         if facts != self.facts and (facts.engine or not facts.problem):
-            self.facts, self.max_active = facts, self._entry.max_active or facts.slots or self.max_active
+            self.facts, self._slots = facts, facts.slots or self._slots
+            self.capacity.facts = replace(facts, slots=self._slots)
             self.health.engine = facts.engine
             self.forget_probes()
             self.on_facts()
@@ -115,12 +136,8 @@ class Server:
                     "%s is %s, not %s, and is treated so", self.name, facts.engine, self._entry.engine
                 )
         self._was_asked, self.was_reached = True, facts.answers
+        self._start_surveys()
         self.on_change(self)
-        if self.facts.engine and self.engine is not WHISPERCPP:
-            if not self._cache_survey or self._cache_survey.done():
-                self._cache_survey = asyncio.create_task(self._probe_every_cache())
-            if not self._resume_survey or self._resume_survey.done():
-                self._resume_survey = asyncio.create_task(self._probe_resuming(self._cache_survey))
 
     def cache_of(self, model: str, endpoint: str) -> Cache | None:
         """What the probe found, or None if it has not ended."""
@@ -172,7 +189,7 @@ class Server:
     def forget_probes(self) -> None:
         for survey in filter(None, (self._cache_survey, self._resume_survey)):
             survey.cancel()
-        self._cache_survey = self._resume_survey = None
+        self._cache_survey = self._resume_survey = self._probe_slot_since = None
         self._caches.forget()
         self._vocabularies.forget()
         self._resuming.forget()
@@ -181,6 +198,29 @@ class Server:
     def _is_router(self) -> bool:
         """A probe would make llama.cpp's router load a model, so there each waits for a request."""
         return self.facts.engine != "vllm" and len(self.facts.models) != 1
+
+    async def _measure_kv_cache(self, facts: ServerFacts) -> None:
+        """Its size is fixed when the engine starts, and the page that has it is long."""
+        capacity = self.capacity
+        if not capacity.counts or facts.engine not in (None, "vllm"):
+            capacity.kv_tokens = None
+        elif facts.engine and not (capacity.kv_tokens and self.was_reached and facts == self.facts):
+            tokens = await read_kv_tokens(self.client, self.key, self._settings.timeout)
+            capacity.kv_tokens = tokens or capacity.kv_tokens
+
+    def _start_surveys(self) -> None:
+        if not self.facts.engine or self.engine is WHISPERCPP:
+            self._probe_slot_since = None
+            return
+        if not self._cache_survey or self._cache_survey.done():
+            self._cache_survey = asyncio.create_task(self._probe_every_cache())
+        # One that has outlasted a health check is most likely waiting behind answers.
+        needs_slot = self._resume_survey is not None and not self._resume_survey.done()
+        if not needs_slot:
+            needs_slot = self._resume_survey is None and self._entry.joined is not None
+            self._resume_survey = asyncio.create_task(self._probe_resuming(self._cache_survey))
+        if needs_slot and self._probe_slot_since is None:
+            self._probe_slot_since = self._clock()
 
     async def _probe_every_cache(self) -> None:
         """One at a time, so as to take one slot. After a failure, the next health check goes on."""
@@ -197,6 +237,8 @@ class Server:
         for endpoint, model in product(PATHS, dict.fromkeys(models)):
             if self.pauses_streams and not self.draining and model not in self.health.missing:
                 await self._resuming.find(self.key, self.facts, (self.facts.name_of(model), endpoint))
+        self._probe_slot_since = None
+        self.on_change(self)
 
     def _pause_between_checks(self) -> float:
         interval = self._settings.interval

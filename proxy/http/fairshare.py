@@ -13,9 +13,11 @@ from accounts.actor import Actor
 from accounts.api.base import AdminView
 from accounts.models import Organisation, Team
 from budgets.money import NANO
-from fairshare.snapshot import OrgSnapshot, Snapshot
+from fairshare.servers import ServerState
+from fairshare.snapshot import OrgSnapshot, ServerSnapshot, Snapshot
 from proxy import runtime
 from proxy.engines.breaker import State
+from proxy.engines.servers import Server
 from proxy.scheduling.queue import PoolQueue
 
 Row = dict[str, Any]
@@ -55,6 +57,10 @@ class ServerStatus(serializers.Serializer[Row]):
     draining = serializers.BooleanField()
     max_active = serializers.IntegerField(allow_null=True)
     inflight = serializers.IntegerField(source="held")
+    capacity = serializers.IntegerField(
+        allow_null=True, help_text="What it adds to its pool's: 0 out of service, null if the pool sets one."
+    )
+    capacity_reason = serializers.CharField(allow_blank=True, help_text="How that was reached, for people.")
 
 
 class PoolShare(serializers.Serializer[Row]):
@@ -118,8 +124,15 @@ def _org(name: str, org: OrgSnapshot, visible_teams: set[str], capacity: int) ->
 
 
 def _servers(queue: PoolQueue, snapshot: Snapshot) -> list[Row]:
-    return [
-        vars(snapshot.servers[url])
-        | {"name": server.name, "breaker": server.breaker.state.value, "draining": server.draining}
-        for url, server in queue.servers.items()
-    ]
+    return [_server(server, snapshot.servers[url]) for url, server in queue.servers.items()]
+
+
+def _server(server: Server, state: ServerSnapshot) -> Row:
+    is_out = state.capacity and state.state is ServerState.DOWN
+    return vars(state) | {
+        "name": server.name,
+        "breaker": server.breaker.state.value,
+        "draining": server.draining,
+        "capacity": 0 if is_out else state.capacity,
+        "capacity_reason": "it is out of service" if is_out else server.capacity.reason,
+    }

@@ -1,6 +1,7 @@
 """Keeps a queue for each pool in the catalogue."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 
@@ -11,6 +12,7 @@ from fairshare.usage import DecayedUsage
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Model
 from llmflow.core.db.queries import run_query
+from llmflow.core.jobs import Job
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.client import UpstreamClient
@@ -19,6 +21,7 @@ from proxy.errors import shutting_down, unavailable
 from proxy.limits.counters import Counters
 from proxy.limits.redis_counters import RedisCounters
 from proxy.models import SLOT_SECONDS
+from proxy.scheduling import long_requests
 from proxy.scheduling.history import ShareHistory
 from proxy.scheduling.metrics import QueueMetrics, SchedulingCollector
 from proxy.scheduling.queue import PoolQueue
@@ -39,6 +42,8 @@ class Dispatcher:
         self._earlier_usage: dict[str, DecayedUsage] = {}
         self._is_stopping = False
         self.history = ShareHistory(self._slot_seconds)
+        measure = partial(long_requests.measure, self.pools)
+        self.capacity_job = Job("measure-capacity", measure, long_requests.INTERVAL_SECONDS, at_start=True)
         self.metrics = QueueMetrics(registry)
         registry.register(SchedulingCollector(self.pools))
 

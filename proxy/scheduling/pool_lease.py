@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -214,6 +215,7 @@ def _order(entry: Entry) -> tuple[bool, int, int]:
     return is_ticket, entry["at"], int(entry["id"].rpartition("/")[2]) if is_ticket else 0
 
 
-def _rank(view: View) -> tuple[int, bool, float]:
-    """A replica may not yet have read that a failing server is draining, or have counted its slots."""
-    return _BEST_FIRST.index(view.state), not view.draining, view.max_active or float("inf")
+def _rank(view: View) -> tuple[float, ...]:
+    """A replica may not yet have read that a failing server is draining, or have measured or probed it."""
+    limit, capacity = view.max_active or math.inf, view.capacity or math.inf
+    return _BEST_FIRST.index(view.state), not view.draining, limit, not view.keeps_probe_slot, capacity

@@ -7,7 +7,7 @@ for running and waiting requests, for past usage, or between replicas that reloa
 import asyncio
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from accounts.models.names import NO_RENAMES, Names
@@ -19,6 +19,7 @@ from fairshare.snapshot import Snapshot
 from fairshare.tickets import Decision, Reason, Refusal, Ticket
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Pool
+from proxy.engines.capacity import LongRequest
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.servers import Server
 from proxy.limits.counters import Hold
@@ -37,10 +38,14 @@ class View(NamedTuple):
     state: ServerState
     max_active: int | None
     draining: bool
+    capacity: int | None
+    keeps_probe_slot: bool
 
     @classmethod
     def of(cls, server: Server) -> "View":
-        return cls(server.state, server.max_active, server.draining)
+        return cls(
+            server.state, server.max_active, server.draining, server.capacity.slots, server.keeps_probe_slot
+        )
 
 
 Views = Mapping[str, View]
@@ -54,6 +59,8 @@ class PoolQueue:
         # By address, which is how the scheduler and the other replicas know a server.
         self.servers: dict[str, Server] = {}
         self._views: Views = {}
+        self._follows_servers = False
+        self._long_requests: Sequence[LongRequest] | None = None
         self.is_stopping = False
         self._clock = clock
         self.settings = Settings(capacity=0, shares={}, servers={})
@@ -65,12 +72,18 @@ class PoolQueue:
     def configure(
         self, pool: Pool, servers: Collection[Server], config: Config, names: Names = NO_RENAMES
     ) -> None:
-        self.name, self.names = pool.name, names
+        self.name, self.names, self._follows_servers = pool.name, names, pool.capacity is None
         self._adopt(settings_of(pool, servers, config, names), servers)
 
     @property
     def is_scheduling(self) -> bool:
         return True
+
+    def follow_long_requests(self, long_requests: Sequence[LongRequest]) -> None:
+        self._long_requests = long_requests
+        for server in self.servers.values():
+            server.capacity.step(long_requests)
+        self._follow(*self.servers.values())
 
     def withdraw(self) -> None:
         self._adopt(self.settings, [])
@@ -87,7 +100,7 @@ class PoolQueue:
             former.on_change = lambda server: None
         self.servers = {server.base_url: server for server in servers}
         for server in servers:
-            server.on_change = self._follow
+            server.on_change, server.capacity.long_requests = self._follow, self._long_requests
         self.settings, self._views = settings, self._own_views()
         self._reconfigure()
 
@@ -135,8 +148,8 @@ class PoolQueue:
             self._timer.cancel()
         self._timer, self._timer_due = None, math.inf
 
-    def _follow(self, server: Server) -> None:
-        if self._views[server.base_url] != View.of(server):
+    def _follow(self, *servers: Server) -> None:
+        if any(self._views[server.base_url] != View.of(server) for server in servers):
             self._views = self._own_views()
             self._reconfigure()
 
@@ -150,7 +163,13 @@ class PoolQueue:
         limits = {url: view.max_active for url, view in views.items()}
         states = {url: view.state for url, view in views.items()}
         draining = frozenset(url for url, view in views.items() if view.draining)
-        settings = dataclasses.replace(self.settings, servers=limits, draining=draining)
+        probing = frozenset(url for url, view in views.items() if view.keeps_probe_slot)
+        settings = dataclasses.replace(self.settings, servers=limits, draining=draining, probing=probing)
+        if self._follows_servers:
+            # A replica that has yet to reload may still have the pool's capacity from the file.
+            capacities = {url: view.capacity or view.max_active or 1 for url, view in views.items()}
+            in_service = [url for url, state in states.items() if state is not ServerState.DOWN]
+            settings = settings.following(capacities, in_service)
         self._carry_out(self._scheduler.reconfigure(settings, self._clock(), states))
 
     def _snapshot(self) -> Snapshot:
@@ -172,8 +191,9 @@ class PoolQueue:
 def settings_of(
     pool: Pool, servers: Collection[Server | ServerEntry], config: Config, names: Names = NO_RENAMES
 ) -> Settings:
+    """Where the pool sets no capacity, it is 0 until `Settings.following` is given the servers'."""
     return Settings(
-        capacity=pool.capacity,
+        capacity=pool.capacity or 0,
         shares={names.first("org", org.name): org.share for org in config.orgs.values()},
         servers={server.base_url: server.max_active for server in servers},
         weights={names.first("team", name): team.weight for name, team in config.teams.items()},

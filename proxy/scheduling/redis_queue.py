@@ -83,11 +83,12 @@ class RedisQueue(PoolQueue):
         return {} if self._lease.has_lapsed else drained
 
     def _snapshot(self) -> Snapshot:
-        report = None if self.is_scheduling else self._lease.report
+        # A pool with no server has no scheduler, whose last report would stand for ever.
+        report = self._lease.report if self.servers and not self.is_scheduling else None
         pool = messages.read_report(report)[0] if report else super()._snapshot()
         unreported = {
-            url: ServerSnapshot(state=state, max_active=limit, held=0)
-            for url, (state, limit, _) in self._views.items()
+            url: ServerSnapshot(state=view.state, max_active=view.max_active, held=0, capacity=view.capacity)
+            for url, view in self._views.items()
         }
         return dataclasses.replace(pool, servers=unreported | pool.servers)
 

@@ -5,14 +5,16 @@ from typing import Any
 
 from django.core.management import CommandError, CommandParser
 
+from fairshare.settings import Settings
 from fairshare.simulation.chart import chart
 from fairshare.simulation.scenario import Load, Policy, Result, Scenario
 from fairshare.simulation.simulator import simulate
 from fairshare.simulation.table import table
 from llmflow.core import config
-from llmflow.core.config.schema import Config, Pool
+from llmflow.core.config.schema import Config, Pool, Upstream
+from llmflow.core.config.schema.cluster import MAX_SLOTS
 from llmflow.management import base
-from proxy.engines.catalogue import Catalogue
+from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.scheduling.queue import settings_of
 
 MAX_SECONDS = 86_400
@@ -43,6 +45,14 @@ class Command(base.Command):
             help="may be repeated; options: team=, person=, model=, start=S, stop=S, n=N, prompt=TOKENS, "
             "answer=TOKENS, batch, unpausable; default: the largest owner floods, "
             "the others join it, then it leaves",
+        )
+        parser.add_argument(
+            "--joined",
+            action="append",
+            default=[],
+            type=_joined,
+            metavar="MODEL=SLOTS",
+            help="a server that has joined this model; may be repeated; they are named joined-1 and so on",
         )
         parser.add_argument("--streams", action="store_true", help="the clients stream their answers")
         for option, verb in (("--drain", "begins to drain"), ("--kill", "dies")):
@@ -107,6 +117,13 @@ def _load(text: str) -> tuple[Load, str]:
     return load, model
 
 
+def _joined(text: str) -> tuple[str, int]:
+    model, _, slots = text.rpartition("=")
+    if not (model and slots.isdecimal() and 1 <= int(slots) <= MAX_SLOTS):
+        raise ArgumentTypeError(f'"{text}" is not like llama=64')
+    return model, int(slots)
+
+
 def _departure(text: str) -> tuple[str, int]:
     url, _, second = text.rpartition("@")
     if not (url and second.isdecimal()):
@@ -121,12 +138,12 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
         raise CommandError(f'no pool "{name}"; the file has: {", ".join(catalogue.pools) or "none"}')
     if not 3 <= seconds <= MAX_SECONDS:
         raise CommandError(f"--seconds must be from 3 to {MAX_SECONDS}")
-    if not (servers := catalogue.servers_in(name)):
-        raise CommandError(f'no model uses pool "{name}", so it has no servers')
+    servers = _servers(catalogue, name, options["joined"])
+    settings = _settings(catalogue.pools[name], servers, file)
     loads = [
-        replace(load, servers=_servers_of(model, name, catalogue)) for load, model in options["load"] or []
+        replace(load, servers=_servers_of(model, name, servers)) for load, model in options["load"] or []
     ]
-    loads = loads or _default_loads(file, catalogue.pools[name], seconds)
+    loads = loads or _default_loads(file, settings.capacity, seconds)
     urls = [server.base_url for server in servers]
     for url, _ in options["drain"] + options["kill"]:
         if url not in urls:
@@ -140,7 +157,7 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
         if load.start >= seconds:
             raise CommandError(f'the load of "{load.org}" starts after the run ends; raise --seconds')
     return Scenario(
-        settings=settings_of(catalogue.pools[name], servers, file),
+        settings=settings,
         loads=[replace(load, streams=options["streams"]) for load in loads],
         llamacpp=[server.base_url for server in servers if server.engine == "llamacpp"],
         opaque=urls if options["ignore_priorities"] else (),
@@ -151,18 +168,43 @@ def _scenario(file: Config, options: dict[str, Any]) -> Scenario:
     )
 
 
-def _servers_of(model: str, pool: str, catalogue: Catalogue) -> tuple[str, ...]:
-    if not model:
-        return ()
-    if model not in catalogue.models or catalogue.models[model].pool != pool:
-        raise CommandError(f'no model "{model}" in pool "{pool}"')
-    return tuple(upstream.base_url for upstream in catalogue.models[model].upstreams.values())
+def _servers(catalogue: Catalogue, pool: str, joined: list[tuple[str, int]]) -> list[ServerEntry]:
+    if not (models := {model.name: model for model in catalogue.models.values() if model.pool == pool}):
+        raise CommandError(f'no model uses pool "{pool}", so it has no servers')
+    servers = catalogue.servers_in(pool)
+    for number, (name, slots) in enumerate(joined, start=1):
+        if not ((model := models.get(name)) and model.join):
+            raise CommandError(f'no model "{name}" with a join block in pool "{pool}"')
+        upstream = Upstream(name=f"joined-{number}", base_url=f"joined-{number}")
+        servers.append(ServerEntry(upstream.base_url, pool, model.engine, slots, None, ((model, upstream),)))
+    if not servers:
+        raise CommandError(f'the servers of pool "{pool}" all join; give each as --joined MODEL=SLOTS')
+    return servers
 
 
-def _default_loads(file: Config, pool: Pool, seconds: int) -> list[Load]:
+def _settings(pool: Pool, servers: list[ServerEntry], file: Config) -> Settings:
+    settings = settings_of(pool, servers, file)
+    if pool.capacity:
+        return settings
+    slots = {server.base_url: server.max_active for server in servers if server.max_active}
+    for url in settings.servers.keys() - slots.keys():
+        raise CommandError(
+            f'pool "{pool.name}" sets no capacity, so {url} needs a max_active to be simulated'
+        )
+    return settings.following(slots, in_service=slots)
+
+
+def _servers_of(model: str, pool: str, servers: list[ServerEntry]) -> tuple[str, ...]:
+    urls = tuple(server.base_url for server in servers if any(use.name == model for use, _ in server.uses))
+    if model and not urls:
+        raise CommandError(f'no model "{model}" in pool "{pool}" has a server')
+    return urls
+
+
+def _default_loads(file: Config, capacity: int, seconds: int) -> list[Load]:
     if not file.orgs:
         raise CommandError("the file has no org block, so there are no shares to simulate")
     largest, *others = sorted(file.orgs, key=lambda org: -file.orgs[org].share)
-    clients = min(CLIENTS_PER_SLOT * pool.capacity, MAX_CLIENTS // len(file.orgs))
+    clients = min(CLIENTS_PER_SLOT * capacity, MAX_CLIENTS // len(file.orgs))
     first = Load(largest, clients, stop=seconds * 5 // 6 if others else seconds)
     return [first, *(Load(org, clients, start=seconds // 6) for org in others)]
