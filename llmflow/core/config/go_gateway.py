@@ -31,7 +31,6 @@ ADVICE = {
     },
     "model": {
         "slurm": "servers are not discovered; give each an upstream block, and reload when they change",
-        "fallbacks": "a request is tried again only on its own model's upstreams; remove it",
         "context_window": "write context_length",
         "orgs": "give each team a list of models in the console or the admin API, and remove it",
         **dict.fromkeys(["provider", "region", "model_id", "endpoint_override"], _NO_PROVIDERS),

@@ -42,7 +42,6 @@ def in_cost(text):
         ("slurm {}", "an upstream block"),
         (in_model('provider = "bedrock"'), "only vLLM and llama.cpp"),
         (in_model('region = "eu"'), "only vLLM and llama.cpp"),
-        (in_model('fallbacks = ["b"]'), "its own model's upstreams"),
         (in_model("context_window = 8"), "write context_length"),
         (in_cost("cache_write_5m_per_mtok = 2.5"), "the input price"),
         ('jwt "a" {}', "keep one jwt block"),
