@@ -57,7 +57,9 @@ def differences(
     rows = []
     for values, usage in _usage_in(days, where, tag).items():
         whose = dict(zip(_WHOSE, values, strict=True))
-        due = _due(usage, token_prices(whose["model"]))
+        if (prices := token_prices(whose["model"])) and prices.batch_factor != 1:
+            raise _has_two_classes(whose["model"])
+        due = _due(usage, prices)
         change = Counter({price: due.total()}) if price else due
         change.subtract(usage.charged)
         rows += [Adjustment(**whose, **at._asdict(), cost=cost) for at, cost in change.items() if cost]
@@ -111,6 +113,13 @@ def _usage_in(days: Days, where: Mapping[str, Any], tag: str) -> dict[tuple[Any,
     for whose, price, (cost,) in sums(repricings, "cost"):
         found[whose].charged[price] += cost
     return found
+
+
+def _has_two_classes(model: str) -> ValidationError:
+    return ValidationError(
+        f"The model {model} has a batch_factor, and rollups do not say which of its tokens were in the batch "
+        "class. Credit or charge an amount instead, or state only the price of a GPU-hour."
+    )
 
 
 def _too_much() -> ValidationError:

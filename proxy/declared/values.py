@@ -20,10 +20,11 @@ Values = dict[str, Any]
 
 _PRICES = ("input_per_mtok", "cached_per_mtok", "output_per_mtok")
 _AUDIO_PRICE = "audio_per_minute"
+_BATCH_FACTOR = "batch_factor"
 _MODEL_ATTRIBUTES = ("pool", "upstream_model", "context_length", "max_output_tokens")
 # The attributes whose change has an action of its own. A change of any other is `KIND.changed`.
 _ACTIONS = {"share": "share_changed", "weight": "weight_changed"} | dict.fromkeys(
-    (*_PRICES, _AUDIO_PRICE), "price_changed"
+    (*_PRICES, _AUDIO_PRICE, _BATCH_FACTOR), "price_changed"
 )
 # Engines' addresses are for gateway admins alone, so they get entries of their own.
 _UPSTREAMS = "upstreams"
@@ -94,6 +95,7 @@ def _model(model: Model) -> dict[str, Any]:
     return {
         **{price: _number(getattr(model.cost, price)) for price in _PRICES},
         **({} if model.cost.stated_audio is None else {_AUDIO_PRICE: _number(model.cost.stated_audio)}),
+        **({} if model.cost.batch_factor == 1 else {_BATCH_FACTOR: _number(model.cost.batch_factor)}),
         **{attribute: getattr(model, attribute) for attribute in _MODEL_ATTRIBUTES},
         "class": model.service_class,
         "aliases": sorted(model.aliases) or None,

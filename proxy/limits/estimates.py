@@ -47,10 +47,16 @@ def step_of(request: PreparedRequest) -> int:
 def hold_for(request: PreparedRequest, output: int | None = None) -> int:
     """An upper estimate of the cost, with so many tokens of output or else the whole answer."""
     if request.audio_ms:
-        return cost_of_audio(request.audio_ms, request.model.cost)
+        return in_its_class(request, cost_of_audio(request.audio_ms, request.model.cost))
     prompt, prices = request.most_prompt_tokens, request.model.cost
     cached = prompt if prices.cached_per_mtok > prices.input_per_mtok else 0
-    return cost_of(Tokens(prompt, most_output(request) if output is None else output, cached), prices)
+    tokens = Tokens(prompt, most_output(request) if output is None else output, cached)
+    return in_its_class(request, cost_of(tokens, prices))
+
+
+def in_its_class(request: PreparedRequest, cost: int) -> int:
+    """What a cost at the model's prices comes to for this request."""
+    return round(cost * request.model.cost.batch_factor) if request.batch else cost
 
 
 def advance_for(request: PreparedRequest, output: int) -> int:

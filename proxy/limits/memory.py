@@ -42,8 +42,9 @@ class Stage(IntEnum):
     ANSWERED = 3
 
 
-def holder_of(caller: Caller) -> Holder:
-    return caller.org, caller.team, caller.person, caller.key_id
+def holder_of(caller: Caller, *, is_line: bool = False) -> Holder:
+    """A key's lines have a part of their own, so that they give way before its other requests."""
+    return caller.org, caller.team, caller.person, f"{caller.key_id}'s batches" if is_line else caller.key_id
 
 
 def person_of(holder: Holder) -> Holder:

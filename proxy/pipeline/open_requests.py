@@ -15,6 +15,7 @@ from llmflow.core.jobs import Job
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.errors import AccessEnded, ApiError, cannot_check_key, key_suspended, network_not_allowed
 from proxy.limits.estimates import Bill
+from proxy.pipeline.batch_line import LineState
 from proxy.pipeline.request import Request
 
 # How soon a check that the database did not answer is tried again.
@@ -50,9 +51,11 @@ class OpenRequest:
         if caller is None or not caller.valid_until:
             message = "The key was revoked or rotated, or its person or team disabled."
             return ApiError(401, "invalid_api_key", message)
-        if caller.why_suspended:
+        line = self.request.line
+        # A line that is under way ends first. Stopped now and run again later, it would be paid for twice.
+        if caller.why_suspended and not (line and line.state is not LineState.WAITING):
             return key_suspended(caller.why_suspended)
-        if not caller.may_call_from(self.request.client):
+        if not (line or caller.may_call_from(self.request.client)):
             return network_not_allowed()
         if not caller.may_use(self.progress.record.model):
             return ApiError(404, "model_not_found", "The key's team may no longer use this model.")

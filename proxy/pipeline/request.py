@@ -8,6 +8,7 @@ from llmflow.core.addresses import IPAddress
 from proxy.endpoints import Endpoint
 from proxy.errors import ApiError
 from proxy.limits import memory
+from proxy.pipeline.batch_line import BatchLine
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,6 +30,7 @@ class Request:
     allotment: memory.Allotment = field(
         default_factory=lambda: memory.Allotment(memory.account, memory.holder_at(None))
     )
+    line: BatchLine | None = None
     _body_bytes: int = 0
 
     def hold_body(self, size: int) -> None:

@@ -15,6 +15,8 @@ MAX_DELAY_SECONDS = 5
 COSTLY_SECONDS = 1
 # An answer that has gone on for so many tokens since it last failed was not the cause of that.
 CLEARING_TOKENS = 16
+# A line is tried again for as long as its model has no server, even if it is what brought the server down.
+MAX_LINE_CRASHES = 2
 _NEED_TIME = (Fault.BUSY, Fault.UNAVAILABLE, Fault.REFUSED_CONNECTION, Fault.SLOW_CONNECTION)
 
 
@@ -34,13 +36,17 @@ class Retries:
         if kept_tokens >= self._failed_at_token + CLEARING_TOKENS:
             self.blame, self._breaks = Blame(), 0
             self._ticket.avoid_none()
+            if line := self._running.request.line:
+                line.crashes = 0
         self._failed_at_token = kept_tokens
 
     def note_failure(self, assignment: Assignment, failure: UpstreamFailure) -> None:
         """Raises the request's last error if it seems to be what breaks the engines."""
         self.blame.failed(assignment.server, self._running.prepared.model.served_name, failure)
         self._ticket.avoid(assignment.server)
-        if self.blame.crashes > 1:
+        if line := self._running.request.line:
+            line.crashes += failure.fault is Fault.CUT
+        if self.blame.crashes > 1 or (line and line.crashes > MAX_LINE_CRASHES):
             raise failures.crashes_engines() from None
 
     def may_start_again(self, assignment: Assignment, failure: UpstreamFailure, run_seconds: float) -> bool:

@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 # A longer answer may have to wait for its client, and counts against `max_inflight` meanwhile.
 SENT_AT_ONCE_BYTES = 256 * 1024
+# How often a line's time is compared with `max_request_duration`.
+LINE_CHECK_SECONDS = 1
 
 
 class Pipeline:
@@ -36,11 +38,13 @@ class Pipeline:
         self.parts = parts
 
     async def run(self, caller: Caller, request: Request, sink: Sink) -> None:
-        """However the request ends, it leaves one record, and the sink gets its answer or its error."""
+        """The sink gets the answer or the error. All but a line that is put off leave one record."""
         async with self.reporting_errors(request.id, sink) as report:
+            # A line that waits is refused again and again.
+            report.counts_refusals = request.line is None
             try:
                 with request.allotment as allotment:
-                    allotment.move_to(memory.holder_of(caller))
+                    allotment.move_to(memory.holder_of(caller, is_line=request.line is not None))
                     last, streamed = await self._answer(caller, request, sink, report)
                     report.stream_format = None
                     # The record is written by now, so a crash cannot leave a whole answer unbilled.
@@ -73,7 +77,7 @@ class Pipeline:
                 await running.take_up(prepared)
                 with (
                     parts.open_requests.watch(caller, request, running, changes_seen, block.interrupt),
-                    _time_limit(block, limits.max_request_duration),
+                    _time_limit(block, running, limits.max_request_duration),
                     parts.dispatcher.ticket_for(
                         caller, running.prepared, running.request.endpoint.name
                     ) as ticket,
@@ -95,7 +99,8 @@ class Pipeline:
         if request.endpoint.takes_audio:
             return await prepare_upload(raw, caller, running, sink)
         request.hold_body(len(raw))
-        running.unadmitted_bytes = len(raw)
+        # A file's bad lines must not shut out its owner's other requests.
+        running.unadmitted_bytes = None if request.line else len(raw)
         rewrite = partial(
             prepare,
             raw,
@@ -107,6 +112,8 @@ class Pipeline:
             request.url_model,
         )
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
+        if request.line:
+            prepared.batch = prepared.is_line = True
         request.hold_body(len(prepared.body))
         return prepared
 
@@ -129,6 +136,7 @@ class _ErrorReport:
         self._metrics, self._request_id, self._sink = metrics, request_id, sink
         # Set until the answer's end is being sent.
         self.stream_format: StreamFormat | None = None
+        self.counts_refusals = True
 
     async def __aenter__(self) -> Self:
         return self
@@ -137,7 +145,8 @@ class _ErrorReport:
         if error is None or isinstance(error, ClientGone):
             return True
         if isinstance(error, ApiError):
-            self._metrics.count_error(error)
+            if self.counts_refusals:
+                self._metrics.count_error(error)
             await self._fail(error)
         elif isinstance(error, asyncio.CancelledError):
             await self._fail(shutting_down())
@@ -154,10 +163,16 @@ class _ErrorReport:
             await self._sink.fail(error)
 
 
-def _time_limit(block: Interruptible, seconds: float | None) -> contextlib.AbstractContextManager[object]:
+def _time_limit(
+    block: Interruptible, running: RunningRequest, seconds: float | None
+) -> contextlib.AbstractContextManager[object]:
     if seconds is None:
         return contextlib.nullcontext()
     message = f"The request ran for longer than the gateway's limit of {seconds:g} s. Ask for less."
-    return IdleTimer(
-        seconds, lambda: block.interrupt(ApiError(504, "request_timeout", message, should_retry=False))
-    )
+
+    def end() -> None:
+        # A line may wait for hours, so only its time at an engine counts.
+        if not running.request.line or running.billable_seconds >= seconds:
+            block.interrupt(ApiError(504, "request_timeout", message, should_retry=False))
+
+    return IdleTimer(min(seconds, LINE_CHECK_SECONDS) if running.request.line else seconds, end)

@@ -21,8 +21,9 @@ from proxy.endpoints.prepared import PreparedRequest, UnknownModel
 from proxy.engines.kinds import ENGINES, Engine
 from proxy.errors import AccessEnded, ApiError, ClientGone, internal_error, shutting_down, unavailable
 from proxy.limits.counters import Hold
-from proxy.limits.estimates import Bill, Estimator, is_open_ended
+from proxy.limits.estimates import Bill, Estimator, in_its_class, is_open_ended
 from proxy.limits.tokenizer import Tokenizer
+from proxy.pipeline.batch_line import BatchLine, LineState
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Request, Sink
 from proxy.pipeline.spending import Spending
@@ -59,7 +60,7 @@ class RunningRequest:
         self.is_cut_short = False
         # Whether it has a part of its answer, and no attempt that is going on with it.
         self.is_paused = False
-        self.spending = Spending(parts, caller, self.record, sink.headers)
+        self.spending = Spending(parts, caller, self.record, sink.headers, request.line)
         # The size of the body, from when it has been read until the request is admitted.
         self.unadmitted_bytes: int | None = None
         self._decoding_seconds = 0.0
@@ -89,6 +90,8 @@ class RunningRequest:
         if not work.stream and is_open_ended(prepared) and self.spending.is_limited:
             # So that it can be topped up, and need not hold its whole context.
             await self.make_a_stream()
+        if self.request.line:
+            return
         if not parts.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
         self._has_spool_room = True
@@ -137,7 +140,10 @@ class RunningRequest:
         record.attempts += 1
         record.upstream = assignment.upstream.name
         self._dispatched_at, self._billable, self.is_paused = self.parts.clock(), assignment, False
-        self.parts.unrecorded.running.add(self)
+        if line := self.request.line:
+            line.note_state(LineState.RUNNING)
+        else:
+            self.parts.unrecorded.running.add(self)
         self._expose_overhead()
 
     def begin_answer(self) -> None:
@@ -150,10 +156,18 @@ class RunningRequest:
     def pause(self) -> None:
         """What the attempts so far have kept is paid for, even if no other follows."""
         self._kept_seconds, self.is_paused = self._run_seconds(), True
+        if line := self.request.line:
+            line.note_state(LineState.PAUSED)
 
     def discard_attempt(self) -> None:
         """Nobody pays for an attempt that is to be made again."""
         self._billable, self._kept_seconds, self.is_paused = None, 0.0, False
+        if line := self.request.line:
+            line.note_state(LineState.WAITING)
+
+    @property
+    def billable_seconds(self) -> float:
+        return self._run_seconds() if self._billable else 0.0
 
     def bill_so_far(self) -> Bill | None:
         """None while it has nothing to pay for, since it waits to begin or to begin again."""
@@ -173,6 +187,9 @@ class RunningRequest:
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if line := self.request.line:
+            await self._end_line(line, error)
+            return
         self.parts.unrecorded.running.discard(self)
         bill, run_seconds, file = NO_BILL, self._run_seconds(), self.parts.ledger.spool.current
         try:
@@ -189,6 +206,20 @@ class RunningRequest:
             recorded = await self.parts.ledger.make_durable(file)
         if error is None and not recorded:
             raise unavailable("accounting_unavailable", "The gateway could not record this answer.")
+
+    async def _end_line(self, line: BatchLine, error: BaseException | None) -> None:
+        bill = NO_BILL
+        try:
+            line.was_cut_short |= self.is_cut_short
+            if error is None or not line.is_put_off_by(error):
+                self._stamp(self.record)
+                self._overhead_seconds = self._expose_overhead()
+                self._note_outcome(error)
+                bill = self._bill(self._run_seconds())
+                self._count_record()
+                line.keep(self.record)
+        finally:
+            await self.spending.settle(bill.rated_tokens, cost=0)
 
     def _note_outcome(self, ending: BaseException | None) -> None:
         record = self.record
@@ -231,7 +262,7 @@ class RunningRequest:
     def _price(self, record: Record, bill: Bill) -> None:
         tokens, prices = bill.tokens, self.prepared.model.cost
         record.prompt_tokens, record.completion_tokens, record.cached_tokens = tokens
-        record.cost, record.usage = bill.cost(prices), bill.usage(prices)
+        record.cost, record.usage = in_its_class(self.prepared, bill.cost(prices)), bill.usage(prices)
         record.estimated, record.audio_ms = bill.is_estimate(prices), bill.audio_ms
 
     def _begin_recount(self, bill: Bill, run_seconds: float) -> bool:
@@ -255,11 +286,15 @@ class RunningRequest:
             self._write_record()
             await self.spending.settle(0, self.record.cost - settled)
 
-    def _write_record(self) -> bool:
+    def _count_record(self) -> None:
         record, parts = self.record, self.parts
         if record.usage:
             parts.dispatcher.charge(record.pool, record.org, record.usage)
         parts.metrics.count_request(record, self._overhead_seconds, self._upstream_seconds)
+
+    def _write_record(self) -> bool:
+        record, parts = self.record, self.parts
+        self._count_record()
         if record.attempts:
             return parts.ledger.append(record)
         if self._has_spool_room:

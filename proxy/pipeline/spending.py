@@ -12,6 +12,7 @@ from proxy.limits.caps import Cap, Shortfall
 from proxy.limits.counters import Admission, Ahead, Hold, Verdict
 from proxy.limits.estimates import advance_for, can_top_up, hold_for, most_output, step_of
 from proxy.limits.grants import GrantChoice
+from proxy.pipeline.batch_line import BatchLine
 from proxy.pipeline.parts import Parts
 
 
@@ -19,7 +20,15 @@ class Spending:
     # Set by `admit`.
     _request: PreparedRequest
 
-    def __init__(self, parts: Parts, caller: Caller, record: Record, headers: dict[bytes, bytes]) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        caller: Caller,
+        record: Record,
+        headers: dict[bytes, bytes],
+        line: BatchLine | None = None,
+    ) -> None:
+        self._line = line
         self._parts, self._caller, self._record, self._headers = parts, caller, record, headers
         self._scopes: list[str] = []
         # Settled on admission. Otherwise a budget that is set later would hold a step that nothing tops up.
@@ -40,7 +49,8 @@ class Spending:
             rates, shortfall = verdict = parts.counters.foresee(buckets, caps)
             if shortfall or any(standing.exceeded for standing in rates.standings):
                 self._follow(verdict)
-        parts.refused_bodies.require_allowance(self._caller)
+        if not self._line:
+            parts.refused_bodies.require_allowance(self._caller)
 
     async def require_counts(self) -> None:
         """Raises a 503 unless the limits and budgets can be enforced."""
@@ -50,6 +60,8 @@ class Spending:
 
     async def admit(self, request: PreparedRequest, ahead: Ahead) -> None:
         self._request, self.is_topped_up = request, can_top_up(request) and self.is_limited
+        if self._line and self._line.was_cut_short:
+            self.is_topped_up = False
         choice = self._choice()
         if choice.caps or self._caller.buckets:
             counters, admission = self._parts.counters, self._open_admission()
@@ -67,6 +79,8 @@ class Spending:
         while shortfall := await self._parts.counters.hold(*self._hold_on(choice.caps)):
             if not choice.move_on(shortfall):
                 raise shortfall.refusal(self._parts.config.spent_budget_status)
+        if self._line:
+            await self._leave_half(choice.caps)
         self._note_grants()
 
     @property
@@ -110,6 +124,13 @@ class Spending:
         caps = self._parts.budgets.charged_for(self._scopes, self._record) if cost else []
         if caps or self._admission:
             await self._parts.counters.settle(self._open_admission(), tokens, caps, cost)
+
+    async def _leave_half(self, caps: Sequence[Cap]) -> None:
+        """A line runs beside others only while half of what is left is free for interactive requests."""
+        own = self._hold_on(caps).amount
+        for cap, (spent, held) in zip(caps, await self._parts.counters.balances(caps), strict=True):
+            if held > own and spent + 2 * held > cap.limit:
+                raise Shortfall(cap, exhausted=False).refusal(self._parts.config.spent_budget_status)
 
     def _follow(self, verdict: Verdict) -> None:
         rates, shortfall = verdict
