@@ -1,5 +1,3 @@
-from argparse import ArgumentTypeError
-from collections.abc import Callable
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
@@ -25,15 +23,3 @@ class Command(BaseCommand):
     def require_database(self) -> None:
         if missing := missing_migrations():
             raise CommandError(f"the database lacks migration {missing[0]}; run `migrate` or `serve` first")
-
-
-def option(read: Callable[[object], Any]) -> Callable[[str], Any]:
-    """Lets a reader of configuration values check an option, in its own words."""
-
-    def convert(text: str) -> Any:
-        try:
-            return read(text)
-        except ValueError as error:
-            raise ArgumentTypeError(str(error)) from None
-
-    return convert

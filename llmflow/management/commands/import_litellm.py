@@ -7,6 +7,7 @@ from django.core.management import CommandParser
 
 from accounts.models import Organisation
 from llmflow.core import config
+from llmflow.core.config.options import option
 from llmflow.core.config.problems import suggestion
 from llmflow.core.config.secret_references import secret
 from llmflow.core.config.secrets import read_secret
@@ -16,7 +17,7 @@ from llmflow.importers.litellm.database import read_tables
 from llmflow.importers.litellm.hcl import models_as_hcl
 from llmflow.importers.report import Report
 from llmflow.importers.sources import ImportFailed
-from llmflow.management import base, importing
+from llmflow.management import importing
 
 
 class Command(importing.Command):
@@ -27,11 +28,11 @@ class Command(importing.Command):
             "--litellm-config", type=Path, required=True, metavar="FILE", help="LiteLLM's config.yaml"
         )
         parser.add_argument(
-            "--database-url-file", type=base.option(secret), metavar="FILE", help="holds its DATABASE_URL"
+            "--database-url-file", type=option(secret), metavar="FILE", help="holds its DATABASE_URL"
         )
         parser.add_argument("--org", metavar="NAME", help="for teams and keys that have no organisation")
         parser.add_argument(
-            "--gpu-hours-per-dollar", type=base.option(_rate), metavar="N", help="for budgets and prices"
+            "--gpu-hours-per-dollar", type=option(_rate), metavar="N", help="for budgets and prices"
         )
         super().add_arguments(parser)
 

@@ -3,11 +3,12 @@ from typing import Any
 
 from django.core.management import CommandParser
 
+from llmflow.core.config.options import option
 from llmflow.core.config.schema.identity import domain
 from llmflow.importers.report import Report
 from llmflow.importers.slurm.accounts import SlurmAccounts
 from llmflow.importers.slurm.dump import read_dump
-from llmflow.management import base, importing
+from llmflow.management import importing
 
 
 class Command(importing.Command):
@@ -16,7 +17,7 @@ class Command(importing.Command):
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("file", type=Path, help="from `sacctmgr dump CLUSTER file=FILE`")
         parser.add_argument(
-            "--mail-domain", type=base.option(domain), metavar="DOMAIN", help="name people USER@DOMAIN"
+            "--mail-domain", type=option(domain), metavar="DOMAIN", help="name people USER@DOMAIN"
         )
         super().add_arguments(parser)
 

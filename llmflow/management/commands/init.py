@@ -7,6 +7,7 @@ from django.core.management import CommandError, CommandParser
 
 from llmflow.core import config
 from llmflow.core.config import values
+from llmflow.core.config.options import option
 from llmflow.core.config.schema import Limits
 from llmflow.core.config.secret_references import FileReference
 from llmflow.core.config.secrets import read_token
@@ -24,7 +25,7 @@ class Command(base.Command):
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
             "--upstream",
-            type=base.option(values.engine_url),
+            type=option(values.engine_url),
             metavar="URL",
             help="the engine to send requests to",
         )
@@ -33,7 +34,7 @@ class Command(base.Command):
         )
         parser.add_argument(
             "--listen",
-            type=base.option(values.address),
+            type=option(values.address),
             default=first_config.DEFAULT_LISTEN,
             metavar="HOST:PORT",
         )
