@@ -144,6 +144,11 @@ def may_suspend_key(actor: Actor, key: Key) -> bool:
     return authority_over(actor, key) is not None
 
 
+def may_cancel_request(actor: Actor, team: Team, user_id: int) -> bool:
+    """Takes the team and the person that an open request counts for."""
+    return _administers(actor, team) or actor.user_id == user_id
+
+
 def may_resume_key(actor: Actor, key: Key) -> bool:
     """It takes the authority of whoever suspended it. If that was an admin, its owner needs more."""
     held, needed = admin_authority(actor, key.team) or 0, key.suspended_by or Authority.OWNER

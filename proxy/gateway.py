@@ -24,6 +24,7 @@ from proxy.declared.apply import MasterKeyWatch, apply
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, EngineKeys, read_engine_keys
+from proxy.engines.last_error import LastError
 from proxy.limits import memory
 from proxy.limits.budgets import Budgets
 from proxy.limits.estimates import TokenRates
@@ -31,12 +32,14 @@ from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
 from proxy.limits.refused_bodies import RefusedBodies
 from proxy.pipeline import readiness
+from proxy.pipeline.census import Census
 from proxy.pipeline.ledger_metrics import LedgerMetrics
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.open_requests import OpenRequests
 from proxy.pipeline.parts import Parts
 from proxy.pipeline.run import Pipeline
 from proxy.pipeline.unrecorded import Unrecorded
+from proxy.redis.questions import Questions
 from proxy.scheduling.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
@@ -62,6 +65,9 @@ class Gateway:
         self.jobs = JobRunner(is_leader=lambda: not self.redis or self.redis.is_leader)
         self.authenticator = Authenticator(config, clock)
         self.open_requests = OpenRequests(self.authenticator.cache.changes, config.key_cache_ttl)
+        self.questions = Questions(self.redis)
+        self.questions.answerers |= Census(self.open_requests.by_id, clock).answerers
+        self.questions.answerers["errors"] = self._last_errors
         self.counters = RedisCounters(self.redis, clock) if self.redis else LocalCounters(clock)
         self.ledger = Ledger(data_dir / "spool", config.store, before_storing=self.counters.settled)
         self._after_erasure = AfterErasure(self.ledger.spool, clear_redis)
@@ -140,6 +146,9 @@ class Gateway:
         await self.jobs.stop()
         for part in (self.dispatcher, self.cluster, self.authenticator, self.budgets, self.ledger.spool):
             part.close()
+
+    async def _last_errors(self) -> dict[str, LastError | None]:
+        return {url: server.health.last_error for url, server in self.cluster.servers.items()}
 
     def _configure(self, config: Config, isolation: Isolation, keys: EngineKeys) -> None:
         self.config, self._isolation, self._declared = config, isolation, Catalogue.of(config)

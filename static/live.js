@@ -1,4 +1,4 @@
-// Keeps the pools on the fair-share page current. The other end is llmflow/console/live.py.
+// Keeps the part of a page that has `data-socket` current. The other end is llmflow/console/live.py.
 (() => {
   const SIGNED_OUT = 4401;
   const LONGEST_WAIT_MS = 30_000;
@@ -6,14 +6,16 @@
   // the socket is given up: one to a machine that has gone would stay open for many minutes.
   const STALE_MS = 3000;
   const DEAD_MS = 10_000;
-  const pools = document.getElementById("pools");
+  const picture = document.querySelector("[data-socket]");
   const state = document.getElementById("live-state");
   let wait = 1000;
   let drawn;
+  // A link that is replaced between the press and the release gets no click.
+  let isPressed = false;
   let drawnAt = new Date();
 
   function report(text, tone) {
-    pools.classList.toggle("stale", tone === "bad");
+    picture.classList.toggle("stale", tone === "bad");
     if (state.textContent === text) return;
     state.textContent = text;
     state.className = `pill ${tone}`;
@@ -33,8 +35,17 @@
       : "the gateway does not answer. Trying again";
   }
 
+  function draw(html) {
+    const focused = picture.contains(document.activeElement) && document.activeElement.id;
+    const scrolled = [...picture.querySelectorAll(".scroll[id]")].map(({ id, scrollLeft }) => [id, scrollLeft]);
+    // The HTML comes from a template, which has escaped every name.
+    picture.innerHTML = drawn = html;
+    for (const [id, left] of scrolled) document.getElementById(id)?.scrollTo(left, 0);
+    if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+  }
+
   function connect() {
-    const socket = new WebSocket(location.origin.replace(/^http/, "ws") + pools.dataset.socket);
+    const socket = new WebSocket(location.origin.replace(/^http/, "ws") + picture.dataset.socket + location.search);
     let timers = [];
     let hasOpened = false;
 
@@ -72,8 +83,7 @@
       ask();
     };
     socket.onmessage = ({ data }) => {
-      // The HTML comes from a template, which has escaped every name.
-      if (data !== drawn) pools.innerHTML = drawn = data;
+      if (data !== drawn && !isPressed) draw(data);
       drawnAt = new Date();
       wait = 1000;
       report("Live", "good");
@@ -83,5 +93,9 @@
     expectAnswer();
   }
 
+  picture.addEventListener("pointerdown", ({ button }) => (isPressed = button === 0));
+  for (const release of ["pointerup", "pointercancel", "contextmenu", "blur"]) {
+    addEventListener(release, () => (isPressed = false));
+  }
   connect();
 })();

@@ -67,8 +67,25 @@ async def running_as(party: Party) -> AsyncIterator[None]:
     """For admin work that is no HTTP request. It raises `Busy`, or gives `sync_to_async` a thread."""
     with queue.open(party) as work:
         await work.wait_to_run()
-        async with ThreadSensitiveContext():
-            yield
+        token = step_aside.set(partial(_stepping_aside, work, asyncio.get_running_loop()))
+        try:
+            async with ThreadSensitiveContext():
+                yield
+        finally:
+            step_aside.reset(token)
+
+
+@contextlib.contextmanager
+def _stepping_aside(work: Work, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Runs on the view's thread. The request keeps that, and gives up its place and its connection."""
+    connections.close_all()
+    loop.call_soon_threadsafe(work.step_aside)
+    try:
+        yield
+    finally:
+        # It is first in its party's line. The bound is for a loop that has stopped meanwhile.
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(work.come_back(), loop).result(WAIT_SECONDS)
 
 
 class _Exchange:
@@ -94,7 +111,7 @@ class _Exchange:
             waiting.result()
             # Until it answers: a change that is being made must not be reported as refused.
             self._allotment.give_way = None
-            step_aside.set(partial(self._stepping_aside, asyncio.get_running_loop()))
+            step_aside.set(partial(_stepping_aside, self._work, asyncio.get_running_loop()))
             async with ThreadSensitiveContext():
                 try:
                     await sync_to_async(self._reader.attach)()
@@ -107,18 +124,6 @@ class _Exchange:
         finally:
             waiting.cancel()
             self._disconnect.cancel()
-
-    @contextlib.contextmanager
-    def _stepping_aside(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-        """Runs on the view's thread. The request keeps that, and gives up its place and its connection."""
-        connections.close_all()
-        loop.call_soon_threadsafe(self._work.step_aside)
-        try:
-            yield
-        finally:
-            # It is first in its party's line. The bound is for a loop that has stopped meanwhile.
-            with contextlib.suppress(TimeoutError):
-                asyncio.run_coroutine_threadsafe(self._work.come_back(), loop).result(WAIT_SECONDS)
 
     async def _receive_for_django(self) -> Message:
         if self._unread:

@@ -1,4 +1,4 @@
-"""The fair-share page's WebSocket.
+"""The WebSocket of a page that keeps itself current.
 
 The page asks for each picture once it has drawn the last, so nothing piles up for a slow or hidden tab.
 """
@@ -6,17 +6,19 @@ The page asks for each picture once it has drawn the last, so nothing piles up f
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncWebsocketConsumer
 from django.db import InterfaceError, OperationalError
+from django.http import QueryDict
 from django.template.loader import render_to_string
 
+from accounts.actor import Actor
 from accounts.identity import sessions
 from llmflow.admin_work import gate, parties
 from llmflow.admin_work.queue import Busy, Party
-from llmflow.console.views.fairshare import pools_for_display
 from llmflow.core import config
 from llmflow.core.addresses import is_within
 from proxy import runtime
@@ -28,17 +30,22 @@ MAX_SOCKETS_EACH = 4
 SIGNED_OUT, TRY_LATER = 4401, 4503
 
 
-class FairShareSocket(AsyncWebsocketConsumer):
+class LiveSocket(AsyncWebsocketConsumer):
     # Each watcher's number of sockets.
     watchers: ClassVar[Counter[Party]] = Counter()
     _party: Party | None = None
+
+    def __init__(self, template: str, context_for: Callable[[Actor, QueryDict], dict[str, Any]]) -> None:
+        """`context_for` is given the page's own query, which holds its filters."""
+        super().__init__()
+        self._template, self._context_for = template, context_for
 
     async def __call__(self, *args: Any) -> None:
         try:
             await super().__call__(*args)
         finally:
             if self._party:
-                FairShareSocket.watchers -= Counter([self._party])
+                LiveSocket.watchers -= Counter([self._party])
 
     async def connect(self) -> None:
         self._due = 0.0
@@ -77,4 +84,5 @@ class FairShareSocket(AsyncWebsocketConsumer):
         """The session is read each time, so that a lost role or a sign-out acts at once."""
         if not (who := sessions.of_socket(self.scope)):
             return None
-        return render_to_string("console/parts/pools.html", {"pools": pools_for_display(who.actor)})
+        context = self._context_for(who.actor, QueryDict(self.scope["query_string"]))
+        return render_to_string(f"console/parts/{self._template}.html", context)

@@ -4,7 +4,7 @@ from typing import Any
 from django.urls import URLPattern, include, path
 
 from llmflow.console import lookups
-from llmflow.console.live import FairShareSocket
+from llmflow.console.live import LiveSocket
 from llmflow.console.ui import assets
 from llmflow.console.ui.pages import View
 from llmflow.console.views import (
@@ -33,6 +33,7 @@ from llmflow.console.views import (
     restrictions,
     roles,
     rotation,
+    running,
     sign_in,
     statements,
     tokens,
@@ -121,6 +122,8 @@ pages = [
     path("guest-link", joining.guest_link, name="guest-link"),
     path("fair-share", fairshare.fair_share, name="fair-share"),
     path("fair-share.csv", fairshare.shares_download, name="shares-download"),
+    path("running", running.running, name="running"),
+    path("running/<name>/cancel", running.cancel, name="running-cancel"),
     path("models", models.models, name="models"),
     path("playground", playground.playground, name="playground"),
     path("playground/<name>", playground.chat, name="chat"),
@@ -180,4 +183,12 @@ urlpatterns = [
     path("console/", include(pages)),
 ]
 
-socket_patterns = [path("console/fair-share/live", FairShareSocket.as_asgi())]
+# For each live page, the template of the part that changes, and what gives that its context.
+_LIVE_PAGES = {
+    "fair-share": ("pools", lambda actor, query: {"pools": fairshare.pools_for_display(actor)}),
+    "running": ("running", running.activity_for_display),
+}
+socket_patterns = [
+    path(f"console/{name}/live", LiveSocket.as_asgi(template=template, context_for=context_for))
+    for name, (template, context_for) in _LIVE_PAGES.items()
+]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from llmflow.core.config import Config
 from proxy.engines.breaker import Breaker, Cause, State
 from proxy.engines.client import EngineClient, OwnShortage
+from proxy.engines.last_error import OF_PROBES, LastError
 from proxy.engines.work_probes import Verdict, probe_work, read_progress
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class ServerHealth:
         self._unlisted: set[str] = set()
         self._refused: set[str] = set()
         self.is_suspect = False
+        self.last_error: LastError | None = None
         # What another replica has just found. The next check shows whether it is true here too.
         self.reported: Cause | None = None
         # The attempts that it is running, oldest first: when each was sent, and for which model.
@@ -125,11 +127,18 @@ class ServerHealth:
             logger.warning("%s could not be checked: %s", self._client.base_url, error)
             return None
         except TimeoutError:
-            return None if await self._is_busy() else False
+            if await self._is_busy():
+                return None
+            problem = "It did not answer its health check in time."
         except OSError:
-            return False
-        self._progress = None
-        return None if response.status_code == 429 else response.is_success
+            problem = "It could not be reached for its health check."
+        else:
+            self._progress = None
+            if response.is_success or response.status_code == 429:
+                return response.is_success or None
+            problem = f"It answered its health check with status {response.status_code}."
+        self.last_error = LastError(problem)
+        return False
 
     def check_failed(self) -> None:
         self.breaker.check_failed(is_confirmation=self.reported is not None)
@@ -244,6 +253,8 @@ class ServerHealth:
         breaker, now = self.breaker, self.clock()
         self._probed_at, self._suspected_model = now, model
         self._unanswered, self._unanswered_since = 0, math.inf
+        if verdict in OF_PROBES:
+            self.last_error = LastError(OF_PROBES[verdict])
         has_failed = verdict in (Verdict.FAILING, Verdict.NOT_READY)
         self._failed_probes = self._failed_probes + 1 if has_failed else 0
         has_enough_evidence = self._is_accused or self._failed_probes >= self._settings.failure_threshold

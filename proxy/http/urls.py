@@ -1,9 +1,11 @@
 from django.urls import path
 
-from proxy.http import fairshare, monitoring, statements
+from proxy.http import fairshare, monitoring, running, statements
 
 urlpatterns = [
     path("admin/fairshare", fairshare.FairShare.as_view(), name="fairshare"),
+    path("admin/running", running.Running.as_view(), name="running"),
+    path("admin/running/<request_id>", running.RunningDetail.as_view(), name="running-request"),
     path("admin/statements", statements.Statements.as_view(), name="statements"),
     path("healthz", monitoring.healthz, name="healthz"),
     path("metrics", monitoring.metrics, name="metrics"),

@@ -5,6 +5,7 @@ server only once the same request has worked on another.
 """
 
 from proxy.engines.failures import Fault, UpstreamFailure
+from proxy.engines.last_error import OF_REQUESTS, LastError
 from proxy.engines.servers import Server
 from proxy.scheduling.tickets import Assignment
 
@@ -18,6 +19,7 @@ class Blame:
         self.suspected: dict[Server, str] = {}
 
     def failed(self, server: Server, model: str, failure: UpstreamFailure) -> None:
+        server.health.last_error = LastError(OF_REQUESTS[failure.fault])
         self.failures += 1
         self.crashes += failure.fault is Fault.CUT
         if failure.fault is Fault.BUSY or server in self._counted:

@@ -16,6 +16,7 @@ from accounts.models import AdminToken, AuditEntry, Key, RoleBinding, User
 from accounts.services import people, restrictions, roles, tokens, tree
 from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
 from tests.support.configuration import MASTER_KEY
+from tests.support.open_requests import hold_open
 
 EVERYONE = {"master", *PEOPLE}
 OUTSIDERS = {name for name in PEOPLE if name.startswith("other")}
@@ -160,6 +161,9 @@ ROWS = [
     Row("GET requests", EVERYONE),
     Row("GET requests/req_absent", EVERYONE, status=404),
     Row("GET fairshare", EVERYONE),
+    Row("GET running", EVERYONE),
+    Row("DELETE running/req_member", OWNER),
+    Row("DELETE running/req_team", TEAM),
 ]
 
 
@@ -176,6 +180,8 @@ class World:
         cast.member.link_requests.create(id="link-1", source="scim", name="member")
         for holder in (cast.north, cast.nlp, key):
             restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
+        hold_open("req_member", key)
+        hold_open("req_team", team_key)
         self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}
         self.call("org_admin", Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}))
         budget = cast.nlp.budgets.get(kind="team")
@@ -191,7 +197,7 @@ class World:
 
 
 @pytest.fixture
-def world(cast, configure):
+def world(cast, configure, idle_gateway):
     configure(ROTATION, SSO)
     return World(cast)
 
@@ -208,9 +214,7 @@ def test_every_route_has_a_row():
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.call)
-def test_a_route_serves_exactly_the_roles_in_its_row(world, row, request):
-    if row.call == "GET fairshare":
-        request.getfixturevalue("idle_gateway")
+def test_a_route_serves_exactly_the_roles_in_its_row(world, row):
     entries = AuditEntry.objects.count()
     assert world.call("stranger", row).status_code == 401
     for who in sorted(EVERYONE):
@@ -243,7 +247,9 @@ def test_no_route_writes_for_an_admin_who_lost_access_while_waiting_for_the_lock
             transaction.set_rollback(True)
 
 
-@pytest.mark.parametrize("listing", ["users", "orgs", "teams", "keys", "allowlists", "audit", "budgets"])
+@pytest.mark.parametrize(
+    "listing", ["users", "orgs", "teams", "keys", "allowlists", "audit", "budgets", "running"]
+)
 def test_listings_show_outsiders_nothing_of_another_organisation(world, listing):
     ours = re.compile(rf"north|nlp|colleague|{world.ids['key']}")
     row = Row(f"GET {listing}", EVERYONE)

@@ -25,8 +25,7 @@ def routes(patterns=None, prefix="/"):
 
 
 @pytest.mark.parametrize("slip", ["parameter", "field"])
-def test_every_route_refuses_what_it_does_not_know_and_changes_nothing(cast, master, slip, monkeypatch):
-    monkeypatch.setattr("proxy.http.fairshare.pools_seen_by", lambda actor: [])
+def test_every_route_refuses_what_it_does_not_know_and_changes_nothing(cast, master, slip, idle_gateway):
     tree.create_project(OPERATOR, cast.nlp, "nlp")
     names = {"key_id": make_key()[0].id, "token_id": tokens.create_token(OPERATOR, cast.member)[0].id}
     names["org"] = "north"

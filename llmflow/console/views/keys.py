@@ -178,7 +178,10 @@ def suspend_key(request: PageRequest, key: Key) -> HttpResponse:
         with errors_on(form):
             suspension.suspend_key(request.actor, key, form.cleaned_data["note"])
             return done(request, "The key is suspended.", key)
-    note = "Its calls are refused until it is resumed. It keeps its secret, limits and usage."
+    note = (
+        "All its running and waiting requests end at once, and what they have produced is charged. "
+        "New calls are refused until it is resumed. It keeps its secret, limits and usage."
+    )
     return ask(request, form, f"Suspend {name_of(key)}?", key, "Suspend key", note)
 
 

@@ -19,6 +19,7 @@ from budgets.adjustments import services as adjustments
 from llmflow.console import urls
 from tests.llmflow.console.conftest import ISSUER
 from tests.support.accounts import OPERATOR, PEOPLE
+from tests.support.open_requests import hold_open
 
 PROXY = {"proxy_admin"}
 ORG = PROXY | {"org_admin"}
@@ -47,10 +48,11 @@ SIGNED_IN = ["sign-out", "playground/{key}", "nowhere"]
 PUBLIC += ["/console/invitation/secret", "/console/guest-link"]
 LISTINGS = ["", "fair-share", "fair-share.csv", "usage", "usage.csv", "requests", "audit", "models"]
 LISTINGS += ["requests.csv"]
-LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets"]
+LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets", "running"]
 ROWS = [
     *(Row(path, EVERYONE) for path in LISTINGS),
     Row("requests/{request}", INSIDERS),
+    Row("running/req_open/cancel", OWNER, {}),
     *(Row(path, EVERYONE) for path in ("statements", "statements.csv", "adjustments")),
     *(Row(f"statements/north/2026-10{form}", ORG | {"proxy_viewer", "org_viewer"}) for form in ("", ".csv")),
     Row("adjustments/adj_0", READERS),
@@ -140,6 +142,7 @@ ROWS = [
 
 @pytest.fixture
 def world(world):
+    hold_open("req_open", world.key)
     tomorrow = timezone.now() + timedelta(days=1)
     world.nlp.invitations.create(id="inv-1", address="a@lab.example", role="member", expires_at=tomorrow)
     terms = {"kind": "team", "name": "nlp", "gpu_hours": Decimal(1), "reason": "Agreed"}
