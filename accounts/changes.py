@@ -10,7 +10,7 @@ from django.dispatch import Signal
 
 
 class Change(NamedTuple):
-    kind: Literal["org", "team", "user", "key", "budget", "everything"]
+    kind: Literal["org", "team", "user", "key", "budget", "notice", "everything"]
     # An organisation's or team's name, a user's primary key, a key's ID or a budget's scope.
     name: str | None
 

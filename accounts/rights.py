@@ -26,6 +26,10 @@ def may_adjust(actor: Actor) -> bool:
     return _administers(actor, None)
 
 
+def may_set_notices(actor: Actor) -> bool:
+    return _administers(actor, None)
+
+
 def may_drain_servers(actor: Actor) -> bool:
     return _administers(actor, None)
 

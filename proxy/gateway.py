@@ -31,6 +31,7 @@ from proxy.limits.estimates import TokenRates
 from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
 from proxy.limits.refused_bodies import RefusedBodies
+from proxy.notices.board import NoticeBoard
 from proxy.pipeline import readiness
 from proxy.pipeline.census import Census
 from proxy.pipeline.ledger_metrics import LedgerMetrics
@@ -77,6 +78,7 @@ class Gateway:
             self.cluster.on_finding = self._broadcasts.share("server", self.cluster.hear)
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
         self.unrecorded = Unrecorded()
+        self.notices = NoticeBoard(lambda: self.budgets.names)
         self._refused_bodies = RefusedBodies(clock)
         self._token_rates, self._metrics = TokenRates(), RequestMetrics(self.registry)
         self.budgets.on_rename = self.dispatcher.follow_renames
@@ -89,6 +91,7 @@ class Gateway:
         # Reading the budgets stores what the spool holds, so the usage that is loaded next includes it.
         await self.ledger.adopt_orphans()
         await self.budgets.start()
+        await self.notices.start()
         await self.dispatcher.load_usage(self.config.fairshare.half_life)
         self.authenticator.start(after_change=self.open_requests.after_change.wake)
         # Before the first request, which needs each server's engine and slots.
@@ -110,7 +113,7 @@ class Gateway:
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
         self.jobs.start(*self._after_erasure.jobs())
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry), self.fullness.job)
-        self.jobs.start(guest_links.requests.job(), claims_seen.job())
+        self.jobs.start(guest_links.requests.job(), claims_seen.job(), self.notices.job)
 
     async def reload(self, config: Config) -> None:
         """All that can fail or block comes first, so that the change itself is one step."""
@@ -144,6 +147,7 @@ class Gateway:
             await self.redis.close()
             self._broadcasts.close()
         await self.jobs.stop()
+        self.notices.close()
         for part in (self.dispatcher, self.cluster, self.authenticator, self.budgets, self.ledger.spool):
             part.close()
 
@@ -159,7 +163,8 @@ class Gateway:
 
     def _publish_catalogue(self) -> None:
         """Gives new requests the file's models, with what their servers have said of them."""
-        self.catalogue = self._declared.with_contexts(self.cluster.contexts(self._declared))
+        contexts, kinds = self.cluster.contexts(self._declared), self.cluster.kinds(self._declared)
+        self.catalogue = self._declared.with_contexts(contexts).with_kinds(kinds)
         parts = Parts(
             config=self.config,
             catalogue=self.catalogue,
@@ -173,6 +178,7 @@ class Gateway:
             ledger=self.ledger,
             unrecorded=self.unrecorded,
             open_requests=self.open_requests,
+            notices=self.notices,
             metrics=self._metrics,
             clock=self.clock,
             latest=lambda: self.pipeline.parts,

@@ -1,4 +1,4 @@
-"""How each organisation's share was honoured, and which servers have joined or been drained.
+"""How each organisation's share was honoured, which servers have joined or been drained, and the notices.
 
 Like the ledger, these hold names and not foreign keys.
 """
@@ -7,12 +7,14 @@ from typing import Any, Self
 
 from django.db import models
 from django.db.models import Sum
+from django.utils import timezone
 
 from accounts.actor import Actor
 from accounts.models import Names, Organisation
 from budgets.reports.ranges import Days
 
 MAX_URL_LENGTH = 300
+MAX_NOTICE_LENGTH = 300
 SLOT_SECONDS = ("entitled", "received", "lent", "borrowed", "outage", "overcommit")
 
 
@@ -85,3 +87,23 @@ class Drain(models.Model):
 
     def __str__(self) -> str:
         return self.base_url
+
+
+class NoticeQuerySet(models.QuerySet["Notice"]):
+    def standing(self) -> Self:
+        """Those that have not ended, the earliest first."""
+        return self.filter(ends_at__gt=timezone.now()).order_by("starts_at", "pk")
+
+
+class Notice(models.Model):
+    """A gateway admin's word of maintenance. It informs, and takes nothing out of service."""
+
+    text = models.CharField(max_length=MAX_NOTICE_LENGTH)
+    model = models.CharField(max_length=200, blank=True, help_text="Empty for the whole gateway.")
+    starts_at = models.DateTimeField()
+    ends_at = models.DateTimeField()
+
+    objects = NoticeQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return f"notice {self.pk}"

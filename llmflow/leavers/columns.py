@@ -14,7 +14,7 @@ from accounts.scim import models as scim
 from budgets import models as budgets
 from llmflow.leavers.tables import Table
 from llmflow.leavers.traces import Traces
-from proxy.models import Drain, JoinedServer, ShareHour
+from proxy.models import Drain, JoinedServer, Notice, ShareHour
 
 
 def _by(*columns: str) -> Callable[[Traces], Q]:
@@ -200,6 +200,7 @@ _MONEY = [
     Table(budgets.PoolUsage, plain="pool org"),
     Table(ShareHour, plain="pool org"),
     Table(JoinedServer, labels="name", plain="model base_url"),
+    Table(Notice, searched="text", plain="model"),
     Table(Drain, labels="joined_as", plain="base_url"),
 ]
 

@@ -17,6 +17,10 @@ class Endpoint(ABC):
     # Other paths that lead to it on the gateway.
     aliases: tuple[str, ...] = ()
     engines: tuple[str, ...] = (VLLM.name, LLAMACPP.name)
+    # The kind of model that serves it. With None, every model does.
+    kind: str | None = None
+    # Whether another model's answer can stand in. Embeddings, scores and token IDs cannot.
+    can_fall_back = False
     # Whether its body is a form with audio in it.
     takes_audio = False
     # The fields in which media can appear.

@@ -16,6 +16,8 @@ _NOT_IN_ANY_ENGINE = {
 
 
 class Completions(Endpoint):
+    kind = "chat"
+    can_fall_back = True
     meter = CompletionMeter
 
     @abstractmethod

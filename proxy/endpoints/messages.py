@@ -127,6 +127,8 @@ class MessagesMeter(EventMeter):
 class Messages(Endpoint):
     name = "messages"
     path = "/v1/messages"
+    kind = "chat"
+    can_fall_back = True
     content_fields = ("messages", "system")
     removed_fields = fields.LLAMACPP_SIZES
     error_format = ANTHROPIC

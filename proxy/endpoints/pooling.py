@@ -52,6 +52,7 @@ class EmbeddingsMeter(Meter):
 class Embeddings(Pooling):
     name = "embeddings"
     path = "/v1/embeddings"
+    kind = "embedding"
     # vLLM takes conversations in either.
     content_fields = ("input", "messages")
     # Given this, llama.cpp embeds it instead, and answers in a form that has no usage.
@@ -63,7 +64,7 @@ class Embeddings(Pooling):
         work = super().normalise(body, model)
         are_own = fields.flag(body, "own_token_ids") or model.own_token_ids
         body.pop("own_token_ids", None)
-        if not are_own and _has_token_ids(body.get("input")):
+        if not are_own and has_token_ids(body.get("input")):
             raise invalid("input", _FOREIGN_TOKENS)
         work.is_beyond_llamacpp = "messages" in body or _is_conversation(body["input"])
         return work
@@ -88,6 +89,8 @@ class Embeddings(Pooling):
 class Rerank(Pooling):
     name = "rerank"
     path = "/v1/rerank"
+    kind = "rerank"
+    can_fall_back = True
     # Cohere's clients call this one. It is the same to vLLM, and unknown to llama.cpp.
     aliases = ("/v2/rerank",)
     content_fields = ("query", "documents")
@@ -115,6 +118,7 @@ class Rerank(Pooling):
 class Score(Pooling):
     name = "score"
     path = "/v1/score"
+    kind = "rerank"
     engines = ("vllm",)
     pairs = (("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2"))
     content_fields = tuple(dict.fromkeys(field for pair in pairs for field in pair))
@@ -144,7 +148,7 @@ def _is_conversation(given: object) -> bool:
     )
 
 
-def _has_token_ids(given: object) -> bool:
+def has_token_ids(given: object) -> bool:
     inputs = given if isinstance(given, list) else []
     return any(int in map(type, item) if isinstance(item, list) else type(item) is int for item in inputs)
 

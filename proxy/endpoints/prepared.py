@@ -85,6 +85,10 @@ class PreparedRequest:
     is_line: bool = False
     # The JSON for any server. `proxy.endpoints.rewriting.adapt` fits it to one.
     body: bytes
+    # As the client sent it. It is kept only if it may have to be prepared again, for a fallback.
+    client_body: bytes = field(default=b"", repr=False)
+    # For a fallback, the models that could not serve it. The client asked for the first.
+    tried_models: tuple[str, ...] = ()
     # Audio, as the decoder wrote it, and its length.
     samples: bytes = field(default=b"", repr=False)
     audio_ms: int = 0
@@ -107,7 +111,7 @@ class PreparedRequest:
 
     @property
     def size(self) -> int:
-        return len(self.body) + len(self.samples)
+        return len(self.body) + len(self.client_body) + len(self.samples)
 
     @property
     def most_prompt_tokens(self) -> int:

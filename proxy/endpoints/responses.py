@@ -82,6 +82,8 @@ class ResponsesMeter(EventMeter):
 class Responses(Endpoint):
     name = "responses"
     path = "/v1/responses"
+    kind = "chat"
+    can_fall_back = True
     content_fields = ("input", "previous_input_messages")
     # Hidden reasoning sends no events, so a stream that was cut short would seem to have cost nothing.
     removed_fields = (*fields.LLAMACPP_SIZES, "max_tokens", "include_reasoning")

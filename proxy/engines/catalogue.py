@@ -1,7 +1,7 @@
 """Which models, pools and servers exist now. The rest of the gateway asks here, and not the file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from types import MappingProxyType
@@ -70,6 +70,8 @@ class Catalogue:
     pools: Mapping[str, Pool]
     # By base URL.
     servers: Mapping[str, ServerEntry]
+    # By model, the kinds that its servers have been found to serve.
+    found_kinds: Mapping[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -88,6 +90,22 @@ class Catalogue:
             for name, model in self.models.items()
         }
         return replace(self, models=MappingProxyType(models))
+
+    def with_kinds(self, kinds: Mapping[str, tuple[str, ...]]) -> Self:
+        return replace(self, found_kinds=MappingProxyType(kinds))
+
+    def kinds_of(self, model: Model) -> tuple[str, ...]:
+        """What it may be called for, its own kind first. With none, any endpoint may be tried."""
+        found = self.found_kinds.get(model.name, ())
+        if not model.kind:
+            return found or (("transcription",) if model.engine == "whispercpp" else ())
+        # vLLM reranks with an embedding model.
+        may_rerank = model.kind == "embedding" and (not found or "rerank" in found)
+        return (model.kind, "rerank") if may_rerank else (model.kind,)
+
+    def fallbacks_of(self, model: Model) -> list[Model]:
+        """Those that have not retired."""
+        return [other for other in map(self.model, model.fallbacks) if other and not other.is_retired]
 
     def model(self, name_or_alias: str) -> Model | None:
         return self.models.get(self.model_names.get(name_or_alias, ""))

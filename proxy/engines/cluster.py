@@ -11,6 +11,7 @@ from llmflow.core.jobs import Job, JobRunner
 from proxy.engines.breaker import Cause
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient, UpstreamClient
+from proxy.engines.kind_probes import Kinds, kinds_of_all
 from proxy.engines.servers import Server
 
 logger = logging.getLogger(__name__)
@@ -79,6 +80,13 @@ class Cluster:
                 if context := self.servers[url].facts.context_of(model.served_name):
                     contexts[model.name] = max(context, contexts.get(model.name, 0))
         return contexts
+
+    def kinds(self, catalogue: Catalogue) -> dict[str, Kinds]:
+        """For each model, what its servers have been found to serve."""
+        return {
+            name: kinds_of_all(self.servers[url].kinds.found for url in self.upstreams_of(model))
+            for name, model in catalogue.models.items()
+        }
 
     def hear(self, base_url: str, cause: str | None) -> None:
         if server := self.servers.get(base_url):

@@ -14,8 +14,10 @@ from proxy.engines.cache_probes import Cache, probe_cache, probe_unsalted, probe
 from proxy.engines.capacity import ServerCapacity, read_kv_tokens
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
+from proxy.engines.doubts import doubts_about
 from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.health import ServerHealth
+from proxy.engines.kind_probes import KindSurvey
 from proxy.engines.kinds import ENGINES, WHISPERCPP, Engine
 from proxy.engines.probe_runs import ProbeRuns
 from proxy.engines.resume_findings import ResumeFindings
@@ -46,6 +48,9 @@ class Server:
         self._reported = self.breaker.state
         self.facts = ServerFacts(base_url=self.base_url)
         self.capacity = ServerCapacity(entry)
+        self.kinds = KindSurvey(client, on_change=self._follow_findings)
+        # How it is other than the file says, in sentences for an operator.
+        self.doubts: list[str] = []
         self._was_asked = False
         # False from a lost connection until it has said again what it is, since it may have restarted.
         self.was_reached = False
@@ -70,6 +75,7 @@ class Server:
         self.pauses_streams = config.pools[entry.pool].pause_streams
         self.capacity.entry, self.capacity.counts = entry, config.pools[entry.pool].capacity is None
         self._slots = self.facts.slots
+        self._note_doubts()
 
     @property
     def max_active(self) -> int | None:
@@ -130,11 +136,7 @@ class Server:
             self.capacity.facts = replace(facts, slots=self._slots)
             self.health.engine = facts.engine
             self.forget_probes()
-            self.on_facts()
-            if facts.engine and self._entry.engine not in (None, facts.engine):
-                logger.warning(
-                    "%s is %s, not %s, and is treated so", self.name, facts.engine, self._entry.engine
-                )
+            self._follow_findings()
         self._was_asked, self.was_reached = True, facts.answers
         self._start_surveys()
         self.on_change(self)
@@ -190,6 +192,7 @@ class Server:
         for survey in filter(None, (self._cache_survey, self._resume_survey)):
             survey.cancel()
         self._cache_survey = self._resume_survey = self._probe_slot_since = None
+        self.kinds.expire()
         self._caches.forget()
         self._vocabularies.forget()
         self._resuming.forget()
@@ -208,12 +211,26 @@ class Server:
             tokens = await read_kv_tokens(self.client, self.key, self._settings.timeout)
             capacity.kv_tokens = tokens or capacity.kv_tokens
 
+    def _follow_findings(self) -> None:
+        self._note_doubts()
+        self.on_facts()
+
+    def _note_doubts(self) -> None:
+        models = [model for model, _ in self._entry.uses]
+        before, self.doubts = self.doubts, doubts_about(self.facts, self.kinds.found, models)
+        for doubt in self.doubts:
+            if doubt not in before:
+                logger.warning("%s: %s", self.name, doubt)
+
     def _start_surveys(self) -> None:
-        if not self.facts.engine or self.engine is WHISPERCPP:
+        if self.was_reached:
+            self.kinds.start(self.key, self.facts)
+        has_cache = (self.facts.engine or self.facts.stranger) and self.engine is not WHISPERCPP
+        if has_cache and (not self._cache_survey or self._cache_survey.done()):
+            self._cache_survey = asyncio.create_task(self._probe_every_cache())
+        if not (self._cache_survey and self.facts.engine):
             self._probe_slot_since = None
             return
-        if not self._cache_survey or self._cache_survey.done():
-            self._cache_survey = asyncio.create_task(self._probe_every_cache())
         # One that has outlasted a health check is most likely waiting behind answers.
         needs_slot = self._resume_survey is not None and not self._resume_survey.done()
         if not needs_slot:

@@ -12,6 +12,7 @@ ALLOW_ORIGIN = b"access-control-allow-origin"
 EXPOSED_HEADERS = b", ".join(
     [b"x-request-id", b"request-id", b"retry-after", b"x-should-retry"]
     + [b"x-llmflow-overhead-ms", b"x-llmflow-queue-ms", b"x-llmflow-borrowed"]
+    + [b"x-llmflow-fallback", b"deprecation", b"sunset"]
     + [
         b"x-ratelimit-%b-%b" % (figure, unit)
         for figure in (b"limit", b"remaining", b"reset")

@@ -1,12 +1,14 @@
 from django.urls import path
 
-from proxy.http import fairshare, monitoring, running, statements
+from proxy.http import fairshare, monitoring, notices, running, statements
 
 urlpatterns = [
     path("admin/fairshare", fairshare.FairShare.as_view(), name="fairshare"),
     path("admin/running", running.Running.as_view(), name="running"),
     path("admin/running/<request_id>", running.RunningDetail.as_view(), name="running-request"),
     path("admin/statements", statements.Statements.as_view(), name="statements"),
+    path("admin/notices", notices.NoticeList.as_view(), name="notices"),
+    path("admin/notices/<int:id>", notices.NoticeDetail.as_view(), name="notice"),
     path("healthz", monitoring.healthz, name="healthz"),
     path("metrics", monitoring.metrics, name="metrics"),
 ]

@@ -27,6 +27,7 @@ class RequestMetrics:
         self._estimated = counter("usage_estimated", "Requests charged by an estimate", who)
         self._denied = counter("denied", "Requests that the gateway or an engine refused", ["reason"])
         self._retries = counter("upstream_retries", "Attempts repeated after failing", ["model", "upstream"])
+        self._fallbacks = counter("fallbacks", "Requests given to another model", ["model", "fallback"])
         whose = ("pool", "org")
         self._pauses = counter("pauses", "Answers paused for a reclaim", whose)
         self._moves = counter("moves", "Answers that went on after their server died or left", whose)
@@ -65,6 +66,9 @@ class RequestMetrics:
 
     def count_retry(self, record: Record) -> None:
         self._retries.labels(record.model, record.upstream).inc()
+
+    def count_fallback(self, model: str, fallback: str) -> None:
+        self._fallbacks.labels(model, fallback).inc()
 
     def count_error(self, error: ApiError) -> None:
         if not isinstance(error, UpstreamFailure):

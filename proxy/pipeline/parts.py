@@ -10,6 +10,7 @@ from proxy.limits.budgets import Budgets
 from proxy.limits.counters import Counters
 from proxy.limits.estimates import TokenRates
 from proxy.limits.refused_bodies import RefusedBodies
+from proxy.notices.board import NoticeBoard
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.open_requests import OpenRequests
 from proxy.pipeline.unrecorded import Unrecorded
@@ -32,6 +33,7 @@ class Parts:
     ledger: Ledger
     unrecorded: Unrecorded
     open_requests: OpenRequests
+    notices: NoticeBoard
     metrics: RequestMetrics
     clock: Callable[[], float]
     # Gives the parts as they are now, to which a request is fitted before each attempt.

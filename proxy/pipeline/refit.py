@@ -6,6 +6,7 @@ from proxy.endpoints import Endpoint
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.bounds import apply_bounds
 from proxy.endpoints.rewriting.media import screen_media
+from proxy.endpoints.rewriting.model_checks import require_kind, require_not_retired
 from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.endpoints.rewriting.prepare import find_model
 from proxy.pipeline.parts import Parts
@@ -20,6 +21,8 @@ def refit(request: PreparedRequest, endpoint: Endpoint, caller: Caller, parts: P
     if model is None or was.name not in (model.name, *model.aliases):
         # Only now are the rights looked at again: after a rename, the caller's list holds the former name.
         model = find_model(request.asked_model, caller, parts.catalogue)
+    require_not_retired(model, caller, parts.catalogue)
+    require_kind(model, endpoint, caller, parts.catalogue)
     scope = None if model.shared_cache else parts.isolation.scope_of(caller)
     salt, work, cap = scope.salt if scope else None, request.work, model.max_output_tokens
     is_over_cap = cap and work.generates and (work.max_tokens is None or work.max_tokens > cap)

@@ -24,6 +24,8 @@ class Retries:
     def __init__(self, running: RunningRequest, ticket: TicketHolder) -> None:
         self._running, self._ticket, self._config = running, ticket, running.parts.config
         self.blame = Blame()
+        # Otherwise a request that breaks engines could break those of every fallback too.
+        self.blame.crashes = running.crashes
         # For an answer that can go on: how far it was at its last failure, since when it has been failing,
         # and how often an engine took it and then failed.
         self._failed_at_token = self._breaks = 0
@@ -43,6 +45,7 @@ class Retries:
     def note_failure(self, assignment: Assignment, failure: UpstreamFailure) -> None:
         """Raises the request's last error if it seems to be what breaks the engines."""
         self.blame.failed(assignment.server, self._running.prepared.model.served_name, failure)
+        self._running.crashes = self.blame.crashes
         self._ticket.avoid(assignment.server)
         if line := self._running.request.line:
             line.crashes += failure.fault is Fault.CUT

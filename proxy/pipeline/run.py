@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import logging
 import time
+from datetime import UTC, datetime
 from functools import partial
 from typing import Self
 
 from accounts.callers import Caller
 from budgets.models import Outcome
+from llmflow.core.config.schema import Model
 from proxy.endpoints import heavy_json
 from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.prepare import prepare
 from proxy.errors import ApiError, ClientGone, KeyRefused, internal_error, shutting_down
 from proxy.limits import memory
+from proxy.pipeline.announcements import add_notices, retirement_headers
 from proxy.pipeline.attempts import Attempts
+from proxy.pipeline.fallbacks import fall_back
 from proxy.pipeline.interrupts import IdleTimer, Interruptible, without_frames
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.parts import Parts
@@ -57,6 +61,9 @@ class Pipeline:
                             with self.parts.counters.in_flight(caller.buckets):
                                 await sink.finish(last, streamed=streamed)
             except (ApiError, ClientGone) as error:
+                if isinstance(error, ApiError) and not request.line:
+                    now = datetime.now(UTC)
+                    add_notices(error, self.parts.notices.about(report.model, now), now)
                 # The client may be slow to take its error, and the body is no longer in the account.
                 raise without_frames(error) from None
 
@@ -74,23 +81,45 @@ class Pipeline:
                 sink.watch(on_room=stream.resume, on_close=lambda: block.interrupt(ClientGone()))
                 prepared = await self._prepare(raw, caller, running, sink)
                 del raw  # The prepared request has its own copy, and a stream can run for minutes.
+                report.model = prepared.model
+                sink.headers |= retirement_headers(prepared.model)
                 await running.take_up(prepared)
+                del prepared  # A fallback replaces it.
+                with _time_limit(block, running, limits.max_request_duration):
+                    last = await self._serve(caller, changes_seen, running, stream, block, report)
+                request.hold_answer(len(last), memory.Stage.ANSWERED)
+                # Nothing may interrupt the writing of the record.
+                request.allotment.give_way = None
+        return last, running.prepared.work.stream
+
+    async def _serve(
+        self,
+        caller: Caller,
+        changes_seen: int,
+        running: RunningRequest,
+        stream: OutgoingStream,
+        block: Interruptible,
+        report: "_ErrorReport",
+    ) -> bytes:
+        """On the request's model or, while that has no server, on one of its fallbacks."""
+        parts, request = self.parts, running.request
+        while True:
+            try:
                 with (
+                    # Anew for each model, since the caller may have lost the right to it while waiting.
                     parts.open_requests.watch(caller, request, running, changes_seen, block.interrupt),
-                    _time_limit(block, running, limits.max_request_duration),
-                    parts.dispatcher.ticket_for(
-                        caller, running.prepared, running.request.endpoint.name
-                    ) as ticket,
+                    parts.dispatcher.ticket_for(caller, running.prepared, request.endpoint.name) as ticket,
                 ):
                     await running.admit(ticket)
                     if running.prepared.work.stream:
                         report.stream_format = running.meter.stream_format
                     keep_covered(running, stream, block.interrupt_soon)
-                    last = await Attempts(running, ticket, stream).run()
-                request.hold_answer(len(last), memory.Stage.ANSWERED)
-                # Nothing may interrupt the writing of the record.
-                request.allotment.give_way = None
-        return last, running.prepared.work.stream
+                    return await Attempts(running, ticket, stream).run()
+            except ApiError as error:
+                if not await fall_back(running, caller, error):
+                    raise
+                without_frames(error)
+                stream.after_write = None
 
     async def _prepare(
         self, raw: bytes, caller: Caller, running: RunningRequest, sink: Sink
@@ -114,7 +143,9 @@ class Pipeline:
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
         if request.line:
             prepared.batch = prepared.is_line = True
-        request.hold_body(len(prepared.body))
+            # It can wait for its own model, so it never falls back.
+            prepared.client_body = b""
+        request.hold_body(prepared.size)
         return prepared
 
     def record_refusal(self, refusal: KeyRefused, request_id: str, endpoint: str) -> None:
@@ -137,6 +168,8 @@ class _ErrorReport:
         # Set until the answer's end is being sent.
         self.stream_format: StreamFormat | None = None
         self.counts_refusals = True
+        # The one that was asked for, once that is known.
+        self.model: Model | None = None
 
     async def __aenter__(self) -> Self:
         return self

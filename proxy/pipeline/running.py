@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Self
+from urllib.parse import quote
 
 from accounts.callers import Caller
 from accounts.credentials import without_key
@@ -18,6 +19,7 @@ from proxy.endpoints import heavy_json
 from proxy.endpoints.as_stream import send_as_stream
 from proxy.endpoints.meter import Meter
 from proxy.endpoints.prepared import PreparedRequest, UnknownModel
+from proxy.endpoints.rewriting.model_checks import ModelRefused
 from proxy.engines.kinds import ENGINES, Engine
 from proxy.errors import AccessEnded, ApiError, ClientGone, internal_error, shutting_down, unavailable
 from proxy.limits.counters import Hold
@@ -67,6 +69,9 @@ class RunningRequest:
         # The latest attempt's, unless nobody is to pay for that.
         self._billable: Assignment | None = None
         self._has_spool_room = False
+        self._needs_hold = True
+        # How often the connection broke on the models that it has been tried on.
+        self.crashes = 0
         self._dispatched_at = self._queue_seconds = self._upstream_seconds = self._overhead_seconds = 0.0
         # Time spent paused, and the run time of the attempts whose work has been kept.
         self._paused_seconds = self._kept_seconds = 0.0
@@ -90,11 +95,19 @@ class RunningRequest:
         if not work.stream and is_open_ended(prepared) and self.spending.is_limited:
             # So that it can be topped up, and need not hold its whole context.
             await self.make_a_stream()
-        if self.request.line:
+        if self.request.line or self._has_spool_room:
             return
         if not parts.ledger.reserve():
             raise unavailable("accounting_unavailable", "The gateway has no room to record more usage.")
         self._has_spool_room = True
+
+    async def take_up_fallback(self, prepared: PreparedRequest) -> None:
+        """From here on it is a request for that model. What it has taken of its rate limits stands."""
+        self.discard_attempt()
+        self._needs_hold, self.record.upstream = True, ""
+        await self.spending.release_hold()
+        await self.take_up(prepared)
+        self._headers[b"x-llmflow-fallback"] = quote(prepared.model.name).encode()
 
     async def admit(self, ticket: TicketHolder) -> None:
         """Checks the budgets and takes the key's limits, or raises the refusal."""
@@ -116,7 +129,7 @@ class RunningRequest:
         await heavy_json.work_on(prepared.body, rewrite, whose=self._caller.person)
 
     def wanted_hold(self) -> Hold | None:
-        return None if self.record.attempts else self.spending.first_hold()
+        return self.spending.first_hold() if self._needs_hold else None
 
     def note_decoding(self, seconds: float) -> None:
         self._decoding_seconds = seconds
@@ -133,8 +146,9 @@ class RunningRequest:
         record = self.record
         if not self.is_paused:
             self._headers[b"x-llmflow-borrowed"] = b"true" if assignment.borrowed else b"false"
-        if not record.attempts:
+        if self._needs_hold:
             await self.spending.place_hold()
+            self._needs_hold = False
         if not self.is_paused:
             record.priority, record.borrowed = assignment.priority, assignment.borrowed
         record.attempts += 1
@@ -232,6 +246,8 @@ class RunningRequest:
             record.error_message = "" if error.quotes_request else error.message[:MAX_MESSAGE_LENGTH]
             if isinstance(error, UnknownModel):
                 record.model = _fit_to_record(error.name)
+            elif isinstance(error, ModelRefused):
+                record.model, record.pool = error.model.name, error.model.pool
             self._count_unadmitted()
             if self.answer_has_begun or (self.is_cut_short and self._billable):
                 record.outcome = Outcome.PARTIAL

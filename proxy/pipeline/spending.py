@@ -35,7 +35,7 @@ class Spending:
         self.is_topped_up = False
         # Set once the counters have been asked for anything.
         self._admission: Admission | None = None
-        self._is_settled = False
+        self._is_admitted = self._is_settled = False
 
     def refuse_early(self) -> None:
         """Raises a refusal that needs neither the body nor a round trip. Set the record's tags first."""
@@ -63,12 +63,14 @@ class Spending:
         if self._line and self._line.was_cut_short:
             self.is_topped_up = False
         choice = self._choice()
-        if choice.caps or self._caller.buckets:
+        # A request that falls back is admitted only once. Its hold meets the other model's budgets.
+        if not self._is_admitted and (choice.caps or self._caller.buckets):
             counters, admission = self._parts.counters, self._open_admission()
             verdict = await counters.admit(admission, choice.caps, ahead)
             while verdict[1] and choice.move_on(verdict[1]):
                 verdict = await counters.admit(admission, choice.caps, ahead)
             self._follow(verdict)
+            self._is_admitted = True
 
     def first_hold(self) -> Hold | None:
         return self._hold_on(caps) if (caps := self._choice().caps) else None
@@ -82,6 +84,12 @@ class Spending:
         if self._line:
             await self._leave_half(choice.caps)
         self._note_grants()
+
+    async def release_hold(self) -> None:
+        record, counters = self._record, self._parts.counters
+        record.grants, record.grant = None, ""
+        if counters.held_on(record.id):
+            await counters.hold(self._open_admission(), (), 0)
 
     @property
     def is_limited(self) -> bool:

@@ -11,6 +11,7 @@ from proxy.endpoints.audio.upload import read_upload
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.endpoints.rewriting.prepare import prepare, require_few_sequences
+from proxy.pipeline.parts import Parts
 from proxy.pipeline.request import Sink
 from proxy.pipeline.running import RunningRequest
 
@@ -31,13 +32,18 @@ async def prepare_upload(raw: bytes, caller: Caller, running: RunningRequest, si
         encode(fields), request.endpoint, caller, parts.catalogue, limits, parts.isolation, request.url_model
     )
     running.record.model = prepared.model.name
-    prepared.samples = await decode_audio(
+    samples = await decode_audio(
         upload.file, limits.max_audio_duration, whose=caller.person, on_end=running.note_decoding
     )
+    add_audio(prepared, samples, parts)
     request.hold_body(prepared.size)
+    sink.headers[b"content-type"] = content_type_for(decode(prepared.body))
+    return prepared
+
+
+def add_audio(prepared: PreparedRequest, samples: bytes, parts: Parts) -> None:
+    prepared.samples = samples
     prepared.audio_ms = math.ceil(len(prepared.samples) * 1000 / BYTES_PER_SECOND)
     engines = [parts.cluster.servers[url].engine for url in parts.cluster.upstreams_of(prepared.model)]
     prepared.work.sequences = sequences_for(prepared.audio_ms, engines)
-    require_few_sequences(prepared.work, limits)
-    sink.headers[b"content-type"] = content_type_for(decode(prepared.body))
-    return prepared
+    require_few_sequences(prepared.work, parts.config.limits)

@@ -14,6 +14,7 @@ from drf_spectacular.generators import EndpointEnumerator
 from accounts import audit
 from accounts.models import AdminToken, AuditEntry, Key, RoleBinding, User
 from accounts.services import people, restrictions, roles, tokens, tree
+from proxy.models import Notice
 from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
 from tests.support.configuration import MASTER_KEY
 from tests.support.open_requests import hold_open
@@ -161,6 +162,9 @@ ROWS = [
     Row("GET requests", EVERYONE),
     Row("GET requests/req_absent", EVERYONE, status=404),
     Row("GET fairshare", EVERYONE),
+    Row("GET notices", PROXY | {"proxy_viewer"}),
+    Row("POST notices", PROXY, {"text": "New drivers.", "ends_at": TOMORROW}),
+    Row("DELETE notices/9000", PROXY),
     Row("GET running", EVERYONE),
     Row("DELETE running/req_member", OWNER),
     Row("DELETE running/req_team", TEAM),
@@ -183,6 +187,7 @@ class World:
         hold_open("req_member", key)
         hold_open("req_team", team_key)
         self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}
+        Notice.objects.create(pk=9000, text="New disks.", starts_at=timezone.now(), ends_at=TOMORROW)
         self.call("org_admin", Row("PUT budgets", ORG, {"kind": "team", "name": "nlp", **BUDGET}))
         budget = cast.nlp.budgets.get(kind="team")
         budget.requests.create(id="ask-1", asked_by=cast.team_viewer, amount=1, expires_at=TOMORROW)

@@ -37,6 +37,8 @@ class Transcriptions(Endpoint):
     name = "transcriptions"
     path = "/v1/audio/transcriptions"
     engines = (VLLM.name, WHISPERCPP.name)
+    kind = "transcription"
+    can_fall_back = True
     takes_audio = True
     meter = AudioMeter
 

@@ -8,7 +8,9 @@ from proxy.endpoints.resumable import engines_that_resume
 from proxy.endpoints.rewriting.bounds import apply_bounds
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.endpoints.rewriting.media import screen_media
+from proxy.endpoints.rewriting.model_checks import require_kind, require_not_retired
 from proxy.endpoints.rewriting.parsing import encode, parse
+from proxy.endpoints.rewriting.portability import suits_other_models
 from proxy.engines.catalogue import Catalogue
 from proxy.errors import invalid
 
@@ -50,13 +52,15 @@ def prepare(
     limits: Limits,
     isolation: Isolation,
     url_model: str = "",
+    fallback: Model | None = None,
 ) -> PreparedRequest:
-    """`url_model` is the model that the base URL names, if it names one."""
+    """`url_model` is the model that the base URL names, if it names one. `fallback` replaces the body's."""
     body = parse(raw)
-    asked_model = body.get("model") or url_model
+    asked_model = fallback.name if fallback else body.get("model") or url_model
     if url_model:
         _require_same_model(asked_model, find_model(url_model, caller, catalogue), catalogue)
     model = _model_for(asked_model, caller, catalogue)
+    require_kind(model, endpoint, caller, catalogue)
     batch = model.service_class == "batch" or body.get("service_tier") == "flex"
 
     for field in (*REMOVED_FIELDS.intersection(body), *endpoint.removed_fields):
@@ -92,6 +96,8 @@ def prepare(
     if not work.free:
         _count_rendering(request, body)
         _count_repeats(request, body)
+    if (model.fallbacks or fallback) and not url_model and suits_other_models(endpoint, body, request.body):
+        request.client_body = raw
     return request
 
 
@@ -141,6 +147,7 @@ def find_model(name: str, caller: Caller, catalogue: Catalogue) -> Model:
     model = catalogue.model(name)
     if model is None or not caller.may_use(model.name):
         raise UnknownModel(name)
+    require_not_retired(model, caller, catalogue)
     return model
 
 
