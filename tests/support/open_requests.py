@@ -2,9 +2,19 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from accounts.callers import caller_with
+from llmflow.core import config
 from proxy import runtime
+from proxy.gateway import Gateway
 from proxy.pipeline.running import new_record
+
+
+@pytest.fixture
+def idle_gateway(monkeypatch, tmp_path):
+    """Enough for a view that reads the live state."""
+    monkeypatch.setattr(runtime, "running", Gateway(config.current(), tmp_path / "data"))
 
 
 def hold_open(request_id, key):

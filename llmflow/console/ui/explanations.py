@@ -24,6 +24,7 @@ _REMEDIES = {
     "key_expired": "The key had expired. An admin of its team can extend it; otherwise make a new one.",
     "key_rotated": "A client still sends the secret that a rotation replaced. Give it the new one.",
     "key_suspended": "The key was suspended. Its page says what resumes it.",
+    "request_cancelled": "Its owner or an admin cancelled it. The audit log says who.",
     "network_not_allowed": "An allowlist barred the call's network. The key's page shows those over it.",
     "queue_full": "The queue was full, and this caller had queued the most for their share. Send fewer.",
     "queue_timeout": "No slot came free in time. The fair-share page shows who holds them.",
@@ -98,10 +99,12 @@ def _why_it_waited(waited_for: str, team: str, org: str) -> str:
 
 
 def _ending(record: UsageRecord) -> Iterator[str]:
-    if record.outcome == Outcome.ABORTED:
+    if record.outcome == Outcome.ABORTED and not record.error_code:
         yield f"The client closed the connection after {duration(record.total_ms)}. Check its timeout."
     elif record.error_code in _REMEDIES:
         yield _REMEDIES[record.error_code]
+    elif record.outcome == Outcome.ABORTED:
+        yield "Its key lost the right to make it while it ran. What it had used was charged."
     elif record.outcome == Outcome.REFUSED:
         yield f"It was refused with status {record.status}. The answer to the client said what to change."
     elif record.outcome == Outcome.FAILED:
