@@ -69,6 +69,10 @@ def body_too_large(limit: int) -> ApiError:
     )
 
 
+def unknown_endpoint(advice: str) -> ApiError:
+    return ApiError(404, "unknown_endpoint", f"There is no such endpoint. {advice}")
+
+
 def unavailable(code: str, reason: str) -> ApiError:
     return ApiError(503, code, f"{reason} Try again shortly.", retry_after=5)
 

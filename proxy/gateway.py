@@ -20,6 +20,7 @@ from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import JobRunner
 from llmflow.core.vault_token import TokenRenewal
 from proxy.auth.authenticator import Authenticator
+from proxy.batches import upkeep as file_upkeep
 from proxy.declared.apply import MasterKeyWatch, apply
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
@@ -111,7 +112,7 @@ class Gateway:
             retention.job(),
         )
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
-        self.jobs.start(*self._after_erasure.jobs())
+        self.jobs.start(*self._after_erasure.jobs(), *file_upkeep.jobs())
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry), self.fullness.job)
         self.jobs.start(guest_links.requests.job(), claims_seen.job(), self.notices.job)
 

@@ -17,8 +17,9 @@ from llmflow.core.config import Config
 from llmflow.core.config.secrets import create_secret_file
 
 DATABASE, SECRET_KEY, SPOOL, LOCK = "llmflow.sqlite3", "secret.key", "spool", "gateway.lock"
+FILES = "batch-files"
 # Each also stands for the names that begin with it, such as SQLite's `-wal` file.
-OWN_NAMES = (DATABASE, SECRET_KEY, SPOOL, LOCK)
+OWN_NAMES = (DATABASE, SECRET_KEY, SPOOL, LOCK, FILES)
 GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
@@ -72,7 +73,8 @@ def _close_to_others(folder: Path) -> None:
     own = [entry for entry in entries if entry.name.startswith(OWN_NAMES)]
     for entry in own:
         try:
-            for path in (entry, *entry.rglob("*")):
+            # Stored files are encrypted, and have too many parts to look at for every command.
+            for path in (entry,) if entry.name == FILES else (entry, *entry.rglob("*")):
                 _make_private(path)
         except PermissionError:
             # A copy that another user made, as root may before an upgrade, is theirs to close.

@@ -14,6 +14,8 @@ from accounts.scim import models as scim
 from budgets import models as budgets
 from llmflow.leavers.tables import Table
 from llmflow.leavers.traces import Traces
+from proxy.batches import models as batches
+from proxy.batches.models.files import DESTROYED
 from proxy.models import Drain, JoinedServer, Notice, ShareHour
 
 
@@ -204,4 +206,16 @@ _MONEY = [
     Table(Drain, labels="joined_as", plain="base_url"),
 ]
 
-TABLES = [*_ACCOUNTS, *_SIGNING_IN, *_MONEY]
+_BATCHES = [
+    # The row stays until a job has removed the file's parts, which nobody can read without its key.
+    Table(
+        batches.File,
+        _by("user"),
+        then={**DESTROYED, "user": None},
+        plain="id user via",
+        secret="sealed_key sealed_with sealed_name",
+    ),
+    Table(batches.StorageMark, plain="name"),
+]
+
+TABLES = [*_ACCOUNTS, *_SIGNING_IN, *_MONEY, *_BATCHES]

@@ -34,6 +34,7 @@ INSTALLED_APPS = [
     "accounts.scim",
     "budgets",
     "proxy",
+    "proxy.batches",
     "llmflow",
     "llmflow.console",
 ]

@@ -41,7 +41,7 @@ async def answer_preflight(request: AsgiRequest, sink: HttpSink) -> None:
         message = "Pages on this origin may not call the gateway. Its operator can list it in cors.origins."
         raise ApiError(403, "origin_not_allowed", message)
     headers = sink.headers
-    headers[b"access-control-allow-methods"] = b"GET, POST"
+    headers[b"access-control-allow-methods"] = b"GET, POST, DELETE"
     headers[b"access-control-max-age"] = b"%d" % PREFLIGHT_SECONDS
     # Every SDK adds headers of its own. None reaches an engine, so all may be sent.
     if asked := _HEADER_NAMES.fullmatch(request.header(b"access-control-request-headers")):

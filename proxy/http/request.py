@@ -89,7 +89,7 @@ class AsgiRequest:
         limits, encoding = self.config.limits, self.header(b"content-encoding")
         max_bytes = max_bytes or limits.max_body_bytes
         if self.arrival and self.arrival.body_has_arrived and not encoding:
-            whole, _ = await self._next_piece()
+            whole, _ = await self.next_piece()
             if len(whole) > max_bytes:
                 raise body_too_large(max_bytes)
             return whole
@@ -102,14 +102,15 @@ class AsgiRequest:
                 async with asyncio.timeout(limits.read_timeout):
                     has_more = True
                     while has_more:
-                        piece, has_more = await self._next_piece()
+                        piece, has_more = await self.next_piece()
                         await body.add(piece)
                         del piece  # Or a paused upload would hold it twice.
             except TimeoutError:
                 raise ApiError(408, "request_timeout", "The request did not arrive in time.") from None
             return body.whole()
 
-    async def _next_piece(self) -> tuple[bytes, bool]:
+    async def next_piece(self) -> tuple[bytes, bool]:
+        """Of the body, and whether more follows. The caller bounds the size and the wait."""
         if (message := await self._receive())["type"] == "http.disconnect":
             raise ClientGone
         return message.get("body", b""), message.get("more_body", False)

@@ -12,7 +12,8 @@ from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
 MODELS = "/v1/models"
 USAGE = "/v1/usage"
 KEY_INFO = "/key/info"
-PATHS = (*ALL_ENDPOINTS, TOKENIZER_INFO.path, MODELS, USAGE, KEY_INFO)
+FILES, BATCHES = "/v1/files", "/v1/batches"
+PATHS = (*ALL_ENDPOINTS, TOKENIZER_INFO.path, MODELS, USAGE, KEY_INFO, FILES, BATCHES)
 # Room for any model's name twice. Nothing longer is matched against a pattern.
 MAX_PATH_LENGTH = 512
 
@@ -24,6 +25,8 @@ class Route(NamedTuple):
     model: str = ""
     # Whether it asks for that model's entry, and not for a list.
     is_entry: bool = False
+    # What follows `FILES` or `BATCHES`: an ID, and what to do with it.
+    rest: tuple[str, ...] = ()
 
 
 _EXACT = {path: Route(path) for path in PATHS}
@@ -34,6 +37,7 @@ _OF_GATEWAY = re.compile(_BASE + _ENDING)
 # The second is how Azure's clients name a model.
 _OF_MODEL = re.compile(rf"/(?:models|openai/deployments)/(?P<model>.+?){_ENDING}")
 _ENTRY = re.compile(rf"(?:/models/.+?/v1|{_BASE})/models/(?P<model>.+)")
+_STORED = re.compile(rf"(?:/models/.+?/v1|{_BASE})(?P<ending>/files|/batches)/+(?P<rest>[^/].*?)/*")
 
 
 def find(path: str) -> Route | None:
@@ -43,6 +47,8 @@ def find(path: str) -> Route | None:
         return None
     if match := _OF_GATEWAY.fullmatch(path):
         return _EXACT[_BY_ENDING[match["ending"]]]
+    if match := _STORED.fullmatch(path):
+        return Route(_BY_ENDING[match["ending"]], rest=tuple(match["rest"].split("/")))
     if match := _OF_MODEL.fullmatch(path):
         return Route(_BY_ENDING[match["ending"]], match["model"])
     if match := _ENTRY.fullmatch(path):

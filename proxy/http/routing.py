@@ -1,23 +1,35 @@
 """The routes of the inference API. They speak ASGI directly, with no Django middleware."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from accounts.callers import Caller
 from llmflow.core import config
 from llmflow.core.addresses import is_within
+from llmflow.core.db.queries import DatabaseUnavailable
 from proxy.endpoints import ALL_ENDPOINTS, error_format_for
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.endpoints.messages import ANTHROPIC
 from proxy.endpoints.tokenizer_info import TOKENIZER_INFO
-from proxy.errors import ApiError, KeyRefused, invalid, network_not_allowed, no_websocket
+from proxy.errors import (
+    ApiError,
+    KeyRefused,
+    invalid,
+    network_not_allowed,
+    no_websocket,
+    unavailable,
+    unknown_endpoint,
+)
 from proxy.gateway import Gateway
-from proxy.http import cors, key_usage, litellm, model_list, routes
+from proxy.http import cors, files, key_usage, litellm, model_list, routes
 from proxy.http.request import AsgiRequest, Receive, Scope, Send
 from proxy.http.sink import HttpSink
 from proxy.http.writers import DIRECT_WRITES, QueuedWriter
 from proxy.pipeline.request import Request
+
+# The routes of what the gateway stores. Each checks the method itself.
+_STORED = {routes.FILES: files.answer}
 
 
 def handles(path: str) -> bool:
@@ -31,6 +43,31 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
     with _sink_for(request, scope, receive, send) as sink:
         async with gateway.pipeline.reporting_errors(request.id, sink):
             await _route(gateway, request, sink)
+
+
+async def serve_with(
+    gateway: Gateway,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    answer: Callable[[AsgiRequest, HttpSink], Awaitable[None]],
+) -> None:
+    """For an upload or a download of the console's. `answer` has to find out who is asking."""
+    request = AsgiRequest(scope, receive, gateway.config)
+    with _sink_for(request, scope, receive, send) as sink:
+        async with gateway.pipeline.reporting_errors(request.id, sink):
+            with _using_stored(request):
+                await answer(request, sink)
+
+
+@contextlib.contextmanager
+def _using_stored(request: AsgiRequest) -> Iterator[None]:
+    if not request.config.batches.enabled:
+        raise unknown_endpoint("The gateway's operator has switched files and batches off.")
+    try:
+        yield
+    except DatabaseUnavailable:
+        raise unavailable("database_unavailable", "The gateway cannot reach its files and batches.") from None
 
 
 async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) -> None:
@@ -74,7 +111,8 @@ async def _route(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None
         await _answer_without_key(gateway, request, sink)
         return
     endpoint = ALL_ENDPOINTS.get(route.path)
-    _require_method(request, sink, "POST" if endpoint else "GET")
+    if route.path not in _STORED:
+        sink.require_method("POST" if endpoint else "GET")
     try:
         caller = await gateway.authenticator.authenticate(request.secret, request.client, request.header)
     except KeyRefused as refusal:
@@ -101,6 +139,9 @@ async def _answer(
         await sink.respond(200, await key_usage.describe(gateway, request, caller))
     elif route.path == routes.KEY_INFO:
         await sink.respond(200, await litellm.key_info(gateway, request, caller))
+    elif route.path in _STORED:
+        with _using_stored(request):
+            await _STORED[route.path](gateway, request, sink, caller, route.rest)
     elif endpoint or model:
         asked = Request(
             id=request.id,
@@ -121,8 +162,11 @@ async def _answer(
 
 async def _answer_without_key(gateway: Gateway, request: AsgiRequest, sink: HttpSink) -> None:
     if request.path not in litellm.HEALTH_PATHS:
-        raise _unknown_endpoint()
-    _require_method(request, sink, "GET")
+        raise unknown_endpoint(
+            "A client's base URL is the gateway's address and /v1, with nothing after it. "
+            f"The gateway serves {', '.join(routes.PATHS)}."
+        )
+    sink.require_method("GET")
     await sink.respond(*litellm.health(gateway, request.path))
 
 
@@ -139,17 +183,3 @@ async def _no_fields(request: AsgiRequest) -> bytes:
     # Left unread, the empty body of a GET would be taken for the client's leaving.
     await request.read_body()
     return b"{}"
-
-
-def _unknown_endpoint() -> ApiError:
-    message = (
-        "There is no such endpoint. A client's base URL is the gateway's address and /v1, with nothing "
-        f"after it. The gateway serves {', '.join(routes.PATHS)}."
-    )
-    return ApiError(404, "unknown_endpoint", message)
-
-
-def _require_method(request: AsgiRequest, sink: HttpSink, method: str) -> None:
-    if request.method != method:
-        sink.headers[b"allow"] = method.encode()
-        raise ApiError(405, "method_not_allowed", f"Use {method} on this endpoint.")

@@ -1,5 +1,7 @@
 """The sink that answers an HTTP client."""
 
+from collections.abc import AsyncIterator
+
 from proxy.endpoints.error_formats import ErrorFormat
 from proxy.errors import ApiError
 from proxy.http import refusal_pace
@@ -61,6 +63,28 @@ class HttpSink:
                 {"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)}
             )
             await self._writer.drain()
+
+    async def respond_in_parts(
+        self, content_headers: dict[bytes, bytes], length: int, parts: AsyncIterator[bytes]
+    ) -> None:
+        """Asks for a part only when the client has room. The first may still fail with a proper error."""
+        part: bytes | None = await anext(parts, b"")
+        self._is_ending = True
+        self._start(200, content_headers | {b"content-length": b"%d" % length})
+        while part is not None:
+            for start in range(0, len(part), PIECE_BYTES):
+                piece = part[start : start + PIECE_BYTES]
+                self._writer.write_message({"type": "http.response.body", "body": piece, "more_body": True})
+                await self._writer.drain()
+            part = await anext(parts, None)
+        self._writer.write_message({"type": "http.response.body"})
+        await self._writer.drain()
+
+    def require_method(self, *methods: str) -> str:
+        if self._request.method not in methods:
+            self.headers[b"allow"] = ", ".join(methods).encode()
+            raise ApiError(405, "method_not_allowed", f"Use {' or '.join(methods)} on this endpoint.")
+        return self._request.method
 
     def _start(self, status: int, content_headers: dict[bytes, bytes]) -> None:
         headers = list((content_headers | self.headers).items())

@@ -18,7 +18,7 @@ MIN_KEY_BYTES = 32
 # Attributes whose secret is sent in an HTTP header.
 _TOKENS = {"key_file", "master_key_file", "metrics_token_file", "token_file", "webhook_token_file"}
 # Attributes whose secret is a cryptographic key.
-_KEYS = {"cache_salt_key_file", "secret_key_file"}
+_KEYS = {"cache_salt_key_file", "secret_key_file", "encryption_key_file", "previous_encryption_key_file"}
 # Attribute -> what reads the address that it holds.
 _ADDRESSES = {"dsn_file": connection_parameters, "url_file": connection_options}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llmflow.core.config import values
 from llmflow.core.config.problems import Problem, suggestion
+from llmflow.core.config.schema.batches import Batches
 from llmflow.core.config.schema.billing import Billing
 from llmflow.core.config.schema.cluster import FairShare, Health, Model, Org, Pool, Removed, Team, Upstream
 from llmflow.core.config.schema.dependencies import Alerts, KeyRotation, Redis, Store, Vault
@@ -66,6 +67,7 @@ class Config(ProviderBlocks):
     cors: Cors = block(Cors)
     alerts: Alerts = block(Alerts)
     billing: Billing = block(Billing)
+    batches: Batches = block(Batches)
 
     redis: Redis | None = optional_block(Redis)
     vault: Vault | None = optional_block(Vault)

@@ -1,0 +1,95 @@
+"""Whom a file or a batch belongs to, and the key that seals what it holds."""
+
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
+
+from django.db import models
+
+from accounts.callers import Caller
+from accounts.models import Key, Names, Team, User
+from proxy.batches import keys
+from proxy.errors import cannot_check_key
+
+Row = TypeVar("Row", bound="Owned")
+
+
+class Owner(NamedTuple):
+    """A person within a team or, without a person, a key."""
+
+    team_id: int
+    user_id: int | None
+    # Empty for a person's own secret, access token or session, which reach all that they have in the team.
+    # Otherwise others can send the same credential, so it reaches only what was made under this name.
+    via: str = ""
+
+    @classmethod
+    def of(cls, caller: Caller) -> Self:
+        key = Key.objects.filter(pk=caller.key_id).first()
+        team = Team.objects.filter(name=Names.load().current("team", caller.team)).first()
+        if not (key and team):
+            raise cannot_check_key()
+        return cls(team.pk, caller.user_id, _via(caller, key))
+
+    def fields(self) -> dict[str, Any]:
+        return self._asdict()
+
+
+def _via(caller: Caller, key: Key) -> str:
+    if caller.user_id is None:
+        return f"key:{key.pk}/{caller.pseudonym}"
+    if caller.pseudonym:
+        # Whoever runs a front end can name anyone.
+        return f"key:{key.pk}/"
+    is_previous = caller.secret_hash == key.previous_secret_hash
+    shown_to = key.previous_secret_given_to_id if is_previous else key.secret_given_to_id
+    # An admin can make or rotate a key for anyone, and is then shown its secret.
+    return "" if shown_to in (None, caller.user_id) else f"shown-to:{shown_to}"
+
+
+class OwnedQuerySet(models.QuerySet[Row]):
+    def of(self, owner: Owner) -> Self:
+        theirs = self.filter(team=owner.team_id, user=owner.user_id)
+        return theirs if owner.user_id and not owner.via else theirs.filter(via=owner.via)
+
+
+class Owned(models.Model):
+    team = models.ForeignKey(Team, models.PROTECT, related_name="+")
+    user = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="+")
+    via = models.CharField(max_length=128, blank=True)
+    # The row's own key, and the fingerprint of the key that sealed it. Emptying both destroys the content.
+    sealed_key = models.BinaryField(default=b"")
+    sealed_with = models.CharField(max_length=16, blank=True, editable=False)
+
+    class Meta:
+        abstract = True
+
+    def save(self, *args: Any, **options: Any) -> None:
+        if self._state.adding and not self.sealed_with:
+            self.seal_key(keys.new_key())
+        super().save(*args, **options)
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.team_id, self.user_id, self.via)
+
+    @property
+    def has_key(self) -> bool:
+        return self.sealed_with in keys.ring().by_fingerprint
+
+    @cached_property
+    def own_key(self) -> bytes:
+        if self._state.adding and not self.sealed_with:
+            self.seal_key(keys.new_key())
+        return keys.open_sealed(keys.ring().key(self.sealed_with), self.sealed_key, f"key of {self.pk}")
+
+    def seal_key(self, own_key: bytes) -> None:
+        ring = keys.ring()
+        self.sealed_key = keys.seal(ring.key(ring.newest), own_key, f"key of {self.pk}")
+        self.sealed_with = ring.newest
+
+    def seal(self, value: bytes, context: str) -> bytes:
+        """`context` says which value it is, so that one cannot be put in the place of another."""
+        return keys.seal(self.own_key, value, context)
+
+    def open(self, sealed: bytes | memoryview, context: str) -> bytes:
+        return keys.open_sealed(self.own_key, sealed, context)
