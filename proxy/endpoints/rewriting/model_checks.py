@@ -13,7 +13,7 @@ MAX_NAMED_MODELS = 5
 class ModelRefused(ApiError):
     """It comes before the request is prepared, so it carries the model for the record."""
 
-    def __init__(self, model: Model, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, model: Model) -> None:
         super().__init__(status, code, message, param="model")
         self.model = model
 
@@ -23,7 +23,7 @@ def require_not_retired(model: Model, caller: Caller, catalogue: Catalogue) -> N
         others = _names([other.name for other in fallbacks_for(model, caller, catalogue)])
         advice = f"Use {others} instead." if others else "GET /v1/models lists those that you may use."
         message = f'"{model.name}" was retired on {model.retires_at:%Y-%m-%d at %H:%M} UTC. {advice}'
-        raise ModelRefused(model, 410, "model_retired", message)
+        raise ModelRefused(410, "model_retired", message, model)
 
 
 def require_kind(model: Model, endpoint: Endpoint, caller: Caller, catalogue: Catalogue) -> None:
@@ -37,7 +37,7 @@ def require_kind(model: Model, endpoint: Endpoint, caller: Caller, catalogue: Ca
     kind = f"an {kinds[0]}" if kinds[0] == "embedding" else f"a {kinds[0]}"
     advice = f"use {_names(fitting)}" if fitting else "choose another from GET /v1/models"
     message = f'"{model.name}" is {kind} model: call it at {PATHS[kinds[0]]}. For {endpoint.path}, {advice}.'
-    raise ModelRefused(model, 400, "unsupported_endpoint", message)
+    raise ModelRefused(400, "unsupported_endpoint", message, model)
 
 
 def fallbacks_for(model: Model, caller: Caller, catalogue: Catalogue) -> list[Model]:
