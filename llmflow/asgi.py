@@ -17,7 +17,7 @@ from llmflow.console.urls import socket_patterns  # noqa: E402
 from llmflow.core.db.queries import DatabaseUnavailable  # noqa: E402
 from proxy import runtime  # noqa: E402
 from proxy.errors import unavailable  # noqa: E402
-from proxy.http import routing, websockets  # noqa: E402
+from proxy.http import joining, routing, websockets  # noqa: E402
 from proxy.http.request import (  # noqa: E402
     Receive,
     Scope,
@@ -36,6 +36,8 @@ async def http(scope: Scope, receive: Receive, send: Send) -> None:
         return
     if routing.handles(scope["path"]):
         await routing.serve(gateway, scope, receive, send)
+    elif joining.handles(scope):
+        await routing.serve_joining(gateway, scope, receive, send)
     else:
         await gate.serve(django_application, scope, receive, send)
 

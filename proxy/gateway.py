@@ -26,6 +26,7 @@ from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
 from proxy.engines.cluster import Cluster, EngineKeys, read_engine_keys
 from proxy.engines.last_error import LastError
+from proxy.engines.roster import Roster
 from proxy.limits import memory
 from proxy.limits.budgets import Budgets
 from proxy.limits.estimates import TokenRates
@@ -75,8 +76,10 @@ class Gateway:
         self._after_erasure = AfterErasure(self.ledger.spool, clear_redis)
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
         self.cluster = Cluster(self.jobs, clock, on_facts=self._publish_catalogue)
+        self.roster = Roster(config, clock, on_change=self._follow_roster)
         if self.redis:
             self.cluster.on_finding = self._broadcasts.share("server", self.cluster.hear)
+            self.roster.tell_others = self._broadcasts.share("roster", self.roster.read_job.wake)
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
         self.unrecorded = Unrecorded()
         self.notices = NoticeBoard(lambda: self.budgets.names)
@@ -95,6 +98,7 @@ class Gateway:
         await self.notices.start()
         await self.dispatcher.load_usage(self.config.fairshare.half_life)
         self.authenticator.start(after_change=self.open_requests.after_change.wake)
+        await self.roster.start()
         # Before the first request, which needs each server's engine and slots.
         await self.cluster.learn()
         if self.redis:
@@ -102,6 +106,7 @@ class Gateway:
             self._broadcasts.start()
             await self.redis.start()
         self.cluster.start_health_checks()
+        self.jobs.start(self.roster.read_job, self.roster.drain_job)
         self.jobs.start(*self.authenticator.jobs(), *self.budgets.jobs, self.dispatcher.history.job)
         self.jobs.start(self.unrecorded.job, memory.job(), self.dispatcher.capacity_job)
         self.jobs.start(self.open_requests.after_change, self.open_requests.in_turn)
@@ -126,6 +131,7 @@ class Gateway:
             # It is read once this step is over, and so in the new zone.
             self.budgets.read_again()
         self._configure(activate(config), *secrets)
+        self.roster.follow_reload()
         self.cluster.start_health_checks()
 
     def problem(self) -> str | None:
@@ -147,6 +153,7 @@ class Gateway:
         if self.redis:
             await self.redis.close()
             self._broadcasts.close()
+        self.roster.close()
         await self.jobs.stop()
         self.notices.close()
         for part in (self.dispatcher, self.cluster, self.authenticator, self.budgets, self.ledger.spool):
@@ -156,16 +163,23 @@ class Gateway:
         return {url: server.health.last_error for url, server in self.cluster.servers.items()}
 
     def _configure(self, config: Config, isolation: Isolation, keys: EngineKeys) -> None:
-        self.config, self._isolation, self._declared = config, isolation, Catalogue.of(config)
-        self.cluster.configure(self._declared, keys, config)
+        self.config, self._isolation = config, isolation
+        self.roster.configure(config)
+        self.cluster.configure(self.roster.catalogue, keys, config)
         self.authenticator.tokens.configure(config.jwt_blocks)
-        self.dispatcher.configure(self._declared, config)
+        self.dispatcher.configure(self.roster.catalogue, config)
+        self._publish_catalogue()
+
+    def _follow_roster(self) -> None:
+        self.cluster.follow(self.roster.catalogue)
+        self.dispatcher.configure(self.roster.catalogue, self.config)
         self._publish_catalogue()
 
     def _publish_catalogue(self) -> None:
         """Gives new requests the file's models, with what their servers have said of them."""
-        contexts, kinds = self.cluster.contexts(self._declared), self.cluster.kinds(self._declared)
-        self.catalogue = self._declared.with_contexts(contexts).with_kinds(kinds)
+        listed = self.roster.catalogue
+        contexts, kinds = self.cluster.contexts(listed), self.cluster.kinds(listed)
+        self.catalogue = listed.with_contexts(contexts).with_kinds(kinds)
         parts = Parts(
             config=self.config,
             catalogue=self.catalogue,

@@ -10,6 +10,7 @@ pytest_plugins = [
     "tests.support.databases",
     "tests.support.engine",
     "tests.support.gateway",
+    "tests.support.joining",
     "tests.support.real",
     "tests.support.serve",
     "tests.support.simulated.engine",

@@ -16,8 +16,10 @@ from urllib.parse import urlsplit
 import orjson
 
 from llmflow.core.config.schema import Limits
+from llmflow.core.config.values import Network
 from llmflow.core.outbound import machine_trust
 from llmflow.core.request_ids import new_request_id
+from proxy.engines.addresses import Location, as_address, look_up, may_connect
 from proxy.engines.connection import EngineConnection, Response
 
 # Both engines close a connection that has been idle for 5 s.
@@ -43,18 +45,31 @@ class EngineClient:
     The dispatcher bounds the connections, by bounding the requests.
     """
 
-    def __init__(self, base_url: str, limits: Limits) -> None:
-        self.base_url = base_url
+    def __init__(self, base_url: str, limits: Limits, networks: tuple[Network, ...] | None = None) -> None:
+        """With `networks`, it connects to no address outside them, whatever its host's name comes to mean."""
+        self.base_url, self.location, self._networks = base_url, Location.of(base_url), networks
         url = urlsplit(base_url)
         self._tls = machine_trust() if url.scheme == "https" else None
-        self._host, self._port = url.hostname or "", url.port or (443 if self._tls else 80)
-        self._authority, self._root = url.netloc, url.path
+        (self._host, self._port, self._root), self._authority = self.location, url.netloc
+        # Where the last connection went.
+        self.address = as_address(self._host)
+        self._is_retired = False
         # Ordered as they became idle.
         self._idle: dict[EngineConnection, None] = {}
         self.set_limits(limits)
 
     def set_limits(self, limits: Limits) -> None:
         self._connect_timeout = limits.upstream_connect_timeout
+
+    def set_networks(self, networks: tuple[Network, ...] | None) -> None:
+        if networks != self._networks:
+            self._networks = networks
+            self.close()
+
+    def retire(self) -> None:
+        """For a server that has left. Its streams go on, but a joined one's address may soon be another's."""
+        self._is_retired, self._networks = True, None if self._networks is None else ()
+        self.close()
 
     async def start(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
         """Returns once the request is on its way. The caller must close the response.
@@ -135,21 +150,45 @@ class EngineClient:
         return None
 
     def _keep(self, connection: EngineConnection) -> None:
+        # One that was made for other networks may lead outside these.
+        if self._is_retired or connection.networks != self._networks:
+            connection.transport.abort()
+            return
         connection.idle_since = time.monotonic()
         self._idle[connection] = None
 
     async def _connect(self) -> EngineConnection:
-        def protocol() -> EngineConnection:
-            return EngineConnection(on_lost=lambda connection: self._idle.pop(connection, None))
-
-        loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(self._connect_timeout):
-                return (await loop.create_connection(protocol, self._host, self._port, ssl=self._tls))[1]
+                *others, last = await self._hosts(networks := self._networks)
+                for host in others:
+                    with contextlib.suppress(OSError):
+                        return await self._connect_to(host, networks)
+                return await self._connect_to(last, networks)
         except (OSError, UnicodeError) as error:
             if self._is_own_shortage(error):
                 raise OwnShortage(f"the gateway is short of connections ({error})") from None
             raise NotConnected(str(error)) from error
+
+    async def _hosts(self, networks: tuple[Network, ...] | None) -> list[str]:
+        """Within networks these are addresses, since a second look-up of the name could give another."""
+        if networks is None:
+            return [self._host]
+        if not (hosts := [str(each) for each in await look_up(self._host) if may_connect(each, networks)]):
+            raise OSError("its address is outside join.networks")
+        return hosts
+
+    async def _connect_to(self, host: str, networks: tuple[Network, ...] | None) -> EngineConnection:
+        def protocol() -> EngineConnection:
+            return EngineConnection(on_lost=lambda connection: self._idle.pop(connection, None))
+
+        transport, connection = await asyncio.get_running_loop().create_connection(
+            protocol, host, self._port, ssl=self._tls, server_hostname=self._host if self._tls else None
+        )
+        connection.networks = networks
+        if peer := transport.get_extra_info("peername"):
+            self.address = as_address(peer[0])
+        return connection
 
     def _is_own_shortage(self, error: Exception) -> bool:
         number = getattr(error, "errno", None)

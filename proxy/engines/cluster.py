@@ -6,28 +6,31 @@ from collections.abc import Callable, Mapping
 
 from llmflow.core.config import Config
 from llmflow.core.config.schema import Model
+from llmflow.core.config.secret_references import SecretReference
 from llmflow.core.config.secrets import SecretError, read_secret
 from llmflow.core.jobs import Job, JobRunner
 from proxy.engines.breaker import Cause
-from proxy.engines.catalogue import Catalogue, ServerEntry
+from proxy.engines.catalogue import Catalogue, Joined, ServerEntry
 from proxy.engines.client import EngineClient, UpstreamClient
 from proxy.engines.kind_probes import Kinds, kinds_of_all
 from proxy.engines.servers import Server
 
 logger = logging.getLogger(__name__)
 
-# By the model's name and the server's base URL.
-EngineKeys = dict[tuple[str, str], str | None]
+# By the model's name and the server's base URL, which is None for all that join the model.
+EngineKeys = dict[tuple[str, str | None], str | None]
 
 
 def read_engine_keys(catalogue: Catalogue, config: Config) -> EngineKeys:
-    return {
-        (model.name, url): read_secret(file, config)
-        if (file := upstream.key_file or model.key_file)
-        else None
+    """Also for the servers that have yet to join, so that a join waits for no secret."""
+    files: dict[tuple[str, str | None], SecretReference | None] = {
+        (model.name, url): upstream.key_file or model.key_file
         for url, server in catalogue.servers.items()
         for model, upstream in server.uses
+        if not server.joined
     }
+    files |= {(model.name, None): model.key_file for model in catalogue.models.values() if model.join}
+    return {where: read_secret(file, config) if file else None for where, file in files.items()}
 
 
 class Cluster:
@@ -39,38 +42,41 @@ class Cluster:
         self.on_finding: Callable[[str, Cause | None], None] = lambda base_url, cause: None
         # By pool and model, then by base URL. Waiting requests hold these, so they are changed in place.
         self._upstreams: dict[tuple[str, str], dict[str, UpstreamClient]] = {}
-        # Kept after their server has left the catalogue, since a stream may still be running on one.
-        self._clients: dict[str, EngineClient] = {}
-        self._health_checks: list[Job] = []
+        self._is_checking = False
+        self._health_checks: dict[Server, Job] = {}
+        self._key_reading: list[Job] = []
         # The served names in the catalogue that some server has been seen to list.
         self._real_names: set[str] = set()
 
     def configure(self, catalogue: Catalogue, keys: EngineKeys, config: Config) -> None:
-        self._catalogue, self._keys, self._config = catalogue, keys, config
-        before = set(self.servers.values())
+        self._keys, self._config = keys, config
+        self.follow(catalogue)
+
+    def follow(self, catalogue: Catalogue) -> None:
+        """Takes up other servers under the same file. The checks of those that stay go on undisturbed."""
+        self._catalogue, config, before = catalogue, self._config, set(self.servers.values())
         self.servers = {url: self._server(entry, config) for url, entry in catalogue.servers.items()}
         for gone in before.difference(self.servers.values()):
-            gone.forget_probes()
-            gone.health.stop()
+            _retire(gone)
         for url, entry in catalogue.servers.items():
             server, models = self.servers[url], [model for model, _ in entry.uses]
-            server.key = next(filter(None, (keys[model.name, url] for model in models)), None)
+            keys = {model.served_name: self._key(model, entry) for model in models}
+            server.key = next(filter(None, (self._key(model, entry) for model in models)), None)
             server.on_facts, server.on_finding = self._follow_facts, self.on_finding
-            server.health.configure({model.served_name: keys[model.name, url] for model in models}, config)
+            server.health.configure(keys, config)
             server.isolates = config.cache_isolation != "none" and not models[0].shared_cache
-        for upstreams in self._upstreams.values():
-            upstreams.clear()
-        for model in catalogue.models.values():
-            for upstream in model.upstreams.values():
-                server = self.servers[url := upstream.base_url]
-                client = UpstreamClient(upstream.name, server.client, keys[model.name, url])
-                self._upstreams.setdefault((model.pool, model.name), {})[url] = client
-        self._upstreams = {where: upstreams for where, upstreams in self._upstreams.items() if upstreams}
+        self._list_upstreams()
         self._find_wrong_models()
+        if self._is_checking:
+            self._follow_with_checks()
 
     def upstreams_of(self, model: Model) -> Mapping[str, UpstreamClient]:
-        """By base URL. The mapping follows later changes to the catalogue."""
+        """By base URL. The mapping follows later changes to the catalogue, also from when it is empty."""
         return self._upstreams.get((model.pool, model.name), {})
+
+    def has(self, model: Model) -> bool:
+        """Whether the model is still in this pool under this name, if only waiting for servers to join."""
+        return (model.pool, model.name) in self._upstreams
 
     def contexts(self, catalogue: Catalogue) -> dict[str, int]:
         """For each model, the longest context that one of its servers reports."""
@@ -96,18 +102,38 @@ class Cluster:
         await asyncio.gather(*(server.learn() for server in self.servers.values()))
 
     def start_health_checks(self) -> None:
-        self._jobs.cancel(*self._health_checks)
-        self._health_checks = [server.new_check_job() for server in self.servers.values()]
+        """Again after a reload, which may have changed them."""
+        self._jobs.cancel(*self._health_checks.values(), *self._key_reading)
+        self._is_checking, self._health_checks, self._key_reading = True, {}, []
+        self._follow_with_checks()
         if vault := self._config.vault:
-            self._health_checks.append(Job("read-engine-keys", self._read_keys, min(vault.cache_ttl, 10)))
-        self._jobs.start(*self._health_checks)
+            self._key_reading = [Job("read-engine-keys", self._read_keys, min(vault.cache_ttl, 10))]
+            self._jobs.start(*self._key_reading)
 
     def close(self) -> None:
         for server in self.servers.values():
-            server.forget_probes()
-            server.health.stop()
-        for client in self._clients.values():
-            client.close()
+            _retire(server)
+
+    def _key(self, model: Model, entry: ServerEntry) -> str | None:
+        return self._keys[model.name, None if entry.joined else entry.base_url]
+
+    def _list_upstreams(self) -> None:
+        before, self._upstreams = self._upstreams, {}
+        for upstreams in before.values():
+            upstreams.clear()
+        for model in self._catalogue.models.values():
+            upstreams = self._upstreams[model.pool, model.name] = before.get((model.pool, model.name), {})
+            for upstream in model.upstreams.values():
+                key = self._key(model, self._catalogue.servers[url := upstream.base_url])
+                upstreams[url] = UpstreamClient(upstream.name, self.servers[url].client, key)
+
+    def _follow_with_checks(self) -> None:
+        for gone in self._health_checks.keys() - self.servers.values():
+            self._jobs.cancel(self._health_checks.pop(gone))
+        for server in self.servers.values():
+            if server not in self._health_checks:
+                self._health_checks[server] = server.new_check_job()
+                self._jobs.start(self._health_checks[server])
 
     def _follow_facts(self) -> None:
         self._find_wrong_models()
@@ -116,15 +142,17 @@ class Cluster:
     def _find_wrong_models(self) -> None:
         """llama.cpp answers to any name, so only its list shows that it has another model.
 
-        A name that no server has ever listed may just be the operator's own word for the right one.
+        A name that no server has ever listed may just be the operator's own word for the right one. But
+        nobody has looked at a server that joins, so it has to list the name, and its list judges no other.
         """
         wanted = {model.served_name for model in self._catalogue.models.values()}
-        listed = {name for server in self.servers.values() for name in server.facts.names}
+        declared = [server for server in self.servers.values() if not server.joined]
+        listed = {name for server in declared for name in server.facts.names}
         self._real_names = (self._real_names | listed) & wanted
         for server in self.servers.values():
             # One that lists nothing has not said what it serves.
-            names = server.facts.names
-            server.health.set_unlisted(self._real_names - names if names else set())
+            names, expected = server.facts.names, wanted if server.joined else self._real_names
+            server.health.set_unlisted(expected - names if names else set())
 
     async def _read_keys(self) -> None:
         """Vault is asked only once `cache_ttl` has passed. A reload cancels this, so nothing stale is set."""
@@ -137,11 +165,22 @@ class Cluster:
             self.configure(self._catalogue, keys, self._config)
 
     def _server(self, entry: ServerEntry, config: Config) -> Server:
-        url = entry.base_url
-        if url not in self._clients:
-            self._clients[url] = EngineClient(url, config.limits)
-        self._clients[url].set_limits(config.limits)
-        if (known := self.servers.get(url)) is None or known.pool != entry.pool:
-            return Server(self._clients[url], entry, config, self._clock)
+        known = self.servers.get(entry.base_url)
+        if known is None or known.pool != entry.pool or _job_of(known.joined) != _job_of(entry.joined):
+            client = EngineClient(entry.base_url, config.limits, entry.networks)
+            return Server(client, entry, config, self._clock)
+        known.client.set_limits(config.limits)
+        known.client.set_networks(entry.networks)
         known.configure(entry, config)
         return known
+
+
+def _job_of(joined: Joined | None) -> tuple[str, str] | None:
+    """What was learnt at an address does not hold for the next job that joins there."""
+    return joined and (joined.name, joined.model)
+
+
+def _retire(server: Server) -> None:
+    server.forget_probes()
+    server.health.stop()
+    server.client.retire()

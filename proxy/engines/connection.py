@@ -6,6 +6,7 @@ from typing import cast
 
 import httptools
 
+from llmflow.core.config.values import Network
 from llmflow.core.turns import bulk
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -19,6 +20,8 @@ Receiver = Callable[[bytes], bool]
 class EngineConnection(asyncio.Protocol):
     response: "Response | None" = None
     idle_since = 0.0
+    # Those that its address was checked against.
+    networks: tuple[Network, ...] | None = None
 
     def __init__(self, on_lost: Callable[["EngineConnection"], object]) -> None:
         self._on_lost = on_lost

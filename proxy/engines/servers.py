@@ -51,7 +51,7 @@ class Server:
         self.kinds = KindSurvey(client, on_change=self._follow_findings)
         # How it is other than the file says, in sentences for an operator.
         self.doubts: list[str] = []
-        self._was_asked = False
+        self._was_asked = self._lists_a_model = False
         # False from a lost connection until it has said again what it is, since it may have restarted.
         self.was_reached = False
         self._caches: ProbeRuns[Cache] = ProbeRuns(self.base_url)
@@ -71,7 +71,7 @@ class Server:
     def configure(self, entry: ServerEntry, config: Config) -> None:
         self._entry, self._settings = entry, config.health
         self.name, self.upstream, self.pool = entry.name, entry.uses[0][1].name, entry.pool
-        self.draining = entry.drain
+        self.draining, self.joined = entry.drain, entry.joined
         self.pauses_streams = config.pools[entry.pool].pause_streams
         self.capacity.entry, self.capacity.counts = entry, config.pools[entry.pool].capacity is None
         self._slots = self.facts.slots
@@ -99,8 +99,13 @@ class Server:
         return bool(self.facts.engine or self._entry.engine or self.was_reached)
 
     @property
+    def is_unproven(self) -> bool:
+        """Whether it has joined, and does not say what it serves. Anything may listen at such an address."""
+        return self.joined is not None and not self._lists_a_model
+
+    @property
     def state(self) -> ServerState:
-        state = ServerState.DOWN if self.draining else _STATES[self.breaker.state]
+        state = ServerState.DOWN if self.draining or self.is_unproven else _STATES[self.breaker.state]
         # Until its slots are counted it has no limit, so a reload that adds it would send it the whole queue.
         is_unmeasured = self._entry.engine != "vllm" and not (self._entry.max_active or self._was_asked)
         return ServerState.TRIAL if is_unmeasured and state is ServerState.UP else state
@@ -137,6 +142,8 @@ class Server:
             self.health.engine = facts.engine
             self.forget_probes()
             self._follow_findings()
+        if facts.answers:
+            self._note_listing(facts)
         self._was_asked, self.was_reached = True, facts.answers
         self._start_surveys()
         self.on_change(self)
@@ -202,6 +209,12 @@ class Server:
         """A probe would make llama.cpp's router load a model, so there each waits for a request."""
         return self.facts.engine != "vllm" and len(self.facts.models) != 1
 
+    def _note_listing(self, facts: ServerFacts) -> None:
+        is_news = self._lists_a_model or not self.was_reached
+        self._lists_a_model = bool(facts.names or facts.audio_path)
+        if self.is_unproven and is_news:
+            logger.warning("%s has joined, and gets no work: %s", self.name, facts.problem)
+
     async def _measure_kv_cache(self, facts: ServerFacts) -> None:
         """Its size is fixed when the engine starts, and the page that has it is long."""
         capacity = self.capacity
@@ -259,7 +272,8 @@ class Server:
 
     def _pause_between_checks(self) -> float:
         interval = self._settings.interval
-        return interval if self.breaker.state is State.CLOSED else min(interval, RECHECK_SECONDS)
+        is_in_service = self.breaker.state is State.CLOSED and not self.is_unproven
+        return interval if is_in_service else min(interval, RECHECK_SECONDS)
 
     def _report(self) -> None:
         breaker, was = self.breaker, self._reported

@@ -52,6 +52,7 @@ class AsgiRequest:
         self._query: bytes = scope.get("query_string", b"")
         peer, relayed = (scope.get("client") or [""])[0], proxy_headers(self._headers)
         self.client = client_address(peer, relayed, config.trusted_proxies)
+        self.local_address: tuple[str, int] | None = scope.get("server")
         self.holder = memory.holder_at(self.client)
         if relayed and self.arrival:
             self.arrival.count_against(self.holder)

@@ -22,7 +22,7 @@ from proxy.errors import (
     unknown_endpoint,
 )
 from proxy.gateway import Gateway
-from proxy.http import cors, files, key_usage, litellm, model_list, routes
+from proxy.http import cors, files, joining, key_usage, litellm, model_list, routes
 from proxy.http.request import AsgiRequest, Receive, Scope, Send
 from proxy.http.sink import HttpSink
 from proxy.http.writers import DIRECT_WRITES, QueuedWriter
@@ -68,6 +68,13 @@ def _using_stored(request: AsgiRequest) -> Iterator[None]:
         yield
     except DatabaseUnavailable:
         raise unavailable("database_unavailable", "The gateway cannot reach its files and batches.") from None
+
+
+async def serve_joining(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+    request = AsgiRequest(scope, receive, gateway.config)
+    with _sink_for(request, scope, receive, send) as sink:
+        async with gateway.pipeline.reporting_errors(request.id, sink):
+            await joining.answer(gateway, request, sink)
 
 
 async def refuse(scope: Scope, receive: Receive, send: Send, error: ApiError) -> None:

@@ -205,7 +205,7 @@ class Attempts:
             running.record.moves += 1
             self._lose_slot_time(since=pauses.last_output_at)
         elif survives:
-            running.parts.metrics.count_retry(running.record)
+            running.parts.metrics.count_retry(running.record, has_joined=bool(server.joined))
         return survives
 
     def _lose_slot_time(self, since: float) -> None:

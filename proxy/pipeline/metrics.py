@@ -64,8 +64,9 @@ class RequestMetrics:
         self._paused.labels(*whose).inc(record.paused_ms / 1000)
         self._lost.labels(*whose).inc(record.reclaimed_slot_ms / 1000)
 
-    def count_retry(self, record: Record) -> None:
-        self._retries.labels(record.model, record.upstream).inc()
+    def count_retry(self, record: Record, *, has_joined: bool) -> None:
+        """Joined servers share a label, since a series is kept for good and they come by the thousand."""
+        self._retries.labels(record.model, "(joined)" if has_joined else record.upstream).inc()
 
     def count_fallback(self, model: str, fallback: str) -> None:
         self._fallbacks.labels(model, fallback).inc()

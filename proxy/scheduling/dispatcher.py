@@ -87,12 +87,14 @@ class Dispatcher:
         if self._is_stopping:
             raise shutting_down()
         queue, upstreams = self.place_of(request.model)
+        if not upstreams:
+            raise unavailable("no_healthy_upstream", "No server is running this model at the moment.")
         return TicketHolder(queue, upstreams, caller, request, endpoint, self.metrics)
 
     def place_of(self, model: Model) -> tuple[PoolQueue, Mapping[str, UpstreamClient]]:
-        if not (upstreams := self._cluster.upstreams_of(model)):
+        if not self._cluster.has(model):
             raise unavailable("no_healthy_upstream", "This model has just been moved or withdrawn.")
-        return self._by_first_name[self._names.first("pool", model.pool)], upstreams
+        return self._by_first_name[self._names.first("pool", model.pool)], self._cluster.upstreams_of(model)
 
     def charge(self, pool: str, org: str, usage: float) -> None:
         if queue := self._by_first_name.get(self._names.first("pool", pool)):

@@ -59,7 +59,7 @@ class PoolQueue:
         # By address, which is how the scheduler and the other replicas know a server.
         self.servers: dict[str, Server] = {}
         self._views: Views = {}
-        self._follows_servers = False
+        self._follows_servers = self._has_models = False
         self._long_requests: Sequence[LongRequest] | None = None
         self.is_stopping = False
         self._clock = clock
@@ -73,6 +73,7 @@ class PoolQueue:
         self, pool: Pool, servers: Collection[Server], config: Config, names: Names = NO_RENAMES
     ) -> None:
         self.name, self.names, self._follows_servers = pool.name, names, pool.capacity is None
+        self._has_models = any(model.pool == pool.name for model in config.models.values())
         self._adopt(settings_of(pool, servers, config, names), servers)
 
     @property
@@ -86,6 +87,7 @@ class PoolQueue:
         self._follow(*self.servers.values())
 
     def withdraw(self) -> None:
+        self._has_models = False
         self._adopt(self.settings, [])
 
     def stop_admitting(self) -> None:

@@ -112,7 +112,8 @@ class RedisQueue(PoolQueue):
                 self._redis.post("put_entry", entry)
 
     def _claim(self) -> None:
-        if self.servers:
+        # Also while no server has joined, since paused streams wait for one.
+        if self._has_models:
             self._lease.claim()
         elif self._lease.is_held:
             self._redis.post("resign", self.first_name)

@@ -34,7 +34,7 @@ async def _outages() -> Outages:
         own = {servers[upstream.base_url] for upstream in model.upstreams.values()}
         working = sum(
             server.breaker.state is State.CLOSED
-            and not server.draining
+            and not (server.draining or server.is_unproven)
             and model.served_name not in server.health.missing
             for server in own
         )
