@@ -14,6 +14,8 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.benchmarks.rig import routers
+from tests.benchmarks.rig.load import chat_request
 from tests.support.configuration import MASTER_KEY, model, pool, write_config
 from tests.support.processes import free_port, running, wait_until
 from tests.support.real import INSTALLED, postgres_server
@@ -60,10 +62,15 @@ class Contender:
     pid: int
     start_seconds: float
     keys: list = field(default_factory=lambda: ["none"])
+    model: str = "chat"
+    process: subprocess.Popen | None = None
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
+
+    def request(self, key, **fields):
+        return chat_request(key, model=self.model, **fields)
 
     def some_keys(self, count):
         return list(itertools.islice(itertools.cycle(self.keys), count))
@@ -111,7 +118,7 @@ class Rig:
     def __enter__(self):
         port = free_port()
         self.direct = self._start(
-            "direct", port, [sys.executable, "-m", "tests.benchmarks.rig.upstream", port]
+            "direct", port, [sys.executable, "-m", "tests.benchmarks.rig.upstream", port, "resumes"]
         )
         return self
 
@@ -122,7 +129,7 @@ class Rig:
         log, started = self._folder / f"{name}.log", time.perf_counter()
         process = self._stack.enter_context(running(command, log, env=self._environment | environment))
         wait_until(lambda: _answers(port), process, log, timeout=180)
-        return Contender(name, port, process.pid, time.perf_counter() - started)
+        return Contender(name, port, process.pid, time.perf_counter() - started, process=process)
 
     def bare(self, name="bare", delay=0.0):
         port = free_port()
@@ -134,6 +141,17 @@ class Rig:
         port, path = free_port(), self._folder / "nginx.conf"
         path.write_text(NGINX.format(port=port, upstream=f"127.0.0.1:{self.direct.port}"))
         return self._start("nginx", port, [nginx_program(), "-p", self._folder, "-c", path, "-e", "stderr"])
+
+    def router(self, name, command):
+        port, log = free_port(), self._folder / f"{name}.log"
+        started = self._start(name, port, command(port, [self.direct.url]))
+        wait_until(lambda: _http.get(started.url + routers.READY_PATH).is_success, started.process, log)
+        started.model = routers.ROUTERS_MODEL
+        return started
+
+    def until_pausable(self, gateway):
+        log = self._folder / f"{gateway.name}.log"
+        wait_until(lambda: "resumes completions" in log.read_text(), gateway.process, log)
 
     def litellm(self):
         """With a master key only, and no database: the least that it can be asked to do."""

@@ -6,6 +6,7 @@ import re
 import time
 
 _LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
+_SENT_AT = re.compile(rb'(\d+)token"')
 TIMEOUT_SECONDS = 120
 
 
@@ -13,12 +14,14 @@ class WrongAnswer(Exception):
     pass
 
 
-def chat_request(key, *, prompt="Say hello.", tokens=1, **fields):
+def chat_request(key, *, prompt="Say hello.", tokens=1, history=(), tools=(), **fields):
+    # The long fields go in the middle, since the upstream reads only the ends.
     fields = {
         "model": "chat",
         "max_tokens": tokens,
         **fields,
-        "messages": [{"role": "user", "content": prompt}],
+        **({"tools": tools} if tools else {}),
+        "messages": [*history, {"role": "user", "content": prompt}],
     }
     body = json.dumps(fields).encode()
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {key}\r\n"
@@ -96,3 +99,16 @@ class Client(asyncio.Protocol):
     def close(self):
         self.done = None
         self.transport.abort()
+
+
+class TimingClient(Client):
+    """For streams whose tokens say when they were sent. `delays` has how long each took to arrive."""
+
+    def send(self, request):
+        self.delays = []
+        super().send(request)
+
+    def data_received(self, data):
+        now = time.monotonic()
+        self.delays += [now - int(sent_at) / 1e6 for sent_at in _SENT_AT.findall(data)]
+        super().data_received(data)

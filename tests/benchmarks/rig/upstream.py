@@ -2,12 +2,16 @@
 
 It answers in vLLM's shapes: a plain request at once, a stream with its first token at once and
 then one token each step. As in vLLM, all streams advance together.
+
+Usage: upstream.py PORT [resumes]. With the second, it also sends token IDs when asked, and goes on from them.
 """
 
 import asyncio
+import functools
 import random
 import re
 import sys
+import time
 
 import uvloop
 
@@ -22,8 +26,19 @@ USAGE = (
     b'"usage":{"prompt_tokens":33,"total_tokens":%d,"completion_tokens":%d,"completion_tokens_details":null}'
 )
 MESSAGE = b'"choices":[{"index":0,"message":{"role":"assistant","content":"token"},"finish_reason":"stop"}],'
-# Each token differs, since LiteLLM ends a stream that repeats itself.
-DELTA = b'"choices":[{"index":0,"delta":{"content":"%d token"},"logprobs":null,"finish_reason":%b}]'
+OPENING = (
+    b'"choices":[{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]'
+)
+# Each token differs, since LiteLLM ends a stream that repeats itself. Each is a word, and so a checkpoint.
+DELTA = (
+    b'"choices":[{"index":0,"delta":{"content":" %dtoken"},"logprobs":null,"finish_reason":%b,"token_ids":%b}]'
+)
+# A prompt's tokens have lower IDs than this, and an answer's count up from it.
+FIRST_ANSWER_ID = 100_000
+BYTES_PER_TOKEN = 5
+# The IDs that a chat or a completion goes on from, and the last of them. Only a short request is searched.
+RESUMED = re.compile(rb'"prompt(?:_token_ids)?":(\[(?:\d+,)*(\d+)\])')
+MAX_RESUMED_BYTES = 20_000
 PLAIN = HEAD % b"" + MESSAGE + USAGE % (34, 1) + b"}"
 MODELS = b'{"object":"list","data":[{"id":"smollm2","object":"model","owned_by":"vllm"}]}'
 PLAIN_RESPONSE, MODELS_RESPONSE = (
@@ -39,7 +54,14 @@ def frame(data):
     return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
 
 
+@functools.cache
+def prompt_ids(tokens):
+    return b",".join(b"%d" % (1000 + number * 7919 % 20_000) for number in range(tokens))
+
+
 class Connection(asyncio.Protocol):
+    resumes = False
+
     def connection_made(self, transport):
         self.transport, self.buffer = transport, b""
 
@@ -55,9 +77,10 @@ class Connection(asyncio.Protocol):
             if head.startswith(b"GET /v1/models"):
                 self.transport.write(MODELS_RESPONSE)
             else:
-                self.answer(body[:400] + body[-400:])
+                self.answer(body)
 
-    def answer(self, fields):
+    def answer(self, body):
+        fields = body[:400] + body[-400:]
         if b'"slow"' in fields:
             seconds = chance.uniform(*SLOW_SECONDS)
             asyncio.get_running_loop().call_later(seconds, self.answer_if_open)
@@ -66,25 +89,40 @@ class Connection(asyncio.Protocol):
             self.transport.write(PLAIN_RESPONSE)
             return
         limit = re.search(rb'"max_tokens": ?(\d+)', fields)
-        self.sent, self.wanted = 0, int(limit[1]) if limit else 1
+        self.sent, self.wanted, self.resumed_at = 0, int(limit[1]) if limit else 1, 0
         self.running_counts, self.final_count = (
             b"continuous_usage_stats" in fields,
             b"include_usage" in fields,
         )
+        # With `"user": "timed"`, each token says when it was sent, in microseconds.
+        self.is_timed, self.sends_ids = b'"timed"' in fields, self.resumes and b"return_token_ids" in fields
         # `"user": "hold"` stands for a request that is silent after its first token.
         if b'"hold"' not in fields:
             streams.add(self)
-        self.step(STREAM_HEAD)
+        self.step(STREAM_HEAD + (self.opening(body) if self.resumes else b""))
 
     def answer_if_open(self):
         if not self.transport.is_closing():
             self.transport.write(PLAIN_RESPONSE)
 
+    def opening(self, body):
+        ids = b"null"
+        if self.sends_ids and len(body) < MAX_RESUMED_BYTES and (given := RESUMED.search(body)):
+            ids, self.resumed_at = given[1], int(given[2]) - FIRST_ANSWER_ID
+        elif self.sends_ids:
+            ids = b"[%b]" % prompt_ids(max(33, len(body) // BYTES_PER_TOKEN // 100 * 100))
+        usage = b"," + USAGE % (33, 0) if self.running_counts else b""
+        return frame(HEAD % b".chunk" + OPENING + usage + b',"prompt_token_ids":%b,"prompt_text":null}' % ids)
+
     def step(self, before=b""):
         self.sent += 1
         usage, last = USAGE % (33 + self.sent, self.sent), self.sent == self.wanted
-        delta = HEAD % b".chunk" + DELTA % (self.sent, b'"stop"' if last else b"null")
-        data = before + frame(delta + (b"," + usage if self.running_counts else b"") + b"}")
+        number = self.resumed_at + self.sent
+        ids = b"[%d]" % (FIRST_ANSWER_ID + number) if self.sends_ids else b"null"
+        text = time.monotonic_ns() // 1000 if self.is_timed else number
+        delta = HEAD % b".chunk" + DELTA % (text, b'"stop"' if last else b"null", ids)
+        counts = b"," + usage if self.running_counts else b""
+        data = before + frame(delta + counts + b',"kv_transfer_params":null}')
         if last:
             streams.discard(self)
             data += frame(HEAD % b".chunk" + b'"choices":[],' + usage + b"}") if self.final_count else b""
@@ -95,11 +133,14 @@ class Connection(asyncio.Protocol):
 async def main(port):
     loop = asyncio.get_running_loop()
     await loop.create_server(Connection, "127.0.0.1", port, backlog=4096)
+    due = time.monotonic()
     while True:
-        await asyncio.sleep(1 / TOKENS_PER_SECOND)
+        due = max(due + 1 / TOKENS_PER_SECOND, time.monotonic())
+        await asyncio.sleep(due - time.monotonic())
         for stream in list(streams):
             stream.step()
 
 
 if __name__ == "__main__":
+    Connection.resumes = "resumes" in sys.argv[2:]
     uvloop.run(main(int(sys.argv[1])))
