@@ -1,6 +1,5 @@
 """A socket that is written to at once."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -46,10 +45,11 @@ class EagerTransport(tcp.Server):
         return super().doRead()
 
     def write(self, data: bytes) -> None:
-        if self.connected and not self._writeDisconnected and not self.has_unsent_data:
-            # After an error, Twisted will meet the same one, and knows what to do about it.
-            with contextlib.suppress(OSError):
+        if self.connected and not (self._writeDisconnected or self.dataBuffer or self._tempDataBuffer):
+            try:  # noqa: SIM105 (`suppress` is three calls, for every token.)
                 data = data[self.socket.send(data) :]
+            except OSError:
+                pass  # Twisted will meet the same error, and knows what to do about it.
         if data:
             super().write(data)
             self._report_buffering()

@@ -83,6 +83,11 @@ class CompletionMeter(Meter):
         self.events += 1
         return self.rename_model(event)
 
+    def count_more(self, running_counts: bytes, events: int) -> None:
+        """For ordinary chunks of the only choice, which have gone to the client another way."""
+        self._unread[0] = running_counts
+        self.events += events
+
     def close_stream(self) -> bytes | None:
         return None if self._unfinished > 0 else self._close()
 

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from llmflow.core import allocator
 from llmflow.core.threads import wait_for_loop
+from proxy.endpoints.rewriting.parsing import without_strings
 from proxy.errors import ApiError
 
 T = TypeVar("T")
@@ -18,6 +19,8 @@ T = TypeVar("T")
 ALWAYS_LIGHT_BYTES = 8 << 10
 MAX_LIGHT_BYTES = 512 << 10
 MAX_LIGHT_MARKS = 8000
+# Code in a prompt has many. They are not free, since a tool's arguments are JSON in a string.
+MAX_LIGHT_MARKS_WITH_TEXT = 32_000
 _MARKS = (b",", b"{", b"[")
 
 # The thread rests after working for the first of these, for no longer than the second.
@@ -47,9 +50,17 @@ async def on_thread(work: Callable[[], T], *, whose: Hashable) -> T:
 def is_heavy(text: bytes) -> bool:
     if not ALWAYS_LIGHT_BYTES < len(text) <= MAX_LIGHT_BYTES:
         return len(text) > MAX_LIGHT_BYTES
+    if not MAX_LIGHT_MARKS < (marks := _marks_in(text)) <= MAX_LIGHT_MARKS_WITH_TEXT:
+        return marks > MAX_LIGHT_MARKS
+    try:
+        return _marks_in(without_strings(text)) > MAX_LIGHT_MARKS
+    except ApiError:
+        return True
+
+
+def _marks_in(text: bytes) -> int:
     # `count` looks at every byte, where `replace` skips from one mark to the next, and can stop early.
-    marks = sum(len(text) - len(text.replace(mark, b"", MAX_LIGHT_MARKS + 1)) for mark in _MARKS)
-    return marks > MAX_LIGHT_MARKS
+    return sum(len(text) - len(text.replace(mark, b"", MAX_LIGHT_MARKS_WITH_TEXT + 1)) for mark in _MARKS)
 
 
 def _outcome_of(work: Callable[[], T], loop: asyncio.AbstractEventLoop) -> list[T | ApiError]:

@@ -32,12 +32,18 @@ class Splice(EventReader):
         self._held: list[bytes] = []
         self._held_bytes = 0
         self._head: dict[str, Any] = {}
+        self._latest_checkpoint = b""
         # The first attempt's. To a later one, the answer so far is a part of the prompt.
         self._prompt: Tokens | None = None
 
     @property
     def size(self) -> int:
         return super().size + (self.progress.size + self._held_bytes) // SIZE_STEP * SIZE_STEP
+
+    @property
+    def latest_checkpoint(self) -> bytes:
+        """The event as it came, if it passed unchanged but for its token's ID, and nothing has come since."""
+        return b"" if super().size or self._is_resumed or not self.can_pause else self._latest_checkpoint
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         for event in super().feed(chunk):
@@ -58,7 +64,7 @@ class Splice(EventReader):
 
     def _take(self, event: bytes) -> bool:
         """Holds the event, and says whether all that is held may pass."""
-        progress = self.progress
+        progress, came, self._latest_checkpoint = self.progress, event, b""
         event = progress.without_prompt(event)
         if (data := _data_of(event)) is None:
             return False
@@ -78,6 +84,11 @@ class Splice(EventReader):
                 return False
             event = b"data: " + write_json(self._as_first_attempt(chunk))
         self._hold(progress.without_additions(event))
+        if step is Step.CHECKPOINT and event is came:
+            self._latest_checkpoint = event
+        return self._may_pass_after(step)
+
+    def _may_pass_after(self, step: Step) -> bool:
         if step is Step.NO_RETURN:
             self._is_past_return = True
         elif step is not Step.CHECKPOINT and not self._is_held_too_long():

@@ -5,6 +5,7 @@ be the start of a tag, which is then lost. After half a character, vLLM sends th
 """
 
 import enum
+import sys
 import unicodedata
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -85,9 +86,9 @@ class Progress(ABC):
         self._is_finished = self._is_finished or bool(choice.get("finish_reason"))
         if self._is_finished or not (content or thought):
             return Step.OPENING if "role" in delta and not self._is_finished else Step.BETWEEN
-        if not (is_whole and _is_word((thought + content).lstrip())) or (thought and content):
+        if not (is_whole and is_word((thought + content).lstrip())) or (thought and content):
             return Step.BETWEEN
-        if self._leaves_no_room():
+        if self.room() < 0:
             return Step.BETWEEN
         self.kept, self._kept_reasoning = self.produced, self.reasoning_tokens
         self._kept_has_content = self._has_content
@@ -116,11 +117,10 @@ class Progress(ABC):
         if self._is_at_seam and finish_reason and self.produced - self.resumed_at > MAX_SILENT_ENDING:
             raise broken_answer("The engine sent no more text, though it generated some.")
 
-    def _leaves_no_room(self) -> bool:
-        """With no token left to ask for, an engine refuses, or generates one more."""
-        if self._max_tokens is not None and self.produced >= self._max_tokens:
-            return True
-        return self._context is not None and self._length() + CONTEXT_MARGIN > self._context
+    def room(self) -> int:
+        """How many more tokens can be checkpoints. With none to ask for, an engine refuses or adds one."""
+        room = sys.maxsize if self._max_tokens is None else self._max_tokens - self.produced - 1
+        return room if self._context is None else min(room, self._context - CONTEXT_MARGIN - self._length())
 
     @abstractmethod
     def _take(self, chunk: dict[str, Any], choice: dict[str, Any], content: str, thought: str) -> bool:
@@ -141,10 +141,10 @@ class Progress(ABC):
 
 
 def progress_on(engine: Engine, max_tokens: int | None = None, context: int | None = None) -> Progress:
-    return (_Tokens if engine is VLLM else _Text)(max_tokens, context)
+    return (TokenProgress if engine is VLLM else TextProgress)(max_tokens, context)
 
 
-class _Tokens(Progress):
+class TokenProgress(Progress):
     """vLLM goes on from token IDs. They are kept as it wrote them, since few answers are ever paused."""
 
     asks_for: ClassVar[dict[str, bool]] = {"return_token_ids": True}
@@ -169,6 +169,14 @@ class _Tokens(Progress):
 
     def without_additions(self, event: bytes) -> bytes:
         return _cut_list(event, b'"token_ids":')[0]
+
+    def keep_more(self, ids: bytes, count: int) -> None:
+        """Moves the checkpoint on by tokens of the same kind as its own. Each ID has a comma before it."""
+        self._ids += ids
+        self._kept_bytes = len(self._ids)
+        self.kept = self.produced = self.produced + count
+        if not self._has_content:
+            self.reasoning_tokens = self._kept_reasoning = self.reasoning_tokens + count
 
     def _take_prompt(self, ids: bytes) -> None:
         self._awaits_prompt = False
@@ -210,7 +218,7 @@ class _Tokens(Progress):
             body.setdefault("max_tokens", VLLM_DEFAULT_COMPLETION_TOKENS)
 
 
-class _Text(Progress):
+class TextProgress(Progress):
     """llama.cpp goes on from text, which it tokenizes anew."""
 
     asks_for: ClassVar[dict[str, bool]] = {"timings_per_token": True}
@@ -257,7 +265,7 @@ class _Text(Progress):
         body["add_generation_prompt"] = False
 
 
-def _is_word(text: str) -> bool:
+def is_word(text: str) -> bool:
     """Hindi and Thai write vowels as marks, which `isalnum` does not count."""
     return text.isalnum() or (not text.isascii() and all(unicodedata.category(c)[0] in "LMN" for c in text))
 

@@ -15,6 +15,7 @@ from llmflow.core.config.schema.serving import MAX_STREAM_BYTES
 from proxy.endpoints import heavy_json
 from proxy.endpoints.gathering import Gatherer, gatherer_for
 from proxy.endpoints.meter import Meter
+from proxy.endpoints.shortcut import shortcut_for
 from proxy.engines import failures
 from proxy.engines.breaker import Cause
 from proxy.engines.connection import Response
@@ -94,6 +95,7 @@ class Relay:
 
     async def _pass_stream(self, stream: OutgoingStream) -> bytes:
         self._max_size, self._closing = self._limits.max_stream_bytes, b""
+        self._shortcut = shortcut_for(self._events, self._meter)
         stream.start_heartbeats(self._meter.stream_format.heartbeat)
         await self._read_events(stream, self._pass_events)
         return self._closing or self._meter.end_of_stream(self._events.rest())
@@ -136,6 +138,16 @@ class Relay:
     def _pass_events(self, piece: bytes) -> bool:
         """Writes the events that this piece completes. Keeps the closing event, and says if it has come."""
         self._count(piece)
+        if self._shortcut:
+            usual, piece = self._shortcut.take(piece)
+            if usual:
+                self._write(usual)
+            if not piece:
+                self._idle.touch()
+                return False
+        return self._pass_other_events(piece)
+
+    def _pass_other_events(self, piece: bytes) -> bool:
         meter, ready = self._meter, []
         try:
             for event in self._events.feed(piece):
@@ -148,6 +160,8 @@ class Relay:
             if (size := self._events.size) != self._held:
                 self._held = size
                 self._hold(size)
+            if self._shortcut and ready:
+                self._shortcut.learn(ready[-1])
             return False
         finally:
             # Also after an error event: what came before it has been counted, so the client gets it.

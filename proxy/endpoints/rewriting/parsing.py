@@ -59,10 +59,15 @@ def decode(encoded: bytes) -> Body:
     return body
 
 
+def without_strings(raw: bytes) -> bytes:
+    """Also without digits and spaces. It refuses too many strings."""
+    return b"".join(_structure_of(raw))
+
+
 def _require_few_values(raw: bytes) -> None:
     if len(raw) < MAX_STRINGS * len(b'"",'):
         return
-    structure = b"".join(_structure_of(raw))
+    structure = without_strings(raw)
     _require_at_most(MAX_CONTAINERS, structure.count(b"{") + structure.count(b"["), "objects and lists")
     _require_at_most(MAX_VALUES, structure.count(b","), "values")
     exponents = (

@@ -37,4 +37,6 @@ def _prose(chance, words):
 
 
 def _code(chance, lines):
-    return "".join('    {} = {}.get("{}", {}[0])\n'.format(*chance.choices(_WORDS, k=4)) for _ in range(lines))
+    return "".join(
+        '    {} = {}.get("{}", {}[0])\n'.format(*chance.choices(_WORDS, k=4)) for _ in range(lines)
+    )

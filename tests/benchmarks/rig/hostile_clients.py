@@ -181,7 +181,7 @@ def response(body):
 
 async def run_engine(port):
     huge_answer = memoryview(response(upstream.PLAIN.replace(b'"token"', b'"%b"' % (b"a" * (30 << 20)))))
-    long_delta = upstream.DELTA % (10**2000, b"null", b"null")
+    long_delta = upstream.DELTA % (b" ", 10**2000, b"null", b"null")
     long_event = upstream.frame(upstream.HEAD % b".chunk" + long_delta + b"}")
 
     async def answer(reader, writer):

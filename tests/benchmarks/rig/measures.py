@@ -54,7 +54,10 @@ async def cpu_per_token(contender, streams=256, seconds=4):
     """Everything that the process spends on the streams, their start and their accounting included."""
     tokens = seconds * TOKENS_PER_SECOND
     async with connections(contender, streams) as clients:
-        requests = [contender.request(key, tokens=tokens, stream=True) for key in contender.some_keys(streams)]
+        requests = [
+            contender.request(key, tokens=tokens, stream=True, user="prose")
+            for key in contender.some_keys(streams)
+        ]
         before = contender.cpu_seconds()
         await asyncio.gather(
             *(client.call(request, tokens) for client, request in zip(clients, requests, strict=True))

@@ -29,9 +29,10 @@ MESSAGE = b'"choices":[{"index":0,"message":{"role":"assistant","content":"token
 OPENING = (
     b'"choices":[{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]'
 )
-# Each token differs, since LiteLLM ends a stream that repeats itself. Each is a word, and so a checkpoint.
+# Each token differs, since LiteLLM ends a stream that repeats itself.
 DELTA = (
-    b'"choices":[{"index":0,"delta":{"content":" %dtoken"},"logprobs":null,"finish_reason":%b,"token_ids":%b}]'
+    b'"choices":[{"index":0,"delta":{"content":"%b%dtoken"},'
+    b'"logprobs":null,"finish_reason":%b,"token_ids":%b}]'
 )
 # A prompt's tokens have lower IDs than this, and an answer's count up from it.
 FIRST_ANSWER_ID = 100_000
@@ -96,6 +97,8 @@ class Connection(asyncio.Protocol):
         )
         # With `"user": "timed"`, each token says when it was sent, in microseconds.
         self.is_timed, self.sends_ids = b'"timed"' in fields, self.resumes and b"return_token_ids" in fields
+        # With `"user": "prose"`, every fifth token is no word, and so no checkpoint.
+        self.is_prose = b'"prose"' in fields
         # `"user": "hold"` stands for a request that is silent after its first token.
         if b'"hold"' not in fields:
             streams.add(self)
@@ -120,7 +123,8 @@ class Connection(asyncio.Protocol):
         number = self.resumed_at + self.sent
         ids = b"[%d]" % (FIRST_ANSWER_ID + number) if self.sends_ids else b"null"
         text = time.monotonic_ns() // 1000 if self.is_timed else number
-        delta = HEAD % b".chunk" + DELTA % (text, b'"stop"' if last else b"null", ids)
+        mark = b"." if self.is_prose and number % 5 == 0 else b" "
+        delta = HEAD % b".chunk" + DELTA % (mark, text, b'"stop"' if last else b"null", ids)
         counts = b"," + usage if self.running_counts else b""
         data = before + frame(delta + counts + b',"kv_transfer_params":null}')
         if last:

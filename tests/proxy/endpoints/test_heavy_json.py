@@ -16,8 +16,16 @@ CROWDED = b"[" + b"0," * 20_000 + b"0]"
 
 @pytest.mark.parametrize(
     ("text", "stays"),
-    [(b"{}", True), (b'"%b"' % (b"word " * 40_000), True), (CROWDED, False), (bytes(1 << 20), False)],
-    ids=["small", "a long prompt", "many values", "huge"],
+    [
+        pytest.param(b"{}", True, id="small"),
+        pytest.param(b'"%b"' % (b"word " * 40_000), True, id="a long prompt"),
+        pytest.param(b'"%b"' % (rb"f(\"a\", b[0]) " * 10_000), True, id="code in a prompt"),
+        pytest.param(CROWDED, False, id="many values"),
+        pytest.param(rb'["\\",%b]' % CROWDED, False, id="many values after a backslash"),
+        pytest.param(b'"%b"' % (b"{}," * 50_000), False, id="many values in a tool's arguments"),
+        pytest.param(CROWDED + b'"' * 300_000, False, id="too many strings to look through"),
+        pytest.param(bytes(1 << 20), False, id="huge"),
+    ],
 )
 async def test_only_heavy_text_leaves_the_event_loop(text, stays):
     assert (await work_on(text, threading.current_thread, whose="a") is threading.current_thread()) is stays
