@@ -68,6 +68,8 @@
     const [thought, text] = [add(turn, "p", "thought"), add(turn, "p", "text")];
     const about = add(turn, "p", "about small");
     const [state, counts] = [add(about, "span", "state muted"), add(about, "span", "muted")];
+    const asked = form.elements.model.value;
+    let fallback;
     const began = Date.now();
     let requestId;
 
@@ -79,6 +81,9 @@
       if (event.request_id) {
         const seconds = Math.floor((Date.now() - began) / 1000);
         state.textContent = `Waiting for ${event.is_queued ? "a slot" : "the model"}${seconds ? `, ${seconds} s` : ""}`;
+      }
+      if (event.model && event.model !== asked) {
+        fallback ??= turn.insertBefore(add(turn, "p", "muted small", `${asked} is down, so ${event.model} answers.`), thought);
       }
       if (event.choices?.length) {
         const [{ delta = {}, finish_reason }] = event.choices;

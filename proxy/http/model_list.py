@@ -1,12 +1,14 @@
 """GET /v1/models: the models that a caller may use."""
 
 import time
+from datetime import UTC, datetime
 from typing import Any
 
 import orjson
 
 from accounts.callers import Caller
 from llmflow.core.config.schema import Model
+from proxy.endpoints.rewriting.model_checks import fallbacks_for
 from proxy.endpoints.rewriting.prepare import find_model
 from proxy.gateway import Gateway
 from proxy.http.request import AsgiRequest
@@ -24,16 +26,19 @@ def describe(gateway: Gateway, request: AsgiRequest, caller: Caller, name: str, 
     """With a name, only that model, and under that name."""
     catalogue = gateway.catalogue
     if name:
-        entries = [_entry(find_model(name, caller, catalogue)) | {"id": name}]
+        entries = [_entry(find_model(name, caller, catalogue), caller, gateway) | {"id": name}]
     else:
-        entries = [_entry(model) for model in catalogue.models.values() if caller.may_use(model.name)]
+        usable = (model for model in catalogue.models.values() if caller.may_use(model.name))
+        entries = [_entry(model, caller, gateway) for model in usable if not model.is_retired]
     listing: dict[str, Any] = {"object": "list", "data": entries}
     if is_for_anthropic(request):
         for entry in entries:
             entry.update(_anthropic_fields(entry))
         ids = [entry["id"] for entry in entries] or [None]
         listing |= {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
-    return orjson.dumps(entries[0] if is_entry else listing)
+    return orjson.dumps(
+        entries[0] if is_entry else listing, option=orjson.OPT_UTC_Z | orjson.OPT_OMIT_MICROSECONDS
+    )
 
 
 def _anthropic_fields(entry: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +51,8 @@ def _anthropic_fields(entry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _entry(model: Model) -> dict[str, Any]:
+def _entry(model: Model, caller: Caller, gateway: Gateway) -> dict[str, Any]:
+    kinds, notices = gateway.catalogue.kinds_of(model), gateway.notices.about(model, datetime.now(UTC))
     return {
         "id": model.name,
         "object": "model",
@@ -57,4 +63,12 @@ def _entry(model: Model) -> dict[str, Any]:
         # vLLM's name for the same, which clients written for it read.
         "max_model_len": model.context_length,
         "max_output_tokens": model.max_output_tokens,
+        "kind": kinds[0] if kinds else None,
+        "kinds": kinds,
+        "fallbacks": [other.name for other in fallbacks_for(model, caller, gateway.catalogue)],
+        "retires_at": model.retires_at,
+        "notices": [
+            {"text": notice.text, "starts_at": notice.starts_at, "ends_at": notice.ends_at}
+            for notice in notices
+        ],
     }

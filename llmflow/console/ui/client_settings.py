@@ -32,6 +32,10 @@ def embeddings_curl(target: Target) -> str:
     return _post(target, "embeddings", input="Hello.")
 
 
+def rerank_curl(target: Target) -> str:
+    return _post(target, "rerank", query="A greeting", documents=["Hello.", "Goodbye."])
+
+
 def audio_curl(target: Target) -> str:
     return _command(
         f"curl {shlex.quote(f'{target.api}/audio/transcriptions')}",

@@ -23,6 +23,7 @@ from budgets.reports.download import download
 from budgets.reports.spend import Report
 from llmflow.console.ui.links import url
 from llmflow.console.ui.menu import menu_for
+from llmflow.console.ui.notices import banners_for
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.core.db import readers
 from llmflow.core.http import GatewayRequest
@@ -94,6 +95,9 @@ def show(
         "here": escape_uri_path(request.path),
         "menu": menu_for(request.path, header),
     }
+    # A page that reports a failure must not need the database.
+    if status < 500 and "banners" not in context and hasattr(request, "actor"):
+        context["banners"] = banners_for(request.actor)
     return render(request, f"console/{template}.html", context, status=status)
 
 

@@ -25,6 +25,7 @@ from llmflow.core import config
 from proxy import runtime
 
 EXPIRING_WITHIN = timedelta(days=7)
+RETIRING_WITHIN = timedelta(days=30)
 FAILING_FRACTION = 0.02
 
 
@@ -41,7 +42,7 @@ def warnings_for(
 ) -> list[OverviewWarning]:
     """The worst first."""
     found = [*_gateway(), *_servers(actor), *about_budgets, *_failures(usage), *_keys(actor)]
-    found += _link_requests(actor)
+    found += [*_retirements(actor), *_link_requests(actor)]
     return sorted(found, key=lambda warning: warning.tone != "bad")
 
 
@@ -84,10 +85,19 @@ def _servers(actor: Actor) -> Iterator[OverviewWarning]:
             title = f"{counted(len(broken), 'server')} down in {pool}"
             yield OverviewWarning("bad", title, "; ".join(broken), url("fair-share"))
     if not all(model.working for model in found.models.values()):
-        usable = (model.name for model in usable_models(actor))
+        usable = (model.name for model in usable_models(actor) if not model.is_retired)
         if down := [name for name in usable if name in found.models and not found.models[name].working]:
             title = f"{counted(len(down), 'model has', 'models have')} no working server"
             yield OverviewWarning("bad", title, ", ".join(down), url("models"))
+
+
+def _retirements(actor: Actor) -> Iterator[OverviewWarning]:
+    now, models = timezone.now(), runtime.gateway().catalogue.models.values()
+    due = {model.name for model in models if now < (model.retires_at or now) <= now + RETIRING_WITHIN}
+    for model in usable_models(actor) if due else ():
+        if model.name in due:
+            title = f"{model.name} retires on {model.retires_at:%Y-%m-%d}"
+            yield OverviewWarning("warn", title, "Calls to it are refused from then on.", url("models"))
 
 
 def _failures(usage: Selection) -> Iterator[OverviewWarning]:

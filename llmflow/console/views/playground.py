@@ -8,9 +8,9 @@ from django.views.decorators.http import require_POST
 from accounts import rights
 from accounts.callers import caller_of
 from llmflow.console.playground import chat_as
-from llmflow.console.ui.chat_models import best_for_chat, refuses_chat
 from llmflow.console.ui.forms import Form
 from llmflow.console.ui.links import name_of
+from llmflow.console.ui.model_offers import offered_for
 from llmflow.console.ui.page_headers import PageHeader
 from llmflow.console.ui.pages import PageRequest, page, show
 from llmflow.core.config.schema import Model
@@ -32,7 +32,7 @@ def playground(request: PageRequest) -> HttpResponse:
     actor = request.actor
     own_first = F("owner").asc(nulls_last=True)
     keys = rights.chargeable_keys(actor).order_by(own_first, "-created_at")[:OFFERED_KEYS]
-    models = best_for_chat(runtime.gateway().catalogue.models.values())
+    models = offered_for("chat", runtime.gateway().catalogue)
     models_of_keys = {key.id: [model.name for model in models if key.may_use(model.name)] for key in keys}
     usable = set().union(*models_of_keys.values())
     form = PlaygroundForm(initial={"model": request.GET.get("model")})
@@ -53,7 +53,7 @@ def playground(request: PageRequest) -> HttpResponse:
 
 
 def _label(model: Model) -> str:
-    return f"{model.name} (not for chat)" if refuses_chat(model) else model.name
+    return f"{model.name} (retires on {model.retires_at:%Y-%m-%d})" if model.retires_at else model.name
 
 
 @page

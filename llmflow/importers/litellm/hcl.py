@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from llmflow.core.config import values
 from llmflow.importers.litellm.config import FROM_ENVIRONMENT, SECTIONS, Deployment, LiteLLMConfig
+from llmflow.importers.litellm.routing import fallbacks_of, kind_of
 from llmflow.importers.report import Report
 from llmflow.importers.sources import ImportFailed
 from llmflow.setup.first_config import VLLM_DEFAULT_SEQUENCES, quote
@@ -33,6 +34,7 @@ _READ_SETTINGS = {
     *SECTIONS,
     *("model_list", "environment_variables", "model_group_alias", "model_alias_map", "database_url"),
     *("apply_user_budget_to_team_keys", "personal_key_model_access_from_teams", "allowed_ips"),
+    *("fallbacks", "default_fallbacks"),
 }
 
 
@@ -62,6 +64,8 @@ def models_as_hcl(source: LiteLLMConfig, rate: Decimal | None, report: Report) -
     slots: dict[str, int] = {}
     for server in (server for servers in models.values() for server in servers.values()):
         slots[server.base_url] = max(slots.get(server.base_url, 0), _slots_of(server, source))
+    kinds = {name: kind_of(name, source, report) for name in models}
+    fallbacks = fallbacks_of(kinds, source, report)
     key_files: dict[str, str] = {}
     blocks = [
         f'pool "{POOL}" {{\n  capacity = {sum(slots.values())} # what the servers sustain at once\n}}\n'
@@ -73,7 +77,9 @@ def models_as_hcl(source: LiteLLMConfig, rate: Decimal | None, report: Report) -
             "pool": quote(POOL),
             "upstream_model": first.served_name != name and quote(first.served_name),
             "engine": first.engine and quote(first.engine),
-            "aliases": aliases and f"[{', '.join(map(quote, aliases))}]",
+            "kind": (kind := kinds[name]) and quote(kind),
+            "aliases": _list_of(aliases),
+            "fallbacks": _list_of(fallbacks[name]),
         }
         lines = [f"{attribute:14} = {value}" for attribute, value in attributes.items() if value]
         lines += _cost_block(first.deployment, source, rate, report)
@@ -82,6 +88,10 @@ def models_as_hcl(source: LiteLLMConfig, rate: Decimal | None, report: Report) -
             lines += [f"  max_active = {slots[server.base_url]}", *_key_line(server, key_files, report), "}"]
         blocks.append("\n".join([f"model {quote(name)} {{", *(f"  {line}" for line in lines), "}\n"]))
     return "\n".join(blocks) if models else ""
+
+
+def _list_of(names: list[str]) -> str:
+    return f"[{', '.join(map(quote, names))}]" if names else ""
 
 
 def _server_of(deployment: Deployment, source: LiteLLMConfig, report: Report) -> Server | None:

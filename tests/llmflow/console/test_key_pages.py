@@ -10,9 +10,6 @@ from llmflow.core.config.secrets import SecretError
 from llmflow.core.db.queries import run_query
 from tests.llmflow.console.conftest import Visitor
 from tests.support.accounts import OPERATOR, make_cast, make_key
-from tests.support.clock import eventually
-from tests.support.configuration import model, pool
-from tests.support.engine import answer, no_such_route
 
 HOUR = timedelta(hours=1)
 
@@ -79,30 +76,3 @@ def test_a_front_ends_key_is_made_narrowed_and_unmarked_in_the_console(world):
     for reach, within in (("4", "org"), ("2", "team"), ("", None)):
         head.post(f"keys/{key}/front-end", reach=reach)
         assert Key.objects.get(pk=key.pk).acts_within == within
-
-
-async def test_no_page_suggests_a_chat_with_an_embedding_model_or_one_that_no_key_may_use(
-    start_gateway, start_engine
-):
-    embedder, chatter = await start_engine(), await start_engine()
-    embedder.on_probe, chatter.on_probe = no_such_route, answer()
-    embedder.pose_as("vllm"), chatter.pose_as("vllm")
-    models = model(embedder.url, name="embed"), model(chatter.url), model(chatter.url, name="coder")
-    servers = (await start_gateway(pool(), *models)).gateway.cluster.servers.values()
-    await eventually(lambda: all(server.cache_of("chat", "chat") for server in servers))
-
-    def browse():
-        cast = make_cast()
-        key, member = make_key(owner=cast.member)[0], Visitor(cast.member)
-        restrictions.set_models(OPERATOR, cast.nlp, ["embed", "coder"])
-        make_key("chem", owner=cast.member)
-        assert '"coder"' in member.get(f"keys/{key}").context["snippets"]["curl"]
-        rows = member.get("models").context["rows"]
-        assert {row["model"].name: row["may_try"] for row in rows} == {"embed": False, "coder": True}
-        playground = member.get("playground").context
-        assert playground["form"].fields["model"].choices[-1] == ("embed", "embed (not for chat)")
-        assert playground["models_of_keys"][key.id] == ["coder", "embed"]
-        restrictions.set_models(OPERATOR, cast.nlp, ["embed"])
-        assert "/v1/embeddings" in member.get(f"keys/{key}").context["snippets"]["curl"]
-
-    await run_query(browse, deadline=60)

@@ -17,6 +17,7 @@ from accounts.models.keys import Reach
 from accounts.services import people, rotation
 from budgets.adjustments import services as adjustments
 from llmflow.console import urls
+from proxy.models import Notice
 from tests.llmflow.console.conftest import ISSUER
 from tests.support.accounts import OPERATOR, PEOPLE
 from tests.support.open_requests import hold_open
@@ -58,6 +59,8 @@ ROWS = [
     Row("adjustments/adj_0", READERS),
     # A change needs a preview first, so test_statements.py makes it.
     *(Row(f"new/{form}", PROXY) for form in ("adjustment", "repricing")),
+    Row("new/notice", PROXY, {"text": "New drivers.", "ends_at": "{tomorrow}"}),
+    Row("notices/9000/remove", PROXY, {}),
     Row("new/org", PROXY, {"name": "new"}),
     *(Row(f"orgs/north{tab}", INSIDERS) for tab in ("", "/people", "/history")),
     Row("orgs/north/add-people", ORG, {"names": "newcomer", "role": "viewer", "create": "on"}),
@@ -145,6 +148,7 @@ def world(world):
     hold_open("req_open", world.key)
     tomorrow = timezone.now() + timedelta(days=1)
     world.nlp.invitations.create(id="inv-1", address="a@lab.example", role="member", expires_at=tomorrow)
+    Notice.objects.create(pk=9000, text="New disks.", starts_at=timezone.now(), ends_at=tomorrow)
     terms = {"kind": "team", "name": "nlp", "gpu_hours": Decimal(1), "reason": "Agreed"}
     adjustments.adjust(OPERATOR, adjustments.Amount(id="adj_0", **terms))
     world.nlp.keys.create(id="key-front", secret_hash="front", marked_reach=Reach.TEAM, signing_seed="seed")

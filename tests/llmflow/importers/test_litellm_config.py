@@ -1,3 +1,4 @@
+import json
 import unicodedata
 from decimal import Decimal
 
@@ -33,8 +34,32 @@ def test_the_models_load_as_configuration_and_no_secret_is_printed(convert, conf
     assert servers == [
         (f"http://gpu{n}.example:8000", most, "engine-1.key") for n, most in ((1, 32), (2, 16))
     ]
-    assert all(left_out in report for left_out in ("claude (anthropic)", "fallbacks", "master_key"))
+    assert all(left_out in report for left_out in ("claude (anthropic)", "claude for chat", "master_key"))
     assert "secret-" not in hcl + report
+
+
+def test_modes_become_kinds_and_only_sound_fallbacks_are_kept(convert, configure):
+    modes = {"big": "chat", "small": "completion", "plain": "", "bge": "embedding", "art": "image_generation"}
+    entries = [
+        {
+            "model_name": name,
+            "litellm_params": {"model": "hosted_vllm/m", "api_base": f"http://{name}.example"},
+            "model_info": {"mode": mode or None},
+        }
+        for name, mode in modes.items()
+    ]
+    fallbacks = [{"big": ["tiny", "bge", "gone", {"model": "plain"}]}, {"big": ["art"]}, {"*": ["small"]}]
+    settings = {"fallbacks": fallbacks, "model_group_alias": {"tiny": "small"}}
+    hcl, report = convert(json.dumps({"model_list": entries, "litellm_settings": settings}))
+    assert {name: (each.kind, each.fallbacks) for name, each in configure(hcl).models.items()} == {
+        "big": ("chat", ("small", "plain")),
+        "small": ("chat", ()),
+        "plain": (None, ("small",)),
+        "bge": ("embedding", ()),
+        "art": (None, ("small",)),
+    }
+    for left_out in ("bge for big", "gone for big", "small for bge", "art: image_generation"):
+        assert left_out in report
 
 
 @pytest.mark.parametrize("info", ["team_id: t", "blocked: true"])
@@ -68,11 +93,12 @@ def test_a_file_reads_the_same_from_windows_in_parts_and_with_variables(convert,
         (YAML.replace("http://gpu3.example:8080", "os.environ/UNSET"), "utf-8", "variable UNSET"),
         (YAML.replace("0.0000004", "0,0000004"), "utf-8", "output_cost_per_token of chat must be a number"),
         (YAML.replace("model_name: ", "model_name:\xa0"), "utf-8", "no-break spaces"),
+        (YAML.replace("[{chat: [claude]}]", "claude"), "utf-8", "fallbacks must be a list like"),
         ("services: {}", "utf-8", "has no model_list"),
         (YAML, "utf-16", "save it as UTF-8"),
         (YAML, "cp1252", "save the file as UTF-8"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_gets_one_line_that_quotes_no_secret(convert, text, encoding, message):
     with pytest.raises(CommandError, match=message) as refusal:
