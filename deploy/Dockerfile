@@ -3,7 +3,7 @@
 FROM python:3.13-slim AS build
 COPY . /source
 RUN python -m venv /opt/llmflow \
- && /opt/llmflow/bin/pip install --no-cache-dir --constraint /source/requirements.txt /source
+ && /opt/llmflow/bin/pip install --no-cache-dir --constraint /source/requirements.txt "/source[s3]"
 
 FROM python:3.13-slim
 RUN useradd --uid 10001 --user-group --home-dir /var/lib/llmflow llmflow \

@@ -11,7 +11,7 @@ from django.db import DatabaseError, OperationalError, connection
 from accounts import audit
 from accounts.actor import Actor
 from accounts.models import AuditHead
-from llmflow.backup import postgres, sqlite
+from llmflow.backup import postgres, sqlite, stored_files
 from llmflow.backup.archive import Manifest, Refused, extract, reading
 from llmflow.backup.withdrawals import Withdrawals
 from llmflow.core import config, files, secret_key
@@ -39,6 +39,7 @@ def restore_backup(path: Path, *, overwrite: bool, exact: bool, tell: Callable[[
         later_key = _key_that_replaced(key) if withdrawals and not exact else None
         _check_key_has_a_place(present, later_key or key)
         secret_key.use(key)
+        stored_files.put_back(archive)
         with database.replacing(archive, manifest):
             head = audit.verify(manifest.head)
             if not exact:

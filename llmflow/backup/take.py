@@ -12,14 +12,14 @@ from django.utils import timezone
 
 from accounts import audit
 from accounts.models import AuditHead
-from llmflow.backup import postgres, sqlite
+from llmflow.backup import postgres, sqlite, stored_files
 from llmflow.backup.archive import MANIFEST, Manifest, Refused, reading
 from llmflow.core import files, secret_key
 from llmflow.core.data_dir import SECRET_KEY, SPOOL
 from llmflow.core.db.migrations import existing_columns
 
 
-def take_backup(path: Path, scratch: Path) -> AuditHead:
+def take_backup(path: Path, scratch: Path, *, with_files: bool = True) -> AuditHead:
     """Replaces `path` only with a whole backup whose log verifies, and goes on from the one that it held."""
     if not existing_columns(AuditHead._meta.db_table):
         raise Refused("the database has never been used")
@@ -35,6 +35,8 @@ def take_backup(path: Path, scratch: Path) -> AuditHead:
             manifest = Manifest(connection.vendor, timezone.now().isoformat(), str(head), migrations)
             manifest.check_version()
             database.save(archive, manifest)
+        if with_files:
+            stored_files.save(archive)
         if not (key := secret_key.current().value):
             raise Refused("the database has never been used")
         # An entry that is made like this is unpacked with mode 600.

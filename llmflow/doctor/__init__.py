@@ -1,4 +1,4 @@
-"""Tries all that a configuration depends on. It changes nothing, and prints no secret."""
+"""Tries all that a configuration depends on. It leaves nothing changed, and prints no secret."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from llmflow.doctor.engines import check_engines
 from llmflow.doctor.findings import Finding
 from llmflow.doctor.listening import check_listen
 from llmflow.doctor.redis import check_redis
+from llmflow.doctor.stored_files import check_stored_files
 
 
 def examine(config: Config) -> Iterator[Finding]:
@@ -17,6 +18,7 @@ def examine(config: Config) -> Iterator[Finding]:
         check_listen,
         check_database,
         check_redis,
+        check_stored_files,
         check_mail,
         check_identity,
         check_engines,

@@ -41,19 +41,15 @@ def destroy(files: FileQuerySet) -> int:
     return files.unused().update(**DESTROYED)
 
 
-async def remove(file_id: str) -> None:
+async def remove_if_possible(file_id: str) -> None:
     """Takes away the parts and the row of a file, if it has been destroyed."""
     destroyed = File.objects.filter(pk=file_id, sealed_with="").unused()
-    if await run_query(destroyed.exists):
-        store = await check_storage()
-        await storage.run(store.remove_folder, file_id)
-        await run_query(destroyed.delete)
-
-
-async def remove_if_possible(file_id: str) -> None:
     # Nobody can read it any more, and the job that removes expired files will try again.
     with contextlib.suppress(ApiError, DatabaseUnavailable):
-        await remove(file_id)
+        if await run_query(destroyed.exists):
+            store = await check_storage()
+            await storage.run(store.remove_folder, file_id)
+            await run_query(destroyed.delete)
 
 
 async def check_storage() -> storage.Store:

@@ -1,17 +1,21 @@
 """Makes sure that all replicas use one storage: it has to hold the mark that the database names."""
 
 import logging
+import re
 import secrets
 
 from django.db import transaction
 
 from llmflow.core import config
+from llmflow.core.config import Config
 from llmflow.core.db.queries import run_query
 from proxy.batches import storage
 from proxy.batches.models import File, StorageMark
 from proxy.errors import ApiError, unavailable
 
 logger = logging.getLogger(__name__)
+
+MARK = re.compile(r"mark-[0-9a-f]{16}")
 
 
 def marked_name() -> str:
@@ -28,8 +32,7 @@ async def check(store: storage.Store) -> str:
     name = await run_query(marked_name)
     if name and await storage.run(store.get, name) is not None:
         return name
-    # With no other replica, the files are nowhere else, and refusing new ones would save none.
-    if name and config.current().redis and await run_query(File.objects.exists):
+    if name and await run_query(_files_may_be_elsewhere, config.current()):
         logger.error("%s", advice(store, name))
         raise not_shared()
     new_name = f"mark-{secrets.token_hex(8)}"
@@ -40,19 +43,24 @@ async def check(store: storage.Store) -> str:
     return await check(store)
 
 
+def _files_may_be_elsewhere(active: Config) -> bool:
+    """Those that are missing from a lone gateway's `data_dir` are lost, and refusing new ones saves none."""
+    return bool(active.redis or active.batches.folder or active.batches.s3) and File.objects.exists()
+
+
 def _replace_mark(old_name: str, new_name: str) -> bool:
     with transaction.atomic():
         mark = lock_mark()
-        if mark.name != old_name or (old_name and config.current().redis and File.objects.exists()):
+        if mark.name != old_name or (old_name and _files_may_be_elsewhere(config.current())):
             return False
         mark.name = new_name
         mark.save()
     return True
 
 
-def misplaced(store: storage.Store) -> str | None:
+def misplaced(store: storage.Store, active: Config) -> str | None:
     """For a command. Says what to do if there are files, and they are not in this storage."""
-    if File.objects.exists() and store.get(name := marked_name()) is None:
+    if _files_may_be_elsewhere(active) and store.get(name := marked_name()) is None:
         return advice(store, name)
     return None
 
@@ -66,7 +74,7 @@ def advice(store: storage.Store, name: str) -> str:
 
 def not_shared() -> ApiError:
     reason = (
-        "The gateway's replicas do not share their stored files. "
-        "Its operator has to set batches.folder or batches.s3."
+        "This replica of the gateway cannot see the stored files. "
+        "Its operator has to give all replicas the same batches.folder or batches.s3."
     )
     return unavailable("storage_not_shared", reason)

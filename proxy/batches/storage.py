@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -122,7 +123,13 @@ def _s3_store(s3: S3, active: Config) -> Store:
         raise StorageFailed("batches.s3 needs the extra `s3`: pip install 'llmflow[s3]'") from None
     except SecretError as error:
         raise StorageFailed(str(error)) from None
-    storage = S3Storage(
+
+    class SharedS3Storage(S3Storage):
+        """Each thread would otherwise load a session of its own, of many megabytes."""
+
+        connection = cached_property(S3Storage.connection.fget)
+
+    storage = SharedS3Storage(
         bucket_name=s3.bucket,
         location=s3.prefix.rstrip("/"),
         endpoint_url=s3.endpoint_url,

@@ -12,7 +12,7 @@ from llmflow.core.jobs import Job
 from proxy.batches import files, keys, storage
 from proxy.batches.models import File, Owned
 
-INTERVAL_SECONDS, STRAYS_SECONDS = 60, 6 * 3600
+INTERVAL_SECONDS, STRAYS_SECONDS = 60, 3600
 ROWS_AT_ONCE = 100
 
 
@@ -27,16 +27,15 @@ def jobs() -> list[Job]:
 
 async def remove_expired() -> None:
     """With them go deleted files, those of erased people, and the drafts of processes that died."""
-    while expired := await run_query(_destroy_expired):
-        for file_id in expired:
-            await files.remove(file_id)
+    for file_id in await run_query(_destroy_expired):
+        await files.remove_if_possible(file_id)
 
 
 def _destroy_expired() -> list[str]:
     expired = File.objects.filter(expires_at__lte=timezone.now())
-    if some := list(expired.unused().values_list("pk", flat=True)[:ROWS_AT_ONCE]):
-        files.destroy(expired.filter(pk__in=some))
-    return some
+    if ids := list(expired.unused().values_list("pk", flat=True)):
+        files.destroy(expired.undestroyed())
+    return ids
 
 
 async def remove_strays() -> None:

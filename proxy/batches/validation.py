@@ -12,8 +12,11 @@ from accounts.callers import Caller
 from llmflow.core import config
 from proxy.batches.input_lines import Line, LineTooLong, read_lines
 from proxy.batches.models import File
-from proxy.endpoints import heavy_json
+from proxy.endpoints import ALL_ENDPOINTS, heavy_json
+from proxy.endpoints.prepared import UnknownModel
+from proxy.endpoints.rewriting.model_checks import ModelRefused, require_kind
 from proxy.endpoints.rewriting.parsing import parse
+from proxy.endpoints.rewriting.prepare import find_model
 from proxy.engines.catalogue import Catalogue
 from proxy.errors import ApiError
 
@@ -75,7 +78,7 @@ class _Sound(NamedTuple):
 async def validate(file: File, endpoint: str, caller: Caller, catalogue: Catalogue) -> Checked:
     """What is wrong with a body's other fields shows when its line runs, in the error file."""
     active = config.current()
-    comparison = _Comparison(caller, catalogue)
+    comparison = _Comparison(endpoint, caller, catalogue)
     checked = comparison.checked
     try:
         async with contextlib.aclosing(read_lines(file, active.limits.max_body_bytes)) as lines:
@@ -136,9 +139,9 @@ def _examine(text: bytes, endpoint: str) -> _Sound | _Problem:
 class _Comparison:
     """Holds each line against those before it."""
 
-    def __init__(self, caller: Caller, catalogue: Catalogue) -> None:
+    def __init__(self, endpoint: str, caller: Caller, catalogue: Catalogue) -> None:
         self.checked = Checked()
-        self._caller, self._catalogue = caller, catalogue
+        self._endpoint, self._caller, self._catalogue = ALL_ENDPOINTS[endpoint], caller, catalogue
         self._first_lines: dict[bytes, int] = {}
         self._line_of_model = 0
 
@@ -150,7 +153,12 @@ class _Comparison:
         if (first := self._first_lines.setdefault(line.custom_id, number)) != number:
             message = f'Line {first} has the same "custom_id". Give each line its own.'
             return _Problem("duplicate_custom_id", message, "custom_id")
-        if not ((model := self._catalogue.model(line.model)) and self._caller.may_use(model.name)):
+        try:
+            model = find_model(line.model, self._caller, self._catalogue)
+            require_kind(model, self._endpoint, self._caller, self._catalogue)
+        except ModelRefused as refusal:
+            return _Problem(refusal.code, refusal.message, "body.model")
+        except UnknownModel:
             message = "This line's model does not exist. GET /v1/models lists those that you may use."
             return _Problem("model_not_found", message, "body.model")
         if not self.checked.model:

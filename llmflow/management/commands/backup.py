@@ -13,10 +13,11 @@ from llmflow.management import base
 
 
 class Command(base.Command):
-    help = "Write the database, its audit head, the secret key and the spool into one file."
+    help = "Write the database, its audit head, the secret key, the spool and batches' files into one file."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("file", type=Path, help="an earlier backup in it is replaced")
+        parser.add_argument("--without-files", action="store_true", help="leave out the files of batches")
 
     def handle(self, *args: Any, **options: Any) -> None:
         path = options["file"].resolve()
@@ -28,7 +29,7 @@ class Command(base.Command):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with files.draft_folder(path) as scratch:
                 try:
-                    head = take_backup(path, scratch)
+                    head = take_backup(path, scratch, with_files=not options["without_files"])
                 except Error as error:
                     # While the draft still takes its room, so that a full disk is seen.
                     raise Refused(cause_of(error, scratch)) from None

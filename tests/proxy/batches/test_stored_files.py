@@ -182,13 +182,13 @@ async def test_parts_without_a_row_stay_until_they_would_have_expired(store):
 async def test_a_replica_with_a_folder_of_its_own_refuses_while_any_file_is_elsewhere(
     gateway, store, tmp_path
 ):
-    config.activate(replace(config.current(), redis=object()))
     shared = config.current().batches.folder
     file = await store(b"x")
     change_settings(folder=tmp_path / "own")
     assert (await upload(gateway, b"x")).error["code"] == await refusal(file) == "storage_not_shared"
-    with later(days=8), pytest.raises(ApiError):
+    with later(days=8):
         await upkeep.remove_expired()
+    assert await run_query(File.objects.exists)
 
     change_settings(folder=shared)
     with later(days=8):
