@@ -23,10 +23,13 @@ class ProbeRuns(Generic[Finding]):
     ) -> Finding | None:
         """None if the probe fails, is called off or outlasts `patience`. It must bound its own time."""
         if subject not in self.found:
-            if subject not in self._running or self._running[subject].done():
+            if not self.is_running(subject):
                 self._running[subject] = asyncio.create_task(self._run(subject, probe))
             await asyncio.wait([self._running[subject]], timeout=patience)
         return self.found.get(subject)
+
+    def is_running(self, subject: Hashable) -> bool:
+        return subject in self._running and not self._running[subject].done()
 
     def forget(self) -> None:
         self.found.clear()

@@ -44,6 +44,9 @@ class ResumeFindings:
         await self._runs.find(subject, probe, patience)
         return self.found.get(subject)
 
+    def is_running(self, subject: Subject) -> bool:
+        return self._runs.is_running(subject)
+
     def forget(self) -> None:
         self._runs.forget()
         self.found.clear()

@@ -191,6 +191,9 @@ class Server:
         finding = await self._resuming.find(self.key, self.facts, subject, patience)
         return None if not finding or finding.outcome is Outcome.INCONCLUSIVE else finding.allows(has_tools)
 
+    def is_probing_resume(self, model: str, endpoint: str) -> bool:
+        return self._resuming.is_running((self.facts.name_of(model), endpoint))
+
     def resumes_like(self, model: str, endpoint: str) -> Hashable:
         """Equal for two servers only if a stream begun on one may go on on the other."""
         return self._resuming.likenesses.get((self.facts.name_of(model), endpoint), self.base_url)

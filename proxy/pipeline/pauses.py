@@ -15,7 +15,7 @@ from proxy.pipeline.relay import Answer
 from proxy.pipeline.running import RunningRequest
 from proxy.scheduling.tickets import Assignment, TicketHolder
 
-# How long a paused answer keeps a slot while its server is being probed, before it asks for another.
+# How long a paused answer keeps a slot while its server is being probed, if another could go on with it.
 PROBE_PATIENCE_SECONDS = 10
 # How often an answer that cannot leave its server looks for one that could go on with it.
 LOOK_SECONDS = 0.1
@@ -140,8 +140,13 @@ class Pauses:
 
     async def _can_go_on(self, server: Server) -> bool:
         has_tools = self._running.prepared.work.has_tools
-        if (passed := await server.find_resume(*self._subject, has_tools, PROBE_PATIENCE_SECONDS)) is None:
-            raise failures.not_checked()
+        while (passed := await server.find_resume(*self._subject, has_tools, PROBE_PATIENCE_SECONDS)) is None:
+            if not server.is_probing_resume(*self._subject):
+                raise failures.not_checked()
+            # A slow probe is no failure, so it does not use up `max_pause`. It has a bound of its own.
+            if self.can_move():
+                self._ticket.avoid(server)
+                raise UnfitServer
         return passed and self._is_like_the_first(server)
 
     def _is_like_the_first(self, server: Server) -> bool:
