@@ -83,8 +83,8 @@ class RedisQueue(PoolQueue):
         return {} if self._lease.has_lapsed else drained
 
     def _snapshot(self) -> Snapshot:
-        # A pool with no server has no scheduler, whose last report would stand for ever.
-        report = self._lease.report if self.servers and not self.is_scheduling else None
+        # A pool with no model has no scheduler, whose last report would stand for ever.
+        report = self._lease.report if self._has_models and not self.is_scheduling else None
         pool = messages.read_report(report)[0] if report else super()._snapshot()
         unreported = {
             url: ServerSnapshot(state=view.state, max_active=view.max_active, held=0, capacity=view.capacity)
@@ -118,6 +118,7 @@ class RedisQueue(PoolQueue):
         elif self._lease.is_held:
             self._redis.post("resign", self.first_name)
             self._lease.drop()
+            self._set_servers(self._views)
 
     def _send_views(self) -> None:
         entry_id = f"{self._redis.replica}/{self.first_name}/servers"
