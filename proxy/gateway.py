@@ -21,6 +21,7 @@ from llmflow.core.jobs import JobRunner
 from llmflow.core.vault_token import TokenRenewal
 from proxy.auth.authenticator import Authenticator
 from proxy.batches import upkeep as file_upkeep
+from proxy.batches.running.runner import Runner
 from proxy.declared.apply import MasterKeyWatch, apply
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.engines.catalogue import Catalogue
@@ -88,6 +89,7 @@ class Gateway:
         self.budgets.on_rename = self.dispatcher.follow_renames
         self.fullness = FullnessMetric(self.registry, clock)
         self._ledger_metrics = LedgerMetrics(self.ledger, self.budgets, self.registry)
+        self.batches = Runner(lambda: self.pipeline, clock, self.registry, has_replicas=bool(self.redis))
         self._configure(config, *_read_secrets(config))
 
     async def start(self) -> None:
@@ -105,6 +107,7 @@ class Gateway:
             # Last, so that this replica joins the others with what it has read from the ledger.
             self._broadcasts.start()
             await self.redis.start()
+        await self.batches.start()
         self.cluster.start_health_checks()
         self.jobs.start(self.roster.read_job, self.roster.drain_job)
         self.jobs.start(*self.authenticator.jobs(), *self.budgets.jobs, self.dispatcher.history.job)
@@ -117,7 +120,7 @@ class Gateway:
             retention.job(),
         )
         self.jobs.start(MasterKeyWatch().job, *upkeep.jobs())
-        self.jobs.start(*self._after_erasure.jobs(), *file_upkeep.jobs())
+        self.jobs.start(*self._after_erasure.jobs(), *file_upkeep.jobs(), *self.batches.jobs)
         self.jobs.start(TokenRenewal().job, readiness.job(self.problem, self.registry), self.fullness.job)
         self.jobs.start(guest_links.requests.job(), claims_seen.job(), self.notices.job)
 
@@ -144,9 +147,11 @@ class Gateway:
 
     def stop_admitting(self) -> None:
         """Waiters get a 503 that they can retry elsewhere, and no attempt starts. Running ones go on."""
+        self.batches.stop_admitting()
         self.dispatcher.stop_admitting()
 
     async def stop(self) -> None:
+        await self.batches.stop()
         # A recount corrects the spend in Redis too.
         await self.unrecorded.finish_recounts()
         # Before the jobs, so that the other replicas get this one's slots without waiting for the database.

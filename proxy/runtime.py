@@ -113,6 +113,11 @@ def stop_admitting() -> None:
         running.stop_admitting()
 
 
+def is_busy() -> bool:
+    """Whether requests are running that have no connection."""
+    return running is not None and running.batches.is_busy
+
+
 async def stop() -> None:
     global running
     if running:

@@ -207,6 +207,17 @@ _MONEY = [
 ]
 
 _BATCHES = [
+    Table(
+        batches.Batch,
+        _by("user"),
+        deleted=True,
+        # It may name a person's budget.
+        text="why_waiting",
+        plain="id user via tags endpoint model input_file_id output_file_id error_file_id problems "
+        "waits_for lease_holder",
+        secret="sealed_key sealed_with sealed_metadata",
+    ),
+    Table(batches.LineResult, secret="sealed"),
     # The row stays until a job has removed the file's parts, which nobody can read without its key.
     Table(
         batches.File,

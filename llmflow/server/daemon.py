@@ -40,6 +40,8 @@ class Hooks(NamedTuple):
     stop: Callable[[], Awaitable[object]]
     # Called as the grace period begins.
     drain: Callable[[], object] = lambda: None
+    # Whether work that has no connection needs the grace period too.
+    is_busy: Callable[[], bool] = lambda: False
 
 
 def run(application: Any, listener: socket.socket, hooks: Hooks) -> None:
@@ -117,18 +119,18 @@ class GatewayServer(Server):
         logger.info("stopping; running requests have %g s to finish", grace)
         self._hooks.drain()
         self.open_connections.drain()
-        await self._wait_for_answers(grace)
+        await self._wait_while(lambda: self.open_connections.are_busy or self._hooks.is_busy(), grace)
         if tasks := self._running_tasks():
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
-            await self._wait_for_answers(1)
+            await self._wait_while(lambda: self.open_connections.are_busy, 1)
 
-    async def _wait_for_answers(self, seconds: float) -> None:
+    async def _wait_while(self, is_busy: Callable[[], bool], seconds: float) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
         self._told_to_stop.clear()
-        while self.open_connections.are_busy and loop.time() < deadline and not self._told_to_stop.is_set():
+        while is_busy() and loop.time() < deadline and not self._told_to_stop.is_set():
             await asyncio.sleep(0.02)
 
     def _running_tasks(self) -> list[asyncio.Task[None]]:

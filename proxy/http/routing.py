@@ -22,14 +22,14 @@ from proxy.errors import (
     unknown_endpoint,
 )
 from proxy.gateway import Gateway
-from proxy.http import cors, files, joining, key_usage, litellm, model_list, routes
+from proxy.http import batches, cors, files, joining, key_usage, litellm, model_list, routes
 from proxy.http.request import AsgiRequest, Receive, Scope, Send
 from proxy.http.sink import HttpSink
 from proxy.http.writers import DIRECT_WRITES, QueuedWriter
 from proxy.pipeline.request import Request
 
 # The routes of what the gateway stores. Each checks the method itself.
-_STORED = {routes.FILES: files.answer}
+_STORED = {routes.FILES: files.answer, routes.BATCHES: batches.answer}
 
 
 def handles(path: str) -> bool:

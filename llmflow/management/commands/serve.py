@@ -82,7 +82,9 @@ class Command(base.Command):
         from proxy import runtime
 
         reload = partial(supervisor.reload_worker, runtime.reload) if is_worker else runtime.reload
-        hooks = daemon.Hooks(runtime.start, ready, reload, runtime.stop, runtime.stop_admitting)
+        hooks = daemon.Hooks(
+            runtime.start, ready, reload, runtime.stop, runtime.stop_admitting, runtime.is_busy
+        )
         try:
             daemon.run(application, listener, hooks)
         except (DatabaseUnavailable, runtime.NotReady) as error:

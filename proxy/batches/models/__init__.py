@@ -1,4 +1,5 @@
+from proxy.batches.models.batches import Batch, LineResult
 from proxy.batches.models.files import File, StorageMark
 from proxy.batches.models.owned import Owned, OwnedQuerySet, Owner
 
-__all__ = ["File", "Owned", "OwnedQuerySet", "Owner", "StorageMark"]
+__all__ = ["Batch", "File", "LineResult", "Owned", "OwnedQuerySet", "Owner", "StorageMark"]

@@ -73,7 +73,7 @@ class Cost(Section):
     stated_output: Decimal | None = attribute(values.exact(0, 10_000), None, name="output_per_mtok")
     stated_cached: Decimal | None = attribute(values.exact(0, 10_000), None, name="cached_per_mtok")
     stated_audio: Decimal | None = attribute(values.exact(0, 10), None, name="audio_per_minute")
-    batch_factor: Decimal = attribute(values.exact(0, 100), "1")
+    batch_factor: Decimal = attribute(values.exact(0, 100), Decimal(1))
 
     @cached_property
     def input_per_mtok(self) -> Decimal:
