@@ -8,6 +8,7 @@ from llmflow.core.config import Config
 from llmflow.core.config.schema import Model, Pool, Upstream
 from llmflow.core.config.secrets import SecretError, read_token
 from llmflow.doctor.findings import Finding, Verdict
+from llmflow.doctor.joined import catalogue_with_joined
 from llmflow.doctor.vllm import check_priorities, check_version
 from llmflow.doctor.whispercpp import check_transcription
 from proxy.engines.cache_probes import Cache, CacheFindings, probe_cache, probed_endpoints
@@ -23,7 +24,11 @@ Note = tuple[Verdict, str]
 
 
 def check_engines(config: Config) -> Iterator[Finding]:
-    catalogue = Catalogue.of(config)
+    if not (catalogue := catalogue_with_joined(config)):
+        yield Finding(
+            Verdict.UNCHECKED, "joined servers", "which there are, since the database cannot be read"
+        )
+        catalogue = Catalogue.of(config)
     slots = {base_url: server.max_active for base_url, server in catalogue.servers.items()}
     for base_url, server in catalogue.servers.items():
         for model, upstream in server.uses:
@@ -45,7 +50,7 @@ async def _check_upstream(
         key = read_token(file, config) if (file := upstream.key_file or model.key_file) else None
     except SecretError as error:
         return ServerFacts(base_url=server.base_url), [(Verdict.FAILED, str(error))]
-    with contextlib.closing(EngineClient(server.base_url, config.limits)) as client:
+    with contextlib.closing(EngineClient(server.base_url, config.limits, server.networks)) as client:
         facts = await identify(client, key, TIMEOUT_SECONDS)
         if problem := facts.problem or _wrong_model(model, facts):
             return facts, [(Verdict.FAILED, problem)]

@@ -27,7 +27,7 @@ _ACTIONS = {"share": "share_changed", "weight": "weight_changed"} | dict.fromkey
     (*_PRICES, _AUDIO_PRICE, _BATCH_FACTOR), "price_changed"
 )
 # Engines' addresses are for gateway admins alone, so they get entries of their own.
-_UPSTREAMS = "upstreams"
+_UPSTREAMS, _JOIN_NETWORKS = "upstreams", "join_networks"
 
 
 def values_of(config: Config) -> Values:
@@ -76,7 +76,7 @@ def _audit(actor: Actor, kind: str, name: str, before: dict[str, Any], after: di
     for attribute in {**before, **after}:
         if before.get(attribute) == after.get(attribute):
             continue
-        if attribute == _UPSTREAMS:
+        if attribute in (_UPSTREAMS, _JOIN_NETWORKS):
             action = "upstreams_changed"
         elif is_account or (before and after):
             action = _ACTIONS.get(attribute, "changed")
@@ -85,9 +85,9 @@ def _audit(actor: Actor, kind: str, name: str, before: dict[str, Any], after: di
         changed.setdefault(action, []).append(attribute)
     for action, attributes in changed.items():
         old, new = (
-            {key: values[key] for key in attributes} if values else None for values in (before, after)
+            {key: values.get(key) for key in attributes} if values else None for values in (before, after)
         )
-        readers = None if _UPSTREAMS in attributes else within
+        readers = None if action == "upstreams_changed" else within
         audit.record(actor, f"{kind}.{action}", name, within=readers, before=old, after=new)
 
 
@@ -101,6 +101,7 @@ def _model(model: Model) -> dict[str, Any]:
         "aliases": sorted(model.aliases) or None,
         "media_hosts": sorted(model.media_hosts) or None,
         _UPSTREAMS: sorted(upstream.base_url for upstream in model.upstreams.values()),
+        _JOIN_NETWORKS: model.join and sorted(map(str, model.join.networks)),
     }
 
 

@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 
 import pytest
 
+from accounts.models import AuditEntry
 from llmflow.core.db.queries import run_query
 from proxy.engines import leases
 from tests.support.clock import eventually
-from tests.support.configuration import ENGINE_KEY, MASTER_KEY
+from tests.support.configuration import ENGINE_KEY, MASTER_KEY, model
 from tests.support.engine import after
 from tests.support.joining import POOL, audited, delete, join, put, token_of
 
@@ -183,3 +184,21 @@ async def test_a_draining_server_hears_when_it_runs_nothing(gateway, new_engine)
     assert await drain() == ("server", 0, True)
     await put(gateway, "a", engine.url)
     assert (await gateway.chat()).status == 200
+
+
+async def test_a_change_to_who_may_join_is_audited_for_gateway_admins_alone(gateway, joinable, configure):
+    await gateway.gateway.reload(configure(POOL, joinable(networks=["127.0.0.1"])))
+    entry = await run_query(lambda: AuditEntry.objects.get(action="model.upstreams_changed"))
+    assert (entry.before, entry.org) == ({"join_networks": ["127.0.0.0/8"]}, "")
+    assert entry.after == {"join_networks": ["127.0.0.1/32"]}
+
+
+async def test_a_reload_may_open_a_model_to_joins_and_state_a_first_audio_price(
+    start_gateway, joinable, configure, engine, new_engine
+):
+    gateway = await start_gateway(POOL, model(engine.url))
+    priced = joinable(engine.url).replace("cost {", "cost {\naudio_per_minute = 1")
+    await gateway.gateway.reload(configure(POOL, priced))
+    await join(gateway, "a", (await new_engine()).url)
+    entry = await run_query(lambda: AuditEntry.objects.get(action="model.price_changed"))
+    assert (entry.before, entry.after) == ({"audio_per_minute": None}, {"audio_per_minute": "1"})
