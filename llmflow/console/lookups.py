@@ -16,6 +16,8 @@ from budgets.models.budgets import BudgetQuerySet
 from budgets.reports.scope_spend import with_spend
 from llmflow.core.config import schema
 from proxy import runtime
+from proxy.batches import oversight
+from proxy.batches.models import Batch
 
 M = TypeVar("M", bound=Model)
 
@@ -37,6 +39,10 @@ def team(actor: Actor, name: str) -> Team:
 def project(actor: Actor, team: str, name: str) -> Project:
     visible = Project.objects.visible_to(actor).select_related("team__org")
     return one_of(visible, team__name=team, name=name)
+
+
+def batch(actor: Actor, name: str) -> Batch:
+    return one_of(oversight.visible_to(actor), pk=name)
 
 
 def person(actor: Actor, name: str) -> User:

@@ -105,6 +105,28 @@ async def validate(file: File, endpoint: str, caller: Caller, catalogue: Catalog
     return checked
 
 
+async def endpoint_of(file: File) -> str:
+    """The one that its first line names. If that names none, any will do: `validate` then says why."""
+    try:
+        async with contextlib.aclosing(read_lines(file, config.current().limits.max_body_bytes)) as lines:
+            if first := await anext(lines, None):
+                return await heavy_json.work_on(first.text, partial(_endpoint_in, first.text), whose=file.id)
+    except ApiError as error:
+        if error.status not in (400, 413):
+            raise
+    return ENDPOINTS[0]
+
+
+def _endpoint_in(text: bytes) -> str:
+    url = parse(text).get("url")
+    return next((endpoint for endpoint in ENDPOINTS if _names(url, endpoint)), ENDPOINTS[0])
+
+
+def _names(url: object, endpoint: str) -> bool:
+    # Azure's examples leave out the /v1.
+    return str(url).strip().strip("/").removeprefix("v1/") == endpoint.removeprefix("/v1/")
+
+
 def _other_format(first: Line) -> str | None:
     return next((advice for pattern, advice in _OTHER_FORMATS if pattern.match(first.text[:1024])), None)
 
@@ -125,8 +147,7 @@ def _examine(text: bytes, endpoint: str) -> _Sound | _Problem:
         return _Problem("invalid_request", message, "custom_id")
     if str(fields.get("method")).strip().upper() != "POST":
         return _Problem("invalid_request", 'Give the line "method": "POST".', "method")
-    # Azure's examples leave out the /v1.
-    if str(url).strip().strip("/").removeprefix("v1/") != endpoint.removeprefix("/v1/"):
+    if not _names(url, endpoint):
         message = f'"url" must be the batch\'s endpoint, "{endpoint}". Make a batch for each endpoint.'
         return _Problem("url_mismatch", message, "url")
     if not (isinstance(model := body.get("model"), str) and model):

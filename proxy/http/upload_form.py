@@ -31,7 +31,7 @@ class UploadForm:
         declared = request.header(b"content-length")
         self.least_bytes = max(0, int(declared) - FORM_BYTES) if declared.isdecimal() else 0
         if self.least_bytes > self._limit:
-            raise self._too_large()
+            raise too_large(self._limit)
         self._boundary, self._part, self._file_bytes = options["boundary"], "", 0
         self._fields: dict[str, bytes] = {}
         self.filename = ""
@@ -49,7 +49,7 @@ class UploadForm:
                         if content := self._take(event):
                             await write(content)
                     if received > self._limit + FORM_BYTES:
-                        raise self._too_large()
+                        raise too_large(self._limit)
         except MultipartError:
             # The parser's own words may quote the body.
             raise invalid(
@@ -90,7 +90,7 @@ class UploadForm:
         elif self._part == "file":
             self._file_bytes += len(event)
             if self._file_bytes > self._limit:
-                raise self._too_large()
+                raise too_large(self._limit)
             return event
         else:
             self._fields[self._part] += event
@@ -127,6 +127,7 @@ class UploadForm:
     def _field(self, name: str) -> str:
         return self._fields.get(name, b"").decode(errors="replace").strip()
 
-    def _too_large(self) -> ApiError:
-        message = f"A file is limited to {self._limit:,} bytes. Split it up, and make a batch of each part."
-        return ApiError(413, "request_too_large", message)
+
+def too_large(limit: int) -> ApiError:
+    message = f"A file is limited to {limit:,} bytes. Split it up, and make a batch of each part."
+    return ApiError(413, "request_too_large", message)

@@ -22,7 +22,7 @@ MAX_STRANGERS_BYTES = 64 * 1024
 # Stands for a body that was left unread, so that Django itself gives the refusal and counts the failure.
 # Should it accept the credential after all, no view can make sense of this.
 _UNREAD = bytes(MAX_STRANGERS_BYTES + 1)
-_FRAMING = (b"content-length", b"content-encoding", b"transfer-encoding")
+FRAMING = (b"content-length", b"content-encoding", b"transfer-encoding")
 
 
 async def serve(
@@ -53,7 +53,7 @@ async def _with_body(
     then: Callable[[], Awaitable[Any]] = asyncio.Event().wait if body is None else receive
     body = _UNREAD if body is None else body
     if body or request.header(b"content-encoding"):
-        headers = [(name, value) for name, value in scope["headers"] if name not in _FRAMING]
+        headers = [(name, value) for name, value in scope["headers"] if name not in FRAMING]
         scope = {**scope, "headers": [*headers, (b"content-length", b"%d" % len(body))]}
     messages = [{"type": "http.request", "body": body}]
 

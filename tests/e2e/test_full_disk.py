@@ -11,13 +11,22 @@ from tests.support.configuration import MASTER_KEY
 from tests.support.serve import manage, serving
 
 
+@contextlib.contextmanager
+def small_disk(folder):
+    """Says whether it could be mounted."""
+    folder.mkdir(parents=True)
+    mounting = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], capture_output=True)
+    try:
+        yield mounting.returncode == 0
+    finally:
+        if mounting.returncode == 0:
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 @pytest.fixture
 def is_mounted(tmp_path):
-    (folder := tmp_path / "data").mkdir()
-    mounting = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], capture_output=True)
-    yield mounting.returncode == 0
-    if mounting.returncode == 0:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+    with small_disk(tmp_path / "data") as is_mounted:
+        yield is_mounted
 
 
 def limit_files(process=0):

@@ -30,6 +30,11 @@ class Owner(NamedTuple):
             raise cannot_check_key()
         return cls(team.pk, caller.user_id, _via(caller, key))
 
+    @classmethod
+    def of_session(cls, team_id: int, user_id: int | None, shown_to: int | None) -> Self:
+        """`shown_to` was given the link or the token that began it. Without a user, it is the operator's."""
+        return cls(team_id, user_id, _via_holder(user_id, shown_to) if user_id else "operator")
+
     def fields(self) -> dict[str, Any]:
         return self._asdict()
 
@@ -43,7 +48,11 @@ def _via(caller: Caller, key: Key) -> str:
     is_previous = caller.secret_hash == key.previous_secret_hash
     shown_to = key.previous_secret_given_to_id if is_previous else key.secret_given_to_id
     # An admin can make or rotate a key for anyone, and is then shown its secret.
-    return "" if shown_to in (None, caller.user_id) else f"shown-to:{shown_to}"
+    return _via_holder(caller.user_id, shown_to)
+
+
+def _via_holder(user_id: int, shown_to: int | None) -> str:
+    return "" if shown_to in (None, user_id) else f"shown-to:{shown_to}"
 
 
 class OwnedQuerySet(models.QuerySet[Row]):
