@@ -35,6 +35,7 @@ from llmflow.console.views import (
     roles,
     rotation,
     running,
+    servers,
     sign_in,
     statements,
     tokens,
@@ -125,6 +126,9 @@ pages = [
     path("fair-share.csv", fairshare.shares_download, name="shares-download"),
     path("running", running.running, name="running"),
     path("running/<name>/cancel", running.cancel, name="running-cancel"),
+    path("servers", servers.servers, name="servers"),
+    path("servers/<path:name>/drain", servers.drain, name="server-drain"),
+    path("servers/<path:name>/undrain", servers.undrain, name="server-undrain"),
     path("models", models.models, name="models"),
     path("new/notice", notices.new_notice, name="new-notice"),
     path("notices/<int:number>/remove", notices.remove_notice, name="notice-remove"),
@@ -190,6 +194,7 @@ urlpatterns = [
 _LIVE_PAGES = {
     "fair-share": ("pools", lambda actor, query: {"pools": fairshare.pools_for_display(actor)}),
     "running": ("running", running.activity_for_display),
+    "servers": ("servers", servers.servers_for_display),
 }
 socket_patterns = [
     path(f"console/{name}/live", LiveSocket.as_asgi(template=template, context_for=context_for))

@@ -77,16 +77,16 @@ def selection_for(
 ) -> Selection:
     """An open request can be seen by those who will be able to see its record."""
 
-    def every(kind: str, *given: str) -> list[str]:
-        return sorted(names.every(kind, *given))
+    def typed(kind: str, name: str) -> list[str] | None:
+        return [each.lower() for each in names.every(kind, name, name.lower())] if name else None
 
     return Selection(
-        readable_orgs=None if actor.sees_everything else every("org", *actor.readable_orgs),
-        readable_teams=every("team", *actor.readable_teams),
+        readable_orgs=None if actor.sees_everything else sorted(names.every("org", *actor.readable_orgs)),
+        readable_teams=sorted(names.every("team", *actor.readable_teams)),
         reader_id=actor.user_id,
-        orgs=every("org", org) if org else None,
-        teams=every("team", team) if team else None,
-        models=every("model", model) if model else None,
+        orgs=typed("org", org),
+        teams=typed("team", team),
+        models=typed("model", model),
         key=key or None,
         # Nobody has a negative ID, so an unknown name matches nothing.
         user_id=(User.objects.named(user).values_list("pk", flat=True).first() or -1) if user else None,

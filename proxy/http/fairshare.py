@@ -22,6 +22,9 @@ from proxy.scheduling.queue import PoolQueue
 
 Row = dict[str, Any]
 
+# Those that need attention come first.
+SERVER_STATES = ("down", "starting", "on_trial", "draining", "drained", "in_service")
+
 
 class SlotCounts(serializers.Serializer[Row]):
     inflight = serializers.IntegerField(source="held", help_text="Slots held.")
@@ -53,6 +56,7 @@ class OrgShare(SlotCounts):
 
 class ServerStatus(serializers.Serializer[Row]):
     name = serializers.CharField(help_text="The first model and upstream that name it.")
+    state = serializers.ChoiceField(SERVER_STATES)
     breaker = serializers.ChoiceField([state.value for state in State])
     draining = serializers.BooleanField()
     max_active = serializers.IntegerField(allow_null=True)
@@ -97,10 +101,14 @@ def pools_seen_by(actor: Actor) -> list[Row]:
     for pool in pools:
         visible = ((name, org) for name, org in pool["orgs"].items() if name in orgs)
         pool["orgs"] = [_org(name, org, teams, pool["capacity"]) for name, org in visible]
-        # A server is named after a model, which someone with roles on teams alone may not be allowed.
-        if not (actor.sees_everything or actor.readable_orgs):
+        if not may_see_servers(actor):
             pool["servers"] = []
     return [PoolShare(pool).data for pool in pools]
+
+
+def may_see_servers(actor: Actor) -> bool:
+    """A server is named after a model, which someone with roles on teams alone may not be allowed."""
+    return actor.sees_everything or bool(actor.readable_orgs)
 
 
 async def _pools() -> list[Row]:
@@ -124,15 +132,25 @@ def _org(name: str, org: OrgSnapshot, visible_teams: set[str], capacity: int) ->
 
 
 def _servers(queue: PoolQueue, snapshot: Snapshot) -> list[Row]:
-    return [_server(server, snapshot.servers[url]) for url, server in queue.servers.items()]
+    return [status_of(server, snapshot.servers[url]) for url, server in queue.servers.items()]
 
 
-def _server(server: Server, state: ServerSnapshot) -> Row:
+def status_of(server: Server, state: ServerSnapshot) -> Row:
     is_out = state.capacity and state.state is ServerState.DOWN
     return vars(state) | {
         "name": server.name,
+        "state": _state_of(server, state),
         "breaker": server.breaker.state.value,
         "draining": server.draining,
         "capacity": 0 if is_out else state.capacity,
         "capacity_reason": "it is out of service" if is_out else server.capacity.reason,
     }
+
+
+def _state_of(server: Server, scheduled: ServerSnapshot) -> str:
+    if server.draining:
+        # The scheduler's own word, since another replica may not yet have heard of the drain.
+        is_idle = scheduled.state == ServerState.DOWN and not (scheduled.held or server.health.running)
+        return "drained" if is_idle else "draining"
+    working = "starting" if server.is_unproven else "in_service"
+    return {State.CLOSED: working, State.TRIAL: "on_trial", State.OPEN: "down"}[server.breaker.state]

@@ -66,6 +66,7 @@ class Selection:
     readable_orgs: Collection[str] | None = None
     readable_teams: Collection[str] = ()
     reader_id: int | None = None
+    # These three are in lower case, since people type them.
     orgs: Collection[str] | None = None
     teams: Collection[str] | None = None
     models: Collection[str] | None = None
@@ -81,9 +82,9 @@ class Selection:
         )
         return (
             is_readable
-            and (self.orgs is None or sender.org in self.orgs)
-            and (self.teams is None or sender.team in self.teams)
-            and (self.models is None or model in self.models)
+            and (self.orgs is None or sender.org.lower() in self.orgs)
+            and (self.teams is None or sender.team.lower() in self.teams)
+            and (self.models is None or model.lower() in self.models)
             and self.key in (None, sender.key)
             and self.user_id in (None, sender.user_id)
         )

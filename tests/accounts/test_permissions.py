@@ -16,7 +16,7 @@ from accounts.models import AdminToken, AuditEntry, Key, RoleBinding, User
 from accounts.services import people, restrictions, roles, tokens, tree
 from proxy.models import Notice
 from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
-from tests.support.configuration import MASTER_KEY
+from tests.support.configuration import MASTER_KEY, model, pool
 from tests.support.open_requests import hold_open
 
 EVERYONE = {"master", *PEOPLE}
@@ -165,6 +165,9 @@ ROWS = [
     Row("GET notices", PROXY | {"proxy_viewer"}),
     Row("POST notices", PROXY, {"text": "New drivers.", "ends_at": TOMORROW}),
     Row("DELETE notices/9000", PROXY),
+    Row("GET servers", EVERYONE),
+    Row("POST servers/chat/gpu1/drain", PROXY),
+    Row("POST servers/chat/gpu1/undrain", PROXY),
     Row("GET running", EVERYONE),
     Row("DELETE running/req_member", OWNER),
     Row("DELETE running/req_team", TEAM),
@@ -202,8 +205,9 @@ class World:
 
 
 @pytest.fixture
-def world(cast, configure, idle_gateway):
-    configure(ROTATION, SSO)
+def world(cast, configure, request):
+    configure(ROTATION, SSO, pool(), model("http://gpu.example"))
+    request.getfixturevalue("idle_gateway")
     return World(cast)
 
 

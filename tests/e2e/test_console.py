@@ -176,7 +176,7 @@ async def test_the_live_page_moves_under_load(console):
     await follow(page, "Fair share")
     await expect(page.get_by_role("status")).to_have_text("Live")
     calls = asyncio.gather(*(console.chat(key, user="load") for _ in range(12)))
-    for words in ("4 held", "1 borrowed", "vision 4 (+8 waiting)", "Healthy"):
+    for words in ("4 held", "1 borrowed", "vision 4 (+8 waiting)", "In service"):
         await expect(page.locator("#pools")).to_contain_text(words)
     slots.finish_all()
     await calls

@@ -98,7 +98,7 @@ def cancel(request: PageRequest, name: str) -> HttpResponse:
         f"{found.id} is {found.state}. It was sent to {found.model} {duration(found.age_ms)} ago with key "
         f"{name_of(key) if key else found.key}, for {f'{person} in ' if person else ''}team {found.team}."
     )
-    links = [PageLink("Stop all of this key's, and suspend it", url("key-suspend", found.key))]
+    links = [PageLink("Stop and suspend the key", url("key-suspend", found.key))]
     return ask(
         request,
         form,

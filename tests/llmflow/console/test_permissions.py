@@ -53,6 +53,9 @@ LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets", "runnin
 ROWS = [
     *(Row(path, EVERYONE) for path in LISTINGS),
     Row("requests/{request}", INSIDERS),
+    Row("servers", EVERYONE),
+    Row("servers/chat/gpu1/drain", PROXY, {}),
+    Row("servers/chat/gpu1/undrain", PROXY),
     Row("running/req_open/cancel", OWNER, {}),
     *(Row(path, EVERYONE) for path in ("statements", "statements.csv", "adjustments")),
     *(Row(f"statements/north/2026-10{form}", ORG | {"proxy_viewer", "org_viewer"}) for form in ("", ".csv")),

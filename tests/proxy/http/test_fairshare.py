@@ -45,7 +45,7 @@ async def test_the_master_key_sees_every_share_queue_and_server(busy):
     }
     assert main["servers"] == [
         {"name": "chat/gpu1", "breaker": "closed", "draining": False, "max_active": 4, "inflight": 4}
-        | {"capacity": None, "capacity_reason": ""}
+        | {"state": "in_service", "capacity": None, "capacity_reason": ""}
     ]
 
 

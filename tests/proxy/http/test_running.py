@@ -160,7 +160,7 @@ def test_filters_narrow_what_a_role_sees_and_never_widen_it(ask_as, cast):
     for query, expected in {
         "user=COLLEAGUE": {"colleague"},
         "user=nobody": set(),
-        "team=vision&model=chat": {"vision"},
+        "team=Vision&model=CHAT": {"vision"},
         "model=other": set(),
         f"key={cast.keys['member'].id}": {"member"},
         "org=south": set(),
