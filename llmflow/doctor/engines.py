@@ -14,7 +14,9 @@ from llmflow.doctor.whispercpp import check_transcription
 from proxy.engines.cache_probes import Cache, CacheFindings, probe_cache, probed_endpoints
 from proxy.engines.catalogue import Catalogue, ServerEntry
 from proxy.engines.client import EngineClient
+from proxy.engines.doubts import SGLANG, doubts_about
 from proxy.engines.facts import ServerFacts, identify
+from proxy.engines.kind_probes import Kinds, probe_kinds
 from proxy.engines.resume_probes import PATHS, Outcome, ResumeFinding, probe_resuming
 
 TIMEOUT_SECONDS = 10
@@ -60,6 +62,7 @@ async def _check_upstream(
                 status, _ = await client.ask(config.health.path, None)
             if not 200 <= status < 300:
                 notes.append((Verdict.FAILED, f"{config.health.path} answers {status}; correct health.path"))
+            notes += _check_kinds(model, facts, await probe_kinds(client, key, facts))
             if facts.audio_path:
                 return facts, [*notes, await check_transcription(client, key, facts.audio_path)]
             caches = {
@@ -96,20 +99,21 @@ def _check_engine(model: Model, facts: ServerFacts) -> Iterator[Note]:
     if facts.engine:
         what = f"{facts.engine} {facts.version or 'of unknown version'}"
     else:
-        what = "SGLang" if facts.stranger == "sglang" else "an unknown engine"
+        what = "SGLang" if facts.stranger == SGLANG else "an unknown engine"
     yield Verdict.OK, f'it is {what}, accepts the key and serves "{model.served_name}"'
-    if facts.engine is None:
-        treatment = f"it is treated as {model.engine or 'vllm'}; only vLLM and llama.cpp are tested"
-        yield Verdict.WARNING, treatment
-        if facts.stranger == "sglang":
-            advice = "leave --enable-priority-scheduling off, or add --schedule-low-priority-values-first"
-            yield Verdict.WARNING, f"SGLang runs the highest priority first, which is a borrower's; {advice}"
-    elif model.engine not in (None, facts.engine):
-        yield Verdict.WARNING, f'it is treated as {facts.engine}; remove engine = "{model.engine}"'
     if facts.engine == "vllm":
         yield from check_version(facts.version)
         yield Verdict.UNCHECKED, "vLLM does not tell its --max-num-seqs; set max_active to the same"
     yield Verdict.UNCHECKED, "who else can reach it; firewall its port from all but the gateway"
+
+
+def _check_kinds(model: Model, facts: ServerFacts, kinds: Kinds) -> Iterator[Note]:
+    for doubt in doubts_about(facts, kinds, [model]):
+        yield Verdict.WARNING, doubt
+    if kinds:
+        yield Verdict.OK, f"it serves {' and '.join(kinds)}"
+    elif not model.kind:
+        yield Verdict.UNCHECKED, "its kind, so any endpoint may be tried; set kind"
 
 
 def _check_sizes(model: Model, facts: ServerFacts, max_active: int | None) -> Iterator[Note]:
@@ -130,6 +134,9 @@ def _check_caches(caches: CacheFindings, facts: ServerFacts, isolates: bool) -> 
         return
     if isolated := [name for name, cache in caches.items() if cache is Cache.ISOLATED]:
         yield Verdict.OK, f"it keeps cache scopes apart on {', '.join(isolated)}"
+    if not facts.engine and caches["chat"] is Cache.UNKNOWN:
+        advice = "have it report cached tokens, or turn its prefix cache off"
+        yield Verdict.WARNING, f"nothing shows that it keeps cache scopes apart; {advice}"
     if caches.get("messages") is not Cache.ISOLATED:
         yield Verdict.OK, "Messages requests go to it as chat"
     if shared := [name for name, cache in caches.items() if cache is Cache.SHARED and name != "messages"]:

@@ -25,7 +25,7 @@ class Cache(enum.Enum):
     SHARED = "shared"
     # The server does not serve the endpoint, caches nothing, or does not say what it cached.
     UNKNOWN = "unknown"
-    # It refused a chat, so the console does not offer the model for one.
+    # It refused a chat, so it is not expected to report cached tokens for one.
     UNSERVED = "unserved"
 
 

@@ -10,6 +10,11 @@ SGLANG = "sglang"
 MAX_NAME_LENGTH = 40
 
 
+def is_unknown(facts: ServerFacts) -> bool:
+    """Whether it has answered, and is none of the engines that the gateway knows."""
+    return not facts.engine and bool(facts.models)
+
+
 def doubts_about(facts: ServerFacts, kinds: Kinds | None, models: Iterable[Model]) -> list[str]:
     """Each ends with what to do. None holds an address."""
     doubts = (doubt for model in models for doubt in _doubts(facts, kinds, model))
@@ -24,10 +29,11 @@ def _doubts(facts: ServerFacts, kinds: Kinds | None, model: Model) -> Iterator[s
             "and it may ignore the cache salt. Use vLLM, or start it with --enable-cache-report, so that "
             "the gateway can probe its cache."
         )
-    elif facts.stranger:
+    elif is_unknown(facts):
+        what = f'calls itself "{facts.stranger[:MAX_NAME_LENGTH]}"' if facts.stranger else "gives no name"
         yield (
-            f'It calls itself "{facts.stranger[:MAX_NAME_LENGTH]}", not {expected}, and may ignore '
-            "priorities and the cache salt. Use vLLM or llama.cpp."
+            f"It {what}, and is treated as {expected}, but may ignore priorities and the cache salt. "
+            "Use vLLM or llama.cpp."
         )
     elif facts.engine and model.engine not in (None, facts.engine):
         yield f'It is {facts.engine}, not {expected}, and is treated so. Remove engine = "{expected}".'

@@ -14,7 +14,7 @@ from proxy.engines.cache_probes import Cache, probe_cache, probe_unsalted, probe
 from proxy.engines.capacity import ServerCapacity, read_kv_tokens
 from proxy.engines.catalogue import ServerEntry
 from proxy.engines.client import EngineClient
-from proxy.engines.doubts import doubts_about
+from proxy.engines.doubts import doubts_about, is_unknown
 from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.health import ServerHealth
 from proxy.engines.kind_probes import KindSurvey
@@ -241,7 +241,7 @@ class Server:
     def _start_surveys(self) -> None:
         if self.was_reached:
             self.kinds.start(self.key, self.facts)
-        has_cache = (self.facts.engine or self.facts.stranger) and self.engine is not WHISPERCPP
+        has_cache = (self.facts.engine or is_unknown(self.facts)) and self.engine is not WHISPERCPP
         if has_cache and (not self._cache_survey or self._cache_survey.done()):
             self._cache_survey = asyncio.create_task(self._probe_every_cache())
         if not (self._cache_survey and self.facts.engine):

@@ -71,7 +71,9 @@ async def test_the_scheduling_policy_is_found_by_overtaking(engine, reply, verdi
 
 async def test_sglang_is_named_and_its_order_of_priorities_is_warned_of(configure, engine):
     engine.pose_as("sglang")
+    engine.on_probe = answer()
     config = configure(pool(), model(engine.url))
     report = "\n".join(await asyncio.to_thread(lambda: list(map(str, check_engines(config)))))
     assert "it is SGLang" in report
-    assert "warning    chat on gpu1: SGLang runs the highest priority first" in report
+    assert "warning    chat on gpu1: It is SGLang, not vllm. Its priorities run the other way" in report
+    assert "warning    chat on gpu1: nothing shows that it keeps cache scopes apart" in report

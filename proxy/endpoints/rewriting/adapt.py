@@ -14,6 +14,7 @@ from proxy.endpoints.rewriting.grammar import grammar_and_patterns, may_have_gra
 from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
 from proxy.endpoints.rewriting.parsing import decode, encode
 from proxy.engines.cache_probes import Cache
+from proxy.engines.doubts import SGLANG, is_unknown
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.engines.kinds import LLAMACPP, WHISPERCPP, isolating_fields
 from proxy.engines.resuming import Progress
@@ -51,7 +52,8 @@ async def adapt(
         raise _unchecked()
     if (engine.crashes_on_bad_grammar or not server.facts.engine) and may_have_grammar(request.body):
         await _check_grammar(request, server, person)
-    added: dict[str, object] = {"priority": priority}
+    # SGLang runs the highest first, which is a borrower's.
+    added: dict[str, object] = {"priority": 0 if server.facts.stranger == SGLANG else priority}
     if request.salt:
         added |= isolating_fields(request.salt)
         request.as_chat = endpoint.can_go_as_chat and not await _is_proved_isolated(model, endpoint, server)
@@ -114,7 +116,10 @@ async def _is_proved_isolated(model: str, endpoint: Endpoint, server: Server) ->
 
 async def _require_isolation(request: PreparedRequest, endpoint: str, server: Server) -> None:
     cache = server.cache_of(model := request.model.served_name, endpoint)
-    if endpoint in server.engine.needs_probe and not (cache := await server.find_cache(model, endpoint)):
+    needs_probe = endpoint in server.engine.needs_probe or (
+        request.work.generates and is_unknown(server.facts)
+    )
+    if needs_probe and not (cache := await server.find_cache(model, endpoint)):
         raise _unchecked()
     if cache is Cache.SHARED:
         raise _unsupported(
