@@ -117,6 +117,12 @@ def test_only_the_named_scope_is_repriced(api, scope):
     assert (made["name"], [line["team"] for line in made["lines"]]) == (name, ["nlp"])
 
 
+def test_repricing_never_takes_back_a_discount_on_batches(api, configure):
+    configure(pool(), CHAT.replace("cost {", "cost {\nbatch_factor = 0.5"), billing())
+    assert "batch_factor" in reprice(api).json()["error"]["message"]
+    assert reprice(api, per_gpu_hour=0.25).status_code == 201
+
+
 def test_rounding_each_request_is_not_taken_for_a_wrong_price(api, configure):
     configure(pool(), CHAT.replace("= 10", "= 0.0014"), billing())
     store(billed("2026-10-12T10:00", (0, 1, 0)) for _ in range(50))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from llmflow.core import config
 from llmflow.core.db.queries import DatabaseUnavailable, run_query
 from llmflow.core.jobs import Job
-from proxy.batches import batches, files
+from proxy.batches import batches, files, storage
 from proxy.batches.models import Batch
 from proxy.batches.running import finishing, leases, standing
 from proxy.batches.running.batch_run import BatchRun
@@ -49,7 +50,10 @@ class Runner:
         self._looker = Job("run-batches", self.look, self._seconds_between_looks)
         self._storer = Job("store-lines", self._store, lambda: STORE_SECONDS if self.runs else IDLE_SECONDS)
         remover = Job("remove-batches", remove_old, REMOVAL_SECONDS, on_one_replica=True)
-        self.jobs = self._looker, self._storer, remover
+        # Apart from the looks, so that a storage that hangs cannot cost a lease.
+        self._measurer = Job("measure-room", self._measure_room, None)
+        self._room = math.inf
+        self.jobs = self._looker, self._storer, self._measurer, remover
         self._shared = Shared(
             pipeline=pipeline, clock=clock, on_result=self._on_result, look_again=self._looker.wake
         )
@@ -106,8 +110,9 @@ class Runner:
         runs = list(self.runs.values())
         if not (runs or claimed):
             return
+        self._measurer.wake()
         changes_seen = self._shared.pipeline().parts.open_requests.changes.count
-        standings = await run_query(standing.read, [*claimed, *(run.batch for run in runs)])
+        standings = await run_query(standing.read, [*claimed, *(run.batch for run in runs)], self._room)
         for run in runs:
             if found := standings.pop(run.batch.pk, None):
                 run.follow(found, changes_seen)
@@ -117,6 +122,10 @@ class Runner:
             run = self.runs[found.batch.pk] = BatchRun(found, changes_seen, self._shared)
             run.task.add_done_callback(self._forget_ended)
             self._storer.wake()
+
+    async def _measure_room(self) -> None:
+        with contextlib.suppress(ApiError):
+            self._room = await storage.run(lambda: storage.current().room())
 
     def _forget_ended(self, task: asyncio.Task[None]) -> None:
         self.runs = {name: run for name, run in self.runs.items() if run.task is not task}

@@ -16,6 +16,9 @@ from proxy.batches.models.batches import CANCELLABLE, OPEN, Status
 from proxy.batches.running.output_lines import CANCELLED, EXPIRED, Ending
 from proxy.errors import ApiError, key_suspended
 
+# Lines stop while there is still room to write all results to their files, with those that are on their way.
+ROOM_FACTOR = 2
+
 
 class Wait(NamedTuple):
     """Why a batch starts no line."""
@@ -37,13 +40,17 @@ class Standing(NamedTuple):
     barrier: Wait | None
 
 
-def read(held: Collection[Batch]) -> dict[str, Standing]:
-    """Leaves out those that another process has taken. It cancels those whose key has been revoked."""
+def read(held: Collection[Batch], room: float) -> dict[str, Standing]:
+    """Leaves out those that another process has taken. It cancels those whose key has been revoked.
+
+    `room` is the bytes that stored files may still take.
+    """
     numbers = {batch.pk: batch.lease_number for batch in held}
     rows = [row for row in Batch.objects.filter(pk__in=numbers) if row.lease_number == numbers[row.pk]]
     keys, names = KEYS.in_bulk({row.key_id for row in rows} - {None}), Names.load()
     open_ones = Batch.objects.filter(lease_until__isnull=False, status__in=OPEN)
     result_bytes = dict(open_ones.values_list("team").annotate(Sum("result_bytes")))
+    is_full = ROOM_FACTOR * sum(result_bytes.values()) > room
     standings = {}
     for batch in rows:
         caller = _caller_of(keys[batch.key_id], names) if batch.key_id in keys else None
@@ -51,7 +58,7 @@ def read(held: Collection[Batch]) -> dict[str, Standing]:
             code, reason = caller.ending if caller else REVOKED
             batches.begin_cancelling(batch, [{"code": code, "message": reason, "param": None, "line": None}])
             batch.status = Status.CANCELLING
-        barrier = caller and _barrier(caller, result_bytes.get(batch.team_id, 0))
+        barrier = caller and _barrier(caller, result_bytes.get(batch.team_id, 0), is_full)
         standings[batch.pk] = Standing(batch, caller, _ending(batch), barrier)
     return standings
 
@@ -72,7 +79,7 @@ def _ending(batch: Batch) -> Ending | None:
     return EXPIRED if batch.expires_at <= timezone.now() else None
 
 
-def _barrier(caller: Caller, teams_result_bytes: int) -> Wait | None:
+def _barrier(caller: Caller, teams_result_bytes: int, is_full: bool) -> Wait | None:
     settings = config.current().batches
     if not settings.enabled:
         return Wait("batches_disabled", "The gateway's operator has switched batches off.")
@@ -86,4 +93,6 @@ def _barrier(caller: Caller, teams_result_bytes: int) -> Wait | None:
             "bytes. Cancel one to get its results, or ask the operator for more room."
         )
         return Wait("file_quota_exceeded", message)
+    if is_full:
+        return Wait("storage_full", "The gateway's disk has no room for more results. Tell its operator.")
     return None

@@ -33,6 +33,13 @@ def readers_of(entry, cast):
             {NORTH, "team_admin"},
         ),
         (
+            ("cost {", "cost {\nbatch_factor = 0.5"),
+            "model.price_changed",
+            {"batch_factor": None},
+            {"batch_factor": "0.5"},
+            {NORTH, SOUTH},
+        ),
+        (
             ("output_per_mtok = 10", "output_per_mtok = 20"),
             "model.price_changed",
             {"output_per_mtok": "10"},

@@ -287,3 +287,11 @@ async def test_settling_again_corrects_the_cost_but_never_below_nothing(counters
         await counters.settle(request, 0, [cap(10)], cost)
         spends += [balance.spent for balance in await counters.balances([cap(10)])]
     assert spends == [5, 7, 4, 0]
+
+
+async def test_a_hold_that_is_put_counts_even_past_the_limit_and_leaves_no_spend(counters):
+    caps, holder = [cap(10)], admission()
+    counters.put_hold(Hold(holder, caps, 25))
+    assert await counters.balances(caps) == [(0, 25)]
+    await counters.settle(holder, 0, [], 0)
+    assert await counters.balances(caps) == [(0, 0)]

@@ -6,6 +6,7 @@ import pytest
 
 from accounts.models import Key
 from llmflow.core.db.queries import run_query
+from proxy.batches.storage import FolderStore
 from proxy.errors import ApiError
 from tests.support.batches import requests, submit
 from tests.support.clock import Clock, eventually
@@ -190,6 +191,18 @@ async def test_the_allowlist_is_checked_when_a_batch_is_submitted(gateway, engin
     await gateway.gateway.open_requests.in_turn.run_once()
     valve.let()
     await batch.has_one_answer_and_one_record_for_each_of(1)
+
+
+async def test_lines_stop_while_there_is_still_room_to_write_their_results(gateway, valve, monkeypatch):
+    batch = await submit(gateway, requests(20))
+    valve.let(5)
+    await batch.has_completed(5)
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderStore, "room", lambda self: 2500)
+        await batch.waiting_for("storage_full")
+        await eventually(lambda: not queue_of(gateway).waiting)
+    valve.let()
+    await batch.has_one_answer_and_one_record_for_each_of(20)
 
 
 async def test_a_teams_unfinished_results_are_bounded_by_its_quota(start, engine):
