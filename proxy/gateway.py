@@ -20,6 +20,7 @@ from llmflow.core.db.queries import run_query
 from llmflow.core.jobs import JobRunner
 from llmflow.core.vault_token import TokenRenewal
 from proxy.auth.authenticator import Authenticator
+from proxy.batches import storage
 from proxy.batches import upkeep as file_upkeep
 from proxy.batches.running.runner import Runner
 from proxy.declared.apply import MasterKeyWatch, apply
@@ -107,6 +108,7 @@ class Gateway:
             # Last, so that this replica joins the others with what it has read from the ledger.
             self._broadcasts.start()
             await self.redis.start()
+        await storage.open_early()
         await self.batches.start()
         self.cluster.start_health_checks()
         self.jobs.start(self.roster.read_job, self.roster.drain_job)

@@ -12,8 +12,10 @@ from accounts.identity import models as identity
 from accounts.models.names import Declaration, Rename
 from accounts.scim import models as scim
 from budgets import models as budgets
+from llmflow.core.spelling import lower_case
 from llmflow.leavers.tables import Table
 from llmflow.leavers.traces import Traces
+from proxy.auth.front_ends import pseudonym_of
 from proxy.batches import models as batches
 from proxy.batches.models.files import DESTROYED
 from proxy.models import Drain, JoinedServer, Notice, ShareHour
@@ -38,6 +40,12 @@ def _with_their_address(path: str, traces: Traces) -> Q:
     return Q(
         Q(pk__in=[]), *[(f"{path}__iexact", address) for address in traces.own_addresses], _connector=Q.OR
     )
+
+
+def _under_their_pseudonym(traces: Traces) -> Q:
+    """What a front end stored for their address while it could not reach their account."""
+    pseudonyms = [pseudonym_of(lower_case(address)) for address in traces.own_addresses]
+    return Q(Q(pk__in=[]), *[("via__endswith", pseudonym) for pseudonym in pseudonyms], _connector=Q.OR)
 
 
 _BILLED = "org team project pool tags currency grant"
@@ -222,7 +230,8 @@ _BATCHES = [
     Table(
         batches.File,
         _by("user"),
-        then={**DESTROYED, "user": None},
+        alike=_under_their_pseudonym,
+        then={**DESTROYED, "user": None, "via": ""},
         plain="id user via",
         secret="sealed_key sealed_with sealed_name",
     ),

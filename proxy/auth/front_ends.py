@@ -72,9 +72,7 @@ class FrontEnds:
             place = self._directory.find(address, front_end)
         except PersonBarred:
             return None
-        # Keyed, or anyone who reads it could try out addresses.
-        digest = salted_hmac("llmflow.pseudonym", address, algorithm="sha256").hexdigest()
-        return acting_for(key, place, f"unknown-{digest[:24]}")
+        return acting_for(key, place, pseudonym_of(address))
 
     def _may_be_outdated(self, caller: Caller | None) -> bool:
         """A change to anyone may have given an address a holder, or barred the one that it has."""
@@ -138,6 +136,11 @@ class FrontEnds:
             )
             raise ApiError(429, "too_many_users", message, retry_after=600)
         recent[pseudonym] = None
+
+
+def pseudonym_of(address: str) -> str:
+    """Keyed, or anyone who reads it could try out addresses."""
+    return "unknown-" + salted_hmac("llmflow.pseudonym", address, algorithm="sha256").hexdigest()[:24]
 
 
 def _cannot_check() -> ApiError:

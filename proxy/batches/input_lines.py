@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import re
 from collections.abc import AsyncGenerator, Hashable
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +18,9 @@ from proxy.errors import ApiError
 STEP_BYTES = 16 * 1024
 # For what a line holds besides its body.
 ENVELOPE_BYTES = 4096
+
+# A line with the blank ones that follow it, so that millions of those take no time. Or the start of a line.
+_PIECE = re.compile(rb"[^\n]*+\n(?:\s*\n)?|[^\n]+")
 
 
 class Line(NamedTuple):
@@ -43,18 +47,18 @@ async def read_lines(file: File, max_bytes: int | None = None) -> AsyncGenerator
     async with contextlib.aclosing(_steps(file)) as steps:
         async for step in steps:
             # A CRLF may have been cut in two.
-            pieces = (step.removeprefix(b"\n") if follows_return else step).splitlines(keepends=True)
+            rest = step.removeprefix(b"\n") if follows_return else step
             follows_return = step.endswith(b"\r")
-            for piece in pieces:
-                unfinished += piece
+            for piece in _PIECE.findall(rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
+                unfinished += piece.partition(b"\n")[0]
                 if max_bytes and len(unfinished) > max_bytes + ENVELOPE_BYTES:
                     raise LineTooLong(number, bytes(unfinished[:ENVELOPE_BYTES]), max_bytes)
-                if piece.endswith((b"\n", b"\r")):
+                if piece.endswith(b"\n"):
                     # Files that were joined end to end have a byte-order mark each.
                     text, unfinished = bytes(unfinished).removeprefix(codecs.BOM_UTF8).strip(), bytearray()
                     if text:
                         yield Line(number, text)
-                    number += 1
+                    number += piece.count(b"\n")
 
 
 async def _steps(file: File) -> AsyncGenerator[bytes]:

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -148,18 +149,29 @@ def _s3_store(s3: S3, active: Config) -> Store:
             request_checksum_calculation="when_required",
         ),
     )
+    # This loads the library's description of S3, which takes a moment and calls nobody.
+    _ = storage.bucket
     return Store(storage, f"s3://{s3.bucket}/{s3.prefix}", (OSError, Boto3Error, BotoCoreError, ClientError))
 
 
 _opened: tuple[Config, Store] | None = None
+_opening = threading.Lock()
 
 
 def current() -> Store:
     global _opened
     active = config.current()
-    if not (_opened and _opened[0] is active):
-        _opened = active, store_for(active, settings.DATA_DIR)
-    return _opened[1]
+    with _opening:
+        if not (_opened and _opened[0] is active):
+            _opened = active, store_for(active, settings.DATA_DIR)
+        return _opened[1]
+
+
+async def open_early() -> None:
+    """Loading S3's library would hold streams up. If it fails, the log says why, and only files suffer."""
+    if config.current().batches.s3:
+        with contextlib.suppress(ApiError):
+            await run(current)
 
 
 def store_for(active: Config, data_folder: Path) -> Store:

@@ -17,11 +17,13 @@ ROWS_AT_ONCE = 100
 
 
 def jobs() -> list[Job]:
+    settings = config.current().batches
+    is_rekeyed = bool(settings.encryption_key_file or settings.previous_encryption_key_file)
     return [
         # On every replica, since the leader may be one that lacks the storage.
         Job("remove-files", remove_expired, INTERVAL_SECONDS),
         Job("remove-stray-files", remove_strays, STRAYS_SECONDS, on_one_replica=True),
-        Job("reseal-file-keys", reseal_keys, INTERVAL_SECONDS, on_one_replica=True),
+        Job("reseal-file-keys", reseal_keys, INTERVAL_SECONDS, at_start=is_rekeyed, on_one_replica=True),
     ]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 import re
 import ssl
 from types import SimpleNamespace
@@ -113,10 +114,10 @@ async def client(site):
         yield client
 
 
-def curl(site, *options):
+def curl(site, *options, path=PATH):
     """For HTTP/2, which aiohttp does not speak."""
     route = "--noproxy", "*", "--interface", CAMPUS, "--cacert", site.folder / "fullchain.pem"
-    return [program("curl"), "-sSf", *route, "--oauth2-bearer", site.key, *options, site.url + PATH]
+    return [program("curl"), "-sSf", *route, "--oauth2-bearer", site.key, *options, site.url + path]
 
 
 def saying(text):
@@ -214,3 +215,22 @@ async def test_the_consoles_websocket_passes(site, client):
     ) as live:
         await live.send_str("next")
         assert "north" in await live.receive_str(timeout=30)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("protocol", ["--http1.1", "--http2"])
+def test_a_file_of_the_largest_size_passes_both_ways_and_stays_off_the_disk(protocol, site, tmp_path):
+    content = random.Random(0).randbytes(1 << 20) * 200
+    (tmp_path / "file").write_bytes(content)
+    upload = curl(site, protocol, "-F", "purpose=batch", "-F", "file=@file", path="/v1/files")
+    path = f"/v1/files/{json.loads(output(*upload, cwd=tmp_path))['id']}"
+    output(*curl(site, protocol, "-o", "copy", path=f"{path}/content"), cwd=tmp_path)
+    assert (tmp_path / "copy").read_bytes() == content
+    assert "temporary file" not in (site.folder / "nginx.log").read_text()
+
+    output(*curl(site, "-X", "DELETE", path=path))
+    (tmp_path / "copy").unlink()
+    (tmp_path / "file").write_bytes(content + bytes(1 << 20))
+    refusal = output(*upload, "--no-fail", cwd=tmp_path)
+    (tmp_path / "file").unlink()
+    assert json.loads(refusal)["error"]["code"] == "request_too_large"

@@ -29,7 +29,7 @@ class FileQuerySet(OwnedQuerySet["File"]):
 
     def unused(self) -> Self:
         """Those that no running batch reads."""
-        return self.filter(**{relation.name: None for relation in File._meta.related_objects})
+        return self.filter(batches=None)
 
 
 class File(Owned):

@@ -14,7 +14,7 @@ from llmflow.core.db.queries import run_query
 from llmflow.leavers.erasure import erase
 from proxy.batches import files, keys, storage, upkeep
 from proxy.batches.drafts import Draft
-from proxy.batches.models import File
+from proxy.batches.models import Batch, File
 from proxy.errors import ApiError
 from tests.support.accounts import OPERATOR, make_cast
 from tests.support.files import stored_parts, upload
@@ -148,6 +148,19 @@ async def test_what_a_dead_process_was_writing_is_removed_and_cannot_be_publishe
         await run_query(draft.publish, "results.jsonl")
 
 
+async def test_a_file_that_a_batch_is_reading_is_removed_only_after_that(gateway, store):
+    file = await store(CONTENT)
+    batch = Batch(**file.owner.fields(), input=file, expires_at=file.expires_at, lease_until=None)
+    await run_query(batch.save)
+    assert (await gateway.request("DELETE", f"/v1/files/{file.pk}")).status == 200
+    await upkeep.remove_expired()
+    assert (await gateway.get(f"/v1/files/{file.pk}")).status == 404
+    assert await content_of(file) == CONTENT
+    await run_query(lambda: Batch.objects.update(input=None))
+    await upkeep.remove_expired()
+    assert stored_parts() == []
+
+
 async def test_results_are_stored_past_the_quota_and_then_nothing_more_is(gateway, store):
     owner = (await store(b"x")).owner
     change_settings(team_quota_bytes=100)
@@ -162,6 +175,9 @@ async def test_results_are_stored_past_the_quota_and_then_nothing_more_is(gatewa
 async def test_erasing_a_person_destroys_their_files(gateway, store):
     person = (await run_query(make_cast)).member
     theirs, kept = await store(CONTENT, key=await gateway.new_key(owner=person)), await store(b"x")
+    front_end = (await gateway.admin("POST", "keys", {"team": "chem", "acts_for_users": True})).json()["key"]
+    await run_query(lambda: person.addresses.create(address="ann@north.example", source="mail"))
+    await store(CONTENT, key=front_end, headers={"x-openwebui-user-email": "Ann@north.example"})
     await run_query(erase, OPERATOR, person)
     assert await refusal(theirs) == "file_key_missing"
     await upkeep.remove_expired()

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
@@ -106,6 +107,17 @@ async def test_each_bad_line_is_named_by_its_number_without_being_quoted(check):
 async def test_a_barred_model_looks_like_one_that_does_not_exist(check):
     barred = await check(A, replace(CALLER, allowed_models=frozenset({"other"})))
     assert barred.problems == (await check(line(model="none"))).problems != []
+
+
+async def test_a_model_that_has_retired_or_is_of_another_kind_is_refused(gateway, store):
+    file, catalogue = await store(A), gateway.gateway.catalogue
+    for change, code in [
+        ({"retires_at": datetime(2020, 1, 1, tzinfo=UTC)}, "model_retired"),
+        ({"kind": "embedding"}, "unsupported_endpoint"),
+    ]:
+        models = {"chat": replace(catalogue.models["chat"], **change)}
+        checked = await validate(file, "/v1/chat/completions", CALLER, replace(catalogue, models=models))
+        assert [(each["line"], each["code"]) for each in checked.problems] == [(1, code)]
 
 
 async def test_the_lines_and_the_problems_are_bounded(check):
