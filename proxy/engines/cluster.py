@@ -56,8 +56,11 @@ class Cluster:
         """Takes up other servers under the same file. The checks of those that stay go on undisturbed."""
         self._catalogue, config, before = catalogue, self._config, set(self.servers.values())
         self.servers = {url: self._server(entry, config) for url, entry in catalogue.servers.items()}
+        clients = {server.client for server in self.servers.values()}
         for gone in before.difference(self.servers.values()):
-            _retire(gone)
+            _stop_watching(gone)
+            if gone.client not in clients:
+                gone.client.retire()
         for url, entry in catalogue.servers.items():
             server, models = self.servers[url], [model for model, _ in entry.uses]
             keys = {model.served_name: self._key(model, entry) for model in models}
@@ -112,7 +115,8 @@ class Cluster:
 
     def close(self) -> None:
         for server in self.servers.values():
-            _retire(server)
+            _stop_watching(server)
+            server.client.retire()
 
     def _key(self, model: Model, entry: ServerEntry) -> str | None:
         return self._keys[model.name, None if entry.joined else entry.base_url]
@@ -166,13 +170,18 @@ class Cluster:
 
     def _server(self, entry: ServerEntry, config: Config) -> Server:
         known = self.servers.get(entry.base_url)
-        if known is None or known.pool != entry.pool or _job_of(known.joined) != _job_of(entry.joined):
+        if known is None or _job_of(known.joined) != _job_of(entry.joined):
             client = EngineClient(entry.base_url, config.limits, entry.networks)
             return Server(client, entry, config, self._clock)
         known.client.set_limits(config.limits)
         known.client.set_networks(entry.networks)
-        known.configure(entry, config)
-        return known
+        if known.pool == entry.pool:
+            known.configure(entry, config)
+            return known
+        moved = Server(known.client, entry, config, self._clock)
+        # Or the rename of a pool would refuse all who wait for its joined servers.
+        moved.lists_a_model = known.lists_a_model and not known.health.missing
+        return moved
 
 
 def _job_of(joined: Joined | None) -> tuple[str, str] | None:
@@ -180,7 +189,6 @@ def _job_of(joined: Joined | None) -> tuple[str, str] | None:
     return joined and (joined.name, joined.model)
 
 
-def _retire(server: Server) -> None:
+def _stop_watching(server: Server) -> None:
     server.forget_probes()
     server.health.stop()
-    server.client.retire()

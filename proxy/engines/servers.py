@@ -51,7 +51,7 @@ class Server:
         self.kinds = KindSurvey(client, on_change=self._follow_findings)
         # How it is other than the file says, in sentences for an operator.
         self.doubts: list[str] = []
-        self._was_asked = self._lists_a_model = False
+        self._was_asked = self.lists_a_model = False
         # False from a lost connection until it has said again what it is, since it may have restarted.
         self.was_reached = False
         self._caches: ProbeRuns[Cache] = ProbeRuns(self.base_url)
@@ -101,7 +101,7 @@ class Server:
     @property
     def is_unproven(self) -> bool:
         """Whether it has joined, and does not say what it serves. Anything may listen at such an address."""
-        return self.joined is not None and not self._lists_a_model
+        return self.joined is not None and not self.lists_a_model
 
     @property
     def state(self) -> ServerState:
@@ -213,8 +213,8 @@ class Server:
         return self.facts.engine != "vllm" and len(self.facts.models) != 1
 
     def _note_listing(self, facts: ServerFacts) -> None:
-        is_news = self._lists_a_model or not self.was_reached
-        self._lists_a_model = bool(facts.names or facts.audio_path)
+        is_news = self.lists_a_model or not self.was_reached
+        self.lists_a_model = bool(facts.names or facts.audio_path)
         if self.is_unproven and is_news:
             logger.warning("%s has joined, and gets no work: %s", self.name, facts.problem)
 

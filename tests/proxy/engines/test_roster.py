@@ -22,7 +22,7 @@ from proxy.models import Drain, JoinedServer
 from tests.proxy.scheduling.test_starvation import text_of
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model
-from tests.support.engine import error
+from tests.support.engine import after, error
 from tests.support.joining import POOL, audited, delete, join, put
 from tests.support.redis import redis_server  # noqa: F401
 from tests.support.simulated import until_probed, words
@@ -282,6 +282,18 @@ async def test_a_renamed_model_keeps_its_servers(gateway, joinable, configure, u
     assert await names(gateway) == ["new/a"]
     assert (await gateway.chat(model="new")).status == 200
     assert [(await put(gateway, "a", url, model=name)).status for name in ("chat", "new")] == [200, 200]
+
+
+async def test_the_rename_of_a_pool_refuses_nobody_who_waits(gateway, joinable, configure, new_engine):
+    engine, gate = await new_engine(), asyncio.Event()
+    engine.reply = after(gate)
+    await join(gateway, "a", engine.url, max_active=1)
+    replies = [gateway.chat(), gateway.chat()]
+    await eventually(lambda: engine.running and gateway.metric("llmflow_queue_depth") == 1)
+    renamed = 'pool "gpu" { renamed_from = "main" }', joinable().replace('"main"', '"gpu"')
+    await gateway.gateway.reload(configure(*renamed))
+    gate.set()
+    assert [(await reply).status for reply in replies] == [200, 200]
 
 
 async def test_servers_that_come_and_go_leave_nothing_behind_and_disturb_no_other(gateway, url, new_engine):
