@@ -1,6 +1,6 @@
 import secrets
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 import orjson
 from django.db import models
@@ -30,6 +30,12 @@ class Status(models.TextChoices):
 
 OPEN = (Status.VALIDATING, Status.IN_PROGRESS, Status.FINALIZING, Status.CANCELLING)
 CANCELLABLE = (Status.VALIDATING, Status.IN_PROGRESS)
+
+
+class BatchQuerySet(OwnedQuerySet["Batch"]):
+    def unfinished(self) -> Self:
+        """Those that are open, or whose results have yet to be removed."""
+        return self.filter(lease_until__isnull=False)
 
 
 class Batch(Owned):
@@ -83,7 +89,7 @@ class Batch(Owned):
     # It rises each time that the batch is taken, and every write by its holder has to name it.
     lease_number = models.PositiveIntegerField(default=0)
 
-    objects = OwnedQuerySet["Batch"].as_manager()
+    objects = BatchQuerySet.as_manager()
 
     class Meta:
         verbose_name_plural = "batches"

@@ -38,7 +38,7 @@ def lock(batch: Batch) -> None:
 
 
 def are_any_besides(own: Collection[str]) -> bool:
-    return _unfinished().exclude(pk__in=own).exists()
+    return Batch.objects.unfinished().exclude(pk__in=own).exists()
 
 
 def claim(holder: str, own: Collection[str]) -> list[Batch]:
@@ -76,12 +76,8 @@ def give_up(batch: Batch, *, is_finished: bool = False) -> None:
 
 def end_all() -> None:
     """For a gateway that has no replicas, and so knows that the holders are dead."""
-    if (unfinished := _unfinished()).exists():
+    if (unfinished := Batch.objects.unfinished()).exists():
         unfinished.update(lease_until=timezone.now())
-
-
-def _unfinished() -> QuerySet[Batch]:
-    return Batch.objects.filter(lease_until__isnull=False)
 
 
 def _end_of_lease() -> datetime:

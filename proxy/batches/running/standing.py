@@ -48,7 +48,7 @@ def read(held: Collection[Batch], room: float) -> dict[str, Standing]:
     numbers = {batch.pk: batch.lease_number for batch in held}
     rows = [row for row in Batch.objects.filter(pk__in=numbers) if row.lease_number == numbers[row.pk]]
     keys, names = KEYS.in_bulk({row.key_id for row in rows} - {None}), Names.load()
-    open_ones = Batch.objects.filter(lease_until__isnull=False, status__in=OPEN)
+    open_ones = Batch.objects.unfinished().filter(status__in=OPEN)
     result_bytes = dict(open_ones.values_list("team").annotate(Sum("result_bytes")))
     is_full = ROOM_FACTOR * sum(result_bytes.values()) > room
     standings = {}
