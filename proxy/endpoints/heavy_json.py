@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from llmflow.core import allocator
 from llmflow.core.threads import wait_for_loop
-from proxy.endpoints.rewriting.parsing import without_strings
+from proxy.endpoints.json_structure import without_strings
 from proxy.errors import ApiError
 
 T = TypeVar("T")

@@ -3,21 +3,14 @@
 import json
 import math
 import re
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import orjson
 
+from proxy.endpoints.json_structure import PIECE, require_few_values
 from proxy.endpoints.prepared import Body
 from proxy.engines.client import trimmed
 from proxy.errors import invalid
-
-# The parsers keep the interpreter while they run, even on a thread. These bound that time, and their memory.
-MAX_CONTAINERS = 50_000
-MAX_STRINGS = 100_000
-MAX_VALUES = 600_000
-# Of the values, only token IDs are ever many. Floats take longer, and Python keeps the memory that they took.
-MAX_FLOATS = 50_000
 
 # No JSON writer escapes a plain letter; in a key it is there to slip past a filter.
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:[46][1-9a-fA-F]|[57][0-9aA]|5[fF])")
@@ -26,13 +19,12 @@ _ESCAPED_LETTER_OR_QUOTE = re.compile(rb"\\u00(?:22|[4-7])")
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 # How orjson ends a number that it has made a float of, if that was an integer beyond 64 bits.
 _LARGE_FLOAT = re.compile(rb"e\+[0-9]+[],}]")
-# A scan keeps the interpreter too, so it is given this much at a time.
-_PIECE, _LONGEST_MATCH = 64 << 10, 1024
+_LONGEST_MATCH = 1024
 _TOO_DEEP = "The body is nested too deeply."
 
 
 def parse(raw: bytes) -> Body:
-    _require_few_values(raw)
+    require_few_values(raw)
     body = _parse_plain(raw) or _parse_carefully(raw)
     if not isinstance(body, dict):
         raise invalid(None, "The body must be a JSON object.")
@@ -57,43 +49,6 @@ def decode(encoded: bytes) -> Body:
     body = _parse_plain(encoded) or json.loads(encoded)
     assert isinstance(body, dict)
     return body
-
-
-def without_strings(raw: bytes) -> bytes:
-    """Also without digits and spaces. It refuses too many strings."""
-    return b"".join(_structure_of(raw))
-
-
-def _require_few_values(raw: bytes) -> None:
-    if len(raw) < MAX_STRINGS * len(b'"",'):
-        return
-    structure = without_strings(raw)
-    _require_at_most(MAX_CONTAINERS, structure.count(b"{") + structure.count(b"["), "objects and lists")
-    _require_at_most(MAX_VALUES, structure.count(b","), "values")
-    exponents = (
-        structure.count(b"e") + structure.count(b"E") - structure.count(b"ue") - structure.count(b"se")
-    )
-    _require_at_most(MAX_FLOATS, max(structure.count(b"."), exponents), "floats")
-
-
-def _structure_of(raw: bytes) -> Iterator[bytes]:
-    """What is outside the strings, less digits and spaces. It refuses too many strings on the way."""
-    quotes, open_escape = 0, b""
-    for start in range(0, len(raw), _PIECE):
-        piece = open_escape + raw[start : start + _PIECE]
-        if b"\\" in piece:
-            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-        open_escape = b"\\" if piece.endswith(b"\\") else b""
-        # Without the escapes, every other quote opens a string.
-        parts = piece.split(b'"') if b'"' in piece else [piece]
-        yield b"".join(parts[quotes % 2 :: 2]).translate(None, b"0123456789 \t\r\n")
-        quotes += len(parts) - 1
-        _require_at_most(MAX_STRINGS, quotes // 2, "strings and keys")
-
-
-def _require_at_most(limit: int, count: int, what: str) -> None:
-    if count > limit:
-        raise invalid(None, f"The body holds more than {limit} {what}. Send less at once.")
 
 
 def _parse_plain(raw: bytes) -> Any:
@@ -143,14 +98,14 @@ def _without_half_pairs(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_half_pairs(item) for item in value]
     if isinstance(value, str) and not value.isascii():
-        pieces = (value[start : start + _PIECE] for start in range(0, len(value), _PIECE))
+        pieces = (value[start : start + PIECE] for start in range(0, len(value), PIECE))
         return "".join(_HALF_A_PAIR.sub("\ufffd", piece) for piece in pieces)
     return value
 
 
 def _holds(text: bytes, pattern: re.Pattern[bytes]) -> bool:
-    starts = range(0, len(text), _PIECE)
-    return any(pattern.search(text, start, start + _PIECE + _LONGEST_MATCH) for start in starts)
+    starts = range(0, len(text), PIECE)
+    return any(pattern.search(text, start, start + PIECE + _LONGEST_MATCH) for start in starts)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Body:

@@ -6,13 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.endpoints import ENDPOINTS
-from proxy.endpoints.rewriting import parsing
+from proxy.endpoints import ENDPOINTS, json_structure
+from proxy.endpoints.json_structure import MAX_CONTAINERS, MAX_FLOATS, MAX_STRINGS, MAX_VALUES
 from proxy.endpoints.rewriting.parsing import (
-    MAX_CONTAINERS,
-    MAX_FLOATS,
-    MAX_STRINGS,
-    MAX_VALUES,
     decode,
     encode,
     parse,
@@ -138,10 +134,10 @@ def test_values_are_bounded_and_punctuation_in_a_prompt_is_not(item, count, caus
 
 @pytest.mark.parametrize("piece", range(1, 8))
 def test_strings_are_told_from_the_rest_wherever_a_scan_is_cut(monkeypatch, piece):
-    monkeypatch.setattr(parsing, "_PIECE", piece)
+    monkeypatch.setattr(json_structure, "PIECE", piece)
     strings = ["".join(marks) for marks in itertools.product('\\"[\n', repeat=4)]
     raw = json.dumps([{text: 1.5} for text in strings]).encode()
-    assert b"".join(parsing._structure_of(raw)) == b"[%b]" % b",".join([b"{:.}"] * len(strings))
+    assert json_structure.without_strings(raw) == b"[%b]" % b",".join([b"{:.}"] * len(strings))
 
 
 @pytest.mark.parametrize(
