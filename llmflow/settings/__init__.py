@@ -6,12 +6,14 @@ from pathlib import Path
 import environ
 
 from llmflow.core import config, secret_key
+from llmflow.core.config.grammar import forget_parser
 from llmflow.core.data_dir import prepare_data_dir
 from llmflow.core.db import settings as db_settings
 from llmflow.settings.console import *  # noqa: F403
 from llmflow.settings.scim import *  # noqa: F403
 
 _config = config.current()
+forget_parser()
 
 BASE_DIR = Path(__file__).resolve().parents[2]
 DATA_DIR = prepare_data_dir(_config)

@@ -128,6 +128,11 @@ class _BoundedPostLexer(PostLexer):
             raise ProblemError(position_of(opened[-1]), f"syntax error: this {opened[-1]} is never closed")
 
 
+def forget_parser() -> None:
+    """It takes 4 MB, and most processes read no second file."""
+    _parser.cache_clear()
+
+
 @cache
 def _parser() -> Lark:
     return Lark(
