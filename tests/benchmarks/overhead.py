@@ -1,4 +1,4 @@
-"""What llmflow adds to a request and to a token, beside LiteLLM, nginx and a bare pass-through, in one run.
+"""What llmflow adds to a request and to a token, beside LiteLLM, the Rust routers and nginx, in one run.
 
 docs/reference/measurements.md explains the method. Exits with 1 if a target is missed.
 """
@@ -14,7 +14,8 @@ import tempfile
 import uvloop
 
 from llmflow.server.open_files import allow_many_sockets
-from tests.benchmarks.rig import contenders, measures
+from tests.benchmarks.rig import contenders, measures, routers
+from tests.benchmarks.rig.agent import agent_turn
 from tests.benchmarks.rig.seed import MONTH
 from tests.benchmarks.rig.upstream import TOKENS_PER_SECOND
 
@@ -23,19 +24,24 @@ PASSES = 3
 POOL_SIZES = (256, 1024, 4096)
 # The part of a core that a worker should use, which leaves room for bursts.
 WORKER_LOAD = 0.7
-LARGE_PROMPT = "All work and no play.\n" * 9100
 LARGE, SHARED, UVICORN = "llmflow, 10,000 keys", "llmflow, Redis and PostgreSQL", "llmflow, uvicorn"
 FUNDED = "llmflow, two grants"
+ROUTERS = {"SMG": routers.smg_command, "vllm-router": routers.vllm_router_command}
+# For each figure, whichever of the two has the better one.
+BEST_ROUTER = "the better router"
 BILLING = 'billing {\ncurrency = "EUR"\nper_gpu_hour = 2.5\ntime_zone = "Europe/Paris"\n}'
 
 # Figure -> (heading, the factor that gives the heading's unit).
 FIGURES = {
     "p50": ("Added p50, ms", 1e3),
     "p99": ("Added p99, ms", 1e3),
-    "first_token": ("Added first token, ms", 1e3),
-    "large_prompt": ("Added at 200 KB, ms", 1e3),
+    "first_token": ("Added first token p50, ms", 1e3),
+    "first_token_p99": ("Added first token p99, ms", 1e3),
+    "agent": ("An agent's first token p50, ms", 1e3),
+    "agent_p99": ("An agent's first token p99, ms", 1e3),
     "token": ("CPU a token, µs", 1e6),
     "throughput": ("Requests a second", 1),
+    "delay": ("Added delay of 512 streams p99, ms", 1e3),
     "idle": ("Idle, MB", 1e-6),
     "start": ("Start-up, s", 1),
     "stream": ("Each open stream, KB", 1e-3),
@@ -52,10 +58,20 @@ PEER_TARGETS = [
     ("first_token", "llmflow", "LiteLLM", operator.le, 1 / 10),
     ("token", "llmflow", "LiteLLM", operator.le, 1 / 10),
     ("throughput", "llmflow", "LiteLLM", operator.ge, 10),
-    ("large_prompt", "llmflow", "LiteLLM", operator.le, 1 / 8),
+    ("agent", "llmflow", "LiteLLM", operator.le, 1 / 8),
     ("idle", "llmflow", "LiteLLM", operator.le, 1 / 3),
     ("start", "llmflow", "LiteLLM", operator.le, 1 / 3),
-    ("stream", "llmflow", None, operator.le, 100),
+    ("token", "llmflow", BEST_ROUTER, operator.le, 1.1),
+    ("p50", "llmflow", BEST_ROUTER, operator.le, 1.3),
+    ("p99", "llmflow", BEST_ROUTER, operator.le, 1.5),
+    ("first_token", "llmflow", BEST_ROUTER, operator.le, 1.3),
+    ("first_token_p99", "llmflow", BEST_ROUTER, operator.le, 1.5),
+    ("agent", "llmflow", BEST_ROUTER, operator.le, 2),
+    ("agent_p99", "llmflow", BEST_ROUTER, operator.le, 2),
+    ("throughput", "llmflow", BEST_ROUTER, operator.ge, 1 / 2),
+    ("delay", "llmflow", None, operator.le, 20),
+    ("idle", "llmflow", None, operator.le, 125),
+    ("stream", "llmflow", None, operator.le, 40),
 ]
 VARIANT_TARGETS = [
     ("p50", SHARED, "LiteLLM", operator.le, 1 / 6),
@@ -83,11 +99,16 @@ class Results(dict):
             cores = streams * TOKENS_PER_SECOND * seconds_a_token
             print(f"| {streams:,} | {cores:.1f} | {math.ceil(cores / WORKER_LOAD)} |")
 
+    def figure_of(self, name, figure):
+        if name != BEST_ROUTER:
+            return self[name][figure]
+        return (max if figure == "throughput" else min)(self[router][figure] for router in ROUTERS)
+
     def check(self, targets):
         print("\n| Target | Measured | Bound | |\n|---|---|---|---|")
         verdicts = []
         for figure, name, other, holds, bound in targets:
-            value = self[name][figure] / (self[other][figure] if other else 1)
+            value = self[name][figure] / (self.figure_of(other, figure) if other else 1)
             verdicts.append(holds(value, bound))
             what = f"{FIGURES[figure][0]}: {name}{f' / {other}' if other else ''}"
             print(f"| {what} | {value:.3g} | {bound:.3g} | {'met' if verdicts[-1] else 'MISSED'} |")
@@ -107,14 +128,12 @@ async def measure_latency(results, rig, everyone, rounds):
     if not 0.8 < detected / PLANTED_DELAY < 1.4:
         sys.exit("The control failed, so this run cannot be trusted. Is something else running?")
     first = await measures.added_latency(rig.direct, everyone, rounds // 4, timing="first_token", stream=True)
-    large = await measures.added_latency(rig.direct, everyone, rounds // 8, prompt=LARGE_PROMPT)
-    for name, (p50, p99) in added.items():
-        for figure, value in {
-            "p50": p50,
-            "p99": p99,
-            "first_token": first[name][0],
-            "large_prompt": large[name][0],
-        }.items():
+    agent = await measures.added_latency(
+        rig.direct, everyone, rounds // 8, timing="first_token", stream=True, **agent_turn()
+    )
+    figures = ("p50", "p99", "first_token", "first_token_p99", "agent", "agent_p99")
+    for name in added:
+        for figure, value in zip(figures, [*added[name], *first[name], *agent[name]], strict=True):
             results.note(figure, name, value)
 
 
@@ -130,6 +149,13 @@ async def measure_load(results, everyone):
         passes = [[await measure(contender) for contender in everyone] for _ in range(PASSES)]
         for contender, values in zip(everyone, zip(*passes, strict=True), strict=True):
             results.note(figure, contender.name, statistics.median(values))
+
+
+async def measure_delay(results, rig, everyone):
+    passes = [[await measures.token_delay(each) for each in (rig.direct, *everyone)] for _ in range(PASSES)]
+    direct, *others = map(statistics.median, zip(*passes, strict=True))
+    for contender, delay in zip(everyone, others, strict=True):
+        results.note("delay", contender.name, delay - direct)
 
 
 async def measure_stalls(results, large):
@@ -149,13 +175,20 @@ async def measure_stalls(results, large):
     results.note("scim_stall", LARGE, await measures.longest_stall(large, push_user))
 
 
+def pausable(rig, name="llmflow"):
+    rig.until_pausable(gateway := rig.llmflow(name))
+    return gateway
+
+
 async def compare_peers(results, rig, rounds):
-    everyone = [rig.llmflow(), rig.litellm(), rig.bare(), rig.nginx()]
-    await measure_latency(results, rig, everyone, rounds)
+    light = [pausable(rig), *(rig.router(name, command) for name, command in ROUTERS.items())]
+    everyone = [*light, rig.litellm(), rig.bare(), rig.nginx()]
     measure_idle(results, everyone)
+    await measure_latency(results, rig, everyone, rounds)
     await measure_load(results, everyone)
+    await measure_delay(results, rig, [*light, everyone[-1]])
     # On a new process, which has no memory left over from the load.
-    results.note("stream", "llmflow", await measures.memory_per_stream(rig.llmflow("fresh")))
+    results.note("stream", "llmflow", await measures.memory_per_stream(pausable(rig, "fresh")))
     results.print_figures()
     return results.check(PEER_TARGETS)
 
@@ -201,6 +234,8 @@ if __name__ == "__main__":
     chosen = parser.parse_args()
     if chosen.only != "sizes":
         contenders.install_litellm()
+    if chosen.only in (None, "peers"):
+        routers.install_routers()
     allow_many_sockets()
     verdicts = [
         run(compare, chosen.rounds) for name, compare in comparisons.items() if chosen.only in (None, name)
