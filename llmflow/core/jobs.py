@@ -25,7 +25,7 @@ class Job:
     name: str
     work: Callable[[], Awaitable[object]]
     # The seconds from the end of one run to the start of the next. With None, it runs only when woken.
-    interval: float | Callable[[], float] | None
+    interval: float | Callable[[], float | None] | None
     _: KW_ONLY
     at_start: bool = False
     at_stop: bool = False
