@@ -28,6 +28,10 @@ def main() -> None:
         # A report is UTF-8 in any locale, as it is from the API.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     arguments = _take_config_option(sys.argv[1:]) or ["help"]
+    if arguments[0] == "join":
+        from llmflow.joining import command
+
+        command.main(arguments[1:])
     if arguments[0] == "version" or "--version" in arguments:
         sys.stdout.write(f"llmflow {_version()}\n")
         return
@@ -122,6 +126,9 @@ def _take_config_option(arguments: list[str]) -> list[str]:
     rest = []
     words = iter(arguments)
     for word in words:
+        # What follows may be another program's command, as after `join`.
+        if word == "--":
+            return [*rest, word, *words]
         flag, _, attached = word.partition("=")
         if word.startswith("-c") and flag != "-c":
             flag, attached = "-c", word[2:]

@@ -10,6 +10,7 @@ from tests.proxy.pipeline.test_pauses import said
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model
 from tests.support.engine import after
+from tests.support.joining import join
 from tests.support.simulated import say, until_probed, words
 
 POOL = 'pool "main" { reclaim_after = "1h" }\nhealth { interval = "1h" }'
@@ -76,3 +77,20 @@ async def test_a_stream_outwaits_max_pause_for_the_probe_of_the_only_server_left
     await gateway.gateway.cluster.servers[first.url].check()
     await asyncio.wait_for(reply.task, 20)
     assert (said(reply), reply.events[-1], waits[:6]) == (words(20), "[DONE]", [None] * 6)
+
+
+async def test_a_server_that_joins_gets_work_at_once_and_leaves_a_slot_until_it_is_proved(
+    start_gateway, start_simulated, joinable
+):
+    slow = await Slow.start(start_simulated)
+    slow.engine.allowance = 1
+    gateway = await start_gateway(POOL, joinable())
+    await join(gateway, "new", slow.engine.url, max_active=2)
+    queue = gateway.gateway.dispatcher.pools["main"]
+    for _ in range(2):
+        gateway.chat(stream=True)
+    await eventually(lambda: queue.snapshot().waiting)
+    assert (queue.snapshot().held, queue.snapshot().capacity) == (1, 2)
+    slow.gate.set()
+    await eventually(lambda: queue.snapshot().held == 2)
+    assert gateway.gateway.cluster.servers[slow.engine.url].can_resume("smollm2", "completions")

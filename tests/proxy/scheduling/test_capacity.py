@@ -11,6 +11,7 @@ from llmflow.core.db.queries import run_query
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model
 from tests.support.engine import answer, never
+from tests.support.joining import join
 
 RARE_CHECKS = 'health { interval = "1h" }'
 
@@ -126,3 +127,16 @@ async def test_a_few_long_requests_or_a_large_max_tokens_do_not_lower_it(vllm):
     await vllm.serve("nlp", 4, 31_000)
     await vllm.serve("nlp", 6, 100, max_tokens=30_000)
     assert await vllm.steps(2) == [40, 40]
+
+
+async def test_a_joined_server_that_dies_with_no_request_is_out_at_the_second_check(
+    start_gateway, new_engine, joinable
+):
+    gateway, engine = await start_gateway(following(), joinable()), await new_engine()
+    await join(gateway, "job", engine.url)
+    await engine.stop()
+    seen = [shares(gateway)]
+    for _ in range(2):
+        await gateway.gateway.cluster.servers[engine.url].check()
+        seen.append(shares(gateway))
+    assert seen == [(4, 3, 1), (4, 3, 1), (0, 0, 0)]

@@ -1,0 +1,2 @@
+class JoinError(Exception):
+    """Ends the command. The message names the cause, and never holds the token."""
