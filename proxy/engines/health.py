@@ -140,8 +140,8 @@ class ServerHealth:
         self.last_error = LastError(problem)
         return False
 
-    def check_failed(self) -> None:
-        self.breaker.check_failed(is_confirmation=self.reported is not None)
+    def check_failed(self, *, is_confirmation: bool = False) -> None:
+        self.breaker.check_failed(is_confirmation=is_confirmation or self.reported is not None)
         self.reported = None
         self._on_change()
 

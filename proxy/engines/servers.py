@@ -128,9 +128,11 @@ class Server:
             await self.learn()
             await self.health.check_passed()
         elif passed is False:
+            # Jobs are often killed, so a second sign that a joined server is gone is enough.
+            is_confirmation = self.joined is not None and not self.was_reached
             self.was_reached = False
             self.forget_probes()
-            self.health.check_failed()
+            self.health.check_failed(is_confirmation=is_confirmation)
 
     async def learn(self) -> None:
         facts = await identify(self.client, self.key, self._settings.timeout)
