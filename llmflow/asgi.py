@@ -13,6 +13,7 @@ django_application: Any = get_asgi_application()
 
 # Models cannot be imported before Django is set up.
 from llmflow.admin_work import gate  # noqa: E402
+from llmflow.console import transfers  # noqa: E402
 from llmflow.console.urls import socket_patterns  # noqa: E402
 from llmflow.core.db.queries import DatabaseUnavailable  # noqa: E402
 from proxy import runtime  # noqa: E402
@@ -38,6 +39,8 @@ async def http(scope: Scope, receive: Receive, send: Send) -> None:
         await routing.serve(gateway, scope, receive, send)
     elif joining.handles(scope):
         await routing.serve_joining(gateway, scope, receive, send)
+    elif transfers.handles(scope["path"]):
+        await transfers.serve(gateway, django_application, scope, receive, send)
     else:
         await gate.serve(django_application, scope, receive, send)
 

@@ -12,6 +12,8 @@ from llmflow.console.views import (
     adjustments,
     asking,
     audit,
+    batch_files,
+    batches,
     budgets,
     claims,
     erasure,
@@ -134,6 +136,16 @@ pages = [
     path("notices/<int:number>/remove", notices.remove_notice, name="notice-remove"),
     path("playground", playground.playground, name="playground"),
     path("playground/<name>", playground.chat, name="chat"),
+    path("batches", batches.batches, name="batches"),
+    path("new/batch", batch_files.new_batch, name="new-batch"),
+    path("batches/<name>", batches.batch_detail, {"find": lookups.batch}, "batch"),
+    path("batches/<name>/cancel", batches.cancel_batch, {"find": lookups.batch}, "batch-cancel"),
+    path(
+        "batches/<name>/delete-files", batch_files.delete_files, {"find": lookups.batch}, "batch-files-remove"
+    ),
+    # `transfers.handles` has to match these two.
+    path("new/batch-file", batch_files.upload, name="batch-upload"),
+    path("batches/<name>/<slug:part>.jsonl", batch_files.download, name="batch-file"),
     path("usage", usage.usage, name="usage"),
     path("usage.csv", usage.usage_download, name="usage-download"),
     path("statements", statements.statements, name="statements"),

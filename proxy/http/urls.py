@@ -1,8 +1,11 @@
 from django.urls import path
 
-from proxy.http import fairshare, monitoring, notices, running, server_list, statements
+from proxy.http import admin_batches, fairshare, monitoring, notices, running, server_list, statements
 
 urlpatterns = [
+    path("admin/batches", admin_batches.BatchList.as_view(), name="batches"),
+    path("admin/batches/<slug:batch_id>", admin_batches.BatchDetail.as_view(), name="batch"),
+    path("admin/batches/<slug:batch_id>/cancel", admin_batches.BatchCancel.as_view(), name="batch-cancel"),
     path("admin/fairshare", fairshare.FairShare.as_view(), name="fairshare"),
     path("admin/running", running.Running.as_view(), name="running"),
     path("admin/running/<str:request_id>", running.RunningDetail.as_view(), name="running-request"),

@@ -16,6 +16,7 @@ from accounts.models import AdminToken, AuditEntry, Key, RoleBinding, User
 from accounts.services import people, restrictions, roles, tokens, tree
 from proxy.models import Notice
 from tests.support.accounts import OPERATOR, PEOPLE, api_client, make_key
+from tests.support.batches import stored_batch
 from tests.support.configuration import MASTER_KEY, model, pool
 from tests.support.open_requests import hold_open
 
@@ -162,6 +163,11 @@ ROWS = [
     Row("GET requests", EVERYONE),
     Row("GET requests/req_absent", EVERYONE, status=404),
     Row("GET fairshare", EVERYONE),
+    Row("GET batches", EVERYONE),
+    Row("GET batches/batch_member", INSIDERS),
+    Row("GET batches/batch_team", INSIDERS - {"member"}),
+    Row("POST batches/batch_member/cancel", OWNER),
+    Row("POST batches/batch_team/cancel", TEAM),
     Row("GET notices", PROXY | {"proxy_viewer"}),
     Row("POST notices", PROXY, {"text": "New drivers.", "ends_at": TOMORROW}),
     Row("DELETE notices/9000", PROXY),
@@ -187,6 +193,8 @@ class World:
         cast.member.link_requests.create(id="link-1", source="scim", name="member")
         for holder in (cast.north, cast.nlp, key):
             restrictions.set_allowlist(OPERATOR, holder, ["192.0.2.0/24"])
+        stored_batch("batch_member", key)
+        stored_batch("batch_team", team_key)
         hold_open("req_member", key)
         hold_open("req_team", team_key)
         self.ids = {"key": key.id, "team_key": team_key.id, "token": issued["member"][0].id}
@@ -257,7 +265,7 @@ def test_no_route_writes_for_an_admin_who_lost_access_while_waiting_for_the_lock
 
 
 @pytest.mark.parametrize(
-    "listing", ["users", "orgs", "teams", "keys", "allowlists", "audit", "budgets", "running"]
+    "listing", ["users", "orgs", "teams", "keys", "allowlists", "audit", "budgets", "running", "batches"]
 )
 def test_listings_show_outsiders_nothing_of_another_organisation(world, listing):
     ours = re.compile(rf"north|nlp|colleague|{world.ids['key']}")

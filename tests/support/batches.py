@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
+from proxy.batches.models import Batch, File, Owner
 from proxy.batches.running import batch_run, feeder, runner
 from tests.support.clock import eventually
 from tests.support.engine import answer
@@ -67,6 +70,20 @@ async def submit(gateway, content, *, key=None, headers=None, **fields):
     reply = await gateway.post("/v1/batches", fields, key=key, headers=headers)
     assert reply.status == 200, reply.body
     return Submitted(gateway, reply.json(), key)
+
+
+def stored_batch(id, key, owner=None, **fields):
+    """The rows of a batch that no runner takes, and of its input, which has no content."""
+    owned = (owner or Owner(key.team_id, key.owner_id, "" if key.owner_id else f"key:{key.pk}/")).fields()
+    tomorrow = timezone.now() + timedelta(days=1)
+    file = File(**owned, purpose=File.Purpose.INPUT, is_draft=False, expires_at=tomorrow)
+    file.sealed_name = file.seal(b"private.jsonl", "name")
+    file.save()
+    usual = {"endpoint": CHAT_PATH, "model": "chat", "status": "in_progress", "expires_at": tomorrow}
+    batch = Batch(id=id, key=key, input_file_id=file.pk, lease_until=None, **owned, **usual | fields)
+    batch.sealed_metadata = batch.seal(b'{"study": "private"}', "metadata")
+    batch.save()
+    return batch
 
 
 class Valve:

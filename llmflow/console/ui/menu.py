@@ -8,7 +8,7 @@ from llmflow.console.ui.page_headers import PageHeader
 # For each heading, route names and their labels. A section's icon has the name of its route.
 _GROUPS = {
     "": {"overview": "Overview", "fair-share": "Fair share", "running": "Running", "servers": "Servers"},
-    "Build": {"models": "Models", "playground": "Playground", "keys": "Keys"},
+    "Build": {"models": "Models", "playground": "Playground", "batches": "Batches", "keys": "Keys"},
     "Spend": {"usage": "Usage", "requests": "Requests", "budgets": "Budgets", "statements": "Statements"},
     "Manage": {"orgs": "Organisations", "teams": "Teams", "people": "People", "audit": "Audit log"},
 }

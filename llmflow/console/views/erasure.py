@@ -26,7 +26,7 @@ def download_person(request: PageRequest, user: User) -> HttpResponseBase:
         return download.download(request, request.actor, user)
     note = (
         "One JSON file with the account, addresses, identities, roles, keys, budgets, usage and audit "
-        "entries, from every organisation. It holds no secret, and no prompt is ever stored."
+        "entries, from every organisation. It holds no secret, prompt or answer."
     )
     return ask(request, Form(), f"Download what is held about {user}", user, "Download", note)
 

@@ -111,7 +111,7 @@ def _show(request: PageRequest, lookup: RequestLookup, form: RequestSearch) -> H
     listing = paged(request, newest)
     keys = lookups.keys(request.actor).in_bulk({record.key for record in listing})
     header = PageHeader(
-        "Requests", f"The newest {NEWEST:,} that match. Prompts and answers are never stored."
+        "Requests", f"The newest {NEWEST:,} that match. A record holds no prompt and no answer."
     )
     return show(
         request,

@@ -20,6 +20,7 @@ from llmflow.console import urls
 from proxy.models import Notice
 from tests.llmflow.console.conftest import ISSUER
 from tests.support.accounts import OPERATOR, PEOPLE
+from tests.support.batches import stored_batch
 from tests.support.open_requests import hold_open
 
 PROXY = {"proxy_admin"}
@@ -49,10 +50,16 @@ SIGNED_IN = ["sign-out", "playground/{key}", "nowhere"]
 PUBLIC += ["/console/invitation/secret", "/console/guest-link"]
 LISTINGS = ["", "fair-share", "fair-share.csv", "usage", "usage.csv", "requests", "audit", "models"]
 LISTINGS += ["requests.csv"]
-LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets", "running"]
+LISTINGS += ["playground", "orgs", "teams", "people", "keys", "budgets", "running", "batches"]
 ROWS = [
     *(Row(path, EVERYONE) for path in LISTINGS),
     Row("requests/{request}", INSIDERS),
+    Row("new/batch", EVERYONE),
+    Row("new/batch-file?key={key}", {"member"}),
+    Row("batches/batch_open", INSIDERS),
+    Row("batches/batch_open/cancel", OWNER, {}),
+    Row("batches/batch_open/input.jsonl", {"member"}),
+    Row("batches/batch_ended/delete-files", {"member"}),
     Row("servers", EVERYONE),
     Row("servers/chat/gpu1/drain", PROXY, {}),
     Row("servers/chat/gpu1/undrain", PROXY),
@@ -148,6 +155,8 @@ ROWS = [
 
 @pytest.fixture
 def world(world):
+    stored_batch("batch_open", world.key)
+    stored_batch("batch_ended", world.key, status="completed")
     hold_open("req_open", world.key)
     tomorrow = timezone.now() + timedelta(days=1)
     world.nlp.invitations.create(id="inv-1", address="a@lab.example", role="member", expires_at=tomorrow)
