@@ -1,7 +1,7 @@
 """Whom a file or a batch belongs to, and the key that seals what it holds."""
 
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from django.db import models
 
@@ -68,6 +68,9 @@ class Owned(models.Model):
     # The row's own key, and the fingerprint of the key that sealed it. Emptying both destroys the content.
     sealed_key = models.BinaryField(default=b"")
     sealed_with = models.CharField(max_length=16, blank=True, editable=False)
+
+    # Without this, mypy's Django plugin never finishes with an abstract model that has no manager.
+    _default_manager: ClassVar[models.Manager[Any]]
 
     class Meta:
         abstract = True

@@ -58,7 +58,7 @@ def read(held: Collection[Batch], room: float) -> dict[str, Standing]:
             code, reason = caller.ending if caller else REVOKED
             batches.begin_cancelling(batch, [{"code": code, "message": reason, "param": None, "line": None}])
             batch.status = Status.CANCELLING
-        barrier = caller and _barrier(caller, result_bytes.get(batch.team_id, 0), is_full)
+        barrier = _barrier(caller, result_bytes.get(batch.team_id, 0), is_full) if caller else None
         standings[batch.pk] = Standing(batch, caller, _ending(batch), barrier)
     return standings
 
