@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from budgets.money import Tokens
 from proxy.errors import request_cancelled
+from proxy.limits.estimates import in_its_class
 from proxy.pipeline.open_requests import OpenRequest
 from proxy.redis.questions import Answerer
 
@@ -193,5 +194,5 @@ class Census:
             age_ms=round((self._clock() - request.request.arrived_at) * 1000),
             prompt_tokens=tokens.prompt,
             completion_tokens=tokens.completion,
-            cost=bill.cost(prepared.model.cost) if bill else 0,
+            cost=in_its_class(prepared, bill.cost(prepared.model.cost)) if bill else 0,
         )

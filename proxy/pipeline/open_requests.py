@@ -20,6 +20,8 @@ from proxy.pipeline.request import Request
 
 # How soon a check that the database did not answer is tried again.
 RETRY_SECONDS = 1
+# The requests that are ended before other work gets a turn. Each has to leave its queue and write a record.
+ENDED_AT_ONCE = 16
 
 
 class Progress(Protocol):
@@ -104,13 +106,19 @@ class OpenRequests:
         await self._check(list(self.by_id.values()))
 
     async def _check(self, requests: list[OpenRequest]) -> None:
+        """Empties the list as it goes, which would otherwise keep the bodies of those that have ended."""
         if not requests:
             return
         changes_seen = self.changes.count
         callers = await run_query(_read_again, {request.caller for request in requests})
-        for request in requests:
+        ended = 0
+        # Newest first, so that a key's waiters have gone before its running requests free their slots.
+        while requests:
+            request = requests.pop()
             if refusal := request.refusal(callers.get(request.caller)):
                 request.stop(AccessEnded(refusal.status, refusal.code, refusal.message))
+                if (ended := ended + 1) % ENDED_AT_ONCE == 0:
+                    await asyncio.sleep(0)
             else:
                 request.changes_seen = changes_seen
 

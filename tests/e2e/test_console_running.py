@@ -13,6 +13,7 @@ from tests.support.browser import browser  # noqa: F401 - a fixture.
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import FakeEngine, answer, delta, error, stream, usage
+from tests.support.gateway import CHAT
 from tests.support.processes import free_port
 from tests.support.real import postgres_server
 from tests.support.redis import running_redis
@@ -35,7 +36,7 @@ def replicas(tmp_path_factory):
             f'secret_key_file = "../secret.key"\n{redis.hcl}',
             'store {\nkind = "postgres"\ndsn_file = "../dsn"\n}',
             "health {\nfailure_threshold = 1000\n}",
-            pool(capacity=2),
+            pool(capacity=2, extra='queue_timeout = "10m"'),
             model(*(f"http://127.0.0.1:{port}" for port in ports), upstream="max_active = 1"),
         ]
         served = [stack.enter_context(serving(folder / name, *shared)) for name in ("watching", "working")]
@@ -65,6 +66,13 @@ def reply_with(console, reply):
         engine.reply = reply
 
 
+async def stream_from(replica, key):
+    """It may wait for as long as a slow machine takes to walk the pages."""
+    async with httpx.AsyncClient(trust_env=False, timeout=600) as client:
+        body, headers = CHAT | {"stream": True}, {"authorization": f"Bearer {key}"}
+        return await client.post(f"{replica.url}/v1/chat/completions", json=body, headers=headers)
+
+
 async def check_looks(page):
     """Leaves the page at a phone's width."""
     if not AXE.exists():
@@ -88,7 +96,7 @@ async def test_a_lead_sees_a_sweep_cancels_one_request_and_then_stops_its_key(co
         await expect(page.locator("#live-state")).to_have_text("Live")
 
     reply_with(console, stream(delta("one "), delta("two ", counts=usage(10, 2)), asyncio.Event()))
-    sweep = [asyncio.create_task(console.other.chat(key["key"], stream=True)) for _ in range(5)]
+    sweep = [asyncio.create_task(stream_from(console.other, key["key"])) for _ in range(5)]
     await expect(lead.locator("[data-counts]")).to_have_text("2 running · 0 paused · 3 waiting")
     await expect(lead.locator("#heaviest tbody tr")).to_contain_text("0.00006")
     await expect(stranger.locator("[data-counts]")).to_have_text("0 running · 0 paused · 0 waiting")

@@ -180,6 +180,7 @@ def suspend_key(request: PageRequest, key: Key) -> HttpResponse:
             return done(request, "The key is suspended.", key)
     note = (
         "All its running and waiting requests end at once, and what they have produced is charged. "
+        "Its batches finish the lines that are under way, and then wait. "
         "New calls are refused until it is resumed. It keeps its secret, limits and usage."
     )
     return ask(request, form, f"Suspend {name_of(key)}?", key, "Suspend key", note)

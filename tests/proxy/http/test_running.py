@@ -58,6 +58,18 @@ async def test_open_requests_are_listed_with_what_they_have_used_and_without_the
     assert narrowed["counts"] == seen["counts"]
 
 
+async def test_a_batch_request_is_listed_at_the_price_that_it_then_pays(start_gateway, engine):
+    engine.reply = stream(delta("one ", counts=usage(10, 1)), asyncio.Event())
+    priced = model(engine.url).replace("cost {", "cost {\nbatch_factor = 0.5")
+    gateway = await start_gateway(pool(), priced)
+    await (reply := gateway.chat(stream=True, service_tier="flex")).until(b"one ")
+    (seen,) = (await listing(gateway))["data"]
+    assert (seen["batch"], seen["gpu_hours"]) == (True, 0.00001)
+    await gateway.admin("DELETE", f"running/{seen['id']}")
+    await reply
+    assert (await gateway.record()).cost == 10_000
+
+
 async def test_a_cancelled_stream_frees_its_slot_is_billed_and_is_audited(gateway, engine):
     running, (waiting,) = await one_running_and_some_waiting(gateway, 1)
     engine.reply, request_id = answer(), running.headers["x-request-id"]

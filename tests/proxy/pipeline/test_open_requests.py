@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from accounts.models import Key
 from llmflow.core.db.queries import run_query
+from proxy.pipeline import open_requests
 from tests.support.clock import eventually
 from tests.support.configuration import model, pool
 from tests.support.engine import DONE, delta, stream, usage
@@ -80,3 +81,19 @@ async def test_a_revocation_that_nobody_announced_is_found_in_turn(gateway, gate
     await run_query(lambda: Key.objects.update(revoked_at=timezone.now()))
     await gateway.gateway.open_requests.in_turn.run_once()
     assert {(await reply).error["code"] for reply in (running, *waiting)} == {"invalid_api_key"}
+
+
+async def test_a_sweep_is_ended_a_few_requests_at_a_time_and_none_reaches_the_engine(
+    gateway, engine, gate, monkeypatch
+):
+    monkeypatch.setattr(open_requests, "ENDED_AT_ONCE", 2)
+    running, waiting = await one_running_and_five_waiting(gateway)
+    still_open, steps = gateway.gateway.open_requests.by_id, []
+    suspending = asyncio.create_task(change(gateway, *CHANGES["suspended"][:3]))
+    async with asyncio.timeout(60):
+        while before := len(still_open):
+            await asyncio.sleep(0)
+            steps.append(before - len(still_open))
+    await suspending
+    assert max(steps) == 2 and len(engine.received) == 1
+    assert {reply.error["code"] for reply in await asyncio.gather(running, *waiting)} == {"key_suspended"}
