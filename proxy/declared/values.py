@@ -21,7 +21,7 @@ Values = dict[str, Any]
 _PRICES = ("input_per_mtok", "cached_per_mtok", "output_per_mtok")
 _AUDIO_PRICE = "audio_per_minute"
 _BATCH_FACTOR = "batch_factor"
-_MODEL_ATTRIBUTES = ("pool", "upstream_model", "context_length", "max_output_tokens")
+_MODEL_ATTRIBUTES = ("pool", "upstream_model", "context_length", "max_output_tokens", "kind")
 # The attributes whose change has an action of its own. A change of any other is `KIND.changed`.
 _ACTIONS = {"share": "share_changed", "weight": "weight_changed"} | dict.fromkeys(
     (*_PRICES, _AUDIO_PRICE, _BATCH_FACTOR), "price_changed"
@@ -99,6 +99,8 @@ def _model(model: Model) -> dict[str, Any]:
         **{attribute: getattr(model, attribute) for attribute in _MODEL_ATTRIBUTES},
         "class": model.service_class,
         "aliases": sorted(model.aliases) or None,
+        "fallbacks": list(model.fallbacks) or None,
+        "retires_at": model.retires_at and model.retires_at.isoformat(),
         "media_hosts": sorted(model.media_hosts) or None,
         _UPSTREAMS: sorted(upstream.base_url for upstream in model.upstreams.values()),
         _JOIN_NETWORKS: model.join and sorted(map(str, model.join.networks)),

@@ -47,6 +47,6 @@ class NoticeList(AdminView):
 
 class NoticeDetail(AdminView):
     @extend_schema(summary="Remove a notice", responses={204: None})
-    def delete(self, request: Request, id: int) -> Response:
-        services.remove_notice(self.actor, get_object_or_404(Notice, pk=id))
+    def delete(self, request: Request, notice_id: int) -> Response:
+        services.remove_notice(self.actor, get_object_or_404(Notice, pk=notice_id))
         return Response(status=204)

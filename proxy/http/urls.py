@@ -14,7 +14,7 @@ urlpatterns = [
     path("admin/servers/<path:name>/undrain", server_list.ServerUndrain.as_view(), name="server-undrain"),
     path("admin/statements", statements.Statements.as_view(), name="statements"),
     path("admin/notices", notices.NoticeList.as_view(), name="notices"),
-    path("admin/notices/<int:id>", notices.NoticeDetail.as_view(), name="notice"),
+    path("admin/notices/<int:notice_id>", notices.NoticeDetail.as_view(), name="notice"),
     path("healthz", monitoring.healthz, name="healthz"),
     path("metrics", monitoring.metrics, name="metrics"),
 ]

@@ -28,7 +28,7 @@ def routes(patterns=None, prefix="/"):
 def test_every_route_refuses_what_it_does_not_know_and_changes_nothing(cast, master, slip, idle_gateway):
     tree.create_project(OPERATOR, cast.nlp, "nlp")
     names = {"key_id": make_key()[0].id, "token_id": tokens.create_token(OPERATOR, cast.member)[0].id}
-    names["org"] = "north"
+    names |= {"org": "north", "notice_id": "1"}
     entries, accepted = AuditEntry.objects.count(), []
     for method, route in routes():
         name = {"users": "member", "orgs": "north"}.get(route.split("/")[2], "nlp")

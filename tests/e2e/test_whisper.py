@@ -52,7 +52,7 @@ def test_speech_is_transcribed_in_each_format_and_each_is_billed(serve, whisper_
         with pytest.raises(openai.APIStatusError, match=words) as refusal:
             transcribe(**fields)
         assert refusal.value.status_code == status
-    with pytest.raises(openai.BadRequestError, match="runs on whispercpp"):
+    with pytest.raises(openai.BadRequestError, match="is a transcription model"):
         client.chat.completions.create(model="whisper", messages=[{"role": "user", "content": "Hi"}])
 
     # whisper.cpp cannot read this format by itself.

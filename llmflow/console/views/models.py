@@ -35,7 +35,8 @@ def models(request: PageRequest) -> HttpResponse:
                 "servers": servers[model.name].servers,
                 "up": servers[model.name].working,
                 "pausing": pauses.get(model.name),
-                "kinds": kinds,
+                # Only a server can show that it serves a second kind.
+                "kinds": kinds if catalogue.found_kinds.get(model.name) else kinds[:1],
                 "path": PATHS[kinds[0]] if kinds else "",
                 "fallbacks": [other.name for other in catalogue.fallbacks_of(model) if other.name in names],
                 "has_audio": "transcription" in kinds or model.cost.stated_audio is not None,

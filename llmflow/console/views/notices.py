@@ -17,7 +17,7 @@ from proxy.notices import services
 class NoticeForm(Form):
     text = forms.CharField(max_length=MAX_NOTICE_LENGTH, help_text="What happens, and what to do meanwhile.")
     model = forms.ChoiceField(label="About", required=False)
-    starts_at = UtcTimeField("Starts", required=False, help_text="Leave it empty for now.")
+    starts_at = UtcTimeField("Starts", required=False, help_text="Leave it empty to start at once.")
     ends_at = UtcTimeField("Ends", help_text="A call that gets a 503 is told to come back then.")
 
 
