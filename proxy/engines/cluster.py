@@ -186,7 +186,7 @@ class Cluster:
 
 def _job_of(joined: Joined | None) -> tuple[str, str] | None:
     """What was learnt at an address does not hold for the next job that joins there."""
-    return joined and (joined.name, joined.model)
+    return (joined.name, joined.model) if joined else None
 
 
 def _stop_watching(server: Server) -> None:
