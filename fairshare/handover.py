@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fairshare.routes import Routed
+
 
 class Handover(NamedTuple):
     # The organisations, teams and people that were served last, in that order.
@@ -12,3 +14,4 @@ class Handover(NamedTuple):
     usage: Mapping[str, float]
     # Teams and people, each with the slot time by which it is ahead of its siblings.
     leads: Sequence[tuple[Sequence[str], float]] = ()
+    routes: Routed = ()

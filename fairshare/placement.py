@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fairshare.counts import Counts
 from fairshare.kept_slots import KeptFor, KeptSlots
 from fairshare.org_queues import OrgQueues
+from fairshare.routes import Routes
 from fairshare.running import RunningAttempts
 from fairshare.servers import Servers
 from fairshare.shares import Shares, ShareStatus
@@ -17,6 +18,9 @@ from fairshare.sorted_items import SortKey
 from fairshare.tickets import SlotNeed, Ticket, TreePath
 from fairshare.turns import Turns
 from fairshare.waiters import Waiters
+
+# A conversation leaves its server once that has this many times its part of the load, plus these slots.
+OVERLOAD_FACTOR, OVERLOAD_SLOTS = 1.25, 2
 
 
 class Choice(NamedTuple):
@@ -38,6 +42,7 @@ class Placement:
     siblings: Siblings
     kept: KeptSlots
     turns: Turns
+    routes: Routes
 
     def next_choice(self, now: float, may_jump: bool) -> Choice | None:
         """Without `may_jump`, a ticket goes out of turn only if nobody else can use the slot."""
@@ -63,7 +68,7 @@ class Placement:
             if (lendable := self.lendable(need)) < 1:
                 return None
             may_start = lendable >= need.slots
-        if may_start and (server := self._with_room(need, is_owed)) is not None:
+        if may_start and (server := self._with_room(ticket, is_owed)) is not None:
             return Choice(ticket, server)
         if need.slots == 1:
             return None
@@ -184,7 +189,7 @@ class Placement:
         if not self.waiters.paused:
             return None
         for ticket in self.waiters.paused_too_long(self.servers.settings, now):
-            if (server := self._with_room(ticket.need, is_owed=True)) is not None:
+            if (server := self._with_room(ticket, is_owed=True)) is not None:
                 return Choice(ticket, server, out_of_turn=True)
         return None
 
@@ -200,13 +205,26 @@ class Placement:
             if is_owed or self.lendable(need, count_kept=False) >= need.slots:
                 if self.servers.free(server) - ahead[server] >= need.slots:
                     return Choice(ticket, server)
-                if (other := self._with_room(need, is_owed)) is not None:
+                if (other := self._with_room(ticket, is_owed)) is not None:
                     return Choice(ticket, other)
             ahead.add(server, need.slots)
         return None
 
-    def _with_room(self, need: SlotNeed, is_owed: bool) -> str | None:
+    def _with_room(self, ticket: Ticket, is_owed: bool) -> str | None:
+        """The one that has its prompt in the cache, or else the least loaded."""
+        need = ticket.need
         roomy = [name for name in need.servers if self.room(name, is_owed) >= need.slots]
         if len(roomy) < 2:
             return roomy[0] if roomy else None
-        return min(roomy, key=self.servers.load)
+        if ticket.paused and ticket.last_server in roomy:
+            return ticket.last_server
+        if (home := self.routes.server_of(ticket)) in roomy and not self._is_overloaded(home, need):
+            return home
+        # Conversations that are between two turns add no load, so idle servers take new ones in turn.
+        return min(roomy, key=lambda name: (self.servers.load(name), self.routes.last_gain(name)))
+
+    def _is_overloaded(self, server: str, need: SlotNeed) -> bool:
+        load, by_name = self.servers.load, self.servers.by_name
+        held = sum(load(name) * by_name[name].size for name in need.servers)
+        mean = held / sum(by_name[name].size for name in need.servers)
+        return load(server) >= OVERLOAD_FACTOR * mean + OVERLOAD_SLOTS / by_name[server].size

@@ -19,6 +19,8 @@ A ticket's life:
                   stops being pausable. Unless it is pausable, only `reclaim_streams` can reclaim it from
                   then on. If it comes after a Reclaim that was not carried out, that reclaim is called
                   off, and a victim is sought afresh.
+    prompt_was_read
+                  The engine has taken in the attempt's prompt. Only an engine with no cache salt needs this.
     finish        It stopped running or waiting, for whatever reason. This call accepts a ticket in
                   any state, any number of times, so it belongs in a `finally`.
     requeue       After a failed attempt or a reclaim: frees its slots and puts it ahead of its person's
@@ -37,12 +39,14 @@ from collections.abc import Mapping
 from itertools import count
 
 from fairshare import priority
+from fairshare.engine_slots import EngineSlots
 from fairshare.handover import Handover
 from fairshare.held_slots import HeldSlots
 from fairshare.kept_slots import KeptFor, KeptSlots
 from fairshare.org_queues import OrgQueues
 from fairshare.placement import Choice, Placement
 from fairshare.reclaim import Reclaimer
+from fairshare.routes import Routes
 from fairshare.running import Attempt, RunningAttempts, Stage
 from fairshare.servers import Servers, ServerState
 from fairshare.settings import Settings
@@ -67,6 +71,7 @@ class Scheduler:
         self._shares = Shares(self._held_slots, self._kept, self._waiters.slots, settings.half_life)
         self._siblings = Siblings(self._held_slots, lambda team: self.settings.weight(team))
         self._queue = OrgQueues(self._held_slots, self._siblings, self._turns)
+        self._routes, self._engine_slots = Routes(), EngineSlots()
         self._placement = Placement(
             self._queue,
             self._waiters,
@@ -76,6 +81,7 @@ class Scheduler:
             self._siblings,
             self._kept,
             self._turns,
+            self._routes,
         )
         self._reclaimer = Reclaimer(self._placement, self._held_slots)
         self._running = self._attempts.by_ticket
@@ -94,12 +100,16 @@ class Scheduler:
         if not self._waiters.tickets:
             status = self._shares.status(ticket.org, ticket.need.slots)
             if (choice := self._placement.choice_for(ticket, status)) and choice.keep is None:
-                return [self._start(choice, status, now), *self.tick(now)]
+                return self._start(choice, status, now) + self.tick(now)
         self._enqueue(ticket, now)
         return self.tick(now)
 
     def answer_began(self, ticket: Ticket, now: float, pausable: bool = False) -> list[Decision]:
         self.note_answer(ticket, pausable)
+        return self.tick(now)
+
+    def prompt_was_read(self, ticket: Ticket, now: float) -> list[Decision]:
+        self.note_prompt_read(ticket)
         return self.tick(now)
 
     def finish(self, ticket: Ticket, now: float) -> list[Decision]:
@@ -120,6 +130,11 @@ class Scheduler:
         ticket = dispatch.ticket
         attempt = Attempt(dispatch, now, self._stage(True) if ticket.paused else Stage.UNANSWERED)
         self._attempts.add(attempt)
+        ticket.last_server = dispatch.server
+        # One failure does not move a conversation, whose earlier turns its own server still has.
+        if ticket.conversation and not ticket.avoid and len(ticket.servers) > 1:
+            self._routes.note(ticket, dispatch.server)
+        self._engine_slots.started(dispatch, now)
         if self._servers.is_leaving(dispatch.server):
             self._leaving[ticket] = attempt
         server = self._servers.by_name.get(dispatch.server)
@@ -140,6 +155,10 @@ class Scheduler:
                 self._reclaimer.call_off(attempt)
                 self._doubtful_servers.add(attempt.dispatch.server)
 
+    def note_prompt_read(self, ticket: Ticket) -> None:
+        if attempt := self._running.get(ticket):
+            self._engine_slots.prompt_was_read(attempt.dispatch)
+
     def note_gone(self, ticket: Ticket, now: float) -> None:
         if ticket in self._running:
             self._stop(ticket, now)
@@ -147,19 +166,9 @@ class Scheduler:
             self._dequeue(ticket, now)
 
     def tick(self, now: float) -> list[Decision]:
-        decisions: list[Decision] = []
-        if self._waiters.tickets:
-            self._shares.debts.advance(now)
-            self._dispatch_and_refuse(decisions, now)
-        elif self.next_tick is None and not (self._reclaimer.silent_since or self._leaving):
-            return decisions
-        self._reclaimer.track_waiting(now)
-        if self._reclaimer.search_at <= now or not self._waiters.tickets:
-            self._reclaim_for_waiters(decisions, now)
-        decisions += self._reclaimer.for_silent_streams(now)
-        if self._leaving and self._servers.any_free():
-            decisions += self._reclaimer.for_moves(list(self._leaving.values()))
-        self._set_timer()
+        decisions = self._decide(now)
+        if self._engine_slots.held_back:
+            return [*self._engine_slots.let_go(decisions), *decisions]
         return decisions
 
     def reconfigure(
@@ -170,6 +179,8 @@ class Scheduler:
         reserved, limits = self._shares.reserved, self._servers.limits()
         self._servers.configure(settings, states or {})
         self._shares.configure(settings, self._servers.capacity, now)
+        self._routes.keep_only(settings.servers)
+        self._engine_slots.keep_only({*settings.servers, *self._held_slots.on_server})
         self._leaving = {
             ticket: attempt
             for ticket, attempt in self._running.items()
@@ -204,9 +215,8 @@ class Scheduler:
     def handover(self, now: float) -> Handover:
         shares = self._shares
         shares.debts.advance(now)
-        return Handover(
-            self._turns.latest(), shares.debts.by_org, shares.usage.totals(now), self._siblings.leads(now)
-        )
+        usage, leads = shares.usage.totals(now), self._siblings.leads(now)
+        return Handover(self._turns.latest(), shares.debts.by_org, usage, leads, self._routes.latest())
 
     def restore(self, handover: Handover, now: float) -> None:
         """Goes on from another scheduler. Call it before the tickets are noted."""
@@ -214,6 +224,7 @@ class Scheduler:
             self._turns.take([tuple(path)])
         self._shares.debts.restore(handover.debts, now)
         self._siblings.restore(handover.leads)
+        self._routes.restore(handover.routes)
         # What this one has read from the ledger may be newer.
         for org, usage in handover.usage.items():
             self.charge(org, max(0, usage - self._shares.usage.of(org, now)), now)
@@ -227,6 +238,22 @@ class Scheduler:
     def drain_slot_seconds(self, now: float) -> dict[str, SlotSeconds]:
         """By organisation, since the last call. Organisations with none are left out."""
         return self._shares.slot_time.take_totals(now)
+
+    def _decide(self, now: float) -> list[Decision]:
+        decisions: list[Decision] = []
+        if self._waiters.tickets:
+            self._shares.debts.advance(now)
+            self._dispatch_and_refuse(decisions, now)
+        elif self.next_tick is None and not (self._reclaimer.silent_since or self._leaving):
+            return decisions
+        self._reclaimer.track_waiting(now)
+        if self._reclaimer.search_at <= now or not self._waiters.tickets:
+            self._reclaim_for_waiters(decisions, now)
+        decisions += self._reclaimer.for_silent_streams(now)
+        if self._leaving and self._servers.any_free():
+            decisions += self._reclaimer.for_moves(list(self._leaving.values()))
+        self._set_timer()
+        return decisions
 
     def _dispatch_and_refuse(self, decisions: list[Decision], now: float) -> None:
         while expired := self._waiters.expired(self.settings, now):
@@ -253,7 +280,7 @@ class Scheduler:
                 self._siblings.take_turn(ticket, now)
             self._dequeue(ticket, now)
             self._last_went_out_of_turn = choice.out_of_turn
-            decisions.append(self._start(choice, self._shares.status(ticket.org, ticket.need.slots), now))
+            decisions += self._start(choice, self._shares.status(ticket.org, ticket.need.slots), now)
 
     def _reclaim_for_waiters(self, decisions: list[Decision], now: float) -> None:
         self._review_kept_slots(now)
@@ -327,7 +354,8 @@ class Scheduler:
         self._siblings.remove_waiter(ticket)
         self._record_slot_time(ticket.org, now)
 
-    def _start(self, choice: Choice, status: ShareStatus, now: float) -> Dispatch:
+    def _start(self, choice: Choice, status: ShareStatus, now: float) -> list[Decision]:
+        """Gives its dispatch, unless that is held back for a later `tick`."""
         ticket, server = choice.ticket, self._servers.by_name[choice.server]
         if borrowed := self._placement.runs_as_borrower(ticket, status):
             number = priority.borrowing(self._shares.rank(ticket.org, now), ticket.batch)
@@ -339,12 +367,15 @@ class Scheduler:
         if ticket.paused:
             ticket.paused_seconds += now - ticket.queued_at
         self._turns.take(ticket.paths)
+        if ticket.engine_slots:
+            self._engine_slots.pin(dispatch, now)
         self.note_running(dispatch, now)
-        return dispatch
+        return [] if self._engine_slots.holds_back(dispatch) else [dispatch]
 
     def _stop(self, ticket: Ticket, now: float) -> None:
         dispatch = self._attempts.remove(ticket)
         self._leaving.pop(ticket, None)
+        self._engine_slots.stopped(dispatch, now)
         self._reclaimer.silent_since.pop(dispatch, None)
         if (server := self._servers.by_name.get(dispatch.server)) and server.trial is ticket:
             server.trial = None

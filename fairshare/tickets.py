@@ -1,7 +1,7 @@
 """A request as the scheduler sees it, and what the scheduler can decide about it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -55,6 +55,13 @@ class Ticket:
     prompt_tokens: int = 0
     # Its answer has begun, and the next attempt goes on from there. Change this only between attempts.
     paused: bool = False
+    # The key of its conversation, and then any that the conversation may have had before.
+    conversation: Sequence[str] = ()
+    # The servers on which it can be pinned to an engine slot, with how many each has, and its scope.
+    engine_slots: Mapping[str, int] = field(default_factory=dict)
+    cache_scope: str = ""
+    # False if it needs only the tokenizer, and so touches no cache.
+    computes: bool = True
 
     # Only the scheduler writes the fields below.
     paths: tuple[TreePath, TreePath, TreePath] = field(init=False, repr=False)
@@ -65,6 +72,7 @@ class Ticket:
     reclaims: int = field(init=False, default=0)
     # All its waits while `paused`, added up at each dispatch.
     paused_seconds: float = field(init=False, default=0.0)
+    last_server: str = field(init=False, default="")
     # A `WaitCause`, once it has had to wait.
     waited_for: str = field(init=False, default="")
 
@@ -103,6 +111,9 @@ class Dispatch:
     borrowed: bool
     # True for the one request that a server on trial gets.
     trial: bool
+    # The engine slot that it is pinned to, and whether that holds a prompt of its own scope.
+    engine_slot: int | None = None
+    may_reuse: bool = False
 
 
 class ReclaimCause(StrEnum):

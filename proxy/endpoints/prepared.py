@@ -66,6 +66,8 @@ class Work:
     resumes_on: tuple[Engine, ...] = ()
     # Not every server that resumes other requests resumes one that declares tools.
     has_tools: bool = False
+    # Whether its fields let it reuse, and mark, an engine slot of llama.cpp.
+    may_reuse_slot: bool = False
     # What the client itself asked to see of the counts that the gateway always asks for.
     wants_usage: bool = False
     wants_running_counts: tuple[str, ...] = ()
@@ -101,6 +103,8 @@ class PreparedRequest:
     json_bytes: int = 0
     # The salt of the caller's cache scope. None if everyone may share the cache.
     salt: str | None = None
+    # See `proxy.endpoints.conversations`. Empty where there is no server or slot to choose.
+    conversation: tuple[str, ...] = ()
     # Set for each attempt: the server's engine, and whether a Messages request goes to it as a chat.
     engine: Engine = VLLM
     as_chat: bool = False

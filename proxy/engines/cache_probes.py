@@ -57,13 +57,12 @@ async def probe_cache(
 
     async def ask(path: str, fields: dict[str, Any]) -> tuple[int, Any]:
         status, answer = await client.ask(path, key, {"model": model, **fields})
-        if status in (401, 403, 408, 429, 502, 503, 504):
-            raise ConnectionError(f"{path} answered {status}")
+        require_answer(path, status)
         return status, answer
 
     async def generating(path: str, fields_for: Callable[[str], dict[str, Any]]) -> Cache:
         """Sends a new prompt twice in one scope, and then in another as the gateway would."""
-        fields = fields_for(" ".join(secrets.choice(_WORDS) for _ in range(PROMPT_WORDS)))
+        fields = fields_for(random_prompt())
         own = fields | {"cache_salt": secrets.token_hex(8), "cache_prompt": True}
         answers = [
             await ask(path, body) for body in (own, own, fields | isolating_fields(secrets.token_hex(8)))
@@ -98,6 +97,16 @@ async def probe_unsalted(client: EngineClient, key: str | None) -> Cache:
     if status in (408, 429, 502, 503, 504):
         raise ConnectionError(f"/metrics answered {status}")
     return Cache.ISOLATED if set(_PREFIX_CACHING.findall(page)) == {b"False"} else Cache.SHARED
+
+
+def random_prompt() -> str:
+    return " ".join(secrets.choice(_WORDS) for _ in range(PROMPT_WORDS))
+
+
+def require_answer(path: str, status: int) -> None:
+    """These statuses say nothing about the cache, so the probe is to be made again."""
+    if status in (401, 403, 408, 429, 502, 503, 504):
+        raise ConnectionError(f"{path} answered {status}")
 
 
 def _chat(text: str) -> list[dict[str, str]]:

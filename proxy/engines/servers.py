@@ -18,7 +18,8 @@ from proxy.engines.doubts import doubts_about, is_unknown
 from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.health import ServerHealth
 from proxy.engines.kind_probes import KindSurvey
-from proxy.engines.kinds import ENGINES, WHISPERCPP, Engine
+from proxy.engines.kinds import ENGINES, LLAMACPP, WHISPERCPP, Engine
+from proxy.engines.own_slots import FINDINGS, probe_own_slots
 from proxy.engines.probe_runs import ProbeRuns
 from proxy.engines.resume_findings import ResumeFindings
 from proxy.engines.resume_probes import PATHS, Outcome, ResumeFinding
@@ -165,6 +166,11 @@ class Server:
 
         return await self._caches.find((name, endpoint), probe, patience)
 
+    @property
+    def own_slots(self) -> int:
+        """How many engine slots can each keep one scope's prompt. None can until a probe has proved it."""
+        return self.facts.slots or 0 if self._caches.found.get("own slots") is Cache.ISOLATED else 0
+
     async def find_unsalted_cache(self) -> Cache | None:
         return await self._caches.find("unsalted", lambda: probe_unsalted(self.client, self.key))
 
@@ -263,6 +269,13 @@ class Server:
             for endpoint in probed_endpoints(self.facts.engine):
                 if await self.find_cache(self._entry.uses[0][0].served_name, endpoint) is None:
                     return
+            if self.engine is LLAMACPP:
+                await self._caches.find("own slots", self._probe_own_slots)
+
+    async def _probe_own_slots(self) -> Cache:
+        cache = await probe_own_slots(self.client, self.key, self.facts)
+        logger.info("%s: %s", self.name, FINDINGS[cache])
+        return cache
 
     async def _probe_resuming(self, cache_survey: asyncio.Task[None]) -> None:
         """After the caches, whatever came of them: on a full server their probes may run out of time."""

@@ -22,6 +22,7 @@ Send = Callable[[Any], Awaitable[None]]
 
 # The ASGI extension of a server that offers an `Arrival`, under the key "arrival".
 ARRIVAL = "llmflow.arrival"
+CONVERSATION_HEADERS = frozenset({b"x-conversation-id", b"x-claude-code-session-id", b"x-openwebui-chat-id"})
 
 
 class Arrival(Protocol):
@@ -71,6 +72,14 @@ class AsgiRequest:
     def tags(self) -> str:
         name = self.config.tags.header
         return self.header(name.lower().encode(), "utf-8") if name else ""
+
+    @property
+    def conversation_hint(self) -> str:
+        for name, value in self._headers:
+            # LibreChat sends a placeholder that it could not fill in as it is.
+            if name in CONVERSATION_HEADERS and value and not value.startswith(b"{{"):
+                return value.decode("latin-1")
+        return ""
 
     @property
     def asks_for_websocket(self) -> bool:

@@ -158,6 +158,7 @@ async def _answer(
             tags=request.tags,
             client=request.client,
             url_model=model,
+            conversation_hint=request.conversation_hint,
         )
         if asked.endpoint.takes_audio:
             asked.content_type = request.header(b"content-type")

@@ -12,6 +12,7 @@ from proxy.endpoints.rewriting.added_limit import makes_room
 from proxy.engines import failures
 from proxy.engines.client import NotConnected, OwnShortage
 from proxy.engines.failures import Fault, UpstreamFailure
+from proxy.engines.kinds import LLAMACPP
 from proxy.errors import ApiError
 from proxy.pipeline.interrupts import IdleTimer, Interruptible, without_frames
 from proxy.pipeline.pauses import Pauses, UnfitServer
@@ -106,8 +107,9 @@ class Attempts:
             self._ticket.begin_attempt(probing.interrupt)
             progress = await self._pauses.fit_to(assignment)
             server, priority = assignment.server, assignment.priority
+            pin = assignment.engine_slot, assignment.may_reuse
             path, body = await adapt(
-                running.prepared, running.request.endpoint, server, priority, person, progress
+                running.prepared, running.request.endpoint, server, priority, person, progress, *pin
             )
             await running.parts.open_requests.confirm(running.request.id)
         if model in health.missing:
@@ -144,6 +146,7 @@ class Attempts:
             self._pauses.stop_looking()
         # A tokenizer answers even while the engine behind it has stalled.
         if not running.prepared.work.free:
+            self._note_prompt_read()
             health.output_at = self._clock()
             if not running.answer_has_begun:
                 self._retries.blame.worked(assignment)
@@ -157,7 +160,12 @@ class Attempts:
         elif not self._running.meter.done:
             attempt.interrupt(reclaim)
 
+    def _note_prompt_read(self) -> None:
+        if self._running.prepared.engine is LLAMACPP and self._running.prepared.salt and not self._has_output:
+            self._ticket.prompt_was_read()
+
     def _on_first_output(self, is_resumed: bool) -> None:
+        self._note_prompt_read()
         running, self._has_output = self._running, True
         if is_resumed:
             self._lose_slot_time(since=self._started_at)

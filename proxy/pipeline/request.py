@@ -22,6 +22,8 @@ class Request:
     tags: str = ""
     # The model that the base URL names, if it names one.
     url_model: str = ""
+    # What a header calls its conversation, if one does.
+    conversation_hint: str = ""
     # Set for a form, which cannot be read without its boundary.
     content_type: str = ""
     # Where it came from, for the caller's allowlists.

@@ -139,6 +139,7 @@ class Pipeline:
             parts.config.limits,
             parts.isolation,
             request.url_model,
+            conversation_hint=request.conversation_hint,
         )
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
         if request.line:

@@ -12,7 +12,7 @@ from proxy.scheduling.queue import View, Views
 
 # One thing that a replica has to say, whole: a ticket, or its `views` of the servers. It has an `id` and a
 # `pool`, and Redis adds `replica` and `at`. A running ticket's has `slots_given`, and later `pausable` and
-# `answers`, which counts the calls of `answer_began`.
+# `answers`, which counts the calls of `answer_began`, and perhaps `prompt_was_read`.
 Entry = dict[str, Any]
 # A dispatch, with the `max_active` that Redis is to hold it to.
 Slots = dict[str, Any]
@@ -30,19 +30,24 @@ _TICKET = (
     "resumable",
     "prompt_tokens",
     "paused",
+    "conversation",
+    "engine_slots",
+    "cache_scope",
+    "computes",
 )
-_DISPATCH = ("server", "slots", "priority", "borrowed", "trial")
+_DISPATCH = ("server", "slots", "priority", "borrowed", "trial", "engine_slot", "may_reuse")
 
 
 def entry_of(ticket: Ticket, waited: float, **more: Any) -> Entry:
     """`waited` is how long this attempt has waited under earlier entries."""
-    entry = {name: getattr(ticket, name) for name in (*_TICKET, "attempts", "reclaims")}
+    entry = {name: getattr(ticket, name) for name in (*_TICKET, "attempts", "reclaims", "last_server")}
     return entry | {"paused_ms": round((ticket.paused_seconds + waited * ticket.paused) * 1000)} | more
 
 
 def ticket_of(entry: Entry) -> Ticket:
     ticket = Ticket(**{name: entry[name] for name in (*_TICKET, "servers", "avoid")})
     ticket.attempts, ticket.reclaims = entry["attempts"], entry["reclaims"]
+    ticket.last_server = entry["last_server"]
     ticket.paused_seconds = (entry["paused_ms"] + entry.get("age_ms", 0) * ticket.paused) / 1000
     return ticket
 
@@ -61,7 +66,7 @@ def slots_of(dispatch: Dispatch, max_active: int | None) -> Slots:
 def dispatch_of(ticket: Ticket, slots: Slots) -> Dispatch:
     """Also gives the ticket what the scheduler has learnt of its wait."""
     ticket.waited_for = slots["waited_for"] or ticket.waited_for
-    ticket.paused_seconds = slots["paused_ms"] / 1000
+    ticket.paused_seconds, ticket.last_server = slots["paused_ms"] / 1000, slots["server"]
     return Dispatch(ticket, **{name: slots[name] for name in _DISPATCH})
 
 

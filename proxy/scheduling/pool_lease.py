@@ -98,7 +98,7 @@ class PoolLease:
         known, loop = self._by_ticket[decision.ticket], asyncio.get_running_loop()
         message: tuple[Any, ...]
         if isinstance(decision, Dispatch):
-            known.slots = messages.slots_of(decision, self._scheduler.settings.servers[decision.server])
+            known.slots = messages.slots_of(decision, self._scheduler.settings.servers.get(decision.server))
             # A dispatch is counted at once. An offer is counted when it is taken, so it can go to another.
             message = "dispatch" if known.ticket in self._fresh else "offer", known.id, known.slots
             if message[0] == "offer":
@@ -156,6 +156,8 @@ class PoolLease:
                 known = self._replace(known, entry)
                 self._scheduler.note_running(messages.dispatch_of(known.ticket, slots), self._clock())
             known.slots, known.is_taken, known.ticket.servers = slots, True, entry["servers"]
+            if "prompt_was_read" in entry:
+                self._scheduler.note_prompt_read(known.ticket)
             if answers := entry.get("answers"):
                 known.answers, known.reclaim = answers, None
                 self._scheduler.note_answer(known.ticket, entry["pausable"])

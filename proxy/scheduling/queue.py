@@ -115,6 +115,9 @@ class PoolQueue:
     def answer_began(self, ticket: Ticket, pausable: bool = False) -> None:
         self._carry_out(self._scheduler.answer_began(ticket, self._clock(), pausable))
 
+    def prompt_was_read(self, ticket: Ticket) -> None:
+        self._carry_out(self._scheduler.prompt_was_read(ticket, self._clock()))
+
     def finish(self, ticket: Ticket) -> None:
         if self._listeners.pop(ticket, None):
             self._carry_out(self._scheduler.finish(ticket, self._clock()))

@@ -69,6 +69,11 @@ class RedisQueue(PoolQueue):
         attempt.entry |= {"answers": attempt.entry.get("answers", 0) + 1, "pausable": pausable}
         self._redis.post("put_entry", attempt.entry)
 
+    def prompt_was_read(self, ticket: Ticket) -> None:
+        entry = self._by_ticket[ticket].entry
+        entry["prompt_was_read"] = True
+        self._redis.post("put_entry", entry)
+
     def finish(self, ticket: Ticket) -> None:
         if attempt := self._by_ticket.pop(ticket, None):
             del self._listeners[ticket]

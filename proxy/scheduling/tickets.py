@@ -1,6 +1,7 @@
 """One request's ticket in its pool's queue, from its first wait to the end of its last attempt."""
 
 import asyncio
+import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -29,6 +30,9 @@ class Assignment:
     server: Server
     slots: int
     trial: bool
+    # As in `Dispatch`.
+    engine_slot: int | None = None
+    may_reuse: bool = False
 
 
 class Reclaimed(ApiError):
@@ -86,7 +90,12 @@ class TicketHolder:
             tokens=min(request.expected_tokens, MAX_TOKENS),
             resumable=bool(request.work.resumes_on) and self._all_resume(request, endpoint),
             prompt_tokens=request.prompt_estimate,
+            conversation=request.conversation,
+            computes=not request.work.free,
         )
+        work = request.work
+        # An engine chooses the slots of further sequences by itself.
+        self._pinning_salt = request.salt if work.generates and work.sequences == 1 else None
         self._unfit: frozenset[str] = frozenset()
         if len(upstreams) > 1:
             self._avoid_doubtful_servers(request.model.served_name)
@@ -127,6 +136,8 @@ class TicketHolder:
     def ask_ahead(self, wanted_hold: WantedHold) -> None:
         """Asks now in place of the next `ask`, which can save a round trip."""
         self._decision, self._reclaim, self._has_asked_ahead = None, None, True
+        if self._pinning_salt:
+            self._offer_to_be_pinned(self._pinning_salt)
         self._queue.submit(self._ticket, self._on_decision, wanted_hold)
 
     async def wait(self) -> None:
@@ -163,7 +174,8 @@ class TicketHolder:
         upstream, server = self._upstreams[decision.server], self._queue.servers[decision.server]
         # A server that works for the other replicas may still be on trial here.
         trial = decision.trial or server.state is ServerState.TRIAL
-        return Assignment(upstream, decision.priority, decision.borrowed, server, decision.slots, trial)
+        pin = decision.engine_slot, decision.may_reuse
+        return Assignment(upstream, decision.priority, decision.borrowed, server, decision.slots, trial, *pin)
 
     def begin_attempt(self, interrupt: Callable[[Exception], None]) -> None:
         """From now on, a reclaim calls `interrupt` with `Reclaimed`."""
@@ -186,6 +198,10 @@ class TicketHolder:
         # A reclaim that has not yet been carried out is called off: the scheduler chooses again.
         self._reclaim = None
         self._queue.answer_began(self._ticket, pausable)
+
+    def prompt_was_read(self) -> None:
+        """Call it at most once in an attempt, and before `answer_began`."""
+        self._queue.prompt_was_read(self._ticket)
 
     def resume(self, unfit: Collection[str]) -> None:
         """The next attempt goes on with the answer, on any of the model's servers but these."""
@@ -226,6 +242,17 @@ class TicketHolder:
             for server in map(self._queue.servers.__getitem__, self._upstreams)
             if server.state is not ServerState.DOWN
         )
+
+    def _offer_to_be_pinned(self, salt: str) -> None:
+        ticket, servers = self._ticket, self._queue.servers
+        ticket.engine_slots = {
+            url: servers[url].own_slots
+            for url in self._upstreams
+            if url in servers and servers[url].own_slots
+        }
+        if ticket.engine_slots:
+            # It may go through Redis, where the salt itself has no place.
+            ticket.cache_scope = hashlib.blake2b(salt.encode(), digest_size=16).hexdigest()
 
     def _avoid_doubtful_servers(self, model: str) -> None:
         for url in self._upstreams:

@@ -8,7 +8,7 @@ import orjson
 from proxy.endpoints import heavy_json
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.fields import drop_nulls
-from proxy.endpoints.prepared import AUDIO_TEXTS, PreparedRequest
+from proxy.endpoints.prepared import AUDIO_TEXTS, Body, PreparedRequest
 from proxy.endpoints.rewriting.added_limit import fit_limit
 from proxy.endpoints.rewriting.grammar import grammar_and_patterns, may_have_grammar, read_demands
 from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
@@ -17,6 +17,7 @@ from proxy.engines.cache_probes import Cache
 from proxy.engines.doubts import SGLANG, is_unknown
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.engines.kinds import LLAMACPP, WHISPERCPP, isolating_fields
+from proxy.engines.own_slots import MARK_FIELD, holds_own_prompt, mark_of
 from proxy.engines.resuming import Progress
 from proxy.engines.servers import Server
 from proxy.errors import ApiError, invalid
@@ -32,10 +33,13 @@ async def adapt(
     priority: int,
     person: str,
     progress: Progress | None = None,
+    engine_slot: int | None = None,
+    may_reuse: bool = False,
 ) -> tuple[str, bytes]:
     """Returns the path and the body to send. An empty body is sent as a GET.
 
-    With `progress`, the answer can be paused, and goes on from what that has kept.
+    With `progress`, the answer can be paused, and goes on from what that has kept. The last two are the
+    scheduler's word on llama.cpp's slots.
     """
     model = request.model.served_name
     rests_on_probe = request.salt and endpoint.name in LLAMACPP.needs_probe
@@ -72,7 +76,26 @@ async def adapt(
         path, body = await heavy_json.work_on(request.body, rewrite, whose=person)
     else:
         path, body = endpoint.for_engine(request)
+    # Last, so that little time passes between looking at the slot and taking it.
+    added |= await _pin(request, server, engine_slot, may_reuse)
     return path, body and b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
+
+
+async def _pin(request: PreparedRequest, server: Server, slot: int | None, may_reuse: bool) -> Body:
+    """The fields that send it to that slot, and that switch the cache on if the slot is its scope's."""
+    if slot is None:
+        return {}
+    if not (request.salt and request.work.may_reuse_slot):
+        return {"id_slot": slot}
+    mark = mark_of(request.salt)
+    # The engine fetches media before it takes the slot, for as long as their host likes.
+    may_dawdle = request.media_items and request.model.media_hosts
+    is_own = (
+        may_reuse
+        and not may_dawdle
+        and await holds_own_prompt(server.client, server.key, server.facts, slot, mark)
+    )
+    return {"id_slot": slot, MARK_FIELD: mark, "cache_prompt": is_own and server.own_slots > 0}
 
 
 def _rewrite(request: PreparedRequest, endpoint: Endpoint, server: Server) -> tuple[str, bytes]:

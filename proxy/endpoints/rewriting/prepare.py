@@ -3,6 +3,7 @@
 from accounts.callers import Caller
 from llmflow.core.config.schema import Limits, Model
 from proxy.endpoints import Endpoint, fields
+from proxy.endpoints.conversations import conversation_of
 from proxy.endpoints.prepared import Body, PreparedRequest, UnknownModel, Work
 from proxy.endpoints.resumable import engines_that_resume
 from proxy.endpoints.rewriting.bounds import apply_bounds
@@ -12,6 +13,7 @@ from proxy.endpoints.rewriting.model_checks import require_kind, require_not_ret
 from proxy.endpoints.rewriting.parsing import encode, parse
 from proxy.endpoints.rewriting.portability import suits_other_models
 from proxy.engines.catalogue import Catalogue
+from proxy.engines.own_slots import MIROSTAT_FIELDS
 from proxy.errors import invalid
 
 REMOVED_FIELDS = frozenset({
@@ -53,6 +55,7 @@ def prepare(
     isolation: Isolation,
     url_model: str = "",
     fallback: Model | None = None,
+    conversation_hint: str = "",
 ) -> PreparedRequest:
     """`url_model` is the model that the base URL names, if it names one. `fallback` replaces the body's."""
     body = parse(raw)
@@ -78,7 +81,8 @@ def prepare(
     scope = None if model.shared_cache else isolation.scope_of(caller)
     sizes = screen_media([body.get(field) for field in endpoint.content_fields], model, scope)
     if scope:
-        body.pop("cache_prompt", None)
+        wants_cache = body.pop("cache_prompt", None) is not False
+        work.may_reuse_slot = wants_cache and MIROSTAT_FIELDS.isdisjoint(body)
     if work.generates and not sizes.media_items:
         work.resumes_on, work.has_tools = engines_that_resume(endpoint.name, body), bool(body.get("tools"))
 
@@ -93,6 +97,8 @@ def prepare(
         json_bytes=0 if work.free else sizes.json_bytes,
         salt=scope.salt if scope else None,
     )
+    if work.generates and (len(model.upstreams) != 1 or model.engine != "vllm"):
+        request.conversation = conversation_of(body, conversation_hint, request.salt or "")
     if not work.free:
         _count_rendering(request, body)
         _count_repeats(request, body)

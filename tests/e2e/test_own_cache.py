@@ -1,0 +1,117 @@
+"""People's own caches on a real llama-server, by the engine's counts of the tokens that it computed."""
+
+import itertools
+
+import pytest
+
+from tests.e2e.clients import Clients
+from tests.e2e.test_isolation import computed_for, direct
+from tests.support.configuration import model, pool
+from tests.support.processes import wait_until
+from tests.support.real import engine_server
+from tests.support.serve import serving
+
+pytestmark = pytest.mark.long
+
+CHAT = "/v1/chat/completions"
+PATHS = CHAT, "/v1/completions", "/v1/responses", "/v1/messages"
+_numbers = itertools.count(10)
+
+
+def secret(code=73920):
+    return f"The code of the safe is {code}, and nobody but the three of us may ever know or use it."
+
+
+def fields(path, *texts):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    if path == "/v1/responses":
+        return {"input": turns, "max_output_tokens": 1}
+    return ({"prompt": "\n".join(texts)} if path == "/v1/completions" else {"messages": turns}) | {
+        "max_tokens": 1
+    }
+
+
+@pytest.fixture(scope="module")
+def engine_url(tmp_path_factory, llama_server):
+    """With its memory of past prompts, and its reuse of their later parts."""
+    flags = "--cache-ram", 256, "--cache-reuse", 4
+    with engine_server("llama-server", tmp_path_factory.mktemp("llama") / "log", *flags) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, engine_url):
+    parts = pool(capacity=2, extra="pause_streams = false"), model(engine_url, engine=None)
+    with serving(tmp_path_factory.mktemp("serve"), *parts) as served:
+        # The last of the probes, which would otherwise move the engine's counters.
+        wait_until(lambda: "own cache" in served.log.read_text(), served.process, served.log, 300)
+        yield served
+
+
+@pytest.fixture
+def person(served, engine_url):
+    """Makes a new one: a function that sends turns, and gives the tokens computed and the tokens cached."""
+
+    def new():
+        client = Clients(served)
+
+        def ask(*texts, path=CHAT, **more):
+            body = fields(path, *texts) | more
+            computed, usage = computed_for(engine_url, lambda: client.post(path, model="chat", **body))
+            details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+            return computed, details.get("cached_tokens", usage.get("cache_read_input_tokens", 0))
+
+        return ask
+
+    return new
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_second_turn_reuses_the_first_though_another_person_came_between(person, path):
+    one, other = person(), person()
+    first, cached = one(secret(), path=path)
+    assert cached == 0
+    assert other(secret(), path=path) == (first, 0)
+    computed, cached = one(secret(), "Noted.", "Thanks.", path=path)
+    assert cached >= first - 1 > computed
+
+
+def test_a_right_guess_costs_what_a_wrong_one_does_even_from_a_warm_slot(person, engine_url):
+    def cost_of(guess):
+        victim, guesser, opening = person(), person(), f"Note {next(_numbers)}. "
+        victim(opening + secret())
+        # This pushes the victim's prompt into the engine's memory, from which it would be fetched.
+        person()("Good morning."), person()("Good night.")
+        guesser(opening + "Hello.", prompt_cache_key="guesses")
+        return guesser(opening + secret(guess), prompt_cache_key="guesses"), opening
+
+    (right, _), (wrong, opening) = cost_of(73920), cost_of(11111)
+    assert right == wrong
+    assert right[1] > 0
+    # The control: asked directly, the engine gives the secret away.
+    asked = fields(CHAT, opening + secret())
+    assert computed_for(engine_url, lambda: direct(engine_url, CHAT, asked))[0] < 5 < right[0]
+
+
+def test_a_refused_request_does_not_inherit_the_slot(person, served):
+    victims, guesser = (person(), person()), Clients(served)
+    for victim in victims:
+        victim(secret())
+    assert guesser.post(CHAT, model="chat", **fields(CHAT, "word " * 2000)).status_code == 400
+    usage = guesser.post(CHAT, model="chat", **fields(CHAT, secret())).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+def test_nothing_is_reused_after_a_request_for_several_choices_has_filled_the_slots(person):
+    victim, guesser = person(), person()
+    guesser("Hello.", prompt_cache_key="guesses")
+    victim(secret(), n=2)
+    assert guesser(secret(), prompt_cache_key="guesses")[1] == 0
+
+
+def test_nor_after_a_request_that_went_round_the_gateway(person, engine_url):
+    guesser = person()
+    guesser("Hello.", prompt_cache_key="guesses")
+    for slot in (0, 1):
+        direct(engine_url, CHAT, fields(CHAT, secret()) | {"id_slot": slot}).raise_for_status()
+    assert guesser(secret(), prompt_cache_key="guesses")[1] == 0
