@@ -67,9 +67,8 @@ async def _prepare_for(
     """None if that model refuses it. The caller did not ask for that model, so its refusal is no answer."""
     failed, endpoint, limits = running.prepared, running.request.endpoint, parts.config.limits
     raw = failed.client_body
-    rewrite = partial(
-        prepare, raw, endpoint, caller, parts.catalogue, limits, parts.isolation, fallback=model
-    )
+    given = raw, endpoint, caller, parts.catalogue, limits, parts.isolation
+    rewrite = partial(prepare, *given, fallback=model, conversation_hint=running.request.conversation_hint)
     with contextlib.suppress(ApiError):
         prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
         if endpoint.takes_audio:

@@ -1,7 +1,5 @@
 """People's own caches on a real llama-server, by the engine's counts of the tokens that it computed."""
 
-import itertools
-
 import pytest
 
 from tests.e2e.clients import Clients
@@ -13,9 +11,8 @@ from tests.support.serve import serving
 
 pytestmark = pytest.mark.long
 
-CHAT = "/v1/chat/completions"
-PATHS = CHAT, "/v1/completions", "/v1/responses", "/v1/messages"
-_numbers = itertools.count(10)
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+PATHS = CHAT, TEXT, "/v1/responses", "/v1/messages"
 
 
 def secret(code=73920):
@@ -26,9 +23,7 @@ def fields(path, *texts):
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
     if path == "/v1/responses":
         return {"input": turns, "max_output_tokens": 1}
-    return ({"prompt": "\n".join(texts)} if path == "/v1/completions" else {"messages": turns}) | {
-        "max_tokens": 1
-    }
+    return {"max_tokens": 1} | ({"prompt": "\n".join(texts)} if path == TEXT else {"messages": turns})
 
 
 @pytest.fixture(scope="module")
@@ -77,20 +72,33 @@ def test_a_second_turn_reuses_the_first_though_another_person_came_between(perso
 
 
 def test_a_right_guess_costs_what_a_wrong_one_does_even_from_a_warm_slot(person, engine_url):
-    def cost_of(guess):
-        victim, guesser, opening = person(), person(), f"Note {next(_numbers)}. "
-        victim(opening + secret())
-        # This pushes the victim's prompt into the engine's memory, from which it would be fetched.
-        person()("Good morning."), person()("Good night.")
-        guesser(opening + "Hello.", prompt_cache_key="guesses")
-        return guesser(opening + secret(guess), prompt_cache_key="guesses"), opening
+    """The engine has the secret in its other slot, from which it would take it for anyone."""
+    victim, guesser = person(), person()
 
-    (right, _), (wrong, opening) = cost_of(73920), cost_of(11111)
+    def cost_of(guess):
+        guesser("Hello.", prompt_cache_key="guesses")
+        return guesser(secret(guess), prompt_cache_key="guesses")
+
+    victim(secret())
+    right, wrong = cost_of(73920), cost_of(11111)
     assert right == wrong
-    assert right[1] > 0
-    # The control: asked directly, the engine gives the secret away.
-    asked = fields(CHAT, opening + secret())
-    assert computed_for(engine_url, lambda: direct(engine_url, CHAT, asked))[0] < 5 < right[0]
+    assert min(right) > 20
+    assert computed_for(engine_url, lambda: direct(engine_url, CHAT, fields(CHAT, secret())))[0] < 5
+
+
+def test_nor_is_a_secret_fetched_from_the_engines_memory_into_a_warm_slot(person, engine_url):
+    def ask_directly(text, slot=-1):
+        body = fields(TEXT, text) | {"id_slot": slot}
+        return computed_for(engine_url, lambda: direct(engine_url, TEXT, body))[0]
+
+    guesser = person()
+    # A request that is unlike both slots makes the engine put the one that it takes into its memory.
+    for text in (secret(), "Apples", "Bananas"):
+        ask_directly(text)
+    guesser("Cherries", path=TEXT, prompt_cache_key="guesses")
+    assert guesser(secret(), path=TEXT, prompt_cache_key="guesses")[1] == 0
+    ask_directly("Dates", slot=0), ask_directly("Figs", slot=1)
+    assert ask_directly(secret()) < 5
 
 
 def test_a_refused_request_does_not_inherit_the_slot(person, served):

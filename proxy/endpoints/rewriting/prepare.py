@@ -97,8 +97,7 @@ def prepare(
         json_bytes=0 if work.free else sizes.json_bytes,
         salt=scope.salt if scope else None,
     )
-    if work.generates and (len(model.upstreams) != 1 or model.engine != "vllm"):
-        request.conversation = conversation_of(body, conversation_hint, request.salt or "")
+    _name_conversation(request, body, conversation_hint)
     if not work.free:
         _count_rendering(request, body)
         _count_repeats(request, body)
@@ -121,6 +120,13 @@ def _drop_nulls(body: Body) -> None:
             if isinstance(options, dict):
                 for holder in (options, *map(options.get, ("function", "format", "json_schema"))):
                     fields.drop_nulls(holder)
+
+
+def _name_conversation(request: PreparedRequest, body: Body, hint: str) -> None:
+    """One vLLM leaves nothing to choose, but one llama.cpp still has its slots."""
+    model = request.model
+    if request.work.generates and (len(model.upstreams) != 1 or model.engine != "vllm"):
+        request.conversation = conversation_of(body, hint, request.salt or "")
 
 
 def _count_rendering(request: PreparedRequest, body: Body) -> None:
