@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 
 import pytest
@@ -5,6 +6,7 @@ from channels.testing import WebsocketCommunicator
 from django.db import close_old_connections
 
 from accounts.models import User
+from llmflow.admin_work import gate
 from llmflow.asgi import application
 from llmflow.console import live
 from llmflow.core.db.queries import run_query
@@ -21,10 +23,10 @@ def _connections_go_back(monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def watching(cookie, origin="http://gateway.example", client="127.0.0.1"):
+async def watching(cookie, origin="http://gateway.example", client="127.0.0.1", path="fair-share/live"):
     """Gives the socket, or None if it is refused."""
     headers = [(b"host", b"gateway.example"), (b"origin", origin.encode()), (b"cookie", cookie.encode())]
-    socket = WebsocketCommunicator(application, "/console/fair-share/live", headers)
+    socket = WebsocketCommunicator(application, f"/console/{path}", headers)
     socket.scope["client"] = [client, 50000]
     accepted, _ = await socket.connect(20)
     yield socket if accepted else None
@@ -62,6 +64,36 @@ async def test_the_slots_of_a_team_that_is_out_of_sight_are_counted_without_its_
     async with watching(member.cookie) as socket:
         picture = await picture_from(socket)
     assert "other teams 1" in picture and "vision" not in picture and "Idle" not in picture
+
+
+async def test_the_running_page_keeps_its_filters_and_its_readers_role(gateway, engine, member):
+    engine.reply = never()
+    gateway.chat(key=await gateway.new_key(owner=await run_query(lambda: User.objects.get(name="member"))))
+    gateway.chat()
+    await eventually(lambda: engine.running == 2)
+    for query, listed in (("", 1), ("?state=waiting", 0)):
+        async with watching(member.cookie, path=f"running/live{query}") as socket:
+            assert (await picture_from(socket)).count("data-request=") == listed
+
+
+async def test_waiting_for_replicas_keeps_no_other_admin_work_from_running(gateway, member):
+    answerers, asked, may_answer = gateway.gateway.questions.answerers, [], asyncio.Event()
+    answer = answerers["list"]
+
+    async def slowly(*question):
+        asked.append(question)
+        await may_answer.wait()
+        return await answer(*question)
+
+    answerers["list"] = slowly
+    async with watching(member.cookie, path="running/live") as socket:
+        await socket.send_to("next")
+        listing = gateway.admin("GET", "running")
+        await eventually(lambda: len(asked) == 2)
+        assert gate.queue.total.running == 0
+        may_answer.set()
+        assert "Open requests" in await socket.receive_from(20)
+    assert (await listing).status == 200
 
 
 async def test_a_socket_needs_a_session_our_own_origin_and_its_path(member):
