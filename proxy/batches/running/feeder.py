@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import random
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 
@@ -79,7 +80,7 @@ class Feeder:
         try:
             while self._open or (not self._is_closed and (self._due or self._has_more)):
                 self._changed.clear()
-                if self._has_more and not (self._due or self._is_closed) and self._clock() >= self._retry_at:
+                if self._has_more and not (self._due or self._is_closed) and self._seconds_to_retry <= 0:
                     if not await self._read_next(lines):
                         lines = self._read(file)
                 elif self._due and self._has_room() and (caller := self._caller()):
@@ -146,18 +147,22 @@ class Feeder:
             self._has_more, self.damage = False, error
         return True
 
+    @property
+    def _seconds_to_retry(self) -> float:
+        return self._retry_at - time.monotonic()
+
     def _has_room(self) -> bool:
         if self._is_closed or self._barrier or self._results.are_backed_up:
             return False
         if self._refusal:
-            return not self._waiting and self._clock() >= self._retry_at
+            return not self._waiting and self._seconds_to_retry <= 0
         running = len(self._open) - len(self._waiting)
         if len(self._waiting) >= LEAST_AHEAD + running // RUNNING_FOR_ONE_AHEAD:
             return False
         return sum(line.size for line in self._waiting) < MAX_BYTES_AHEAD
 
     async def _wait_for_change(self) -> None:
-        seconds = self._retry_at - self._clock()
+        seconds = self._seconds_to_retry
         with contextlib.suppress(TimeoutError):
             # A little longer, so that a timer which is early by rounding leaves nothing to wait for.
             async with asyncio.timeout(seconds + 0.002 if seconds > 0 else None):
@@ -197,5 +202,5 @@ class Feeder:
     def _note_refusal(self, error: ApiError) -> None:
         # Spread, so that of several batches under one limit no single one always comes first.
         seconds = min(error.retry_after or MAX_RETRY_SECONDS, MAX_RETRY_SECONDS) * random.uniform(0.5, 1)
-        self._refusal, self._retry_at = Wait.because_of(error), self._clock() + seconds
+        self._refusal, self._retry_at = Wait.because_of(error), time.monotonic() + seconds
         self._moved_at = self._clock()

@@ -88,7 +88,8 @@ class Line:
             return not (has_work and self._ending)
         if not isinstance(ending, ApiError):
             return isinstance(ending, asyncio.CancelledError)
-        if ending.code == "invalid_api_key":
+        # These would fail every line, and a model may be missing only until this replica has reloaded.
+        if ending.code in ("invalid_api_key", "model_not_found"):
             return not has_work
         if ending.code == "memory_full" and has_work:
             self._memory_losses += 1

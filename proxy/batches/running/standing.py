@@ -28,7 +28,9 @@ class Wait(NamedTuple):
 
     @classmethod
     def because_of(cls, error: ApiError) -> "Wait":
-        # Admins read it too, and it is stored in clear.
+        """Admins read it too, and it is stored in clear, so it repeats nothing of a request."""
+        if error.code == "model_not_found":
+            return cls(error.code, "The batch's model has been withdrawn, or its key may no longer use it.")
         return cls(error.code, "The engine is busy or not ready." if error.quotes_request else error.message)
 
 

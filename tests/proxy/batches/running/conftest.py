@@ -10,9 +10,9 @@ from tests.support.redis import running_redis
 def start(start_gateway, engine, hurried_batches):  # noqa: F811
     def start(*parts, capacity=4, queue="", settings="", chat=None, **options):
         served = chat or model(engine.url)
-        return start_gateway(
-            pool(capacity=capacity, extra=queue), served, batches(settings), *parts, **options
-        )
+        # A refresh that was under way when a test moved the clock would seem to have failed.
+        blocks = 'budget_refresh = "1h"', pool(capacity=capacity, extra=queue), served, batches(settings)
+        return start_gateway(*blocks, *parts, **options)
 
     return start
 

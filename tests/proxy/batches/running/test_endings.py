@@ -68,6 +68,7 @@ async def test_running_lines_finish_and_the_rest_cost_nothing(gateway, engine, v
 
 
 @either_ending
+@pytest.mark.long
 async def test_lines_that_take_too_long_to_finish_are_stopped_and_charged(start, engine, valve, end, status):
     gateway = await start(clock=(clock := Clock()))
     batch = await under_way(gateway, engine, valve)
@@ -91,6 +92,7 @@ async def test_revoking_its_key_cancels_a_batch_and_keeps_its_results(gateway, e
     assert [record.outcome for record in await gateway.records()] == ["completed"] * 3 + ["aborted"] * 4
 
 
+@pytest.mark.long
 async def test_rotating_its_key_leaves_a_batch_running(gateway, engine, valve):
     path, secret, batch_key = await owned_key()
     batch = await under_way(gateway, engine, valve, key=secret)
@@ -116,6 +118,7 @@ async def test_a_suspended_keys_batch_waits_and_pays_once_for_each_line(gateway,
     assert len(engine.received) == 10
 
 
+@pytest.mark.long
 async def test_a_batch_outlasts_the_deletion_of_its_input(gateway, engine, valve):
     batch = await under_way(gateway, engine, valve)
     await gateway.request("DELETE", f"/v1/files/{batch.created['input_file_id']}")
@@ -126,6 +129,7 @@ async def test_a_batch_outlasts_the_deletion_of_its_input(gateway, engine, valve
     assert await run_query(File.objects.unused().count) == 3
 
 
+@pytest.mark.long
 async def test_a_batch_whose_input_is_lost_fails_and_keeps_what_was_paid_for(start, engine, valve):
     first = await start()
     batch = await under_way(first, engine, valve)
@@ -137,6 +141,7 @@ async def test_a_batch_whose_input_is_lost_fails_and_keeps_what_was_paid_for(sta
     await batch.has_one_answer_and_one_record_for_each_of(3)
 
 
+@pytest.mark.long
 async def test_a_batch_is_forgotten_once_its_files_are_gone(gateway):
     old, recent = [await submit(gateway, requests(1)) for _ in range(2)]
     for batch, days in ((old, 9), (recent, 7)):

@@ -16,6 +16,8 @@ from tests.support.files import line
 from tests.support.simulated import say, until_probed, words
 from tests.support.usage import put_budget
 
+pytestmark = pytest.mark.long
+
 LINE_COST = 40_000
 
 
@@ -61,7 +63,8 @@ async def test_lines_hold_half_of_what_is_left_of_a_budget_at_most(start, engine
     await batch.has_one_answer_and_one_record_for_each_of(12)
 
 
-async def test_a_persons_batches_take_turns_at_a_limit_of_one_request(gateway, engine, valve):
+async def test_a_persons_batches_take_turns_at_a_limit_of_one_request(gateway, engine, valve, monkeypatch):
+    monkeypatch.setattr("proxy.batches.running.feeder.MAX_RETRY_SECONDS", 1)
     key = await gateway.new_key(max_inflight=1)
     both = [await submit(gateway, requests(8, user=name), key=key) for name in "ab"]
     for batch in both:
@@ -78,7 +81,7 @@ async def test_a_batch_waits_out_its_rate_limit(start):
     batch = await submit(gateway, requests(4), key=await gateway.new_key(rpm=2))
     await batch.has_completed(2)
     assert "2 requests a minute" in await batch.waiting_for("rate_limit_exceeded")
-    assert gateway.metric("llmflow_batches_waiting", reason="rate_limit_exceeded") == 1
+    await eventually(lambda: gateway.metric("llmflow_batches_waiting", reason="rate_limit_exceeded") == 1)
     clock.advance(60)
     await batch.has_one_answer_and_one_record_for_each_of(4)
 
@@ -119,6 +122,17 @@ async def test_a_batch_waits_for_a_model_with_no_server(start, engine):
     await batch.waiting_for("no_healthy_upstream")
     await engine.start(engine.port)
     await batch.has_one_answer_and_one_record_for_each_of(3)
+
+
+async def test_a_batch_waits_while_its_model_is_withdrawn(start, engine, valve):
+    first = await start()
+    batch = await submit(first, requests(6), key=first.key)
+    await eventually(lambda: engine.running)
+    batch.gateway = await start(chat=model(engine.url, name="other"))
+    await batch.waiting_for("model_not_found")
+    batch.gateway = await start()
+    valve.let()
+    await batch.has_one_answer_and_one_record_for_each_of(6)
 
 
 async def test_a_busy_engine_puts_a_line_off_and_its_words_are_not_stored(start, engine):

@@ -59,7 +59,9 @@ async def test_a_transaction_that_fails_is_repeated_and_no_line_starts_meanwhile
     valve.let()
     await eventually(lambda: not gateway.gateway.batches.is_busy)
     assert len(engine.received) <= 8
-    assert len(await gateway.records()) == await run_query(LineResult.objects.count)
+    stored = len(engine.received) if name == "_store" else 0
+    await eventually(lambda: run_query(lambda: LineResult.objects.count() == stored))
+    assert len(await gateway.records()) == stored
     fault.is_on = False
     await counts_each_line_once(gateway, batch, 30)
     assert len(engine.received) == 30
@@ -101,6 +103,7 @@ async def test_after_a_stop_only_the_unfinished_lines_run_again(start, engine, v
     assert len(engine.received) == 14
 
 
+@pytest.mark.long
 async def test_a_stop_does_not_give_away_the_lines_of_a_cancelled_batch(start, engine, valve):
     first = await start()
     batch = await submit(first, requests(10), key=first.key)
@@ -113,6 +116,7 @@ async def test_a_stop_does_not_give_away_the_lines_of_a_cancelled_batch(start, e
 
 
 @pytest.mark.parametrize("afterwards", [False, True])
+@pytest.mark.long
 async def test_writing_the_output_starts_again_and_leaves_one_file(gateway, monkeypatch, afterwards):
     monkeypatch.setattr(finishing, "LINES_AT_ONCE", 2)
     fault = Failing(monkeypatch, finishing, "_end", afterwards=afterwards)
