@@ -17,6 +17,7 @@ from proxy.engines.client import EngineClient
 from proxy.engines.doubts import SGLANG, doubts_about
 from proxy.engines.facts import ServerFacts, identify
 from proxy.engines.kind_probes import Kinds, probe_kinds
+from proxy.engines.own_slots import FINDINGS, probe_own_slots
 from proxy.engines.resume_probes import PATHS, Outcome, ResumeFinding, probe_resuming
 
 TIMEOUT_SECONDS = 10
@@ -69,7 +70,11 @@ async def _check_upstream(
                 endpoint: await probe_cache(client, key, facts, model.served_name, endpoint)
                 for endpoint in probed_endpoints(facts.engine)
             }
-            notes += _check_caches(caches, facts, config.cache_isolation != "none" and not model.shared_cache)
+            isolates = config.cache_isolation != "none" and not model.shared_cache
+            notes += _check_caches(caches, facts, isolates)
+            if isolates and facts.engine == "llamacpp" and caches["chat"] is not Cache.UNSERVED:
+                own = await probe_own_slots(client, key, facts)
+                notes.append((Verdict.OK if own is Cache.ISOLATED else Verdict.WARNING, FINDINGS[own]))
             if config.pools[model.pool].pause_streams:
                 notes += await _check_resuming(client, key, facts, model.served_name)
             # Once for each server, since it fills the server for a moment.

@@ -43,6 +43,7 @@ class FakeEngine:
         app = web.Application(client_max_size=64 << 20)
         app.router.add_get("/health", self._health)
         app.router.add_get("/props", self._props)
+        app.router.add_get("/slots", self._slots_page)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/tokenizer_info", self._tokenizer_info)
@@ -63,6 +64,9 @@ class FakeEngine:
 
     async def _props(self, request):
         return web.json_response(self.props)
+
+    async def _slots_page(self, request):
+        return web.Response(status=404)
 
     async def _metrics(self, request):
         return web.Response(status=404 if self.metrics is None else 200, text=self.metrics)
