@@ -29,12 +29,12 @@ def lock_mark() -> StorageMark:
 
 async def check(store: storage.Store) -> str:
     """Returns the mark. While there are no files, any storage can become the one."""
-    name = await run_query(marked_name)
-    if name and await storage.run(store.get, name) is not None:
-        return name
-    if name and await run_query(_files_may_be_elsewhere, config.current()):
-        logger.error("%s", advice(store, name))
-        raise not_shared()
+    if name := await run_query(marked_name):
+        if (await storage.run(store.get, name)) is not None:
+            return name
+        if await run_query(_files_may_be_elsewhere, config.current()):
+            logger.error("%s", advice(store, name))
+            raise not_shared()
     new_name = f"mark-{secrets.token_hex(8)}"
     await storage.run(store.put, new_name, b"")
     if await run_query(_replace_mark, name, new_name):

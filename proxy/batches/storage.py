@@ -5,6 +5,7 @@ A file is stored as numbered parts, since Django's storages hold a whole object 
 
 import asyncio
 import contextlib
+import io
 import logging
 import shutil
 import threading
@@ -16,7 +17,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from django.conf import settings
-from django.core.files.base import ContentFile
 from django.core.files.storage import FileSystemStorage, Storage
 
 from llmflow.core import config, data_dir, files
@@ -47,8 +47,9 @@ class Store:
         self._storage, self.place, self._failures = storage, place, failures
 
     def put(self, name: str, content: bytes) -> None:
-        with self._explaining():
-            self._storage.save(name, ContentFile(content))
+        # S3's library keeps the file in a cycle. Closing it frees the content before the next collection.
+        with self._explaining(), io.BytesIO(content) as file:
+            self._storage.save(name, file)
 
     def get(self, name: str) -> bytes | None:
         with self._explaining(), contextlib.suppress(FileNotFoundError), self._storage.open(name) as stored:

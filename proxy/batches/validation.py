@@ -42,6 +42,7 @@ _OTHER_FORMATS = [
             b"|".join([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, rb".?\x00"]),
             "The file is UTF-16 or UTF-32. Save it as UTF-8.",
         ),
+        (rb"#|//|```", "The file begins with a comment or a code fence. Leave only the requests in it."),
         (rb"\[", f"The file is a JSON array. {_ONE_TO_A_LINE}, as `jq -c '.[]'` does."),
         (rb"\{$", f"The file's JSON is spread over many lines. {_ONE_TO_A_LINE}, as `jq -c .` does."),
         (rb"[^{,;\t]*[,;\t]", f"The file looks like a CSV table. {_ONE_TO_A_LINE}: {_SHAPE}"),

@@ -66,6 +66,8 @@ async def test_a_file_of_another_format_gets_one_problem_that_names_the_format(c
         (json.dumps(OBJECTS[0], indent=2).encode(), "spread over many lines"),
         (b"custom_id,prompt\na,Hello\n", "CSV"),
         (codecs.BOM_UTF8 + b'"custom_id";"prompt"\r\n', "CSV"),
+        (b"// Sweep 3, second try\n" + A, "comment"),
+        (b"```jsonl\n" + A + b"\n```", "code fence"),
         (text.encode("utf-16"), "UTF-16"),
         (text.encode("utf-16-le"), "UTF-16"),
         (text.encode("utf-16-be"), "UTF-16"),
