@@ -32,7 +32,9 @@ def for_key(request: HttpRequest, key: Key, secret: str = "YOUR_KEY") -> dict[st
 
     def target_for(kind: str) -> Target | None:
         model = next((model for model in offered_for(kind, catalogue) if key.may_use(model.name)), None)
-        return model and Target(
+        if model is None:
+            return None
+        return Target(
             address=address,
             secret=secret,
             model=model.name,
