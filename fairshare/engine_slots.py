@@ -57,6 +57,9 @@ class EngineSlots:
             is_own = slot.scope == ticket.cache_scope
             if is_own and slot.conversation in ticket.conversation:
                 return 0, -slot.freed_at
+            if now < slot.late_until:
+                # It may still be busy. And a sender whose requests keep failing spoils only this one.
+                return 0 if slot.late_scope == ticket.cache_scope else 4, slot.freed_at
             is_spare = not slot.scope or now - slot.freed_at > IDLE_SECONDS
             return 1 if is_spare else 2 if is_own else 3, slot.freed_at
 

@@ -71,10 +71,14 @@ async def probe_own_slots(client: EngineClient, key: str | None, facts: ServerFa
         return dig(answer, "timings", "cache_n") if is_as_asked and dig(settings, "mirostat") == 0 else None
 
     async with asyncio.timeout(TIMEOUT_SECONDS):
-        status, _ = await client.ask("/slots", key)
+        status, slots = await client.ask("/slots", key)
         require_answer("/slots", status)
-        slot, prompts = facts.slots - 1, [f"{first} {random_prompt()}" for first in ("Red", "Blue")]
-        if status != 200 or await ask(prompts[0], slot, may_reuse=False) is None:
+        if not isinstance(slots, list):
+            return Cache.UNKNOWN
+        # In a busy one it would wait for the answer to end.
+        slot = next((number for number, shown in enumerate(slots) if not dig(shown, "is_processing")), 0)
+        prompts = [f"{first} {random_prompt()}" for first in ("Red", "Blue")]
+        if await ask(prompts[0], slot, may_reuse=False) is None:
             return Cache.UNKNOWN
         # Each pushes the other out of the slot, and into the server's memory.
         counts = [await ask(prompts[turn % 2], slot) for turn in range(1, 2 * PROBE_ROUNDS + 1)]

@@ -48,6 +48,13 @@ def test_a_slot_is_nobodys_until_the_engine_has_read_the_new_prompt(driver):
     assert turn(driver, "ann")[1]
 
 
+def test_requests_that_keep_failing_spoil_one_slot_which_others_keep_clear_of(driver):
+    turn(driver, "ann")
+    for number in range(5):
+        driver.finish(send(driver, "bob", str(number)))
+    assert [turn(driver, scope) for scope in ("ann", "cyd", "dee")] == [(0, True), (2, False), (0, False)]
+
+
 def test_nothing_is_pinned_beside_a_roaming_request_or_reused_after_it(driver):
     turn(driver, "ann")
     roaming = driver.send("a")
