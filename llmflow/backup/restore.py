@@ -125,7 +125,7 @@ def _forget_spend_in_redis() -> None:
         return
     try:
         with redis_client.blocking_client(active) as client:
-            for name in client.scan_iter("llmflow:3:spent:*", count=1000):
+            for name in client.scan_iter("llmflow:4:spent:*", count=1000):
                 client.delete(name)
     except redis_client.FAILURES as error:
         raise Refused(f"cannot clear the spend in Redis: {redis_client.describe(error)}") from None

@@ -58,9 +58,8 @@ def wait_for_older_replicas(config: Config) -> None:
     with contextlib.suppress(*FAILURES), blocking_client(config) as client:
         for look in itertools.count():
             now = client.time()[0] * 1000
-            if not any(
-                client.zcount(leases, now, "+inf") for leases in ("llmflow:leases", "llmflow:2:leases")
-            ):
+            earlier = "llmflow:leases", "llmflow:2:leases", "llmflow:3:leases"
+            if not any(client.zcount(leases, now, "+inf") for leases in earlier):
                 return
             if look % 60 == 0:
                 logger.warning("a replica of an earlier version is running; waiting until all have stopped")

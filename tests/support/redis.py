@@ -54,10 +54,10 @@ class RedisServer:
     def held(self):
         """Every count of what requests hold or wait for. It is empty when the cluster is idle."""
         kinds = ("in_flight", "advanced", "held", "admissions", "holds", "slots")
-        names = [name for name in self.client.keys("llmflow:3:*") if name.split(":")[2] in kinds]
-        tickets = [id for name in self.client.keys("llmflow:3:entries:*") for id in self.client.hkeys(name)]
+        names = [name for name in self.client.keys("llmflow:4:*") if name.split(":")[2] in kinds]
+        tickets = [id for name in self.client.keys("llmflow:4:entries:*") for id in self.client.hkeys(name)]
         tickets = {id: "a ticket" for id in tickets if not id.endswith("/servers")}
-        return {name.removeprefix("llmflow:3:"): self.client.hgetall(name) for name in names} | tickets
+        return {name.removeprefix("llmflow:4:"): self.client.hgetall(name) for name in names} | tickets
 
     def _answers(self):
         with contextlib.suppress(redis.ConnectionError):

@@ -45,7 +45,7 @@ end
 
 -- The steps that follow in the same call say what the replica holds now.
 function steps.join(period, installation)
-  for _, earlier in ipairs({ 'llmflow:leases', 'llmflow:2:leases' }) do
+  for _, earlier in ipairs({ 'llmflow:leases', 'llmflow:2:leases', 'llmflow:3:leases' }) do
     if redis.call('ZCOUNT', earlier, now, '+inf') > 0 then
       error({ err = 'OLDER a replica of an earlier version is running; this one waits until all have stopped' })
     end

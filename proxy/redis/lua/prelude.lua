@@ -15,7 +15,7 @@ local events = {}
 
 -- The number is the version of what is stored and sent. Replicas of two versions do not work together.
 local function key(...)
-  return 'llmflow:3:' .. table.concat({ ... }, ':')
+  return 'llmflow:4:' .. table.concat({ ... }, ':')
 end
 
 -- Keeps no zeros, so that an idle cluster leaves no counts behind.

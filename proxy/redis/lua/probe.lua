@@ -31,6 +31,6 @@ redis.call('ZREM', set, 'member')
 redis.call('PUBSUB', 'CHANNELS', channels .. '*')
 redis.call('PUBLISH', channels .. ARGV[2] .. ':unheard', '[]')
 
-local owner = redis.call('GET', 'llmflow:3:installation')
-local replicas = redis.call('ZCOUNT', 'llmflow:3:leases', now * 1000, '+inf')
+local owner = redis.call('GET', 'llmflow:4:installation')
+local replicas = redis.call('ZCOUNT', 'llmflow:4:leases', now * 1000, '+inf')
 return (owner and owner ~= installation and replicas > 0) and 1 or 0

@@ -288,12 +288,12 @@ def test_a_backup_is_safe_from_a_new_database_and_restores_over_it_or_over_a_dam
         refused("is damaged", "restore", damaged, "--overwrite")
 
         other_key = (folder / "secret.key").read_text()
-        redis.client.set("llmflow:3:spent:1:2", 5)
+        redis.client.set("llmflow:4:spent:1:2", 5)
         connection.close()
         (folder / "llmflow.sqlite3").write_bytes(b"no database" * 1000)
         refused("holds data", "restore", file)
         command("restore", file, "--overwrite")
-        assert redis.client.keys("llmflow:3:spent:*") == []
+        assert redis.client.keys("llmflow:4:spent:*") == []
     assert (names(), missing_migrations()) == (["ann"], [])
     assert (folder / "secret.key").read_bytes() == ZipFile(file).read("secret.key")
     assert [path.read_text() for path in folder.glob("secret.key.*")] == [other_key]

@@ -144,7 +144,12 @@ async def test_a_hold_from_an_earlier_dispatch_neither_refuses_its_request_nor_s
 
 
 @pytest.mark.parametrize(
-    "leases", [pytest.param("llmflow:leases", marks=pytest.mark.long), "llmflow:2:leases"]
+    "leases",
+    [
+        pytest.param("llmflow:leases", marks=pytest.mark.long),
+        pytest.param("llmflow:2:leases", marks=pytest.mark.long),
+        "llmflow:3:leases",
+    ],
 )
 async def test_a_replica_waits_while_one_of_an_earlier_version_runs(redis_server, configure, caplog, leases):
     redis_server.client.zadd(leases, {"an earlier replica": time.time() * 1000 + 600_000})

@@ -123,7 +123,7 @@ async def test_a_recount_that_ends_as_the_replica_stops_still_corrects_the_share
     await asyncio.wait([stopping], timeout=0.1)
     gate.set()
     await stopping
-    (spent,) = redis_server.client.keys("llmflow:3:spent*")
+    (spent,) = redis_server.client.keys("llmflow:4:spent*")
     assert int(redis_server.client.get(spent)) == 2 * 1000
 
 
@@ -158,12 +158,12 @@ async def test_waiters_and_held_slots_outlive_a_failover(start_gateway, engine, 
         engine.reply = after(gate := asyncio.Event())
         replies = [gateway.chat() for _ in range(6)]
         await eventually(lambda: engine.running == 4 and gateway.metric("llmflow_queue_depth") == 2)
-        old_master = sentinel.standby.client.get("llmflow:3:server")
+        old_master = sentinel.standby.client.get("llmflow:4:server")
         if failover == "by hand":
             sentinel.client.sentinel_failover("Main")
         else:
             redis_server.stop()
-        await eventually(lambda: sentinel.standby.client.get("llmflow:3:server") != old_master)
+        await eventually(lambda: sentinel.standby.client.get("llmflow:4:server") != old_master)
         await eventually(lambda: not gateway.gateway.problem() and gateway.metric("llmflow_schedules_pool"))
         assert sentinel.standby.held()["slots:main"] == {engine.url: "4"}
         gate.set()

@@ -253,7 +253,7 @@ class World:
     def check_dispatches(self, mail):
         """A slot is given only where it fits beside what the replicas with a lease run or are about to."""
         given = [event for events in mail.values() for _, event in events if is_dispatch(event)]
-        sessions = self.redis.hgetall("llmflow:3:sessions") if given else {}
+        sessions = self.redis.hgetall("llmflow:4:sessions") if given else {}
         in_use = Counter()
         for replica in self.replicas:
             if replica.client.replica in sessions:
