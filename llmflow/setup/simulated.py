@@ -52,7 +52,8 @@ class _Connection(asyncio.Protocol):
             if len(self._body) > MAX_BODY_BYTES:
                 self._refuse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
             elif path in ("/health", "/v1/models"):
-                self._send_json({"data": [{"id": MODEL, "max_model_len": CONTEXT_LENGTH}]})
+                entry = {"id": MODEL, "owned_by": "simulated", "max_model_len": CONTEXT_LENGTH}
+                self._send_json({"data": [entry]})
             elif path == "/v1/embeddings":
                 self._send_json(embeddings(orjson.loads(self._body)))
             elif path in ANSWERS:
