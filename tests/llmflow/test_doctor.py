@@ -37,6 +37,7 @@ def test_each_fault_of_a_real_engine_is_named_with_its_fix(tmp_path, llama_serve
         "its context is 1024 tokens",
         "keeps cache scopes apart on embeddings, chat, completions, responses",
         "Messages requests go to it as chat",
+        "each cache scope can reuse its own cache",
         "it resumes chat and completions",
         "set upstream_model to one of: smollm2",
         "refused the key",

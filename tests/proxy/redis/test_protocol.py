@@ -70,9 +70,14 @@ class Replica:
         self.client = RedisClient(config)
         self.client.replica = f"replica-{next(world.numbers)}"
         self.queue = RedisQueue("main", lambda: world.now, RedisCounters(self.client))
+        view = {
+            "state": ServerState.UP,
+            "max_active": MAX_ACTIVE,
+            "draining": False,
+            "keeps_probe_slot": False,
+        }
         servers = [
-            SimpleNamespace(base_url=url, state=ServerState.UP, max_active=MAX_ACTIVE, draining=False)
-            for url in SERVERS
+            SimpleNamespace(base_url=url, capacity=SimpleNamespace(slots=None), **view) for url in SERVERS
         ]
         self.queue.configure(Catalogue.of(config).pools["main"], servers, config)
 
