@@ -103,7 +103,7 @@ class PreparedRequest:
     json_bytes: int = 0
     # The salt of the caller's cache scope. None if everyone may share the cache.
     salt: str | None = None
-    # See `proxy.endpoints.conversations`. Empty where there is no server or slot to choose.
+    # See `proxy.endpoints.rewriting.conversations`. Empty where there is no server or slot to choose.
     conversation: tuple[str, ...] = ()
     # Set for each attempt: the server's engine, and whether a Messages request goes to it as a chat.
     engine: Engine = VLLM

@@ -3,10 +3,10 @@
 from accounts.callers import Caller
 from llmflow.core.config.schema import Limits, Model
 from proxy.endpoints import Endpoint, fields
-from proxy.endpoints.conversations import conversation_of
 from proxy.endpoints.prepared import Body, PreparedRequest, UnknownModel, Work
 from proxy.endpoints.resumable import engines_that_resume
 from proxy.endpoints.rewriting.bounds import apply_bounds
+from proxy.endpoints.rewriting.conversations import conversation_of
 from proxy.endpoints.rewriting.isolation import Isolation
 from proxy.endpoints.rewriting.media import screen_media
 from proxy.endpoints.rewriting.model_checks import require_kind, require_not_retired

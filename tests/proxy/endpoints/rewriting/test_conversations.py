@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.endpoints.conversations import conversation_of
+from proxy.endpoints.rewriting.conversations import conversation_of
 from tests.support.configuration import model, pool
 
 SYSTEM = "Be brief. " * 20_000
