@@ -29,8 +29,8 @@ logger = logging.getLogger(__name__)
 
 # A server that is out of service is checked this often, so that it is back as soon as it works.
 RECHECK_SECONDS = 1.0
-# A server leaves a slot free for its probes for this long at most.
-PROBE_SLOT_SECONDS = 60
+# A server leaves a slot free for its probes for this long at most, and its only slot for less.
+PROBE_SLOT_SECONDS, ONLY_SLOT_SECONDS = 300, 60
 
 _STATES = {State.CLOSED: ServerState.UP, State.TRIAL: ServerState.TRIAL, State.OPEN: ServerState.DOWN}
 
@@ -88,7 +88,8 @@ class Server:
     def keeps_probe_slot(self) -> bool:
         """On a full server, each of the probes' many requests would wait for some answer to end."""
         since = self._probe_slot_since
-        return self.pauses_streams and since is not None and self._clock() - since < PROBE_SLOT_SECONDS
+        longest = ONLY_SLOT_SECONDS if self.max_active == 1 else PROBE_SLOT_SECONDS
+        return self.pauses_streams and since is not None and self._clock() - since < longest
 
     @property
     def engine(self) -> Engine:

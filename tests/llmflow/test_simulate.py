@@ -71,3 +71,17 @@ def test_a_terminal_sees_progress_apart_from_the_results(capsys, monkeypatch):
 def test_a_mistake_is_named(argument, message):
     with pytest.raises(CommandError, match=message):
         call_command("simulate", "--seconds=10", argument)
+
+
+def test_a_pool_without_a_capacity_has_that_of_its_servers(tmp_path, joinable, capsys):
+    write_config(tmp_path, 'pool "main" {}', joinable())
+    with pytest.raises(CommandError, match="give each as --joined"):
+        call_command("simulate")
+    write_config(tmp_path, 'pool "main" {}', joinable("http://gpu.example"))
+    with pytest.raises(CommandError, match="needs a max_active"):
+        call_command("simulate")
+    write_config(tmp_path, 'pool "main" {}', joinable())
+    call_command("simulate", "--seconds=3", "--joined=chat=4", "--joined=chat=12", "--kill=joined-1@2")
+    lines = capsys.readouterr().out.splitlines()
+    reserved = [next(line.split()[3] for line in lines if org in line) for org in ("north", "south")]
+    assert reserved == ["12", "4"]

@@ -6,7 +6,7 @@ import os
 import psutil
 
 from tests.support.configuration import model
-from tests.support.joining import POOL, token_of
+from tests.support.joining import token_of
 from tests.support.processes import running
 from tests.support.serve import MANAGE
 
@@ -18,7 +18,7 @@ def joinable(folder, rules=""):
     """The pool and the model. Its token is in `folder`."""
     (folder / "join.token").write_text(TOKEN + "\n")
     join = f'join {{\ntoken_file = "{folder / "join.token"}"\nnetworks = ["127.0.0.0/8"]\n{rules}\n}}'
-    return POOL, model(engine=None, extra=join)
+    return 'pool "main" { queue_timeout = "10m" }', model(engine=None, extra=join)
 
 
 def join_command(folder, gateway, port, *more):

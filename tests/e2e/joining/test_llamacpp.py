@@ -19,7 +19,7 @@ from tests.support.serve import MANAGE, Served
 
 pytestmark = pytest.mark.long
 
-TOKENS = 40
+TOKENS = 32
 STREAM = RealEngine("llamacpp", "").long_chat(TOKENS) | {"stream": True}
 NONE, ONE_SERVER, TWO_SERVERS = (0, 0, 0), (2, 2, 0), (4, 3, 1)
 
@@ -75,9 +75,9 @@ class Load:
     async def records(self):
         return [await check_whole(self.site, call, TOKENS) for call in self.calls]
 
-    async def until_both_servers_are_in_mid_answer(self):
-        """One server has only two slots."""
-        await eventually(lambda: sum(3 <= call.events < TOKENS - 10 for call in self.calls) > 2, timeout=300)
+    @property
+    def in_mid_answer(self):
+        return sum(3 <= call.events < TOKENS - 10 for call in self.calls)
 
     async def _run(self):
         while not self._is_over:
@@ -120,7 +120,8 @@ async def test_servers_join_serve_outlast_a_restart_and_leave_and_no_stream_fail
 
     # The streams go through the replica that the servers have never spoken to.
     async with Load(Site(second), 4) as load:
-        await load.until_both_servers_are_in_mid_answer()
+        # More than one server has slots for.
+        await eventually(lambda: load.in_mid_answer > 2, timeout=300)
         warned.process.send_signal(signal.SIGUSR1)
         await until_shares(ONE_SERVER, gateway, second)
         assert await asyncio.to_thread(warned.process.wait, 120) == 0
@@ -129,14 +130,14 @@ async def test_servers_join_serve_outlast_a_restart_and_leave_and_no_stream_fail
         # It joins while requests wait, and they would fill it at once.
         last = cluster.server("last", gateway)
         await until_shares(TWO_SERVERS, gateway, second)
-        await eventually(lambda: f"{last.url} resumes chat" in second.log.read_text(), timeout=400)
-        await load.until_both_servers_are_in_mid_answer()
+        # Until it is proved it runs one stream, and those of the killed server have to wait for its probe.
+        proved = f"{last.url} resumes chat"
+        await eventually(lambda: load.in_mid_answer > 1 + (proved in second.log.read_text()), timeout=300)
         killed.kill()
         await until_shares(ONE_SERVER, gateway, second)
         await until_proved(second, last)
     records = await load.records()
-    assert {"killed", "last"} <= {record["upstream"] for record in records}
-    assert any(record["moves"] for record in records)
+    assert any(record["moves"] and record["upstream"] == "last" for record in records)
 
     await eventually(lambda: asyncio.to_thread(lambda: len(pool_on(second)["servers"]) == 1))
     last.process.terminate()

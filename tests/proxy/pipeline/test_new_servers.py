@@ -13,7 +13,7 @@ from tests.support.engine import after
 from tests.support.joining import join
 from tests.support.simulated import say, until_probed, words
 
-POOL = 'pool "main" { reclaim_after = "1h" }\nhealth { interval = "1h" }'
+POOL = 'pool "main" {\nreclaim_after = "1h"\nqueue_timeout = "1h"\n}\nhealth { interval = "1h" }'
 
 
 class Slow:
