@@ -1,5 +1,8 @@
 """People's own caches on a real llama-server, by the engine's counts of the tokens that it computed."""
 
+import contextlib
+
+import httpx
 import pytest
 
 from tests.e2e.clients import Clients
@@ -7,6 +10,7 @@ from tests.e2e.test_isolation import computed_for, direct
 from tests.support.configuration import model, pool
 from tests.support.processes import wait_until
 from tests.support.real import engine_server
+from tests.support.redis import running_redis
 from tests.support.serve import serving
 
 pytestmark = pytest.mark.long
@@ -34,12 +38,19 @@ def engine_url(tmp_path_factory, llama_server):
         yield url
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory, engine_url):
+@contextlib.contextmanager
+def gateway_before(engine_url, folder, *more):
     parts = pool(capacity=2, extra="pause_streams = false"), model(engine_url, engine=None)
-    with serving(tmp_path_factory.mktemp("serve"), *parts) as served:
+    # A check that a busy machine fails would have the engine probed again.
+    with serving(folder, *parts, 'health { interval = "1h" }', *more) as served:
         # The last of the probes, which would otherwise move the engine's counters.
         wait_until(lambda: "own cache" in served.log.read_text(), served.process, served.log, 300)
+        yield served
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, engine_url):
+    with gateway_before(engine_url, tmp_path_factory.mktemp("serve")) as served:
         yield served
 
 
@@ -123,3 +134,25 @@ def test_nor_after_a_request_that_went_round_the_gateway(person, engine_url):
     for slot in (0, 1):
         direct(engine_url, CHAT, fields(CHAT, secret()) | {"id_slot": slot}).raise_for_status()
     assert guesser(secret(), prompt_cache_key="guesses")[1] == 0
+
+
+def test_a_cache_is_its_persons_on_every_replica_and_nobodys_under_a_new_scheduler(
+    engine_url, tmp_path, postgres
+):
+    def cached(replica, key):
+        asked, headers = fields(TEXT, secret()) | {"model": "chat"}, {"authorization": f"Bearer {key}"}
+        reply = httpx.post(replica.url + TEXT, json=asked, headers=headers, trust_env=False, timeout=90)
+        return reply.raise_for_status().json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    (tmp_path / "dsn").write_text(postgres.new_database())
+    (tmp_path / "secret.key").write_text("test-secret-key-0123456789abcdefghijk")
+    store = f'store {{\nkind = "postgres"\ndsn_file = "{tmp_path / "dsn"}"\n}}'
+    with running_redis(tmp_path / "redis") as redis, contextlib.ExitStack() as stack:
+        shared = f'secret_key_file = "{tmp_path / "secret.key"}"', store, redis.hcl
+        a, b = (stack.enter_context(gateway_before(engine_url, tmp_path / name, *shared)) for name in "ab")
+        one, other, third = (a.new_key() for _ in range(3))
+        assert [cached(a, one), cached(b, other), cached(b, one), cached(a, other)] == [False] * 2 + [
+            True
+        ] * 2
+        a.stop()
+        assert [cached(b, third), cached(b, third)] == [False, True]
