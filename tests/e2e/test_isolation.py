@@ -34,11 +34,17 @@ def engine_url(tmp_path_factory, llama_server):
 
 
 @pytest.fixture(scope="module")
-def people(tmp_path_factory, engine_url):
+def served(tmp_path_factory, engine_url):
     with serving(tmp_path_factory.mktemp("serve"), *unnamed(engine_url)) as served:
         # The gateway's probes, of which this is the last, would otherwise move the engine's counters.
         wait_until(lambda: "resumes completions" in served.log.read_text(), served.process, served.log, 300)
-        yield Clients(served), Clients(served)
+        yield served
+
+
+@pytest.fixture
+def people(served):
+    """New for each test, or one would find the secret in their own cache."""
+    return Clients(served), Clients(served)
 
 
 def direct(url, path, body=None):
