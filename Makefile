@@ -3,6 +3,7 @@ BIN := .venv/bin
 PRODUCT := .venv/installed-product
 DEV_TOOLS := .venv/installed-dev
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
+KILL_TESTS := tests/e2e/test_kills.py tests/e2e/batches/test_kills.py
 
 .PHONY: run test test-postgres test-long lint format docs bench screenshot pins
 
@@ -16,10 +17,10 @@ test: $(DEV_TOOLS)
 test-postgres: $(DEV_TOOLS)
 	$(BIN)/python -m tests.on_postgres $(PARALLEL) $(ARGS)
 
-# The tests marked `long`, which `make test` leaves out. The two runs of the kill test go side by side.
+# The tests marked `long`, which `make test` leaves out. The runs of the kill tests go side by side.
 test-long: $(DEV_TOOLS)
-	$(BIN)/pytest -n 2 -rP -m long tests/e2e/test_kills.py $(ARGS)
-	$(BIN)/pytest $(PARALLEL) -m long --ignore tests/e2e/test_kills.py
+	$(BIN)/pytest -n 2 -rP -m long $(KILL_TESTS) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m long $(addprefix --ignore ,$(KILL_TESTS))
 
 lint: $(DEV_TOOLS)
 	$(BIN)/ruff check

@@ -152,8 +152,10 @@ def _links(request: PageRequest, batch: Batch, own: dict[str, File]) -> list[tup
     def ending(label: str, page: str) -> PageLink:
         return PageLink(label, url(f"batch-{page}", batch.pk), "ending")
 
+    is_own = request.actor.user is not None and batch.user_id == request.actor.user_id
     is_running = batch.status in CANCELLABLE
     return [
+        (PageLink("Ask for more", url("ask"), "primary"), batch.waits_for == "insufficient_quota" and is_own),
         download("Download answers", "output", "primary"),
         download("Download errors", "errors"),
         download("Download the input", "input"),
