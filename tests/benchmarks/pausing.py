@@ -54,7 +54,8 @@ async def cuts(folder, engines, settings=""):
         site_on(folder, engine.kind, cutter.url, settings=settings) as site,
     ):
         for name, body in engine.hard_answers().items():
-            asked = body if settings else body | {"cache_prompt": False}
+            cold = {"extra_body": body.get("extra_body", {}) | {"cache_prompt": False}}
+            asked = body if settings else body | cold
             uncut, results = await checks.cut_everywhere(site, cutter, engine.kind, asked)
             assert all(
                 part in uncut.content for part in ("🙂", "你好", "\n    if", "vector<function<void")
