@@ -10,11 +10,13 @@ import time
 
 import psutil
 import pytest
+from playwright.async_api import expect
 
 from tests.deploy.programs import ROOT, adapted, program
 from tests.e2e.joining.jobs import TOKEN, job, join_command, joinable, pool_on
+from tests.support.browser import browser, page  # noqa: F401 - fixtures.
 from tests.support.processes import answers, free_port, running, wait_until
-from tests.support.serve import MANAGE, serving
+from tests.support.serve import MANAGE, manage, serving
 
 pytestmark = pytest.mark.long
 
@@ -127,6 +129,19 @@ def test_a_mistake_is_named_before_the_engine_is_started(site, tmp_path):
         done = run(site.join(option, "--", "echo", "started"))
         assert (done.returncode, done.stdout) == (1, "")
         assert re.fullmatch(f"llmflow join: {message}.*\n", done.stderr)
+
+
+async def test_the_fair_share_page_follows_a_server_and_says_what_it_adds(site, tmp_path, page):  # noqa: F811
+    link = manage("login-link", "-c", site.served.config_path).stdout
+    await page.goto(site.served.url + re.search(r"/console/\S+", link)[0])
+    await page.get_by_role("button", name="Sign in").click()
+    await page.get_by_role("link", name="Fair share", exact=True).first.click()
+    await expect(pools := page.locator("#pools")).to_contain_text("0 of 0 slots", timeout=60_000)
+    with job(site.join("--name=node7", "--max-active=12", "--", *site.engine()), tmp_path / "log"):
+        await expect(pools).to_contain_text("chat/node7 adds 12: its max_active of 12", timeout=60_000)
+        await expect(pools).to_contain_text("75% share · 9 reserved")
+    await expect(pools).to_contain_text("0 of 0 slots", timeout=60_000)
+    assert page.problems == []
 
 
 def test_the_guides_curl_joins_and_leaves(site, tmp_path):
