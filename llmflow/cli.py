@@ -123,7 +123,7 @@ def _take_config_option(arguments: list[str]) -> list[str]:
     """Settings load before a command parses its options, so the file's name is taken out here."""
     # For `shell`, -c means a line of Python.
     flags = ("--config",) if arguments[:1] == ["shell"] else ("--config", "-c")
-    rest = []
+    rest: list[str] = []
     words = iter(arguments)
     for word in words:
         # What follows may be another program's command, as after `join`.

@@ -93,8 +93,9 @@ class ServerCapacity:
         if not (requests := self.long_requests):
             return self.limit
         context = max(filter(None, self.facts.models.values()), default=kv_tokens)
+        limit = Fraction(self.limit)
         fitting = sum(
-            share * (min(self.limit, Fraction(kv_tokens, min(tokens, context))) if tokens else self.limit)
+            share * (min(limit, Fraction(kv_tokens, min(tokens, context))) if tokens else limit)
             for share, tokens in requests
         )
         return max(1, fitting // sum(share for share, _ in requests))
