@@ -305,7 +305,10 @@ async def test_servers_that_come_and_go_leave_nothing_behind_and_disturb_no_othe
         await join(gateway, f"job-{number}", engine.url)
         clients.append(weakref.ref(cluster.servers[engine.url].client))
         while len(engine.received) <= number:
-            await asyncio.gather(gateway.chat(), gateway.chat())
+            # New conversations, since a known one returns to its server.
+            await asyncio.gather(
+                *(gateway.chat(prompt_cache_key=f"{len(gateway.replies)}") for _ in range(2))
+            )
         await delete(gateway, f"job-{number}")
     assert cluster.servers[url].check_job is check
     assert set(gateway.gateway.jobs._tasks) == jobs
