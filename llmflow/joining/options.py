@@ -40,7 +40,7 @@ class Options:
     def of(cls, parsed: Mapping[str, Any]) -> Self:
         url = parsed["url"] or f"http://{socket.getfqdn().lower()}:{parsed['port']}"
         sequences = _MAX_NUM_SEQS.findall(" ".join(parsed["command"]))
-        found = {
+        found: dict[str, Any] = {
             "url": url,
             "name": parsed["name"] or _name_of(url),
             "max_active": parsed["max_active"] or (int(sequences[-1]) if sequences else None),
