@@ -20,6 +20,8 @@ class Actor(RoleHolder):
     request_id: str
     # Gives the actor as they are now, or None if their access has ended. Unset if nothing can have changed.
     read_again: Callable[[], "Actor | None"] | None = field(default=None, compare=False, repr=False)
+    # The IDs of others who could be acting under this name, since they have seen its link or token.
+    shared_with: frozenset[int] = frozenset()
 
     @classmethod
     def operator(cls, name: str = "operator", surface: str = "command", request_id: str = "") -> Self:

@@ -107,6 +107,8 @@ class KeyOutput(serializers.ModelSerializer[Key]):
             "allowlist",
             "allowed_models",
             "previous_secret_given_to",
+            "secret_shared_with",
+            "previous_secret_shared_with",
             "suspended_by",
             "required_access",
             "role_problem",

@@ -36,7 +36,7 @@ class TokenOutput(serializers.ModelSerializer[AdminToken]):
 
     class Meta:
         model = AdminToken
-        exclude = ["secret_hash", "user"]
+        exclude = ["secret_hash", "user", "shared_with"]
 
     def get_suspended(self, token: AdminToken) -> bool:
         return not token.revoked_at and tokens.is_suspended(token)

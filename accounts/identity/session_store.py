@@ -15,7 +15,7 @@ from accounts.identity import reach, sso_roles
 from accounts.identity.models import LoginLink, Session, SpentState
 from accounts.models import Organisation, User
 from accounts.services.base import check_active, locked_as, locked_transaction
-from accounts.services.tokens import working_token
+from accounts.services.tokens import other_holders, working_token
 from llmflow.core import config
 from llmflow.core.config.secrets import read_secret
 
@@ -67,8 +67,8 @@ def find_session(secret: str) -> Session | None:
 
 
 def valid_session(secret_hash: str) -> Session | None:
-    live = Session.objects.select_related("user", "link_made_by", "org").filter(expires_at__gt=timezone.now())
-    session = live.filter(pk=secret_hash).first()
+    live = Session.objects.filter(expires_at__gt=timezone.now())
+    session = live.select_related("user", "link_made_by", "org", "token").filter(pk=secret_hash).first()
     if session is None or not _is_still_valid(session.method, session.user, session.fingerprint, session.org):
         return None
     if session.user and not reach.controls(session.org, session.user):
@@ -89,7 +89,15 @@ def actor_of(session: Session, surface: str, request_id: str) -> Actor:
         current = valid_session(session.pk)
         return actor_of(current, surface, request_id) if current else None
 
-    return replace(_actor_with_roles(session, surface, request_id), read_again=read_again)
+    actor = _actor_with_roles(session, surface, request_id)
+    return replace(actor, read_again=read_again, shared_with=_other_holders(session))
+
+
+def _other_holders(session: Session) -> frozenset[int]:
+    if session.token:
+        return other_holders(session.token)
+    maker = session.link_made_by_id
+    return frozenset([maker] if maker and maker != session.user_id else [])
 
 
 def _actor_with_roles(session: Session, surface: str, request_id: str) -> Actor:

@@ -53,13 +53,6 @@ def link_holder(request: HttpRequest) -> User | None:
     return session.user if session and session.method == Session.Method.LINK else None
 
 
-def opened_by(request: HttpRequest) -> int | None:
-    """The ID of whoever made the link or the token that began this session, and so could have used it."""
-    if not (session := session_store.find_session(_secret_of(request))):
-        raise PermissionDenied("Your session has ended. Reload the page.")
-    return session.token.created_by_id if session.token else session.link_made_by_id
-
-
 def of_socket(scope: Mapping[str, Any]) -> SignedIn | None:
     """Who opened a WebSocket. The session may end while the socket is open, so ask again now and then."""
     headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in scope["headers"]}

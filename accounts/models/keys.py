@@ -9,12 +9,14 @@ from django.db.models import Q
 from django.utils import timezone
 
 from accounts import credentials
-from accounts.models.people import User
+from accounts.models.people import User, holders_field
 from accounts.models.tree import Organisation, Project, Team, bounds_field, validate_name
 from accounts.roles import RoleHolder
 
 LIMITS = ("rpm", "tpm", "max_inflight")
 MAX_TAGS = 16
+# Among the holders of a secret, this stands for people whom no ID names, such as those who can read Vault.
+UNKNOWN_HOLDERS = 0
 SYNTHETIC_PREFIX = "jwt-"
 
 
@@ -107,6 +109,9 @@ class Key(models.Model):
     previous_secret_given_to = models.ForeignKey(
         User, models.PROTECT, null=True, blank=True, related_name="+"
     )
+    # Who else could have each secret: the IDs of those who could act under that name, or `UNKNOWN_HOLDERS`.
+    secret_shared_with = holders_field()
+    previous_secret_shared_with = holders_field()
     team = models.ForeignKey(Team, models.PROTECT, related_name="keys")
     project = models.ForeignKey(Project, models.PROTECT, null=True, blank=True, related_name="keys")
     owner = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="keys")
@@ -149,6 +154,17 @@ class Key(models.Model):
 
     def __str__(self) -> str:
         return self.id
+
+    def holders_of(self, secret_hash: str) -> set[int]:
+        """The IDs of all who could have this secret, apart from the operator."""
+        if secret_hash == self.secret_hash:
+            given_to, others = self.secret_given_to_id, self.secret_shared_with
+        elif secret_hash == self.previous_secret_hash:
+            given_to, others = self.previous_secret_given_to_id, self.previous_secret_shared_with
+        else:
+            # It is on its way to Vault, or has been rotated out since it was checked.
+            return {UNKNOWN_HOLDERS}
+        return {given_to, *others} if given_to else set(others)
 
     @property
     def is_synthetic(self) -> bool:

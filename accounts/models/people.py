@@ -1,6 +1,6 @@
 import secrets
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
 from django.db import models
@@ -165,6 +165,10 @@ class ProviderGroups(models.Model):
         return f"{self.user} by {self.source}"
 
 
+def holders_field() -> "models.JSONField[Any, Any]":
+    return models.JSONField(default=list, blank=True, db_default=models.Value([], models.JSONField()))
+
+
 class AdminTokenQuerySet(models.QuerySet["AdminToken"]):
     def visible_to(self, actor: RoleHolder) -> Self:
         if actor.sees_everything:
@@ -184,6 +188,8 @@ class AdminToken(models.Model):
     user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
     # Whoever made it has seen its secret. Null for the operator.
     created_by = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="tokens_made")
+    # The IDs of others who could have made it under that name.
+    shared_with = holders_field()
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, blank=True)

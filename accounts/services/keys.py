@@ -61,6 +61,7 @@ def create_key(
         _set_expiry(actor, key, expires_at)
         secret = credentials.new_secret(credentials.KEY_PREFIX)
         key.secret_hash, key.secret_given_to = credentials.digest(secret), actor.user
+        key.secret_shared_with = sorted(actor.shared_with)
         if key.owner:
             check_not_offboarded("owner", [key.owner], team)
             held = held_roles.roles_held([key.owner.pk])[key.owner.pk]

@@ -12,6 +12,7 @@ from accounts import audit, credentials, rights
 from accounts.actor import Actor
 from accounts.changes import Change, announce
 from accounts.models import Key, Names, RotationSchedule
+from accounts.models.keys import UNKNOWN_HOLDERS
 from accounts.services import bounds
 from accounts.services.base import conflict, locked_as, locked_transaction
 from accounts.services.keys import check_changeable
@@ -153,15 +154,19 @@ def _set_due(key: Key, due_at: datetime) -> None:
 
 
 def _replace_secret(actor: Actor, key: Key, digest: str, grace_period: timedelta) -> None:
+    is_for_vault = digest == key.next_secret_hash or RotationSchedule.objects.filter(key=key).exists()
     key.rotated_at = timezone.now()
     # Also without a grace period, so that a call with the old secret can be put down to its key.
     key.previous_secret_hash = key.secret_hash
     key.previous_expires_at = key.rotated_at + grace_period
     key.secret_hash, key.next_secret_hash = digest, None
     key.previous_secret_given_to, key.secret_given_to = key.secret_given_to, actor.user
+    key.previous_secret_shared_with = key.secret_shared_with
+    key.secret_shared_with = [UNKNOWN_HOLDERS] if is_for_vault else sorted(actor.shared_with)
     hashes = ["secret_hash", "previous_secret_hash", "next_secret_hash"]
     given_to = ["secret_given_to", "previous_secret_given_to"]
-    key.save(update_fields=[*hashes, *given_to, "previous_expires_at", "rotated_at"])
+    shared_with = ["secret_shared_with", "previous_secret_shared_with"]
+    key.save(update_fields=[*hashes, *given_to, *shared_with, "previous_expires_at", "rotated_at"])
     after = {"previous_expires_at": key.previous_expires_at}
     audit.record(actor, "key.rotated", key, within=key.team, after=after)
     announce(Change("key", key.id))

@@ -38,7 +38,7 @@ def create_token(
             raise ValidationError(f"{user} has {MAX_LIVE_TOKENS} tokens already. Revoke one first.")
         secret = credentials.new_secret(credentials.TOKEN_PREFIX)
         token = AdminToken(user=user, created_by=actor.user, name=name, expires_at=expires_at)
-        token.secret_hash = credentials.digest(secret)
+        token.secret_hash, token.shared_with = credentials.digest(secret), sorted(actor.shared_with)
         token.full_clean()
         token.save(force_insert=True)
         after = {"name": name, "user": user, "expires_at": expires_at}
@@ -80,7 +80,12 @@ def actor_of(token: AdminToken, request_id: str) -> Actor:
         current = working_token(pk=token.pk)
         return actor_of(current, request_id) if current else None
 
-    return replace(Actor.for_user(token.user, "api", request_id), read_again=read_again)
+    actor = Actor.for_user(token.user, "api", request_id)
+    return replace(actor, read_again=read_again, shared_with=other_holders(token))
+
+
+def other_holders(token: AdminToken) -> frozenset[int]:
+    return frozenset(filter(None, [token.created_by_id, *token.shared_with])) - {token.user_id}
 
 
 def may_be_tried(secret: str, address: IPAddress | None) -> bool:

@@ -21,6 +21,7 @@ from accounts.models import (
     Team,
     User,
 )
+from accounts.models.keys import UNKNOWN_HOLDERS
 from accounts.scim.models import Membership, Resource
 from accounts.scim.services.users import update_user
 from accounts.services import cascade, keys, offboarding, people, tokens, tree
@@ -53,10 +54,14 @@ GRANTS: list[tuple[Any, list[str], list[str]]] = [
 ]
 ROLE = ("user", "role", "org", "team", "source")
 HASHES = ["secret_hash", "previous_secret_hash", "next_secret_hash"]
-GIVEN_TO = ["secret_given_to_id", "previous_secret_given_to_id"]
+# For each secret, the column of who was shown it, and that of who else could have it.
+HOLDERS = {
+    "secret_given_to_id": "secret_shared_with",
+    "previous_secret_given_to_id": "previous_secret_shared_with",
+}
 # Columns that a key keeps if the first of them is set.
 KEY_STATES = [
-    ["rotated_at", "previous_expires_at", *HASHES, *GIVEN_TO],
+    ["rotated_at", "previous_expires_at", *HASHES, *HOLDERS, *HOLDERS.values()],
     ["next_secret_hash"],
     ["suspended_at", "suspended_by", "suspension_note"],
     ["marked_at", "marked_reach", "marked_in_id", "signing_seed"],
@@ -128,9 +133,12 @@ class Withdrawals:
         for state in self._key_states:
             if "marked_in_id" in state and state["marked_in_id"] not in restored_orgs:
                 state["marked_in_id"] = None
-            for column in state.keys() & GIVEN_TO:
-                if state[column] not in restored_people:
-                    state[column] = None
+            for given_to in state.keys() & HOLDERS:
+                shared_with = HOLDERS[given_to]
+                if {state[given_to], *state.get(shared_with, [])} - restored_people - {None}:
+                    state[shared_with] = [UNKNOWN_HOLDERS]
+                if state[given_to] not in restored_people:
+                    state[given_to] = None
             Key.objects.filter(pk=state["id"]).update(**state)
 
 

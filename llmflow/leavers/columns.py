@@ -57,7 +57,13 @@ _ACCOUNTS = [
     Table(accounts.ProviderGroups, _by("user"), deleted=True, own="claims", plain="user"),
     Table(accounts.Offboarding, _by("user"), deleted=True, plain="user"),
     Table(accounts.Erasure, _by("user"), plain="user"),
-    Table(accounts.AdminToken, _by("user"), text="name", plain="id user created_by", secret="secret_hash"),
+    Table(
+        accounts.AdminToken,
+        _by("user"),
+        text="name",
+        plain="id user created_by shared_with",
+        secret="secret_hash",
+    ),
     Table(
         accounts.Key,
         _by("owner"),
@@ -66,7 +72,8 @@ _ACCOUNTS = [
         written_in="team__org__name",
         labels="tags",
         special="id",
-        plain="owner secret_given_to previous_secret_given_to granted_limits allowed_models",
+        plain="owner secret_given_to previous_secret_given_to secret_shared_with "
+        "previous_secret_shared_with granted_limits allowed_models",
         secret="secret_hash previous_secret_hash next_secret_hash signing_seed",
     ),
     Table(

@@ -7,14 +7,13 @@ from functools import reduce
 from django.db.models import QuerySet
 
 from accounts import rights
-from accounts.identity import sessions
 from llmflow.console.ui.pages import PageRequest
 from proxy.batches.models import Batch, File, Owner
 
 
 def owner_in(request: PageRequest, team_id: int) -> Owner:
     """An upload belongs to whoever made it. Its key, which others may hold too, only pays."""
-    return Owner.of_session(team_id, request.actor.user_id, sessions.opened_by(request))
+    return Owner.of_session(team_id, request.actor)
 
 
 def own_files(request: PageRequest, team_ids: Iterable[int]) -> QuerySet[File]:

@@ -133,6 +133,7 @@ def delete_files(request: PageRequest, batch: Batch) -> HttpResponse:
         for file in own.values():
             files.delete(file)
         return done(request, "The files are deleted.", url("batch", batch.pk))
-    effects = [f"{file.filename} is deleted." for file in own.values()] + ["This cannot be undone."]
+    effects = [f"{file.filename if file.has_key else file.pk} is deleted." for file in own.values()]
+    effects.append("This cannot be undone.")
     under = PageLink(batch.pk, url("batch", batch.pk))
     return ask(request, Form(), "Delete this batch's files?", under, "Delete files", effects=effects)

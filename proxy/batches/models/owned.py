@@ -5,8 +5,10 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from django.db import models
 
+from accounts.actor import Actor
 from accounts.callers import Caller
 from accounts.models import Key, Names, Team, User
+from accounts.models.keys import UNKNOWN_HOLDERS
 from proxy.batches import keys
 from proxy.errors import cannot_check_key
 
@@ -31,9 +33,10 @@ class Owner(NamedTuple):
         return cls(team.pk, caller.user_id, _via(caller, key))
 
     @classmethod
-    def of_session(cls, team_id: int, user_id: int | None, shown_to: int | None) -> Self:
-        """`shown_to` was given the link or the token that began it. Without a user, it is the operator's."""
-        return cls(team_id, user_id, _via_holder(user_id, shown_to) if user_id else "operator")
+    def of_session(cls, team_id: int, actor: Actor) -> Self:
+        if actor.user_id is None:
+            return cls(team_id, None, "operator")
+        return cls(team_id, actor.user_id, _shown_to({actor.user_id, *actor.shared_with}, actor.user_id))
 
     def fields(self) -> dict[str, Any]:
         return self._asdict()
@@ -42,17 +45,17 @@ class Owner(NamedTuple):
 def _via(caller: Caller, key: Key) -> str:
     if caller.user_id is None:
         return f"key:{key.pk}/{caller.pseudonym}"
-    if caller.pseudonym:
-        # Whoever runs a front end can name anyone.
+    holders = key.holders_of(caller.secret_hash) if caller.secret_hash else set()
+    # Whoever runs a front end can name anyone.
+    if caller.pseudonym or UNKNOWN_HOLDERS in holders:
         return f"key:{key.pk}/"
-    is_previous = caller.secret_hash == key.previous_secret_hash
-    shown_to = key.previous_secret_given_to_id if is_previous else key.secret_given_to_id
-    # An admin can make or rotate a key for anyone, and is then shown its secret.
-    return _via_holder(caller.user_id, shown_to)
+    shown_to = _shown_to(holders, caller.user_id)
+    # An admin can make or rotate a key for anyone, and must not reach their other keys' files with it.
+    return f"key:{key.pk}/{shown_to}" if shown_to and caller.user_id not in holders else shown_to
 
 
-def _via_holder(user_id: int, shown_to: int | None) -> str:
-    return "" if shown_to in (None, user_id) else f"shown-to:{shown_to}"
+def _shown_to(holders: set[int], user_id: int) -> str:
+    return "" if holders <= {user_id} else f"shown-to:{','.join(map(str, sorted(holders)))}"
 
 
 class OwnedQuerySet(models.QuerySet[Row]):

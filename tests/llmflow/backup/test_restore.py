@@ -8,7 +8,7 @@ from django.db import connection, connections
 
 from accounts import audit, credentials
 from accounts.models import AuditEntry, AuditHead, Key, RoleBinding, RotationSchedule, Team, User
-from accounts.models.keys import Reach
+from accounts.models.keys import UNKNOWN_HOLDERS, Reach
 from accounts.scim.access import provider_actor
 from accounts.scim.models import Membership, Resource
 from accounts.scim.reconcile import reconcile_all
@@ -184,6 +184,33 @@ def test_a_secret_that_was_on_its_way_to_vault_and_then_rotated_out_stays_out(in
     assert list(vault.values()) == [latest]
     assert (key.secret_hash, key.is_in_grace) == (credentials.digest(latest), False)
     assert (key.secret_given_to, RotationSchedule.objects.get().key) == (None, key)
+
+
+def test_a_secret_whose_holder_the_backup_lacks_does_not_pass_for_its_owners_alone(install, file):
+    install("sqlite")
+    fill()
+    key, _ = make_key()
+    command("backup", file)
+    secret = rotation.rotate_key(OPERATOR, key)
+    Key.objects.update(secret_given_to=people.create_user(OPERATOR, "later"))
+    command("restore", file, "--overwrite")
+    assert Key.objects.get().holders_of(credentials.digest(secret)) == {UNKNOWN_HOLDERS}
+
+
+def test_secrets_that_went_to_vault_before_an_upgrade_are_known_as_such(install):
+    install("sqlite", ROTATION)
+    fill()
+    (key, _), (unscheduled, _) = make_key(), make_key()
+    periods = {"every": timedelta(days=30), "grace_period": timedelta(hours=1)}
+    rotation.schedule_rotation(OPERATOR, key, target="vault:secret/keys/nlp/app#key", **periods)
+    rotation.rotate_key(OPERATOR, key)
+    rotation.clear_schedule(OPERATOR, key)
+    for each in (key, unscheduled):
+        rotation.rotate_key(OPERATOR, each)
+    command("migrate", "accounts", "0019")
+    command("migrate")
+    marks = Key.objects.values_list("secret_shared_with", "previous_secret_shared_with")
+    assert (marks.get(pk=key.pk), marks.get(pk=unscheduled.pk)) == (([], [UNKNOWN_HOLDERS]), ([], []))
 
 
 def test_offboardings_and_erasures_since_the_backup_are_repeated(install, vendor, file):

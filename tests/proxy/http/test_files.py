@@ -8,8 +8,10 @@ import pytest
 from django.utils import timezone
 
 from accounts.actor import Actor
-from accounts.models import Key
-from accounts.services.rotation import rotate_key
+from accounts.identity import session_store
+from accounts.models import Key, RotationSchedule, Team
+from accounts.services import rotation, tokens
+from accounts.services.keys import create_key
 from llmflow.asgi import application
 from llmflow.core.db.queries import run_query
 from proxy.batches import drafts, storage
@@ -18,6 +20,7 @@ from proxy.http import places
 from proxy.limits import memory
 from tests.support.accounts import OPERATOR, make_cast, make_key
 from tests.support.clock import eventually
+from tests.support.configuration import ROTATION
 from tests.support.files import batches, form, stored_parts, upload, uploaded
 
 KB = 1000
@@ -137,7 +140,7 @@ async def reaches(gateway, file_id, **options):
 
 
 def rotated_by(actor, key):
-    return rotate_key(actor, Key.objects.get(pk=key.pk), grace_period=timedelta(hours=1))
+    return rotation.rotate_key(actor, Key.objects.get(pk=key.pk), grace_period=timedelta(hours=1))
 
 
 async def test_a_file_is_its_persons_within_the_team_or_else_its_keys(start):
@@ -166,6 +169,77 @@ async def test_an_admin_who_rotates_a_persons_key_does_not_get_their_files(start
     assert not await reaches(gateway, earlier, key=shown)
     assert await reaches(gateway, later, key=shown)
     assert await listed(gateway, key=own) == [later, earlier]
+
+
+def key_made_by(actor, owner):
+    return create_key(actor, team=Team.objects.get(name="nlp"), owner=owner)[1]
+
+
+async def test_an_admin_who_made_a_persons_key_does_not_get_its_files_with_another(start):
+    gateway = await start()
+    cast = await run_query(make_cast)
+    lead = await run_query(Actor.for_user, cast.team_admin)
+    handed_over, another = [await run_query(key_made_by, lead, cast.member) for _ in range(2)]
+    file_id = await uploaded(gateway, b"x", key=handed_over)
+
+    assert await reaches(gateway, file_id, key=handed_over)
+    assert not await reaches(gateway, file_id, key=another)
+
+
+def signed_in_by_link(maker, person):
+    secret = session_store.start_session("link", person, "", link_made_by=maker)
+    return session_store.actor_of(session_store.find_session(secret), "console", "")
+
+
+def with_new_token(maker, person):
+    return tokens.actor_of(tokens.create_token(maker, person)[0], "")
+
+
+ACTING_AS = {
+    "link": signed_in_by_link,
+    "token": lambda admin, person: with_new_token(Actor.for_user(admin), person),
+    "link, then token": lambda admin, person: with_new_token(signed_in_by_link(admin, person), person),
+}
+
+
+@pytest.mark.parametrize("way", ACTING_AS)
+async def test_a_key_that_an_admin_gets_under_a_persons_name_does_not_reach_their_files(start, way):
+    gateway = await start()
+    cast = await run_query(make_cast)
+    key, own = await run_query(lambda: make_key(owner=cast.member))
+    private = await uploaded(gateway, b"x", key=own)
+    as_them = await run_query(ACTING_AS[way], cast.proxy_admin, cast.member)
+    made, rotated = await run_query(lambda: (key_made_by(as_them, None), rotated_by(as_them, key)))
+    later = await uploaded(gateway, b"x", key=made)
+    in_own_name = await run_query(lambda: key_made_by(Actor.for_user(cast.proxy_admin), cast.member))
+
+    reached = [await listed(gateway, key=each) for each in (made, rotated, in_own_name, own)]
+    assert reached == [[later], [later], [], [later, private]]
+
+
+async def test_a_secret_that_a_lead_has_sent_to_vault_reaches_only_what_such_secrets_stored(
+    start, monkeypatch
+):
+    gateway, in_vault = await start("", ROTATION), []
+    monkeypatch.setattr(rotation, "write_secret", lambda _, secret, __: in_vault.append(secret))
+    cast = await run_query(make_cast)
+    key, own = await run_query(lambda: make_key(owner=cast.member))
+    private = await uploaded(gateway, b"x", key=own)
+
+    def send_to_vault():
+        lead = Actor.for_user(cast.team_admin)
+        periods = {"every": timedelta(days=30), "grace_period": timedelta(hours=1)}
+        rotation.schedule_rotation(lead, key, target="vault:secret/keys/nlp/ann#key", **periods)
+        RotationSchedule.objects.update(due_at=key.created_at)
+        Key.objects.update(previous_expires_at=None)
+        assert rotation.rotate_if_due(OPERATOR, key)
+        rotation.clear_schedule(lead, key)
+
+    await run_query(send_to_vault)
+    assert not await reaches(gateway, private, key=in_vault[0])
+    later = await uploaded(gateway, b"x", key=in_vault[0])
+    await run_query(send_to_vault)
+    assert [await listed(gateway, key=secret) for secret in in_vault] == [[later], [later]]
 
 
 async def test_a_front_end_reaches_only_what_it_stored_for_the_person_whom_it_names(start):
