@@ -25,12 +25,15 @@ def readable_by(actor: Actor, names: Names) -> Q:
     return Q(org__in=orgs) | Q(team__in=teams)
 
 
+def visible_to(actor: Actor, names: Names) -> Q:
+    """That, and the actor's own usage. Check `sees_everything` first."""
+    readable = readable_by(actor, names)
+    return readable | Q(user_id=actor.user.pk) if actor.user else readable
+
+
 class AttributedQuerySet(models.QuerySet[M]):
     def visible_to(self, actor: Actor, names: Names | None = None) -> Self:
-        if actor.sees_everything:
-            return self
-        readable = readable_by(actor, names or Names.load())
-        return self.filter(readable | Q(user_id=actor.user.pk) if actor.user else readable)
+        return self if actor.sees_everything else self.filter(visible_to(actor, names or Names.load()))
 
 
 class TeamAttributed(models.Model):

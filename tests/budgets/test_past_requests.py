@@ -2,11 +2,13 @@ import csv
 import io
 
 import pytest
+from django.db import connection
 
+from accounts.models.names import Rename
 from budgets.ledger.store import store
 from budgets.reports import past_requests
 from tests.accounts.test_api import client_of
-from tests.support.usage import record
+from tests.support.usage import at, record
 
 AFTERNOON = "from=2020-03-01T14:00:00Z&to=2020-03-01T15:00:00Z"
 
@@ -80,3 +82,52 @@ def test_a_download_past_its_bound_is_refused_and_not_cut(master, monkeypatch):
     assert len(downloaded(master, "")) == 2
     store([record()])
     assert "Choose a shorter time" in master.get("/admin/requests?format=csv").text
+
+
+def steps_of(work):
+    """Those of SQLite's own machine, in tens, which no load changes."""
+    steps = []
+    connection.connection.set_progress_handler(lambda: steps.append(1), 10)
+    try:
+        work()
+    finally:
+        connection.connection.set_progress_handler(None, 0)
+    return len(steps)
+
+
+def store_at_seconds(numbers, **fields):
+    store([record(finished_at=at("2020-03-01T14:00") + number, **fields) for number in numbers])
+
+
+on_sqlite = pytest.mark.skipif(connection.vendor != "sqlite", reason="PostgreSQL plans by its statistics")
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("reader", "query"),
+    [("member", ""), ("team_admin", ""), ("proxy_admin", "user=member"), ("proxy_admin", "team=nlp")],
+)
+def test_a_download_twice_as_long_is_twice_the_work(cast, monkeypatch, reader, query):
+    monkeypatch.setattr(past_requests, "ROWS_PER_QUERY", 10)
+    monkeypatch.setattr(past_requests, "MAX_SORTED", 50)
+    Rename.objects.create(kind="team", former="language", current="nlp")
+    store([record("2020-03-01T14:59", team="chem", org="south")])
+    client, rows = client_of(getattr(cast, reader)), []
+
+    def download():
+        rows.append(len(downloaded(client, f"{AFTERNOON}&{query}")))
+
+    store_at_seconds(range(200), user_id=cast.member.pk)
+    short = steps_of(download)
+    store_at_seconds(range(200, 400), user_id=cast.member.pk, team="language")
+    assert steps_of(download) < 2.3 * short
+    assert rows == [200, 400]
+
+
+@on_sqlite
+def test_a_member_finds_an_answer_without_a_search_of_all_their_requests(cast):
+    client = client_of(cast.member)
+    store([record(user_id=cast.member.pk, answer_id="cmpl-A")])
+    few = steps_of(lambda: client.get("/admin/requests/cmpl-A"))
+    store_at_seconds(range(400), user_id=cast.member.pk)
+    assert steps_of(lambda: client.get("/admin/requests/cmpl-A")) < 1.5 * few
