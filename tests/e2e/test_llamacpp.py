@@ -151,7 +151,8 @@ def test_every_choice_of_a_stream_is_counted_and_its_prompt_once(served):
 
 def test_a_plain_answer_that_counts_one_choice_is_billed_for_both_as_an_estimate(served):
     _, client = client_for(served, "wide")
-    asked = {"max_tokens": 3, "n": 2, "extra_body": {"ignore_eos": True}}
+    # With log-probabilities it stays plain, also once the probes would let it go as a stream.
+    asked = {"max_tokens": 3, "n": 2, "logprobs": True, "extra_body": {"ignore_eos": True}}
     usage = client.chat.completions.create(model="chat", messages=HELLO, **asked).usage
 
     assert served.stop() == 0
