@@ -1,7 +1,7 @@
 """What requests did, for Prometheus. Every label comes from the configuration or the accounts."""
 
 import asyncio
-from functools import partial
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
@@ -35,6 +35,8 @@ class RequestMetrics:
         self._lost = counter("reclaimed_slot_seconds", "Slot time lost to reclaims and moves", whose)
         self._overhead = histogram("overhead_seconds", "Time outside queue and engine", buckets=SHORT_TIMES)
         self._upstream = histogram("upstream_seconds", "Time at the engine", ["model"], buckets=LONG_TIMES)
+        # Finding a series by its labels costs more than counting in it. The library keeps each for good too.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
 
     def count_request(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
         """Counts on the loop's next turn, when the client has its answer."""
@@ -43,19 +45,19 @@ class RequestMetrics:
     def _count(self, record: Record, overhead_seconds: float, upstream_seconds: float) -> None:
         # Without a pool, the model's name is one that the client made up.
         who = (record.org, record.team, record.model if record.pool else "")
-        self._requests.labels(*who, record.outcome, record.status).inc()
+        self._series(self._requests, *who, record.outcome, record.status).inc()
         if not record.attempts:
             return
         self._overhead.observe(overhead_seconds)
-        self._upstream.labels(record.model).observe(upstream_seconds)
-        self._gpu_hours.labels(*who).inc(record.cost / NANO)
+        self._series(self._upstream, record.model).observe(upstream_seconds)
+        self._series(self._gpu_hours, *who).inc(record.cost / NANO)
         if record.reclaims or record.moves:
             self._count_interruptions(record)
         if record.estimated:
             self._estimated.labels(*who).inc()
         for kind in ("prompt", "completion", "cached"):
             if tokens := getattr(record, f"{kind}_tokens"):
-                self._tokens.labels(*who, kind).inc(tokens)
+                self._series(self._tokens, *who, kind).inc(tokens)
 
     def _count_interruptions(self, record: Record) -> None:
         whose = (record.pool, record.org)

@@ -141,7 +141,8 @@ class Pipeline:
             request.url_model,
             conversation_hint=request.conversation_hint,
         )
-        prepared = await heavy_json.work_on(raw, rewrite, whose=caller.person)
+        is_heavy = running.has_heavy_body = heavy_json.is_heavy(raw)
+        prepared = await heavy_json.on_thread(rewrite, whose=caller.person) if is_heavy else rewrite()
         if request.line:
             prepared.batch = prepared.is_line = True
             # It can wait for its own model, so it never falls back.

@@ -65,6 +65,7 @@ class RunningRequest:
         self.spending = Spending(parts, caller, self.record, sink.headers, request.line)
         # The size of the body, from when it has been read until the request is admitted.
         self.unadmitted_bytes: int | None = None
+        self.has_heavy_body = False
         self._decoding_seconds = 0.0
         # The latest attempt's, unless nobody is to pay for that.
         self._billable: Assignment | None = None
@@ -111,12 +112,11 @@ class RunningRequest:
 
     async def admit(self, ticket: TicketHolder) -> None:
         """Checks the budgets and takes the key's limits, or raises the refusal."""
-        is_heavy = heavy_json.is_heavy(self.prepared.body)
         # A heavy body has yet to wait for a thread, and would hold its slots meanwhile.
-        ahead = None if is_heavy else partial(ticket.ask_ahead, self.wanted_hold)
+        ahead = None if self.has_heavy_body else partial(ticket.ask_ahead, self.wanted_hold)
         await self.spending.admit(self.prepared, ahead)
         self.unadmitted_bytes = None
-        if is_heavy:
+        if self.has_heavy_body:
             # A bill cannot wait for a thread, and reading this body then would stall every stream.
             await heavy_json.on_thread(self._estimator.guess_text, whose=self._caller.person)
 
