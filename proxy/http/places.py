@@ -18,14 +18,14 @@ T = TypeVar("T")
 class Places:
     wait_seconds: float = 10
 
-    def __init__(self, what: str, *, person: int, key: int, team: int, in_all: int) -> None:
-        self._what, self._bounds = what, (person, key, team, in_all)
+    def __init__(self, what: str, *, person: int, key: int, team: int, org: int, in_all: int) -> None:
+        self._what, self._bounds = what, (person, key, team, org, in_all)
         self._taken: WeakValueDictionary[tuple[int, object], asyncio.Semaphore] = WeakValueDictionary()
 
     @contextlib.asynccontextmanager
     async def take(self, holder: memory.Holder) -> AsyncIterator[None]:
         """Narrowest first, so that whoever sends a flood waits behind themselves."""
-        names = memory.person_of(holder), holder[-1], holder[:2], None
+        names = memory.person_of(holder), holder[-1], holder[:2], holder[0], None
         async with contextlib.AsyncExitStack() as taken:
             try:
                 async with asyncio.timeout(self.wait_seconds):
@@ -38,9 +38,9 @@ class Places:
             yield
 
 
-transfers = Places("uploads and downloads", person=4, key=8, team=8, in_all=24)
+transfers = Places("uploads and downloads", person=4, key=8, team=8, org=16, in_all=24)
 # Fewer than the threads that run queries, so that keys can still be looked up.
-queries = Places("calls about files and batches", person=1, key=2, team=2, in_all=2)
+queries = Places("calls about files and batches", person=1, key=2, team=2, org=2, in_all=2)
 
 
 async def query_as(caller: Caller, work: Callable[[Owner], T]) -> T:

@@ -1,6 +1,7 @@
 """/v1/files: what it answers, whom it answers, and what a refusal leaves behind."""
 
 import asyncio
+import contextlib
 import random
 from datetime import timedelta
 
@@ -16,6 +17,7 @@ from llmflow.asgi import application
 from llmflow.core.db.queries import run_query
 from proxy.batches import drafts, storage
 from proxy.batches.models import File
+from proxy.errors import ApiError
 from proxy.http import places
 from proxy.limits import memory
 from tests.support.accounts import OPERATOR, make_cast, make_key
@@ -354,6 +356,15 @@ async def test_transfers_are_bounded_for_each_key_and_counted_in_the_account_of_
     assert (await upload(gateway, b"x")).error["code"] == "files_busy"
     await uploaded(gateway, b"x", key=await gateway.new_key())
     assert [await each.send().status() for each in uploads] == [200] * 4
+
+
+async def test_one_organisation_cannot_take_every_place_for_transfers(monkeypatch):
+    monkeypatch.setattr(places.transfers, "wait_seconds", 0.01)
+    async with contextlib.AsyncExitStack() as held:
+        with pytest.raises(ApiError, match="files_busy"):
+            for name in map(str, range(24)):
+                await held.enter_async_context(places.transfers.take(("north", name, name, name)))
+        await held.enter_async_context(places.transfers.take(("south", "chem", "ann", "key")))
 
 
 async def test_a_download_reads_no_further_than_its_client_and_ends_when_that_leaves(start):
