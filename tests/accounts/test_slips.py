@@ -36,8 +36,8 @@ def test_every_route_refuses_what_it_does_not_know_and_changes_nothing(cast, mas
         path = re.sub(r"<(?:\w+:)?(\w+)>", lambda part, name=name: names.get(part[1], name), route)
         query, body = ("?colour=red", "") if slip == "parameter" else ("", '{"colour": "red"}')
         reply = master.generic(method.upper(), path + query, body, "application/json")
-        # No request or invitation has been made, so there is none to find.
-        is_missing = reply.status_code in (403, 404) and re.search("(requests|invitations)/<", route)
+        # No batch, request or invitation has been made, so there is none to find.
+        is_missing = reply.status_code in (403, 404) and re.search("(batches|requests|invitations)/<", route)
         if not is_missing and (reply.status_code != 400 or reply.json()["error"]["param"] != "colour"):
             accepted.append((method, route, reply.status_code))
     assert not accepted

@@ -44,6 +44,8 @@ async def test_every_line_has_one_result_and_one_charge(is_killed, start_simulat
             batch = await submit(client, as_file(asked))
             (await engine.generation(0)).release()
             await until(client, batch, lambda batch: batch.request_counts.completed)
+            # Or the results might fit into room that SQLite has already.
+            await eventually(lambda: site.query("PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)])
             with full_disk(served, is_mounted):
                 engine.release()
                 await eventually(lambda: "the disk is full" in served.log.read_text())
