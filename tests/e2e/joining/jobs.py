@@ -6,11 +6,10 @@ import os
 import psutil
 
 from tests.support.configuration import model
-from tests.support.joining import token_of
 from tests.support.processes import running
 from tests.support.serve import MANAGE
 
-TOKEN = token_of("chat")
+TOKEN = "test-join-token-0123456789abcdefghijk"
 OUTSIDE_SLURM = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
 
 
