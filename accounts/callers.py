@@ -35,6 +35,15 @@ class Bucket(NamedTuple):
     limits: RateLimits
     # Whether all of a person's keys in the team draw from it.
     is_shared: bool = False
+    # Set for a batch's lines, which leave half of each limit to other calls.
+    leaves_half: bool = False
+
+    @property
+    def room(self) -> RateLimits:
+        """How far a request may fill it. It refills at its whole limits all the same."""
+        if not self.leaves_half:
+            return self.limits
+        return RateLimits(*(limit and max(1, limit // 2) for limit in self.limits))
 
 
 class Ending(NamedTuple):

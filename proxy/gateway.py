@@ -35,6 +35,7 @@ from proxy.limits.estimates import TokenRates
 from proxy.limits.local_counters import LocalCounters
 from proxy.limits.redis_counters import RedisCounters
 from proxy.limits.refused_bodies import RefusedBodies
+from proxy.limits.refused_calls import RefusedCalls
 from proxy.notices.board import NoticeBoard
 from proxy.pipeline import readiness
 from proxy.pipeline.census import Census
@@ -79,7 +80,9 @@ class Gateway:
         self.budgets = Budgets(config, clock, self.ledger, self.counters)
         self.cluster = Cluster(self.jobs, clock, on_facts=self._publish_catalogue)
         self.roster = Roster(config, clock, on_change=self._follow_roster)
+        self._refused_calls = RefusedCalls(clock)
         if self.redis:
+            self._refused_calls.tell_others = self._broadcasts.share("refusal", self._refused_calls.hear)
             self.cluster.on_finding = self._broadcasts.share("server", self.cluster.hear)
             self.roster.tell_others = self._broadcasts.share("roster", self.roster.read_job.wake)
         self.dispatcher = Dispatcher(self.cluster, self.counters, clock, self.registry)
@@ -91,6 +94,7 @@ class Gateway:
         self.fullness = FullnessMetric(self.registry, clock)
         self._ledger_metrics = LedgerMetrics(self.ledger, self.budgets, self.registry)
         self.batches = Runner(lambda: self.pipeline, clock, self.registry, has_replicas=bool(self.redis))
+        self._refused_calls.on_refusal = self.batches.make_room
         self._configure(config, *_read_secrets(config))
 
     async def start(self) -> None:
@@ -195,6 +199,7 @@ class Gateway:
             counters=self.counters,
             budgets=self.budgets,
             refused_bodies=self._refused_bodies,
+            refused_calls=self._refused_calls,
             token_rates=self._token_rates,
             dispatcher=self.dispatcher,
             ledger=self.ledger,

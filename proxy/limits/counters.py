@@ -57,9 +57,6 @@ class Counters(Protocol):
     async def hold(self, admission: Admission, caps: Sequence[Cap], amount: int) -> Shortfall | None:
         """At dispatch. Holds the amount on every budget, or on none if one has nothing left."""
 
-    def put_hold(self, hold: Hold) -> None:
-        """Holds the amount however little is left, until it is settled."""
-
     def held_on(self, request_id: str) -> Sequence[Cap]:
         """The caps on which one of this process's requests has its hold."""
 
@@ -75,6 +72,12 @@ class Counters(Protocol):
 
         It does not wait before it acts. A second call only corrects the cost, by an amount of either sign.
         """
+
+    def spend_provisionally(self, request_id: str, caps: Sequence[Cap], cost: int) -> None:
+        """Adds a cost that may never be stored. It is taken back if this process dies first."""
+
+    def end_provisional(self, request_id: str, *, is_stored: bool) -> None:
+        """Keeps the cost, or takes it back as far as `catch_up` has not shown it to be in the ledger."""
 
     def in_flight(self, buckets: Sequence[Bucket]) -> AbstractContextManager[None]:
         """A block that counts as a request against `max_inflight`, in this process alone."""

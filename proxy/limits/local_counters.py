@@ -16,6 +16,9 @@ class LocalCounters:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._rates = LocalRates(clock)
         self._spent: dict[tuple[int, Window], int] = {}
+        # The ledger's latest figures, for the budgets that have had provisional spend.
+        self._stored: dict[tuple[int, Window], int] = {}
+        self._provisional: dict[str, tuple[Sequence[Cap], int]] = {}
         self._held: dict[int, int] = {}
         self._holds: dict[str, tuple[Sequence[Cap], int]] = {}
         self._next_pruning = 0
@@ -38,9 +41,6 @@ class LocalCounters:
         self._put_hold(admission.id, caps, amount)
         return None
 
-    def put_hold(self, hold: Hold) -> None:
-        self._put_hold(hold.admission.id, hold.caps, hold.amount)
-
     def held_on(self, request_id: str) -> Sequence[Cap]:
         return self._holds[request_id][0] if request_id in self._holds else ()
 
@@ -60,6 +60,19 @@ class LocalCounters:
             tally = (cap.budget.id, cap.window)
             self._spent[tally] = max(0, self._spent.get(tally, 0) + cost)
 
+    def spend_provisionally(self, request_id: str, caps: Sequence[Cap], cost: int) -> None:
+        self._provisional[request_id] = (caps, cost)
+        for cap in caps:
+            tally = (cap.budget.id, cap.window)
+            self._spent[tally] = self._spent.get(tally, 0) + cost
+            self._stored.setdefault(tally, 0)
+
+    def end_provisional(self, request_id: str, *, is_stored: bool) -> None:
+        caps, cost = self._provisional.pop(request_id)
+        for cap in () if is_stored else caps:
+            tally = (cap.budget.id, cap.window)
+            self._spent[tally] = max(self._stored.get(tally, 0), self._spent.get(tally, 0) - cost)
+
     def in_flight(self, buckets: Sequence[Bucket]) -> AbstractContextManager[None]:
         return self._rates.in_flight(buckets)
 
@@ -69,10 +82,13 @@ class LocalCounters:
     async def catch_up(self, spends: Sequence[tuple[Cap, int]]) -> None:
         if (now := time.time()) >= self._next_pruning:
             self._spent = {tally: spent for tally, spent in self._spent.items() if tally[1].end > now}
+            self._stored = {tally: spent for tally, spent in self._stored.items() if tally[1].end > now}
             self._next_pruning = window_of("day", now).end
         for cap, spent in spends:
             tally = (cap.budget.id, cap.window)
             self._spent[tally] = max(self._spent.get(tally, 0), spent)
+            if tally in self._stored:
+                self._stored[tally] = max(self._stored[tally], spent)
 
     async def balances(self, caps: Sequence[Cap]) -> list[Balance]:
         return list(map(self._balance, caps))

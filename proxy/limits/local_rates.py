@@ -51,7 +51,7 @@ class _Level:
             self.tpm = limits.tpm
 
     def standing(self, bucket: Bucket, tokens: int) -> Standing:
-        (rpm, tpm, max_inflight), advances = bucket.limits, self.advanced - self.prepaid
+        (rpm, tpm, max_inflight), advances = bucket.room, self.advanced - self.prepaid
         exceeded: Limit | None = None
         if rpm and self.requests + 1 > rpm:
             exceeded = "rpm"

@@ -29,9 +29,12 @@ class Standing(NamedTuple):
 
     def wait_for(self, tokens: int) -> float:
         """The seconds until what has been used leaves room. Running requests do not count."""
-        rpm, tpm, _ = self.bucket.limits
-        for_request = _seconds_to_refill(self.requests + 1 - rpm, rpm) if rpm else 0
-        for_tokens = _seconds_to_refill(self.tokens + min(tokens, tpm) - tpm, tpm) if tpm else 0
+        (rpm, tpm, _), room = self.bucket.limits, self.bucket.room
+        for_request = for_tokens = 0.0
+        if rpm and room.rpm:
+            for_request = _seconds_to_refill(self.requests + 1 - room.rpm, rpm)
+        if tpm and room.tpm:
+            for_tokens = _seconds_to_refill(self.tokens + min(tokens, room.tpm) - room.tpm, tpm)
         return max(for_request, for_tokens)
 
 
@@ -79,7 +82,8 @@ def top_up_refusal(bucket: Bucket) -> ApiError:
 
 def _describe(bucket: Bucket, limit: Limit) -> str:
     who = "Your calls in this team are together" if bucket.is_shared else "This key is"
-    return f"{who} limited to {getattr(bucket.limits, limit)} {_UNITS[limit]} ({limit})."
+    half = ", and a batch leaves room for other calls" if bucket.leaves_half else ""
+    return f"{who} limited to {getattr(bucket.limits, limit)} {_UNITS[limit]} ({limit}){half}."
 
 
 def _seconds_to_refill(amount: float, per_minute: int) -> float:

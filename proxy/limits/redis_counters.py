@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cachetools import TTLCache
 
-from accounts.callers import Bucket
+from accounts.callers import Bucket, RateLimits
 from budgets.periods import DAY, Window
 from proxy.errors import ApiError, redis_unavailable
 from proxy.limits.caps import Balance, Cap, Shortfall, shortfall_of
@@ -39,6 +39,7 @@ class RedisCounters:
         )
         self._admitted: dict[str, Admission] = {}
         self._holds: dict[str, Hold] = {}
+        self._provisional: dict[str, tuple[Sequence[Cap], int]] = {}
         self._spends: dict[int, Any] = {}
         redis.on_connect.append(self._send_again)
 
@@ -74,10 +75,6 @@ class RedisCounters:
         answer = await self.redis.ask("hold", *arguments_of(hold))
         self.note_hold(hold, is_placed=answer["placed"])
         return shortfall_of(caps, _balances(answer))
-
-    def put_hold(self, hold: Hold) -> None:
-        self.note_hold(hold, is_placed=True)
-        self.redis.post("put_hold", *arguments_of(hold))
 
     def note_hold(self, hold: Hold, *, is_placed: bool) -> None:
         """Takes Redis's answer to a hold. Either way, the request's earlier one is gone."""
@@ -122,6 +119,14 @@ class RedisCounters:
         # the client's next request can.
         await asyncio.sleep(0)
 
+    def spend_provisionally(self, request_id: str, caps: Sequence[Cap], cost: int) -> None:
+        self._provisional[request_id] = (caps, cost)
+        self.redis.post("spend_provisionally", request_id, _caps(caps), _amount(cost))
+
+    def end_provisional(self, request_id: str, *, is_stored: bool) -> None:
+        del self._provisional[request_id]
+        self.redis.post("end_provisional", request_id, is_stored)
+
     def in_flight(self, buckets: Sequence[Bucket]) -> contextlib.AbstractContextManager[None]:
         return self._known_rates.in_flight(buckets)
 
@@ -144,6 +149,8 @@ class RedisCounters:
             self.redis.post("put_admission", _admission(admission))
         for hold in self._holds.values():
             self.redis.post("put_hold", *arguments_of(hold))
+        for request_id, (caps, cost) in self._provisional.items():
+            self.redis.post("spend_provisionally", request_id, _caps(caps), _amount(cost))
 
 
 def arguments_of(hold: Hold) -> tuple[Any, ...]:
@@ -151,12 +158,18 @@ def arguments_of(hold: Hold) -> tuple[Any, ...]:
 
 
 def _admission(admission: Admission) -> dict[str, Any]:
-    buckets = [
-        {"name": name, "rpm": rpm or 0, "tpm": tpm or 0, "max_inflight": max_inflight or 0}
-        for name, (rpm, tpm, max_inflight), _ in admission.buckets
-    ]
+    buckets = list(map(_bucket, admission.buckets))
     tokens, advance = min(admission.tokens, MAX_TOKENS), min(admission.advance, MAX_TOKENS)
     return {"id": admission.id, "buckets": buckets, "tokens": tokens, "advance": advance}
+
+
+def _bucket(bucket: Bucket) -> dict[str, Any]:
+    fields = {"name": bucket.name, **_limits(bucket.limits)}
+    return {**fields, "room": _limits(bucket.room)} if bucket.leaves_half else fields
+
+
+def _limits(limits: RateLimits) -> dict[str, int]:
+    return {"rpm": limits.rpm or 0, "tpm": limits.tpm or 0, "max_inflight": limits.max_inflight or 0}
 
 
 def _cap(cap: Cap) -> tuple[str, str, int, str]:

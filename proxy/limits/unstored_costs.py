@@ -1,7 +1,8 @@
 """Counts the costs of records that pass no spool, and so may never be stored.
 
-Spend that Redis has counted outlasts a crash, and a line that is run again would be counted twice. So such
-a cost is only held, which ends with its process, and becomes spend by way of the ledger.
+Such a cost is spend at once, like any other, since the ledger lacks what other replicas have yet to store
+and so cannot bring it later. But a line whose result is lost runs again, and must not count twice. So the
+cost is provisional until it is stored, and is taken back if its process dies before that.
 """
 
 from collections.abc import Iterable
@@ -9,24 +10,31 @@ from collections.abc import Iterable
 from budgets.ledger import Record
 from budgets.ledger.scopes import scopes_of
 from proxy.limits.budgets import Budgets
-from proxy.limits.counters import Admission, Counters, Hold
+from proxy.limits.counters import Counters
 
 
 class UnstoredCosts:
     def __init__(self, budgets: Budgets, counters: Counters) -> None:
         self._budgets, self._counters = budgets, counters
+        self._ids: set[str] = set()
 
-    def hold(self, record: Record) -> None:
-        """Call it before the request gives back its own hold."""
+    def count(self, record: Record) -> None:
+        """Call it before the request gives back its hold."""
         if record.cost and (caps := self._budgets.charged_for(scopes_of(record), record)):
-            self._counters.put_hold(Hold(_holder_for(record), caps, record.cost))
+            self._counters.spend_provisionally(record.id, caps, record.cost)
+            self._ids.add(record.id)
 
-    async def release(self, records: Iterable[Record]) -> None:
-        """For those that the counters have caught up with, and those that will never be stored."""
-        for holder in map(_holder_for, records):
-            if self._counters.held_on(holder.id):
-                await self._counters.settle(holder, 0, (), 0)
+    async def counted(self) -> None:
+        """Comes before storing, or another replica could catch up with a cost that is then counted again."""
+        if self._ids:
+            await self._counters.settled()
 
+    def confirm(self, stored: Iterable[Record]) -> None:
+        for request_id in self._ids.intersection(record.id for record in stored):
+            self._ids.remove(request_id)
+            self._counters.end_provisional(request_id, is_stored=True)
 
-def _holder_for(record: Record) -> Admission:
-    return Admission(f"{record.id}/cost", ())
+    def take_back(self) -> None:
+        """For all that have not been confirmed."""
+        while self._ids:
+            self._counters.end_provisional(self._ids.pop(), is_stored=False)

@@ -10,6 +10,7 @@ from proxy.limits.budgets import Budgets
 from proxy.limits.counters import Counters
 from proxy.limits.estimates import TokenRates
 from proxy.limits.refused_bodies import RefusedBodies
+from proxy.limits.refused_calls import RefusedCalls
 from proxy.notices.board import NoticeBoard
 from proxy.pipeline.metrics import RequestMetrics
 from proxy.pipeline.open_requests import OpenRequests
@@ -28,6 +29,7 @@ class Parts:
     counters: Counters
     budgets: Budgets
     refused_bodies: RefusedBodies
+    refused_calls: RefusedCalls
     token_rates: TokenRates
     dispatcher: Dispatcher
     ledger: Ledger

@@ -145,6 +145,8 @@ class Spending:
         self._headers |= rates.headers()
         if shortfall:
             raise shortfall.refusal(self._parts.config.spent_budget_status)
+        if not (rates.is_taken or self._line):
+            self._parts.refused_calls.note(rates)
         rates.require_room()
 
     def _require_own_tags(self) -> None:
@@ -175,7 +177,7 @@ class Spending:
         if self._admission is None:
             request, buckets = self._request, self._caller.buckets
             advance = advance_for(request, self.first_output) if buckets else 0
-            self._admission = Admission(
-                self._record.id, buckets, min(request.expected_tokens, advance), advance
-            )
+            # All that a line takes has to fit in its half of `tpm`.
+            tokens = advance if self._line else min(request.expected_tokens, advance)
+            self._admission = Admission(self._record.id, buckets, tokens, advance)
         return self._admission

@@ -53,7 +53,7 @@ class RedisServer:
 
     def held(self):
         """Every count of what requests hold or wait for. It is empty when the cluster is idle."""
-        kinds = ("in_flight", "advanced", "held", "admissions", "holds", "slots")
+        kinds = ("in_flight", "advanced", "held", "admissions", "holds", "provisional", "slots")
         names = [name for name in self.client.keys("llmflow:4:*") if name.split(":")[2] in kinds]
         tickets = [id for name in self.client.keys("llmflow:4:entries:*") for id in self.client.hkeys(name)]
         tickets = {id: "a ticket" for id in tickets if not id.endswith("/servers")}

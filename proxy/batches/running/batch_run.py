@@ -122,7 +122,7 @@ class BatchRun:
         return True
 
     async def _catch_up_budgets(self) -> None:
-        """The batch's last holder may have died between storing costs and counting them."""
+        """The batch's last holder may have died between storing costs and confirming them."""
         if caller := self.standing.caller:
             tags = ",".join(filter(None, [*map(str.strip, self.batch.tags.split(",")), *caller.tags]))
             record = replace(new_record(caller, "", ""), tags=tags)

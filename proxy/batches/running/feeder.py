@@ -18,6 +18,7 @@ from proxy.batches.running.results import Results
 from proxy.batches.running.shared import Shared
 from proxy.batches.running.standing import Standing, Wait
 from proxy.errors import ApiError, unavailable
+from proxy.limits import rate_status
 from proxy.pipeline.batch_line import LineState
 
 # The lines that wait in the queue: so many, and one more for every few that run, since those end together.
@@ -32,6 +33,9 @@ ENDING_SECONDS = 600
 SLOT_WAIT_SECONDS = 2
 
 NO_SLOT = Wait("no_free_slot", "Other requests are using the model's slots, and go first.")
+CALLS_FIRST = Wait(
+    rate_status.CODE, "A rate limit has refused one of the sender's other calls, which go first."
+)
 NO_STORAGE = Wait("database_unavailable", "The gateway cannot store results at the moment.")
 
 
@@ -95,13 +99,16 @@ class Feeder:
             await lines.aclose()
 
     def follow(self, standing: Standing) -> None:
-        self._barrier = standing.barrier
+        buckets = standing.caller.buckets if standing.caller else ()
+        wanted = self._shared.pipeline().parts.refused_calls.limits_among(buckets)
+        self._barrier = standing.barrier or (CALLS_FIRST if wanted else None)
         if standing.ending:
             self._is_closed, self._cut_at = True, min(self._cut_at, self._clock() + ENDING_SECONDS)
         for line in self._open:
-            if self._clock() >= self._cut_at:
+            # With `max_inflight` 1, a line would keep its sender out for as long as it ran or was paused.
+            if self._clock() >= self._cut_at or "max_inflight" in wanted:
                 line.withdraw(standing.ending)
-            elif (standing.ending or standing.barrier) and line.state is LineState.WAITING:
+            elif (standing.ending or self._barrier) and line.state is LineState.WAITING:
                 line.withdraw()
         self.wake()
 
@@ -129,7 +136,7 @@ class Feeder:
             async for line in lines:
                 if line.number > self._last_read and line.number not in self._done:
                     request, self._last_read = await request_of(line, whose), line.number
-                    yield Line(line.number, request, self._on_state, self._results.costs.hold)
+                    yield Line(line.number, request, self._on_state, self._results.costs.count)
 
     async def _read_next(self, lines: AsyncGenerator[Line]) -> bool:
         """False if the file has to be opened again."""

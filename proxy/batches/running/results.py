@@ -42,7 +42,7 @@ class Results:
         self.costs = UnstoredCosts(parts.budgets, parts.counters)
         self._unstored: deque[Result] = deque()
         self._size = 0
-        # Those that are stored, and whose costs are still held.
+        # Those that are stored, and that the counters have not been compared with since.
         self._uncounted: list[Record] = []
         self._storing = asyncio.Lock()
         self.cannot_store = False
@@ -64,6 +64,7 @@ class Results:
         async with self._storing:
             try:
                 if some := self._next():
+                    await self.costs.counted()
                     await run_query(_store, self._batch, some)
                     self._note_stored(some)
                 await self._count_costs()
@@ -81,7 +82,7 @@ class Results:
             self._unstored, self._size = deque(), 0
             with contextlib.suppress(DatabaseUnavailable):
                 await self._count_costs()
-            await self.costs.release(self._uncounted)
+            self.costs.take_back()
 
     def _next(self) -> list[Result]:
         some, size = [], 0
@@ -95,12 +96,13 @@ class Results:
         for _ in some:
             self._size -= len(self._unstored.popleft().text)
         records = [result.record for result in some]
+        self.costs.confirm(records)
         self._uncounted += records
         self._ledger.note_stored(len(records), _scopes_of(records))
 
     async def _count_costs(self) -> None:
+        """For a cost that Redis has missed, and a budget that was set while the line's result waited."""
         await self._budgets.catch_up(_scopes_of(self._uncounted))
-        await self.costs.release(self._uncounted)
         self._uncounted = []
 
 

@@ -70,6 +70,12 @@ class Runner:
     def is_busy(self) -> bool:
         return any(run.feeder and run.feeder.is_busy for run in self.runs.values())
 
+    def make_room(self) -> None:
+        """For a call that a rate limit has refused, before its client tries again."""
+        for run in self.runs.values():
+            if run.feeder:
+                run.feeder.follow(run.standing)
+
     def stop_admitting(self) -> None:
         self._is_stopping = True
         for run in self.runs.values():

@@ -66,12 +66,9 @@ def read(held: Collection[Batch], room: float) -> dict[str, Standing]:
 
 
 def _caller_of(key: Key, names: Names) -> Caller:
-    """It has no secret, so no rotation ends it.
-
-    Its rate limits are counted apart, or a batch would leave nothing of them for its sender's other calls.
-    """
+    """It has no secret, so no rotation ends it."""
     caller = caller_with(key, names=names)
-    buckets = tuple(bucket._replace(name=f"batch-{bucket.name}") for bucket in caller.buckets)
+    buckets = tuple(bucket._replace(leaves_half=True) for bucket in caller.buckets)
     return replace(caller, buckets=buckets)
 
 

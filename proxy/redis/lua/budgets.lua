@@ -121,17 +121,50 @@ function steps.balances(caps)
   return { balances = (balances_of(caps)) }
 end
 
+-- The ledger's latest figure, which is kept only for a cap that has had provisional spend.
+local function stored_key(cap)
+  return spent_key(cap) .. ':stored'
+end
+
+local function raise(name, amount, cap)
+  if not sum_reaches(redis.call('GET', name) or '0', '0', amount) then
+    redis.call('SET', name, amount, 'EXAT', cap[3])
+  end
+end
+
 -- Raises each cap's spend to the ledger's figure, and never lowers it.
 function steps.catch_up(spends)
   for _, pair in ipairs(spends) do
     local cap, spent = pair[1], pair[2]
-    if not sum_reaches(redis.call('GET', spent_key(cap)) or '0', '0', spent) then
-      redis.call('SET', spent_key(cap), spent, 'EXAT', cap[3])
+    raise(spent_key(cap), spent, cap)
+    if redis.call('EXISTS', stored_key(cap)) == 1 then
+      raise(stored_key(cap), spent, cap)
+    end
+  end
+end
+
+function steps.spend_provisionally(id, caps, cost)
+  redis.call('HSET', key('provisional', replica), id, cjson.encode({ caps = caps, cost = cost }))
+  spend(caps, cost)
+  for _, cap in ipairs(caps) do
+    redis.call('SET', stored_key(cap), '0', 'NX', 'EXAT', cap[3])
+  end
+end
+
+function steps.end_provisional(id, is_stored, holder)
+  local provisional = pop(key('provisional', holder or replica), id)
+  if provisional and not is_stored then
+    spend(provisional.caps, '-' .. provisional.cost)
+    for _, cap in ipairs(provisional.caps) do
+      raise(spent_key(cap), redis.call('GET', stored_key(cap)) or '0', cap)
     end
   end
 end
 
 releasers[#releasers + 1] = function(holder)
+  for _, id in ipairs(redis.call('HKEYS', key('provisional', holder))) do
+    steps.end_provisional(id, false, holder)
+  end
   for _, id in ipairs(redis.call('HKEYS', key('holds', holder))) do
     release_hold(holder, id)
   end

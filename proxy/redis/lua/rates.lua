@@ -1,5 +1,5 @@
 -- Rate limits, as in proxy/limits/local_rates.py. An admission is { id, buckets, tokens, advance }, and a bucket
--- is { name, rpm, tpm, max_inflight }, with 0 for no limit.
+-- is { name, rpm, tpm, max_inflight }, with 0 for no limit. Its `room`, if it has one, is how far the request may fill it.
 
 local MINUTE = 60000
 local DAY_MINUTES = 1440
@@ -41,11 +41,12 @@ end
 
 local function standing_of(bucket, level, tokens)
   local standing = { requests = level.requests, tokens = level.tokens, advances = level.advanced - level.prepaid }
-  if bucket.rpm > 0 and level.requests + 1 > bucket.rpm then
+  local room = bucket.room or bucket
+  if room.rpm > 0 and level.requests + 1 > room.rpm then
     standing.exceeded = 'rpm'
-  elseif bucket.tpm > 0 and level.tokens + standing.advances + math.min(tokens, bucket.tpm) > bucket.tpm then
+  elseif room.tpm > 0 and level.tokens + standing.advances + math.min(tokens, room.tpm) > room.tpm then
     standing.exceeded = 'tpm'
-  elseif bucket.max_inflight > 0 and count(in_flight, bucket.name) >= bucket.max_inflight then
+  elseif room.max_inflight > 0 and count(in_flight, bucket.name) >= room.max_inflight then
     standing.exceeded = 'max_inflight'
   end
   return standing

@@ -289,9 +289,43 @@ async def test_settling_again_corrects_the_cost_but_never_below_nothing(counters
     assert spends == [5, 7, 4, 0]
 
 
-async def test_a_hold_that_is_put_counts_even_past_the_limit_and_leaves_no_spend(counters):
-    caps, holder = [cap(10)], admission()
-    counters.put_hold(Hold(holder, caps, 25))
-    assert await counters.balances(caps) == [(0, 25)]
-    await counters.settle(holder, 0, [], 0)
-    assert await counters.balances(caps) == [(0, 0)]
+@pytest.mark.parametrize(
+    ("in_ledger", "is_stored", "spent"),
+    [(5, True, 8), (0, False, 3), (5, False, 5)],
+    ids=["stored", "lost", "stored, but thought lost"],
+)
+async def test_provisional_spend_counts_at_once_and_stays_if_stored(counters, in_ledger, is_stored, spent):
+    budget = cap(10)
+    await counters.settle(admission(), 0, [budget], 3)
+    counters.spend_provisionally("line", [budget], 5)
+    await counters.catch_up([(budget, in_ledger)])
+    assert await counters.balances([budget]) == [(8, 0)]
+    counters.end_provisional("line", is_stored=is_stored)
+    assert await counters.balances([budget]) == [(spent, 0)]
+
+
+def as_line(asking):
+    return asking._replace(buckets=[bucket._replace(leaves_half=True) for bucket in asking.buckets])
+
+
+@pytest.mark.parametrize(
+    ("limit", "size", "lines", "calls"),
+    [("rpm", 5, 2, 3), ("tpm", 40, 2, 2), ("max_inflight", 4, 2, 2)]
+    + [(limit, 1, 1, 0) for limit in ("rpm", "tpm", "max_inflight")],
+)
+async def test_lines_take_half_of_a_limit_and_calls_only_the_rest(counters, limit, size, lines, calls):
+    for _ in range(lines):
+        assert await refuser(counters, as_line(admission(10, **{limit: size}))) is None
+    assert await refuser(counters, as_line(admission(10, **{limit: size}))) == limit
+    for _ in range(calls):
+        assert await refuser(counters, admission(10, **{limit: size})) is None
+    assert await refuser(counters, admission(10, **{limit: size})) == limit
+
+
+async def test_lines_alone_get_all_that_refills(counters, clock):
+    for _ in range(2):
+        await refuser(counters, as_line(admission(rpm=4)))
+    for _ in range(4):
+        assert (await refusal(counters, as_line(admission(rpm=4)))).retry_after == 15
+        clock.advance(15)
+        assert await refuser(counters, as_line(admission(rpm=4))) is None

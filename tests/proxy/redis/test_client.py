@@ -35,7 +35,10 @@ async def reopen(clients, clock):
 async def test_what_a_dead_replica_held_returns_when_its_lease_ends(join, clock, redis_server):
     alive, dead = await join(RedisCounters), await join(RedisCounters)
     await dead.admit(running := admission(max_inflight=1), [])
-    await dead.hold(running, [cap(10)], 10)
+    dead.spend_provisionally("lost", [budget := cap(10)], 2)
+    dead.spend_provisionally("stored", [budget], 3)
+    dead.end_provisional("stored", is_stored=True)
+    await dead.hold(running, [budget], 10)
     join.clients.pop()._task.cancel()
     for _ in range(5):
         assert await refuser(alive, admission(max_inflight=1)) == "max_inflight"
@@ -43,6 +46,7 @@ async def test_what_a_dead_replica_held_returns_when_its_lease_ends(join, clock,
         await renew(join.clients[0])
     assert redis_server.held() == {}
     assert await refuser(alive, admission(max_inflight=1)) is None
+    assert await alive.balances([budget]) == [(3, 0)]
 
 
 @pytest.mark.parametrize("saved", [False, True], ids=["empty", "an old copy"])
@@ -54,6 +58,7 @@ async def test_lost_state_is_said_again_and_nothing_is_granted_meanwhile(join, c
     for client in join.clients:
         await renew(client)
     await first.catch_up([(cap(10), 3)])
+    first.spend_provisionally("line", [cap(10)], 2)
     await first.admit(running := admission(max_inflight=1), [])
     await first.hold(running, [cap(10)], 4)
     redis_server.stop()
@@ -64,8 +69,9 @@ async def test_lost_state_is_said_again_and_nothing_is_granted_meanwhile(join, c
     with pytest.raises(ApiError, match="redis_unavailable"):
         await second.admit(admission(), [])
     await reopen(join.clients, clock)
-    assert await second.balances([cap(10)]) == [(3, 4)]
+    assert await second.balances([cap(10)]) == [(5, 4)]
     assert await refuser(second, admission(max_inflight=1)) == "max_inflight"
+    first.end_provisional("line", is_stored=True)
     await first.settle(running, 0, [], 0)
     assert redis_server.held() == {}
 

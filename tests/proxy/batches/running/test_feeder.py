@@ -8,6 +8,7 @@ from accounts.models import Key
 from llmflow.core.db.queries import run_query
 from proxy.batches.storage import FolderStore
 from proxy.errors import ApiError
+from proxy.limits.refused_calls import KEPT_SECONDS
 from tests.support.batches import requests, submit
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model
@@ -37,17 +38,55 @@ async def test_one_batch_fills_a_pool_and_queues_only_a_few_lines(start, engine,
     await batch.has_one_answer_and_one_record_for_each_of(capacity + 20)
 
 
-async def test_a_batch_leaves_its_keys_limits_and_the_queue_to_interactive_calls(
+async def test_a_batch_leaves_the_queue_and_half_of_its_keys_limits_to_interactive_calls(
     start, engine, valve, shared
 ):
     gateway = await start(shared, capacity=2, queue="queue_size = 1")
-    key = await gateway.new_key(max_inflight=3, rpm=3)
+    key = await gateway.new_key(max_inflight=6)
     batch = await submit(gateway, requests(10), key=key)
     await eventually(lambda: engine.running == 2 and queue_of(gateway).waiting == 1)
     await batch.waiting_for("rate_limit_exceeded")
     for _ in range(3):
         assert (await gateway.chat(key=key, user="interactive")).status == 200
     assert len(await gateway.records()) == 3
+
+
+async def test_a_batch_and_other_calls_together_keep_within_a_limit(start):
+    gateway = await start(clock=Clock())
+    key = await gateway.new_key(rpm=4)
+    batch = await submit(gateway, requests(10), key=key)
+    await batch.has_completed(2)
+    await batch.waiting_for("rate_limit_exceeded")
+    assert [(await gateway.chat(key=key)).status for _ in range(3)] == [200, 200, 429]
+
+
+async def test_a_line_gives_its_keys_only_place_to_a_refused_call(start, engine, valve, shared):
+    gateway = await start(shared, clock=(clock := Clock()))
+    key = await gateway.new_key(max_inflight=1)
+    batch = await submit(gateway, requests(1), key=key)
+    await eventually(lambda: engine.running)
+    assert (await gateway.chat(key=key, user="interactive")).status == 429
+    await eventually(lambda: engine.cancelled == 1)
+    assert "go first" in await batch.waiting_for("rate_limit_exceeded")
+    assert (await gateway.chat(key=key, user="interactive")).status == 200
+    assert len(engine.received) == 2
+    clock.advance(KEPT_SECONDS + 1)
+    valve.let()
+    await batch.has_one_answer_and_one_record_for_each_of(1)
+
+
+@pytest.mark.parametrize("limit", [{"rpm": 1}, {"tpm": 13}], ids=["rpm", "tpm"])
+async def test_the_next_turn_at_a_limit_that_one_line_fills_is_a_refused_calls(start, engine, limit):
+    gateway = await start(clock=(clock := Clock()))
+    key = await gateway.new_key(**limit)
+    batch = await submit(gateway, requests(2), key=key)
+    await batch.has_completed(1)
+    assert (await gateway.chat(key=key)).status == 429
+    clock.advance(75)
+    await batch.until(lambda now: "go first" in (now["waiting"] or {}).get("message", ""))
+    assert (await gateway.chat(key=key)).status == 200
+    clock.advance(75)
+    await batch.has_one_answer_and_one_record_for_each_of(2)
 
 
 async def test_lines_hold_half_of_what_is_left_of_a_budget_at_most(start, engine, valve, shared):
@@ -78,9 +117,9 @@ async def test_a_persons_batches_take_turns_at_a_limit_of_one_request(gateway, e
 
 async def test_a_batch_waits_out_its_rate_limit(start):
     gateway = await start(clock=(clock := Clock()))
-    batch = await submit(gateway, requests(4), key=await gateway.new_key(rpm=2))
+    batch = await submit(gateway, requests(4), key=await gateway.new_key(rpm=4))
     await batch.has_completed(2)
-    assert "2 requests a minute" in await batch.waiting_for("rate_limit_exceeded")
+    assert "4 requests a minute" in await batch.waiting_for("rate_limit_exceeded")
     await eventually(lambda: gateway.metric("llmflow_batches_waiting", reason="rate_limit_exceeded") == 1)
     clock.advance(60)
     await batch.has_one_answer_and_one_record_for_each_of(4)

@@ -9,6 +9,7 @@ from django.db.models import F
 from llmflow.core.db.queries import run_query
 from proxy.batches.models import Batch, File, LineResult
 from proxy.batches.running import finishing, results
+from proxy.limits.counters import Admission
 from tests.support.batches import requests, submit
 from tests.support.clock import eventually
 from tests.support.usage import put_budget
@@ -65,6 +66,19 @@ async def test_a_transaction_that_fails_is_repeated_and_no_line_starts_meanwhile
     fault.is_on = False
     await counts_each_line_once(gateway, batch, 30)
     assert len(engine.received) == 30
+
+
+async def test_a_lines_cost_adds_to_what_another_replica_has_yet_to_store(start, shared):
+    gateway = await start(shared)
+    await put_budget(gateway, 5.5 * LINE_COST / 1e9)
+    await gateway.gateway.budgets.require_current(["team:nlp"])
+    caps = gateway.gateway.budgets.caps(["team:nlp"], "", time.time())
+    await gateway.gateway.counters.settle(Admission("elsewhere", ()), 0, caps, 4 * LINE_COST)
+    batch = await submit(gateway, requests(8, max_tokens=3))
+    await batch.waiting_for("insufficient_quota")
+    await batch.cancel()
+    assert len(await batch.lines("output")) == 2
+    assert await balance(gateway) == (6 * LINE_COST, 0)
 
 
 async def test_a_deposed_gateway_stores_and_counts_nothing_more(start, engine, shared, monkeypatch):
