@@ -8,6 +8,7 @@ import httptools
 import orjson
 
 from llmflow.setup.simulated_answers import ANSWERS, MODEL, Answer, Json, embeddings
+from proxy.engines.doubts import SIMULATED
 
 CONTEXT_LENGTH = 8192
 MAX_BODY_BYTES = 16 << 20
@@ -52,7 +53,7 @@ class _Connection(asyncio.Protocol):
             if len(self._body) > MAX_BODY_BYTES:
                 self._refuse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
             elif path in ("/health", "/v1/models"):
-                entry = {"id": MODEL, "owned_by": "simulated", "max_model_len": CONTEXT_LENGTH}
+                entry = {"id": MODEL, "owned_by": SIMULATED, "max_model_len": CONTEXT_LENGTH}
                 self._send_json({"data": [entry]})
             elif path == "/v1/embeddings":
                 self._send_json(embeddings(orjson.loads(self._body)))

@@ -7,12 +7,14 @@ from proxy.engines.facts import ServerFacts
 from proxy.engines.kind_probes import Kinds
 
 SGLANG = "sglang"
+# The engine of `quickstart`, which has neither a queue nor a cache.
+SIMULATED = "llmflow-simulated"
 MAX_NAME_LENGTH = 40
 
 
 def is_unknown(facts: ServerFacts) -> bool:
     """Whether it has answered, and is none of the engines that the gateway knows."""
-    return not facts.engine and bool(facts.models)
+    return not facts.engine and bool(facts.models) and facts.stranger != SIMULATED
 
 
 def doubts_about(facts: ServerFacts, kinds: Kinds | None, models: Iterable[Model]) -> list[str]:

@@ -65,6 +65,7 @@ def test_quickstart_prints_a_curl_line_that_gets_a_simulated_answer(tmp_path):
     assert "is simulated" in json.loads(answer)["choices"][0]["message"]["content"]
     assert re.search(r"Console: +http://127.0.0.1:\d+/console/link/\S+", log.read_text())
     assert "SIMULATED" in log.read_text()
+    assert "is treated as" not in log.read_text()
     assert load(tmp_path / ".run" / "gateway.hcl").models["simulated"].cost.output_per_mtok
     assert process.returncode == 0
 
