@@ -191,6 +191,9 @@ class Config(ProviderBlocks):
                 elif model.kind and other.kind not in (None, model.kind):
                     message = f'the kind of "{name}" is {other.kind}, and not {model.kind}'
                     yield model.source.problem("fallbacks", message)
+                elif other.shared_cache and not model.shared_cache and self.cache_isolation != "none":
+                    message = f'"{name}" has shared_cache, so others could guess the prompts sent to this one'
+                    yield model.source.problem("fallbacks", message)
 
     def _check_servers(self) -> Iterator[Problem]:
         for base_url, uses in self.servers.items():

@@ -23,6 +23,12 @@ def test_a_wrong_kind_fallback_or_date_is_named(extra, message):
     assert message in problems(pool(), model(URL, extra=extra), small)[0]
 
 
+def test_only_a_model_with_a_shared_cache_may_fall_back_to_one():
+    small = model("http://small.example", name="small", extra="shared_cache = true")
+    assert "has shared_cache" in problems(pool(), model(URL, extra='fallbacks = ["small"]'), small)[0]
+    assert loads(BASE + pool() + model(URL, extra='fallbacks = ["small"]\nshared_cache = true') + small)
+
+
 @pytest.mark.parametrize("written", ["2020-06-30", "2020-06-30T02:00:00+02:00", "2020-06-30 00:00:00z"])
 def test_a_model_that_has_retired_needs_no_server(written):
     config = loads(BASE + pool() + model(extra=f'retires_at = "{written}"'))
