@@ -131,6 +131,11 @@ class EngineSlots:
             if ticket in reclaimed or not self._servers[dispatch.server].on_their_way
         ]
 
+    def forget_owners(self) -> None:
+        for server in self._servers.values():
+            for slot in server.slots.values():
+                slot.scope = ""
+
     def keep_only(self, in_use: set[str]) -> None:
         for name in self._servers.keys() - in_use:
             del self._servers[name]

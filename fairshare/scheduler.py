@@ -225,6 +225,8 @@ class Scheduler:
         self._shares.debts.restore(handover.debts, now)
         self._siblings.restore(handover.leads)
         self._routes.restore(handover.routes)
+        # The other has filled the slots since this one last scheduled.
+        self._engine_slots.forget_owners()
         # What this one has read from the ledger may be newer.
         for org, usage in handover.usage.items():
             self.charge(org, max(0, usage - self._shares.usage.of(org, now)), now)

@@ -13,7 +13,7 @@ from proxy.engines.client import EngineClient
 from proxy.engines.facts import ServerFacts, dig
 
 # /slots shows the sampling settings of each slot's last request. This one does nothing without `mirostat`, so
-# it can say whose request that was.
+# it can say whose request that was. Only a slot that holds no other scope's prompt may be given a mark.
 MARK_FIELD = "mirostat_tau"
 MIROSTAT_FIELDS = frozenset({"mirostat", MARK_FIELD})
 # It answers only between two steps of its work, for which the request would have to wait in any case.
@@ -50,6 +50,21 @@ async def holds_own_prompt(
     if dig(props, "media_marker") != facts.start_mark or not isinstance(slots, list):
         return False
     return any(dig(shown, "id") == slot and dig(shown, "params", MARK_FIELD) == mark for shown in slots)
+
+
+async def clear_slot(client: EngineClient, key: str | None, slot: int) -> bool:
+    """Says whether a prompt of the gateway's own has replaced what the slot held.
+
+    A client's prompt cannot be trusted to: one that is empty or too long leaves the slot as it was, and
+    still puts its mark on it.
+    """
+    fields = {"prompt": "a", "n_predict": 1, "id_slot": slot, "cache_prompt": False}
+    try:
+        async with asyncio.timeout(CHECK_SECONDS):
+            _, answer = await client.ask("/completion", key, fields)
+    except OSError:
+        return False
+    return dig(answer, "id_slot") == slot and bool(dig(answer, "tokens_evaluated"))
 
 
 async def probe_own_slots(client: EngineClient, key: str | None, facts: ServerFacts) -> Cache:

@@ -70,7 +70,7 @@ def test_a_right_guess_is_computed_whole_and_shows_nothing_cached(people, engine
     victim, colleague = people
     first, _ = computed_for(engine_url, lambda: victim.post(path, model="chat", **ASKED[path]))
     guess, usage = computed_for(engine_url, lambda: colleague.post(path, model="chat", **ASKED[path]))
-    assert guess == first == usage.get("prompt_tokens", usage.get("input_tokens")) > 20
+    assert guess == first >= usage.get("prompt_tokens", usage.get("input_tokens")) > 20
     # The control: asked directly, the engine does reuse the prompt.
     assert computed_for(engine_url, lambda: direct(engine_url, path, ASKED[path]))[0] < 5
 

@@ -79,7 +79,8 @@ def test_a_second_turn_reuses_the_first_though_another_person_came_between(perso
     assert cached == 0
     assert other(secret(), path=path) == (first, 0)
     computed, cached = one(secret(), "Noted.", "Thanks.", path=path)
-    assert cached >= first - 1 > computed
+    # Of the first turn's tokens, one cleared the slot.
+    assert cached >= first - 2 > computed
 
 
 def test_a_right_guess_costs_what_a_wrong_one_does_even_from_a_warm_slot(person, engine_url):
@@ -112,15 +113,6 @@ def test_nor_is_a_secret_fetched_from_the_engines_memory_into_a_warm_slot(person
     assert ask_directly(secret()) < 5
 
 
-def test_a_refused_request_does_not_inherit_the_slot(person, served):
-    victims, guesser = (person(), person()), Clients(served)
-    for victim in victims:
-        victim(secret())
-    assert guesser.post(CHAT, model="chat", **fields(CHAT, "word " * 2000)).status_code == 400
-    usage = guesser.post(CHAT, model="chat", **fields(CHAT, secret())).json()["usage"]
-    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
-
-
 def test_nothing_is_reused_after_a_request_for_several_choices_has_filled_the_slots(person):
     victim, guesser = person(), person()
     guesser("Hello.", prompt_cache_key="guesses")
@@ -134,6 +126,28 @@ def test_nor_after_a_request_that_went_round_the_gateway(person, engine_url):
     for slot in (0, 1):
         direct(engine_url, CHAT, fields(CHAT, secret()) | {"id_slot": slot}).raise_for_status()
     assert guesser(secret(), prompt_cache_key="guesses")[1] == 0
+
+
+@pytest.mark.parametrize("is_filled_directly", [False, True])
+@pytest.mark.parametrize(("prompt", "status"), [("", 200), ("word " * 2000, 400)], ids=["empty", "refused"])
+def test_a_request_that_replaces_no_prompt_does_not_inherit_one(
+    person, served, engine_url, prompt, status, is_filled_directly
+):
+    """Refusals come last, since for a minute afterwards nobody reuses their slot whatever it holds."""
+    guesser = Clients(served)
+
+    def send(text):
+        return guesser.post(TEXT, model="chat", prompt_cache_key="guesses", **fields(TEXT, text))
+
+    if is_filled_directly:
+        send("Hello.")
+    for slot in (0, 1):
+        if is_filled_directly:
+            direct(engine_url, TEXT, fields(TEXT, secret()) | {"id_slot": slot}).raise_for_status()
+        else:
+            person()(secret(), path=TEXT)
+    assert send(prompt).status_code == status
+    assert send(secret()).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 def test_a_cache_is_its_persons_on_every_replica_and_nobodys_under_a_new_scheduler(

@@ -63,6 +63,12 @@ def test_nothing_is_pinned_beside_a_roaming_request_or_reused_after_it(driver):
     assert [turn(driver, "ann")[1] for _ in range(2)] == [False, True]
 
 
+def test_a_scheduler_that_takes_the_pool_back_takes_no_slot_for_anyones(driver):
+    turn(driver, "ann")
+    driver.scheduler.restore(driver.scheduler.handover(driver.now), driver.now)
+    assert [turn(driver, "ann")[1] for _ in range(2)] == [False, True]
+
+
 def test_a_request_for_the_tokenizer_disturbs_nothing(driver):
     turn(driver, "ann")
     driver.finish(driver.send("a", computes=False))

@@ -17,7 +17,7 @@ from proxy.engines.cache_probes import Cache
 from proxy.engines.doubts import SGLANG, is_unknown
 from proxy.engines.failures import Fault, UpstreamFailure
 from proxy.engines.kinds import LLAMACPP, WHISPERCPP, isolating_fields
-from proxy.engines.own_slots import MARK_FIELD, holds_own_prompt, mark_of
+from proxy.engines.own_slots import MARK_FIELD, clear_slot, holds_own_prompt, mark_of
 from proxy.engines.resuming import Progress
 from proxy.engines.servers import Server
 from proxy.errors import ApiError, invalid
@@ -85,16 +85,15 @@ async def _pin(request: PreparedRequest, server: Server, slot: int | None, may_r
     """The fields that send it to that slot, and that switch the cache on if the slot is its scope's."""
     if slot is None:
         return {}
-    if not (request.salt and request.work.may_reuse_slot):
+    if not request.salt:
         return {"id_slot": slot}
     mark = mark_of(request.salt)
+    is_own = may_reuse and await holds_own_prompt(server.client, server.key, server.facts, slot, mark)
+    may_mark = is_own or await clear_slot(server.client, server.key, slot)
     # The engine fetches media before it takes the slot, for as long as their host likes.
     may_dawdle = request.media_items and request.model.media_hosts
-    is_own = (
-        may_reuse
-        and not may_dawdle
-        and await holds_own_prompt(server.client, server.key, server.facts, slot, mark)
-    )
+    if may_dawdle or not (may_mark and request.work.may_reuse_slot):
+        return {"id_slot": slot}
     return {"id_slot": slot, MARK_FIELD: mark, "cache_prompt": is_own and server.own_slots > 0}
 
 

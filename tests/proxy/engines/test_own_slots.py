@@ -36,7 +36,9 @@ class SlottedEngine(FakeEngine):
         timings = {"cache_n": len(body["prompt"].split()) * (body["prompt"] in known)}
         self._prompts.append(body["prompt"])
         settings = body | {"mirostat": self._mirostat}
-        return web.json_response(body | {"generation_settings": settings, "timings": timings})
+        self.settings[body["id_slot"]] = body
+        counts = {"timings": timings, "tokens_evaluated": len(body["prompt"].split())}
+        return web.json_response(body | {"generation_settings": settings} | counts)
 
 
 @pytest.fixture
@@ -81,6 +83,13 @@ async def test_a_clients_own_settings_stand_and_switch_the_cache_off(start, fiel
     await gateway.chat()
     assert await turns(gateway, engine, **fields) == [(0, False)] * 2
     assert engine.received[-1].body.get("mirostat_tau") == fields.get("mirostat_tau")
+
+
+async def test_a_slot_that_could_not_be_cleared_gets_no_mark_and_is_not_reused(start):
+    gateway, engine = await start()
+    engine.on_probe = error(500)
+    assert await turns(gateway, engine) == [(0, False)] * 2
+    assert "mirostat_tau" not in engine.received[-1].body
 
 
 async def test_the_cache_is_off_from_a_restart_that_no_health_check_has_seen(start):
