@@ -68,7 +68,9 @@ class Lease:
         gateway, headers = self._options.gateway, {"authorization": f"Bearer {self._token}"}
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                response = await self._client.request(method, self._url, headers=headers, **content)
+                response = await self._client.request(
+                    method, self._url, headers=headers, timeout=None, **content
+                )
         except (httpx.RequestError, TimeoutError) as error:
             raise NoAnswer(f"cannot reach {gateway} ({str(error) or 'no answer'})") from None
         if response.is_success:

@@ -37,6 +37,10 @@ class Breaker:
         """Whether it opened for a fault that a health check cannot see."""
         return self.cause in (Cause.FAILING, Cause.STALLED)
 
+    @property
+    def failed_last_check(self) -> bool:
+        return self._failed_checks > 0
+
     def check_failed(self, *, is_confirmation: bool = False) -> None:
         self._failed_checks += self._threshold if is_confirmation else 1
         # It may be restarting, and is then no longer the server that failed.

@@ -10,6 +10,7 @@ import errno
 import socket
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -54,6 +55,7 @@ class EngineClient:
         # Where the last connection went.
         self.address = as_address(self._host)
         self._is_retired = False
+        self._open: set[EngineConnection] = set()
         # Ordered as they became idle.
         self._idle: dict[EngineConnection, None] = {}
         self.set_limits(limits)
@@ -70,6 +72,13 @@ class EngineClient:
         """For a server that has left. Its streams go on, but a joined one's address may soon be another's."""
         self._is_retired, self._networks = True, None if self._networks is None else ()
         self.close()
+
+    def break_off_answers(self) -> None:
+        for connection in list(self._open):
+            # First, or an answer that has no stated length would pass for a whole one.
+            if connection.response:
+                connection.response.end_of_input(cleanly=False)
+            connection.transport.abort()
 
     async def start(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
         """Returns once the request is on its way. The caller must close the response.
@@ -179,16 +188,20 @@ class EngineClient:
         return hosts
 
     async def _connect_to(self, host: str, networks: tuple[Network, ...] | None) -> EngineConnection:
-        def protocol() -> EngineConnection:
-            return EngineConnection(on_lost=lambda connection: self._idle.pop(connection, None))
-
+        protocol = partial(EngineConnection, on_lost=self._forget)
         transport, connection = await asyncio.get_running_loop().create_connection(
             protocol, host, self._port, ssl=self._tls, server_hostname=self._host if self._tls else None
         )
         connection.networks = networks
+        if not transport.is_closing():
+            self._open.add(connection)
         if peer := transport.get_extra_info("peername"):
             self.address = as_address(peer[0])
         return connection
+
+    def _forget(self, connection: EngineConnection) -> None:
+        self._open.discard(connection)
+        self._idle.pop(connection, None)
 
     def _is_own_shortage(self, error: Exception) -> bool:
         number = getattr(error, "errno", None)

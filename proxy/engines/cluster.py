@@ -61,6 +61,9 @@ class Cluster:
             _stop_watching(gone)
             if gone.client not in clients:
                 gone.client.retire()
+                # A dead node closes no connection, so its requests would wait until they timed out.
+                if gone.joined and gone.health.seems_dead:
+                    gone.client.break_off_answers()
         for url, entry in catalogue.servers.items():
             server, models = self.servers[url], [model for model, _ in entry.uses]
             keys = {model.served_name: self._key(model, entry) for model in models}

@@ -69,6 +69,11 @@ class ServerHealth:
         self._unlisted = models
         self._follow_models()
 
+    @property
+    def seems_dead(self) -> bool:
+        """An engine that is stopping may fail its checks, and still finish its streams."""
+        return self.breaker.failed_last_check and not self.had_output_within(self._settings.interval)
+
     def had_output_within(self, seconds: float) -> bool:
         return self.clock() - self.output_at <= seconds
 

@@ -17,7 +17,7 @@ def joinable(folder, rules=""):
     """The pool and the model. Its token is in `folder`."""
     (folder / "join.token").write_text(TOKEN + "\n")
     join = f'join {{\ntoken_file = "{folder / "join.token"}"\nnetworks = ["127.0.0.0/8"]\n{rules}\n}}'
-    return 'pool "main" { queue_timeout = "10m" }', model(engine=None, extra=join)
+    return 'pool "main" {\nqueue_timeout = "10m"\nmax_pause = "10m"\n}', model(engine=None, extra=join)
 
 
 def join_command(folder, gateway, port, *more):
@@ -34,8 +34,11 @@ class Job:
         return [command, *command.children(recursive=True)]
 
     def kill(self):
-        """As when its node dies."""
-        for process in self.processes():
+        """All are stopped first, so that none has the time to act on another's end."""
+        processes = self.processes()
+        for process in processes:
+            process.suspend()
+        for process in reversed(processes):
             process.kill()
 
 

@@ -195,6 +195,38 @@ async def test_a_stream_on_the_last_server_goes_on_on_one_that_joins_later(
     assert [generation.resumed_at for generation in second.generations] == [3]
 
 
+@pytest.mark.parametrize(("health", "ran_on"), [(200, "lost"), (503, "other")])
+async def test_a_request_leaves_a_server_whose_lease_ran_out_only_if_its_checks_fail_too(
+    start_gateway, joinable, clock, new_engine, url, health, ran_on
+):
+    gateway = await start_gateway(POOL, joinable(), 'health { interval = "1h" }', clock=clock)
+    lost, gate = await new_engine(), asyncio.Event()
+    lost.reply = after(gate)
+    await join(gateway, "lost", lost.url)
+    reply = gateway.chat()
+    await eventually(lambda: lost.running)
+    await join(gateway, "other", url, lease="10m")
+    lost.health_status = health
+    await gateway.gateway.cluster.servers[lost.url].check()
+    clock.advance(30)
+    assert await names(gateway) == ["chat/other"]
+    gate.set()
+    assert ((await reply).status, (await gateway.record()).upstream) == (200, ran_on)
+
+
+async def test_a_stream_moves_from_a_silent_server_when_its_lease_runs_out(gateway, clock, start_simulated):
+    silent, other = await start_simulated(allowance=3), await start_simulated()
+    await join(gateway, "silent", silent.url)
+    await until_probed(gateway)
+    reply = gateway.chat(stream=True)
+    await reply.until(b"w3")
+    await join(gateway, "other", other.url, lease="10m")
+    await until_probed(gateway)
+    clock.advance(30)
+    assert await names(gateway) == ["chat/other"]
+    assert text_of(await reply) == words(20)
+
+
 async def test_a_paused_stream_waits_no_longer_than_max_pause(gateway, clock, start_simulated):
     engine = await start_simulated(allowance=3)
     await join(gateway, "a", engine.url)
