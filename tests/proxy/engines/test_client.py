@@ -1,6 +1,10 @@
+import asyncio
+
 import pytest
 from aiohttp import web
 
+from llmflow.core.config.schema import Limits
+from proxy.engines.client import EngineClient
 from tests.support.configuration import model, pool
 from tests.support.engine import answer
 
@@ -45,3 +49,21 @@ async def test_an_engines_cookie_goes_neither_to_the_client_nor_back_to_it(gatew
     assert "set-cookie" not in (await gateway.chat()).headers
     await gateway.chat()
     assert "cookie" not in engine.received[1].headers
+
+
+async def test_an_answer_of_no_stated_length_that_is_broken_off_does_not_pass_for_a_whole_one():
+    writers = []
+
+    async def begin_answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\nhalf")
+        writers.append(writer)
+
+    async with await asyncio.start_server(begin_answer, "127.0.0.1", 0) as server:
+        client = EngineClient(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", Limits())
+        response = await client.send("GET", "/", {})
+        client.break_off_answers()
+        await asyncio.sleep(0)
+        with pytest.raises(ConnectionError):
+            await response.pass_body_to(lambda piece: False)
+        writers[0].close()

@@ -22,7 +22,7 @@ from proxy.models import Drain, JoinedServer
 from tests.proxy.scheduling.test_starvation import text_of
 from tests.support.clock import Clock, eventually
 from tests.support.configuration import model
-from tests.support.engine import after, error
+from tests.support.engine import DONE, after, delta, error, stream
 from tests.support.joining import POOL, audited, delete, join, put
 from tests.support.redis import redis_server  # noqa: F401
 from tests.support.simulated import until_probed, words
@@ -212,6 +212,21 @@ async def test_a_request_leaves_a_server_whose_lease_ran_out_only_if_its_checks_
     assert await names(gateway) == ["chat/other"]
     gate.set()
     assert ((await reply).status, (await gateway.record()).upstream) == (200, ran_on)
+
+
+async def test_an_engine_that_leaves_as_it_stops_may_finish_its_streams(gateway, new_engine):
+    engine, begun, gate = await new_engine(), asyncio.Event(), asyncio.Event()
+    engine.reply = stream(delta("one "), begun, delta("two "), gate, delta("three", finish="stop"), DONE)
+    await join(gateway, "a", engine.url)
+    reply = gateway.chat(stream=True)
+    await reply.until(b"one ")
+    begun.set()
+    await reply.until(b"two ")
+    engine.health_status = 503
+    await gateway.gateway.cluster.servers[engine.url].check()
+    await delete(gateway, "a")
+    gate.set()
+    assert text_of(await reply) == "one two three"
 
 
 async def test_a_stream_moves_from_a_silent_server_when_its_lease_runs_out(gateway, clock, start_simulated):
