@@ -58,8 +58,12 @@ def named(kind, **fields):
     return f"event: {kind}\n".encode() + event({"type": kind, **fields})
 
 
-def generating(midway=None, length=LENGTH, text="a"):
-    """Makes so many tokens for each choice, a few at a time. A stream waits for `midway` after the first."""
+def generating(midway=None, length=LENGTH, text="a", in_step_with=None):
+    """Makes so many tokens for each choice, a few at a time. A stream waits for `midway` after the first.
+
+    In step with a gateway, it waits for that one's Redis too. Otherwise many tokens could gather behind a
+    slow top-up, and be read at once.
+    """
 
     async def reply(request):
         body = await request.json()
@@ -79,6 +83,8 @@ def generating(midway=None, length=LENGTH, text="a"):
                 await midway.wait()
             if made % 2 == 0:
                 await asyncio.sleep(0)
+                if in_step_with:
+                    await in_step_with.gateway.counters.settled()
         ending = event({"choices": [], "usage": usage(10, choices * length)}) + DONE
         await response.write(named("response.completed", response=whole) if is_responses else ending)
         return response
@@ -132,7 +138,8 @@ async def test_an_ample_budget_and_tpm_cut_no_stream_and_keep_nothing(shared, st
 
 
 async def test_a_stream_that_cannot_top_up_says_why_and_pays_for_what_it_got(shared, start, engine):
-    gateway, engine.reply = await start(shared), generating(midway := asyncio.Event())
+    gateway = await start(shared)
+    engine.reply = generating(midway := asyncio.Event(), in_step_with=gateway)
     await put_budget(gateway, 1)
     reply = gateway.chat(stream=True)
     await reply.until(b"word")
@@ -168,10 +175,8 @@ async def test_plain_requests_with_no_max_tokens_run_together_under_a_limit_belo
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses"])
 async def test_a_plain_request_that_cannot_top_up_gets_the_refusal_and_pays(shared, start, engine, path):
-    gateway, engine.reply = (
-        await start(shared, "spent_budget_status = 402"),
-        generating(midway := asyncio.Event()),
-    )
+    gateway = await start(shared, "spent_budget_status = 402")
+    engine.reply = generating(midway := asyncio.Event(), in_step_with=gateway)
     await put_budget(gateway, 1)
     reply = gateway.post(path, ASKED[path])
     await eventually(lambda: engine.running)
