@@ -117,7 +117,8 @@ async def test_a_reclaimed_borrower_sees_only_delay_and_pays_once(start_cluster,
 async def test_a_borrower_that_waits_for_a_probe_is_reclaimed_too(start_cluster, engine):
     engine.pose_as("llamacpp")
     engine.on_probe = never()
-    cluster = await start_cluster(1)
+    # Otherwise the first health check may take the only slot for the probes.
+    cluster = await start_cluster(1, "pause_streams = false")
     borrower = cluster.send("chem", grammar="root ::= <[5]>")
     await eventually(lambda: cluster.queue.snapshot().held)
     await cluster.enqueue("nlp")
