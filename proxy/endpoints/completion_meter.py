@@ -155,7 +155,7 @@ class CompletionMeter(Meter):
                 self._finished.add(self._last_choice)
                 self._unfinished -= 1
         self.events += bool(choices)
-        usage = openai_tokens(chunk.get("usage"))
+        usage = self.usage_of(chunk)
         if choices or self.request.engine.usage_is_per_choice:
             # llama.cpp sends a choice's usage straight after the chunk that finishes it.
             self._note(self._last_choice, usage or timings_tokens(chunk.get("timings")))

@@ -11,6 +11,8 @@ from proxy.endpoints.error_formats import StreamFormat
 from proxy.endpoints.prepared import PreparedRequest
 from proxy.engines.facts import dig
 from proxy.engines.failures import broken_answer
+from proxy.engines.kinds import LLAMACPP
+from proxy.errors import ApiError, invalid
 
 MAX_COUNT = 2**31 - 1
 # No stream moves while an answer is parsed, and vectors or log-probabilities can run to many megabytes.
@@ -98,7 +100,14 @@ class Meter:
         return self.total is not None
 
     def read_usage(self, answer: dict[str, Any]) -> None:
-        self.total = openai_tokens(answer.get("usage")) or timings_tokens(answer.get("timings"))
+        self.total = self.usage_of(answer) or timings_tokens(answer.get("timings"))
+
+    def usage_of(self, answer: dict[str, Any]) -> Tokens | None:
+        """To an empty prompt, llama.cpp answers with the counts of whoever had the slot before."""
+        tokens = openai_tokens(answer.get("usage"))
+        if tokens and not tokens.prompt and self.request.engine is LLAMACPP:
+            raise no_prompt()
+        return tokens
 
     def read_event(self, event: bytes) -> bytes | None:
         """One event as the client should get it, or None to hold it back. Sets `done` at the last."""
@@ -136,6 +145,10 @@ class FreeMeter(Meter):
 
     def counted(self) -> Tokens:
         return Tokens()
+
+
+def no_prompt() -> ApiError:
+    return invalid(None, "The prompt comes to no tokens, so this model has nothing to continue.")
 
 
 def counts_pattern(field: str) -> re.Pattern[bytes]:

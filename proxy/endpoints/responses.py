@@ -8,7 +8,6 @@ from proxy.endpoints import fields, tools
 from proxy.endpoints.answers import named_event
 from proxy.endpoints.base import Endpoint
 from proxy.endpoints.event_meter import EventMeter
-from proxy.endpoints.meter import openai_tokens
 from proxy.endpoints.prepared import Body, PreparedRequest, Work
 from proxy.endpoints.response_stream import RESPONSES, ResponseStream
 from proxy.endpoints.rewriting.llamacpp import is_sealed_reasoning
@@ -42,7 +41,7 @@ class ResponsesMeter(EventMeter):
         return self._id
 
     def read_usage(self, answer: dict[str, Any]) -> None:
-        self.total = openai_tokens(answer.get("usage")) or self.total
+        self.total = self.usage_of(answer) or self.total
         if answer.get("error") or answer.get("status") in ("failed", "cancelled"):
             raise from_error_event({"error": answer.get("error") or {}})
 

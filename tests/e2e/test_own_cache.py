@@ -129,9 +129,9 @@ def test_nor_after_a_request_that_went_round_the_gateway(person, engine_url):
 
 
 @pytest.mark.parametrize("is_filled_directly", [False, True])
-@pytest.mark.parametrize(("prompt", "status"), [("", 200), ("word " * 2000, 400)], ids=["empty", "refused"])
+@pytest.mark.parametrize("prompt", ["", "word " * 2000], ids=["empty", "too long"])
 def test_a_request_that_replaces_no_prompt_does_not_inherit_one(
-    person, served, engine_url, prompt, status, is_filled_directly
+    person, served, engine_url, prompt, is_filled_directly
 ):
     """Refusals come last, since for a minute afterwards nobody reuses their slot whatever it holds."""
     guesser = Clients(served)
@@ -146,8 +146,32 @@ def test_a_request_that_replaces_no_prompt_does_not_inherit_one(
             direct(engine_url, TEXT, fields(TEXT, secret()) | {"id_slot": slot}).raise_for_status()
         else:
             person()(secret(), path=TEXT)
-    assert send(prompt).status_code == status
+    assert send(prompt).status_code == 400
     assert send(secret()).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+def test_an_empty_prompt_does_not_show_the_counts_of_the_request_before_it(served, path, stream):
+    body = fields(path, "") | {"stream": stream, "add_generation_prompt": False}
+    for turn in body.get("messages", ()):
+        turn["role"] = "assistant"
+    reply = Clients(served).post(path, model="chat", **body)
+    assert "comes to no tokens" in reply.text
+    assert "total_tokens" not in reply.text
+
+
+def test_several_choices_of_an_empty_or_overlong_prompt_never_reach_the_engine_which_would_abort(served):
+    def refusal(path, **body):
+        return Clients(served).post(path, model="chat", n=2, **body).json()["error"]["message"]
+
+    for prompt in ("", [""], [[]], [["", ""]]):
+        assert "comes to no tokens" in refusal(TEXT, prompt=prompt)
+    prefill = [{"role": "assistant", "content": ""}]
+    assert "comes to no tokens" in refusal(CHAT, messages=prefill, add_generation_prompt=False)
+    for path in (CHAT, TEXT):
+        assert "Shorten it" in refusal(path, **fields(path, "word " * 2000))
+    assert "Shorten it" in refusal(TEXT, prompt=[42] * 1024)
 
 
 def test_a_cache_is_its_persons_on_every_replica_and_nobodys_under_a_new_scheduler(

@@ -10,6 +10,7 @@ from proxy.endpoints.base import Endpoint
 from proxy.endpoints.fields import drop_nulls
 from proxy.endpoints.prepared import AUDIO_TEXTS, Body, PreparedRequest
 from proxy.endpoints.rewriting.added_limit import fit_limit
+from proxy.endpoints.rewriting.choices import require_fitting_prompts
 from proxy.endpoints.rewriting.grammar import grammar_and_patterns, may_have_grammar, read_demands
 from proxy.endpoints.rewriting.llamacpp import fit_to_llamacpp
 from proxy.endpoints.rewriting.parsing import decode, encode
@@ -76,6 +77,7 @@ async def adapt(
         path, body = await heavy_json.work_on(request.body, rewrite, whose=person)
     else:
         path, body = endpoint.for_engine(request)
+    await _check_choices(request, endpoint, body, server, person)
     # Last, so that little time passes between looking at the slot and taking it.
     added |= await _pin(request, server, engine_slot, may_reuse)
     return path, body and b"".join([orjson.dumps(added)[:-1], b",", memoryview(body)[1:]])
@@ -128,6 +130,18 @@ async def _check_grammar(request: PreparedRequest, server: Server, person: str) 
         if (vocabulary := await server.find_vocabulary(model)) is None:
             raise _unchecked()
         demands.check(vocabulary)
+
+
+async def _check_choices(
+    request: PreparedRequest, endpoint: Endpoint, body: bytes, server: Server, person: str
+) -> None:
+    # Its tokenizer does not count media, which its template would fetch a second time.
+    if request.engine is LLAMACPP and request.work.choices > 1 and not request.media_items:
+        model = request.model.served_name
+        try:
+            await require_fitting_prompts(body, endpoint.name == "chat", model, server, person)
+        except OSError:
+            raise _unchecked() from None
 
 
 async def _is_proved_isolated(model: str, endpoint: Endpoint, server: Server) -> bool:
