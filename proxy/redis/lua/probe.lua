@@ -7,6 +7,7 @@ local hash, counter, set = scratch .. ':hash', scratch .. ':counter', scratch ..
 -- A write comes first, since Redis checks `maxmemory` only for a script that has not written yet.
 redis.call('SET', counter, 0, 'EXAT', now + 60)
 redis.call('INCRBY', counter, 1)
+redis.call('EXISTS', counter)
 redis.call('EXPIREAT', counter, 1)
 redis.call('DEL', counter)
 redis.call('INFO', 'server')
