@@ -37,7 +37,8 @@ def imported_modules():
 def test_the_product_declares_exactly_what_it_imports():
     modules = {name.partition(".")[0] for name in imported_modules()} | NAMED_IN_SETTINGS
     modules -= {*sys.stdlib_module_names, *OUR_PACKAGES}
-    declared = set(by_name(PYPROJECT["project"]["dependencies"]))
+    project = PYPROJECT["project"]
+    declared = set(by_name(project["dependencies"] + project["optional-dependencies"]["s3"]))
     installed = metadata.packages_distributions()
     # Several distributions may provide one module: Daphne puts a plugin into `twisted`.
     providers = {module: set(map(canonicalize_name, installed[module])) for module in modules}
