@@ -93,11 +93,11 @@ async def test_a_500_about_the_context_is_the_callers_error(start_gateway, engin
     assert gateway.metric("llmflow_upstream_healthy") == 2
 
 
-async def test_a_request_goes_to_the_server_with_the_least_in_flight(start_gateway, engine, second):
+async def test_a_new_conversation_goes_to_the_least_loaded_server(start_gateway, engine, second):
     gateway = await start_gateway(pool(capacity=16), model(engine.url, second.url))
     engine.reply = second.reply = never()
     for number, width in enumerate([3, 1, 1, 1], start=1):
-        gateway.chat(n=width)
+        gateway.chat(n=width, prompt_cache_key=f"conversation-{number}")
         await eventually(lambda number=number: engine.running + second.running == number)
     assert sorted([engine.running, second.running]) == [1, 3]
 
