@@ -40,6 +40,18 @@ async def test_only_a_server_that_really_goes_on_can_resume(start_gateway, start
         assert not engine.received
 
 
+async def test_a_server_that_is_down_is_not_probed_and_so_has_no_failure_to_wait_out(
+    start_gateway, start_simulated
+):
+    gateway, (server,) = await start_on(start_gateway, engine := await start_simulated())
+    await until_probed(gateway)
+    await engine.kill()
+    await server.check()
+    await server.learn()
+    await asyncio.sleep(0.1)
+    assert server.resuming_of("smollm2", "chat") is None
+
+
 async def test_servers_are_alike_by_engine_context_and_reasoning_and_stay_so_through_a_restart(
     start_gateway, start_simulated
 ):
