@@ -13,7 +13,8 @@ def main():
     try:
         with postgres_server() as server:
             environment = os.environ | {"LLMFLOW_TEST_DATABASE": server.new_database()}
-            return subprocess.run([sys.executable, "-m", "pytest", *sys.argv[1:]], env=environment).returncode
+            command = [sys.executable, "-m", "pytest", "-m", "not long and not sqlite", *sys.argv[1:]]
+            return subprocess.run(command, env=environment).returncode
     except pytest.skip.Exception as missing:
         return missing.msg
 

@@ -99,10 +99,7 @@ def store_at_seconds(numbers, **fields):
     store([record(finished_at=at("2020-03-01T14:00") + number, **fields) for number in numbers])
 
 
-on_sqlite = pytest.mark.skipif(connection.vendor != "sqlite", reason="PostgreSQL plans by its statistics")
-
-
-@on_sqlite
+@pytest.mark.sqlite
 @pytest.mark.parametrize(
     ("reader", "query"),
     [("member", ""), ("team_admin", ""), ("proxy_admin", "user=member"), ("proxy_admin", "team=nlp")],
@@ -124,7 +121,7 @@ def test_a_download_twice_as_long_is_twice_the_work(cast, monkeypatch, reader, q
     assert rows == [200, 400]
 
 
-@on_sqlite
+@pytest.mark.sqlite
 def test_a_member_finds_an_answer_without_a_search_of_all_their_requests(cast):
     client = client_of(cast.member)
     store([record(user_id=cast.member.pk, answer_id="cmpl-A")])
