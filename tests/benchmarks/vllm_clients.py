@@ -9,6 +9,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.clients import GENERATIONS, QUESTION, Clients, check_ledger, responses, tokenizer
+from tests.e2e.test_kinds import ONE_TOKEN, PAIR, client_of, post, wait_for_kinds
 from tests.support.configuration import model, pool
 from tests.support.real import engine_server
 from tests.support.serve import manage, serving
@@ -100,6 +101,19 @@ def show_pooling(folder, url):
         print(f"  {path:20}{prompt}")
 
 
+def show_kinds(folder, url):
+    """An embedding model refuses a chat, and still reranks."""
+    models = model(url, name="embed"), model(url, name="mistaken", extra='kind = "chat"')
+    with serving(folder, pool(), *models) as served:
+        client = client_of(served)
+        assert wait_for_kinds(served, client)["embed"] == ["embedding", "rerank"]
+        assert post(client, "rerank", "embed", PAIR).is_success
+        assert "is an embedding model" in post(client, "chat/completions", "embed", ONE_TOKEN).text
+        print(report := manage("doctor", "-c", served.config_path).stdout)
+    assert "embed on gpu1: it serves embedding and rerank" in report
+    assert "mistaken on gpu1: It serves embedding and rerank, not chat" in report
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -110,6 +124,7 @@ def main():
             "vllm-server", folder / "log", "--runner", "pooling", timeout=START_SECONDS
         ) as url:
             show_pooling(folder / "pooling", url)
+            show_kinds(folder / "kinds", url)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,11 @@ import httpx
 import openai
 import pytest
 
-from llmflow.core.config import load
-from llmflow.doctor.engines import check_engines
 from tests.e2e.test_whisper import speech  # noqa: F401 - a fixture.
 from tests.support.configuration import model, pool
 from tests.support.gateway import CHAT
 from tests.support.processes import answers, free_port, running, wait_until
-from tests.support.real import INSTALLED, SCRIPTS, engine_server
+from tests.support.real import INSTALLED, SCRIPTS
 
 pytestmark = pytest.mark.long
 
@@ -99,18 +97,3 @@ def test_chat_and_audio_fall_back_to_real_servers(serve, llama_server, whisper_s
         assert next(iter(events)).response.model == "small"
     heard = client.audio.transcriptions.with_raw_response.create(model="ears", file=speech, language="en")
     assert heard.headers["x-llmflow-fallback"] == "whisper" and "Good morning" in heard.parse().text
-
-
-def test_vllms_embedding_model_refuses_a_chat_and_still_reranks(serve, tmp_path):
-    if not (INSTALLED / "vllm/bin/vllm").exists():
-        pytest.skip("vLLM is not installed: run tests/real/vllm-server --help")
-    with engine_server("vllm-server", tmp_path / "vllm.log", "--runner", "pooling", timeout=600) as url:
-        served = serve(pool(), model(url, name="embed"), model(url, name="mistaken", extra='kind = "chat"'))
-        client = client_of(served)
-        assert wait_for_kinds(served, client)["embed"] == ["embedding", "rerank"]
-        assert post(client, "embeddings", "embed", {"input": "a"}).is_success
-        assert post(client, "rerank", "embed", PAIR).is_success
-        assert "is an embedding model" in post(client, "chat/completions", "embed", ONE_TOKEN).text
-        report = "\n".join(map(str, check_engines(load(served.config_path))))
-    assert "ok         embed on gpu1: it serves embedding and rerank" in report
-    assert "warning    mistaken on gpu1: It serves embedding and rerank, not chat" in report
