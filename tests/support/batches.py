@@ -53,8 +53,10 @@ class Submitted:
         return [json.loads(text) for text in reply.body.splitlines()]
 
     async def has_one_answer_and_one_record_for_each_of(self, count):
+        """Not always the first so many: a line on an open connection can overtake one that is connecting."""
         output = await self.lines("output")
-        assert [each["custom_id"] for each in output] == [str(number) for number in range(count)]
+        numbers = [int(each["custom_id"]) for each in output]
+        assert len(numbers) == count and numbers == sorted(set(numbers)), numbers
         of_others = {reply.headers.get("x-request-id") for reply in self.gateway.replies}
         records = {record.id for record in await self.gateway.records()} - of_others
         assert {each["response"]["request_id"] for each in output} == records
