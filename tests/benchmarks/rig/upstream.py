@@ -82,6 +82,9 @@ class Connection(asyncio.Protocol):
 
     def answer(self, body):
         fields = body[:400] + body[-400:]
+        # LiteLLM puts the short fields between the messages and the tools.
+        if b'"stream"' not in fields and (tools := body.rfind(b'"tools":')) > 400:
+            fields += body[tools - 400 : tools]
         if b'"slow"' in fields:
             seconds = chance.uniform(*SLOW_SECONDS)
             asyncio.get_running_loop().call_later(seconds, self.answer_if_open)
