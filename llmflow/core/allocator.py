@@ -8,10 +8,14 @@ import ctypes
 import platform
 import sys
 
+import orjson
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _RAW_DOMAIN, _OBJECT_DOMAIN = 0, 2
 # glibc keeps this many freed blocks of each of these sizes for a thread's next use.
 _CACHED_BLOCKS, _CACHED_SIZES = 7, range(24, 1033, 16)
+# orjson keeps 2,048 keys that it has read, each in a place that its hash picks. So many displace nearly all.
+_DISPLACING_KEYS = 8192
 
 
 class _Functions(ctypes.Structure):
@@ -55,6 +59,8 @@ def set_surge(cause: str, is_on: bool) -> None:
 def empty_caches() -> None:
     """After a surge they hold small blocks from all over the heap, each of which keeps its page."""
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    for number in range(_DISPLACING_KEYS):
+        orjson.loads(b'{"%d":0}' % number)
     if _glibc:
         _glibc.malloc.restype = ctypes.c_void_p
         # The cached blocks come out first. The others go back first, and take their places.

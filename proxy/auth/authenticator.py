@@ -71,6 +71,7 @@ class Authenticator:
         return jobs + rotation.jobs(self._config) + [self.tokens.job, self._keys.imports.job]
 
     async def renew_keys(self) -> None:
+        self.cache.drop_old_misses()
         for digest in list(self._front_end_keys):
             known = self.cache.known(digest)
             if not (known and known.caller.front_end and known.caller.valid_until > time.time()):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cachetools import FIFOCache
+from cachetools import FIFOCache, TTLCache
 
 from accounts.callers import Caller
 from accounts.change_log import ChangeLog
@@ -36,7 +36,7 @@ class KeyCache:
     def __init__(self, ttl: float, clock: Callable[[], float]) -> None:
         self._ttl, self._clock = ttl, clock
         self._known: FIFOCache[str, CachedKey] = FIFOCache(MAX_KNOWN)
-        self._misses: FIFOCache[str, tuple[float, int]] = FIFOCache(MAX_MISSES)
+        self._misses: TTLCache[str, int] = TTLCache(MAX_MISSES, ttl, clock)
         # The lookups under way, by the secret's hash and the number of changes before they began.
         self.lookups: dict[tuple[str, int], asyncio.Task[Caller | None]] = {}
         self.changes = ChangeLog()
@@ -52,15 +52,17 @@ class KeyCache:
 
     def is_recent_miss(self, digest: str) -> bool:
         """Any change ends that, since it may have brought a disabled owner's keys back."""
-        until, changes_seen = self._misses.get(digest, (0.0, 0))
-        return until > self._clock() and changes_seen == self.changes.count
+        return self._misses.get(digest) == self.changes.count
+
+    def drop_old_misses(self) -> None:
+        """Those of a flood lie all over the heap, and each keeps its page from going back to the system."""
+        self._misses.expire()
 
     def remember(self, digest: str, caller: Caller | None, changes_seen: int) -> None:
         """`changes_seen` is the count from before the lookup, which a change may have overlapped."""
-        fresh_until = self._clock() + self._ttl
         self._known.pop(digest, None)
         self._misses.pop(digest, None)
         if caller:
-            self._known[digest] = CachedKey(caller, fresh_until, changes_seen)
+            self._known[digest] = CachedKey(caller, self._clock() + self._ttl, changes_seen)
         else:
-            self._misses[digest] = (fresh_until, changes_seen)
+            self._misses[digest] = changes_seen

@@ -125,11 +125,11 @@ class QuietTenant:
         async with session.post(self._url + CHAT, json=body, headers=headers) as response:
             async for piece in response.content.iter_any():
                 waited, last = time.monotonic() - last, time.monotonic()
-                what = "start" if not received else "token" if b' token"' in piece else "end"
+                what = "start" if not received else "token" if b'token"' in piece else "end"
                 self.longest[what] = max(self.longest[what], waited)
                 received += piece
         self.streams += 1
-        if received.count(b' token"') != TOKENS or not received.endswith(b"[DONE]\n\n"):
+        if received.count(b'token"') != TOKENS or not received.endswith(b"[DONE]\n\n"):
             self.errors.append(received[-200:])
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from accounts import change_log
@@ -16,6 +18,17 @@ def test_200_000_guesses_do_not_evict_a_valid_key():
         cache.remember(str(guess), None, cache.changes.count)
     assert cache.known("valid").caller == CALLER
     assert (cache.is_recent_miss("0"), cache.is_recent_miss("199999")) == (False, True)
+
+
+def test_an_old_miss_is_let_go_though_nobody_asks_for_it_again():
+    cache, digest = KeyCache(30, clock := Clock()), str(10**20)
+    references = sys.getrefcount(digest)
+    cache.remember(digest, None, cache.changes.count)
+    cache.drop_old_misses()
+    assert cache.is_recent_miss(digest)
+    clock.advance(31)
+    cache.drop_old_misses()
+    assert sys.getrefcount(digest) == references
 
 
 def test_a_lookup_that_overlapped_a_change_is_not_trusted():
