@@ -15,7 +15,6 @@ import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from itertools import pairwise
 
 import httpx
 
@@ -76,20 +75,27 @@ def change_budget(gateway, browser):
 
 
 def cpu_ms(gateway, work):
-    """The median. This is Linux's CPU clock of another process: psutil's counts in ticks of 10 ms."""
-    clock, readings = ~gateway.pid << 3 | 2, []
-    for _ in range(1 + RUNS):
-        work()
-        readings.append(time.clock_gettime(clock))
-    return statistics.median(after - before for before, after in pairwise(readings)) * 1000
+    """This is Linux's CPU clock of another process: psutil's counts in ticks of 10 ms."""
+    before = time.clock_gettime(clock := ~gateway.pid << 3 | 2)
+    work()
+    return (time.clock_gettime(clock) - before) * 1000
 
 
-def costs(gateway):
+@contextlib.contextmanager
+def work_on(gateway):
     with sign_in_as(gateway, "person-1") as member, sign_in_as(gateway, "person-0") as lead:
         work = {f"Member: {name}": partial(open_page, member, path) for name, path in PAGES.items()}
         work |= {f"Team's admin: {name}": partial(open_page, lead, path) for name, path in PAGES.items()}
         work["Two changes to a budget, and a call after each"] = partial(change_budget, gateway, member)
-        return {name: cpu_ms(gateway, each) for name, each in work.items()}
+        yield {name: partial(cpu_ms, gateway, each) for name, each in work.items()}
+
+
+def costs(gateways):
+    """Medians, without a first run. The two take turns, since the machine's own speed drifts."""
+    with work_on(gateways[0]) as small, work_on(gateways[1]) as large:
+        for name in small:
+            runs = [(small[name](), large[name]()) for _ in range(1 + RUNS)]
+            yield name, *map(statistics.median, zip(*runs[1:], strict=True))
 
 
 async def gap_beside_a_flood(gateway, seconds=8):
@@ -128,15 +134,13 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, Rig(options.folder or scratch) as rig:
         sizes = (options.people // 10, options.people)
         gateways = [rig.populated_llmflow(people) for people in sizes]
-        small, large = map(costs, gateways)
+        rows = list(costs(gateways))
         print(f"{'CPU ms, by number of people':48}{sizes[0]:>8,}{sizes[1]:>8,}   ratio")
-        for name in small:
-            print(
-                f"{name:48}{small[name]:8.1f}{large[name]:8.1f}{large[name] / small[name]:8.2f}", flush=True
-            )
+        for name, small, large in rows:
+            print(f"{name:48}{small:8.1f}{large:8.1f}{large / small:8.2f}", flush=True)
         gap, statuses = asyncio.run(gap_beside_a_flood(gateways[1]))
     print(f"Longest gap in a stream beside the flood: {gap * 1000:.0f} ms. Its answers: {statuses}")
-    sys.exit(gap > MAX_GAP_SECONDS or any(large[name] > MAX_RATIO * small[name] for name in small))
+    sys.exit(gap > MAX_GAP_SECONDS or any(large > MAX_RATIO * small for _, small, large in rows))
 
 
 if __name__ == "__main__":
