@@ -34,7 +34,9 @@ async def test_waiters_are_told_at_once_and_only_what_was_running_goes_on(busy, 
     assert all([is_told_to_retry(await reply) for reply in [*waiting, busy.chat()]])
     gate.set()
     assert [(await reply).status for reply in running] == [200, 200]
-    assert (len(engine.received), busy.metric("llmflow_queue_depth")) == (2, 0)
+    # With Redis, the scheduler hears of a waiter's leaving after its client has been answered.
+    await eventually(lambda: busy.metric("llmflow_queue_depth") == 0)
+    assert len(engine.received) == 2
 
 
 async def test_a_failed_attempt_is_not_made_again(busy, engine):
