@@ -9,8 +9,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.clients import GENERATIONS, QUESTION, Clients, check_ledger, responses, tokenizer
-from tests.e2e.test_kinds import ONE_TOKEN, PAIR, client_of, post, wait_for_kinds
 from tests.support.configuration import model, pool
+from tests.support.processes import wait_until
 from tests.support.real import engine_server
 from tests.support.serve import manage, serving
 
@@ -105,10 +105,12 @@ def show_kinds(folder, url):
     """An embedding model refuses a chat, and still reranks."""
     models = model(url, name="embed"), model(url, name="mistaken", extra='kind = "chat"')
     with serving(folder, pool(), *models) as served:
-        client = client_of(served)
-        assert wait_for_kinds(served, client)["embed"] == ["embedding", "rerank"]
-        assert post(client, "rerank", "embed", PAIR).is_success
-        assert "is an embedding model" in post(client, "chat/completions", "embed", ONE_TOKEN).text
+        clients = Clients(served)
+        kinds = wait_until(lambda: clients.openai.models.retrieve("embed").kinds, served.process, served.log)
+        assert kinds == ["embedding", "rerank"]
+        assert clients.post("/v1/rerank", model="embed", query="a", documents=["b"]).is_success
+        refusal = clients.post("/v1/chat/completions", model="embed", messages=QUESTION)
+        assert "is an embedding model" in refusal.text
         print(report := manage("doctor", "-c", served.config_path).stdout)
     assert "embed on gpu1: it serves embedding and rerank" in report
     assert "mistaken on gpu1: It serves embedding and rerank, not chat" in report
