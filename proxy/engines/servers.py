@@ -250,9 +250,9 @@ class Server:
     def _start_surveys(self) -> None:
         if self.was_reached:
             self.kinds.start(self.key, self.facts)
-        has_cache = (self.facts.engine or is_unknown(self.facts)) and self.engine is not WHISPERCPP
-        if has_cache and self.was_reached and (not self._cache_survey or self._cache_survey.done()):
-            self._cache_survey = asyncio.create_task(self._probe_every_cache())
+            has_cache = (self.facts.engine or is_unknown(self.facts)) and self.engine is not WHISPERCPP
+            if has_cache and (not self._cache_survey or self._cache_survey.done()):
+                self._cache_survey = asyncio.create_task(self._probe_every_cache())
         if not (self._cache_survey and self.facts.engine):
             self._probe_slot_since = None
             return
