@@ -108,12 +108,13 @@ def show_kinds(folder, url):
         clients = Clients(served)
         kinds = wait_until(lambda: clients.openai.models.retrieve("embed").kinds, served.process, served.log)
         assert kinds == ["embedding", "rerank"]
+        assert clients.post("/v1/embeddings", model="embed", input="a").is_success
         assert clients.post("/v1/rerank", model="embed", query="a", documents=["b"]).is_success
         refusal = clients.post("/v1/chat/completions", model="embed", messages=QUESTION)
         assert "is an embedding model" in refusal.text
         print(report := manage("doctor", "-c", served.config_path).stdout)
-    assert "embed on gpu1: it serves embedding and rerank" in report
-    assert "mistaken on gpu1: It serves embedding and rerank, not chat" in report
+    assert "ok         embed on gpu1: it serves embedding and rerank" in report
+    assert "warning    mistaken on gpu1: It serves embedding and rerank, not chat" in report
 
 
 def main():

@@ -52,11 +52,12 @@ class Submitted:
         reply = await self.gateway.get(f"/v1/files/{file_id}/content", key=self.key)
         return [json.loads(text) for text in reply.body.splitlines()]
 
-    async def has_one_answer_and_one_record_for_each_of(self, count):
-        """Not always the first so many: a line on an open connection can overtake one that is connecting."""
+    async def has_one_answer_and_one_record_for_each_of(self, count, *, among=None):
+        """The first lines, or any of the first `among`: one on an open connection can overtake another."""
         output = await self.lines("output")
         numbers = [int(each["custom_id"]) for each in output]
-        assert len(numbers) == count and numbers == sorted(set(numbers)), numbers
+        assert len(numbers) == count, numbers
+        assert numbers == [number for number in range(among or count) if number in numbers], numbers
         of_others = {reply.headers.get("x-request-id") for reply in self.gateway.replies}
         records = {record.id for record in await self.gateway.records()} - of_others
         assert {each["response"]["request_id"] for each in output} == records

@@ -138,7 +138,7 @@ async def test_a_batch_whose_input_is_lost_fails_and_keeps_what_was_paid_for(sta
     batch.key, batch.gateway = first.key, await start()
     ended = await batch.ended()
     assert (ended["status"], ended["errors"]["data"][0]["code"]) == ("failed", "file_damaged")
-    await batch.has_one_answer_and_one_record_for_each_of(3)
+    await batch.has_one_answer_and_one_record_for_each_of(3, among=7)
 
 
 @pytest.mark.long
