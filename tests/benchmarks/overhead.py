@@ -175,20 +175,19 @@ async def measure_stalls(results, large):
     results.note("scim_stall", LARGE, await measures.longest_stall(large, push_user))
 
 
-def pausable(rig, name="llmflow"):
-    rig.until_pausable(gateway := rig.llmflow(name))
-    return gateway
-
-
 async def compare_peers(results, rig, rounds):
-    light = [pausable(rig), *(rig.router(name, command) for name, command in ROUTERS.items())]
+    light = [
+        rig.until_pausable(rig.llmflow()),
+        *(rig.router(name, command) for name, command in ROUTERS.items()),
+    ]
     everyone = [*light, rig.litellm(), rig.bare(), rig.nginx()]
     measure_idle(results, everyone)
     await measure_latency(results, rig, everyone, rounds)
     await measure_load(results, everyone)
     await measure_delay(results, rig, [*light, everyone[-1]])
     # On a new process, which has no memory left over from the load.
-    results.note("stream", "llmflow", await measures.memory_per_stream(pausable(rig, "fresh")))
+    fresh = rig.until_pausable(rig.llmflow("fresh"))
+    results.note("stream", "llmflow", await measures.memory_per_stream(fresh))
     results.print_figures()
     return results.check(PEER_TARGETS)
 
@@ -201,7 +200,9 @@ async def compare_variants(results, rig, rounds):
         rig.shared_llmflow(),
         rig.llmflow(UVICORN, uvicorn=True),
     ]
-    await measure_latency(results, rig, [*ours, rig.litellm(), rig.bare()], rounds // 2)
+    await measure_latency(
+        results, rig, [*map(rig.until_pausable, ours), rig.litellm(), rig.bare()], rounds // 2
+    )
     measure_idle(results, ours)
     await measure_load(results, ours)
     await measure_stalls(results, large)
@@ -216,7 +217,8 @@ async def compare_sizes(results, rig, rounds):
     for label, amount, ends_at in (("spent", 0, "2099-01-01"), ("open", 10**6, "2100-01-01")):
         grant = {"label": label, "period": "once", "max_cost": amount, "ends_at": ends_at}
         funded.admin("PUT", "/admin/budgets", {"kind": "team", "name": "nlp", **grant})
-    await measure_latency(results, rig, [rig.llmflow(), rig.large_llmflow(), funded, rig.bare()], rounds)
+    ours = map(rig.until_pausable, [rig.llmflow(), rig.large_llmflow(), funded])
+    await measure_latency(results, rig, [*ours, rig.bare()], rounds)
     results.print_figures()
     return results.check(SIZE_TARGETS)
 

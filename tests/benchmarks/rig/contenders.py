@@ -15,6 +15,7 @@ import httpx
 import psutil
 
 from tests.benchmarks.rig import routers
+from tests.benchmarks.rig.agent import agent_turn
 from tests.benchmarks.rig.load import chat_request
 from tests.support.configuration import MASTER_KEY, model, pool, write_config
 from tests.support.processes import free_port, running, wait_until
@@ -150,8 +151,14 @@ class Rig:
         return started
 
     def until_pausable(self, gateway):
+        """Raises unless an agent's stream can then be paused, which costs more than one that cannot."""
         log = self._folder / f"{gateway.name}.log"
         wait_until(lambda: "resumes completions" in log.read_text(), gateway.process, log)
+        turn = gateway.request(gateway.keys[0], stream=True, user="pausable", **agent_turn())
+        headers = {"authorization": f"Bearer {gateway.keys[0]}"}
+        body = turn.partition(b"\r\n\r\n")[2]
+        _http.post(f"{gateway.url}/v1/chat/completions", content=body, headers=headers).raise_for_status()
+        return gateway
 
     def litellm(self):
         """With a master key only, and no database: the least that it can be asked to do."""

@@ -42,9 +42,11 @@ RESUMED = re.compile(rb'"prompt(?:_token_ids)?":(\[(?:\d+,)*(\d+)\])')
 MAX_RESUMED_BYTES = 20_000
 PLAIN = HEAD % b"" + MESSAGE + USAGE % (34, 1) + b"}"
 MODELS = b'{"object":"list","data":[{"id":"smollm2","object":"model","owned_by":"vllm"}]}'
-PLAIN_RESPONSE, MODELS_RESPONSE = (
+# Without a tokenizer, the gateway could not prove that a request with tools can be paused.
+TOKENS = b'{"count":2,"tokens":[1000,1001]}'
+PLAIN_RESPONSE, MODELS_RESPONSE, TOKENS_RESPONSE = (
     b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-    for body in (PLAIN, MODELS)
+    for body in (PLAIN, MODELS, TOKENS)
 )
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -77,6 +79,8 @@ class Connection(asyncio.Protocol):
             self.buffer = b""
             if head.startswith(b"GET /v1/models"):
                 self.transport.write(MODELS_RESPONSE)
+            elif self.resumes and head.startswith(b"POST /tokenize"):
+                self.transport.write(TOKENS_RESPONSE)
             else:
                 self.answer(body)
 
@@ -100,6 +104,10 @@ class Connection(asyncio.Protocol):
         )
         # With `"user": "timed"`, each token says when it was sent, in microseconds.
         self.is_timed, self.sends_ids = b'"timed"' in fields, self.resumes and b"return_token_ids" in fields
+        # With `"user": "pausable"`, a request that does not ask for token IDs is refused.
+        if b'"pausable"' in fields and not self.sends_ids:
+            self.transport.write(b"HTTP/1.1 400 Bad Request\r\ncontent-length: 0\r\n\r\n")
+            return
         # With `"user": "prose"`, every fifth token is no word, and so no checkpoint.
         self.is_prose = b'"prose"' in fields
         # `"user": "hold"` stands for a request that is silent after its first token.
