@@ -180,11 +180,11 @@ async def compare_peers(results, rig, rounds):
         rig.until_pausable(rig.llmflow()),
         *(rig.router(name, command) for name, command in ROUTERS.items()),
     ]
-    everyone = [*light, rig.litellm(), rig.bare(), rig.nginx()]
+    everyone = [*light, rig.litellm(), rig.bare(), rig.featureless(), rig.nginx()]
     measure_idle(results, everyone)
     await measure_latency(results, rig, everyone, rounds)
     await measure_load(results, everyone)
-    await measure_delay(results, rig, [*light, everyone[-1]])
+    await measure_delay(results, rig, [*light, *everyone[-2:]])
     # On a new process, which has no memory left over from the load.
     fresh = rig.until_pausable(rig.llmflow("fresh"))
     results.note("stream", "llmflow", await measures.memory_per_stream(fresh))

@@ -138,6 +138,11 @@ class Rig:
             name, port, [sys.executable, "-m", "tests.benchmarks.rig.bare", port, self.direct.url, delay]
         )
 
+    def featureless(self):
+        port, path = self._install(name := "featureless")
+        command = [sys.executable, "-m", "tests.benchmarks.rig.featureless", port, self.direct.url]
+        return self._start(name, port, command, LLMFLOW_CONFIG=str(path))
+
     def nginx(self):
         port, path = free_port(), self._folder / "nginx.conf"
         path.write_text(NGINX.format(port=port, upstream=f"127.0.0.1:{self.direct.port}"))
