@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from http import HTTPStatus
 from io import BytesIO
@@ -201,7 +201,7 @@ class HttpRequest:
         if daphnes.transport is None:  # Daphne has handed the socket to a WebSocket.
             connection.carry_websocket()
 
-    # To the client. `watch`, `write_message` and `drain` make this a `proxy.http.writers.Writer`.
+    # To the client. The next four methods make this a `proxy.http.writers.Writer`.
 
     def watch(self, on_room: Callable[[], None], on_close: Callable[[], None]) -> None:
         if self._connection:
@@ -209,52 +209,55 @@ class HttpRequest:
         else:
             asyncio.get_running_loop().call_soon(on_close)
 
-    def write_message(self, message: Message) -> bool:
+    def write_head(self, status: int, headers: Collection[tuple[bytes, bytes]]) -> None:
         if not self._connection:
+            return
+        if self._response_started:
+            raise ValueError("a response has only one head")
+        lines = list(map(b": ".join, headers))
+        if _UNSAFE_IN_HEADER.search(b"".join(lines)):
+            raise ValueError("a response header holds a line break")
+        self._has_body = self._method != b"HEAD" and status not in NO_BODY_CODES
+        if not self._connection.decide_persistence():
+            lines.append(b"connection: close")
+        has_length = b"content-length" in [name.lower() for name, _ in headers]
+        self._in_chunks = self._has_body and not has_length and self._version == b"HTTP/1.1"
+        if self._in_chunks:
+            lines.append(b"transfer-encoding: chunked")
+        first_line = b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b"Unknown"))
+        self._head, self._response_started = b"\r\n".join([first_line, *lines, b"\r\n"]), True
+
+    def write_body(self, body: bytes, more: bool) -> bool:
+        """The head, the data and the terminator go out in one write, and so in one packet."""
+        if not (connection := self._connection):
             return True
-        if message["type"] == "http.response.body" and self._response_started:
-            self._send_body(message.get("body", b""), last=not message.get("more_body"))
-        elif message["type"] == "http.response.start" and not self._response_started:
-            self._head = self._format_head(message["status"], message.get("headers", ()))
-            self._response_started = True
-        else:
-            raise ValueError(f"{message['type']} is out of turn")
-        return not self._connection or self._connection.writable.is_set()
+        if not self._response_started:
+            raise ValueError("a response begins with its head")
+        if self._in_chunks:
+            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"" if more else b"0\r\n\r\n")
+        elif not self._has_body:
+            body = b""
+        if self._head:
+            body, self._head, self.has_answered = self._head + body, b"", True
+        connection.transport.write(body)
+        if not more:
+            self.is_finished = True
+            self._end()
+            connection.requestDone(self)
+        return not self._connection or connection.writable.is_set()
 
     async def drain(self) -> None:
         if self._connection and not self._connection.writable.is_set():
             await self._connection.writable.wait()
 
     async def _send(self, message: Message) -> None:
-        if not self.write_message(message):
-            await self.drain()
-
-    def _format_head(self, status: int, headers: Any) -> bytes:
-        lines = [b"%b: %b" % (name, value) for name, value in headers]
-        if _UNSAFE_IN_HEADER.search(b"".join(lines)):
-            raise ValueError("a response header holds a line break")
-        self._has_body = self._method != b"HEAD" and status not in NO_BODY_CODES
-        if not self._connection.decide_persistence():
-            lines.append(b"connection: close")
-        has_length = any(name.lower() == b"content-length" for name, _ in headers)
-        self._in_chunks = self._has_body and not has_length and self._version == b"HTTP/1.1"
-        if self._in_chunks:
-            lines.append(b"transfer-encoding: chunked")
-        return b"\r\n".join([b"HTTP/1.1 %d %b" % (status, _PHRASES.get(status, b"Unknown")), *lines, b"\r\n"])
-
-    def _send_body(self, body: bytes, last: bool) -> None:
-        """The head, the data and the terminator go out in one write, and so in one packet."""
-        if not self._has_body:
-            body = b""
-        elif self._in_chunks:
-            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"0\r\n\r\n" if last else b"")
-        connection, self.has_answered = self._connection, True
-        connection.transport.write(self._head + body)
-        self._head = b""
-        if last:
-            self.is_finished = True
-            self._end()
-            connection.requestDone(self)
+        if message["type"] == "http.response.start":
+            self.write_head(message["status"], list(message.get("headers", ())))
+        elif message["type"] == "http.response.body":
+            self.write_body(message.get("body", b""), message.get("more_body", False))
+        else:
+            raise ValueError(f"{message['type']} is no part of a response")
+        await self.drain()
 
     def abandon(self) -> None:
         """Tells the application that nobody is listening."""

@@ -58,9 +58,9 @@ class Shortcut:
             and (match := self._pattern.match(data, place + len(self._head)))
         ):
             text, id, counts = match.groups()
-            events, ids = b"".join([events, self._before, text, self._after]), b"%b,%b" % (ids, id)
+            events, ids = events + self._before + text + self._after, ids + b"," + id
             place, count = match.end(), count + 1
-            if is_word(read_json(text).lstrip()):
+            if text[1:-1].lstrip().isalnum() or is_word(read_json(text).lstrip()):
                 self._progress.keep_more(ids, count)
                 self._meter.count_more(counts, count)
                 self._tokens_left, self._unused_samples = self._tokens_left - count, 0

@@ -54,8 +54,10 @@ class Response:
         # Whose turns its large reads take.
         self.person = ""
         self._connection, self._on_reusable = connection, on_reusable
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unread: list[bytes] = []
+        # The parser calls this for every token.
+        self.on_body = self._unread.append
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._header_bytes = 0
         self._receiver: Receiver | None = None
         self._is_framed = self._may_reuse = self._is_broken = self.is_paused = self._waits_for_turn = False
@@ -124,7 +126,8 @@ class Response:
         return self._waiter
 
     def _take_unread(self) -> bytes:
-        data, self._unread = b"".join(self._unread), []
+        data = b"".join(self._unread)
+        self._unread.clear()
         return data
 
     def _hand_on(self) -> None:
@@ -190,9 +193,6 @@ class Response:
             self.status_code = status
         else:
             self._is_framed = False
-
-    def on_body(self, data: bytes) -> None:
-        self._unread.append(data)
 
     def on_message_complete(self) -> None:
         if self._parser and self.status_code:

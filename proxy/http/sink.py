@@ -25,11 +25,11 @@ class HttpSink:
         self.headers = dict.fromkeys((b"x-request-id", error_format.request_id_header), request.id.encode())
         self._is_streaming = self._is_ending = False
 
-    def write(self, events: bytes, *, more: bool = True) -> bool:
+    def write(self, events: bytes, more: bool = True) -> bool:
         if not self._is_streaming:
             self._is_streaming = True
             self._start(200, STREAM_HEADERS)
-        return self._writer.write_message({"type": "http.response.body", "body": events, "more_body": more})
+        return self._writer.write_body(events, more)
 
     async def finish(self, last: bytes, *, streamed: bool) -> None:
         if streamed:
@@ -59,9 +59,7 @@ class HttpSink:
         self._start(status, {} if status == 204 else content)
         for start in range(0, len(body) or 1, PIECE_BYTES):
             end = start + PIECE_BYTES
-            self._writer.write_message(
-                {"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)}
-            )
+            self._writer.write_body(body[start:end], more=end < len(body))
             await self._writer.drain()
 
     async def respond_in_parts(
@@ -73,11 +71,10 @@ class HttpSink:
         self._start(200, content_headers | {b"content-length": b"%d" % length})
         while part is not None:
             for start in range(0, len(part), PIECE_BYTES):
-                piece = part[start : start + PIECE_BYTES]
-                self._writer.write_message({"type": "http.response.body", "body": piece, "more_body": True})
+                self._writer.write_body(part[start : start + PIECE_BYTES], more=True)
                 await self._writer.drain()
             part = await anext(parts, None)
-        self._writer.write_message({"type": "http.response.body"})
+        self._writer.write_body(b"", more=False)
         await self._writer.drain()
 
     def require_method(self, *methods: str) -> str:
@@ -87,5 +84,4 @@ class HttpSink:
         return self._request.method
 
     def _start(self, status: int, content_headers: dict[bytes, bytes]) -> None:
-        headers = list((content_headers | self.headers).items())
-        self._writer.write_message({"type": "http.response.start", "status": status, "headers": headers})
+        self._writer.write_head(status, (content_headers | self.headers).items())

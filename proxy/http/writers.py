@@ -1,8 +1,8 @@
-"""Sends ASGI messages by plain calls, which ASGI itself does not offer."""
+"""Sends a response by plain calls, which ASGI itself does not offer."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from proxy.http.request import Message, Receive, Send
@@ -11,11 +11,15 @@ from proxy.http.request import Message, Receive, Send
 DIRECT_WRITES = "llmflow.direct_writes"
 MAX_QUEUED_BYTES = 64 * 1024
 
+Headers = Collection[tuple[bytes, bytes]]
+
 
 class Writer(Protocol):
     def watch(self, on_room: Callable[[], None], on_close: Callable[[], None]) -> None: ...
 
-    def write_message(self, message: Message) -> bool:
+    def write_head(self, status: int, headers: Headers) -> None: ...
+
+    def write_body(self, body: bytes, more: bool) -> bool:
         """False means that the client is behind, until `on_room`."""
 
     async def drain(self) -> None:
@@ -39,7 +43,13 @@ class QueuedWriter:
         self._watching = asyncio.ensure_future(self._receive())
         self._watching.add_done_callback(lambda received: on_close())
 
-    def write_message(self, message: Message) -> bool:
+    def write_head(self, status: int, headers: Headers) -> None:
+        self._add({"type": "http.response.start", "status": status, "headers": list(headers)})
+
+    def write_body(self, body: bytes, more: bool) -> bool:
+        return self._add({"type": "http.response.body", "body": body, "more_body": more})
+
+    def _add(self, message: Message) -> bool:
         self._queue.append(message)
         self._queued_bytes += len(message.get("body", b""))
         self._sending = self._sending or asyncio.create_task(self._send_queued())

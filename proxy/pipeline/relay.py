@@ -182,8 +182,7 @@ class Relay:
 
     def _write(self, events: bytes) -> None:
         self._note_output()
-        self._stream.write(events)
-        if self._stream.is_full:
+        if not self._stream.write(events):
             self._response.set_paused(True)
 
     def _on_room(self) -> None:

@@ -14,5 +14,4 @@ async def test_a_plain_answer_that_is_cut_short_is_not_followed_by_a_second_resp
     with pytest.raises(asyncio.CancelledError):
         await sink.finish(bytes(2 * PIECE_BYTES), streamed=False)
     await sink.fail(shutting_down())
-    sent = [call.args[0]["type"] for call in writer.write_message.call_args_list]
-    assert sent == ["http.response.start", "http.response.body"]
+    assert [name for name, _, _ in writer.method_calls] == ["write_head", "write_body", "drain"]
