@@ -54,7 +54,7 @@ def options(body: Body, field: str) -> Body:
 
 def messages(body: Body) -> None:
     value = body.get("messages")
-    if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
+    if not isinstance(value, list) or set(map(type, value)) != {dict}:
         raise invalid("messages", '"messages" is required, as a list of one or more objects.')
     for message in value:
         if None in message.values():

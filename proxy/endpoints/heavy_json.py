@@ -1,6 +1,7 @@
 """Keeps the reading of large JSON off the event loop, where it would stop every stream."""
 
 import asyncio
+import contextlib
 import sys
 import time
 from collections.abc import Callable, Hashable
@@ -10,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from llmflow.core import allocator
 from llmflow.core.threads import wait_for_loop
-from proxy.endpoints.json_structure import without_strings
+from proxy.endpoints.json_structure import PIECE, structure_of
 from proxy.errors import ApiError
 
 T = TypeVar("T")
@@ -52,10 +53,13 @@ def is_heavy(text: bytes) -> bool:
         return len(text) > MAX_LIGHT_BYTES
     if not MAX_LIGHT_MARKS < (marks := _marks_in(text)) <= MAX_LIGHT_MARKS_WITH_TEXT:
         return marks > MAX_LIGHT_MARKS
-    try:
-        return _marks_in(without_strings(text)) > MAX_LIGHT_MARKS
-    except ApiError:
-        return True
+    # The marks in strings are taken off, until few enough are left.
+    with contextlib.suppress(ApiError):
+        for start, structure in zip(range(0, len(text), PIECE), structure_of(text), strict=True):
+            marks -= _marks_in(text[start : start + PIECE]) - _marks_in(structure)
+            if marks <= MAX_LIGHT_MARKS:
+                return False
+    return True
 
 
 def _marks_in(text: bytes) -> int:

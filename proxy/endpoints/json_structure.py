@@ -14,14 +14,10 @@ MAX_FLOATS = 50_000
 PIECE = 64 << 10
 
 
-def without_strings(raw: bytes) -> bytes:
-    return b"".join(_structure_of(raw))
-
-
 def require_few_values(raw: bytes) -> None:
     if len(raw) < MAX_STRINGS * len(b'"",'):
         return
-    structure = without_strings(raw)
+    structure = b"".join(structure_of(raw))
     _require_at_most(MAX_CONTAINERS, structure.count(b"{") + structure.count(b"["), "objects and lists")
     _require_at_most(MAX_VALUES, structure.count(b","), "values")
     exponents = (
@@ -30,13 +26,13 @@ def require_few_values(raw: bytes) -> None:
     _require_at_most(MAX_FLOATS, max(structure.count(b"."), exponents), "floats")
 
 
-def _structure_of(raw: bytes) -> Iterator[bytes]:
-    """What is outside the strings, less digits and spaces. It refuses too many strings on the way."""
+def structure_of(raw: bytes) -> Iterator[bytes]:
+    """What each `PIECE` has outside the strings, less digits and spaces. It refuses too many strings."""
     quotes, open_escape = 0, b""
     for start in range(0, len(raw), PIECE):
         piece = open_escape + raw[start : start + PIECE]
         if b"\\" in piece:
-            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            piece = piece.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
         # Without the escapes, every other quote opens a string.
         parts = piece.split(b'"') if b'"' in piece else [piece]

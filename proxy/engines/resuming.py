@@ -5,6 +5,7 @@ be the start of a tag, which is then lost. After half a character, vLLM sends th
 """
 
 import enum
+import re
 import sys
 import unicodedata
 from abc import ABC, abstractmethod
@@ -21,6 +22,9 @@ CONTEXT_MARGIN = 32
 VLLM_DEFAULT_COMPLETION_TOKENS = 16
 # The most tokens that an answer can end in without showing any: a closing tag, whitespace and the end.
 MAX_SILENT_ENDING = 3
+
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids":(\s*+\[)')
+_ANSWER_IDS = re.compile(rb'"token_ids":(\s*+\[)')
 
 
 class Step(enum.Enum):
@@ -162,13 +166,13 @@ class TokenProgress(Progress):
 
     def without_prompt(self, event: bytes) -> bytes:
         if self._awaits_prompt:
-            event, ids = _cut_list(event, b'"prompt_token_ids":')
+            event, ids = _cut_list(event, _PROMPT_IDS)
             if ids:
                 self._take_prompt(ids.replace(b" ", b""))
         return event
 
     def without_additions(self, event: bytes) -> bytes:
-        return _cut_list(event, b'"token_ids":')[0]
+        return _cut_list(event, _ANSWER_IDS)[0]
 
     def keep_more(self, ids: bytes, count: int) -> None:
         """Moves the checkpoint on by tokens of the same kind as its own. Each ID has a comma before it."""
@@ -181,7 +185,7 @@ class TokenProgress(Progress):
     def _take_prompt(self, ids: bytes) -> None:
         self._awaits_prompt = False
         if not self.kept:
-            self._ids, self._prompt_tokens, self._kept_bytes = bytearray(ids), ids.count(b",") + 1, len(ids)
+            self._ids, self._prompt_tokens, self._kept_bytes = bytearray(ids), 0, len(ids)
         elif ids != self._ids:
             raise _started_again()
 
@@ -190,6 +194,10 @@ class TokenProgress(Progress):
             if self.kept:
                 raise _started_again()
             return Step.NO_RETURN
+        if self._ids and not self._prompt_tokens:
+            # Counting a long prompt's IDs would delay its first token.
+            stated = dig(chunk, "usage", "prompt_tokens")
+            self._prompt_tokens = stated if type(stated) is int and stated > 0 else self._ids.count(b",") + 1
         return super().add(chunk)
 
     def _take(self, chunk: dict[str, Any], choice: dict[str, Any], content: str, thought: str) -> bool:
@@ -270,13 +278,11 @@ def is_word(text: str) -> bool:
     return text.isalnum() or (not text.isascii() and all(unicodedata.category(c)[0] in "LMN" for c in text))
 
 
-def _cut_list(event: bytes, field: bytes) -> tuple[bytes, bytes]:
+def _cut_list(event: bytes, field: re.Pattern[bytes]) -> tuple[bytes, bytes]:
     """Puts null for a list of numbers, and returns those too. A quote in a string is always escaped."""
-    before, found, after = event.partition(field)
-    if not (after := after.lstrip()).startswith(b"["):
+    if not (opening := field.search(event)) or (end := event.find(b"]", opening.end())) < 0:
         return event, b""
-    numbers, _, after = after[1:].partition(b"]")
-    return b"".join([before, found, b"null", after]), numbers
+    return event[: opening.start(1)] + b"null" + event[end + 1 :], event[opening.end() : end]
 
 
 def _started_again() -> Exception:

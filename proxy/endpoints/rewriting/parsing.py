@@ -15,7 +15,7 @@ from proxy.errors import invalid
 # No JSON writer escapes a plain letter; in a key it is there to slip past a filter.
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:[46][1-9a-fA-F]|[57][0-9aA]|5[fF])")
 _ESCAPED_KEY = re.compile(rb'[{,]\s*+"\w*+(?:%b\w*+)++"\s*+:' % _ESCAPED_LETTER.pattern)
-_ESCAPED_LETTER_OR_QUOTE = re.compile(rb"\\u00(?:22|[4-7])")
+_ESCAPED_LETTER_OR_COLON = re.compile(rb"\\u00(?:3[aA]|[4-7])")
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 # How orjson ends a number that it has made a float of, if that was an integer beyond 64 bits.
 _LARGE_FLOAT = re.compile(rb"e\+[0-9]+[],}]")
@@ -54,7 +54,7 @@ def decode(encoded: bytes) -> Body:
 def _parse_plain(raw: bytes) -> Any:
     """The usual body, several times faster; None for one that needs a closer look.
 
-    orjson lets the last of two equal keys win without a word. But a lost key takes its quotes with it,
+    orjson lets the last of two equal keys win without a word. But a lost key takes its colon with it,
     and only a \\u escape could add one, so writing the body back shows whether any was lost.
     """
     try:
@@ -64,15 +64,15 @@ def _parse_plain(raw: bytes) -> Any:
         return None
     if written == raw:
         return body
-    if b"\\u00" in raw and _holds(raw, _ESCAPED_LETTER_OR_QUOTE):
+    if b"\\u00" in raw and _holds(raw, _ESCAPED_LETTER_OR_COLON):
         return None
     has_large_float = b"+" in written and _holds(written, _LARGE_FLOAT)
-    return None if has_large_float or _quotes_in(written) != _quotes_in(raw) else body
+    return None if has_large_float or _colons_in(written) != _colons_in(raw) else body
 
 
-def _quotes_in(text: bytes) -> int:
-    # `count` looks at every byte, where `replace` skips from one quote to the next.
-    return len(text) - len(text.replace(b'"', b""))
+def _colons_in(text: bytes) -> int:
+    # `count` looks at every byte, where `replace` skips from one colon to the next.
+    return len(text) - len(text.replace(b":", b""))
 
 
 def _parse_carefully(raw: bytes) -> Any:

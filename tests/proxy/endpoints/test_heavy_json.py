@@ -21,6 +21,7 @@ CROWDED = b"[" + b"0," * 20_000 + b"0]"
         pytest.param(b'"%b"' % (b"word " * 40_000), True, id="a long prompt"),
         pytest.param(b'"%b"' % (rb"f(\"a\", b[0]) " * 10_000), True, id="code in a prompt"),
         pytest.param(CROWDED, False, id="many values"),
+        pytest.param(b'["%b",%b]' % (b"a, long, text " * 5000, CROWDED), False, id="many values after text"),
         pytest.param(rb'["\\",%b]' % CROWDED, False, id="many values after a backslash"),
         pytest.param(b'"%b"' % (b"{}," * 50_000), False, id="many values in a tool's arguments"),
         pytest.param(CROWDED + b'"' * 300_000, False, id="too many strings to look through"),

@@ -1,7 +1,7 @@
 import pytest
 
-from proxy.engines.kinds import LLAMACPP
-from proxy.engines.resuming import Step, progress_on
+from proxy.engines.kinds import LLAMACPP, VLLM
+from proxy.engines.resuming import CONTEXT_MARGIN, Step, progress_on
 
 WORDS = ["word", "\n  42", "你好", " हिन्दी", "ें", "ที่นี่", " தமிழ்", "e\u0301"]
 OTHERS = [" ", "word ", "a<", "<function", "\ufffd", "है।", "ที่ ", "🙂"]
@@ -11,3 +11,12 @@ OTHERS = [" ", "word ", "a<", "<function", "\ufffd", "है।", "ที่ ", 
 def test_a_word_of_any_script_is_a_checkpoint_and_nothing_else_is(text):
     step = progress_on(LLAMACPP).add({"choices": [{"text": text}], "timings": {"predicted_n": 1}})
     assert (step is Step.CHECKPOINT) == (text in WORDS)
+
+
+@pytest.mark.parametrize("usage", [{"prompt_tokens": 3}, {"prompt_tokens": "3"}, {"prompt_tokens": 0}, None])
+@pytest.mark.parametrize("ids", [b"[7,8,9]", b" [7, 8, 9]"])
+def test_the_prompt_leaves_less_room_in_the_context_whether_or_not_the_engine_counts_it(usage, ids):
+    progress = progress_on(VLLM, context=100)
+    assert progress.without_prompt(b'{"prompt_token_ids":%b}' % ids) == b'{"prompt_token_ids":null}'
+    progress.add({"choices": [{"text": "word", "token_ids": [10]}], "usage": usage})
+    assert progress.room() == 100 - CONTEXT_MARGIN - 3 - 1

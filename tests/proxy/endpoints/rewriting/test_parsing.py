@@ -87,6 +87,8 @@ def bad_bodies(path):
         (plus(b'"seed": 1e999'), 400, "too large"),
         (plus(b'"model": "chat"'), 400, "duplicate"),
         (plus(b'"a": {"b": 1, "b": 2}'), 400, "duplicate"),
+        (plus(rb'"a": {"b": 1, "b": "\u003a"}'), 400, "duplicate"),
+        (plus(rb'"a": {"b": 1, "b": "\u003A"}'), 400, "duplicate"),
         (plus(b'"pri\\u006frity": -1'), 400, "escapes"),
         (plus(b'"a": ' + b"[" * 300 + b"]" * 300), 400, "nested"),
         (plus(b'"a": ' + b"[" * 20_000 + b"]" * 20_000), 400, "nested"),
@@ -137,7 +139,7 @@ def test_strings_are_told_from_the_rest_wherever_a_scan_is_cut(monkeypatch, piec
     monkeypatch.setattr(json_structure, "PIECE", piece)
     strings = ["".join(marks) for marks in itertools.product('\\"[\n', repeat=4)]
     raw = json.dumps([{text: 1.5} for text in strings]).encode()
-    assert json_structure.without_strings(raw) == b"[%b]" % b",".join([b"{:.}"] * len(strings))
+    assert b"".join(json_structure.structure_of(raw)) == b"[%b]" % b",".join([b"{:.}"] * len(strings))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +169,8 @@ STRINGS = [
     r'"\u00e9"',
     r'"\""',
     r'"\u0022"',
+    '":"',
+    r'"\u003a"',
     r'"\\"',
     r'"\\\""',
     r'"\ud83d\ude00"',
