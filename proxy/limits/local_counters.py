@@ -97,10 +97,7 @@ class LocalCounters:
         return Balance(self._spent.get((cap.budget.id, cap.window), 0), self._held.get(cap.budget.id, 0))
 
     def _shortfall(self, caps: Sequence[Cap]) -> Shortfall | None:
-        for budget, window, limit, _ in caps:
-            if self._spent.get((budget.id, window), 0) + self._held.get(budget.id, 0) >= limit:
-                return shortfall_of(caps, map(self._balance, caps))
-        return None
+        return shortfall_of(caps, map(self._balance, caps)) if caps else None
 
     def _balance_but_largest(self, cap: Cap, hold: Hold) -> Balance:
         """What it would be with this hold in place of the request's present one, less the largest hold."""

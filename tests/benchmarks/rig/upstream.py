@@ -23,7 +23,7 @@ HEAD = (
     b'{"id":"chatcmpl-9e502689bacc7483","object":"chat.completion%b","created":1798176318,"model":"smollm2",'
 )
 USAGE = (
-    b'"usage":{"prompt_tokens":33,"total_tokens":%d,"completion_tokens":%d,"completion_tokens_details":null}'
+    b'"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d,"completion_tokens_details":null}'
 )
 MESSAGE = b'"choices":[{"index":0,"message":{"role":"assistant","content":"token"},"finish_reason":"stop"}],'
 OPENING = (
@@ -36,11 +36,11 @@ DELTA = (
 )
 # A prompt's tokens have lower IDs than this, and an answer's count up from it.
 FIRST_ANSWER_ID = 100_000
-BYTES_PER_TOKEN = 5
+BYTES_PER_TOKEN, MIN_PROMPT_TOKENS = 5, 33
 # The IDs that a chat or a completion goes on from, and the last of them. Only a short request is searched.
 RESUMED = re.compile(rb'"prompt(?:_token_ids)?":(\[(?:\d+,)*(\d+)\])')
 MAX_RESUMED_BYTES = 20_000
-PLAIN = HEAD % b"" + MESSAGE + USAGE % (34, 1) + b"}"
+PLAIN = HEAD % b"" + MESSAGE + USAGE % (MIN_PROMPT_TOKENS, MIN_PROMPT_TOKENS + 1, 1) + b"}"
 MODELS = b'{"object":"list","data":[{"id":"smollm2","object":"model","owned_by":"vllm"}]}'
 # Without a tokenizer, the gateway could not prove that a request with tools can be paused.
 TOKENS = b'{"count":2,"tokens":[1000,1001]}'
@@ -98,6 +98,9 @@ class Connection(asyncio.Protocol):
             return
         limit = re.search(rb'"max_tokens": ?(\d+)', fields)
         self.sent, self.wanted, self.resumed_at = 0, int(limit[1]) if limit else 1, 0
+        # Rounded, so that few lists of IDs have to be made.
+        tokens = len(body) // BYTES_PER_TOKEN // 100 * 100 if self.resumes else 0
+        self.prompt_tokens = max(MIN_PROMPT_TOKENS, tokens)
         self.running_counts, self.final_count = (
             b"continuous_usage_stats" in fields,
             b"include_usage" in fields,
@@ -124,13 +127,16 @@ class Connection(asyncio.Protocol):
         if self.sends_ids and len(body) < MAX_RESUMED_BYTES and (given := RESUMED.search(body)):
             ids, self.resumed_at = given[1], int(given[2]) - FIRST_ANSWER_ID
         elif self.sends_ids:
-            ids = b"[%b]" % prompt_ids(max(33, len(body) // BYTES_PER_TOKEN // 100 * 100))
-        usage = b"," + USAGE % (33, 0) if self.running_counts else b""
+            ids = b"[%b]" % prompt_ids(self.prompt_tokens)
+        usage = b"," + self.usage() if self.running_counts else b""
         return frame(HEAD % b".chunk" + OPENING + usage + b',"prompt_token_ids":%b,"prompt_text":null}' % ids)
+
+    def usage(self):
+        return USAGE % (self.prompt_tokens, self.prompt_tokens + self.sent, self.sent)
 
     def step(self, before=b""):
         self.sent += 1
-        usage, last = USAGE % (33 + self.sent, self.sent), self.sent == self.wanted
+        usage, last = self.usage(), self.sent == self.wanted
         number = self.resumed_at + self.sent
         ids = b"[%d]" % (FIRST_ANSWER_ID + number) if self.sends_ids else b"null"
         text = time.monotonic_ns() // 1000 if self.is_timed else number

@@ -13,10 +13,10 @@ def test_a_word_of_any_script_is_a_checkpoint_and_nothing_else_is(text):
     assert (step is Step.CHECKPOINT) == (text in WORDS)
 
 
-@pytest.mark.parametrize("usage", [{"prompt_tokens": 3}, {"prompt_tokens": "3"}, {"prompt_tokens": 0}, None])
+@pytest.mark.parametrize(("stated", "taken"), [(4, 4), ("4", 3), (0, 3), (None, 3)])
 @pytest.mark.parametrize("ids", [b"[7,8,9]", b" [7, 8, 9]"])
-def test_the_prompt_leaves_less_room_in_the_context_whether_or_not_the_engine_counts_it(usage, ids):
+def test_a_prompt_takes_as_much_of_the_context_as_the_engine_says_or_else_as_it_has_ids(stated, taken, ids):
     progress = progress_on(VLLM, context=100)
     assert progress.without_prompt(b'{"prompt_token_ids":%b}' % ids) == b'{"prompt_token_ids":null}'
-    progress.add({"choices": [{"text": "word", "token_ids": [10]}], "usage": usage})
-    assert progress.room() == 100 - CONTEXT_MARGIN - 3 - 1
+    progress.add({"choices": [{"text": "word", "token_ids": [10]}], "usage": {"prompt_tokens": stated}})
+    assert progress.room() == 100 - CONTEXT_MARGIN - taken - 1
