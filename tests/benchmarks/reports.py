@@ -86,7 +86,8 @@ def report(dates, groups):
 
 
 def recorded_cost(dates):
-    start, end = (f"{moment.astimezone(UTC):%F %T}" for moment in parse_range(*dates))
+    moments = (datetime.fromisoformat(date if "T" in date else f"{date}T00:00Z") for date in dates)
+    start, end = (f"{moment.astimezone(UTC):%F %T}" for moment in moments)
     with connection.cursor() as cursor:
         query = "SELECT sum(cost) FROM budgets_usagerecord WHERE +finished_at >= %s AND +finished_at < %s"
         return cursor.execute(query, [start, end]).fetchone()[0]
