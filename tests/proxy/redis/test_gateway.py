@@ -26,12 +26,10 @@ def round_trips(redis_server):
     commands = [entry["command"] for entry in reversed(redis_server.client.slowlog_get(10_000))]
     redis_server.client.slowlog_reset()
     steps = ("admit", "hold", "put_entry", "decide", "take", "end_entry", "tell_scheduler", "settle")
-    calls = [[step for step in steps if f'["{step}"' in str(command)] for command in commands]
-    calls = [
-        [] if '"report"' in str(command) and call == ["decide"] else call
-        for call, command in zip(calls, commands, strict=True)
-    ]
-    return [call for call, command in zip(calls, commands, strict=True) if call and "EVALSHA" in str(command)]
+    # The scheduler's report goes out with whatever else is sent in the same round of the loop.
+    texts = [str(command).replace('["decide","main","*","report"', "") for command in commands]
+    calls = [[step for step in steps if f'["{step}"' in text] for text in texts if "EVALSHA" in text]
+    return list(filter(None, calls))
 
 
 async def test_a_request_with_limits_and_a_budget_takes_two_round_trips_and_one_to_end(
