@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from llmflow.core import allocator
 from llmflow.core.threads import wait_for_loop
-from proxy.endpoints.json_structure import PIECE, structure_of
+from proxy.endpoints.json_structure import PIECE, count_of, structure_of
 from proxy.errors import ApiError
 
 T = TypeVar("T")
@@ -63,8 +63,7 @@ def is_heavy(text: bytes) -> bool:
 
 
 def _marks_in(text: bytes) -> int:
-    # `count` looks at every byte, where `replace` skips from one mark to the next, and can stop early.
-    return sum(len(text) - len(text.replace(mark, b"", MAX_LIGHT_MARKS_WITH_TEXT + 1)) for mark in _MARKS)
+    return sum(count_of(mark, text, MAX_LIGHT_MARKS_WITH_TEXT + 1) for mark in _MARKS)
 
 
 def _outcome_of(work: Callable[[], T], loop: asyncio.AbstractEventLoop) -> list[T | ApiError]:

@@ -14,6 +14,12 @@ MAX_FLOATS = 50_000
 PIECE = 64 << 10
 
 
+def count_of(mark: bytes, text: bytes, at_most: int = -1) -> int:
+    """For one byte, in strings or not."""
+    # `count` looks at every byte, where `replace` skips from one mark to the next, and can stop early.
+    return len(text) - len(text.replace(mark, b"", at_most))
+
+
 def require_few_values(raw: bytes) -> None:
     if len(raw) < MAX_STRINGS * len(b'"",'):
         return

@@ -60,6 +60,7 @@ class Shortcut:
             text, id, counts = match.groups()
             events, ids = events + self._before + text + self._after, ids + b"," + id
             place, count = match.end(), count + 1
+            # Most words are plain ASCII, which needs no decoding.
             if text[1:-1].lstrip().isalnum() or is_word(read_json(text).lstrip()):
                 self._progress.keep_more(ids, count)
                 self._meter.count_more(counts, count)

@@ -25,7 +25,7 @@ class HttpSink:
         self.headers = dict.fromkeys((b"x-request-id", error_format.request_id_header), request.id.encode())
         self._is_streaming = self._is_ending = False
 
-    def write(self, events: bytes, more: bool = True) -> bool:
+    def write(self, events: bytes, *, more: bool = True) -> bool:
         if not self._is_streaming:
             self._is_streaming = True
             self._start(200, STREAM_HEADERS)

@@ -182,7 +182,8 @@ class Relay:
 
     def _write(self, events: bytes) -> None:
         self._note_output()
-        if not self._stream.write(events):
+        self._stream.write(events)
+        if self._stream.is_full:
             self._response.set_paused(True)
 
     def _on_room(self) -> None:

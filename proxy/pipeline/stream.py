@@ -33,12 +33,12 @@ class OutgoingStream:
         self._heartbeat = heartbeat
         self._heartbeats = self._heartbeats or IdleTimer(self._heartbeat_seconds, self._send_heartbeat)
 
-    def write(self, events: bytes) -> bool:
-        """Says whether the engine may go on."""
+    def write(self, events: bytes) -> None:
         if self._heartbeats:
             self._heartbeats.touch()
         self.is_full = not self._sink.write(events)
-        return self.note_output(len(events)) if self.after_write else not self.is_full
+        if self.after_write:
+            self.note_output(len(events))
 
     def note_output(self, size: int) -> bool:
         """Also for events that are gathered and not written. Says whether the engine may go on."""

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import orjson
 
-from proxy.endpoints.json_structure import PIECE, require_few_values
+from proxy.endpoints.json_structure import PIECE, count_of, require_few_values
 from proxy.endpoints.prepared import Body
 from proxy.engines.client import trimmed
 from proxy.errors import invalid
@@ -67,12 +67,7 @@ def _parse_plain(raw: bytes) -> Any:
     if b"\\u00" in raw and _holds(raw, _ESCAPED_LETTER_OR_COLON):
         return None
     has_large_float = b"+" in written and _holds(written, _LARGE_FLOAT)
-    return None if has_large_float or _colons_in(written) != _colons_in(raw) else body
-
-
-def _colons_in(text: bytes) -> int:
-    # `count` looks at every byte, where `replace` skips from one colon to the next.
-    return len(text) - len(text.replace(b":", b""))
+    return None if has_large_float or count_of(b":", written) != count_of(b":", raw) else body
 
 
 def _parse_carefully(raw: bytes) -> Any:
